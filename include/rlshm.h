@@ -1,0 +1,339 @@
+/* rlshm: shared-memory replay tables and weights for reinforcement learning.
+ *
+ * Caveats:
+ *
+ * - A call that can fail returns an rlshm_result. After a failure, rlshm_last_error() says what was
+ *   wrong and what to do, and output arguments hold nothing of use.
+ * - A `timeout_s` is in seconds. RLSHM_FOREVER means no limit; zero or less means do not wait.
+ * - Every object may be used from any thread, and from a forked child, which attaches afresh on first
+ *   use. Close an object only when no call on it is running. Objects may be closed in any order.
+ * - Calls wait out a supervisor restart. RLSHM_E_GONE comes when none is back within 30 seconds or the
+ *   call's timeout.
+ * - The library never prints, exits or installs a signal handler. It starts threads for copies of
+ *   several megabytes; RLSHM_THREADS=1 prevents that.
+ */
+#ifndef RLSHM_H
+#define RLSHM_H
+
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define RLSHM_VERSION "0.1.0"
+#define RLSHM_FOREVER HUGE_VAL
+
+#define RLSHM_MAX_NAME 200        /* bytes in the name of a job, table or weights */
+#define RLSHM_MAX_DIMS 12         /* axes of an array, the leading axes of a batch included */
+#define RLSHM_MAX_DEPTH 32        /* nesting of a tree */
+#define RLSHM_MAX_NODES (1 << 20) /* containers and leaves in a tree */
+#define RLSHM_MAX_FIELDS 256      /* arrays in a row */
+
+/* ---- Results and hooks ---- */
+
+typedef enum {
+    RLSHM_OK = 0,
+    RLSHM_E_SCHEMA,      /* a wrong name, field, shape, type, option or argument */
+    RLSHM_E_NO_SPACE,    /* out of memory or past a limit */
+    RLSHM_E_TIMEOUT,     /* what the call waited for did not happen in time */
+    RLSHM_E_NOT_FOUND,   /* no such job, table, weights or row */
+    RLSHM_E_DENIED,      /* another user's supervisor, or a write through a read-only attachment */
+    RLSHM_E_GONE,        /* no supervisor answers */
+    RLSHM_E_CORRUPT,     /* shared memory holds something that rlshm did not write */
+    RLSHM_E_INTERRUPTED, /* the `interrupted` hook ended a wait */
+    RLSHM_E_SYSTEM,      /* the kernel refused for another reason */
+} rlshm_result;
+
+/* The message of this thread's latest failure. */
+const char *rlshm_last_error(void);
+
+/* Callbacks for the whole process; any may be NULL. They run on the calling thread. */
+typedef struct {
+    /* The call is about to sleep or to work for long: an interpreter can drop its lock. */
+    void (*will_block)(void);
+    /* Asked several times a second during a wait; true ends it. May call into rlshm. */
+    bool (*interrupted)(void);
+    /* Told once what a call waits for, after ten seconds. May call into rlshm. */
+    void (*log)(const char *message);
+} rlshm_hooks;
+
+/* Call this before other threads use the library. */
+void rlshm_set_hooks(const rlshm_hooks *hooks);
+
+/* Reads "8G", "8GiB", "8 gb", "1.5T" or a number of bytes. Every unit is a power of 1024. */
+rlshm_result rlshm_parse_size(const char *text, uint64_t *bytes);
+
+#define RLSHM_SIZE_TEXT 24
+/* Writes "56.5 GiB" or the like. Returns `text`. */
+const char *rlshm_format_size(uint64_t bytes, char text[RLSHM_SIZE_TEXT]);
+
+/* ---- Arrays and trees ---- */
+
+typedef enum {
+    RLSHM_BOOL = 1,
+    RLSHM_INT8,
+    RLSHM_INT16,
+    RLSHM_INT32,
+    RLSHM_INT64,
+    RLSHM_UINT8,
+    RLSHM_UINT16,
+    RLSHM_UINT32,
+    RLSHM_UINT64,
+    RLSHM_FLOAT16,
+    RLSHM_FLOAT32,
+    RLSHM_FLOAT64,
+    RLSHM_BFLOAT16,
+    RLSHM_FLOAT8_E4M3FN,
+    RLSHM_FLOAT8_E5M2,
+} rlshm_dtype;
+
+const char *rlshm_dtype_name(rlshm_dtype dtype); /* NULL for a value that is no type */
+size_t rlshm_dtype_size(rlshm_dtype dtype);      /* 0 for a value that is no type */
+
+typedef struct {
+    void *data;
+    rlshm_dtype dtype;
+    int ndim;
+    const int64_t *shape;
+    const int64_t *strides; /* in bytes; NULL means row-major and dense */
+} rlshm_array;
+
+typedef enum {
+    RLSHM_ARRAY = 0,
+    RLSHM_DICT,
+    RLSHM_LIST,
+    RLSHM_TUPLE,
+    RLSHM_NONE,
+    RLSHM_FLAG,    /* a bool, in `integer` */
+    RLSHM_INTEGER, /* in `integer` */
+    RLSHM_REAL,    /* in `real` */
+    RLSHM_TEXT,    /* UTF-8, in `bytes` */
+    RLSHM_BYTES,   /* in `bytes` */
+} rlshm_kind;
+
+/* A tree is an array of nodes: the root, then each child followed by its own descendants.
+ *
+ *     rlshm_node row[] = {
+ *         {.kind = RLSHM_DICT, .children = 2},
+ *         {.key = "obs", .array = {obs, RLSHM_FLOAT32, 1, (int64_t[]){4}}},
+ *         {.key = "done", .array = {&done, RLSHM_BOOL}},
+ *     };
+ *     rlshm_tree tree = {row, 3};
+ */
+typedef struct {
+    rlshm_kind kind;
+    uint32_t children;
+    const char *key; /* its key in a dict, or NULL where that key is the integer `index` */
+    int64_t index;
+    union {
+        rlshm_array array;
+        int64_t integer;
+        double real;
+        struct {
+            const char *data;
+            size_t size;
+        } bytes;
+    };
+} rlshm_node;
+
+typedef struct {
+    const rlshm_node *nodes;
+    size_t count;
+} rlshm_tree;
+
+/* Writes the path of a node, such as "next.reward", for use in a message. Returns `buffer`. */
+const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, size_t size);
+
+/* ---- Supervisors ----
+ *
+ * A NULL `socket` means $RLSHM_SOCKET or, if that is not set, this user's service. */
+
+typedef struct rlshm_supervisor rlshm_supervisor;
+
+typedef struct {
+    const char *executable; /* default: "rlshm" on $PATH */
+    const char *state_dir;  /* default: none */
+    uint64_t memory_bytes;  /* default: as for `rlshm serve` */
+} rlshm_serve_options;
+
+/* Starts a private supervisor, which ends when it is stopped or this process ends. */
+rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **supervisor);
+const char *rlshm_supervisor_socket(const rlshm_supervisor *supervisor);
+/* Waits for it to end and frees the object. In a forked child it only frees the object. */
+void rlshm_supervisor_stop(rlshm_supervisor *supervisor);
+
+/* The supervisor and all its jobs as a JSON object. Release the text with free(). */
+rlshm_result rlshm_status(const char *socket, char **json, double timeout_s);
+
+/* ---- Jobs ---- */
+
+typedef struct rlshm_job rlshm_job;
+
+typedef enum { RLSHM_OPEN_OR_CREATE = 0, RLSHM_NEW, RLSHM_OPEN } rlshm_mode;
+
+typedef struct {
+    const char *socket;
+    rlshm_mode mode;
+    bool read_only; /* never creates, and refuses every write */
+} rlshm_attach_options;
+
+/* `options` may be NULL. */
+rlshm_result rlshm_attach(const char *name, const rlshm_attach_options *options, rlshm_job **job,
+                          double timeout_s);
+/* The attachment lasts until its tables, weights and views are closed too. */
+void rlshm_job_close(rlshm_job *job);
+
+const char *rlshm_job_name(const rlshm_job *job);
+const char *rlshm_job_handle(const rlshm_job *job);
+bool rlshm_job_resumed(const rlshm_job *job); /* the job existed before this attachment */
+
+/* This job as a JSON object. Release the text with free(). */
+rlshm_result rlshm_job_status(rlshm_job *job, char **json, double timeout_s);
+rlshm_result rlshm_job_remove(rlshm_job *job, const char *name, double timeout_s);
+rlshm_result rlshm_job_destroy(rlshm_job *job, double timeout_s);
+
+/* ---- Replay tables ---- */
+
+typedef struct rlshm_table rlshm_table;
+typedef struct rlshm_writer rlshm_writer;
+
+/* Members left at zero take the default in a new table, and accept whatever an existing one has. */
+typedef struct {
+    uint64_t capacity;      /* rows; without it the table is opened, never created */
+    const rlshm_tree *like; /* one row: its keys, types and shapes. The data is not read */
+    const char *backing;    /* "auto", "hugetlb", "memory" or "file" */
+    const char *numa;       /* a node number, "interleave", or the PCI address of a device to be near */
+    /* Paths of the fields that end an episode, then NULL. An empty list means one endless stream. */
+    const char *const *episode_end;
+} rlshm_table_options;
+
+/* Creates or opens. With no capacity it waits for the table to be created. `options` may be NULL. */
+rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,
+                              rlshm_table **table, double timeout_s);
+void rlshm_table_close(rlshm_table *table);
+
+const char *rlshm_table_name(const rlshm_table *table);
+const char *rlshm_table_handle(const rlshm_table *table);
+uint64_t rlshm_table_capacity(const rlshm_table *table);
+
+/* Whether its fields are fixed yet. */
+rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s);
+/* Fixes the fields of a table that has none yet, or checks them against those it has. */
+rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, double timeout_s);
+
+/* One row as a tree without data, valid until the table is closed. Waits for the fields to be fixed.
+ *
+ * Every `fields` argument below has one array for each array of this tree, in the same order: that of
+ * `like` if this object was given one before it learned the fields, else that of the table's creator. */
+rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, double timeout_s);
+
+/* Writes go to the table object's own stream. An array of another type is converted where its kind
+ * allows and its values fit. A refused write stores nothing. `id` and `ids` may be NULL. */
+rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, int64_t *id, double timeout_s);
+/* Each array has one more, leading axis: time. */
+rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps, int64_t *ids,
+                                double timeout_s);
+rlshm_result rlshm_table_end_episode(rlshm_table *table, double timeout_s);
+
+/* A writer with one stream for each environment. `mask` is NULL or has one byte for each row, zero to
+ * leave it out; `ids` then has -1 there. Both are dense and shaped like the leading axes. */
+rlshm_result rlshm_table_writer(rlshm_table *table, int64_t envs, rlshm_writer **writer);
+void rlshm_writer_close(rlshm_writer *writer);
+/* Each array is [envs, ...]. */
+rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
+                                 int64_t *ids, double timeout_s);
+/* Each array is [envs, steps, ...]. */
+rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
+                                 const uint8_t *mask, int64_t *ids, double timeout_s);
+#define RLSHM_ALL_ENVS (-1)
+rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s);
+
+/* Samples are drawn uniformly, with replacement, into dense arrays of the fields' own types. They wait
+ * for data. `ids` may be NULL. */
+rlshm_result rlshm_table_sample(rlshm_table *table, int64_t count, const rlshm_array *fields, int64_t *ids,
+                                double timeout_s);
+/* Consecutive rows of one episode and one stream. Each array is [slices, length, ...]. */
+rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64_t length,
+                                       const rlshm_array *fields, int64_t *ids, double timeout_s);
+/* Makes this object's samples repeatable. A forked child is unseeded. */
+void rlshm_table_seed(rlshm_table *table, uint64_t seed);
+
+/* The number of stored rows. */
+rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s);
+/* The ids of the stored rows, oldest first. Release them with free(). */
+rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s);
+/* RLSHM_E_NOT_FOUND if any of the rows is not stored. */
+rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
+                              const rlshm_array *fields, double timeout_s);
+
+/* ---- Weights ---- */
+
+typedef struct rlshm_weights rlshm_weights;
+typedef struct rlshm_view rlshm_view;
+
+/* Creates or opens. A read-only attachment waits for the weights to be created. */
+rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, rlshm_weights **weights, double timeout_s);
+void rlshm_weights_close(rlshm_weights *weights);
+
+const char *rlshm_weights_name(const rlshm_weights *weights);
+const char *rlshm_weights_handle(const rlshm_weights *weights);
+
+/* Stores the next version: 1, 2, 3 and so on. Arrays that are the same memory are stored once. A `dtype`
+ * other than 0 is what floating-point arrays are cast to. */
+rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tree, rlshm_dtype dtype,
+                                   uint64_t *version, double timeout_s);
+
+/* The newest version; 0 before the first. */
+rlshm_result rlshm_weights_version(rlshm_weights *weights, uint64_t *version, double timeout_s);
+/* Waits for `version` or a later one. `newest` may be NULL. */
+rlshm_result rlshm_weights_wait(rlshm_weights *weights, uint64_t version, uint64_t *newest, double timeout_s);
+/* Waits until that many live attachments have pulled, bound or viewed `version` or a later one. */
+rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version, int readers,
+                                        double timeout_s);
+
+/* pull, bind and view wait for a first version. Keys and shapes are checked before anything changes.
+ *
+ * pull copies the newest version into the arrays of `into`, casting between floating-point types. If
+ * `values` is not NULL, it gets the same version as a view, from which to read the plain values. */
+rlshm_result rlshm_weights_pull(rlshm_weights *weights, const rlshm_tree *into, uint64_t *version,
+                                rlshm_view **values, double timeout_s);
+
+/* Maps the newest version with no copy, and keeps it until the view is closed. A write through a view
+ * stays in this process. */
+rlshm_result rlshm_weights_view(rlshm_weights *weights, rlshm_view **view, double timeout_s);
+
+/* As view, checked against a model, for the caller to point the model at: the view's tree has the order
+ * of `model`. `copied` is NULL or has a byte for each node; an array marked there is copied into, as by
+ * pull. The others must have the stored type. Once the model has moved and the view before is closed,
+ * call rlshm_weights_adopt(). */
+rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
+                                rlshm_view **view, double timeout_s);
+
+/* Counts this attachment as having `version`, as pull and view do by themselves. */
+void rlshm_weights_adopt(rlshm_weights *weights, uint64_t version);
+
+const rlshm_tree *rlshm_view_tree(const rlshm_view *view);
+uint64_t rlshm_view_version(const rlshm_view *view);
+void rlshm_view_close(rlshm_view *view);
+
+/* ---- Handles ---- */
+
+/* The job, and at most one thing in it. Close each member that is not NULL. */
+typedef struct {
+    rlshm_job *job;
+    rlshm_table *table;
+    rlshm_weights *weights;
+} rlshm_opened;
+
+/* Opens what "rlshm:<socket>#<job>" or "rlshm:<socket>#<job>/<name>" names. It creates nothing, and
+ * shares an attachment that this process already has. */
+rlshm_result rlshm_open(const char *handle, bool read_only, rlshm_opened *opened, double timeout_s);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,114 @@
+#include "shm/mapping.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "shm/error.h"
+#include "shm/text.h"
+
+#define SCRATCH (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
+
+static pthread_mutex_t guard = PTHREAD_MUTEX_INITIALIZER;
+static mapping *mappings;
+
+void fork_guard_enter(void) {
+    pthread_mutex_lock(&guard);
+}
+
+void fork_guard_leave(void) {
+    pthread_mutex_unlock(&guard);
+}
+
+void *map_aligned(size_t bytes, int protection, int flags, int fd) {
+    size_t length = round_up(bytes, (size_t)getpagesize());
+    char *area = mmap(NULL, length + HUGE_PAGE, PROT_NONE, SCRATCH, -1, 0);
+    if (area == MAP_FAILED)
+        return NULL;
+    size_t lead = round_up((uintptr_t)area, HUGE_PAGE) - (uintptr_t)area;
+    if (mmap(area + lead, length, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        int saved = errno;
+        munmap(area, length + HUGE_PAGE);
+        errno = saved;
+        return NULL;
+    }
+    if (lead)
+        munmap(area, lead);
+    munmap(area + lead + length, HUGE_PAGE - lead);
+    madvise(area + lead, length, MADV_DONTDUMP);
+    return area + lead;
+}
+
+rlshm_result mapping_new(int fd, mapping_mode mode, const void *owner, mapping **out) {
+    struct stat status;
+    if (fstat(fd, &status) < 0)
+        return fail_errno("cannot measure a segment");
+    AUTO_FREE mapping *made = malloc(sizeof *made);
+    if (!made)
+        return fail_memory();
+    size_t bytes = (size_t)status.st_size;
+    char *base = map_aligned(bytes, mode == MAPPING_READ_ONLY ? PROT_READ : PROT_READ | PROT_WRITE,
+                             mode == MAPPING_VIEW ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, fd);
+    if (!base)
+        return fail_errno("cannot map a segment of %s", SIZE_TEXT(bytes));
+    *made = (mapping){.base = base, .bytes = bytes, .mode = mode, .owner = owner, .references = 1};
+    made->next = mappings;
+    made->link = &mappings;
+    if (mappings)
+        mappings->link = &made->next;
+    *out = mappings = TAKE(made);
+    return RLSHM_OK;
+}
+
+mapping *mapping_ref(mapping *mapping) {
+    atomic_fetch_add(&mapping->references, 1);
+    return mapping;
+}
+
+void mapping_unref(mapping *mapping) {
+    if (!mapping || atomic_fetch_sub(&mapping->references, 1) != 1)
+        return;
+    fork_guard_enter();
+    *mapping->link = mapping->next;
+    if (mapping->next)
+        mapping->next->link = mapping->link;
+    munmap(mapping->base, mapping->bytes);
+    fork_guard_leave();
+    free(mapping);
+}
+
+void mapping_unref_at(mapping **mapping) {
+    mapping_unref(*mapping);
+}
+
+void mapping_prefault(mapping *mapping) {
+    madvise(mapping->base, mapping->bytes, MADV_POPULATE_READ);
+}
+
+void mapping_protect(mapping *mapping, size_t offset) {
+    size_t from = round_up(offset, (size_t)getpagesize());
+    if (from < mapping->bytes)
+        mprotect(mapping->base + from, mapping->bytes - from, PROT_READ);
+}
+
+void mapping_sever(mapping *mapping) {
+    if (!atomic_exchange(&mapping->severed, true))
+        (void)mmap(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE, SCRATCH | MAP_FIXED, -1, 0);
+}
+
+void mapping_sever_all(const void *owner) {
+    for (mapping *each = mappings; each; each = each->next)
+        if (each->owner == owner)
+            mapping_sever(each);
+}
+
+static void leave_in_child(void) {
+    for (mapping *each = mappings; each; each = each->next)
+        if (each->mode != MAPPING_VIEW)
+            mapping_sever(each);
+    fork_guard_leave();
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(fork_guard_enter, fork_guard_leave, leave_in_child);
+}

@@ -1,0 +1,27 @@
+#include "shm/presence.h"
+
+#include <fcntl.h>
+
+#include "shm/error.h"
+
+rlshm_result presence_lend(int fd, presence level, int *lent) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    AUTO_CLOSE int own = open(path, O_RDWR | O_CLOEXEC);
+    struct flock lock = {.l_type = F_RDLCK, .l_len = level + 1};
+    if (own < 0 || fcntl(own, F_OFD_SETLK, &lock) < 0)
+        return fail_errno("the supervisor cannot share a segment");
+    *lent = take_fd(&own);
+    return RLSHM_OK;
+}
+
+bool presence_held(int fd, presence level) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = level, .l_len = 1};
+    return fcntl(fd, F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
+}
+
+void presence_await_none(int fd) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = PRESENCE_MAPPED, .l_len = 1};
+    while (fcntl(fd, F_OFD_SETLKW, &lock) < 0)
+        usleep(100000); /* out of kernel memory; to give up would be to declare a live client dead */
+}

@@ -1,0 +1,21 @@
+/* Asking the kernel whether a segment is still mapped anywhere.
+ *
+ * Each client maps a segment through an open file description of its own, which holds a shared lock on
+ * one byte, and then closes the descriptor. The mapping alone keeps the description, and so the lock,
+ * alive. The lock goes exactly when the memory can no longer be touched: at munmap, exit or exec, in the
+ * last process that inherited the mapping. A stopped process keeps it, and no pid is involved.
+ */
+#pragma once
+
+#include "shm/base.h"
+
+typedef enum {
+    PRESENCE_MAPPED, /* any mapping */
+    PRESENCE_VIEWED, /* a mapping that arrays point into, which a forked child keeps */
+} presence;
+
+/* A new description of `fd` that holds every lock up to `level`. */
+rlshm_result presence_lend(int fd, presence level, int *lent);
+bool presence_held(int fd, presence level);
+/* Blocks until nothing that was lent is left. */
+void presence_await_none(int fd);

@@ -1,0 +1,13 @@
+/* Text that users type or read: names and sizes. */
+#pragma once
+
+#include "shm/base.h"
+
+/* Copies `text`, with control characters and bytes that are not UTF-8 written as \xNN. */
+void text_escape(const char *text, char *out, size_t size);
+
+/* A name is printable UTF-8 with none of the characters in `forbidden`. `what` is "job" or the like. */
+rlshm_result name_check(const char *what, const char *name, const char *forbidden);
+
+/* Valid until the end of the enclosing block. */
+#define SIZE_TEXT(bytes) rlshm_format_size(bytes, (char[RLSHM_SIZE_TEXT]){0})
