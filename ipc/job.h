@@ -1,0 +1,34 @@
+/* An attachment to a job, and calls to the supervisor through it. */
+#pragma once
+
+#include "ipc/connection.h"
+#include "shm/turn.h"
+
+struct rlshm_job {
+    _Atomic unsigned references;
+    rlshm_job *next; /* among this process's attachments, inside the fork guard */
+    char handle[HANDLE_BYTES];
+
+    turn things_turn;
+    struct thing *things;
+
+    turn line_turn;
+    connection line;
+};
+
+/* An empty job name attaches to the supervisor alone. */
+rlshm_result job_attach(const address *address, rlshm_mode mode, bool read_only, waiter *wait,
+                        rlshm_job **out);
+/* A working attachment that this process already has, or NULL. */
+rlshm_job *job_share(const address *address, bool read_only);
+rlshm_job *job_ref(rlshm_job *job);
+void job_close_at(rlshm_job **job);
+
+/* Repeats the request across restarts and while the answer is RESULT_AGAIN. `out` may be NULL; else it
+ * starts zeroed, and the caller releases it whatever the result. */
+rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter *wait);
+
+/* For waits that only a living supervisor can end: reconnects if need be, or gives RLSHM_E_GONE. */
+rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait);
+
+rlshm_result job_require_writable(const rlshm_job *job);

@@ -1,0 +1,121 @@
+/* Starting and stopping a private supervisor: `rlshm serve --private`, in a directory of its own. */
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/pidfd.h>
+#include <sys/wait.h>
+
+#include "ipc/address.h"
+#include "shm/error.h"
+#include "shm/wait.h"
+
+struct rlshm_supervisor {
+    pid_t starter;
+    int pidfd;
+    char directory[32];
+    char socket[SOCKET_PATH_BYTES];
+};
+
+const char *rlshm_supervisor_socket(const rlshm_supervisor *supervisor) {
+    return supervisor->socket;
+}
+
+void rlshm_supervisor_stop(rlshm_supervisor *supervisor) {
+    if (!supervisor)
+        return;
+    if (supervisor->starter == getpid()) {
+        will_block();
+        if (supervisor->pidfd >= 0) {
+            pidfd_send_signal(supervisor->pidfd, SIGTERM, NULL, 0);
+            TEMP_FAILURE_RETRY(waitid(P_PIDFD, (id_t)supervisor->pidfd, &(siginfo_t){0}, WEXITED));
+        }
+        unlink(supervisor->socket);
+        rmdir(supervisor->directory);
+    }
+    close_at(&supervisor->pidfd);
+    free(supervisor);
+}
+
+static void supervisor_stop_at(rlshm_supervisor **supervisor) {
+    rlshm_supervisor_stop(*supervisor);
+}
+
+/* In a session of its own, so that Ctrl-C reaches only the caller, who may still want it. */
+static rlshm_result spawn(const char *const *arguments, int report_fd, pid_t *pid) {
+    posix_spawnattr_t attributes;
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, report_fd, STDOUT_FILENO);
+    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
+    int refused = posix_spawnp(pid, arguments[0], &actions, &attributes, (char *const *)arguments, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    posix_spawnattr_destroy(&attributes);
+    errno = refused;
+    return refused ? fail_errno("cannot run %s", arguments[0]) : RLSHM_OK;
+}
+
+/* The report is one write: a result code as a digit, then the error's text. */
+static rlshm_result await_report(int fd) {
+    waiter wait = waiter_start(RLSHM_FOREVER);
+    will_block();
+    while (poll(&(struct pollfd){fd, POLLIN, 0}, 1, 100) <= 0)
+        TRY(waiter_tick(&wait, "the supervisor to start"));
+    char report[ERROR_BYTES + 1] = "";
+    if (read(fd, report, sizeof report - 1) <= 0 || report[0] < '0' || report[0] > '0' + RLSHM_E_SYSTEM)
+        return fail(RLSHM_E_GONE, "the supervisor ended while starting: see its standard error");
+    return report[0] == '0' ? RLSHM_OK : fail(report[0] - '0', "%s", report + 1);
+}
+
+rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **supervisor) {
+    rlshm_serve_options chosen = options ? *options : (rlshm_serve_options){0};
+    AUTO(supervisor_stop_at) rlshm_supervisor *made = malloc(sizeof *made);
+    if (!made)
+        return fail_memory();
+    /* Not $TMPDIR, which batch systems make too long for a socket. */
+    *made = (rlshm_supervisor){.pidfd = -1, .directory = "/tmp/rlshm.XXXXXX"};
+    if (!mkdtemp(made->directory))
+        return fail_errno("cannot create a directory in /tmp");
+    made->starter = getpid();
+    snprintf(made->socket, sizeof made->socket, "%s/socket", made->directory);
+
+    char starter[16], memory[24];
+    snprintf(starter, sizeof starter, "%d", made->starter);
+    snprintf(memory, sizeof memory, "%" PRIu64, chosen.memory_bytes);
+    const char *arguments[11] = {chosen.executable ? chosen.executable : "rlshm",
+                                 "serve",
+                                 "--socket",
+                                 made->socket,
+                                 "--private",
+                                 starter};
+    const char **next = &arguments[6];
+    if (chosen.memory_bytes) {
+        *next++ = "--memory";
+        *next++ = memory;
+    }
+    if (chosen.state_dir) {
+        *next++ = "--state-dir";
+        *next++ = chosen.state_dir;
+    }
+
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return fail_errno("cannot create a pipe");
+    AUTO_CLOSE int reading = ends[0], writing = ends[1];
+    pid_t pid;
+    TRY(spawn(arguments, writing, &pid));
+    close_at(&writing);
+    made->pidfd = pidfd_open(pid, 0);
+    if (made->pidfd < 0) {
+        rlshm_result result = fail_errno("cannot watch the supervisor");
+        kill(pid, SIGTERM);
+        waitpid(pid, NULL, 0);
+        return result;
+    }
+    TRY(await_report(reading));
+    *supervisor = TAKE(made);
+    return RLSHM_OK;
+}

@@ -1,0 +1,42 @@
+#include "ipc/ledger.h"
+
+#include "shm/error.h"
+
+rlshm_result ledger_take(ledger *ledger, uint64_t thing_id, note **out) {
+    for (uint32_t i = 0; i < LEDGER_NOTES; i++) {
+        note *candidate = &ledger->notes[i];
+        uint64_t nobody = 0;
+        if (atomic_load(&candidate->thing_id) ||
+            !atomic_compare_exchange_strong(&candidate->thing_id, &nobody, thing_id))
+            continue;
+        uint32_t used = atomic_load(&ledger->used);
+        while (used <= i && !atomic_compare_exchange_weak(&ledger->used, &used, i + 1))
+            continue;
+        *out = candidate;
+        return RLSHM_OK;
+    }
+    return fail(RLSHM_E_NO_SPACE, "this attachment already has %d writers and views: close some",
+                LEDGER_NOTES);
+}
+
+void note_release(note *note) {
+    if (!note)
+        return;
+    atomic_store(&note->value, 0);
+    atomic_store(&note->thing_id, 0);
+}
+
+void note_release_at(note **note) {
+    note_release(*note);
+}
+
+uint64_t ledger_next(const ledger *ledger, uint64_t thing_id, size_t *cursor) {
+    size_t used = atomic_load(&ledger->used);
+    while (*cursor < MIN(used, LEDGER_NOTES)) {
+        const note *each = &ledger->notes[(*cursor)++];
+        uint64_t value = atomic_load(&each->thing_id) == thing_id ? atomic_load(&each->value) : 0;
+        if (value)
+            return value;
+    }
+    return 0;
+}

@@ -1,0 +1,26 @@
+/* Opening a handle: the one client call that knows every kind. */
+#include "ipc/job.h"
+#include "shm/error.h"
+
+static rlshm_result open_thing(rlshm_job *job, const char *name, rlshm_opened *opened, waiter *wait) {
+    AUTO(reply_deinit) reply found = {0};
+    TRY(job_call(job, &(request){.head.op = OP_FIND, .name = name}, &found, wait));
+    double left_s = (double)waiter_left_ns(wait) / 1e9;
+    if (found.head.values[0] == KIND_TABLE)
+        return rlshm_table_open(job, name, NULL, &opened->table, left_s);
+    return rlshm_weights_open(job, name, &opened->weights, left_s);
+}
+
+rlshm_result rlshm_open(const char *handle, bool read_only, rlshm_opened *opened, double timeout_s) {
+    address address;
+    TRY(handle_parse(handle, &address));
+    *opened = (rlshm_opened){0};
+    waiter wait = waiter_start(timeout_s);
+    AUTO(job_close_at) rlshm_job *job = job_share(&address, read_only);
+    if (!job)
+        TRY(job_attach(&address, RLSHM_OPEN, read_only, &wait, &job));
+    if (address.name[0])
+        TRY(open_thing(job, address.name, opened, &wait));
+    opened->job = TAKE(job);
+    return RLSHM_OK;
+}

@@ -1,0 +1,91 @@
+#include "ipc/thing.h"
+
+#include "shm/error.h"
+
+rlshm_result thing_init(thing *thing, rlshm_job *job, thing_kind kind, const char *name) {
+    TRY(thing_name_check(thing_kind_name(kind), name));
+    thing->job = job_ref(job);
+    thing->kind = kind;
+    snprintf(thing->name, sizeof thing->name, "%s", name);
+    handle_format(job->line.address.socket, job->line.address.job, name, thing->handle);
+    turn_take(&job->things_turn);
+    thing->next = job->things;
+    job->things = thing;
+    turn_give(&job->things_turn);
+    return RLSHM_OK;
+}
+
+static void grip_free(grip *grip) {
+    mapping_unref(grip->segment);
+    mapping_unref(grip->area);
+    free(grip);
+}
+
+void thing_deinit(thing *thing) {
+    if (!thing->job)
+        return;
+    turn_take(&thing->job->things_turn);
+    struct thing **link = &thing->job->things;
+    while (*link != thing)
+        link = &(*link)->next;
+    *link = thing->next;
+    turn_give(&thing->job->things_turn);
+    if (thing->shed)
+        thing->shed(thing);
+    for (grip *each = thing->grip, *older; each; each = older) {
+        older = each->older;
+        grip_free(each);
+    }
+    rlshm_job_close(TAKE(thing->job));
+}
+
+static void shed_if_retired(thing *thing) {
+    grip *current = atomic_load(&thing->grip);
+    if (!current || atomic_load(&((segment_header *)current->segment->base)->state) != SEGMENT_RETIRED)
+        return;
+    mapping_sever(current->segment);
+    if (thing->shed)
+        thing->shed(thing);
+}
+
+void things_shed(rlshm_job *job) {
+    turn_take(&job->things_turn);
+    for (thing *each = job->things; each; each = each->next)
+        shed_if_retired(each);
+    turn_give(&job->things_turn);
+}
+
+rlshm_result thing_open(thing *thing, open_flags flags, const void *options, size_t size, reply *out,
+                        waiter *wait) {
+    request open = {.head = {.op = OP_OPEN, .values = {thing->kind, flags}, .payload_bytes = (uint32_t)size},
+                    .name = thing->name,
+                    .payload = options,
+                    .severable = true};
+    rlshm_result result = job_call(thing->job, &open, out, wait);
+    /* The supervisor has just rewritten the state, so a stray write to it does not pass for a removal. */
+    shed_if_retired(thing);
+    return result;
+}
+
+rlshm_result thing_install(thing *thing, reply *opened, grip *block, uint64_t bytes) {
+    *block =
+        (grip){opened->head.subject, TAKE(opened->segment), TAKE(opened->area), opened->client_slot, NULL};
+    if (!block->segment || block->segment->bytes < bytes) {
+        grip_free(block);
+        return thing_blame(thing, fail(RLSHM_E_CORRUPT, "its segment is smaller than its layout"));
+    }
+    turn_take(&thing->turn);
+    grip *current = atomic_load(&thing->grip);
+    bool same = current && current->thing_id == block->thing_id && current->area == block->area &&
+                !atomic_load(&current->segment->severed);
+    if (!same) {
+        if (current)
+            mapping_sever(current->segment);
+        block->older = current;
+        atomic_store_explicit(&thing->grip, block, memory_order_release);
+    }
+    turn_give(&thing->turn);
+    if (same)
+        grip_free(block);
+    return RLSHM_OK;
+}

@@ -1,0 +1,25 @@
+/* Choosing slices, each valid one with the same probability. A single row is a slice of length 1.
+ *
+ * A slice is named by its last row and found by following the links back. The picker draws last rows at
+ * random and rejects those that end no slice. Once that has cost about as much as a look at every row,
+ * it lists the valid ones instead, so a rare slice is found and "none" is an answer.
+ */
+#pragma once
+
+#include "replay/table.h"
+#include "shm/random.h"
+
+typedef struct {
+    const window *window;
+    size_t length;
+    generator *random;
+    uint64_t misses_left;
+    uint32_t *valid; /* once listed: last rows, counted from the window's first */
+    size_t valid_count;
+} picker;
+
+picker picker_start(const window *window, size_t length, generator *random);
+void picker_deinit(picker *picker);
+
+/* Writes the ids of `count` slices, or gives RESULT_AGAIN if the window has none. */
+rlshm_result picker_choose(picker *picker, size_t count, int64_t *ids);

@@ -1,0 +1,83 @@
+/* The ring of a table, as it lies in shared memory.
+ *
+ * Row ids count up for ever, and a row's slot is its id modulo the number of slots. The table's rows are
+ * the committed ones among the newest `capacity` ids. Rows lie whole, header first, so a small row is
+ * one or two cache misses.
+ *
+ * A writer reserves a run of ids with one fetch-add, notes the run in its ledger, claims each slot,
+ * fills it and commits it. It passes over a slot that another writer holds or that has a newer id, so a
+ * stopped writer delays nobody, and can damage nothing when it resumes: the slot is still its own. A
+ * committed row never changes. A reader copies a row and keeps the copy if the stamp said "committed"
+ * both before and after.
+ */
+#pragma once
+
+#include "ipc/protocol.h"
+
+/* A stamp is a row id and a state. The id in a slot never decreases.
+ *
+ *   empty, committed, void -> claimed      a writer
+ *   claimed                -> committed    that writer
+ *   claimed                -> revoked      the supervisor, which will not wait for the row
+ *   claimed, revoked       -> void         that writer, or the supervisor after its death
+ */
+typedef enum { ROW_EMPTY, ROW_CLAIMED, ROW_REVOKED, ROW_COMMITTED, ROW_VOID } row_state;
+
+static inline uint64_t stamp_of(uint64_t id, row_state state) {
+    return id << 3 | state;
+}
+
+static inline uint64_t stamp_id(uint64_t stamp) {
+    return stamp >> 3;
+}
+
+static inline bool stamp_is_held(uint64_t stamp) {
+    return (stamp & 7) == ROW_CLAIMED || (stamp & 7) == ROW_REVOKED;
+}
+
+typedef struct {
+    _Atomic uint64_t stamp;
+    _Atomic uint64_t previous_id; /* of the row before it in its stream, if `step` is not 0 */
+    _Atomic uint32_t step;        /* how many rows of its episode and stream came before it; saturates */
+    uint32_t reserved;            /* zero */
+} row_header;
+static_assert(sizeof(row_header) == 24, "row_header is part of the shared layout");
+
+typedef struct {
+    segment_header header;
+    _Alignas(CACHE_LINE) _Atomic uint64_t head; /* the next id to reserve */
+    _Alignas(CACHE_LINE) event committed;
+} table_shared;
+
+#define ROWS_OFFSET (4 * KIB)
+static_assert(sizeof(table_shared) <= ROWS_OFFSET, "the rows follow the shared header");
+
+/* A writer's ledger note: its latest run. */
+#define MAX_RUN 64
+
+static inline uint64_t run_note(uint64_t first_id, uint64_t count) {
+    return first_id << 8 | count;
+}
+
+static inline uint64_t run_first(uint64_t note) {
+    return note >> 8;
+}
+
+static inline uint64_t run_count(uint64_t note) {
+    return note & 0xff;
+}
+
+/* Gives up a claim. False if the slot no longer holds one for `id`. */
+static inline bool row_void(row_header *row, uint64_t id) {
+    uint64_t stamp = atomic_load(&row->stamp);
+    /* A claim changes under us at most once, when it is revoked. */
+    for (int attempt = 0; attempt < 2 && stamp_id(stamp) == id && stamp_is_held(stamp); attempt++)
+        if (atomic_compare_exchange_strong(&row->stamp, &stamp, stamp_of(id, ROW_VOID)))
+            return true;
+    return false;
+}
+
+/* Pairs with the commit in commit_run(): the row's bytes are visible after this load. */
+static inline bool row_is_committed(const row_header *row, uint64_t id) {
+    return atomic_load_explicit(&row->stamp, memory_order_acquire) == stamp_of(id, ROW_COMMITTED);
+}

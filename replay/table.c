@@ -1,0 +1,166 @@
+#include "replay/table.h"
+
+#include "shm/codec.h"
+#include "shm/error.h"
+
+/* With small pages, the page tables of a larger table are left to fill as it is used. */
+#define PREFAULT_BYTES (4 * GIB)
+
+/* The object's order of fields is settled once, by whichever thread gets there first. */
+static rlshm_result settle_schema(rlshm_table *table, const rlshm_tree *like) {
+    rlshm_tree *copy, *none = NULL;
+    if (atomic_load(&table->schema))
+        return RLSHM_OK;
+    TRY(tree_clone(like, &copy));
+    if (!atomic_compare_exchange_strong(&table->schema, &none, copy))
+        free(copy);
+    return RLSHM_OK;
+}
+
+static rlshm_result grip_new(rlshm_table *table, const table_spec *spec, const rlshm_tree *like,
+                             table_grip **out) {
+    AUTO_FREE rlshm_tree *stored = NULL;
+    table_layout layout;
+    TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &stored));
+    TRY(layout_compute(spec, stored, &layout));
+    size_t blocks = layout.capacity / CENSUS_BLOCK + 2;
+    AUTO_FREE table_grip *grip = calloc(1, sizeof *grip + blocks * sizeof grip->whole_blocks[0]);
+    if (!grip)
+        return fail_memory();
+    grip->census_blocks = blocks;
+    if (like)
+        TRY(layout_reorder(&layout, like, &grip->layout));
+    TRY(settle_schema(table, like ? like : stored));
+    TRY(layout_reorder(&layout, atomic_load(&table->schema), &grip->layout));
+    *out = TAKE(grip);
+    return RLSHM_OK;
+}
+
+static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree *like) {
+    table_spec spec;
+    table_grip *grip;
+    TRY(thing_blame(&table->thing, spec_parse(opened->payload, opened->head.payload_bytes, &spec)));
+    atomic_store(&table->capacity, spec.options.capacity);
+    if (!opened->segment)
+        return RLSHM_OK;
+    TRY(thing_blame(&table->thing, grip_new(table, &spec, like, &grip)));
+    grip->shared = (table_shared *)opened->segment->base;
+    if (table->thing.job->line.read_only)
+        mapping_protect(opened->segment, ROWS_OFFSET);
+    if (spec.options.backing != BACKING_FILE && opened->segment->bytes <= PREFAULT_BYTES)
+        mapping_prefault(opened->segment);
+    return thing_install(&table->thing, opened, &grip->grip, grip->layout.bytes);
+}
+
+static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rlshm_tree *like,
+                                 bool await_fields, waiter *wait) {
+    if (like)
+        TRY(thing_blame(&table->thing, schema_check(like)));
+    size_t size = table->options_bytes + (like ? tree_encoded_size(like) : 0);
+    if (size > MAX_PAYLOAD)
+        return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA,
+                                               "the names and shapes of its fields take more than "
+                                               "%zu bytes",
+                                               MAX_PAYLOAD));
+    AUTO_FREE char *spec = malloc(size);
+    if (!spec)
+        return fail_memory();
+    memcpy(spec, table->options, table->options_bytes);
+    ((table_options *)spec)->await_fields = await_fields;
+    if (like)
+        tree_encode(like, NULL, spec + table->options_bytes);
+    AUTO(reply_deinit) reply opened = {0};
+    TRY(thing_open(&table->thing, flags, spec, size, &opened, wait));
+    return install(table, &opened, like);
+}
+
+rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait, table_grip **out) {
+    for (;;) {
+        const rlshm_tree *like = policy == UNDEFINED_WRITE ? atomic_load(&table->schema) : NULL;
+        TRY(open_by_name(table, 0, like, policy == UNDEFINED_AWAIT, wait));
+        *out = (table_grip *)thing_live_grip(&table->thing);
+        if (*out || policy == UNDEFINED_PEEK)
+            return RLSHM_OK;
+        if (!atomic_load(&table->schema))
+            return thing_blame(&table->thing,
+                               fail(RLSHM_E_SCHEMA, "it has no fields yet: write a row or pass like= "
+                                                    "first (in C, call rlshm_table_define)"));
+        TRY(waiter_pause(wait, MILLISECOND_NS, "table \"%s\"", table->thing.name));
+    }
+}
+
+void rlshm_table_close(rlshm_table *table) {
+    if (!table || atomic_fetch_sub(&table->references, 1) != 1)
+        return;
+    writer_free(table->own_writer);
+    thing_deinit(&table->thing);
+    free(table->schema);
+    free(table);
+}
+
+static void table_close_at(rlshm_table **table) {
+    rlshm_table_close(*table);
+}
+
+rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,
+                              rlshm_table **table, double timeout_s) {
+    rlshm_table_options chosen = options ? *options : (rlshm_table_options){0};
+    AUTO(table_close_at) rlshm_table *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory();
+    made->references = 1;
+    TRY(thing_init(&made->thing, job, KIND_TABLE, name));
+    TRY(thing_blame(&made->thing, spec_encode_options(&chosen, made->options, &made->options_bytes)));
+    TRY(writer_new(made, 1, &made->own_writer));
+    waiter wait = waiter_start(timeout_s);
+    TRY(open_by_name(made, chosen.capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT, chosen.like, false,
+                     &wait));
+    *table = TAKE(made);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    table_grip *grip;
+    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
+    *defined = grip != NULL;
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, double timeout_s) {
+    TRY(job_require_writable(table->thing.job));
+    TRY(thing_blame(&table->thing, tree_check(like)));
+    waiter wait = waiter_start(timeout_s);
+    return open_by_name(table, 0, like, false, &wait);
+}
+
+rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    table_grip *grip;
+    if (!atomic_load(&table->schema))
+        TRY(table_acquire(table, UNDEFINED_AWAIT, &wait, &grip));
+    *schema = atomic_load(&table->schema);
+    return RLSHM_OK;
+}
+
+rlshm_result table_require_episodes(const rlshm_table *table, const table_grip *grip) {
+    if (grip->layout.has_episodes)
+        return RLSHM_OK;
+    return thing_blame(
+        &table->thing,
+        fail(RLSHM_E_SCHEMA,
+             "no field says where an episode ends: add done, terminated "
+             "or truncated, name another with episode_end=, or pass episode_end=() for one endless stream"));
+}
+
+const char *rlshm_table_name(const rlshm_table *table) {
+    return table->thing.name;
+}
+
+const char *rlshm_table_handle(const rlshm_table *table) {
+    return table->thing.handle;
+}
+
+uint64_t rlshm_table_capacity(const rlshm_table *table) {
+    return atomic_load(&table->capacity);
+}

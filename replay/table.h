@@ -1,0 +1,78 @@
+/* The client side of a table. */
+#pragma once
+
+#include "ipc/thing.h"
+#include "replay/layout.h"
+
+/* Counting rows goes by blocks of this many ids. */
+#define CENSUS_BLOCK 1024
+
+typedef struct {
+    grip grip;
+    table_shared *shared;
+    table_layout layout;
+    size_t census_blocks;
+    _Atomic uint64_t whole_blocks[]; /* by block number, in a ring: the number + 1 if it has no gap */
+} table_grip;
+
+struct rlshm_table {
+    thing thing;
+    _Atomic unsigned references; /* the caller's, and one for each vector writer */
+    _Atomic uint64_t capacity;
+    rlshm_tree *_Atomic schema; /* set once */
+    rlshm_writer *own_writer;
+
+    _Atomic uint64_t seed, draws;
+    _Atomic uint32_t seeded_in; /* a process generation */
+
+    size_t options_bytes;
+    char options[sizeof(table_options) + MAX_ENDS_BYTES];
+};
+
+/* What to do about a table whose fields are not fixed yet. */
+typedef enum {
+    UNDEFINED_PEEK,  /* give a NULL grip */
+    UNDEFINED_AWAIT, /* wait for another writer */
+    UNDEFINED_WRITE, /* fix them as this object knew them, or else fail */
+} if_undefined;
+
+rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait, table_grip **out);
+
+static inline rlshm_result table_acquire(rlshm_table *table, if_undefined policy, waiter *wait,
+                                         table_grip **out) {
+    *out = (table_grip *)thing_live_grip(&table->thing);
+    return LIKELY(*out) ? RLSHM_OK : table_reopen(table, policy, wait, out);
+}
+
+rlshm_result table_require_episodes(const rlshm_table *table, const table_grip *grip);
+
+/* The ids that a table held at one moment. */
+typedef struct {
+    const table_grip *grip;
+    uint64_t first, count;
+    uint64_t first_slot;
+} window;
+
+static inline window window_now(const table_grip *grip) {
+    uint64_t head = atomic_load(&grip->shared->head) & INT64_MAX, count = MIN(head, grip->layout.capacity);
+    return (window){grip, head - count, count, (head - count) % grip->layout.slots};
+}
+
+static inline bool window_has(const window *window, uint64_t id) {
+    return id - window->first < window->count;
+}
+
+/* For an id that the window has. */
+static inline row_header *window_row(const window *window, uint64_t id) {
+    const table_layout *layout = &window->grip->layout;
+    uint64_t slot = window->first_slot + (id - window->first);
+    return layout_row(layout, window->grip->shared, slot >= layout->slots ? slot - layout->slots : slot);
+}
+
+static inline bool window_stores(const window *window, uint64_t id) {
+    return window_has(window, id) && row_is_committed(window_row(window, id), id);
+}
+
+/* In writer.c. A table's own writer does not count among its references. */
+rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out);
+void writer_free(rlshm_writer *writer);

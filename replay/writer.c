@@ -1,0 +1,313 @@
+/* Writing rows: the writer's half of the protocol in rows.h. */
+#include "replay/columns.h"
+#include "replay/table.h"
+#include "shm/copy.h"
+#include "shm/error.h"
+#include "shm/pool.h"
+
+#define MAX_ENVS (1 << 20)
+/* A field this large will have left the cache before anyone samples it. */
+#define STREAM_FIELD_BYTES (4 * KIB)
+
+/* What the next row of one environment links back to. */
+typedef struct {
+    uint64_t previous_id;
+    uint32_t step;
+} stream;
+
+struct rlshm_writer {
+    rlshm_table *table;
+    int64_t envs;
+    turn turn;              /* guards all below */
+    const table_grip *grip; /* that the note and the streams belong to */
+    note *note;
+    staging staging;
+    stream streams[];
+};
+
+/* A place in a batch. Rows go in by step, and within a step by environment. */
+typedef struct {
+    int64_t step, env;
+} position;
+
+typedef struct {
+    const rlshm_array *arrays;
+    leading lead;
+    int64_t steps;
+    const uint8_t *mask;
+    int64_t *ids;
+    position next;
+    int64_t left; /* rows still to write */
+} batch;
+
+/* The slots that a writer holds, and the rows that go into them. */
+typedef struct {
+    const table_layout *layout;
+    const column *columns;
+    size_t count;
+    char *rows[MAX_RUN];
+    uint64_t ids[MAX_RUN];
+    int64_t picks[MAX_RUN]; /* each row's index in the columns */
+    int64_t envs[MAX_RUN];
+} run;
+
+static bool claim(row_header *row, uint64_t id) {
+    uint64_t stamp = atomic_load_explicit(&row->stamp, memory_order_relaxed);
+    do
+        if (stamp_is_held(stamp) || stamp_id(stamp) > id)
+            return false;
+    while (!atomic_compare_exchange_weak(&row->stamp, &stamp, stamp_of(id, ROW_CLAIMED)));
+    return true;
+}
+
+static void claim_run(rlshm_writer *writer, uint64_t wanted, run *run) {
+    const table_layout *layout = run->layout;
+    table_shared *shared = writer->grip->shared;
+    uint64_t first = atomic_fetch_add(&shared->head, wanted), slot = first % layout->slots;
+    fault_point("table.reserved");
+    /* Before any claim, or a death would leave one that the supervisor cannot find. */
+    atomic_store_explicit(&writer->note->value, run_note(first, wanted), memory_order_release);
+    fault_point("table.noted");
+    size_t count = 0;
+    for (uint64_t id = first; id != first + wanted; id++, slot = slot + 1 == layout->slots ? 0 : slot + 1) {
+        row_header *row = layout_row(layout, shared, slot);
+        __builtin_prefetch((char *)row + 16 * layout->stride, 1);
+        __builtin_prefetch((char *)row + 16 * layout->stride + CACHE_LINE, 1);
+        if (LIKELY(claim(row, id))) {
+            run->rows[count] = (char *)row;
+            run->ids[count++] = id;
+            fault_point("table.claimed");
+        }
+    }
+    run->count = count;
+    /* Pairs with the fence in gather_block(): a reader that sees any new byte also sees the claim. */
+    atomic_thread_fence(memory_order_release);
+}
+
+static void pick_rows(const rlshm_writer *writer, batch *batch, run *run) {
+    position at = batch->next;
+    for (size_t i = 0; i < run->count;) {
+        int64_t index = at.env * batch->steps + at.step;
+        run->picks[i] = index;
+        run->envs[i] = at.env;
+        i += !batch->mask || batch->mask[index];
+        if (++at.env == writer->envs)
+            at = (position){at.step + 1, 0};
+    }
+    batch->next = at;
+}
+
+static void fill_large_row(void *context, size_t i) {
+    const run *run = context;
+    for (size_t f = 0; f < run->layout->field_count; f++) {
+        const field *field = &run->layout->fields[f];
+        const char *from = run->columns[f].data + run->picks[i] * run->columns[f].stride;
+        if (field->bytes >= STREAM_FIELD_BYTES)
+            copy_stream(run->rows[i] + field->offset, from, field->bytes);
+        else if (field->bytes > 0)
+            memcpy(run->rows[i] + field->offset, from, field->bytes);
+        fault_point("table.filling");
+    }
+}
+
+static void fill_run(run *run) {
+    const table_layout *layout = run->layout;
+    if (layout->stride >= STREAM_FIELD_BYTES) {
+        pool_run(fill_large_row, run, run->count, run->count * layout->stride);
+        return;
+    }
+    for (size_t f = 0; f < layout->field_count; f++) {
+        copy_scatter(run->rows, layout->fields[f].offset, run->columns[f].data, run->columns[f].stride,
+                     run->picks, layout->fields[f].bytes, run->count);
+        fault_point("table.filling");
+    }
+}
+
+static void find_ends(const run *run, uint8_t *ends) {
+    memset(ends, 0, MAX_RUN);
+    for (size_t f = 0; f < run->layout->field_count; f++) {
+        const field *field = &run->layout->fields[f];
+        if (!field->ends_episode)
+            continue;
+        if (field->like.dtype == RLSHM_BOOL && field->bytes == 1)
+            for (size_t i = 0; i < run->count; i++)
+                ends[i] |= (uint8_t)run->rows[i][field->offset];
+        else
+            for (size_t i = 0; i < run->count; i++)
+                ends[i] |= dtype_any_nonzero(field->like.dtype, run->rows[i] + field->offset, field->bytes);
+    }
+}
+
+/* In order, so that a row's predecessor is committed before it. Stops at a revoked claim. */
+static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *run) {
+    uint8_t ends[MAX_RUN];
+    find_ends(run, ends);
+    for (size_t i = 0; i < run->count; i++) {
+        row_header *row = (row_header *)run->rows[i];
+        stream *own = &writer->streams[run->envs[i]];
+        uint64_t id = run->ids[i], claimed = stamp_of(id, ROW_CLAIMED);
+        atomic_store_explicit(&row->previous_id, own->previous_id, memory_order_relaxed);
+        atomic_store_explicit(&row->step, own->step, memory_order_relaxed);
+        fault_point("table.filled");
+        /* Pairs with row_is_committed(), and comes before the look for sleepers. */
+        if (UNLIKELY(!atomic_compare_exchange_strong(&row->stamp, &claimed, stamp_of(id, ROW_COMMITTED))))
+            return i;
+        *own = (stream){id, ends[i] ? 0 : own->step + (own->step < UINT32_MAX)};
+        if (batch->ids)
+            batch->ids[run->picks[i]] = (int64_t)id;
+        fault_point("table.committed");
+    }
+    return run->count;
+}
+
+/* Returns how many rows it stored. The others are written again, under new ids. */
+static size_t write_run(rlshm_writer *writer, batch *batch, run *run, uint64_t wanted) {
+    claim_run(writer, wanted, run);
+    pick_rows(writer, batch, run);
+    fill_run(run);
+    size_t stored = commit_run(writer, batch, run);
+    if (UNLIKELY(stored < run->count)) {
+        for (size_t i = stored; i < run->count; i++)
+            row_void((row_header *)run->rows[i], run->ids[i]);
+        batch->next = (position){run->picks[stored] % batch->steps, run->envs[stored]};
+    }
+    batch->left -= (int64_t)stored;
+    event_signal(&writer->grip->shared->committed);
+    return stored;
+}
+
+/* After a fork, or in a table made anew, the streams start again. */
+static rlshm_result follow_grip(rlshm_writer *writer, const table_grip *grip) {
+    note_release(TAKE(writer->note));
+    writer->grip = NULL;
+    TRY(grip_take_note(&grip->grip, &writer->note));
+    memset(writer->streams, 0, (size_t)writer->envs * sizeof writer->streams[0]);
+    writer->grip = grip;
+    return RLSHM_OK;
+}
+
+/* Writes until the batch is done, or a whole lap of the ring has had no free slot. */
+static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip, batch *batch) {
+    const table_layout *layout = &grip->layout;
+    column columns[RLSHM_MAX_FIELDS];
+    run run;
+    run.layout = layout;
+    run.columns = columns;
+    if (UNLIKELY(writer->grip != grip))
+        TRY(follow_grip(writer, grip));
+    if ((uint64_t)batch->left * layout->stride >= LONG_COPY_BYTES)
+        will_block();
+    TRY(columns_for_write(layout, batch->arrays, &batch->lead, &writer->staging, columns));
+    for (uint64_t passed = 0; batch->left > 0 && passed < layout->slots && segment_is_live(grip->shared);) {
+        uint64_t wanted = MIN((uint64_t)batch->left, layout->run);
+        passed = write_run(writer, batch, &run, wanted) ? 0 : passed + wanted;
+    }
+    staging_trim(&writer->staging);
+    return RLSHM_OK;
+}
+
+static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeout_s) {
+    rlshm_table *table = writer->table;
+    TRY(job_require_writable(table->thing.job));
+    TRY(leading_check(&batch->lead));
+    int64_t rows = batch->left = leading_rows(&batch->lead);
+    for (int64_t i = 0; batch->mask && i < rows; i++) {
+        batch->left -= !batch->mask[i];
+        if (batch->ids)
+            batch->ids[i] = -1;
+    }
+    for (waiter wait = waiter_start(timeout_s);;) {
+        table_grip *grip;
+        TRY(table_acquire(table, UNDEFINED_WRITE, &wait, &grip));
+        turn_take(&writer->turn);
+        rlshm_result result = write_available(writer, grip, batch);
+        turn_give(&writer->turn);
+        if (UNLIKELY(result != RLSHM_OK))
+            return thing_blame(&table->thing, result);
+        if (LIKELY(batch->left == 0))
+            return RLSHM_OK;
+        if (segment_is_live(grip->shared))
+            TRY(waiter_pause(&wait, MILLISECOND_NS, "a slot in table \"%s\", where other writers hold all",
+                             table->thing.name));
+    }
+}
+
+rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, int64_t *id,
+                                double timeout_s) {
+    return write_batch(table->own_writer, &(batch){.arrays = fields, .steps = 1, .ids = id}, timeout_s);
+}
+
+rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps, int64_t *ids,
+                                double timeout_s) {
+    return write_batch(table->own_writer,
+                       &(batch){.arrays = fields, .lead = {1, {steps}}, .steps = steps, .ids = ids},
+                       timeout_s);
+}
+
+rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
+                                 int64_t *ids, double timeout_s) {
+    batch batch = {.arrays = fields, .lead = {1, {writer->envs}}, .steps = 1, .mask = mask, .ids = ids};
+    return write_batch(writer, &batch, timeout_s);
+}
+
+rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
+                                 const uint8_t *mask, int64_t *ids, double timeout_s) {
+    batch batch = {
+        .arrays = fields, .lead = {2, {writer->envs, steps}}, .steps = steps, .mask = mask, .ids = ids};
+    return write_batch(writer, &batch, timeout_s);
+}
+
+rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s) {
+    rlshm_table *table = writer->table;
+    TRY(job_require_writable(table->thing.job));
+    if (env < RLSHM_ALL_ENVS || env >= writer->envs)
+        return fail(RLSHM_E_SCHEMA, "env=%" PRId64 " is not one of this writer's %" PRId64, env,
+                    writer->envs);
+    waiter wait = waiter_start(timeout_s);
+    table_grip *grip;
+    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
+    if (grip)
+        TRY(table_require_episodes(table, grip));
+    bool all = env == RLSHM_ALL_ENVS;
+    turn_take(&writer->turn);
+    memset(&writer->streams[all ? 0 : env], 0, (all ? (size_t)writer->envs : 1) * sizeof writer->streams[0]);
+    turn_give(&writer->turn);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_end_episode(rlshm_table *table, double timeout_s) {
+    return rlshm_writer_end_episode(table->own_writer, 0, timeout_s);
+}
+
+rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out) {
+    if (envs < 1 || envs > MAX_ENVS)
+        return fail(RLSHM_E_SCHEMA, "a writer has 1 to %d environments, not %" PRId64, MAX_ENVS, envs);
+    rlshm_writer *writer = calloc(1, sizeof *writer + (size_t)envs * sizeof writer->streams[0]);
+    if (!writer)
+        return fail_memory();
+    writer->table = table;
+    writer->envs = envs;
+    *out = writer;
+    return RLSHM_OK;
+}
+
+void writer_free(rlshm_writer *writer) {
+    if (!writer)
+        return;
+    note_release(writer->note);
+    free(writer->staging.bytes);
+    free(writer);
+}
+
+rlshm_result rlshm_table_writer(rlshm_table *table, int64_t envs, rlshm_writer **writer) {
+    TRY(job_require_writable(table->thing.job));
+    TRY(writer_new(table, envs, writer));
+    atomic_fetch_add(&table->references, 1);
+    return RLSHM_OK;
+}
+
+void rlshm_writer_close(rlshm_writer *writer) {
+    rlshm_table *table = writer ? writer->table : NULL;
+    writer_free(writer);
+    rlshm_table_close(table);
+}

@@ -1,0 +1,156 @@
+#include "store/weights.h"
+
+#include "shm/error.h"
+#include "shm/presence.h"
+
+/* Unmaps the buffers that the supervisor has retired. With no control segment, that is all of them. */
+static void sweep_cache(rlshm_weights *weights, const weights_shared *shared) {
+    turn_take(&weights->cache_turn);
+    for (size_t slot = 0; slot < MAX_SLOTS; slot++) {
+        mapping **cached = &weights->cache[slot].mapping;
+        if (*cached && (!shared || shared->segment_ids[slot] != weights->cache[slot].segment_id))
+            mapping_unref(TAKE(*cached));
+    }
+    turn_give(&weights->cache_turn);
+}
+
+static void shed(thing *thing) {
+    sweep_cache((rlshm_weights *)thing, NULL);
+}
+
+rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot, uint64_t segment_id,
+                         bool as_view, waiter *wait, mapping **out) {
+    turn_take(&weights->cache_turn);
+    bool cached = !as_view && weights->cache[slot].mapping && !weights->cache[slot].mapping->severed &&
+                  weights->cache[slot].segment_id == segment_id;
+    *out = cached ? mapping_ref(weights->cache[slot].mapping) : NULL;
+    turn_give(&weights->cache_turn);
+    if (cached)
+        return RLSHM_OK;
+
+    rlshm_job *job = weights->thing.job;
+    request map = {.head = {.op = OP_MAP,
+                            .subject = grip->thing_id,
+                            .values = {segment_id, as_view ? PRESENCE_VIEWED : PRESENCE_MAPPED}},
+                   .map_as = as_view               ? MAPPING_VIEW
+                             : job->line.read_only ? MAPPING_READ_ONLY
+                                                   : MAPPING_SHARED};
+    AUTO(reply_deinit) reply mapped = {0};
+    TRY(job_call(job, &map, &mapped, wait));
+    /* A pin or a ticket in the ledger of an attachment that was lost protects nothing. */
+    if (!mapped.segment || mapped.area != grip->area)
+        return RESULT_STALE;
+    mapping_prefault(mapped.segment);
+    *out = TAKE(mapped.segment);
+    if (!as_view) {
+        turn_take(&weights->cache_turn);
+        mapping_unref(weights->cache[slot].mapping);
+        weights->cache[slot].mapping = mapping_ref(*out);
+        weights->cache[slot].segment_id = segment_id;
+        turn_give(&weights->cache_turn);
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result open_by_name(rlshm_weights *weights, open_flags flags, waiter *wait) {
+    AUTO(reply_deinit) reply opened = {0};
+    TRY(thing_open(&weights->thing, flags, NULL, 0, &opened, wait));
+    grip *block = malloc(sizeof *block);
+    return block ? thing_install(&weights->thing, &opened, block, sizeof(weights_shared)) : fail_memory();
+}
+
+rlshm_result weights_refresh(rlshm_weights *weights, waiter *wait) {
+    TRY(open_by_name(weights, 0, wait));
+    return waiter_pause(wait, MILLISECOND_NS, "weights \"%s\"", weights->thing.name);
+}
+
+rlshm_result weights_acquire(rlshm_weights *weights, waiter *wait, grip **out) {
+    for (bool again = false; UNLIKELY(!(*out = thing_live_grip(&weights->thing))); again = true)
+        TRY(again ? weights_refresh(weights, wait) : open_by_name(weights, 0, wait));
+    const weights_shared *shared = weights_shared_of(*out);
+    uint64_t changes = atomic_load(&shared->slot_changes);
+    if (UNLIKELY(atomic_load(&weights->swept_at) != changes)) {
+        atomic_store(&weights->swept_at, changes);
+        sweep_cache(weights, shared);
+    }
+    return RLSHM_OK;
+}
+
+void rlshm_weights_close(rlshm_weights *weights) {
+    if (weights)
+        thing_deinit(&weights->thing);
+    free(weights);
+}
+
+static void weights_close_at(rlshm_weights **weights) {
+    rlshm_weights_close(*weights);
+}
+
+rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, rlshm_weights **weights, double timeout_s) {
+    AUTO(weights_close_at) rlshm_weights *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory();
+    made->thing.shed = shed;
+    TRY(thing_init(&made->thing, job, KIND_WEIGHTS, name));
+    waiter wait = waiter_start(timeout_s);
+    TRY(open_by_name(made, OPEN_CREATE | OPEN_AWAIT, &wait));
+    *weights = TAKE(made);
+    return RLSHM_OK;
+}
+
+const char *rlshm_weights_name(const rlshm_weights *weights) {
+    return weights->thing.name;
+}
+
+const char *rlshm_weights_handle(const rlshm_weights *weights) {
+    return weights->thing.handle;
+}
+
+rlshm_result weights_await(rlshm_weights *weights, uint64_t version, waiter *wait, grip **grip,
+                           uint64_t *newest) {
+    for (;;) {
+        TRY(weights_acquire(weights, wait, grip));
+        weights_shared *shared = weights_shared_of(*grip);
+        *newest = atomic_load(&shared->newest);
+        if (LIKELY(newest_version(*newest) >= version))
+            return RLSHM_OK;
+        TRY(job_require_supervisor(weights->thing.job, wait));
+        TRY(waiter_sleep(wait, &shared->published, "version %" PRIu64 " of weights \"%s\"", version,
+                         weights->thing.name));
+    }
+}
+
+rlshm_result rlshm_weights_wait(rlshm_weights *weights, uint64_t version, uint64_t *newest,
+                                double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    grip *grip;
+    uint64_t seen;
+    TRY(weights_await(weights, version, &wait, &grip, &seen));
+    if (newest)
+        *newest = newest_version(seen);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_weights_version(rlshm_weights *weights, uint64_t *version, double timeout_s) {
+    return rlshm_weights_wait(weights, 0, version, timeout_s);
+}
+
+rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version, int readers,
+                                        double timeout_s) {
+    if (readers < 0 || readers > MAX_CLIENTS)
+        return fail(RLSHM_E_SCHEMA, "readers= is 0 to %d, not %d", MAX_CLIENTS, readers);
+    for (waiter wait = waiter_start(timeout_s);;) {
+        grip *grip;
+        TRY(weights_acquire(weights, &wait, &grip));
+        weights_shared *shared = weights_shared_of(grip);
+        int have = 0;
+        for (size_t client = 0; client < MAX_CLIENTS; client++)
+            have += atomic_load(&shared->adopted_by[client]) >= MAX(version, 1);
+        if (have >= readers)
+            return RLSHM_OK;
+        TRY(job_require_supervisor(weights->thing.job, &wait));
+        TRY(waiter_sleep(&wait, &shared->adopted,
+                         "%d readers to take version %" PRIu64 " of weights \"%s\" (%d have)", readers,
+                         version, weights->thing.name, have));
+    }
+}

@@ -1,0 +1,66 @@
+#include "supervisor/catalogue.h"
+
+#include <time.h>
+
+#include "shm/error.h"
+#include "supervisor/manager.h"
+#include "supervisor/serve.h"
+
+#define CATALOGUE_NAME "catalogue"
+
+catalogue *book;
+
+static bool inherit(segment *memory) {
+    int fd = manager_claim(CATALOGUE_NAME);
+    if (fd < 0)
+        return false;
+    if (segment_inherit(fd, sizeof *book, memory) == RLSHM_OK) {
+        book = (catalogue *)memory->base;
+        if (book->magic == SEGMENT_MAGIC && book->layout_version == LAYOUT_VERSION)
+            return true;
+        segment_close(memory);
+    }
+    log_line("the memory kept from before has another version's layout; starting without it");
+    manager_unpark(CATALOGUE_NAME);
+    return false;
+}
+
+rlshm_result catalogue_open(void) {
+    static segment memory;
+    if (inherit(&memory)) {
+        book->restarts++;
+        return RLSHM_OK;
+    }
+    TRY(segment_create_sparse("rlshm-catalogue", sizeof *book, &memory));
+    book = (catalogue *)memory.base;
+    book->magic = SEGMENT_MAGIC;
+    book->layout_version = LAYOUT_VERSION;
+    /* Clients may still quote the ids of an earlier supervisor at this socket. */
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    book->last_id = (uint64_t)(now.tv_sec * SECOND_NS + now.tv_nsec) / MICROSECOND_NS;
+    return manager_park(CATALOGUE_NAME, memory.fd);
+}
+
+uint64_t catalogue_next_id(void) {
+    return ++book->last_id;
+}
+
+void *catalogue_vacancy(void *records, size_t size, size_t limit, uint32_t *used) {
+    for (uint32_t i = 0; i < limit; i++) {
+        _Atomic uint64_t *id = (_Atomic uint64_t *)((char *)records + i * size);
+        if (*id == 0) {
+            *used = MAX(*used, i + 1);
+            return (void *)id;
+        }
+    }
+    return NULL;
+}
+
+job_record *catalogue_job(uint64_t id) {
+    CATALOGUE_EACH(job, jobs) {
+        if (job->id == id)
+            return job;
+    }
+    return NULL;
+}

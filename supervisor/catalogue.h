@@ -1,0 +1,62 @@
+/* The catalogue: all that the supervisor knows, in one parked segment that no client ever gets.
+ *
+ * A record exists from the store of its id, which comes last, and ends with the store of 0. Whatever
+ * hangs from a record that has ended is cleared away next, by this supervisor or the one after it. So
+ * the supervisor can die between any two instructions. The segment is sparse: only used records take
+ * memory.
+ */
+#pragma once
+
+#include "ipc/owner.h"
+
+#define MAX_JOBS 1024
+#define MAX_THINGS 4096
+#define MAX_SEGMENTS 8192
+
+typedef struct {
+    _Atomic uint64_t id;
+    uint64_t creator_token; /* tells a repeated greeting from a second creator */
+    char name[RLSHM_MAX_NAME + 1];
+} job_record;
+
+typedef struct {
+    _Atomic uint64_t id;
+    uint64_t token;
+    uint64_t job_id; /* 0 for a client of the supervisor alone */
+    pid_t pid;
+    bool read_only;
+} client_record;
+
+typedef struct {
+    uint32_t magic, layout_version;
+    uint64_t last_id;
+    uint64_t restarts, clients_reaped, repairs;
+    /* No record from here on was ever used. */
+    uint32_t jobs_used, clients_used, things_used, segments_used;
+    job_record jobs[MAX_JOBS];
+    client_record clients[MAX_CLIENTS];
+    segment_record segments[MAX_SEGMENTS];
+    thing_record things[MAX_THINGS];
+} catalogue;
+
+extern catalogue *book;
+
+/* Takes over the parked catalogue, or starts one. */
+rlshm_result catalogue_open(void);
+uint64_t catalogue_next_id(void);
+
+/* Each record type starts with its id. */
+void *catalogue_vacancy(void *records, size_t size, size_t limit, uint32_t *used);
+
+/* A free record of `book->array`, or NULL. */
+#define CATALOGUE_VACANCY(array)                                                                             \
+    ((typeof(&book->array[0]))catalogue_vacancy(book->array, sizeof book->array[0], COUNT_OF(book->array),   \
+                                                &book->array##_used))
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): `record` is declared here */
+#define CATALOGUE_EACH(record, array)                                                                        \
+    for (typeof(&book->array[0]) record = book->array; record < book->array + book->array##_used; record++)  \
+        if (record->id)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+job_record *catalogue_job(uint64_t id);

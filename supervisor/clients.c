@@ -1,0 +1,173 @@
+/* Attached processes, from the greeting to the reaping. A client lives exactly as long as its area is
+ * mapped (see shm/presence.h). Its socket says nothing about that, and no timeout does. */
+#include "shm/presence.h"
+#include "supervisor/manager.h"
+#include "supervisor/state.h"
+
+static client clients[MAX_CLIENTS];
+
+client *client_at(const client_record *record) {
+    return &clients[record - book->clients];
+}
+
+static const char *parked_name(const client_record *record) {
+    static char name[FD_NAME_BYTES];
+    snprintf(name, sizeof name, "c%d", (int)(record - book->clients));
+    return name;
+}
+
+const holder *owned_next_holder(const owned_thing *thing, size_t *cursor) {
+    while (*cursor < book->clients_used) {
+        const client_record *record = &book->clients[(*cursor)++];
+        if (record->id && record->job_id == thing->record->job_id && !client_at(record)->dead)
+            return &client_at(record)->holder;
+    }
+    return NULL;
+}
+
+static void tell(client *client) {
+    client->wants_news = false;
+    atomic_fetch_add(&client->area->news_count, 1);
+    event_signal(&client->area->news);
+}
+
+void clients_send_news(void) {
+    CATALOGUE_EACH(record, clients) {
+        if (client_at(record)->wants_news)
+            tell(client_at(record));
+    }
+}
+
+void clients_lose_job(uint64_t job_id) {
+    CATALOGUE_EACH(record, clients) {
+        if (record->job_id == job_id)
+            segment_mark(&client_at(record)->segment, SEGMENT_RETIRED);
+    }
+    clients_send_news();
+}
+
+static void reap(client *client) {
+    if (client->dead)
+        return;
+    client->dead = true;
+    peer_close(client->peer);
+    CATALOGUE_EACH(record, things) {
+        if (record->job_id == client->record->job_id)
+            book->repairs += owners[record->kind]->reap(thing_at(record), &client->holder);
+    }
+    book->clients_reaped += client->record->job_id != 0;
+}
+
+void clients_sweep(void) {
+    CATALOGUE_EACH(record, clients) {
+        if (!presence_held(client_at(record)->segment.fd, PRESENCE_MAPPED))
+            reap(client_at(record));
+    }
+}
+
+static void forget(client *client) {
+    atomic_store(&client->record->id, 0);
+    manager_unpark(parked_name(client->record));
+    segment_close(&client->segment);
+    *client = (struct client){0};
+}
+
+static void vigil_run(task *vigil) {
+    presence_await_none(((client *)vigil)->segment.fd);
+}
+
+static void vigil_done(task *vigil) {
+    reap((client *)vigil);
+    forget((client *)vigil);
+}
+
+/* The record and the segment are in place. */
+static rlshm_result watch_over(client_record *record) {
+    client *client = client_at(record);
+    client->record = record;
+    client->area = (client_area *)client->segment.base;
+    client->holder = (holder){record->id, (uint32_t)(client - clients), record->pid, record->read_only,
+                              &client->area->ledger};
+    client->vigil = (task){vigil_run, vigil_done};
+    segment_mark(&client->segment,
+                 !record->job_id || catalogue_job(record->job_id) ? SEGMENT_LIVE : SEGMENT_RETIRED);
+    atomic_store(&client->area->supervisor_listens, false);
+    tell(client);
+    return task_start(&client->vigil);
+}
+
+/* A client that cannot be taken over may still hold pins, so the supervisor does not start without it. */
+rlshm_result clients_recover(void) {
+    CATALOGUE_EACH(record, clients) {
+        int fd = manager_claim(parked_name(record));
+        if (fd < 0) {
+            log_line("the service manager did not keep the ledger of pid %d", record->pid);
+            atomic_store(&record->id, 0);
+            continue;
+        }
+        TRY(segment_inherit(fd, segment_size(sizeof(client_area)), &client_at(record)->segment));
+        TRY(watch_over(record));
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result enrol(client_record *record, const client_record *wanted, int *area_fd) {
+    client *client = client_at(record);
+    TRY(segment_create(&(segment_spec){.bytes = sizeof(client_area), .backing = BACKING_MEMORY},
+                       &client->segment));
+    rlshm_result result = presence_lend(client->segment.fd, PRESENCE_MAPPED, area_fd);
+    if (result == RLSHM_OK)
+        result = manager_park(parked_name(record), client->segment.fd);
+    if (result != RLSHM_OK) {
+        segment_close(&client->segment);
+        return result;
+    }
+    *record = *wanted;
+    atomic_store(&record->id, catalogue_next_id());
+    fault_point("supervisor.admitted");
+    result = watch_over(record);
+    if (result != RLSHM_OK)
+        forget(client);
+    return result;
+}
+
+static client *resume(uint64_t id, uint64_t token) {
+    CATALOGUE_EACH(record, clients) {
+        client *client = client_at(record);
+        if (record->id != id || record->token != token || client->dead)
+            continue;
+        peer_close(client->peer);
+        ring_reset(&client->area->requests);
+        ring_reset(&client->area->replies);
+        return client;
+    }
+    return NULL;
+}
+
+rlshm_result client_admit(const message *hello, pid_t pid, message *reply, int *area_fd, client **out) {
+    const uint64_t *values = hello->head.values;
+    if (hello->head.op != OP_HELLO || values[0] != LAYOUT_VERSION || values[2] > RLSHM_OPEN)
+        return fail(RLSHM_E_SCHEMA,
+                    "the supervisor is rlshm " RLSHM_VERSION " and this client is of a version that "
+                    "cannot share memory with it: install the same for both");
+    *out = resume(hello->head.subject, values[1]);
+    if (*out)
+        return RLSHM_OK;
+
+    client_record *record = CATALOGUE_VACANCY(clients),
+                  wanted = {.token = values[1], .pid = pid, .read_only = values[3]};
+    if (!record)
+        return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d clients", MAX_CLIENTS);
+    if (hello->head.name_bytes && hello->body[0]) {
+        job_record *job;
+        bool existed;
+        TRY(job_open(hello->body, (rlshm_mode)values[2], !wanted.read_only, wanted.token, &job, &existed));
+        wanted.job_id = job->id;
+        reply->head.values[1] = existed;
+    }
+    TRY(enrol(record, &wanted, area_fd));
+    *out = client_at(record);
+    reply->head.subject = record->id;
+    reply->head.values[0] = (*out)->holder.slot;
+    return RLSHM_OK;
+}

@@ -1,0 +1,208 @@
+#include "supervisor/keeper.h"
+
+#include <fcntl.h>
+#include <libgen.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/pidfd.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include "ipc/channel.h"
+#include "shm/error.h"
+#include "shm/wait.h"
+#include "supervisor/listener.h"
+#include "supervisor/manager.h"
+#include "supervisor/state_dir.h"
+
+typedef struct {
+    char name[FD_NAME_BYTES];
+    int fd;
+} kept_fd;
+
+typedef struct {
+    const serve_settings *settings;
+    char socket[SOCKET_PATH_BYTES];
+    int notify_fd;
+    pid_t child;
+    bool child_ready, ever_ready, stopping;
+    int failed_starts;
+    size_t count, capacity;
+    kept_fd kept[MAX_PARKED + 1]; /* the listener, then the store */
+} keeper;
+
+static void set_number(const char *variable, long value) {
+    char text[24];
+    snprintf(text, sizeof text, "%ld", value);
+    setenv(variable, text, 1);
+}
+
+/* An abstract socket with a name that the kernel picks. Only the child's messages count. */
+static rlshm_result open_notify_socket(keeper *self) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    self->notify_fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (self->notify_fd < 0 ||
+        setsockopt(self->notify_fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) < 0 ||
+        bind(self->notify_fd, (struct sockaddr *)&address, sizeof address.sun_family) < 0 ||
+        getsockname(self->notify_fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}) < 0)
+        return fail_errno("cannot open the keeper's socket");
+    address.sun_path[0] = '@';
+    setenv("NOTIFY_SOCKET", address.sun_path, 1);
+    return RLSHM_OK;
+}
+
+/* In the child: moves the descriptors to 3, 4 and so on, by way of numbers above all of those. */
+static void become_supervisor(keeper *self, pid_t parent) {
+    static char names[COUNT_OF(self->kept) * FD_NAME_BYTES];
+    char *end = names;
+    if (prctl(PR_SET_PDEATHSIG, SIGTERM) < 0 || getppid() != parent)
+        return;
+    for (size_t i = 0; i < self->count; i++) {
+        int moved = fcntl(self->kept[i].fd, F_DUPFD_CLOEXEC, FIRST_PASSED_FD + (int)self->count);
+        close(self->kept[i].fd);
+        self->kept[i].fd = moved;
+        end += sprintf(end, "%s%s", i ? ":" : "", self->kept[i].name);
+    }
+    for (size_t i = 0; i < self->count; i++)
+        if (dup2(self->kept[i].fd, FIRST_PASSED_FD + (int)i) < 0)
+            return;
+    setenv("LISTEN_FDNAMES", names, 1);
+    set_number("LISTEN_FDS", (long)self->count);
+    set_number("LISTEN_PID", getpid());
+    set_number("FDSTORE", (long)self->capacity);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    /* This very program, even if its file has been replaced since. */
+    execv("/proc/self/exe", self->settings->argv);
+}
+
+static void start_child(keeper *self) {
+    pid_t parent = getpid();
+    self->child_ready = false;
+    self->child = fork();
+    if (self->child == 0)
+        become_supervisor(self, parent);
+    if (self->child <= 0)
+        log_line("cannot start the supervisor: %m");
+    if (self->child == 0)
+        _exit(1);
+}
+
+static void report_start(const keeper *self, rlshm_result result) {
+    if (self->settings->starter) {
+        dprintf(STDOUT_FILENO, "%d%s", result, result == RLSHM_OK ? "" : rlshm_last_error());
+        dup2(STDERR_FILENO, STDOUT_FILENO);
+    } else if (result == RLSHM_OK) {
+        log_line("serving at %s", self->socket);
+    }
+}
+
+static void obey(keeper *self, const char *text, int *fd) {
+    const char *field = strstr(text, "FDNAME="), *name = field ? field + strlen("FDNAME=") : "";
+    if (strcmp(text, "READY=1") == 0) {
+        if (!self->ever_ready)
+            report_start(self, RLSHM_OK);
+        self->child_ready = self->ever_ready = true;
+    } else if (strstr(text, "FDSTORE=1") && *fd >= 0 && self->count <= self->capacity) {
+        snprintf(self->kept[self->count].name, FD_NAME_BYTES, "%s", name);
+        self->kept[self->count++].fd = take_fd(fd);
+    } else if (strstr(text, "FDSTOREREMOVE=1")) {
+        for (size_t i = self->count - 1; i > 0; i--)
+            if (strcmp(self->kept[i].name, name) == 0) {
+                close(self->kept[i].fd);
+                self->kept[i] = self->kept[--self->count];
+            }
+    }
+}
+
+static void read_notifications(keeper *self) {
+    for (;;) {
+        char text[512] = "";
+        struct ucred sender = {0};
+        AUTO_CLOSE int fd = -1;
+        ssize_t size = channel_receive(self->notify_fd, text, sizeof text - 1, &fd, &sender);
+        if (size < 0 && errno != EMSGSIZE && errno != EMFILE)
+            return;
+        if (size > 0 && sender.pid == self->child)
+            obey(self, text, &fd);
+    }
+}
+
+static void collect_child(keeper *self) {
+    int status;
+    if (self->child <= 0 || waitpid(self->child, &status, WNOHANG) != self->child)
+        return;
+    read_notifications(self); /* all that it parked */
+    self->child = -1;
+    self->failed_starts = self->child_ready ? 0 : self->failed_starts + 1;
+    if (self->ever_ready && !self->stopping)
+        log_line("the supervisor ended with %s %d; starting it again",
+                 WIFSIGNALED(status) ? "signal" : "status",
+                 WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
+}
+
+static void begin_stopping(keeper *self) {
+    self->stopping = true;
+    if (self->child > 0) {
+        kill(self->child, SIGTERM);
+        kill(self->child, SIGCONT);
+    }
+}
+
+static rlshm_result keep(keeper *self, int signal_fd, int starter_fd) {
+    struct pollfd watched[] = {{self->notify_fd, POLLIN, 0}, {signal_fd, POLLIN, 0}, {starter_fd, POLLIN, 0}};
+    for (start_child(self); self->child > 0 || (self->ever_ready && !self->stopping);) {
+        int pause_ms = self->child > 0 ? -1 : MIN(self->failed_starts * 100, 1000);
+        int ready = poll(watched, COUNT_OF(watched), pause_ms);
+        struct signalfd_siginfo signal;
+        read_notifications(self);
+        if (ready > 0 && watched[1].revents && read(signal_fd, &signal, sizeof signal) > 0 &&
+            signal.ssi_signo != SIGCHLD)
+            begin_stopping(self);
+        if (ready > 0 && watched[2].revents) {
+            watched[2].fd = -1;
+            begin_stopping(self);
+        }
+        if (self->child > 0) {
+            collect_child(self);
+        } else if (!self->stopping) {
+            start_child(self);
+            self->failed_starts += self->child < 0;
+        }
+    }
+    return self->ever_ready || self->stopping ? RLSHM_OK
+                                              : fail(RLSHM_E_GONE, "the supervisor could not start");
+}
+
+static rlshm_result prepare_and_keep(keeper *self, int signal_fd) {
+    const serve_settings *settings = self->settings;
+    AUTO_CLOSE int starter_fd = settings->starter ? pidfd_open(settings->starter, 0) : -1;
+    if (settings->starter && starter_fd < 0)
+        return fail_errno("cannot watch process %d", settings->starter);
+    if (settings->state_dir)
+        TRY(state_dir_prepare(settings->state_dir));
+    TRY(open_notify_socket(self));
+    self->kept[0] = (kept_fd){LISTENER_NAME, -1};
+    TRY(listener_open(settings->socket, self->socket, &self->kept[0].fd));
+    self->count = 1;
+
+    /* The supervisor has a socket for each client too, and handing over needs room to shuffle. */
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    self->capacity = MIN(files.rlim_cur > 64 ? (files.rlim_cur - 64) / 2 : 1, MAX_PARKED);
+    rlshm_result result = keep(self, signal_fd, starter_fd);
+    unlink(self->socket);
+    if (settings->starter)
+        rmdir(dirname(self->socket));
+    return result;
+}
+
+rlshm_result keeper_run(const serve_settings *settings, int signal_fd) {
+    static keeper self;
+    self.settings = settings;
+    rlshm_result result = prepare_and_keep(&self, signal_fd);
+    if (result != RLSHM_OK)
+        report_start(&self, result);
+    return settings->starter ? RLSHM_OK : result; /* a starter has been told */
+}

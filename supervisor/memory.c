@@ -1,0 +1,292 @@
+/* The life of a segment: checked against the budget, made off the loop, parked, recorded, and at the end
+ * kept on the books until the last client has unmapped it. */
+#include "shm/headroom.h"
+#include "shm/presence.h"
+#include "supervisor/manager.h"
+#include "supervisor/state.h"
+
+/* A segment this small is made on the loop. */
+#define QUICK_BYTES MIB
+
+/* A segment in the making or, after a failure, the news of it. */
+typedef struct build {
+    task task;
+    owned_thing *thing; /* NULL once it is not wanted */
+    uint64_t client_id;
+    uint32_t slot;
+    segment_spec spec;
+    segment segment;
+    bool failed;
+    rlshm_result result;
+    char error[ERROR_BYTES];
+    struct build *next;
+} build;
+
+typedef struct {
+    owned_segment owned;
+    task release;
+    bool releasing;
+} held_segment;
+
+static held_segment held[MAX_SEGMENTS];
+static build *builds;
+static uint64_t budget;
+static const char *file_directory;
+
+void memory_init(const serve_settings *settings) {
+    budget = settings->memory_bytes ? settings->memory_bytes : headroom_total() / 5 * 4;
+    file_directory = settings->state_dir ? settings->state_dir : "/var/tmp";
+}
+
+uint64_t memory_budget(void) {
+    return budget;
+}
+
+static held_segment *held_at(const segment_record *record) {
+    return &held[record - book->segments];
+}
+
+static const char *parked_name(const segment_record *record) {
+    static char name[FD_NAME_BYTES];
+    snprintf(name, sizeof name, "s%d", (int)(record - book->segments));
+    return name;
+}
+
+/* Its task is about to give the memory back. */
+static bool is_leaving(const segment_record *record) {
+    return held_at(record)->releasing && !presence_held(held_at(record)->owned.segment.fd, PRESENCE_MAPPED);
+}
+
+usage memory_usage(uint64_t job_id) {
+    usage used = {0};
+    CATALOGUE_EACH(record, segments) {
+        if ((!job_id || record->job_id == job_id) && !is_leaving(record))
+            *(record->backing == BACKING_FILE ? &used.disk_bytes : &used.memory_bytes) += record->bytes;
+    }
+    return used;
+}
+
+void segment_mark(const segment *segment, segment_state state) {
+    segment_header *header = (segment_header *)segment->base;
+    header->magic = SEGMENT_MAGIC;
+    header->layout_version = LAYOUT_VERSION;
+    atomic_store(&header->state, state);
+}
+
+owned_segment *owned_segment_at(const owned_thing *thing, uint32_t slot) {
+    owned_segment *each = thing->segments;
+    while (each && each->record->slot != slot)
+        each = each->next;
+    return each;
+}
+
+static void give_to(owned_thing *thing, owned_segment *owned) {
+    owned->next = thing->segments;
+    thing->segments = owned;
+}
+
+static held_segment *held_of(task *release) {
+    return (held_segment *)((char *)release - offsetof(held_segment, release));
+}
+
+static void release_run(task *release) {
+    segment *segment = &held_of(release)->owned.segment;
+    presence_await_none(segment->fd);
+    segment_discard(segment);
+}
+
+static void release_done(task *release) {
+    held_segment *gone = held_of(release);
+    atomic_store(&gone->owned.record->id, 0);
+    manager_unpark(parked_name(gone->owned.record));
+    segment_close(&gone->owned.segment);
+    clients_send_news();
+}
+
+static void retire(held_segment *each) {
+    atomic_store(&each->owned.record->thing_id, 0);
+    fault_point("supervisor.retiring");
+    if (presence_held(each->owned.segment.fd, PRESENCE_MAPPED))
+        segment_mark(&each->owned.segment, SEGMENT_RETIRED);
+    each->release = (task){release_run, release_done};
+    each->releasing = true;
+    /* With no thread to wait, the kernel frees it after the last unmap all the same, but uncounted. */
+    if (task_start(&each->release) != RLSHM_OK)
+        release_done(&each->release);
+}
+
+void owned_retire(owned_thing *thing, owned_segment *segment) {
+    owned_segment **link = &thing->segments;
+    while (*link != segment)
+        link = &(*link)->next;
+    *link = segment->next;
+    retire(held_at(segment->record));
+}
+
+void memory_recover(void) {
+    CATALOGUE_EACH(record, segments) {
+        held_segment *each = held_at(record);
+        int fd = manager_claim(parked_name(record));
+        owned_thing *thing = thing_by_id(record->job_id, record->thing_id);
+        each->owned.record = record;
+        if (segment_inherit(fd, record->bytes, &each->owned.segment) != RLSHM_OK) {
+            log_line("\"%s\" is lost: %s", thing ? thing->record->name : "", rlshm_last_error());
+            atomic_store(&record->id, 0);
+            if (fd >= 0)
+                manager_unpark(parked_name(record));
+            if (thing)
+                thing->record->job_id = 0; /* things_recover() removes the rest of it */
+        } else if (thing) {
+            give_to(thing, &each->owned);
+        } else {
+            retire(each);
+        }
+    }
+}
+
+/* Parks the segment and then records it. Closes it on failure. */
+static rlshm_result enrol(owned_thing *thing, uint32_t slot, segment *made) {
+    segment_record *record = CATALOGUE_VACANCY(segments);
+    rlshm_result result =
+        record ? manager_park_data(parked_name(record), made->fd)
+               : fail(RLSHM_E_NO_SPACE, "the supervisor already has %d segments", MAX_SEGMENTS);
+    if (result != RLSHM_OK) {
+        segment_close(made);
+        return result;
+    }
+    segment_mark(made, SEGMENT_LIVE);
+    *record = (segment_record){.thing_id = thing->record->id,
+                               .job_id = thing->record->job_id,
+                               .bytes = made->bytes,
+                               .huge_bytes = made->huge_bytes,
+                               .backing = made->backing,
+                               .slot = slot};
+    atomic_store(&record->id, catalogue_next_id());
+    fault_point("supervisor.enrolled");
+    *held_at(record) = (held_segment){.owned = {record, *made, NULL}};
+    give_to(thing, &held_at(record)->owned);
+    return RLSHM_OK;
+}
+
+static void build_free(build *gone) {
+    build **link = &builds;
+    while (*link != gone)
+        link = &(*link)->next;
+    *link = gone->next;
+    free(gone);
+}
+
+static build *build_for(const owned_thing *thing) {
+    build *each = builds;
+    while (each && each->thing != thing)
+        each = each->next;
+    return each;
+}
+
+static void build_run(task *task) {
+    build *work = (build *)task;
+    work->result = segment_create(&work->spec, &work->segment);
+    snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
+}
+
+static void build_done(task *task) {
+    build *work = (build *)task;
+    owned_thing *thing = work->thing;
+    if (!thing) {
+        segment_close(&work->segment);
+    } else if (work->result == RLSHM_OK) {
+        work->result = enrol(thing, work->slot, &work->segment);
+        snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
+    }
+    work->failed = thing && work->result != RLSHM_OK;
+    if (thing)
+        thing->growing = false;
+    if (!work->failed)
+        build_free(work);
+    clients_send_news();
+}
+
+void memory_forget(owned_thing *thing) {
+    build *work = build_for(thing);
+    if (work && work->failed)
+        build_free(work);
+    else if (work)
+        work->thing = NULL;
+}
+
+static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char *advice) {
+    uint64_t removed = 0;
+    char remark[96] = "";
+    CATALOGUE_EACH(record, segments) {
+        if (held_at(record)->releasing && record->backing != BACKING_FILE && !is_leaving(record))
+            removed += record->bytes;
+    }
+    if (removed)
+        snprintf(remark, sizeof remark, " (%s more was removed, but clients still map it)",
+                 SIZE_TEXT(removed));
+    return fail(RLSHM_E_NO_SPACE, "needs %s and %s of the supervisor's %s is free%s: %s", SIZE_TEXT(needed),
+                SIZE_TEXT(free_bytes), SIZE_TEXT(budget), remark, advice);
+}
+
+static uint64_t budget_free(void) {
+    uint64_t used = memory_usage(0).memory_bytes;
+    for (const build *each = builds; each; each = each->next)
+        if (!each->failed && each->spec.backing != BACKING_FILE)
+            used += segment_size(each->spec.bytes);
+    return budget - MIN(used, budget);
+}
+
+rlshm_result owned_check_size(const segment_spec *spec, const char *advice) {
+    bool fits = spec->backing == BACKING_FILE || spec->bytes <= budget;
+    return fits ? RLSHM_OK : fail_budget(spec->bytes, budget_free(), advice);
+}
+
+static bool memory_is_coming_back(void) {
+    for (const build *each = builds; each; each = each->next)
+        if (!each->thing)
+            return true;
+    CATALOGUE_EACH(record, segments) {
+        if (is_leaving(record))
+            return true;
+    }
+    return false;
+}
+
+static rlshm_result check_budget(const segment_spec *spec, const char *advice) {
+    uint64_t needed = segment_size(spec->bytes), free_bytes = budget_free();
+    bool fits = spec->backing == BACKING_FILE || needed <= free_bytes;
+    /* Even where the budget has room, the machine has it only once those pages are really free. */
+    if ((!fits || spec->bytes > QUICK_BYTES) && memory_is_coming_back())
+        return fail(RESULT_AGAIN, "removed memory to be freed");
+    return fits ? RLSHM_OK : fail_budget(needed, free_bytes, advice);
+}
+
+rlshm_result owned_grow(owned_thing *thing, const holder *client, uint32_t slot, const segment_spec *spec,
+                        const char *advice) {
+    build *work = build_for(thing);
+    if (work && work->failed) {
+        rlshm_result result =
+            work->client_id == client->id ? fail(work->result, "%s", work->error) : RLSHM_OK;
+        build_free(work);
+        TRY(result);
+    }
+    if (!thing->growing) {
+        TRY(check_budget(spec, advice));
+        segment_spec wanted = *spec;
+        wanted.directory = file_directory;
+        if (spec->bytes <= QUICK_BYTES && spec->backing != BACKING_FILE) {
+            segment made;
+            TRY(segment_create(&wanted, &made));
+            return enrol(thing, slot, &made);
+        }
+        AUTO_FREE build *fresh = malloc(sizeof *fresh);
+        if (!fresh)
+            return fail_memory();
+        *fresh =
+            (build){{build_run, build_done}, thing, client->id, slot, wanted, SEGMENT_NONE, .next = builds};
+        TRY(task_start(&fresh->task));
+        builds = TAKE(fresh);
+        thing->growing = true;
+    }
+    return fail(RESULT_AGAIN, "memory for \"%s\" to be reserved", thing->record->name);
+}

@@ -1,0 +1,158 @@
+/* Moving messages: accepting sockets, reading rings and sending replies. Every request is copied out of
+ * shared memory before it is checked. A peer that breaks the protocol only loses its socket. */
+#include <fcntl.h>
+
+#include "ipc/channel.h"
+#include "supervisor/state.h"
+
+/* After a request, the ring is watched this long for the next, which then needs no doorbell. */
+#define LINGER_NS (20 * MICROSECOND_NS)
+/* Then the other clients get their turn. */
+#define MAX_BURST 32
+/* Sockets that have not said hello. Past this, the oldest is closed; a real client connects again. */
+#define MAX_STRANGERS 32
+
+typedef struct peer {
+    watch watch;
+    pid_t pid;
+    client *client; /* NULL until the hello */
+} peer;
+
+static message request, reply;
+static peer *strangers[MAX_STRANGERS];
+
+static void stop_being_stranger(const peer *peer) {
+    for (size_t i = 0; i < MAX_STRANGERS; i++)
+        if (strangers[i] == peer)
+            strangers[i] = NULL;
+}
+
+void peer_close(peer *peer) {
+    if (!peer)
+        return;
+    if (peer->client)
+        peer->client->peer = NULL;
+    stop_being_stranger(peer);
+    loop_close(&peer->watch);
+    free(peer);
+}
+
+static void reply_begin(uint64_t number) {
+    reply.head = (message_head){.number = number};
+}
+
+static void reply_finish(rlshm_result result, int *fd) {
+    reply.head.result = result;
+    if (result == RLSHM_OK)
+        return;
+    close_at(fd);
+    reply.head.payload_bytes = (uint32_t)snprintf(reply.body, ERROR_BYTES, "%s", rlshm_last_error());
+}
+
+/* False if the peer has to go. */
+static bool serve_next(client *client, bool *served) {
+    client_area *area = client->area;
+    ssize_t size = ring_pop(&area->requests, &request);
+    *served = size != 0;
+    if (size == 0)
+        return true;
+    if (!message_well_formed(&request, size))
+        return false;
+    AUTO_CLOSE int fd = -1;
+    reply_begin(request.head.number);
+    reply_finish(request_serve(client, &request, &reply, &fd), &fd);
+    fault_point("supervisor.served");
+    if (!client->peer)
+        return false; /* the request found its own sender dead */
+    if (fd >= 0)
+        return channel_send(client->peer->watch.fd, &reply, message_size(&reply), fd);
+    /* Pairs with await_reply(): the client sees the push, or we see that it has stopped listening. */
+    return ring_push(&area->replies, &reply, message_size(&reply)) &&
+           (atomic_load(&area->client_listens) || channel_ring(client->peer->watch.fd));
+}
+
+static bool serve_ring(client *client) {
+    client_area *area = client->area;
+    bool sound = true, served = true;
+    atomic_store(&area->supervisor_listens, true);
+    for (int burst = 0; sound && served && burst < MAX_BURST; burst++) {
+        for (int64_t since_ns = clock_ns();
+             !ring_has_message(&area->requests) && clock_ns() - since_ns < LINGER_NS;)
+            cpu_relax();
+        sound = serve_next(client, &served);
+    }
+    /* Pairs with submit(): we see its push below, or it sees this and rings. */
+    atomic_store(&area->supervisor_listens, false);
+    return sound && serve_next(client, &served);
+}
+
+static bool greet(peer *peer, ssize_t size) {
+    AUTO_CLOSE int fd = -1;
+    client *client = NULL;
+    if (!message_well_formed(&request, size))
+        return false;
+    reply_begin(request.head.number);
+    reply_finish(client_admit(&request, peer->pid, &reply, &fd, &client), &fd);
+    if (!channel_send(peer->watch.fd, &reply, message_size(&reply), fd) || reply.head.result != RLSHM_OK)
+        return false;
+    stop_being_stranger(peer);
+    peer->client = client;
+    client->peer = peer;
+    return true;
+}
+
+static void peer_ready(watch *watch) {
+    peer *peer = (struct peer *)watch;
+    client *client = peer->client;
+    AUTO_CLOSE int unwanted = -1;
+    ssize_t size = channel_receive(watch->fd, &request, sizeof request, &unwanted, NULL);
+    if (size < 0 && errno == EAGAIN)
+        return;
+    if (size <= 0 || !(client ? serve_ring(client) : greet(peer, size)))
+        peer_close(client ? client->peer : peer);
+}
+
+/* Closing a socket with a packet unread would reset it, and the reason would be lost. */
+static void turn_away(int fd, rlshm_result result) {
+    AUTO_CLOSE int unwanted = -1;
+    shutdown(fd, SHUT_RD);
+    channel_receive(fd, &request, sizeof request, &unwanted, NULL);
+    reply_begin(0);
+    reply_finish(result, &unwanted);
+    channel_send(fd, &reply, message_size(&reply), -1);
+}
+
+static void accept_peer(watch *listener) {
+    static size_t next_stranger;
+    AUTO_CLOSE int fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (fd < 0) {
+        if (errno != EAGAIN)
+            usleep(1000); /* out of descriptors or memory, and the listener stays ready */
+        return;
+    }
+    struct ucred who = channel_peer(fd);
+    if (who.uid != geteuid()) {
+        turn_away(fd, fail(RLSHM_E_DENIED,
+                           "this supervisor serves user %u and admits no other: start yours with "
+                           "`rlshm serve`",
+                           geteuid()));
+        return;
+    }
+    AUTO_FREE peer *made = malloc(sizeof *made);
+    if (!made)
+        return;
+    *made = (peer){{fd, peer_ready}, who.pid, NULL};
+    if (loop_watch(&made->watch) != RLSHM_OK)
+        return;
+    take_fd(&fd);
+    peer **place = &strangers[next_stranger++ % MAX_STRANGERS];
+    peer_close(*place);
+    *place = TAKE(made);
+}
+
+rlshm_result peers_listen(int listener_fd) {
+    static watch listener = {.ready = accept_peer};
+    listener.fd = listener_fd;
+    fcntl(listener_fd, F_SETFL, O_NONBLOCK);
+    return loop_watch(&listener);
+}

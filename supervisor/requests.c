@@ -1,0 +1,82 @@
+/* What each request means. A client reaches only the things of the job that it is attached to. */
+#include "shm/presence.h"
+#include "supervisor/state.h"
+
+static rlshm_result open_thing(job_record *job, const char *name, const owner_call *call, int *fd) {
+    owned_thing *thing;
+    TRY(thing_open_for(job, name, call, &thing));
+    call->reply->head.subject = thing->record->id;
+    owned_segment *first = owned_segment_at(thing, 0);
+    if (!first)
+        return RLSHM_OK;
+    segment_mark(&first->segment, SEGMENT_LIVE);
+    return presence_lend(first->segment.fd, PRESENCE_MAPPED, fd);
+}
+
+static rlshm_result find_thing(const job_record *job, const char *name, message *reply) {
+    owned_thing *thing = thing_by_name(job->id, name);
+    if (!thing)
+        return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has nothing named \"%s\"", job->name, name);
+    reply->head.subject = thing->record->id;
+    reply->head.values[0] = thing->record->kind;
+    return RLSHM_OK;
+}
+
+static rlshm_result map_segment(const owned_thing *thing, const message_head *head, int *fd) {
+    for (owned_segment *each = thing->segments; each; each = each->next)
+        if (each->record->id == head->values[0])
+            return presence_lend(each->segment.fd, head->values[1] ? PRESENCE_VIEWED : PRESENCE_MAPPED, fd);
+    return fail(RESULT_STALE, "the segment is gone");
+}
+
+static rlshm_result serve_subject(owned_thing *thing, const owner_call *call, int *fd) {
+    if (!thing)
+        return fail(RESULT_STALE, "the thing is gone");
+    if (call->head->op == OP_MAP)
+        return map_segment(thing, call->head, fd);
+    const thing_record *record = thing->record;
+    if (call->head->op < OP_KIND || !owners[record->kind]->request)
+        return fail(RLSHM_E_SCHEMA, "the request is unknown");
+    rlshm_result result = owners[record->kind]->request(thing, call);
+    if (result != RLSHM_OK && result != RESULT_AGAIN)
+        error_prefix("%s \"%s\"", thing_kind_name(record->kind), record->name);
+    return result;
+}
+
+/* Removing what is already gone succeeds: the request may be a repeat. */
+static rlshm_result serve_removal(job_record *job, const owner_call *call) {
+    if (call->client->read_only)
+        return fail(RLSHM_E_DENIED, "a read-only attachment cannot remove anything");
+    owned_thing *thing = job ? thing_by_id(job->id, call->head->subject) : NULL;
+    if (job && call->head->op == OP_DESTROY)
+        job_destroy(job);
+    else if (thing)
+        thing_remove(thing);
+    return RLSHM_OK;
+}
+
+static rlshm_result dispatch(const client *client, const char *name, const owner_call *call, int *fd) {
+    job_record *job = catalogue_job(client->record->job_id);
+    uint32_t op = call->head->op;
+    if (op == OP_REMOVE || op == OP_DESTROY)
+        return serve_removal(job, call);
+    if (op == OP_STATUS && (job || !client->record->job_id))
+        return report_status(job, fd);
+    if (!job)
+        return fail(RLSHM_E_NOT_FOUND, "the job was destroyed: attach again to start an empty one");
+    if (op == OP_OPEN)
+        return open_thing(job, name, call, fd);
+    if (op == OP_FIND)
+        return find_thing(job, name, call->reply);
+    return serve_subject(thing_by_id(job->id, call->head->subject), call, fd);
+}
+
+rlshm_result request_serve(client *client, const message *request, message *reply, int *fd) {
+    owner_call call = {&client->holder, &request->head, request->body + request->head.name_bytes, reply};
+    rlshm_result result = dispatch(client, request->head.name_bytes ? request->body : "", &call, fd);
+    if (result == RESULT_AGAIN) {
+        client->wants_news = true;
+        reply->head.values[0] = atomic_load(&client->area->news_count);
+    }
+    return result;
+}

@@ -1,0 +1,56 @@
+#include "supervisor/serve.h"
+
+#include <signal.h>
+#include <stdarg.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+
+#include "supervisor/keeper.h"
+#include "supervisor/manager.h"
+#include "supervisor/state.h"
+
+void log_line(const char *format, ...) {
+    char text[ERROR_BYTES], safe[ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    text_escape(text, safe, sizeof safe);
+    fprintf(stderr, "rlshm: %s\n", safe);
+}
+
+static void raise_file_limit(void) {
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+rlshm_result serve(const serve_settings *settings) {
+    bool managed = manager_present();
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    /* Under nohup, SIGHUP stays ignored. */
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) {
+        signal(SIGHUP, SIG_DFL);
+        sigaddset(&signals, SIGHUP);
+    }
+    if (!managed)
+        sigaddset(&signals, SIGCHLD);
+    signal(SIGCHLD, SIG_DFL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    sigprocmask(SIG_SETMASK, &signals, NULL);
+    raise_file_limit();
+    prctl(PR_SET_NAME, managed ? "rlshm" : "rlshm-keeper");
+    if (managed)
+        manager_inherit();
+    AUTO_CLOSE int signal_fd = signalfd(-1, &signals, SFD_CLOEXEC);
+    if (signal_fd < 0)
+        return fail_errno("cannot watch signals");
+    return managed ? supervisor_run(settings, signal_fd) : keeper_run(settings, signal_fd);
+}

@@ -1,0 +1,21 @@
+/* `rlshm serve`. */
+#pragma once
+
+#include "shm/base.h"
+
+typedef struct {
+    const char *socket;    /* NULL: where clients look by default */
+    const char *state_dir; /* NULL: none */
+    uint64_t memory_bytes; /* 0: most of the machine's */
+    /* For a private supervisor: the process that it ends with. It then reports its start on standard
+     * output as rlshm_serve() expects, and removes the socket's directory when it ends. */
+    pid_t starter;
+    char *const *argv; /* how to run the command again */
+} serve_settings;
+
+/* Serves until told to stop. Under a service manager this process is the supervisor; otherwise it stays
+ * as the keeper, and runs the supervisor as its child. */
+rlshm_result serve(const serve_settings *settings);
+
+/* A line on standard error. */
+void log_line(const char *format, ...) PRINTF(1, 2);

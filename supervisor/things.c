@@ -1,0 +1,145 @@
+/* Jobs, and the things in them. The supervisor knows no kind's insides: it goes through `owners`. */
+#include "replay/owner.h"
+#include "store/owner.h"
+#include "supervisor/state.h"
+
+const owner *const owners[KIND_COUNT] = {[KIND_TABLE] = &table_owner, [KIND_WEIGHTS] = &weights_owner};
+
+static owned_thing things[MAX_THINGS];
+
+rlshm_result job_open(const char *name, rlshm_mode mode, bool may_create, uint64_t token, job_record **out,
+                      bool *existed) {
+    TRY(job_name_check(name));
+    CATALOGUE_EACH(job, jobs) {
+        if (strcmp(job->name, name) != 0)
+            continue;
+        *out = job;
+        *existed = job->creator_token != token;
+        if (*existed && mode == RLSHM_NEW)
+            return fail(RLSHM_E_SCHEMA, "job \"%s\" exists: attach without mode=\"new\", or destroy it first",
+                        name);
+        return RLSHM_OK;
+    }
+    if (!may_create || mode == RLSHM_OPEN)
+        return fail(RLSHM_E_NOT_FOUND, "there is no job \"%s\": `rlshm status` lists those there are", name);
+    job_record *job = CATALOGUE_VACANCY(jobs);
+    if (!job)
+        return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d jobs: destroy some", MAX_JOBS);
+    job->creator_token = token;
+    snprintf(job->name, sizeof job->name, "%s", name);
+    atomic_store(&job->id, catalogue_next_id());
+    fault_point("supervisor.job_created");
+    *out = job;
+    *existed = false;
+    return RLSHM_OK;
+}
+
+void job_destroy(job_record *job) {
+    uint64_t id = atomic_exchange(&job->id, 0);
+    fault_point("supervisor.destroying");
+    CATALOGUE_EACH(record, things) {
+        if (record->job_id == id)
+            thing_remove(thing_at(record));
+    }
+    clients_lose_job(id);
+}
+
+owned_thing *thing_at(const thing_record *record) {
+    owned_thing *thing = &things[record - book->things];
+    thing->record = (thing_record *)record;
+    return thing;
+}
+
+owned_thing *thing_by_id(uint64_t job_id, uint64_t id) {
+    CATALOGUE_EACH(record, things) {
+        if (record->id == id && record->job_id == job_id)
+            return thing_at(record);
+    }
+    return NULL;
+}
+
+owned_thing *thing_by_name(uint64_t job_id, const char *name) {
+    CATALOGUE_EACH(record, things) {
+        if (record->job_id == job_id && strcmp(record->name, name) == 0)
+            return thing_at(record);
+    }
+    return NULL;
+}
+
+void thing_remove(owned_thing *thing) {
+    atomic_store(&thing->record->id, 0);
+    fault_point("supervisor.removing");
+    memory_forget(thing);
+    while (thing->segments)
+        owned_retire(thing, thing->segments);
+    *thing = (owned_thing){0};
+    clients_send_news();
+}
+
+static rlshm_result thing_add(const job_record *job, thing_kind kind, const char *name, owned_thing **out) {
+    thing_record *record = CATALOGUE_VACANCY(things);
+    if (!record)
+        return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d tables and weights: remove some",
+                    MAX_THINGS);
+    record->job_id = job->id;
+    record->kind = kind;
+    record->spec_bytes = 0;
+    snprintf(record->name, sizeof record->name, "%s", name);
+    atomic_store(&record->id, catalogue_next_id());
+    fault_point("supervisor.thing_added");
+    *out = thing_at(record);
+    return RLSHM_OK;
+}
+
+rlshm_result thing_open_for(job_record *job, const char *name, const owner_call *call, owned_thing **out) {
+    uint64_t kind = call->head->values[0], flags = call->head->values[1];
+    if (kind == KIND_ANY || kind >= KIND_COUNT)
+        return fail(RLSHM_E_SCHEMA, "the request names an unknown kind of thing");
+    const char *kind_name = thing_kind_name(kind);
+    TRY(thing_name_check(kind_name, name));
+    owned_thing *thing = thing_by_name(job->id, name);
+    if (!thing && flags & OPEN_CREATE && !call->client->read_only)
+        TRY(thing_add(job, kind, name, &thing));
+    if (!thing && flags & OPEN_AWAIT)
+        return fail(RESULT_AGAIN, "%s \"%s\" to be created in job \"%s\"", kind_name, name, job->name);
+    if (!thing)
+        return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has no %s \"%s\": it was removed", job->name, kind_name,
+                    name);
+    if (thing->record->kind != kind)
+        return fail(RLSHM_E_SCHEMA, "\"%s\" is the name of the job's %s: give the %s another", name,
+                    thing_kind_name(thing->record->kind), kind_name);
+
+    bool had_segment = thing->segments != NULL;
+    rlshm_result result = owners[kind]->create(thing, call);
+    if (result == RLSHM_OK) {
+        if (!thing->settled || had_segment != (thing->segments != NULL))
+            clients_send_news();
+        thing->settled = true;
+        *out = thing;
+    } else if (result != RESULT_AGAIN) {
+        error_prefix("%s \"%s\"", kind_name, name);
+        if (!thing->settled && !thing->segments && !thing->growing)
+            thing_remove(thing); /* a creation that fails leaves nothing */
+    }
+    return result;
+}
+
+void things_mark(segment_state state) {
+    CATALOGUE_EACH(record, things) {
+        owned_segment *first = owned_segment_at(thing_at(record), 0);
+        if (first)
+            segment_mark(&first->segment, state);
+    }
+}
+
+void things_recover(void) {
+    CATALOGUE_EACH(record, things) {
+        owned_thing *thing = thing_at(record);
+        thing->settled = true;
+        if (!catalogue_job(record->job_id) || (record->spec_bytes == 0 && !thing->segments))
+            thing_remove(thing);
+        else if (owners[record->kind]->recover)
+            owners[record->kind]->recover(thing);
+    }
+    things_mark(SEGMENT_LIVE);
+}

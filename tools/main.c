@@ -1,0 +1,46 @@
+/* The `rlshm` command. */
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tools/commands.h"
+
+static const char usage[] =
+    "usage: rlshm COMMAND [OPTION...]\n"
+    "\n"
+    "  serve    run a supervisor\n"
+    "  status   show its jobs, tables, weights and clients\n"
+    "\n"
+    "`rlshm COMMAND --help` lists a command's options; `rlshm --version` gives the version.\n";
+
+static const struct {
+    const char *name;
+    int (*run)(int argc, char **argv);
+} commands[] = {{"serve", command_serve}, {"status", command_status}};
+
+int exit_status(rlshm_result result) {
+    if (result == RLSHM_OK)
+        return EXIT_SUCCESS;
+    fprintf(stderr, "rlshm: %s\n", rlshm_last_error());
+    return EXIT_FAILURE;
+}
+
+int usage_exit(int option, const char *text) {
+    fputs(text, option == 'h' ? stdout : stderr);
+    return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
+}
+
+int main(int argc, char **argv) {
+    const char *name = argc > 1 ? argv[1] : "";
+    argv[0] = "rlshm"; /* for getopt's messages and for ps */
+    optind = 2;
+    for (size_t i = 0; i < sizeof commands / sizeof commands[0]; i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return commands[i].run(argc, argv);
+    if (strcmp(name, "--version") == 0)
+        return puts("rlshm " RLSHM_VERSION) < 0;
+    return usage_exit(
+        strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0 ? 'h' : '?',
+        usage);
+}
