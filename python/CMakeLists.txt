@@ -1,0 +1,26 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.c)
+add_library(core MODULE ${binding_sources})
+target_link_libraries(core PRIVATE rlshm_library Python::Module Python::NumPy)
+target_compile_definitions(core PRIVATE Py_LIMITED_API=0x030b0000)
+target_compile_options(core PRIVATE -Wno-unused-parameter -fno-plt)
+set(package ${CMAKE_CURRENT_BINARY_DIR}/rlshm)
+set_target_properties(core PROPERTIES
+  OUTPUT_NAME _core PREFIX "" SUFFIX .abi3.so C_VISIBILITY_PRESET hidden
+  LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib")
+
+if(SKBUILD)
+  install(TARGETS core DESTINATION rlshm)
+  install(TARGETS rlshm_library DESTINATION rlshm/lib)
+  install(TARGETS rlshm_command DESTINATION rlshm/bin)
+  install(FILES ../include/rlshm.h DESTINATION rlshm/include)
+else()
+  # With this directory on PYTHONPATH, the package runs from the source tree.
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB modules CONFIGURE_DEPENDS rlshm/*.py)
+  foreach(target IN LISTS modules ITEMS ${PROJECT_BINARY_DIR}/bin)
+    get_filename_component(name ${target} NAME)
+    file(CREATE_LINK ${target} ${package}/${name} SYMBOLIC)
+  endforeach()
+endif()

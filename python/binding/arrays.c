@@ -1,0 +1,151 @@
+#include "python/binding/binding.h"
+
+/* Where malloc() starts to give memory back to the kernel on each free(). */
+#define RECYCLED_BYTES ((size_t)64 << 10)
+#define ALIGNMENT 64
+
+void block_unref(block *block) {
+    if (block && atomic_fetch_sub(&block->references, 1) == 1)
+        block->release(block);
+}
+
+static void drop_block(PyObject *capsule) {
+    block_unref(PyCapsule_GetPointer(capsule, NULL));
+}
+
+static PyObject *numpy_array(const rlshm_array *array, bool writable) {
+    int type = elements[array->dtype].numpy;
+    PyArray_Descr *descr =
+        type != NPY_NOTYPE ? PyArray_DescrFromType(type)
+                           : (PyArray_Descr *)helper("numpy_dtype", "(s)", rlshm_dtype_name(array->dtype));
+    if (!descr)
+        return NULL;
+    int flags = array->data && writable ? NPY_ARRAY_WRITEABLE : 0;
+    return PyArray_NewFromDescr(&PyArray_Type, descr, array->ndim, (const npy_intp *)array->shape, NULL,
+                                array->data, flags, NULL);
+}
+
+static PyObject *numpy_wrap(const rlshm_array *array, block *owner, bool writable) {
+    OWNED *made = numpy_array(array, writable);
+    PyObject *base = made ? PyCapsule_New(owner, NULL, drop_block) : NULL;
+    if (!base)
+        return NULL;
+    atomic_fetch_add(&owner->references, 1);
+    return PyArray_SetBaseObject((PyArrayObject *)made, base) == 0 ? Py_NewRef(made) : NULL;
+}
+
+/* One allocation: this, the shape, the strides and, if there is no owner, the data. */
+typedef struct {
+    union {
+        dl_versioned versioned;
+        dl_unversioned unversioned;
+    };
+    block *owner;
+    int64_t axes[];
+} exported;
+
+static void export_free(void *pointer) {
+    block_unref(((exported *)pointer)->owner);
+    free(pointer);
+}
+
+static void release_versioned(dl_versioned *managed) {
+    export_free(managed);
+}
+
+static void release_unversioned(dl_unversioned *managed) {
+    export_free(managed);
+}
+
+static void drop_unconsumed(PyObject *capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor"))
+        export_free(PyCapsule_GetPointer(capsule, "dltensor"));
+}
+
+static PyObject *torch_import(exported *export, const dl_tensor *tensor) {
+    if (torch_exchange) {
+        void *made = NULL;
+        export->versioned = (dl_versioned){.major = 1, .release = release_versioned, .tensor = *tensor};
+        return torch_exchange->wrap(&export->versioned, &made) == 0 ? made : NULL;
+    }
+    export->unversioned = (dl_unversioned){.tensor = *tensor, .release = release_unversioned};
+    OWNED *capsule = PyCapsule_New(export, "dltensor", drop_unconsumed);
+    if (!capsule)
+        export_free(export);
+    return capsule ? helper("torch_from_capsule", "(O)", capsule) : NULL;
+}
+
+static PyObject *torch_array(rlshm_array *array, block *owner, size_t own_bytes) {
+    size_t head = sizeof(exported) + 2 * (size_t)array->ndim * sizeof(int64_t);
+    exported *export = malloc(head + (owner ? 0 : own_bytes + ALIGNMENT));
+    if (!export)
+        return PyErr_NoMemory();
+    export->owner = owner;
+    if (owner)
+        atomic_fetch_add(&owner->references, 1);
+    else
+        array->data = (char *)export + head + (-((uintptr_t) export + head) % ALIGNMENT);
+    int64_t *shape = export->axes, *strides = shape + array->ndim, stride = 1;
+    for (int axis = array->ndim - 1; axis >= 0; axis--) {
+        shape[axis] = array->shape[axis];
+        strides[axis] = stride;
+        stride *= shape[axis] ? shape[axis] : 1;
+    }
+    uint8_t bits = (uint8_t)(8 * rlshm_dtype_size(array->dtype));
+    return torch_import(export, &(dl_tensor){array->data, DL_CPU, 0, array->ndim,
+                                             elements[array->dtype].dlpack, bits, 1, shape, strides, 0});
+}
+
+PyObject *array_wrap(framework framework, const rlshm_array *array, block *owner, bool writable) {
+    rlshm_array copy = *array;
+    return framework == AS_NUMPY ? numpy_wrap(array, owner, writable) : torch_array(&copy, owner, 0);
+}
+
+void spares_deinit(spares *spares) {
+    Py_CLEAR(spares->arrays[0]);
+    Py_CLEAR(spares->arrays[1]);
+}
+
+/* Its last user may have reshaped, retyped or frozen it, or may still watch it through a weak reference. */
+static bool is_as_new(PyArrayObject *spare, const rlshm_array *wanted) {
+    if (PyArray_TYPE(spare) != elements[wanted->dtype].numpy || PyArray_NDIM(spare) != wanted->ndim ||
+        !PyArray_ISCARRAY(spare) || !PyArray_CHKFLAGS(spare, NPY_ARRAY_OWNDATA) ||
+        ((PyArrayObject_fields *)spare)->weakreflist)
+        return false;
+    for (int axis = 0; axis < wanted->ndim; axis++)
+        if (PyArray_DIM(spare, axis) != wanted->shape[axis])
+            return false;
+    return true;
+}
+
+static PyObject *small_numpy_array(rlshm_array *array, spares *spares) {
+    PyObject *made = NULL;
+    for (int i = 0; spares && !made && i < 2; i++)
+        if (spares->arrays[i] && Py_REFCNT(spares->arrays[i]) == 1 &&
+            is_as_new((PyArrayObject *)spares->arrays[i], array))
+            made = Py_NewRef(spares->arrays[i]);
+    if (!made && (made = numpy_array(array, true)) && spares) {
+        PyObject *oldest = spares->arrays[1];
+        spares->arrays[1] = spares->arrays[0];
+        spares->arrays[0] = Py_NewRef(made);
+        Py_XDECREF(oldest);
+    }
+    if (made)
+        array->data = PyArray_DATA((PyArrayObject *)made);
+    return made;
+}
+
+PyObject *array_new(framework framework, rlshm_array *array, spares *spares) {
+    int64_t bytes = (int64_t)rlshm_dtype_size(array->dtype);
+    for (int axis = 0; axis < array->ndim; axis++)
+        if (__builtin_mul_overflow(bytes, array->shape[axis], &bytes))
+            return PyErr_NoMemory();
+    array->data = NULL;
+    if ((size_t)bytes >= RECYCLED_BYTES) {
+        block *owner = recycler_take((size_t)bytes, &array->data);
+        PyObject *made = owner ? array_wrap(framework, array, owner, true) : NULL;
+        block_unref(owner);
+        return made;
+    }
+    return framework == AS_TORCH ? torch_array(array, NULL, (size_t)bytes) : small_numpy_array(array, spares);
+}

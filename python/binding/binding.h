@@ -1,0 +1,210 @@
+/* The extension module rlshm._core. It converts arguments and results, and uses only rlshm.h.
+ *
+ * Its functions take positional arguments, already checked by the classes in the Python package. A
+ * function here that returns bool or a pointer has set a Python error if it gives false or NULL.
+ */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL rlshm_numpy_api
+#ifndef BINDING_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "python/binding/dlpack.h"
+#include "rlshm.h"
+
+#define FUNCTION(name) PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t count)
+#define METHOD(name)                                                                                         \
+    { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
+
+/* A reference that is dropped at the end of its scope. */
+#define OWNED __attribute__((cleanup(drop_at))) PyObject
+
+static inline void drop_at(PyObject **object) {
+    Py_XDECREF(*object);
+}
+
+#define PATH_BYTES 256
+
+/* ---- call.c: the GIL, errors and plain arguments ---- */
+
+typedef struct call {
+    PyThreadState *released;
+    struct call *outer;
+} call;
+
+void call_begin(call *call);
+rlshm_result call_end(call *call, rlshm_result result);
+bool raise_result(rlshm_result result);
+
+/* Runs a library call. The GIL is released only if the library says that it will block. */
+#define ATTEMPT(expression)                                                                                  \
+    ({                                                                                                       \
+        call running;                                                                                        \
+        call_begin(&running);                                                                                \
+        call_end(&running, (expression));                                                                    \
+    })
+#define CALL(expression) raise_result(ATTEMPT(expression))
+
+bool calls_init(void);
+PyObject *error_class(rlshm_result code); /* borrowed */
+/* Raises the error class for `code`, with a format as for PyErr_Format(). Returns false. */
+bool raise_error(rlshm_result code, const char *format, ...);
+/* Calls a function of rlshm._convert. */
+PyObject *helper(const char *name, const char *format, ...);
+
+bool expect_arguments(Py_ssize_t count, Py_ssize_t wanted);
+bool read_timeout(PyObject *object, double *timeout_s);
+bool read_integer(PyObject *object, int64_t *value);
+/* Of bytes, or NULL for None. */
+bool read_text(PyObject *object, const char **text);
+void *read_capsule(PyObject *object, const char *name);
+/* For functions whose first argument is a capsule and whose last is the timeout. */
+void *begin_timed(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, const char *name,
+                  double *timeout_s);
+
+/* ---- leaf.c: reading Python's arrays ---- */
+
+/* Keeps an array's memory and description valid while the GIL is released. */
+typedef struct {
+    PyObject *owner;
+    int64_t scalar;
+    int64_t shape[RLSHM_MAX_DIMS], strides[RLSHM_MAX_DIMS];
+} leaf;
+
+typedef enum {
+    USE_ROW,    /* read; numbers and lists of numbers count as arrays */
+    USE_SOURCE, /* read */
+    USE_TARGET, /* written in place */
+} use;
+
+/* On failure, the error is a SchemaError that lacks only the path: see blame(). */
+bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
+/* The dict, list or tuple that `object` is or stands for, as a new reference; else None. */
+PyObject *container_of(PyObject *object, use use);
+/* Puts "<prefix><path> " in front of the pending error, if that is a SchemaError. Returns false. */
+bool blame(const char *prefix, const rlshm_tree *tree, size_t node);
+
+extern const dl_exchange *torch_exchange; /* NULL until torch is seen, and in old releases */
+extern const struct element {
+    int numpy; /* NPY_NOTYPE if it comes from ml_dtypes */
+    uint8_t dlpack;
+} elements[RLSHM_FLOAT8_E5M2 + 1];
+FUNCTION(use_torch);
+
+/* ---- arrays.c: making Python's arrays ---- */
+
+typedef enum { AS_NUMPY, AS_TORCH } framework;
+
+static inline framework framework_of(PyObject *is_torch) {
+    return is_torch == Py_True ? AS_TORCH : AS_NUMPY;
+}
+
+/* Memory that arrays point into. The last may be dropped on any thread, without the GIL. */
+typedef struct block {
+    _Atomic size_t references;
+    void (*release)(struct block *block);
+} block;
+
+void block_unref(block *block);
+/* For a dense array. Takes a reference to `owner`. */
+PyObject *array_wrap(framework framework, const rlshm_array *array, block *owner, bool writable);
+
+/* The last small NumPy arrays made for one place in a result. Making and freeing one costs more than
+ * filling it, so one that nothing else refers to any more is given out again. There are two because a
+ * loop still holds its last result when it asks for the next. */
+typedef struct {
+    PyObject *arrays[2];
+} spares;
+
+void spares_deinit(spares *spares);
+/* Sets array->data. `spares` may be NULL. */
+PyObject *array_new(framework framework, rlshm_array *array, spares *spares);
+
+/* ---- recycler.c: memory for large results ---- */
+
+/* The block has one reference. */
+block *recycler_take(size_t bytes, void **data);
+
+/* ---- trees.c: whole trees, in both directions ---- */
+
+typedef struct {
+    rlshm_tree tree;
+    rlshm_node *nodes;
+    size_t room;
+    use use;
+    bool has_values; /* some leaf is a plain value */
+    PyObject *held;  /* a list that keeps keys and strings alive */
+    struct leaf_page *leaves;
+} flat_tree;
+
+#define FLAT_TREE __attribute__((cleanup(flat_tree_deinit))) flat_tree
+
+/* `out` starts zeroed. */
+bool flat_tree_read(PyObject *object, use use, flat_tree *out);
+void flat_tree_deinit(flat_tree *flat);
+
+PyObject *node_key(const rlshm_node *node);
+
+/* `make_array` gives each array. If not NULL, `keys` has each node's key, and `root` is the class of a
+ * dict at the top. */
+typedef struct builder {
+    const rlshm_tree *tree;
+    PyObject *const *keys;
+    PyObject *(*make_array)(struct builder *builder, const rlshm_array *like);
+    PyObject *root;
+    size_t next;
+} builder;
+
+PyObject *tree_build(builder *builder);
+
+/* ---- rows.c: rows and batches, against a table's schema ---- */
+
+typedef struct {
+    const rlshm_tree *schema;
+    size_t node_count;
+    char prefix[RLSHM_MAX_NAME + 32]; /* of messages */
+    spares fields[RLSHM_MAX_FIELDS], sampled_ids, written_ids;
+    PyObject *keys[]; /* for each node */
+} plan;
+
+typedef struct {
+    int ndim;
+    int64_t shape[2];
+} axes;
+
+typedef struct {
+    size_t count;
+    rlshm_array arrays[RLSHM_MAX_FIELDS];
+    leaf leaves[RLSHM_MAX_FIELDS + 1]; /* and one for the ids */
+} fields;
+
+#define FIELDS(name)                                                                                         \
+    __attribute__((cleanup(fields_deinit))) fields name;                                                     \
+    (name).count = 0
+
+plan *plan_new(const rlshm_tree *schema, const char *table_name);
+void plan_free(plan *plan);
+void fields_deinit(fields *fields);
+/* `single`: the tree is one row, in which a number may stand for an array of one element. */
+bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields *out);
+/* A new batch, whose memory `out` then describes. */
+PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out);
+bool batches_init(void);
+
+/* ---- jobs.c, tables.c and weights.c: the module's functions ---- */
+
+extern PyMethodDef job_functions[], table_functions[], weights_functions[];
+
+PyObject *table_capsule(rlshm_table *table);
+PyObject *weights_capsule(rlshm_weights *weights);
+#define JOB_CAPSULE "job"

@@ -1,0 +1,123 @@
+#include "python/binding/binding.h"
+
+static _Thread_local call *current;
+static PyObject *error_classes, *helpers;
+
+void call_begin(call *call) {
+    *call = (struct call){NULL, current};
+    current = call;
+}
+
+static void take_gil(call *call) {
+    if (call->released)
+        PyEval_RestoreThread(call->released);
+    call->released = NULL;
+}
+
+rlshm_result call_end(call *call, rlshm_result result) {
+    take_gil(call);
+    current = call->outer;
+    return result;
+}
+
+static void will_block(void) {
+    if (current && !current->released)
+        current->released = PyEval_SaveThread();
+}
+
+/* Python code may close objects, outside any call, so there is no current one while it runs. */
+static bool run_python(const char *to_log) {
+    call *waiting = current;
+    if (!waiting)
+        return false;
+    take_gil(waiting);
+    current = NULL;
+    if (to_log)
+        Py_XDECREF(helper("log", "(y)", to_log));
+    bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    current = waiting;
+    return raised;
+}
+
+static bool interrupted(void) {
+    return run_python(NULL);
+}
+
+static void log_wait(const char *message) {
+    run_python(message);
+}
+
+bool calls_init(void) {
+    OWNED *errors = PyImport_ImportModule("rlshm._errors");
+    error_classes = errors ? PyObject_GetAttrString(errors, "BY_CODE") : NULL;
+    helpers = error_classes ? PyImport_ImportModule("rlshm._convert") : NULL;
+    rlshm_set_hooks(&(rlshm_hooks){will_block, interrupted, log_wait});
+    return helpers != NULL;
+}
+
+PyObject *error_class(rlshm_result code) {
+    return PyTuple_GetItem(error_classes, code < RLSHM_E_SYSTEM ? code : RLSHM_E_SYSTEM);
+}
+
+bool raise_error(rlshm_result code, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    PyErr_Clear();
+    PyErr_FormatV(error_class(code), format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+bool raise_result(rlshm_result result) {
+    if (result != RLSHM_OK && result != RLSHM_E_INTERRUPTED)
+        raise_error(result, "%s", rlshm_last_error());
+    return result == RLSHM_OK;
+}
+
+PyObject *helper(const char *name, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    OWNED *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    OWNED *function = arguments ? PyObject_GetAttrString(helpers, name) : NULL;
+    return function ? PyObject_CallObject(function, arguments) : NULL;
+}
+
+bool expect_arguments(Py_ssize_t count, Py_ssize_t wanted) {
+    if (count != wanted)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", wanted, count);
+    return count == wanted;
+}
+
+bool read_timeout(PyObject *object, double *timeout_s) {
+    *timeout_s = object == Py_None ? RLSHM_FOREVER : PyFloat_AsDouble(object);
+    if (isnan(*timeout_s) || (*timeout_s == -1 && PyErr_Occurred()))
+        return raise_error(RLSHM_E_SCHEMA, "timeout= is a number of seconds or None, not %R", object);
+    return true;
+}
+
+bool read_integer(PyObject *object, int64_t *value) {
+    *value = PyLong_AsLongLong(object);
+    if (*value == -1 && PyErr_Occurred())
+        return raise_error(RLSHM_E_SCHEMA, "%R is not an integer of at most 64 bits", object);
+    return true;
+}
+
+bool read_text(PyObject *object, const char **text) {
+    *text = NULL;
+    return object == Py_None || PyBytes_AsStringAndSize(object, (char **)text, NULL) == 0;
+}
+
+void *read_capsule(PyObject *object, const char *name) {
+    if (object != Py_None)
+        return PyCapsule_GetPointer(object, name);
+    raise_error(RLSHM_E_SYSTEM, "this %s object is closed", name);
+    return NULL;
+}
+
+void *begin_timed(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, const char *name,
+                  double *timeout_s) {
+    return expect_arguments(count, wanted) && read_timeout(args[wanted - 1], timeout_s)
+               ? read_capsule(args[0], name)
+               : NULL;
+}

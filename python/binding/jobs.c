@@ -1,0 +1,121 @@
+#include "python/binding/binding.h"
+
+#define SUPERVISOR_CAPSULE "supervisor"
+
+static void drop_job(PyObject *capsule) {
+    rlshm_job_close(PyCapsule_GetPointer(capsule, JOB_CAPSULE));
+}
+
+static PyObject *job_capsule(rlshm_job *job) {
+    PyObject *capsule = PyCapsule_New(job, JOB_CAPSULE, drop_job);
+    if (!capsule)
+        rlshm_job_close(job);
+    return capsule;
+}
+
+static PyObject *take_text(char *text) {
+    PyObject *result = PyUnicode_FromString(text);
+    free(text);
+    return result;
+}
+
+/* (name, socket, mode, read_only, timeout) -> job */
+static FUNCTION(attach) {
+    const char *name, *socket;
+    int64_t mode;
+    double timeout_s;
+    rlshm_job *job;
+    if (!expect_arguments(count, 5) || !read_text(args[0], &name) || !read_text(args[1], &socket) ||
+        !read_integer(args[2], &mode) || !read_timeout(args[4], &timeout_s))
+        return NULL;
+    rlshm_attach_options options = {socket, (rlshm_mode)mode, args[3] == Py_True};
+    return CALL(rlshm_attach(name, &options, &job, timeout_s)) ? job_capsule(job) : NULL;
+}
+
+/* (handle, read_only, timeout) -> (job, table or None, weights or None) */
+static FUNCTION(open_handle) {
+    const char *handle;
+    double timeout_s;
+    rlshm_opened opened;
+    if (!expect_arguments(count, 3) || !read_text(args[0], &handle) || !read_timeout(args[2], &timeout_s) ||
+        !CALL(rlshm_open(handle, args[1] == Py_True, &opened, timeout_s)))
+        return NULL;
+    return Py_BuildValue("NNN", job_capsule(opened.job),
+                         opened.table ? table_capsule(opened.table) : Py_NewRef(Py_None),
+                         opened.weights ? weights_capsule(opened.weights) : Py_NewRef(Py_None));
+}
+
+/* (job) -> (name, handle, resumed) */
+static FUNCTION(job_describe) {
+    rlshm_job *job = expect_arguments(count, 1) ? read_capsule(args[0], JOB_CAPSULE) : NULL;
+    return job ? Py_BuildValue("syN", rlshm_job_name(job), rlshm_job_handle(job),
+                               PyBool_FromLong(rlshm_job_resumed(job)))
+               : NULL;
+}
+
+/* (job, timeout) -> JSON */
+static FUNCTION(job_status) {
+    double timeout_s;
+    char *json;
+    rlshm_job *job = begin_timed(args, count, 2, JOB_CAPSULE, &timeout_s);
+    return job && CALL(rlshm_job_status(job, &json, timeout_s)) ? take_text(json) : NULL;
+}
+
+/* (job, name, timeout) */
+static FUNCTION(job_remove) {
+    double timeout_s;
+    const char *name;
+    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
+    return job && read_text(args[1], &name) && CALL(rlshm_job_remove(job, name, timeout_s))
+               ? Py_NewRef(Py_None)
+               : NULL;
+}
+
+/* (job, timeout) */
+static FUNCTION(job_destroy) {
+    double timeout_s;
+    rlshm_job *job = begin_timed(args, count, 2, JOB_CAPSULE, &timeout_s);
+    return job && CALL(rlshm_job_destroy(job, timeout_s)) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* (socket, timeout) -> JSON */
+static FUNCTION(status) {
+    const char *socket;
+    double timeout_s;
+    char *json;
+    if (!expect_arguments(count, 2) || !read_text(args[0], &socket) || !read_timeout(args[1], &timeout_s))
+        return NULL;
+    return CALL(rlshm_status(socket, &json, timeout_s)) ? take_text(json) : NULL;
+}
+
+/* (executable, state_dir, memory) -> (supervisor, socket). Dropping the capsule does not stop it. */
+static FUNCTION(serve) {
+    rlshm_serve_options options = {0};
+    const char *memory;
+    rlshm_supervisor *supervisor;
+    if (!expect_arguments(count, 3) || !read_text(args[0], &options.executable) ||
+        !read_text(args[1], &options.state_dir) || !read_text(args[2], &memory) ||
+        (memory && !CALL(rlshm_parse_size(memory, &options.memory_bytes))) ||
+        !CALL(rlshm_serve(&options, &supervisor)))
+        return NULL;
+    return Py_BuildValue("Ns", PyCapsule_New(supervisor, SUPERVISOR_CAPSULE, NULL),
+                         rlshm_supervisor_socket(supervisor));
+}
+
+/* (supervisor), at most once */
+static FUNCTION(supervisor_stop) {
+    rlshm_supervisor *supervisor =
+        expect_arguments(count, 1) ? read_capsule(args[0], SUPERVISOR_CAPSULE) : NULL;
+    if (!supervisor || PyCapsule_SetName(args[0], "stopped") < 0)
+        return NULL;
+    ATTEMPT((rlshm_supervisor_stop(supervisor), RLSHM_OK));
+    Py_RETURN_NONE;
+}
+
+PyMethodDef job_functions[] = {
+    METHOD(attach),          METHOD(open_handle),
+    METHOD(job_describe),    METHOD(job_status),
+    METHOD(job_remove),      METHOD(job_destroy),
+    METHOD(status),          METHOD(serve),
+    METHOD(supervisor_stop), {0},
+};

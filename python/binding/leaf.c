@@ -1,0 +1,189 @@
+#include "python/binding/binding.h"
+
+const struct element elements[] = {
+    [RLSHM_BOOL] = {NPY_BOOL, DL_BOOL},          [RLSHM_INT8] = {NPY_INT8, DL_INT},
+    [RLSHM_INT16] = {NPY_INT16, DL_INT},         [RLSHM_INT32] = {NPY_INT32, DL_INT},
+    [RLSHM_INT64] = {NPY_INT64, DL_INT},         [RLSHM_UINT8] = {NPY_UINT8, DL_UINT},
+    [RLSHM_UINT16] = {NPY_UINT16, DL_UINT},      [RLSHM_UINT32] = {NPY_UINT32, DL_UINT},
+    [RLSHM_UINT64] = {NPY_UINT64, DL_UINT},      [RLSHM_FLOAT16] = {NPY_FLOAT16, DL_FLOAT},
+    [RLSHM_FLOAT32] = {NPY_FLOAT32, DL_FLOAT},   [RLSHM_FLOAT64] = {NPY_FLOAT64, DL_FLOAT},
+    [RLSHM_BFLOAT16] = {NPY_NOTYPE, DL_BFLOAT},  [RLSHM_FLOAT8_E4M3FN] = {NPY_NOTYPE, DL_E4M3FN},
+    [RLSHM_FLOAT8_E5M2] = {NPY_NOTYPE, DL_E5M2},
+};
+
+const dl_exchange *torch_exchange;
+static PyObject *tensor_type, *parameter_type, *is_negated;
+
+/* (Tensor, Parameter, the exchange capsule). Subclasses may mean something else by their data. */
+FUNCTION(use_torch) {
+    const dl_exchange *exchange =
+        expect_arguments(count, 3) ? PyCapsule_GetPointer(args[2], "dlpack_exchange_api") : NULL;
+    if (!exchange)
+        return NULL;
+    if (!torch_exchange && exchange->major == 1 && exchange->describe) {
+        is_negated = PyObject_GetAttrString(args[0], "is_neg");
+        if (!is_negated)
+            return NULL;
+        tensor_type = Py_NewRef(args[0]);
+        parameter_type = Py_NewRef(args[1]);
+        torch_exchange = exchange;
+    }
+    return PyBool_FromLong(torch_exchange != NULL);
+}
+
+/* 0 for a type that is not built into NumPy, or that rlshm does not have. */
+static rlshm_dtype builtin_dtype(const PyArray_Descr *descr) {
+    static const uint8_t known[] = {
+        [NPY_BOOL] = RLSHM_BOOL,       [NPY_INT8] = RLSHM_INT8,        [NPY_INT16] = RLSHM_INT16,
+        [NPY_INT32] = RLSHM_INT32,     [NPY_LONG] = RLSHM_INT64,       [NPY_LONGLONG] = RLSHM_INT64,
+        [NPY_UINT8] = RLSHM_UINT8,     [NPY_UINT16] = RLSHM_UINT16,    [NPY_UINT32] = RLSHM_UINT32,
+        [NPY_ULONG] = RLSHM_UINT64,    [NPY_ULONGLONG] = RLSHM_UINT64, [NPY_FLOAT16] = RLSHM_FLOAT16,
+        [NPY_FLOAT32] = RLSHM_FLOAT32, [NPY_FLOAT64] = RLSHM_FLOAT64};
+    return (size_t)descr->type_num < sizeof known ? known[descr->type_num] : 0;
+}
+
+static bool check_axes(int ndim) {
+    return ndim <= RLSHM_MAX_DIMS || raise_error(RLSHM_E_SCHEMA, "has more than %d axes", RLSHM_MAX_DIMS);
+}
+
+static bool read_numpy(PyArrayObject *array, use use, leaf *leaf, rlshm_array *out) {
+    out->dtype = builtin_dtype(PyArray_DESCR(array));
+    if (!out->dtype) {
+        OWNED *code = helper("stored_dtype", "(O)", PyArray_DESCR(array));
+        if (!code)
+            return false;
+        out->dtype = (rlshm_dtype)PyLong_AsLong(code);
+    }
+    if (use == USE_TARGET && !PyArray_ISWRITEABLE(array))
+        return raise_error(RLSHM_E_SCHEMA, "is read-only");
+    out->data = PyArray_DATA(array);
+    out->ndim = PyArray_NDIM(array);
+    if (!check_axes(out->ndim))
+        return false;
+    for (int axis = 0; axis < out->ndim; axis++) {
+        leaf->shape[axis] = PyArray_DIM(array, axis);
+        leaf->strides[axis] = PyArray_STRIDE(array, axis);
+    }
+    out->strides = PyArray_IS_C_CONTIGUOUS(array) ? NULL : leaf->strides;
+    return true;
+}
+
+static bool read_dlpack(const dl_tensor *tensor, leaf *leaf, rlshm_array *out) {
+    if (tensor->device_type != DL_CPU && tensor->device_type != DL_PINNED)
+        return raise_error(RLSHM_E_SCHEMA, "is not in host memory: move it to the CPU first");
+    size_t size = tensor->bits / 8;
+    for (out->dtype = RLSHM_FLOAT8_E5M2; out->dtype; out->dtype--)
+        if (elements[out->dtype].dlpack == tensor->code && rlshm_dtype_size(out->dtype) == size)
+            break;
+    if (!out->dtype || tensor->lanes != 1)
+        return raise_error(RLSHM_E_SCHEMA, "has an element type that rlshm does not store");
+    if (!check_axes(tensor->ndim))
+        return false;
+    bool empty = false;
+    for (int axis = 0; axis < tensor->ndim; axis++) {
+        leaf->shape[axis] = tensor->shape[axis];
+        leaf->strides[axis] = tensor->strides ? tensor->strides[axis] * (int64_t)size : 0;
+        empty |= tensor->shape[axis] == 0;
+    }
+    out->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : (char *)&leaf->scalar;
+    out->ndim = tensor->ndim;
+    out->strides = tensor->strides ? leaf->strides : NULL;
+    return tensor->data || empty || raise_error(RLSHM_E_SCHEMA, "has no data");
+}
+
+/* The capsule stays unconsumed, so dropping it releases the tensor. */
+static bool read_capsule_tensor(PyObject *capsule, use use, leaf *leaf, rlshm_array *out) {
+    if (PyCapsule_IsValid(capsule, "dltensor"))
+        return read_dlpack(&((dl_unversioned *)PyCapsule_GetPointer(capsule, "dltensor"))->tensor, leaf, out);
+    const dl_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    if (!managed || managed->major != 1)
+        return raise_error(RLSHM_E_SCHEMA, "does not speak DLPack 1");
+    if (use == USE_TARGET && managed->flags & (DL_READ_ONLY | DL_COPIED))
+        return raise_error(RLSHM_E_SCHEMA, "is read-only");
+    return read_dlpack(&managed->tensor, leaf, out);
+}
+
+/* False, with no error, for anything that rlshm._convert should see first. DLPack cannot say that a
+ * tensor is lazily negated. */
+static bool describe_torch(PyObject *object, dl_tensor *out) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type != tensor_type && type != parameter_type)
+        return false;
+    OWNED *negated = PyObject_CallFunctionObjArgs(is_negated, object, NULL);
+    if (negated == Py_False && torch_exchange->describe(object, out) == 0)
+        return true;
+    PyErr_Clear();
+    return false;
+}
+
+static bool read_int(PyObject *object, leaf *leaf, rlshm_array *out) {
+    int overflow;
+    leaf->scalar = PyLong_AsLongLongAndOverflow(object, &overflow);
+    out->dtype = PyBool_Check(object) ? RLSHM_BOOL : overflow ? RLSHM_UINT64 : RLSHM_INT64;
+    if (overflow)
+        leaf->scalar = (int64_t)PyLong_AsUnsignedLongLong(object);
+    return !overflow || !PyErr_Occurred() ||
+           raise_error(RLSHM_E_SCHEMA, "is an integer of more than 64 bits");
+}
+
+/* 1 if `object` is an array or a number, -1 on failure, 0 if it is of another type. */
+static int read_known(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
+    dl_tensor tensor;
+    *out = (rlshm_array){.data = &leaf->scalar, .shape = leaf->shape};
+    if (PyArray_CheckExact(object) && PyArray_ISNOTSWAPPED((PyArrayObject *)object))
+        return read_numpy((PyArrayObject *)object, use, leaf, out) ? 1 : -1;
+    if (describe_torch(object, &tensor))
+        return read_dlpack(&tensor, leaf, out) ? 1 : -1;
+    if (PyCapsule_CheckExact(object))
+        return read_capsule_tensor(object, use, leaf, out) ? 1 : -1;
+    if (use == USE_TARGET)
+        return 0;
+    if (PyLong_Check(object))
+        return read_int(object, leaf, out) ? 1 : -1;
+    if (PyFloat_CheckExact(object)) {
+        memcpy(&leaf->scalar, &(double){PyFloat_AsDouble(object)}, sizeof(double));
+        out->dtype = RLSHM_FLOAT64;
+        return 1;
+    }
+    OWNED *descr = PyArray_IsScalar(object, Generic) ? (PyObject *)PyArray_DescrFromScalar(object) : NULL;
+    out->dtype = descr ? builtin_dtype((PyArray_Descr *)descr) : 0;
+    if (out->dtype)
+        PyArray_ScalarAsCtype(object, &leaf->scalar);
+    return out->dtype != 0;
+}
+
+bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
+    leaf->owner = Py_NewRef(object);
+    int known = read_known(object, use, leaf, out);
+    if (known == 0) {
+        leaf->owner = helper("as_array", "(OO)", object, use == USE_TARGET ? Py_True : Py_False);
+        Py_DECREF(object);
+        known = leaf->owner ? read_known(leaf->owner, use, leaf, out) : -1;
+    }
+    if (known == 0)
+        raise_error(RLSHM_E_SCHEMA, "cannot be read as a dense array of a type that rlshm stores");
+    if (known != 1)
+        Py_CLEAR(leaf->owner);
+    return known == 1;
+}
+
+PyObject *container_of(PyObject *object, use use) {
+    if (PyDict_Check(object) || PyList_Check(object) || PyTuple_Check(object))
+        return Py_NewRef(object);
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (PyArray_CheckExact(object) || type == tensor_type || type == parameter_type)
+        Py_RETURN_NONE;
+    return helper("as_dict", "(OO)", object, use == USE_TARGET ? Py_True : Py_False);
+}
+
+bool blame(const char *prefix, const rlshm_tree *tree, size_t node) {
+    if (!PyErr_ExceptionMatches(error_class(RLSHM_E_SCHEMA)))
+        return false;
+    OWNED *type = NULL;
+    OWNED *value = NULL;
+    OWNED *traceback = NULL;
+    char path[PATH_BYTES];
+    PyErr_Fetch(&type, &value, &traceback);
+    return raise_error(RLSHM_E_SCHEMA, "%s%s%s %S", prefix, node ? "field " : "",
+                       rlshm_tree_path(tree, node, path, sizeof path), value);
+}

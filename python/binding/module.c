@@ -1,0 +1,31 @@
+#define BINDING_IMPORTS_NUMPY
+#include "python/binding/binding.h"
+
+static PyMethodDef functions[] = {METHOD(use_torch), {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rlshm._core", .m_size = -1,
+                                 .m_methods = functions};
+
+/* Each type's code, by its name. */
+static PyObject *dtype_codes(void) {
+    OWNED *codes = PyDict_New();
+    for (rlshm_dtype dtype = RLSHM_BOOL; codes && rlshm_dtype_name(dtype); dtype++) {
+        OWNED *code = PyLong_FromLong(dtype);
+        if (!code || PyDict_SetItemString(codes, rlshm_dtype_name(dtype), code) < 0)
+            return NULL;
+    }
+    return Py_XNewRef(codes);
+}
+
+PyMODINIT_FUNC PyInit__core(void) {
+    if (_import_array() < 0 || !calls_init() || !batches_init())
+        return NULL;
+    OWNED *module = PyModule_Create(&definition);
+    OWNED *codes = module ? dtype_codes() : NULL;
+    if (!codes || PyModule_AddObjectRef(module, "DTYPES", codes) < 0 ||
+        PyModule_AddStringConstant(module, "VERSION", RLSHM_VERSION) < 0 ||
+        PyModule_AddFunctions(module, job_functions) < 0 ||
+        PyModule_AddFunctions(module, table_functions) < 0 ||
+        PyModule_AddFunctions(module, weights_functions) < 0)
+        return NULL;
+    return Py_NewRef(module);
+}

@@ -1,0 +1,173 @@
+#include "python/binding/binding.h"
+
+static PyObject *batch_class;
+
+bool batches_init(void) {
+    OWNED *results = PyImport_ImportModule("rlshm._results");
+    batch_class = results ? PyObject_GetAttrString(results, "Batch") : NULL;
+    return batch_class != NULL;
+}
+
+void plan_free(plan *plan) {
+    if (!plan)
+        return;
+    for (size_t i = 0; i < plan->node_count; i++)
+        Py_XDECREF(plan->keys[i]);
+    for (size_t i = 0; i < RLSHM_MAX_FIELDS; i++)
+        spares_deinit(&plan->fields[i]);
+    spares_deinit(&plan->sampled_ids);
+    spares_deinit(&plan->written_ids);
+    free(plan);
+}
+
+plan *plan_new(const rlshm_tree *schema, const char *table_name) {
+    plan *made = calloc(1, sizeof *made + schema->count * sizeof(PyObject *));
+    if (!made)
+        return (plan *)PyErr_NoMemory();
+    made->schema = schema;
+    made->node_count = schema->count;
+    snprintf(made->prefix, sizeof made->prefix, "table \"%s\": ", table_name);
+    for (size_t i = 0; i < schema->count; i++) {
+        made->keys[i] = node_key(&schema->nodes[i]);
+        if (!made->keys[i]) {
+            plan_free(made);
+            return NULL;
+        }
+    }
+    return made;
+}
+
+void fields_deinit(fields *fields) {
+    for (size_t i = 0; i < fields->count; i++)
+        Py_XDECREF(fields->leaves[i].owner);
+}
+
+typedef struct {
+    const plan *plan;
+    use use;
+    bool single;
+    size_t next;
+    fields *out;
+} reading;
+
+static bool blame_node(const reading *walk, size_t node) {
+    return blame(walk->plan->prefix, walk->plan->schema, node);
+}
+
+static bool read_field(reading *walk, PyObject *object, size_t node) {
+    rlshm_array *array = &walk->out->arrays[walk->out->count];
+    leaf *leaf = &walk->out->leaves[walk->out->count];
+    if (!leaf_read(object, walk->use, leaf, array))
+        return blame_node(walk, node);
+    walk->out->count++;
+    if (walk->single && array->ndim == 0 && array->data == &leaf->scalar) {
+        array->ndim = walk->plan->schema->nodes[node].array.ndim;
+        for (int axis = 0; axis < array->ndim; axis++)
+            leaf->shape[axis] = 1;
+        if (memcmp(leaf->shape, walk->plan->schema->nodes[node].array.shape,
+                   (size_t)array->ndim * sizeof(int64_t)) != 0)
+            array->ndim = 0;
+    }
+    return true;
+}
+
+static size_t skip(const rlshm_tree *schema, size_t node) {
+    for (size_t open = 1; open > 0; open--)
+        open += schema->nodes[node++].children;
+    return node;
+}
+
+/* Every field of the schema was there, so what is left of the dict is too much. */
+static bool blame_extra(const reading *walk, PyObject *dict, size_t node) {
+    const rlshm_tree *schema = walk->plan->schema;
+    OWNED *rest = PyDict_Copy(dict);
+    for (size_t i = 0, child = node + 1; rest && i < schema->nodes[node].children;
+         i++, child = skip(schema, child))
+        if (PyDict_DelItem(rest, walk->plan->keys[child]) < 0)
+            return false;
+    PyObject *key = Py_None;
+    char path[PATH_BYTES] = "";
+    if (!rest)
+        return false;
+    PyDict_Next(rest, &(Py_ssize_t){0}, &key, NULL);
+    if (node)
+        rlshm_tree_path(schema, node, path, sizeof path);
+    return raise_error(RLSHM_E_SCHEMA, "%sthere is no field %s%s%S, but %s has one", walk->plan->prefix, path,
+                       node ? "." : "", key, walk->use == USE_TARGET ? "the output" : "this row");
+}
+
+static bool read_node(reading *walk, PyObject *object);
+
+static bool read_dict(reading *walk, PyObject *dict, size_t node) {
+    uint32_t children = walk->plan->schema->nodes[node].children;
+    for (uint32_t i = 0; i < children; i++) {
+        OWNED *value = Py_XNewRef(PyDict_GetItemWithError(dict, walk->plan->keys[walk->next]));
+        if (!value && !PyErr_Occurred())
+            raise_error(RLSHM_E_SCHEMA, "is missing from %s",
+                        walk->use == USE_TARGET ? "the output" : "this row");
+        if (!value)
+            return blame_node(walk, walk->next);
+        if (!read_node(walk, value))
+            return false;
+    }
+    return PyDict_Size(dict) == children || blame_extra(walk, dict, node);
+}
+
+static bool read_sequence(reading *walk, PyObject *sequence, uint32_t children) {
+    for (uint32_t i = 0; i < children; i++) {
+        OWNED *value = PySequence_GetItem(sequence, i);
+        if (!value || !read_node(walk, value))
+            return false;
+    }
+    return true;
+}
+
+static bool read_node(reading *walk, PyObject *object) {
+    size_t node = walk->next++;
+    const rlshm_node *wanted = &walk->plan->schema->nodes[node];
+    if (wanted->kind == RLSHM_ARRAY)
+        return read_field(walk, object, node);
+    OWNED *container = PyDict_CheckExact(object) ? Py_NewRef(object) : container_of(object, walk->use);
+    if (!container)
+        return blame_node(walk, node);
+    bool is_dict = PyDict_Check(container);
+    if (wanted->kind == RLSHM_DICT && is_dict)
+        return read_dict(walk, container, node);
+    if (wanted->kind != RLSHM_DICT && !is_dict && container != Py_None &&
+        PySequence_Size(container) == wanted->children)
+        return read_sequence(walk, container, wanted->children);
+    raise_error(RLSHM_E_SCHEMA, "must be a %s of %u entries, and this %R is not",
+                wanted->kind == RLSHM_DICT ? "dict" : "list or tuple", wanted->children, Py_TYPE(object));
+    return blame_node(walk, node);
+}
+
+bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields *out) {
+    return read_node(&(reading){plan, use, single, 0, out}, tree);
+}
+
+typedef struct {
+    builder builder;
+    framework framework;
+    const axes *lead;
+    spares *spares;
+    fields *out;
+} allocating;
+
+static PyObject *allocate_field(builder *builder, const rlshm_array *like) {
+    const allocating *job = (allocating *)builder;
+    rlshm_array *array = &job->out->arrays[job->out->count];
+    leaf *leaf = &job->out->leaves[job->out->count++];
+    int lead = job->lead->ndim;
+    *array = (rlshm_array){.dtype = like->dtype, .ndim = lead + like->ndim, .shape = leaf->shape};
+    for (int axis = 0; axis < array->ndim; axis++)
+        leaf->shape[axis] = axis < lead ? job->lead->shape[axis] : like->shape[axis - lead];
+    leaf->owner = NULL; /* nobody else has the batch yet */
+    return array_new(job->framework, array, &job->spares[job->out->count - 1]);
+}
+
+PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out) {
+    allocating job = {
+        {plan->schema, plan->keys, allocate_field, batch_class, 0}, framework, lead, plan->fields, out};
+    OWNED *batch = tree_build(&job.builder);
+    return !batch || PyDict_Check(batch) ? Py_XNewRef(batch) : helper("labelled", "(O)", batch);
+}

@@ -1,0 +1,199 @@
+#include "python/binding/binding.h"
+
+#define LEAVES_PER_PAGE 64
+
+/* Leaves never move, because the nodes point into them. */
+struct leaf_page {
+    struct leaf_page *older;
+    size_t used;
+    leaf leaves[LEAVES_PER_PAGE];
+};
+
+void flat_tree_deinit(flat_tree *flat) {
+    for (struct leaf_page *page = flat->leaves, *older; page; page = older) {
+        older = page->older;
+        for (size_t i = 0; i < page->used; i++)
+            Py_DECREF(page->leaves[i].owner);
+        free(page);
+    }
+    Py_XDECREF(flat->held);
+    free(flat->nodes);
+}
+
+static bool add_array(flat_tree *flat, PyObject *object, rlshm_node *node) {
+    if (!flat->leaves || flat->leaves->used == LEAVES_PER_PAGE) {
+        struct leaf_page *page = malloc(sizeof *page);
+        if (!page)
+            return PyErr_NoMemory();
+        page->older = flat->leaves;
+        page->used = 0;
+        flat->leaves = page;
+    }
+    bool read = leaf_read(object, flat->use, &flat->leaves->leaves[flat->leaves->used], &node->array);
+    flat->leaves->used += read;
+    return read;
+}
+
+static bool read_utf8(PyObject *text, const char **data, size_t *size) {
+    Py_ssize_t length;
+    *data = PyUnicode_AsUTF8AndSize(text, &length);
+    *size = (size_t)length;
+    return *data || raise_error(RLSHM_E_SCHEMA, "has text that is not valid Unicode");
+}
+
+static rlshm_kind plain_kind(PyObject *object) {
+    return object == Py_None         ? RLSHM_NONE
+           : PyBool_Check(object)    ? RLSHM_FLAG
+           : PyLong_Check(object)    ? RLSHM_INTEGER
+           : PyFloat_Check(object)   ? RLSHM_REAL
+           : PyUnicode_Check(object) ? RLSHM_TEXT
+           : PyBytes_Check(object)   ? RLSHM_BYTES
+                                     : RLSHM_ARRAY;
+}
+
+static bool add_value(flat_tree *flat, PyObject *object, rlshm_node *node) {
+    flat->has_values = true;
+    if (node->kind == RLSHM_TEXT)
+        return read_utf8(object, &node->bytes.data, &node->bytes.size);
+    if (node->kind == RLSHM_BYTES) {
+        node->bytes.data = PyBytes_AsString(object);
+        node->bytes.size = (size_t)PyBytes_Size(object);
+    } else if (node->kind == RLSHM_REAL) {
+        node->real = PyFloat_AsDouble(object);
+    } else if (node->kind != RLSHM_NONE) {
+        node->integer = PyLong_AsLongLong(object);
+    }
+    return !PyErr_Occurred() || raise_error(RLSHM_E_SCHEMA, "is an integer of more than 64 bits");
+}
+
+static bool read_key(PyObject *key, rlshm_node *node) {
+    size_t size;
+    if (PyUnicode_Check(key))
+        return read_utf8(key, &node->key, &size) &&
+               (strlen(node->key) == size || raise_error(RLSHM_E_SCHEMA, "has a key with a NUL character"));
+    node->index = PyBool_Check(key) ? 0 : PyLong_AsLongLong(key);
+    return !(PyBool_Check(key) || PyErr_Occurred()) ||
+           raise_error(RLSHM_E_SCHEMA, "has the key %R, and keys are strings or integers", key);
+}
+
+/* In a row, a list of numbers is an array, and so is a list of such lists. The first list of each level
+ * decides. */
+static bool is_list_of_numbers(PyObject *list) {
+    for (int axes = 1; PyList_Check(list) && PyList_Size(list) > 0 && PyList_Check(PyList_GetItem(list, 0)) &&
+                       axes < RLSHM_MAX_DIMS;
+         axes++)
+        list = PyList_GetItem(list, 0);
+    Py_ssize_t count = PyList_Check(list) ? PyList_Size(list) : 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *item = PyList_GetItem(list, i);
+        if (!PyLong_Check(item) && !PyFloat_Check(item) && !PyArray_IsScalar(item, Generic))
+            return false;
+    }
+    return count > 0;
+}
+
+static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth);
+
+static bool add_children(flat_tree *flat, PyObject *container, size_t parent, int depth) {
+    bool is_dict = PyDict_Check(container);
+    /* A snapshot, since converting a child runs Python code. */
+    OWNED *items = is_dict ? PyDict_Items(container) : PySequence_List(container);
+    if (!items || PyList_Append(flat->held, items) < 0)
+        return false;
+    Py_ssize_t count = PyList_Size(items);
+    if (count > 0 && depth == RLSHM_MAX_DEPTH)
+        raise_error(RLSHM_E_SCHEMA, "is nested deeper than %d levels", RLSHM_MAX_DEPTH);
+    else if ((size_t)count > RLSHM_MAX_NODES - flat->tree.count)
+        raise_error(RLSHM_E_SCHEMA, "takes the tree past %d nodes", RLSHM_MAX_NODES);
+    flat->nodes[parent].kind = is_dict ? RLSHM_DICT : PyList_Check(container) ? RLSHM_LIST : RLSHM_TUPLE;
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+        PyObject *item = PyList_GetItem(items, i);
+        rlshm_node keyed = {0};
+        if (is_dict && !read_key(PyTuple_GetItem(item, 0), &keyed))
+            break;
+        flat->nodes[parent].children++;
+        if (!add(flat, is_dict ? PyTuple_GetItem(item, 1) : item, keyed, depth + 1))
+            return false;
+    }
+    return !PyErr_Occurred() || blame("", &flat->tree, parent);
+}
+
+static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) {
+    if (flat->tree.count == flat->room) {
+        rlshm_node *nodes = realloc(flat->nodes, (flat->room = 2 * flat->room + 32) * sizeof *nodes);
+        if (!nodes)
+            return PyErr_NoMemory();
+        flat->tree.nodes = flat->nodes = nodes;
+    }
+    size_t index = flat->tree.count++;
+    rlshm_node *node = &flat->nodes[index];
+    *node = keyed;
+    rlshm_kind plain = plain_kind(object);
+    if (plain != RLSHM_ARRAY && flat->use != USE_ROW) {
+        node->kind = plain;
+        return add_value(flat, object, node) || blame("", &flat->tree, index);
+    }
+    bool is_leaf = plain != RLSHM_ARRAY || (flat->use == USE_ROW && depth > 0 && is_list_of_numbers(object));
+    OWNED *container = is_leaf ? Py_NewRef(Py_None) : container_of(object, flat->use);
+    if (container && container != Py_None)
+        return add_children(flat, container, index, depth);
+    return (container && add_array(flat, object, node)) || blame("", &flat->tree, index);
+}
+
+bool flat_tree_read(PyObject *object, use use, flat_tree *out) {
+    out->use = use;
+    out->held = PyList_New(0);
+    return out->held && add(out, object, (rlshm_node){0}, 0);
+}
+
+PyObject *node_key(const rlshm_node *node) {
+    return node->key ? PyUnicode_InternFromString(node->key) : PyLong_FromLongLong(node->index);
+}
+
+static PyObject *build_dict(builder *builder, const rlshm_node *node) {
+    OWNED *dict =
+        builder->root && node == builder->tree->nodes ? PyObject_CallNoArgs(builder->root) : PyDict_New();
+    for (uint32_t i = 0; dict && i < node->children; i++) {
+        OWNED *key = builder->keys ? Py_NewRef(builder->keys[builder->next])
+                                   : node_key(&builder->tree->nodes[builder->next]);
+        OWNED *value = key ? tree_build(builder) : NULL;
+        if (!value || PyDict_SetItem(dict, key, value) < 0)
+            return NULL;
+    }
+    return Py_XNewRef(dict);
+}
+
+static PyObject *build_sequence(builder *builder, const rlshm_node *node) {
+    OWNED *list = PyList_New(node->children);
+    for (uint32_t i = 0; list && i < node->children; i++) {
+        PyObject *value = tree_build(builder);
+        if (!value || PyList_SetItem(list, i, value) < 0)
+            return NULL;
+    }
+    return list && node->kind == RLSHM_TUPLE ? PyList_AsTuple(list) : Py_XNewRef(list);
+}
+
+PyObject *tree_build(builder *builder) {
+    const rlshm_node *node = &builder->tree->nodes[builder->next++];
+    switch (node->kind) {
+    case RLSHM_ARRAY:
+        return builder->make_array(builder, &node->array);
+    case RLSHM_DICT:
+        return build_dict(builder, node);
+    case RLSHM_LIST:
+    case RLSHM_TUPLE:
+        return build_sequence(builder, node);
+    case RLSHM_FLAG:
+        return PyBool_FromLong(node->integer != 0);
+    case RLSHM_INTEGER:
+        return PyLong_FromLongLong(node->integer);
+    case RLSHM_REAL:
+        return PyFloat_FromDouble(node->real);
+    case RLSHM_TEXT:
+        return PyUnicode_FromStringAndSize(node->bytes.data, (Py_ssize_t)node->bytes.size);
+    case RLSHM_BYTES:
+        return PyBytes_FromStringAndSize(node->bytes.data, (Py_ssize_t)node->bytes.size);
+    default:
+        Py_RETURN_NONE;
+    }
+}

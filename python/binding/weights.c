@@ -1,0 +1,179 @@
+#include "python/binding/binding.h"
+
+#define WEIGHTS_CAPSULE "weights"
+
+static void drop_weights(PyObject *capsule) {
+    rlshm_weights_close(PyCapsule_GetPointer(capsule, WEIGHTS_CAPSULE));
+}
+
+PyObject *weights_capsule(rlshm_weights *weights) {
+    PyObject *capsule = PyCapsule_New(weights, WEIGHTS_CAPSULE, drop_weights);
+    if (!capsule)
+        rlshm_weights_close(weights);
+    return capsule;
+}
+
+static rlshm_weights *begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s) {
+    return begin_timed(args, count, wanted, WEIGHTS_CAPSULE, timeout_s);
+}
+
+/* The view lasts as long as any array made from it. */
+typedef struct {
+    block block;
+    rlshm_view *view;
+} view_block;
+
+typedef struct {
+    builder builder;
+    framework framework;
+    block *owner; /* NULL: arrays become None */
+} viewing;
+
+static void release_view(block *block) {
+    rlshm_view_close(((view_block *)block)->view);
+    free(block);
+}
+
+static PyObject *view_array(builder *builder, const rlshm_array *array) {
+    const viewing *job = (viewing *)builder;
+    return job->owner ? array_wrap(job->framework, array, job->owner, false) : Py_NewRef(Py_None);
+}
+
+/* Gives (version, tree), and takes over the view. */
+static PyObject *view_result(rlshm_view *view, framework framework, bool with_arrays) {
+    view_block *owner = malloc(sizeof *owner);
+    if (!owner) {
+        rlshm_view_close(view);
+        return PyErr_NoMemory();
+    }
+    *owner = (view_block){{1, release_view}, view};
+    viewing job = {{.tree = rlshm_view_tree(view), .make_array = view_array},
+                   framework,
+                   with_arrays ? &owner->block : NULL};
+    PyObject *result =
+        Py_BuildValue("KN", (unsigned long long)rlshm_view_version(view), tree_build(&job.builder));
+    block_unref(&owner->block);
+    return result;
+}
+
+/* (job, name, timeout) */
+static FUNCTION(weights_open) {
+    const char *name;
+    double timeout_s;
+    rlshm_weights *weights;
+    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
+    bool opened =
+        job && read_text(args[1], &name) && CALL(rlshm_weights_open(job, name, &weights, timeout_s));
+    return opened ? weights_capsule(weights) : NULL;
+}
+
+/* (weights) -> (name, handle) */
+static FUNCTION(weights_describe) {
+    rlshm_weights *weights = expect_arguments(count, 1) ? read_capsule(args[0], WEIGHTS_CAPSULE) : NULL;
+    return weights ? Py_BuildValue("sy", rlshm_weights_name(weights), rlshm_weights_handle(weights)) : NULL;
+}
+
+/* (weights, tree, dtype code or 0, timeout) -> version */
+static FUNCTION(weights_publish) {
+    double timeout_s;
+    int64_t dtype;
+    uint64_t version;
+    FLAT_TREE flat = {0};
+    rlshm_weights *weights = begin(args, count, 4, &timeout_s);
+    if (!weights || !read_integer(args[2], &dtype) || !flat_tree_read(args[1], USE_SOURCE, &flat) ||
+        !CALL(rlshm_weights_publish(weights, &flat.tree, (rlshm_dtype)dtype, &version, timeout_s)))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(version);
+}
+
+/* (weights, tree, timeout) -> (version, the plain values in a tree of the same shape, or None if there are
+ * none) */
+static FUNCTION(weights_pull) {
+    double timeout_s;
+    uint64_t version;
+    rlshm_view *values = NULL;
+    FLAT_TREE flat = {0};
+    rlshm_weights *weights = begin(args, count, 3, &timeout_s);
+    if (!weights || !flat_tree_read(args[1], USE_TARGET, &flat) ||
+        !CALL(rlshm_weights_pull(weights, &flat.tree, &version, flat.has_values ? &values : NULL, timeout_s)))
+        return NULL;
+    return values ? view_result(values, AS_NUMPY, false)
+                  : Py_BuildValue("KO", (unsigned long long)version, Py_None);
+}
+
+/* (weights, is_torch, timeout) -> (version, tree) */
+static FUNCTION(weights_view) {
+    double timeout_s;
+    rlshm_view *view;
+    rlshm_weights *weights = begin(args, count, 3, &timeout_s);
+    bool viewed = weights && CALL(rlshm_weights_view(weights, &view, timeout_s));
+    return viewed ? view_result(view, framework_of(args[1]), true) : NULL;
+}
+
+/* (weights, state dict, a byte for each entry: 1 to copy into it, timeout) -> (version, state dict of
+ * tensors) */
+static FUNCTION(weights_bind) {
+    double timeout_s;
+    rlshm_view *view;
+    FLAT_TREE flat = {0};
+    rlshm_weights *weights = begin(args, count, 4, &timeout_s);
+    const char *entries = weights ? PyBytes_AsString(args[2]) : NULL;
+    if (!entries || !flat_tree_read(args[1], USE_TARGET, &flat))
+        return NULL;
+    uint8_t *copied = calloc(flat.tree.count, 1);
+    if (!copied)
+        return PyErr_NoMemory();
+    for (size_t node = 1, open = 1; node < flat.tree.count; node++) {
+        copied[node] = (uint8_t)*entries;
+        open += flat.nodes[node].children;
+        if (--open == 0) {
+            open = 1;
+            entries++;
+        }
+    }
+    bool bound = CALL(rlshm_weights_bind(weights, &flat.tree, copied, &view, timeout_s));
+    free(copied);
+    return bound ? view_result(view, AS_TORCH, true) : NULL;
+}
+
+/* (weights, version) */
+static FUNCTION(weights_adopt) {
+    int64_t version;
+    rlshm_weights *weights = expect_arguments(count, 2) ? read_capsule(args[0], WEIGHTS_CAPSULE) : NULL;
+    if (!weights || !read_integer(args[1], &version))
+        return NULL;
+    rlshm_weights_adopt(weights, (uint64_t)version);
+    Py_RETURN_NONE;
+}
+
+/* (weights, version, timeout) -> the newest version */
+static FUNCTION(weights_wait) {
+    double timeout_s;
+    int64_t version;
+    uint64_t newest;
+    rlshm_weights *weights = begin(args, count, 3, &timeout_s);
+    if (!weights || !read_integer(args[1], &version) ||
+        !CALL(rlshm_weights_wait(weights, version < 0 ? 0 : (uint64_t)version, &newest, timeout_s)))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(newest);
+}
+
+/* (weights, version, readers, timeout) */
+static FUNCTION(weights_wait_adopted) {
+    double timeout_s;
+    int64_t version, readers;
+    rlshm_weights *weights = begin(args, count, 4, &timeout_s);
+    if (!weights || !read_integer(args[1], &version) || !read_integer(args[2], &readers) ||
+        !CALL(rlshm_weights_wait_adopted(weights, version < 0 ? 0 : (uint64_t)version,
+                                         readers == (int)readers ? (int)readers : INT32_MAX, timeout_s)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+PyMethodDef weights_functions[] = {
+    METHOD(weights_open),         METHOD(weights_describe),
+    METHOD(weights_publish),      METHOD(weights_pull),
+    METHOD(weights_view),         METHOD(weights_bind),
+    METHOD(weights_adopt),        METHOD(weights_wait),
+    METHOD(weights_wait_adopted), {0},
+};

@@ -1,0 +1,38 @@
+"""Shared-memory replay tables and weights for reinforcement learning on one machine."""
+
+from . import _core
+from ._errors import Corrupt, Denied, Error, NoSpace, NotFound, SchemaError, SupervisorGone, Timeout
+from ._job import Job, attach, open
+from ._results import Batch, View
+from ._supervisor import Supervisor, jobs, serve, status
+from ._table import Table, Writer
+from ._weights import Weights
+
+__version__ = _core.VERSION
+
+__all__ = [
+    "Batch",
+    "Corrupt",
+    "Denied",
+    "Error",
+    "Job",
+    "NoSpace",
+    "NotFound",
+    "SchemaError",
+    "Supervisor",
+    "SupervisorGone",
+    "Table",
+    "Timeout",
+    "View",
+    "Weights",
+    "Writer",
+    "attach",
+    "jobs",
+    "open",
+    "serve",
+    "status",
+]
+
+# Tracebacks and reprs show the public names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

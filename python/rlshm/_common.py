@@ -1,0 +1,99 @@
+"""What jobs, tables and weights share: options, handles, pickling and closing."""
+
+import operator
+import os
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Literal, Self, get_args
+
+from ._convert import torch_exchanges
+from ._errors import SchemaError
+
+Framework = Literal["numpy", "torch", "tensordict"]
+
+
+def check_framework(framework: Framework) -> None:
+    if framework not in get_args(Framework):
+        raise SchemaError(f'framework={framework!r} is not "numpy", "torch" or "tensordict"')
+    if framework != "numpy":
+        torch_exchanges()
+
+
+def encode(text: str | os.PathLike[str], what: str) -> bytes:
+    """A name or a path as C gets it."""
+    try:
+        encoded = os.fsencode(text)
+    except (TypeError, UnicodeError):
+        raise SchemaError(f"{what} must be text, not {text!r}") from None
+    if b"\0" in encoded:
+        raise SchemaError(f"{what} has a NUL character")
+    return encoded
+
+
+def encode_optional(text: str | os.PathLike[str] | None, what: str) -> bytes | None:
+    return None if text is None else encode(text, what)
+
+
+def whole_number(value: Any, what: str, least: int) -> int:
+    """Accepts 1e6 as well as 1_000_000."""
+    try:
+        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    except TypeError:
+        number = least - 1
+    if number < least:
+        raise SchemaError(f"{what} must be a whole number of at least {least}, not {value!r}")
+    return number
+
+
+def to_tensordict(tree: Any, batch_size: Any) -> Any:
+    from tensordict import TensorDict
+
+    def check(node: Any) -> None:
+        if not isinstance(node, dict) or not all(isinstance(key, str) for key in node):
+            raise SchemaError('a TensorDict holds only dicts with string keys: use framework="torch"')
+        for child in node.values():
+            if isinstance(child, dict | list | tuple):
+                check(child)
+
+    check(tree)
+    return TensorDict(dict(tree), batch_size=batch_size)
+
+
+def _reopen(handle: str, framework: Framework, read_only: bool) -> Any:
+    from ._job import open
+
+    return open(handle, framework=framework, read_only=read_only)
+
+
+class Shared:
+    """Something that any process can open by its handle. It pickles as that handle."""
+
+    name: str
+    handle: str
+    """`rlshm:<socket>#<job>/<name>`, for `rlshm.open`. It stays valid when the supervisor restarts."""
+
+    def __init__(self, capsule: Any, name: str, handle: bytes, framework: Framework, read_only: bool) -> None:
+        self._capsule = capsule
+        self._is_torch = framework != "numpy"
+        self.name = name
+        self.handle = os.fsdecode(handle)
+        self.framework = framework
+        self.read_only = read_only
+
+    def close(self) -> None:
+        """Lets go of it in this process, as dropping the last reference does. Its data stays."""
+        self._capsule = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _reopen, (self.handle, self.framework, self.read_only)
+
+    def __repr__(self) -> str:
+        return f"<rlshm.{type(self).__name__} {self.handle!r}>"

@@ -1,0 +1,115 @@
+"""What the extension calls for objects that it does not know itself.
+
+A SchemaError from here is the end of a sentence: the extension puts the field's path in front.
+"""
+
+import functools
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._errors import SchemaError
+from ._results import LabelledList, LabelledTuple
+
+
+def log(message: bytes) -> None:
+    logging.getLogger("rlshm").warning("%s", message.decode(errors="backslashreplace"))
+
+
+def labelled(sequence: list[Any] | tuple[Any, ...]) -> Any:
+    return LabelledList(sequence) if isinstance(sequence, list) else LabelledTuple(sequence)
+
+
+@functools.cache
+def torch_exchanges() -> bool:
+    """Imports torch, and tells whether the extension can reach its tensors without Python."""
+    import torch
+
+    from . import _core
+
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    return exchange is not None and _core.use_torch(torch.Tensor, torch.nn.Parameter, exchange)
+
+
+def torch_from_capsule(capsule: Any) -> Any:
+    from torch.utils.dlpack import from_dlpack
+
+    return from_dlpack(capsule)
+
+
+def stored_dtype(dtype: Any) -> int:
+    """The code of a NumPy or torch type, or of its name."""
+    from . import _core
+
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name not in _core.DTYPES:
+        raise SchemaError(f"has the type {name}, which rlshm does not store")
+    return _core.DTYPES[name]
+
+
+@functools.cache
+def numpy_dtype(name: str) -> Any:
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise SchemaError(f'NumPy has no {name}: install ml_dtypes, or use framework="torch"') from None
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def as_dict(value: Any, in_place: bool) -> dict[Any, Any] | None:
+    """The entries of a TensorDict or another mapping; None for anything else."""
+    if not isinstance(value, Mapping):
+        return None
+    tensordict = sys.modules.get("tensordict")
+    if tensordict is None or not isinstance(value, tensordict.TensorDictBase):
+        return dict(value)
+    if in_place and isinstance(value, tensordict.LazyStackedTensorDict):
+        raise SchemaError("is a lazy stack, whose entries are copies: call contiguous() on it")
+    return {k: v.tolist() if tensordict.utils.is_non_tensor(v) else v for k, v in value.items()}
+
+
+def as_array(value: Any, in_place: bool) -> Any:
+    """A plain NumPy array, a plain tensor or a DLPack capsule. With `in_place`, of the same memory."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _plain_tensor(torch, value, in_place)
+    if isinstance(value, np.ndarray):
+        if not value.dtype.isnative and in_place:
+            raise SchemaError("has another byte order than this machine")
+        return np.asarray(value, dtype=value.dtype.newbyteorder("="))
+    if hasattr(value, "__dlpack__"):
+        return _capsule(value)
+    if not in_place and isinstance(value, np.generic | float | list | tuple):
+        try:
+            return np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise SchemaError(f"is not a regular array: {error}") from None
+    wanted = "an array that can be written in place" if in_place else "an array or a number"
+    raise SchemaError(f"is of type {type(value).__name__}, not {wanted}")
+
+
+def _capsule(value: Any) -> Any:
+    try:
+        try:
+            return value.__dlpack__(max_version=(1, 0))
+        except TypeError:  # how a producer from before DLPack 1 answers
+            return value.__dlpack__()
+    except (BufferError, RuntimeError) as error:
+        raise SchemaError(f"cannot be exported through DLPack: {error}") from None
+
+
+def _plain_tensor(torch: Any, tensor: Any, in_place: bool) -> Any:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise SchemaError(f"is a {type(tensor).__name__}, which has no plain memory of its own")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise SchemaError("is not initialised: run the lazy module once first")
+    if tensor.device.type != "cpu":
+        raise SchemaError(f"is on {tensor.device}: move it to the CPU first")
+    if tensor.layout != torch.strided or tensor.is_nested or (in_place and tensor.is_neg()):
+        raise SchemaError("is not a dense tensor")
+    stored_dtype(tensor.dtype)
+    plain = tensor.detach().as_subclass(torch.Tensor).resolve_neg()
+    return plain if torch_exchanges() else _capsule(plain)

@@ -1,0 +1,42 @@
+"""The exceptions."""
+
+
+class Error(Exception):
+    """The base of every error that rlshm raises."""
+
+    def __str__(self) -> str:
+        # Not KeyError's, which quotes it. The text may hold users' keys, and goes to a terminal.
+        text = Exception.__str__(self)
+        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class SchemaError(Error, ValueError):
+    """A wrong name, field, shape, type, option or argument. Nothing was changed."""
+
+
+class NoSpace(Error, MemoryError):
+    """The memory is not there, or a limit was reached."""
+
+
+class Timeout(Error, TimeoutError):
+    """What the call waited for did not happen in time."""
+
+
+class NotFound(Error, KeyError):
+    """There is no such job, table, weights or row."""
+
+
+class Denied(Error, PermissionError):
+    """The supervisor is another user's, or the attachment is read-only."""
+
+
+class SupervisorGone(Error, RuntimeError):
+    """No supervisor answers."""
+
+
+class Corrupt(Error, RuntimeError):
+    """Shared memory holds something that rlshm did not write."""
+
+
+# In the order of rlshm_result.
+BY_CODE = (Error, SchemaError, NoSpace, Timeout, NotFound, Denied, SupervisorGone, Corrupt, Error, Error)

@@ -1,0 +1,126 @@
+"""Attaching to jobs, and opening handles."""
+
+import json
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from . import _core
+from ._common import Framework, Shared, check_framework, encode, encode_optional, whole_number
+from ._errors import SchemaError
+from ._table import Table
+from ._weights import Weights
+
+FieldName = str | tuple[str, ...]
+
+_MODES = {None: 0, "new": 1, "open": 2}
+
+
+def _episode_end(names: FieldName | Iterable[FieldName] | None) -> tuple[bytes, ...] | None:
+    if names is None:
+        return None
+    try:
+        paths = (
+            [names] if isinstance(names, str) else [n if isinstance(n, str) else ".".join(n) for n in names]
+        )
+    except TypeError:
+        raise SchemaError(f"episode_end= is a field's name or a list of them, not {names!r}") from None
+    return tuple(encode(path, "episode_end=") for path in paths)
+
+
+class Job(Shared):
+    """An attachment to a named set of tables and weights. See `attach`."""
+
+    resumed: bool
+    """Whether the job existed before this attachment."""
+
+    def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
+        name, handle, self.resumed = _core.job_describe(capsule)
+        super().__init__(capsule, name, handle, framework, read_only)
+
+    def table(
+        self,
+        name: str,
+        capacity: int | None = None,
+        *,
+        like: Any = None,
+        episode_end: FieldName | Iterable[FieldName] | None = None,
+        backing: Literal["auto", "hugetlb", "memory", "file"] | None = None,
+        numa: int | str | None = None,
+        timeout: float | None = None,
+    ) -> Table:
+        """Creates or opens a table of `capacity` rows. With no capacity, waits for it to be created.
+
+        The first write fixes its fields, unless `like` gives one row. Options that are given must be
+        those of the table, if it exists.
+        """
+        capsule = _core.table_open(
+            self._capsule,
+            encode(name, "a table's name"),
+            0 if capacity is None else min(whole_number(capacity, "capacity=", 1), 2**63 - 1),
+            like,
+            encode_optional(backing, "backing="),
+            None if numa is None else encode(str(numa), "numa="),
+            _episode_end(episode_end),
+            timeout,
+        )
+        return Table(capsule, self.framework, self.read_only)
+
+    def weights(self, name: str, *, timeout: float | None = None) -> Weights:
+        """Creates or opens versioned weights."""
+        capsule = _core.weights_open(self._capsule, encode(name, "the name of weights"), timeout)
+        return Weights(capsule, self.framework, self.read_only)
+
+    def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """The job's `memory_bytes`, `disk_bytes`, `clients` and `things`."""
+        return dict(json.loads(_core.job_status(self._capsule, timeout)))
+
+    def remove(self, name: str, *, timeout: float | None = None) -> None:
+        """Frees one table or set of weights."""
+        _core.job_remove(self._capsule, encode(name, "a name"), timeout)
+
+    def destroy(self, *, timeout: float | None = None) -> None:
+        """Frees the whole job. The next attachment finds it empty."""
+        _core.job_destroy(self._capsule, timeout)
+
+
+def attach(
+    name: str,
+    *,
+    socket: str | os.PathLike[str] | None = None,
+    framework: Framework = "numpy",
+    mode: Literal["new", "open"] | None = None,
+    read_only: bool = False,
+    timeout: float | None = None,
+) -> Job:
+    """Opens or creates a job at `socket`, else at $RLSHM_SOCKET, else at this user's supervisor.
+
+    `framework` is what results come back as. `mode` insists on a new job or on an existing one.
+    """
+    check_framework(framework)
+    if mode not in _MODES:
+        raise SchemaError(f'mode={mode!r} is not "new", "open" or None')
+    capsule = _core.attach(
+        encode(name, "a job's name"),
+        encode_optional(socket, "socket="),
+        _MODES[mode],
+        bool(read_only),
+        timeout,
+    )
+    return Job(capsule, framework, bool(read_only))
+
+
+def open(
+    handle: str, *, framework: Framework = "numpy", read_only: bool = False, timeout: float | None = None
+) -> Any:
+    """Opens the Job, Table or Weights that a handle names. Creates nothing."""
+    check_framework(framework)
+    read_only = bool(read_only)
+    job, table, weights = _core.open_handle(encode(handle, "a handle"), read_only, timeout)
+    if table is not None:
+        return Table(table, framework, read_only)
+    if weights is not None:
+        return Weights(weights, framework, read_only)
+    opened = Job(job, framework, read_only)
+    opened.resumed = True
+    return opened

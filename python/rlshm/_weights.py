@@ -1,0 +1,94 @@
+"""Versioned weights."""
+
+from typing import Any
+
+from . import _core
+from ._common import Framework, Shared, to_tensordict
+from ._convert import labelled, stored_dtype, torch_exchanges
+from ._errors import SchemaError
+from ._models import as_module, finish_loading, merge_values, state_of
+from ._results import View
+
+
+class Weights(Shared):
+    """A model's state, replaced version by version. See `Job.weights`."""
+
+    def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
+        super().__init__(capsule, *_core.weights_describe(capsule), framework, read_only)
+
+    @property
+    def version(self) -> int:
+        """The newest version; 0 before the first."""
+        return _core.weights_wait(self._capsule, 0, None)
+
+    def publish(self, model: Any, *, dtype: Any = None, timeout: float | None = None) -> int:
+        """Stores a module or a state dict as the next version, and returns its number.
+
+        `dtype` is what floating-point entries are cast to. Tied parameters are stored once.
+        """
+        try:
+            code = 0 if dtype is None else stored_dtype(dtype)
+        except SchemaError:
+            raise SchemaError(f"dtype={dtype!r} is not a floating-point type that rlshm stores") from None
+        module = as_module(model)
+        return _core.weights_publish(
+            self._capsule, model if module is None else state_of(module), code, timeout
+        )
+
+    def pull(self, model: Any, *, newer_than: int | None = None, timeout: float | None = None) -> int:
+        """Copies the newest version into a module or a state dict, and returns its number.
+
+        Waits for a first version. With `newer_than`, copies nothing unless the newest is above it.
+        """
+        if newer_than is not None and (newest := self.wait(1, timeout=timeout)) <= newer_than:
+            return newest
+        module = as_module(model)
+        state = model if module is None else state_of(module)
+        version, values = _core.weights_pull(self._capsule, state, timeout)
+        if values is not None:
+            merge_values(state, values)
+        if module is not None:
+            finish_loading(module, state)
+        return version
+
+    def bind(self, model: Any, *, newer_than: int | None = None, timeout: float | None = None) -> int:
+        """As `pull` with no copy: a module's parameters point at the newest version until the next bind.
+
+        It is for inference. Buffers are copied, and a write to a parameter stays in this process.
+        """
+        if newer_than is not None and (newest := self.wait(1, timeout=timeout)) <= newer_than:
+            return newest
+        module = as_module(model)
+        if module is None:
+            raise SchemaError(
+                f"bind() takes a torch module, not a {type(model).__name__}: use view() or pull()"
+            )
+        torch_exchanges()
+        state = state_of(module)
+        parameters = {id(parameter) for parameter in module.parameters()}
+        copied = bytes(id(value) not in parameters for value in state.values())
+        version, stored = _core.weights_bind(self._capsule, state, copied, timeout)
+        for key, value in state.items():
+            if id(value) in parameters:
+                value.data = stored[key]
+        finish_loading(module, merge_values(state, stored))
+        _core.weights_adopt(self._capsule, version)
+        return version
+
+    def view(self, *, timeout: float | None = None) -> Any:
+        """The newest version as a read-only tree with `.version`, kept as long as any array of it."""
+        version, tree = _core.weights_view(self._capsule, self._is_torch, timeout)
+        if self.framework == "tensordict":
+            view = to_tensordict(tree, ())
+        else:
+            view = View(tree) if isinstance(tree, dict) else labelled(tree)
+        view.version = version
+        return view
+
+    def wait(self, version: int, *, timeout: float | None = None) -> int:
+        """Waits until that version or a later one exists, and returns the newest."""
+        return _core.weights_wait(self._capsule, version, timeout)
+
+    def wait_adopted(self, version: int, readers: int = 1, *, timeout: float | None = None) -> None:
+        """Waits until that many live attachments have pulled, bound or viewed `version` or a later one."""
+        _core.weights_wait_adopted(self._capsule, version, readers, timeout)
