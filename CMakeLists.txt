@@ -1,0 +1,71 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS include/rlshm.h version_line REGEX "#define RLSHM_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(rlshm VERSION ${version} LANGUAGES C)
+
+option(RLSHM_PYTHON "Build the Python package" ${SKBUILD})
+option(RLSHM_TESTS "Build the tests and the examples, and treat warnings as errors" OFF)
+set(RLSHM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+include(GNUInstallDirs)
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hwloc numa jansson)
+
+include_directories(. include)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+if(RLSHM_TESTS)
+  add_compile_options(-g -Werror)
+endif()
+if(RLSHM_SANITIZE)
+  add_compile_options(-fsanitize=${RLSHM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${RLSHM_SANITIZE})
+endif()
+
+# What only the supervisor needs stays out of the library, which is loaded into other people's processes.
+file(GLOB client_sources CONFIGURE_DEPENDS shm/*.c ipc/*.c replay/*.c store/*.c)
+file(GLOB host_sources CONFIGURE_DEPENDS
+  shm/segment.c shm/placement.c shm/headroom.c */owner.c supervisor/*.c tools/*.c)
+list(REMOVE_ITEM client_sources ${host_sources})
+
+# Defines <prefix>_library and <prefix>_command, built into `directory`. Further arguments are libraries.
+function(rlshm_build prefix directory)
+  add_library(${prefix}_client OBJECT ${client_sources})
+  target_link_libraries(${prefix}_client PUBLIC Threads::Threads ${ARGN})
+
+  add_library(${prefix}_library SHARED)
+  target_link_libraries(${prefix}_library PRIVATE ${prefix}_client)
+  # Its threads and fork handlers outlive any dlclose().
+  target_link_options(${prefix}_library PRIVATE
+    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/include/rlshm.map,-Bsymbolic,-z,nodelete")
+  set_target_properties(${prefix}_library PROPERTIES OUTPUT_NAME rlshm LIBRARY_OUTPUT_DIRECTORY ${directory}/lib)
+
+  add_executable(${prefix}_command ${host_sources})
+  target_link_libraries(${prefix}_command PRIVATE ${prefix}_client PkgConfig::HOST)
+  set_target_properties(${prefix}_command PROPERTIES OUTPUT_NAME rlshm RUNTIME_OUTPUT_DIRECTORY ${directory}/bin)
+endfunction()
+
+rlshm_build(rlshm ${PROJECT_BINARY_DIR})
+
+if(NOT SKBUILD)
+  set_target_properties(rlshm_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
+  install(TARGETS rlshm_library rlshm_command)
+  install(FILES include/rlshm.h TYPE INCLUDE)
+endif()
+if(RLSHM_PYTHON)
+  add_subdirectory(python)
+endif()
+if(RLSHM_TESTS)
+  add_executable(client examples/client.c)
+  target_link_libraries(client PRIVATE rlshm_library)
+  add_subdirectory(tests)
+endif()

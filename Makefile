@@ -1,0 +1,58 @@
+# Each target sets up what it needs: Debian's packages, a virtual environment and the build.
+
+# Outside the checkout, because PyTorch is several gigabytes and every checkout can share it.
+VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rlshm/venv
+PYTHON ?= /usr/bin/python3
+
+PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace \
+	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev
+CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
+	-DPython_EXECUTABLE=$(VENV)/bin/python
+RUN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tools $(VENV)/bin/python
+C_FILES = $(wildcard $(addsuffix /*.[ch],include shm ipc replay store supervisor tools examples python/binding tests/*))
+
+.PHONY: build environment demo test test-sanitized bench lint format clean
+
+build: environment
+	$(CONFIGURE) -B build
+	cmake --build build
+
+environment:
+	@tools/install-packages $(PACKAGES)
+	@cmp -s tools/requirements.txt $(VENV)/requirements.txt || { \
+		$(PYTHON) -m venv $(VENV) && $(VENV)/bin/pip install -r tools/requirements.txt && \
+		cp tools/requirements.txt $(VENV); }
+
+demo: build
+	$(RUN) examples/cartpole.py $(ARGS)
+
+test: build
+	build/tests/c_tests
+	$(RUN) -m pytest $(ARGS)
+
+# Python is not built with ASan, so the runtime is preloaded, and leaks are looked for in the C tests only.
+test-sanitized: environment
+	$(CONFIGURE) -B build/sanitized -DRLSHM_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=RelWithDebInfo
+	cmake --build build/sanitized
+	build/sanitized/tests/c_tests
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest -m "not unsanitized" $(ARGS)
+
+bench: build
+	$(RUN) -m bench $(ARGS)
+
+lint: build
+	@tools/install-packages clang-format clang-tidy
+	clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $$(nproc) -n 4 clang-tidy -p build --quiet
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+
+format: environment
+	@tools/install-packages clang-format
+	clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format
+
+clean:
+	rm -rf build

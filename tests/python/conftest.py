@@ -1,0 +1,69 @@
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from processes import Faults, Remote, Service
+
+import rlshm
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unsanitized: measures or builds something that a sanitizer disturbs")
+    config.addinivalue_line("markers", "root: needs root, and says why")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("root"):
+        if os.geteuid() != 0:
+            pytest.skip(f"needs root {marker.args[0]}")
+
+
+@pytest.fixture
+def directory():
+    """Short enough for a socket."""
+    with tempfile.TemporaryDirectory(prefix="rlshm-test.", dir="/tmp") as path:
+        yield Path(path)
+
+
+@pytest.fixture
+def start_service(directory, monkeypatch):
+    started = []
+    monkeypatch.setenv("RLSHM_SOCKET", str(directory / "socket"))
+
+    def start(*arguments, faults=False, **options):
+        points = Faults(directory / "supervisor-faults") if faults else None
+        started.append(Service(directory / "socket", arguments, points, **options))
+        return started[-1]
+
+    yield start
+    for service in started:
+        service.stop()
+
+
+@pytest.fixture
+def service(start_service):
+    """A supervisor that must not crash by itself. Tests that crash it use start_service."""
+    running = start_service("--memory", "1G")
+    yield running
+    assert running.status()["restarts"] == 0
+
+
+@pytest.fixture
+def job(service):
+    return rlshm.attach("test")
+
+
+@pytest.fixture
+def remote(directory):
+    started, numbers = [], itertools.count()
+
+    def start(faults=False, **values):
+        started.append(Remote(Faults(directory / f"faults-{next(numbers)}") if faults else None))
+        started[-1].run("None", **values)
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()

@@ -1,0 +1,186 @@
+"""Real processes for the tests to drive, stop and kill. Run as a script, this is such a process."""
+
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import rlshm
+
+BUILD = Path(rlshm.__file__).parents[2]
+ROOT = Path(__file__).parents[2]
+COMMAND = BUILD / "bin" / "rlshm"
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+    return result
+
+
+def process_status(pid, key):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(line for line in lines if line.startswith(f"{key}:")).split()[1]
+
+
+def has_ended(pid):
+    try:
+        return process_status(pid, "State") == "Z" and process_status(pid, "Threads") == "1"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def open_files(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def shared_memory_bytes():
+    """Of the whole machine."""
+    Path("/proc/sys/vm/stat_refresh").read_text() if os.geteuid() == 0 else time.sleep(0.2)
+    line = next(line for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("Shmem:"))
+    return int(line.split()[1]) * 1024
+
+
+class Faults:
+    """The named points of one process that was built with them."""
+
+    def __init__(self, directory):
+        directory.mkdir()
+        self.directory = directory
+        self.environment = {"RLSHM_FAULTS": str(directory), "LD_LIBRARY_PATH": str(BUILD / "faults" / "lib")}
+
+    def arm(self, point, signal_number, skip=0):
+        (self.directory / "order").write_text(f"{int(signal_number)} {skip}")
+        (self.directory / "order").rename(self.directory / point)
+
+    def fired(self):
+        return not any(self.directory.iterdir())
+
+
+class Remote:
+    """A Python process that evaluates what it is sent. It has rlshm, and all of rows.py."""
+
+    def __init__(self, faults):
+        self.faults = faults
+        environment = os.environ | (faults.environment if faults else {})
+        self.process = subprocess.Popen(
+            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+        )
+        self.pid = self.process.pid
+
+    def start(self, code, **values):
+        pickle.dump((code, values), self.process.stdin)
+        self.process.stdin.flush()
+
+    def is_busy(self, seconds=0.0):
+        return not select.select([self.process.stdout], [], [], seconds)[0]
+
+    def result(self):
+        assert not self.is_busy(60), "the process hangs"
+        raised, value = pickle.load(self.process.stdout)
+        if raised:
+            raise value
+        return value
+
+    def run(self, code, **values):
+        self.start(code, **values)
+        return self.result()
+
+    def stop(self):
+        self.process.send_signal(signal.SIGSTOP)
+        self.await_stop()
+
+    def await_stop(self):
+        eventually(lambda: process_status(self.pid, "State") == "T")
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def stop_at(self, point, code, skip=0, **values):
+        self.faults.arm(point, signal.SIGSTOP, skip)
+        self.start(code, **values)
+        self.await_stop()
+
+    def die_at(self, point, code, skip=0, **values):
+        self.faults.arm(point, signal.SIGKILL, skip)
+        self.start(code, **values)
+        assert self.process.wait(30) == -signal.SIGKILL
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+class Service:
+    """`rlshm serve`, as a user starts it."""
+
+    def __init__(self, socket, arguments=(), faults=None, **options):
+        self.socket, self.faults = str(socket), faults
+        command = BUILD / "faults" / "bin" / "rlshm" if faults else COMMAND
+        environment = os.environ | (faults.environment if faults else {})
+        self.keeper = subprocess.Popen(
+            [command, "serve", "--socket", socket, *arguments], env=environment, **options
+        )
+        eventually(self._answers)
+
+    def _answers(self):
+        assert self.keeper.poll() is None
+        try:
+            return self.status()
+        except rlshm.SupervisorGone:
+            return None
+
+    def status(self):
+        return rlshm.status(self.socket, timeout=10)
+
+    @property
+    def pid(self):
+        return self.status()["pid"]
+
+    def crash(self):
+        pid = self.pid
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: has_ended(pid))
+
+    def go_down(self):
+        """Kills the supervisor, and keeps its parent from starting another until come_back()."""
+        self.keeper.send_signal(signal.SIGSTOP)
+        self.crash()
+
+    def come_back(self):
+        self.keeper.send_signal(signal.SIGCONT)
+
+    def stop(self):
+        self.come_back()
+        self.keeper.terminate()
+        return self.keeper.wait(30)
+
+
+def _evaluate_forever():
+    scope = {}
+    exec("import os, time, numpy as np, rlshm; from rows import *", scope)
+    while sys.stdin.buffer.peek():
+        try:
+            code, values = pickle.load(sys.stdin.buffer)
+            scope.update(values)
+            try:
+                compiled = compile(code, "<remote>", "eval")
+            except SyntaxError:
+                compiled = compile(code, "<remote>", "exec")
+            outcome = False, eval(compiled, scope)
+        except BaseException as error:
+            outcome = True, error
+        pickle.dump(outcome, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _evaluate_forever()

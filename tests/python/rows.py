@@ -1,0 +1,55 @@
+"""Rows and models that show whether they are whole, for the tests and the processes that they start."""
+
+import numpy as np
+
+EPISODE = 7
+
+
+def rows(writer, first, count, width=8):
+    """Each word of a row's payload follows from its writer and its place in that writer's stream."""
+    serial = np.arange(first, first + count)
+    return {
+        "writer": np.full(count, writer, np.int32),
+        "payload": (serial * 1000 + writer)[:, None] + np.arange(width),
+        "next": {"serial": serial, "done": serial % EPISODE == EPISODE - 1},
+    }
+
+
+def row(writer, serial, width=8):
+    return tree_map(lambda leaf: leaf[0], rows(writer, serial, 1, width))
+
+
+def tree_map(function, *trees):
+    if isinstance(trees[0], dict):
+        return {key: tree_map(function, *(tree[key] for tree in trees)) for key in trees[0]}
+    return function(*trees)
+
+
+def assert_whole(batch):
+    serial, payload = batch["next"]["serial"], batch["payload"]
+    assert (payload == (serial * 1000 + batch["writer"])[..., None] + np.arange(payload.shape[-1])).all()
+    assert (batch["next"]["done"] == (serial % EPISODE == EPISODE - 1)).all()
+
+
+def assert_whole_slices(batch):
+    assert_whole(batch)
+    assert (batch["writer"] == batch["writer"][:, :1]).all()
+    assert (np.diff(batch["next"]["serial"]) == 1).all()
+    assert not batch["next"]["done"][:, :-1].any()
+
+
+def stored(table):
+    batch = table.read(table.ids())
+    assert_whole(batch)
+    return batch
+
+
+def model(value, size=1000):
+    return {"a": np.full(size, value, np.int64), "b": np.full(size, value, np.int64)}
+
+
+def value_of(state):
+    """The one value that fills a whole version."""
+    value = int(state["a"][0])
+    assert (state["a"] == value).all() and (state["b"] == value).all()
+    return value

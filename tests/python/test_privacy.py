@@ -1,0 +1,95 @@
+"""P7: one user, no port, and nothing that a client writes harms the supervisor or another job."""
+
+import os
+import random
+import socket
+import stat
+from pathlib import Path
+
+import pytest
+from processes import eventually, open_files
+from rows import model, rows, stored, value_of
+
+import rlshm
+
+NOBODY = 65534
+
+SCRIBBLE = """
+import ctypes
+chance = np.random.default_rng(seed)
+for line in open("/proc/self/maps").readlines():
+    if "memfd:rlshm" in line and " rw-s " in line:
+        first, end = (int(address, 16) for address in line.split()[0].split("-"))
+        words = np.ctypeslib.as_array((ctypes.c_uint64 * ((end - first) // 8)).from_address(first))
+        noise, shift = (chance.integers(end, size=len(words), dtype=np.uint64) for end in (2**64, 64))
+        np.copyto(words, noise >> shift, where=chance.random(len(words)) < share)
+"""
+
+CARRY_ON = """
+for call in (lambda: table.extend(rows(1, 0, 9), timeout=0), lambda: table.sample_slices(3, 3, timeout=0),
+             lambda: table.sample(9, timeout=0), table.ids, lambda: weights.publish(model(2), timeout=0),
+             lambda: weights.pull(model(0), timeout=0), lambda: job.status(timeout=0)):
+    try:
+        call()
+    except rlshm.Error:
+        pass
+"""
+
+
+@pytest.mark.root("to become another user")
+@pytest.mark.parametrize("socket_mode", [0o600, 0o666], ids=["by the socket's mode", "by its credentials"])
+def test_another_user_is_turned_away(service, directory, remote, socket_mode):
+    assert stat.S_IMODE(os.stat(service.socket).st_mode) == 0o600
+    directory.chmod(0o755)
+    os.chmod(service.socket, socket_mode)
+    stranger = remote()
+    stranger.run(f"os.setuid({NOBODY})")
+    for call in ("rlshm.attach('theirs')", "rlshm.jobs()"):
+        with pytest.raises(rlshm.Denied, match="start yours"):
+            stranger.run(call)
+    assert rlshm.jobs() == []
+
+
+def test_the_supervisor_has_only_unix_sockets(service, job):
+    unix = Path("/proc/net/unix").read_text().split()
+    for pid in (service.pid, service.keeper.pid):
+        links = [
+            os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if int(fd.name) > 2 and fd.exists()
+        ]
+        inodes = [link[len("socket:[") : -1] for link in links if link.startswith("socket:")]
+        assert inodes and set(inodes) <= set(unix)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.05, 1.0])
+def test_scribbling_over_shared_memory_stays_within_the_job(service, job, remote, share):
+    job.table("replay", capacity=500).extend(rows(1, 0, 500))
+    job.weights("policy").publish(model(1))
+    for seed in range(4):
+        client = remote(seed=seed, share=share)
+        client.run("job = rlshm.attach('scribbled')")
+        client.run("table, weights = job.table('replay', 500), job.weights('policy')")
+        client.run("table.extend(rows(1, 0, 600)); weights.publish(model(1))")
+        for _ in range(3):
+            client.run(SCRIBBLE)
+            service.status()
+            client.run(CARRY_ON)
+        client.run(SCRIBBLE)
+        client.kill()
+        rlshm.attach("scribbled").destroy()
+    assert len(stored(job.table("replay")).ids) == 500 and value_of(job.weights("policy").view()) == 1
+    assert service.status()["memory_bytes"] == job.status()["memory_bytes"]
+
+
+def test_junk_and_silence_on_the_socket_cost_nothing(service, job):
+    chance, pid = random.Random(1), service.pid
+    files, lines = open_files(pid), []
+    for number in range(300):
+        lines.append(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        lines[-1].connect(service.socket)
+        if number % 2:
+            junk = chance.randbytes(chance.choice([1, 63, 64, 72, 5000, 100_000]))
+            socket.send_fds(lines[-1], [junk], [0] * chance.randrange(1, 20))
+    assert rlshm.attach("newcomer").status()["name"] == "newcomer"
+    for line in lines:
+        line.close()
+    eventually(lambda: open_files(pid) <= files)

@@ -1,0 +1,72 @@
+"""The examples, the documentation's samples and the installed package, run as a user runs them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from processes import BUILD, ROOT
+
+import rlshm
+
+pytestmark = [pytest.mark.unsanitized, pytest.mark.timeout(700)]
+
+
+def output(*command, **options):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, **options).stdout
+
+
+def test_cartpole_is_solved_though_each_kind_of_process_is_killed():
+    text = output(sys.executable, ROOT / "examples" / "cartpole.py", "--chaos")
+    assert re.findall(r"killed (\w+)", text) == ["generator", "trainer", "supervisor"]
+    assert float(re.search(r"solved: mean return ([\d.]+)", text)[1]) >= 400
+
+
+def test_collectors():
+    text = output(sys.executable, ROOT / "examples" / "collectors.py")
+    assert text == "3 collectors took version 11; the buffer has 10000 rows\n"
+
+
+def test_the_c_client_shares_its_data_with_python(service):
+    assert output(BUILD / "client") == "sampled steps 0 to 3\npulled version 1: 1 2 3\n"
+    job = rlshm.attach("from-c")
+    assert job.table("replay").read([3])["observation"].tolist() == [[3, 0]]
+    assert job.weights("policy").view()["bias"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_samples_of_a_page_run_in_order(service, tmp_path, page):
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert samples
+    (tmp_path / "samples.py").write_text("\n".join(samples))
+    output(sys.executable, tmp_path / "samples.py")
+
+
+def test_the_library_needs_only_libc_and_exports_only_its_header():
+    library = BUILD / "lib" / "librlshm.so"
+    needed = re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", library))
+    assert all(name.startswith(("libc.", "ld-linux")) for name in needed)
+    exported = set(re.findall(r" T (\w+)", output("nm", "-D", "--defined-only", library)))
+    header = re.sub(r"/\*.*?\*/", "", (ROOT / "include" / "rlshm.h").read_text(), flags=re.DOTALL)
+    assert exported == set(re.findall(r"\b(rlshm_\w+)\(", header))
+
+
+def test_pip_install_gives_a_command_and_a_module(tmp_path):
+    source, environment = tmp_path / "source", tmp_path / "venv"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".*"))
+    clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    output(sys.executable, "-m", "venv", environment)
+    output(environment / "bin" / "pip", "install", ".", cwd=source, env=clean)
+    shutil.rmtree(source)
+    script = f"""
+import importlib.metadata, subprocess, rlshm
+assert rlshm.__file__.startswith("{environment}") and rlshm.__version__ == importlib.metadata.version("rlshm")
+with rlshm.serve():
+    table = rlshm.attach("installed").table("replay", capacity=5)
+    table.append({{"x": 7}})
+    assert table.sample(1)["x"] == 7
+    subprocess.run(["{environment}/bin/rlshm", "status"], check=True)
+"""
+    assert "1 of 5 rows" in output(environment / "bin" / "python", "-c", script, cwd=tmp_path, env=clean)

@@ -1,0 +1,1 @@
+"""Benchmarks that run rlshm and its peers side by side."""

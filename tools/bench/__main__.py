@@ -1,0 +1,50 @@
+"""Runs the benchmarks and prints a table of ratios. Exits with 1 if a target is missed."""
+
+import argparse
+import os
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import rlshm
+
+from . import memory, model, pixel, small
+from .measure import HEADER
+
+SUITES = {"small": small.run, "pixel": pixel.run, "model": model.run, "memory": memory.run}
+
+
+def describe_machine() -> str:
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    processor = names[0].split(": ")[1] if names else platform.machine()
+    peers = ", ".join(
+        f"{name} {version(name)}" for name in ("numpy", "torch", "torchrl", "tensordict", "cpprb")
+    )
+    cores = len(os.sched_getaffinity(0))
+    return (
+        f"{processor}, {cores} cores, Linux {platform.release()}, Python {platform.python_version()}; {peers}"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="bench", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
+    )
+    chosen = parser.parse_args().suites or list(SUITES)
+    if unknown := set(chosen) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")  # peers listen on loopback only
+    print(describe_machine(), HEADER, sep="\n\n")
+    missed = 0
+    for name in chosen:
+        with rlshm.serve():
+            for line in SUITES[name]():
+                print(line, flush=True)
+                missed += line.met is False
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

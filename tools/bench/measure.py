@@ -1,0 +1,85 @@
+"""Timing contenders against each other, and the lines of the result table."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+ROUNDS = 15
+ROUND_S = 0.05
+
+HEADER = "| Operation | rlshm | Compared with | Result | Target |\n|---|---|---|---|---|"
+
+Contenders = Mapping[str, Callable[[], object]]
+
+
+@dataclass
+class Line:
+    operation: str
+    ours: str
+    compared_with: str = ""
+    result: str = ""
+    target: str = ""
+    met: bool | None = None
+
+    def __str__(self) -> str:
+        verdict = {True: ": met", False: ": MISSED", None: ""}[self.met]
+        cells = [self.operation, self.ours, self.compared_with, self.result, self.target + verdict]
+        return f"| {' | '.join(cells)} |"
+
+
+def _per_call(action: Callable[[], object], calls: int) -> float:
+    began = time.perf_counter()
+    for _ in range(calls):
+        action()
+    return (time.perf_counter() - began) / calls
+
+
+def race(contenders: Contenders) -> dict[str, float]:
+    """Seconds per call: the median of rounds in which all take turns, so that noise hits them alike."""
+    calls = {}
+    for name, action in contenders.items():
+        _per_call(action, 3)
+        calls[name] = max(2, int(ROUND_S / _per_call(action, 3)))
+    rounds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, action in contenders.items():
+            time.sleep(0.02)  # the last contender's threads stop spinning
+            action()
+            rounds[name].append(_per_call(action, calls[name]))
+    return {name: statistics.median(times) for name, times in rounds.items()}
+
+
+def duration(seconds: float) -> str:
+    value, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
+    return f"{value:.3g} {unit}" if value < 999 else f"{value:.0f} {unit}"
+
+
+def faster(operation: str, ours: float, peer: str, theirs: float, target: float | None = None) -> Line:
+    ratio = theirs / ours
+    line = Line(operation, duration(ours), f"{peer}, {duration(theirs)}", f"{ratio:,.1f}x faster")
+    if ratio < 1:
+        line.result = f"{1 / ratio:.2f}x the time"
+    if target is not None:
+        line.target, line.met = f"{target:g}x", ratio >= target
+    return line
+
+
+def within(operation: str, ours: float, floor: str, theirs: float, target: float) -> Line:
+    ratio = ours / theirs
+    compared_with = f"{floor}, {duration(theirs)}"
+    return Line(
+        operation,
+        duration(ours),
+        compared_with,
+        f"{ratio:.2f}x the time",
+        f"within {target:g}x",
+        ratio <= target,
+    )
+
+
+def against_all(operation: str, times: Mapping[str, float], targets: Mapping[str, float]) -> Iterator[Line]:
+    """One line for each peer in `times`, beside its entry "rlshm"."""
+    for peer, theirs in times.items():
+        if not peer.startswith("rlshm"):
+            yield faster(operation, times["rlshm"], peer, theirs, targets.get(peer))
