@@ -4,7 +4,7 @@ file(STRINGS include/rlshm.h version_line REGEX "#define RLSHM_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(rlshm VERSION ${version} LANGUAGES C)
 
-option(RLSHM_PYTHON "Build the Python package" ${SKBUILD})
+option(RLSHM_PYTHON "Build the Python package" OFF)
 option(RLSHM_TESTS "Build the tests and the examples, and treat warnings as errors" OFF)
 set(RLSHM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 

@@ -291,6 +291,11 @@ rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tre
 rlshm_result rlshm_weights_version(rlshm_weights *weights, uint64_t *version, double timeout_s);
 /* Waits for `version` or a later one. `newest` may be NULL. */
 rlshm_result rlshm_weights_wait(rlshm_weights *weights, uint64_t version, uint64_t *newest, double timeout_s);
+/* For a reader that has version `had`: waits for a first version, and says whether there is one to take.
+ * There also is if the weights were restored or made anew since this object last took any. If there is
+ * none, the reader counts as having the newest. */
+rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t *newest, bool *is_news,
+                                 double timeout_s);
 /* Waits until that many live attachments have pulled, bound or viewed `version` or a later one. */
 rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version, int readers,
                                         double timeout_s);

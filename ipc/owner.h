@@ -69,6 +69,8 @@ typedef struct {
     /* Lets go of what a dead client held. Returns how many repairs that took. Runs again if the
      * supervisor dies meanwhile. */
     uint64_t (*reap)(owned_thing *thing, const holder *client);
+    /* Retires segments that have fallen out of use with no request or death to say so. May be NULL. */
+    void (*tidy)(owned_thing *thing);
     /* Brings shared memory in line with the records, after a restart. May be NULL. */
     void (*recover)(owned_thing *thing);
     void (*describe)(owned_thing *thing, json_t *into);

@@ -73,7 +73,10 @@ rlshm_result columns_for_write(const table_layout *layout, const rlshm_array *ar
         if (LIKELY(borrow(array, field, lead, &out[i])))
             continue;
         if (!dtype_converts(field->like.dtype, array->dtype))
-            return fail_mismatch(layout, field, array, lead, "these rows");
+            return fail(
+                RLSHM_E_SCHEMA,
+                "field %s is %s, and %s does not convert to that; the first row or like= fixed the type",
+                PATH_TEXT(layout->schema, field->node), ARRAY_TEXT(&field->like), ARRAY_TEXT(array));
         staged_row_bytes += field->bytes;
     }
     if (LIKELY(staged_row_bytes == 0) || leading_rows(lead) == 0)

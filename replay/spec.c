@@ -67,6 +67,15 @@ static bool ends_within(const table_spec *some, const table_spec *all) {
     return true;
 }
 
+/* ("next", "done") is "next.done". */
+static bool ends_spell_alike(const table_spec *a, const table_spec *b) {
+    size_t bytes = a->options.ends_bytes;
+    for (size_t i = 0; bytes == b->options.ends_bytes && i < bytes; i++)
+        if ((a->ends[i] ? a->ends[i] : '.') != (b->ends[i] ? b->ends[i] : '.'))
+            return false;
+    return bytes == b->options.ends_bytes;
+}
+
 #define WAY_OUT ": open it with the same options or none, or remove it first"
 
 rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
@@ -79,7 +88,9 @@ rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
                     backing_name(b->backing), backing_name(a->backing));
     if (a->numa[0] && strcmp(a->numa, b->numa) != 0)
         return fail(RLSHM_E_SCHEMA, "it exists with numa=\"%s\", not \"%s\"" WAY_OUT, b->numa, a->numa);
-    if (a->ends_given && !(b->ends_given && ends_within(given, stored) && ends_within(stored, given)))
+    bool same_ends =
+        ends_spell_alike(given, stored) || (ends_within(given, stored) && ends_within(stored, given));
+    if (a->ends_given && !(b->ends_given && same_ends))
         return fail(RLSHM_E_SCHEMA, "it exists with another episode_end=" WAY_OUT);
     return RLSHM_OK;
 }

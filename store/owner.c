@@ -194,18 +194,22 @@ static rlshm_result weights_create(owned_thing *weights, const owner_call *call)
     return RLSHM_OK;
 }
 
+static void weights_tidy(owned_thing *weights) {
+    survey slots;
+    survey_slots(weights, &slots);
+    trim(weights, &slots, 0, SPARE_BUFFERS);
+    announce(weights);
+}
+
 /* Its pins and grants ended with its ledger, which owned_next_holder() no longer gives. */
 static uint64_t weights_reap(owned_thing *weights, const holder *client) {
-    survey slots;
     uint64_t released = 0;
     if (!shared_of(weights))
         return 0;
     atomic_store(&shared_of(weights)->adopted_by[client->slot], 0);
     for (size_t at = 0; ledger_next(client->ledger, weights->record->id, &at);)
         released++;
-    survey_slots(weights, &slots);
-    trim(weights, &slots, 0, SPARE_BUFFERS);
-    announce(weights);
+    weights_tidy(weights);
     return released;
 }
 
@@ -230,5 +234,6 @@ static void weights_describe(owned_thing *weights, json_t *into) {
 const owner weights_owner = {.create = weights_create,
                              .request = weights_request,
                              .reap = weights_reap,
+                             .tidy = weights_tidy,
                              .recover = announce,
                              .describe = weights_describe};

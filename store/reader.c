@@ -87,11 +87,25 @@ static rlshm_result take(rlshm_weights *weights, bool as_view, double timeout_s,
 void rlshm_weights_adopt(rlshm_weights *weights, uint64_t version) {
     const grip *grip = atomic_load(&weights->thing.grip);
     weights_shared *shared = weights_shared_of(grip);
+    atomic_store(&weights->adopted_from, grip->thing_id);
     _Atomic uint64_t *own = &shared->adopted_by[grip->client_slot];
     uint64_t had = atomic_load(own);
     while (had < version && !atomic_compare_exchange_weak(own, &had, version))
         continue;
     event_signal(&shared->adopted);
+}
+
+rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t *newest, bool *is_news,
+                                 double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    grip *grip;
+    TRY(weights_await(weights, 1, &wait, &grip, newest));
+    uint64_t source = atomic_load(&weights->adopted_from);
+    *newest = newest_version(*newest);
+    *is_news = *newest > had || (source && source != grip->thing_id);
+    if (!*is_news && *newest == had)
+        rlshm_weights_adopt(weights, had);
+    return RLSHM_OK;
 }
 
 /* Loads a model from the view, and gives the view the model's order. */

@@ -6,6 +6,7 @@
 
 struct rlshm_weights {
     thing thing;
+    _Atomic uint64_t adopted_from; /* the id of the thing that it last took a version of */
     /* Buffers stay mapped from one version to the next, which saves their page faults. */
     turn cache_turn;
     _Atomic uint64_t swept_at; /* a value of `slot_changes` */

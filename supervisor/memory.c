@@ -271,6 +271,8 @@ rlshm_result owned_grow(owned_thing *thing, const holder *client, uint32_t slot,
         TRY(result);
     }
     if (!thing->growing) {
+        if (segment_size(spec->bytes) > budget_free())
+            things_tidy(thing);
         TRY(check_budget(spec, advice));
         segment_spec wanted = *spec;
         wanted.directory = file_directory;

@@ -49,6 +49,7 @@ static json_t *describe_all(void) {
 
 rlshm_result report_status(const job_record *job, int *fd) {
     clients_sweep();
+    things_tidy(NULL);
     json_auto_t *status = job ? describe_job(job) : describe_all();
     AUTO_FREE char *text = json_dumps(status, JSON_COMPACT);
     if (!text)

@@ -58,6 +58,8 @@ owned_thing *thing_by_name(uint64_t job_id, const char *name);
 /* Answers OP_OPEN. */
 rlshm_result thing_open_for(job_record *job, const char *name, const owner_call *call, owned_thing **out);
 void thing_remove(owned_thing *thing);
+/* Gives back what can be, before memory is reported or refused. `spared` may be NULL. */
+void things_tidy(const owned_thing *spared);
 void things_recover(void);
 void things_mark(segment_state state);
 

@@ -124,6 +124,13 @@ rlshm_result thing_open_for(job_record *job, const char *name, const owner_call 
     return result;
 }
 
+void things_tidy(const owned_thing *spared) {
+    CATALOGUE_EACH(record, things) {
+        if (owners[record->kind]->tidy && thing_at(record) != spared)
+            owners[record->kind]->tidy(thing_at(record));
+    }
+}
+
 void things_mark(segment_state state) {
     CATALOGUE_EACH(record, things) {
         owned_segment *first = owned_segment_at(thing_at(record), 0);

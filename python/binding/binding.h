@@ -89,6 +89,8 @@ typedef enum {
 
 /* On failure, the error is a SchemaError that lacks only the path: see blame(). */
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
+/* For a write in place: tells autograd of those that are tensors, as torch's own operations do. */
+bool leaves_changed(const leaf *leaves, size_t count);
 /* The dict, list or tuple that `object` is or stands for, as a new reference; else None. */
 PyObject *container_of(PyObject *object, use use);
 /* Puts "<prefix><path> " in front of the pending error, if that is a SchemaError. Returns false. */
@@ -151,6 +153,8 @@ typedef struct {
 
 /* `out` starts zeroed. */
 bool flat_tree_read(PyObject *object, use use, flat_tree *out);
+/* As leaves_changed(). */
+bool flat_tree_changed(const flat_tree *flat);
 void flat_tree_deinit(flat_tree *flat);
 
 PyObject *node_key(const rlshm_node *node);

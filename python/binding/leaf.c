@@ -167,6 +167,20 @@ bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     return known == 1;
 }
 
+bool leaves_changed(const leaf *leaves, size_t count) {
+    OWNED *tensors = NULL;
+    for (size_t i = 0; i < count; i++) {
+        PyObject *type = leaves[i].owner ? (PyObject *)Py_TYPE(leaves[i].owner) : NULL;
+        if (!type || (type != tensor_type && type != parameter_type))
+            continue;
+        tensors = tensors ? tensors : PyList_New(0);
+        if (!tensors || PyList_Append(tensors, leaves[i].owner) < 0)
+            return false;
+    }
+    OWNED *told = tensors ? helper("tensors_changed", "(O)", tensors) : NULL;
+    return told || !tensors;
+}
+
 PyObject *container_of(PyObject *object, use use) {
     if (PyDict_Check(object) || PyList_Check(object) || PyTuple_Check(object))
         return Py_NewRef(object);

@@ -60,7 +60,8 @@ static bool read_field(reading *walk, PyObject *object, size_t node) {
     if (!leaf_read(object, walk->use, leaf, array))
         return blame_node(walk, node);
     walk->out->count++;
-    if (walk->single && array->ndim == 0 && array->data == &leaf->scalar) {
+    if (walk->single && array->ndim == 0) {
+        array->strides = NULL;
         array->ndim = walk->plan->schema->nodes[node].array.ndim;
         for (int axis = 0; axis < array->ndim; axis++)
             leaf->shape[axis] = 1;

@@ -59,6 +59,11 @@ static bool await_plan(table_state *state, double *timeout_s) {
 static bool strip_axes(flat_tree *flat, axes lead) {
     for (size_t i = 0; i < flat->tree.count; i++) {
         rlshm_array *array = &flat->nodes[i].array;
+        if (lead.ndim > 0 && flat->nodes[i].kind == RLSHM_LIST) {
+            raise_error(RLSHM_E_SCHEMA, "is a list, which could be several rows or the parts of one: stack "
+                                        "it into arrays, or make it a tuple");
+            return blame("", &flat->tree, i);
+        }
         for (int axis = 0; flat->nodes[i].kind == RLSHM_ARRAY && axis < lead.ndim;
              axis++, array->shape++, array->ndim--) {
             if (array->ndim > 0 && lead.shape[axis] == ANY)
@@ -285,7 +290,8 @@ static FUNCTION(table_sample) {
         CALL(lead.ndim == 1 ? rlshm_table_sample(state->table, lead.shape[0], columns.arrays, ids, timeout_s)
                             : rlshm_table_sample_slices(state->table, lead.shape[0], lead.shape[1],
                                                         columns.arrays, ids, timeout_s));
-    return drawn ? Py_NewRef(batch) : NULL;
+    return drawn && (out == Py_None || leaves_changed(columns.leaves, columns.count)) ? Py_NewRef(batch)
+                                                                                      : NULL;
 }
 
 /* (table, ids as a dense int64 array of at most two axes, is_torch, timeout) -> batch */

@@ -20,6 +20,13 @@ void flat_tree_deinit(flat_tree *flat) {
     free(flat->nodes);
 }
 
+bool flat_tree_changed(const flat_tree *flat) {
+    for (const struct leaf_page *page = flat->leaves; page; page = page->older)
+        if (!leaves_changed(page->leaves, page->used))
+            return false;
+    return true;
+}
+
 static bool add_array(flat_tree *flat, PyObject *object, rlshm_node *node) {
     if (!flat->leaves || flat->leaves->used == LEAVES_PER_PAGE) {
         struct leaf_page *page = malloc(sizeof *page);

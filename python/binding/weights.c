@@ -94,7 +94,7 @@ static FUNCTION(weights_pull) {
     rlshm_view *values = NULL;
     FLAT_TREE flat = {0};
     rlshm_weights *weights = begin(args, count, 3, &timeout_s);
-    if (!weights || !flat_tree_read(args[1], USE_TARGET, &flat) ||
+    if (!weights || !flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat) ||
         !CALL(rlshm_weights_pull(weights, &flat.tree, &version, flat.has_values ? &values : NULL, timeout_s)))
         return NULL;
     return values ? view_result(values, AS_NUMPY, false)
@@ -118,7 +118,7 @@ static FUNCTION(weights_bind) {
     FLAT_TREE flat = {0};
     rlshm_weights *weights = begin(args, count, 4, &timeout_s);
     const char *entries = weights ? PyBytes_AsString(args[2]) : NULL;
-    if (!entries || !flat_tree_read(args[1], USE_TARGET, &flat))
+    if (!entries || !flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat))
         return NULL;
     uint8_t *copied = calloc(flat.tree.count, 1);
     if (!copied)
@@ -134,6 +134,19 @@ static FUNCTION(weights_bind) {
     bool bound = CALL(rlshm_weights_bind(weights, &flat.tree, copied, &view, timeout_s));
     free(copied);
     return bound ? view_result(view, AS_TORCH, true) : NULL;
+}
+
+/* (weights, had, timeout) -> the newest version if there is nothing to take, else 0 */
+static FUNCTION(weights_check) {
+    double timeout_s;
+    int64_t had;
+    uint64_t newest;
+    bool is_news;
+    rlshm_weights *weights = begin(args, count, 3, &timeout_s);
+    if (!weights || !read_integer(args[1], &had) ||
+        !CALL(rlshm_weights_check(weights, had < 0 ? 0 : (uint64_t)had, &newest, &is_news, timeout_s)))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(is_news ? 0 : newest);
 }
 
 /* (weights, version) */
@@ -171,9 +184,15 @@ static FUNCTION(weights_wait_adopted) {
 }
 
 PyMethodDef weights_functions[] = {
-    METHOD(weights_open),         METHOD(weights_describe),
-    METHOD(weights_publish),      METHOD(weights_pull),
-    METHOD(weights_view),         METHOD(weights_bind),
-    METHOD(weights_adopt),        METHOD(weights_wait),
-    METHOD(weights_wait_adopted), {0},
+    METHOD(weights_open),
+    METHOD(weights_describe),
+    METHOD(weights_publish),
+    METHOD(weights_pull),
+    METHOD(weights_view),
+    METHOD(weights_bind),
+    METHOD(weights_adopt),
+    METHOD(weights_check),
+    METHOD(weights_wait),
+    METHOD(weights_wait_adopted),
+    {0},
 };

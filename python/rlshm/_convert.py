@@ -40,6 +40,10 @@ def torch_from_capsule(capsule: Any) -> Any:
     return from_dlpack(capsule)
 
 
+def tensors_changed(tensors: list[Any]) -> None:
+    sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
 def stored_dtype(dtype: Any) -> int:
     """The code of a NumPy or torch type, or of its name."""
     from . import _core
@@ -87,8 +91,10 @@ def as_array(value: Any, in_place: bool) -> Any:
             return np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise SchemaError(f"is not a regular array: {error}") from None
-    wanted = "an array that can be written in place" if in_place else "an array or a number"
-    raise SchemaError(f"is of type {type(value).__name__}, not {wanted}")
+    if torch is not None and isinstance(value, torch.nn.Module):
+        raise SchemaError("is a module inside a tree: pass its state_dict(), or put it in a ModuleDict")
+    wanted = "arrays that can be written in place" if in_place else "arrays and numbers"
+    raise SchemaError(f"is of type {type(value).__name__}, and a tree is dicts, lists and tuples of {wanted}")
 
 
 def _capsule(value: Any) -> Any:

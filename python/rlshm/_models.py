@@ -7,7 +7,7 @@ from typing import Any
 
 
 def as_module(model: Any) -> Any:
-    """The module inside DistributedDataParallel and torch.compile, whose keys have no prefix. Else None."""
+    """The module itself, or the one inside DistributedDataParallel. None for anything else."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         return None
@@ -16,9 +16,13 @@ def as_module(model: Any) -> Any:
     return as_module(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model
 
 
+def _plain(key: str) -> str:
+    return key.replace("._orig_mod.", ".")  # which torch.compile puts in
+
+
 def state_of(module: Any) -> dict[str, Any]:
     """Its parameters and buffers themselves, and whatever else it saves."""
-    return dict(module.state_dict(keep_vars=True))
+    return {_plain(key): value for key, value in module.state_dict(keep_vars=True).items()}
 
 
 def merge_values(target: Any, values: Any) -> Any:
@@ -42,10 +46,7 @@ def finish_loading(module: Any, state: dict[str, Any]) -> None:
 
     Extra state and the results of state-dict hooks are such entries.
     """
-    import torch
-
-    own = {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())}
-    # Autograd notices a change under a pending backward pass by these counters.
-    torch.autograd.graph.increment_version(list(own.values()))
+    own = {id(tensor) for tensor in chain(module.parameters(), module.buffers())}
     if others := {key: value for key, value in state.items() if id(value) not in own}:
-        module.load_state_dict(others, strict=False)
+        keys = {_plain(key): key for key in module.state_dict(keep_vars=True)}
+        module.load_state_dict({keys[key]: value for key, value in others.items()}, strict=False)

@@ -40,7 +40,7 @@ class Weights(Shared):
 
         Waits for a first version. With `newer_than`, copies nothing unless the newest is above it.
         """
-        if newer_than is not None and (newest := self.wait(1, timeout=timeout)) <= newer_than:
+        if newer_than is not None and (newest := _core.weights_check(self._capsule, newer_than, timeout)):
             return newest
         module = as_module(model)
         state = model if module is None else state_of(module)
@@ -56,7 +56,7 @@ class Weights(Shared):
 
         It is for inference. Buffers are copied, and a write to a parameter stays in this process.
         """
-        if newer_than is not None and (newest := self.wait(1, timeout=timeout)) <= newer_than:
+        if newer_than is not None and (newest := _core.weights_check(self._capsule, newer_than, timeout)):
             return newest
         module = as_module(model)
         if module is None:

@@ -33,14 +33,14 @@ def refused(words, kind=rlshm.SchemaError):
         (lambda r: r["next"].pop("done"), "field next.done is missing"),
         (lambda r: r["next"].update(info=1), "there is no field next.info"),
         (lambda r: r.update(m=r.pop("n")), "field n is missing"),
-        (lambda r: r.update(n=1.0), "field n is int8, but this row has float64"),
+        (lambda r: r.update(n=1.0), "field n is int8, and float64 does not convert"),
         (lambda r: r.update(n=128), "field n is int8, and a value given as int64 does not fit"),
         (lambda r: r.update(n=2**70), "field n is an integer of more than 64 bits"),
         (
             lambda r: r.update(obs=np.full(4, 1e300)),
             "field obs is float32[4], and a value given as float64 does not",
         ),
-        (lambda r: r["next"].update(done=1), "field next.done is bool, but this row has int64"),
+        (lambda r: r["next"].update(done=1), "field next.done is bool, and int64 does not convert"),
         (lambda r: r.update(n="3"), "field n is of type str"),
         (lambda r: r.update(n=None), "field n is of type NoneType"),
         (lambda r: r.update(n={"x": 1}), "field n is of type dict"),
@@ -82,6 +82,8 @@ def test_a_refused_first_write_does_not_fix_the_fields(job):
     loop["self"] = loop
     for write, words in [
         (lambda: table.extend({"a": np.zeros(3), "b": np.zeros(2)}), "field b has 2 entries on axis 0"),
+        (lambda: table.extend({"a": [np.zeros(2)] * 2}), "field a is a list"),
+        (lambda: table.extend([{"a": np.zeros(2)}] * 2), "the top level is a list"),
         (lambda: table.extend({"a": 1.0}), "field a lacks a leading axis"),
         (lambda: table.append({"a": 1, "info": {"name": "x"}}), "field info.name is of type str"),
         (lambda: table.append({1.5: 1}), "has the key 1.5"),

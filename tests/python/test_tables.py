@@ -186,3 +186,8 @@ def test_writers_race_to_fix_the_fields(job, remote):
     assert sorted(writer.result() for writer in writers) == [0, 1, 2]
     batch = job.table("replay").read([0, 1, 2])
     assert (batch["a"] == 1).all() and (batch["b"] == 2).all()
+
+
+def test_both_spellings_of_a_nested_key_open_a_table(job):
+    job.table("replay", capacity=10, episode_end=("next", "done")).append(row(1, 0))
+    assert len(job.table("replay", episode_end="next.done")) == 1

@@ -234,3 +234,45 @@ def test_buffers_of_an_old_size_make_room_though_readers_have_them_mapped(job, r
         reader.run("weights.pull(state)")
     reader.start("weights.wait(3)")
     assert weights.publish({"x": np.zeros(700 << 20, np.uint8)}) == reader.result() == 3
+
+
+def test_newer_than_notices_weights_that_were_made_anew(job):
+    weights, state = job.weights("policy"), model(0)
+    for value in (1, 2, 3):
+        weights.publish(model(value))
+    assert weights.pull(state, newer_than=9) == 3 and value_of(state) == 0
+    weights.pull(state)
+    job.remove("policy")
+    job.weights("policy").publish(model(7))
+    assert weights.pull(state, newer_than=3) == 1 and value_of(state) == 7
+
+
+def test_a_reader_that_already_has_the_newest_counts(job, remote):
+    weights = job.weights("policy")
+    remote(weights=weights).run(
+        "weights.pull(model(1), newer_than=version)", version=weights.publish(model(1))
+    )
+    assert weights.wait_adopted(1, timeout=0) is None
+
+
+def test_compiled_parts_have_plain_keys_and_a_view_can_be_saved(weights, tmp_path):
+    source, target = nn.Sequential(Scaled(1.0)), nn.Sequential(torch.compile(Scaled(2.0)))
+    weights.publish(source)
+    weights.pull(target)
+    assert target[0].scale == 1 and torch.equal(target[0].weight, source[0].weight)
+    torch.save(weights.view(), tmp_path / "saved")
+    assert torch.equal(torch.load(tmp_path / "saved")["0.weight"], source[0].weight)
+
+
+def test_autograd_notices_a_write_in_place(weights):
+    table, layer = rlshm.attach("test", framework="torch").table("replay", capacity=5), nn.Linear(2, 2)
+    table.append({"x": torch.ones(2)})
+    weights.publish(layer)
+    batch = table.sample(3)
+    for overwrite in (lambda: table.sample(3, out=batch), lambda: weights.pull(layer)):
+        loss = layer(layer(batch["x"])).sum()
+        overwrite()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():
+        assert weights.pull(nn.Linear(2, 2)) == weights.bind(nn.Linear(2, 2)) == 1
