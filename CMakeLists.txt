@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 
 file(STRINGS include/rlshm.h version_line REGEX "#define RLSHM_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
-project(rlshm VERSION ${version} LANGUAGES C)
+project(rlshm VERSION ${version} LANGUAGES C
+  DESCRIPTION "Shared-memory data plane for reinforcement learning")
 
 option(RLSHM_PYTHON "Build the Python package" OFF)
 option(RLSHM_TESTS "Build the tests and the examples, and treat warnings as errors" OFF)
@@ -18,11 +19,19 @@ include(GNUInstallDirs)
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(DISK REQUIRED IMPORTED_TARGET liburing libxxhash)
 pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hwloc numa jansson)
 
 include_directories(. include)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+# Some builds of xxHash choose their vector code at run time.
+include(CheckLibraryExists)
+check_library_exists(xxhash XXH3_64bits_withSeed_dispatch "${DISK_LIBRARY_DIRS}" xxhash_dispatches)
+find_path(xxhash_dispatch_header xxh_x86dispatch.h HINTS ${DISK_INCLUDE_DIRS})
+if(xxhash_dispatches AND xxhash_dispatch_header)
+  add_compile_definitions(RLSHM_XXHASH_DISPATCH)
+endif()
 if(RLSHM_TESTS)
   add_compile_options(-g -Werror)
 endif()
@@ -32,15 +41,15 @@ if(RLSHM_SANITIZE)
 endif()
 
 # What only the supervisor needs stays out of the library, which is loaded into other people's processes.
-file(GLOB client_sources CONFIGURE_DEPENDS shm/*.c ipc/*.c replay/*.c store/*.c)
+file(GLOB client_sources CONFIGURE_DEPENDS shm/*.c disk/*.c ipc/*.c replay/*.c store/*.c)
 file(GLOB host_sources CONFIGURE_DEPENDS
-  shm/segment.c shm/placement.c shm/headroom.c */owner.c supervisor/*.c tools/*.c)
+  shm/segment.c shm/placement.c shm/headroom.c */owner*.c supervisor/*.c tools/*.c)
 list(REMOVE_ITEM client_sources ${host_sources})
 
 # Defines <prefix>_library and <prefix>_command, built into `directory`. Further arguments are libraries.
 function(rlshm_build prefix directory)
   add_library(${prefix}_client OBJECT ${client_sources})
-  target_link_libraries(${prefix}_client PUBLIC Threads::Threads ${ARGN})
+  target_link_libraries(${prefix}_client PUBLIC Threads::Threads PkgConfig::DISK ${ARGN})
 
   add_library(${prefix}_library SHARED)
   target_link_libraries(${prefix}_library PRIVATE ${prefix}_client)
@@ -58,8 +67,8 @@ rlshm_build(rlshm ${PROJECT_BINARY_DIR})
 
 if(NOT SKBUILD)
   set_target_properties(rlshm_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
-  install(TARGETS rlshm_library rlshm_command)
-  install(FILES include/rlshm.h TYPE INCLUDE)
+  add_subdirectory(systemd)
+  include(tools/packaging.cmake)
 endif()
 if(RLSHM_PYTHON)
   add_subdirectory(python)

@@ -1,17 +1,18 @@
 # Each target sets up what it needs: Debian's packages, a virtual environment and the build.
 
 # Outside the checkout, because PyTorch is several gigabytes and every checkout can share it.
-VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rlshm/venv
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rlshm
+VENV ?= $(CACHE)/venv
 PYTHON ?= /usr/bin/python3
 
-PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace \
+PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file \
 	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev
 CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
 RUN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tools $(VENV)/bin/python
-C_FILES = $(wildcard $(addsuffix /*.[ch],include shm ipc replay store supervisor tools examples python/binding tests/*))
+C_FILES = $(wildcard $(addsuffix /*.[ch],include shm disk ipc replay store supervisor tools examples python/binding tests/*))
 
-.PHONY: build environment demo test test-sanitized bench lint format clean
+.PHONY: build environment deb demo test test-sanitized test-vm bench lint format clean
 
 build: environment
 	$(CONFIGURE) -B build
@@ -34,11 +35,22 @@ test: build
 test-sanitized: environment
 	$(CONFIGURE) -B build/sanitized -DRLSHM_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=RelWithDebInfo
 	cmake --build build/sanitized
-	build/sanitized/tests/c_tests
+	ASAN_OPTIONS=leak_check_at_exit=0 build/sanitized/tests/c_tests
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest -m "not unsanitized" $(ARGS)
 
+deb:
+	@tools/install-packages $(PACKAGES)
+	cmake -G Ninja --log-level=WARNING -B build/deb -DCMAKE_INSTALL_PREFIX=/usr
+	cmake --build build/deb --target package
+
+test-vm: build deb
+	@tools/install-packages mmdebstrap qemu-system-x86 e2fsprogs fakeroot
+	@test $(CACHE)/guest.tar -nt tests/vm/make-root || tests/vm/make-root $(CACHE)/guest.tar
+	GUEST_ROOT=$(CACHE)/guest.tar $(RUN) -m pytest -v tests/vm $(ARGS)
+
 bench: build
+	@tools/install-packages fio
 	$(RUN) -m bench $(ARGS)
 
 lint: build

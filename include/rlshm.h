@@ -38,12 +38,12 @@ extern "C" {
 typedef enum {
     RLSHM_OK = 0,
     RLSHM_E_SCHEMA,      /* a wrong name, field, shape, type, option or argument */
-    RLSHM_E_NO_SPACE,    /* out of memory or past a limit */
+    RLSHM_E_NO_SPACE,    /* out of memory or disk, or past a limit */
     RLSHM_E_TIMEOUT,     /* what the call waited for did not happen in time */
-    RLSHM_E_NOT_FOUND,   /* no such job, table, weights or row */
+    RLSHM_E_NOT_FOUND,   /* no such job, table, weights, row or checkpoint */
     RLSHM_E_DENIED,      /* another user's supervisor, or a write through a read-only attachment */
     RLSHM_E_GONE,        /* no supervisor answers */
-    RLSHM_E_CORRUPT,     /* shared memory holds something that rlshm did not write */
+    RLSHM_E_CORRUPT,     /* a file or shared memory holds what rlshm did not write */
     RLSHM_E_INTERRUPTED, /* the `interrupted` hook ended a wait */
     RLSHM_E_SYSTEM,      /* the kernel refused for another reason */
 } rlshm_result;
@@ -66,6 +66,9 @@ void rlshm_set_hooks(const rlshm_hooks *hooks);
 
 /* Reads "8G", "8GiB", "8 gb", "1.5T" or a number of bytes. Every unit is a power of 1024. */
 rlshm_result rlshm_parse_size(const char *text, uint64_t *bytes);
+
+/* Reads "90s", "10 min", "1.5h", "2d" or a number of seconds. "never" is RLSHM_FOREVER. */
+rlshm_result rlshm_parse_duration(const char *text, double *seconds);
 
 #define RLSHM_SIZE_TEXT 24
 /* Writes "56.5 GiB" or the like. Returns `text`. */
@@ -155,16 +158,18 @@ const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, s
 typedef struct rlshm_supervisor rlshm_supervisor;
 
 typedef struct {
-    const char *executable; /* default: "rlshm" on $PATH */
-    const char *state_dir;  /* default: none */
-    uint64_t memory_bytes;  /* default: as for `rlshm serve` */
+    const char *executable;                    /* default: "rlshm" on $PATH */
+    const char *state_dir;                     /* default: none */
+    uint64_t memory_bytes;                     /* default: as for `rlshm serve` */
+    double checkpoint_every_s, unload_after_s; /* the same; RLSHM_FOREVER means never */
 } rlshm_serve_options;
 
 /* Starts a private supervisor, which ends when it is stopped or this process ends. */
 rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **supervisor);
 const char *rlshm_supervisor_socket(const rlshm_supervisor *supervisor);
-/* Waits for it to end and frees the object. In a forked child it only frees the object. */
-void rlshm_supervisor_stop(rlshm_supervisor *supervisor);
+/* Waits for it to end and frees the object. In a forked child it only frees the object. It fails if the
+ * supervisor could not take its last checkpoints. */
+rlshm_result rlshm_supervisor_stop(rlshm_supervisor *supervisor);
 
 /* The supervisor and all its jobs as a JSON object. Release the text with free(). */
 rlshm_result rlshm_status(const char *socket, char **json, double timeout_s);
@@ -179,9 +184,12 @@ typedef struct {
     const char *socket;
     rlshm_mode mode;
     bool read_only; /* never creates, and refuses every write */
+    /* Does not bring the job back from its checkpoint until its contents are first used, so that another
+     * checkpoint can be restored in place of a damaged one. */
+    bool defer_load;
 } rlshm_attach_options;
 
-/* `options` may be NULL. */
+/* A job that is only on disk comes back from its newest checkpoint. `options` may be NULL. */
 rlshm_result rlshm_attach(const char *name, const rlshm_attach_options *options, rlshm_job **job,
                           double timeout_s);
 /* The attachment lasts until its tables, weights and views are closed too. */
@@ -194,7 +202,52 @@ bool rlshm_job_resumed(const rlshm_job *job); /* the job existed before this att
 /* This job as a JSON object. Release the text with free(). */
 rlshm_result rlshm_job_status(rlshm_job *job, char **json, double timeout_s);
 rlshm_result rlshm_job_remove(rlshm_job *job, const char *name, double timeout_s);
+/* Frees all but the checkpoints that were asked for. The job then attaches empty. */
 rlshm_result rlshm_job_destroy(rlshm_job *job, double timeout_s);
+
+/* ---- Checkpoints ----
+ *
+ * They need a supervisor with a state directory. */
+
+typedef struct {
+    const char *name; /* default: "manual-<number>". An older checkpoint of that name is replaced */
+    bool full;        /* write everything anew, and share no file with earlier checkpoints */
+} rlshm_checkpoint_options;
+
+/* Saves everything in the job as it is at one instant. It is durable on return. `options` and `name` may
+ * be NULL. After a timeout, a checkpoint that has begun goes on. */
+rlshm_result rlshm_job_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options,
+                                  char name[RLSHM_MAX_NAME + 1], double timeout_s);
+/* The same in two calls. The first returns once the instant has passed. */
+rlshm_result rlshm_job_checkpoint_begin(rlshm_job *job, const rlshm_checkpoint_options *options,
+                                        uint64_t *ticket, double timeout_s);
+rlshm_result rlshm_job_checkpoint_result(rlshm_job *job, uint64_t ticket, char name[RLSHM_MAX_NAME + 1],
+                                         double timeout_s);
+
+/* The job's checkpoints as a JSON array, oldest first. Release the text with free(). */
+rlshm_result rlshm_job_checkpoints(rlshm_job *job, char **json, double timeout_s);
+rlshm_result rlshm_job_delete_checkpoint(rlshm_job *job, const char *name, double timeout_s);
+/* Replaces the job's contents with a checkpoint's; NULL means the one that it would come back from. It is
+ * refused while another process is attached. After a failure the job is as it was. */
+rlshm_result rlshm_job_restore(rlshm_job *job, const char *name, double timeout_s);
+
+/* Its texts are printable, and last until the hook returns. */
+typedef struct {
+    const char *path, *job, *name; /* the last two are empty if the manifest cannot be read */
+    uint64_t bytes;
+    const char *damage; /* NULL if it is whole */
+} rlshm_verdict;
+
+/* Any member may be NULL. */
+typedef struct {
+    void (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes); /* of one checkpoint */
+    void (*checked)(void *context, const rlshm_verdict *verdict);
+    void *context;
+} rlshm_verify_hooks;
+
+/* Reads every checkpoint in a state directory, a job's directory or a checkpoint's, with no supervisor.
+ * RLSHM_E_CORRUPT if any cannot be loaded. `hooks` may be NULL. */
+rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks);
 
 /* ---- Replay tables ---- */
 
@@ -209,6 +262,7 @@ typedef struct {
     const char *numa;       /* a node number, "interleave", or the PCI address of a device to be near */
     /* Paths of the fields that end an episode, then NULL. An empty list means one endless stream. */
     const char *const *episode_end;
+    uint64_t memory_bytes; /* keep this much in memory, and spill the older rows to disk */
 } rlshm_table_options;
 
 /* Creates or opens. With no capacity it waits for the table to be created. `options` may be NULL. */
@@ -232,7 +286,9 @@ rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, doub
 rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, double timeout_s);
 
 /* Writes go to the table object's own stream. An array of another type is converted where its kind
- * allows and its values fit. A refused write stores nothing. `id` and `ids` may be NULL. */
+ * allows and its values fit. A refused write stores nothing. A write waits only
+ * for rows that the disk still needs; if that wait fails, its first rows may have been stored.
+ * `id` and `ids` may be NULL. */
 rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, int64_t *id, double timeout_s);
 /* Each array has one more, leading axis: time. */
 rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps, int64_t *ids,

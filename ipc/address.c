@@ -1,27 +1,38 @@
 #include "ipc/address.h"
 
 #include <limits.h>
+#include <pwd.h>
 
 #include "shm/error.h"
 #include "shm/text.h"
 
 #define SCHEME "rlshm:"
 
-/* The same for a login shell, a cron job and a batch job, whatever their environments. */
-static void own_socket(char path[SOCKET_PATH_BYTES]) {
+/* A service's socket if there is one. None of them depends on the environment, so a login shell, a cron
+ * job and a batch job agree. Returns whether it is the one that needs no service. */
+static bool own_socket(char path[SOCKET_PATH_BYTES]) {
+    struct passwd entry, *user = NULL;
+    char strings[4 * KIB];
+    getpwuid_r(geteuid(), &entry, strings, sizeof strings, &user);
+    if (user && snprintf(path, SOCKET_PATH_BYTES, "/run/rlshm/%s.socket", user->pw_name) > 0 &&
+        access(path, F_OK) == 0)
+        return false;
+    snprintf(path, SOCKET_PATH_BYTES, "/run/user/%u/rlshm.socket", geteuid());
+    if (access(path, F_OK) == 0)
+        return false;
     snprintf(path, SOCKET_PATH_BYTES, "/tmp/rlshm-%u/socket", geteuid());
+    return true;
 }
 
 rlshm_result socket_locate(const char *named, char path[SOCKET_PATH_BYTES], bool *own_directory) {
     const char *setting = getenv("RLSHM_SOCKET");
     if (!named && setting && *setting)
         named = setting;
+    bool is_own = !named && own_socket(path);
     if (own_directory)
-        *own_directory = !named;
-    if (!named) {
-        own_socket(path);
+        *own_directory = is_own;
+    if (!named)
         return RLSHM_OK;
-    }
     if (!*named)
         return fail(RLSHM_E_SCHEMA, "the socket's path is empty");
     char directory[PATH_MAX] = "";

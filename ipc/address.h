@@ -12,8 +12,8 @@ typedef struct {
     char name[RLSHM_MAX_NAME + 1]; /* empty in a job's handle */
 } address;
 
-/* `named`, else $RLSHM_SOCKET, else this user's own path. `own_directory`, if not NULL, says whether it
- * was the last. */
+/* `named`, else $RLSHM_SOCKET, else this user's service, else a path in /tmp. `own_directory`, if not NULL,
+ * says whether it was the last. */
 rlshm_result socket_locate(const char *named, char path[SOCKET_PATH_BYTES], bool *own_directory);
 
 rlshm_result job_name_check(const char *name);

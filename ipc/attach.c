@@ -1,6 +1,6 @@
 /* The public calls on jobs and supervisors. */
 #include "ipc/thing.h"
-#include "shm/error.h"
+#include "shm/random.h"
 
 rlshm_result rlshm_attach(const char *name, const rlshm_attach_options *options, rlshm_job **job,
                           double timeout_s) {
@@ -12,7 +12,7 @@ rlshm_result rlshm_attach(const char *name, const rlshm_attach_options *options,
     TRY(socket_locate(chosen.socket, address.socket, NULL));
     snprintf(address.job, sizeof address.job, "%s", name);
     waiter wait = waiter_start(timeout_s);
-    return job_attach(&address, chosen.mode, chosen.read_only, &wait, job);
+    return job_attach(&address, &chosen, &wait, job);
 }
 
 const char *rlshm_job_name(const rlshm_job *job) {
@@ -27,18 +27,9 @@ bool rlshm_job_resumed(const rlshm_job *job) {
     return job->line.job_existed;
 }
 
-static rlshm_result fetch_status(rlshm_job *job, char **json, waiter *wait) {
-    AUTO(reply_deinit) reply answer = {0};
-    TRY(job_call(job, &(request){.head.op = OP_STATUS, .map_as = MAPPING_READ_ONLY}, &answer, wait));
-    if (!answer.segment)
-        return fail(RLSHM_E_CORRUPT, "the supervisor sent no status");
-    *json = strndup(answer.segment->base, answer.segment->bytes);
-    return *json ? RLSHM_OK : fail_memory();
-}
-
 rlshm_result rlshm_job_status(rlshm_job *job, char **json, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
-    return fetch_status(job, json, &wait);
+    return job_fetch_json(job, OP_STATUS, json, &wait);
 }
 
 rlshm_result rlshm_status(const char *socket, char **json, double timeout_s) {
@@ -46,8 +37,8 @@ rlshm_result rlshm_status(const char *socket, char **json, double timeout_s) {
     TRY(socket_locate(socket, address.socket, NULL));
     waiter wait = waiter_start(timeout_s);
     AUTO(job_close_at) rlshm_job *observer = NULL;
-    TRY(job_attach(&address, RLSHM_OPEN, true, &wait, &observer));
-    return fetch_status(observer, json, &wait);
+    TRY(job_attach(&address, &(rlshm_attach_options){.read_only = true}, &wait, &observer));
+    return job_fetch_json(observer, OP_STATUS, json, &wait);
 }
 
 /* Removal goes by id, so that a repeated request cannot remove a newer thing of the same name. */
@@ -65,7 +56,7 @@ rlshm_result rlshm_job_remove(rlshm_job *job, const char *name, double timeout_s
 rlshm_result rlshm_job_destroy(rlshm_job *job, double timeout_s) {
     TRY(job_require_writable(job));
     waiter wait = waiter_start(timeout_s);
-    TRY(job_call(job, &(request){.head.op = OP_DESTROY}, NULL, &wait));
+    TRY(job_call(job, &(request){.head = {.op = OP_DESTROY, .values = {random_entropy()}}}, NULL, &wait));
     things_shed(job);
     return RLSHM_OK;
 }

@@ -1,6 +1,7 @@
 #include "ipc/connection.h"
 
 #include <poll.h>
+#include <sys/stat.h>
 
 #include "ipc/channel.h"
 #include "shm/error.h"
@@ -10,16 +11,20 @@
 #define SPIN_NS (30 * MICROSECOND_NS)
 
 void reply_deinit(reply *reply) {
+    if (reply->has_directory)
+        close(reply->directory_fd);
+    reply->has_directory = false;
     free(TAKE(reply->payload));
     mapping_unref(TAKE(reply->segment));
     mapping_unref(TAKE(reply->area));
 }
 
-void connection_init(connection *line, const address *address, rlshm_mode mode, bool read_only) {
+void connection_init(connection *line, const address *address, const rlshm_attach_options *options) {
     memset(line, 0, offsetof(connection, buffer));
     line->address = *address;
-    line->mode = mode;
-    line->read_only = read_only;
+    line->mode = options->mode;
+    line->read_only = options->read_only;
+    line->defer_load = options->defer_load;
     line->fd = -1;
     line->token = random_entropy();
 }
@@ -79,6 +84,15 @@ static rlshm_result accept_reply(connection *line, ssize_t size, reply *out) {
     return RLSHM_OK;
 }
 
+static rlshm_result take_descriptor(connection *line, const request *request, int *fd, reply *out) {
+    struct stat status;
+    out->has_directory = fstat(*fd, &status) == 0 && S_ISDIR(status.st_mode);
+    if (!out->has_directory)
+        return mapping_new(*fd, request->map_as, request->severable ? line : NULL, &out->segment);
+    out->directory_fd = take_fd(fd);
+    return RLSHM_OK;
+}
+
 /* One packet from the socket: a doorbell, or a reply. */
 static rlshm_result receive(connection *line, const request *request, reply *out) {
     int fd;
@@ -89,7 +103,7 @@ static rlshm_result receive(connection *line, const request *request, reply *out
     if (size < 0 && errno == EMFILE)
         result = fail_errno("cannot receive a segment");
     else if (fd >= 0)
-        result = mapping_new(fd, request->map_as, request->severable ? line : NULL, &out->segment);
+        result = take_descriptor(line, request, &fd, out);
     close_at(&fd);
     fork_guard_leave();
     if (result != RLSHM_OK)
@@ -139,9 +153,10 @@ static rlshm_result send_hello(connection *line) {
                     "`rlshm serve`",
                     line->address.socket, owner, geteuid());
     line->was_reached = true;
+    hello_flags flags = (line->read_only ? HELLO_READ_ONLY : 0) | (line->defer_load ? HELLO_DEFER_LOAD : 0);
     compose(line, &(request){.head = {.op = OP_HELLO,
                                       .subject = line->client_id,
-                                      .values = {LAYOUT_VERSION, line->token, line->mode, line->read_only}},
+                                      .values = {LAYOUT_VERSION, line->token, line->mode, flags}},
                              .name = line->address.job});
     /* If this fails, the end of the socket or a refusal is there to be read. */
     channel_send(line->fd, &line->buffer, message_size(&line->buffer), -1);
@@ -223,7 +238,7 @@ rlshm_result connection_step(connection *line, const request *request, uint64_t 
     if (line->unanswered && line->unanswered != *number) {
         /* Its caller gave up, or is between steps and will ask again. */
         AUTO(reply_deinit) reply unwanted = {0};
-        await_reply(line, &(const struct request){0}, &unwanted);
+        await_reply(line, &(const struct request){.map_as = MAPPING_READ_ONLY}, &unwanted);
         if (line->unanswered || !line->greeted)
             return RESULT_PENDING;
     }

@@ -26,6 +26,8 @@ typedef struct {
     message_head head;
     char *payload;
     mapping *segment;
+    bool has_directory; /* in place of a segment */
+    int directory_fd;
     /* The attachment under which it was answered. */
     mapping *area;
     uint32_t client_slot;
@@ -36,7 +38,7 @@ void reply_deinit(reply *reply);
 typedef struct {
     address address;
     rlshm_mode mode;
-    bool read_only;
+    bool read_only, defer_load;
     bool job_existed;
 
     int fd;           /* -1 while not connected */
@@ -49,7 +51,7 @@ typedef struct {
     message buffer;
 } connection;
 
-void connection_init(connection *line, const address *address, rlshm_mode mode, bool read_only);
+void connection_init(connection *line, const address *address, const rlshm_attach_options *options);
 void connection_deinit(connection *line);
 /* In a forked child. */
 void connection_forget(connection *line);

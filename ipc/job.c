@@ -95,25 +95,36 @@ rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter
     AUTO(reply_deinit) reply unwanted = {0};
     for (out = out ? out : &unwanted;; reply_deinit(out)) {
         rlshm_result result = converse(job, request, out, wait);
-        if (result != RESULT_AGAIN)
+        if (result != RESULT_AGAIN || !out->area)
             return result;
         TRY(await_news(job, out, wait));
     }
 }
 
-rlshm_result job_attach(const address *address, rlshm_mode mode, bool read_only, waiter *wait,
+rlshm_result job_fetch_json(rlshm_job *job, operation op, char **json, waiter *wait) {
+    AUTO(reply_deinit) reply answer = {0};
+    TRY(job_call(job, &(request){.head.op = op, .map_as = MAPPING_READ_ONLY}, &answer, wait));
+    if (!answer.segment)
+        return fail(RLSHM_E_CORRUPT, "the supervisor sent no text");
+    *json = strndup(answer.segment->base, answer.segment->bytes);
+    return *json ? RLSHM_OK : fail_memory();
+}
+
+rlshm_result job_attach(const address *address, const rlshm_attach_options *options, waiter *wait,
                         rlshm_job **out) {
     AUTO(job_close_at) rlshm_job *job = calloc(1, sizeof *job);
     if (!job)
         return fail_memory();
     job->references = 1;
-    connection_init(&job->line, address, mode, read_only);
+    connection_init(&job->line, address, options);
     handle_format(address->socket, address->job, NULL, job->handle);
     fork_guard_enter();
     job->next = attachments;
     attachments = job;
     fork_guard_leave();
     TRY(job_require_supervisor(job, wait));
+    if (address->job[0] && !options->defer_load)
+        TRY(job_call(job, &(request){.head.op = OP_LOAD}, NULL, wait));
     *out = TAKE(job);
     return RLSHM_OK;
 }

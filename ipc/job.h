@@ -16,8 +16,8 @@ struct rlshm_job {
     connection line;
 };
 
-/* An empty job name attaches to the supervisor alone. */
-rlshm_result job_attach(const address *address, rlshm_mode mode, bool read_only, waiter *wait,
+/* An empty job name attaches to the supervisor alone. The socket in `options` is not used. */
+rlshm_result job_attach(const address *address, const rlshm_attach_options *options, waiter *wait,
                         rlshm_job **out);
 /* A working attachment that this process already has, or NULL. */
 rlshm_job *job_share(const address *address, bool read_only);
@@ -27,6 +27,9 @@ void job_close_at(rlshm_job **job);
 /* Repeats the request across restarts and while the answer is RESULT_AGAIN. `out` may be NULL; else it
  * starts zeroed, and the caller releases it whatever the result. */
 rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter *wait);
+
+/* For a request that is answered with JSON. Release the text with free(). */
+rlshm_result job_fetch_json(rlshm_job *job, operation op, char **json, waiter *wait);
 
 /* For waits that only a living supervisor can end: reconnects if need be, or gives RLSHM_E_GONE. */
 rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait);

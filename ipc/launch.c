@@ -21,20 +21,25 @@ const char *rlshm_supervisor_socket(const rlshm_supervisor *supervisor) {
     return supervisor->socket;
 }
 
-void rlshm_supervisor_stop(rlshm_supervisor *supervisor) {
+rlshm_result rlshm_supervisor_stop(rlshm_supervisor *supervisor) {
+    siginfo_t ending = {0};
     if (!supervisor)
-        return;
+        return RLSHM_OK;
     if (supervisor->starter == getpid()) {
         will_block();
         if (supervisor->pidfd >= 0) {
             pidfd_send_signal(supervisor->pidfd, SIGTERM, NULL, 0);
-            TEMP_FAILURE_RETRY(waitid(P_PIDFD, (id_t)supervisor->pidfd, &(siginfo_t){0}, WEXITED));
+            TEMP_FAILURE_RETRY(waitid(P_PIDFD, (id_t)supervisor->pidfd, &ending, WEXITED));
         }
         unlink(supervisor->socket);
         rmdir(supervisor->directory);
     }
     close_at(&supervisor->pidfd);
     free(supervisor);
+    if (ending.si_code == CLD_EXITED && ending.si_status != 0)
+        return fail(RLSHM_E_SYSTEM,
+                    "the supervisor stopped without saving every job: see its standard error");
+    return RLSHM_OK;
 }
 
 static void supervisor_stop_at(rlshm_supervisor **supervisor) {
@@ -70,6 +75,15 @@ static rlshm_result await_report(int fd) {
     return report[0] == '0' ? RLSHM_OK : fail(report[0] - '0', "%s", report + 1);
 }
 
+/* NULL for the default. Not "%f", whose decimal mark follows the caller's locale. */
+static const char *spell_duration(double seconds, char text[32]) {
+    if (!(seconds > 0) || seconds > 1e9)
+        return seconds > 0 ? "never" : NULL;
+    uint64_t milliseconds = (uint64_t)(seconds * 1000 + 0.999);
+    snprintf(text, 32, "%" PRIu64 ".%03" PRIu64, milliseconds / 1000, milliseconds % 1000);
+    return text;
+}
+
 rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **supervisor) {
     rlshm_serve_options chosen = options ? *options : (rlshm_serve_options){0};
     AUTO(supervisor_stop_at) rlshm_supervisor *made = malloc(sizeof *made);
@@ -82,24 +96,22 @@ rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **
     made->starter = getpid();
     snprintf(made->socket, sizeof made->socket, "%s/socket", made->directory);
 
-    char starter[16], memory[24];
+    char starter[16], memory[24], every[32], after[32];
     snprintf(starter, sizeof starter, "%d", made->starter);
     snprintf(memory, sizeof memory, "%" PRIu64, chosen.memory_bytes);
-    const char *arguments[11] = {chosen.executable ? chosen.executable : "rlshm",
-                                 "serve",
-                                 "--socket",
-                                 made->socket,
-                                 "--private",
-                                 starter};
-    const char **next = &arguments[6];
-    if (chosen.memory_bytes) {
-        *next++ = "--memory";
-        *next++ = memory;
-    }
-    if (chosen.state_dir) {
-        *next++ = "--state-dir";
-        *next++ = chosen.state_dir;
-    }
+    const char *flags[][2] = {{"--socket", made->socket},
+                              {"--private", starter},
+                              {"--state-dir", chosen.state_dir},
+                              {"--memory", chosen.memory_bytes ? memory : NULL},
+                              {"--checkpoint-every", spell_duration(chosen.checkpoint_every_s, every)},
+                              {"--unload-after", spell_duration(chosen.unload_after_s, after)}};
+    const char *arguments[2 * COUNT_OF(flags) + 3] = {chosen.executable ? chosen.executable : "rlshm",
+                                                      "serve"};
+    for (size_t i = 0, used = 2; i < COUNT_OF(flags); i++)
+        if (flags[i][1]) {
+            arguments[used++] = flags[i][0];
+            arguments[used++] = flags[i][1];
+        }
 
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)

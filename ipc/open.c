@@ -18,7 +18,8 @@ rlshm_result rlshm_open(const char *handle, bool read_only, rlshm_opened *opened
     waiter wait = waiter_start(timeout_s);
     AUTO(job_close_at) rlshm_job *job = job_share(&address, read_only);
     if (!job)
-        TRY(job_attach(&address, RLSHM_OPEN, read_only, &wait, &job));
+        TRY(job_attach(&address, &(rlshm_attach_options){.mode = RLSHM_OPEN, .read_only = read_only}, &wait,
+                       &job));
     if (address.name[0])
         TRY(open_thing(job, address.name, opened, &wait));
     opened->job = TAKE(job);

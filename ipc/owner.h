@@ -7,13 +7,19 @@
 
 #include <jansson.h>
 
+#include "disk/chunk_writer.h"
+#include "disk/manifest.h"
 #include "ipc/protocol.h"
 #include "shm/segment.h"
+
+#define SEGMENT_NOTES 4
 
 /* A record exists from the store of its id, which comes last. Ids are never reused. */
 typedef struct {
     _Atomic uint64_t id;
     uint64_t job_id;
+    uint64_t edition; /* it is in the job only while the job has this edition */
+    uint64_t lineage; /* the same in each of its checkpoints, and after a restore */
     uint32_t kind;
     char name[RLSHM_MAX_NAME + 1];
     /* The kind's: its options and schema. Changed only while the thing has no segment. */
@@ -27,8 +33,9 @@ typedef struct {
     uint64_t job_id;
     uint64_t bytes, huge_bytes;
     uint32_t backing;
-    uint32_t slot;             /* its place in the thing; the first segment has 0 */
-    _Atomic uint64_t notes[3]; /* the kind's; they start at 0 */
+    bool read_only;                        /* to clients */
+    uint32_t slot;                         /* its place in the thing; the first segment has 0 */
+    _Atomic uint64_t notes[SEGMENT_NOTES]; /* the kind's; they start at 0 */
 } segment_record;
 
 typedef struct owned_segment {
@@ -40,9 +47,10 @@ typedef struct owned_segment {
 typedef struct owned_thing {
     thing_record *record;
     owned_segment *segments;
-    bool settled; /* some client has opened it */
-    bool growing; /* a segment is being made */
-    bool refused; /* the last one could not be */
+    void *running; /* the kind's, for work that it does by itself */
+    bool settled;  /* some client has opened it */
+    bool growing;  /* a segment is being made */
+    bool refused;  /* the last one could not be */
 } owned_thing;
 
 /* An attached client. */
@@ -59,7 +67,38 @@ typedef struct {
     const message_head *head;
     const char *payload;
     message *reply;
+    int *fd; /* one to send with the reply, which then closes it */
 } owner_call;
+
+/* A thing at the instant of a checkpoint. A kind extends it by making it the first member of its own.
+ *
+ * All of a job's snapshots are taken in one go, and then relaxed. Between the two, a kind keeps its clients
+ * from changing anything more. The other functions run on the checkpoint's thread. */
+typedef struct snapshot {
+    manifest_entry entry;     /* the kind fills in the spec, the values and the chunks, all from malloc() */
+    size_t kept;              /* this many of the first chunks exist already */
+    const directory *kept_in; /* NULL: in the base checkpoint */
+    void (*relax)(struct snapshot *snapshot);   /* may be NULL */
+    void (*linked)(struct snapshot *snapshot);  /* `kept_in` is no longer needed. May be NULL */
+    record_source copy;                         /* for the other chunks; its context is the snapshot */
+    void (*release)(struct snapshot *snapshot); /* of all but `entry` and the block itself */
+} snapshot;
+
+#define IMAGE_PARTS 2
+
+/* How to make a thing from its entry in a manifest. It is from calloc(), and a kind extends it likewise. */
+typedef struct image {
+    struct {
+        segment_spec spec; /* its slot is its place here; there is none if it has no bytes */
+        uint64_t notes[SEGMENT_NOTES];
+        segment segment; /* begun, not yet filled, by the time of the calls below */
+    } parts[IMAGE_PARTS];
+    size_t kept; /* this many of the first chunks go into the thing's spill directory */
+    /* Takes records that have been checked, in any order and on several threads. */
+    rlshm_result (*store)(struct image *image, uint64_t first, uint64_t count, const char *records);
+    void (*finish)(struct image *image,
+                   const manifest_entry *entry); /* the segments are whole. May be NULL */
+} image;
 
 typedef struct {
     /* Answers OP_OPEN, both for a new thing (whose spec is empty) and an existing one. */
@@ -71,8 +110,15 @@ typedef struct {
     uint64_t (*reap)(owned_thing *thing, const holder *client);
     /* Retires segments that have fallen out of use with no request or death to say so. May be NULL. */
     void (*tidy)(owned_thing *thing);
-    /* Brings shared memory in line with the records, after a restart. May be NULL. */
+    /* Brings shared memory in line with the records, after a restart or a restore. */
     void (*recover)(owned_thing *thing);
+    /* The thing is being removed. May be NULL. */
+    void (*close)(owned_thing *thing);
+    /* `base`, if not NULL, is the thing in an earlier checkpoint, whose chunks it may keep. `*out` is
+     * released also after a failure. */
+    rlshm_result (*snapshot)(owned_thing *thing, const manifest_entry *base, snapshot **out);
+    /* Trusts nothing in `entry`, which outlives the image. The supervisor takes over the spec. */
+    rlshm_result (*load)(const manifest_entry *entry, image **out);
     void (*describe)(owned_thing *thing, json_t *into);
 } owner;
 
@@ -91,3 +137,17 @@ void owned_retire(owned_thing *thing, owned_segment *segment);
 
 /* The next client of the thing's job that has not been reaped, or NULL. `*cursor` starts at 0. */
 const holder *owned_next_holder(const owned_thing *thing, size_t *cursor);
+
+/* Holds a directory for each thing that spills. An error if the supervisor has no state directory. */
+rlshm_result owned_spill_root(const directory **out);
+
+#define SPILL_NAME_BYTES 20
+static inline const char *spill_name(uint64_t thing_id, char name[SPILL_NAME_BYTES]) {
+    snprintf(name, SPILL_NAME_BYTES, "%016" PRIx64, thing_id);
+    return name;
+}
+/* Valid until the end of the enclosing block. */
+#define SPILL_NAME(thing_id) spill_name(thing_id, (char[SPILL_NAME_BYTES]){0})
+
+/* A line on standard error. */
+void log_line(const char *format, ...) PRINTF(1, 2);

@@ -5,7 +5,8 @@
  *
  * No request makes the supervisor wait. It answers RESULT_AGAIN instead, and the client repeats the
  * request when there is news. A client also repeats a request that a restart left unanswered. Every
- * request is therefore safe to repeat, and takes effect by one store to the catalogue.
+ * request is therefore safe to repeat, and takes effect by one store to the catalogue or one rename. Those
+ * that work on the disk carry a random token, by which a repeat finds its outcome.
  */
 #pragma once
 
@@ -14,7 +15,7 @@
 #include "shm/wait.h"
 
 /* Covers the messages and every shared layout. Both sides must have the same. */
-#define LAYOUT_VERSION 1
+#define LAYOUT_VERSION 2
 #define SEGMENT_MAGIC 0x6d68736cU
 
 #define MAX_CLIENTS 1024
@@ -23,6 +24,7 @@
 #define RESULT_AGAIN ((rlshm_result)100) /* the text says what the request waits for */
 #define RESULT_STALE ((rlshm_result)101) /* the subject is gone: open it again by name */
 
+/* Manifests store these numbers. */
 typedef enum { KIND_ANY, KIND_TABLE, KIND_WEIGHTS, KIND_COUNT } thing_kind;
 
 static inline const char *thing_kind_name(thing_kind kind) {
@@ -31,7 +33,7 @@ static inline const char *thing_kind_name(thing_kind kind) {
 }
 
 typedef enum {
-    /* subject: the client to resume, or 0. values: LAYOUT_VERSION, a token, rlshm_mode, read-only.
+    /* subject: the client to resume, or 0. values: LAYOUT_VERSION, a token, rlshm_mode, hello_flags.
      * name: the job, if any. Reply: subject is the client; values are its slot and whether the job
      * existed. The area comes with it unless the client was resumed. */
     OP_HELLO = 1,
@@ -42,11 +44,21 @@ typedef enum {
     OP_OPEN,
     OP_FIND,    /* name. Reply: subject is the thing; values: its thing_kind */
     OP_REMOVE,  /* subject */
-    OP_DESTROY, /* the client's job */
+    OP_DESTROY, /* the client's job; values: a token */
     OP_MAP,     /* subject; values: a segment's id, presence. Reply: that segment */
-    OP_KIND,    /* this and above: for the subject's kind */
+    OP_LOAD,    /* brings the job back from disk, as any request for its contents also does */
+    /* name, if any; values: a token, checkpoint_phase, whether to write it in full. Reply: its name. */
+    OP_CHECKPOINT,
+    OP_CHECKPOINTS,       /* Reply: a segment with JSON */
+    OP_FIND_CHECKPOINT,   /* name. Reply: subject is its number */
+    OP_DELETE_CHECKPOINT, /* name; subject: the highest number that it may have; values: a token */
+    OP_RESTORE,           /* name, if any; values: a token */
+    OP_KIND,              /* this and above: for the subject's kind */
 } operation;
 
+typedef enum { HELLO_READ_ONLY = 1, HELLO_DEFER_LOAD = 2 } hello_flags;
+/* Answer after the cut; answer at the end; answer at the end, but never begin one. */
+typedef enum { CHECKPOINT_BEGIN, CHECKPOINT_WHOLE, CHECKPOINT_RESULT } checkpoint_phase;
 typedef enum { OPEN_CREATE = 1, OPEN_AWAIT = 2 } open_flags;
 
 typedef struct {
@@ -95,7 +107,7 @@ typedef struct {
 } segment_header;
 
 static inline bool segment_is_live(const void *base) {
-    return atomic_load_explicit(&((const segment_header *)base)->state, memory_order_acquire) == SEGMENT_LIVE;
+    return atomic_load(&((const segment_header *)base)->state) == SEGMENT_LIVE;
 }
 
 /* One client's segment. It is retired when the client's job is destroyed. */

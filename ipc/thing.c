@@ -15,7 +15,16 @@ rlshm_result thing_init(thing *thing, rlshm_job *job, thing_kind kind, const cha
     return RLSHM_OK;
 }
 
+static void grip_sever(grip *grip) {
+    mapping_sever(grip->segment);
+    if (grip->second_segment)
+        mapping_sever(grip->second_segment);
+}
+
 static void grip_free(grip *grip) {
+    if (grip->release)
+        grip->release(grip);
+    mapping_unref(grip->second_segment);
     mapping_unref(grip->segment);
     mapping_unref(grip->area);
     free(grip);
@@ -43,7 +52,7 @@ static void shed_if_retired(thing *thing) {
     grip *current = atomic_load(&thing->grip);
     if (!current || atomic_load(&((segment_header *)current->segment->base)->state) != SEGMENT_RETIRED)
         return;
-    mapping_sever(current->segment);
+    grip_sever(current);
     if (thing->shed)
         thing->shed(thing);
 }
@@ -68,8 +77,10 @@ rlshm_result thing_open(thing *thing, open_flags flags, const void *options, siz
 }
 
 rlshm_result thing_install(thing *thing, reply *opened, grip *block, uint64_t bytes) {
-    *block =
-        (grip){opened->head.subject, TAKE(opened->segment), TAKE(opened->area), opened->client_slot, NULL};
+    block->thing_id = opened->head.subject;
+    block->segment = TAKE(opened->segment);
+    block->area = TAKE(opened->area);
+    block->client_slot = opened->client_slot;
     if (!block->segment || block->segment->bytes < bytes) {
         grip_free(block);
         return thing_blame(thing, fail(RLSHM_E_CORRUPT, "its segment is smaller than its layout"));
@@ -80,7 +91,7 @@ rlshm_result thing_install(thing *thing, reply *opened, grip *block, uint64_t by
                 !atomic_load(&current->segment->severed);
     if (!same) {
         if (current)
-            mapping_sever(current->segment);
+            grip_sever(current);
         block->older = current;
         atomic_store_explicit(&thing->grip, block, memory_order_release);
     }

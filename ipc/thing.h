@@ -17,6 +17,9 @@ typedef struct grip {
     mapping *area; /* of the attachment that it was opened under */
     uint32_t client_slot;
     struct grip *older;
+    /* The kind may set these before thing_install(), which takes them over. */
+    mapping *second_segment;
+    void (*release)(struct grip *grip);
 } grip;
 
 typedef struct thing {
@@ -44,7 +47,7 @@ static inline grip *thing_live_grip(thing *thing) {
 rlshm_result thing_open(thing *thing, open_flags flags, const void *options, size_t size, reply *out,
                         waiter *wait);
 
-/* Makes the segment in `opened` current, unless it already is. Takes over `block`, which is from malloc()
+/* Makes the segment in `opened` current, unless it already is. Takes over `block`, which is from calloc()
  * and starts with a grip. The segment must have `bytes`. */
 rlshm_result thing_install(thing *thing, reply *opened, grip *block, uint64_t bytes);
 

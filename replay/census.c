@@ -1,7 +1,11 @@
 /* Which rows a table has: counting, listing and reading them by id. */
 #include "replay/columns.h"
 #include "replay/gather.h"
-#include "shm/error.h"
+#include "replay/spill_reader.h"
+
+static bool stores(const window *window, uint64_t id) {
+    return window->grip->index ? spill_stores(window->grip, id) : window_stores(window, id);
+}
 
 /* A shared count could not survive a writer's death between a commit and its addition, so the stamps are
  * counted. A block found to have no gap never gets one, and is not read again. */
@@ -12,7 +16,7 @@ static uint64_t count_block(table_grip *grip, const window *window, uint64_t blo
     if (atomic_load_explicit(whole, memory_order_relaxed) == block + 1)
         return end - first;
     for (uint64_t id = first; id < end; id++)
-        stored += window_stores(window, id);
+        stored += stores(window, id);
     if (stored == end - first && end % CENSUS_BLOCK == 0 && first == block * CENSUS_BLOCK)
         atomic_store_explicit(whole, block + 1, memory_order_relaxed);
     return stored;
@@ -48,7 +52,7 @@ rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, 
         will_block();
     *count = 0;
     for (uint64_t id = window.first; id < window.first + window.count; id++)
-        if (window_stores(&window, id))
+        if (stores(&window, id))
             list[(*count)++] = (int64_t)id;
     *ids = list;
     return RLSHM_OK;
@@ -61,6 +65,20 @@ static rlshm_result fail_missing(const rlshm_table *table, int64_t id) {
                                            id));
 }
 
+static rlshm_result read_spilled(rlshm_table *table, const window *window, const int64_t *ids, size_t count,
+                                 const rlshm_array *outputs) {
+    AUTO_FREE wanted_row *rows = malloc(count * sizeof *rows);
+    if (!rows)
+        return fail_memory();
+    for (size_t i = 0; i < count; i++)
+        rows[i] = (wanted_row){.id = (uint64_t)ids[i], .place = i};
+    TRY(thing_blame(&table->thing, spill_fetch(table, window, rows, count, outputs)));
+    for (size_t i = 0; i < count; i++)
+        if (!rows[i].stored)
+            return fail_missing(table, ids[i]);
+    return RLSHM_OK;
+}
+
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s) {
     table_grip *grip;
@@ -70,6 +88,8 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
         TRY(thing_blame(&table->thing, columns_check_output(&grip->layout, fields, &(leading){1, {count}})));
     if (count <= 0)
         return RLSHM_OK;
+    if (grip && grip->index)
+        return read_spilled(table, &window, ids, (size_t)count, fields);
     AUTO_FREE int64_t *found = malloc((size_t)count * sizeof *found);
     if (!found)
         return fail_memory();

@@ -10,6 +10,10 @@
 #define STOPPED_WRITERS 256
 #define MAX_SPARE_BYTES (4 * MIB)
 
+#define CHUNKS_IN_RING 8
+#define MAX_SPILL_CHUNK_BYTES (64 * MIB)
+#define MAX_SPILL_CHUNKS (1 << 20)
+
 rlshm_result schema_check(const rlshm_tree *schema) {
     TRY(tree_check(schema));
     if (!kind_is_container(schema->nodes[0].kind))
@@ -86,6 +90,26 @@ static uint64_t place_fields(table_layout *layout) {
     return round_up(end, widest);
 }
 
+/* The ring and the index together fit the memory. A chunk is a small part of the ring, so that writers go
+ * on while one is written. */
+static rlshm_result plan_spill(uint64_t memory, table_layout *out) {
+    uint64_t index_guess = segment_size(out->capacity / 8 + out->capacity / 64 + memory / 128 + 4 * KIB);
+    uint64_t ring = memory > index_guess ? memory - index_guess : 0;
+    ring -= ring % (ring < HUGE_PAGE ? 64 * KIB : HUGE_PAGE);
+    out->slots = ring > ROWS_OFFSET ? MIN((ring - ROWS_OFFSET) / out->stride, out->capacity) : 0;
+    spill_layout *spill = &out->spill;
+    spill->chunk_rows = CLAMP(MAX_SPILL_CHUNK_BYTES / out->stride, 1, MAX(out->slots / CHUNKS_IN_RING, 1));
+    spill->entries = out->capacity / spill->chunk_rows + 3;
+    spill->gap_bits = round_up(spill->entries * spill->chunk_rows, 64);
+    spill->bytes = sizeof(spill_index) + spill->entries * sizeof(uint64_t) + spill->gap_bits / 8;
+    if (out->slots < CHUNKS_IN_RING || spill->bytes > index_guess || spill->entries > MAX_SPILL_CHUNKS)
+        return fail(RLSHM_E_SCHEMA, "memory=%s is too little for %" PRIu64 " rows of %s: give it more",
+                    SIZE_TEXT(memory), out->capacity, SIZE_TEXT(out->stride));
+    out->run = CLAMP(out->slots / STOPPED_WRITERS, 1, MAX_RUN);
+    out->bytes = ROWS_OFFSET + out->slots * out->stride;
+    return RLSHM_OK;
+}
+
 rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, table_layout *out) {
     TRY(schema_check(schema));
     out->schema = schema;
@@ -103,6 +127,9 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
     out->run = CLAMP(out->capacity / STOPPED_WRITERS, 1, MAX_RUN);
     out->slots = out->capacity + CLAMP(MAX_SPARE_BYTES / out->stride, 2, STOPPED_WRITERS);
     out->bytes = ROWS_OFFSET + out->slots * out->stride;
+    out->spill = (spill_layout){0};
+    if (spec->options.memory_bytes && segment_size(out->bytes) > spec->options.memory_bytes)
+        TRY(plan_spill(spec->options.memory_bytes, out));
     return mark_ends(spec, out);
 }
 

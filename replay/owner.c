@@ -1,25 +1,32 @@
-/* The supervisor's side of a table. A table is declared by its options, and gets its one segment when a
+/* The supervisor's side of a table. A table is declared by its options, and gets its ring when a
  * client first brings its fields. */
 #include "replay/owner.h"
 
-#include "replay/layout.h"
+#include <fcntl.h>
+
+#include "replay/owned.h"
+#include "replay/spiller.h"
 #include "shm/codec.h"
 #include "shm/error.h"
 
-#define ADVICE "lower its capacity, remove something, or start the supervisor with more --memory"
+#define ADVICE "pass memory= to spill to disk, lower its capacity, or start the supervisor with more --memory"
 
-static rlshm_result stored_spec(const owned_thing *table, table_spec *out) {
+rlshm_result stored_spec(const owned_thing *table, table_spec *out) {
     return spec_parse(table->record->spec, table->record->spec_bytes, out);
 }
 
-/* Only the layout's numbers outlast the call. */
-static rlshm_result measure(const table_spec *spec, table_layout *out) {
+rlshm_result layout_measure(const table_spec *spec, table_layout *out) {
     AUTO_FREE rlshm_tree *schema = NULL;
     TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &schema));
     return layout_compute(spec, schema, out);
 }
 
-static segment_spec segment_for(const table_spec *spec, uint64_t bytes) {
+bool layout_of(const owned_thing *table, table_layout *out) {
+    table_spec spec;
+    return ring_of(table) && stored_spec(table, &spec) == RLSHM_OK && layout_measure(&spec, out) == RLSHM_OK;
+}
+
+segment_spec ring_spec(const table_spec *spec, uint64_t bytes) {
     segment_spec wanted = {.bytes = bytes, .backing = spec->options.backing};
     memcpy(wanted.numa, spec->options.numa, sizeof wanted.numa);
     return wanted;
@@ -31,7 +38,10 @@ static rlshm_result declare(owned_thing *table, const char *bytes, const table_s
                     spec->options.capacity);
     placement unused;
     TRY(placement_resolve(spec->options.numa, &unused));
-    segment_spec headers = segment_for(spec, spec->options.capacity * sizeof(row_header));
+    uint64_t least = spec->options.capacity * sizeof(row_header), memory = spec->options.memory_bytes;
+    if (memory)
+        TRY(owned_spill_root(&(const directory *){NULL}));
+    segment_spec headers = ring_spec(spec, memory ? MIN(memory, least) : least);
     if (spec->tree_bytes == 0)
         TRY(owned_check_size(&headers, ADVICE));
     atomic_store(&table->record->spec_bytes, 0);
@@ -41,7 +51,21 @@ static rlshm_result declare(owned_thing *table, const char *bytes, const table_s
     return RLSHM_OK;
 }
 
-/* The fields count from the moment the segment exists. Until then another client may bring others. */
+/* One may be there already, for these fields or for others that came to nothing. */
+static rlshm_result prepare_index(owned_thing *table, const holder *client, const table_layout *layout) {
+    owned_segment *index = owned_segment_at(table, SLOT_INDEX);
+    if (index && index->segment.bytes == segment_size(layout->spill.bytes))
+        return RLSHM_OK;
+    if (index)
+        owned_retire(table, index);
+    if (!layout_spills(layout))
+        return RLSHM_OK;
+    TRY(spiller_check_disk(layout));
+    segment_spec wanted = index_spec(layout);
+    return owned_grow(table, client, SLOT_INDEX, &wanted, ADVICE);
+}
+
+/* The fields count from the moment the ring exists. Until then another client may bring others. */
 static rlshm_result define(owned_thing *table, const holder *client, const table_spec *given) {
     table_spec spec;
     table_layout layout;
@@ -51,41 +75,64 @@ static rlshm_result define(owned_thing *table, const holder *client, const table
     if (spec.options_bytes + spec.tree_bytes > sizeof table->record->spec)
         return fail(RLSHM_E_SCHEMA, "the names and shapes of its fields take more than %zu bytes",
                     MAX_PAYLOAD);
-    TRY(measure(&spec, &layout));
+    TRY(layout_measure(&spec, &layout));
     if (!table->growing) {
         atomic_store(&table->record->spec_bytes, spec.options_bytes);
         memcpy(table->record->spec + spec.options_bytes, spec.tree, spec.tree_bytes);
         atomic_store(&table->record->spec_bytes, spec.options_bytes + spec.tree_bytes);
+        TRY(prepare_index(table, client, &layout));
     }
-    segment_spec wanted = segment_for(&spec, layout.bytes);
-    return owned_grow(table, client, 0, &wanted, ADVICE);
+    segment_spec wanted = ring_spec(&spec, layout.bytes);
+    return owned_grow(table, client, SLOT_RING, &wanted, ADVICE);
 }
 
 static rlshm_result table_create(owned_thing *table, const owner_call *call) {
     table_spec given, stored;
     TRY(spec_parse(call->payload, call->head->payload_bytes, &given));
     /* Options under which the table could not be made do not stand in the way of better ones. */
-    bool replaceable = table->refused && !table->segments && !table->growing && !call->client->read_only &&
+    bool replaceable = table->refused && !ring_of(table) && !table->growing && !call->client->read_only &&
                        call->head->values[1] & OPEN_CREATE;
     if (table->record->spec_bytes == 0 || replaceable)
         TRY(declare(table, call->payload, &given));
     TRY(stored_spec(table, &stored));
     TRY(spec_agrees(&given, &stored));
-    if (!table->segments && given.tree_bytes > 0 && !call->client->read_only) {
+    if (!ring_of(table) && given.tree_bytes > 0 && !call->client->read_only) {
         rlshm_result result = define(table, call->client, &given);
         table->refused = result != RLSHM_OK && result != RESULT_AGAIN;
+        if (table->refused && table->segments && !table->growing)
+            owned_retire(table, table->segments); /* its index */
         TRY(result);
     }
-    if (!table->segments && (given.options.await_fields || given.tree_bytes > 0))
+    if (!ring_of(table) && (given.options.await_fields || given.tree_bytes > 0))
         return fail(RESULT_AGAIN, "the first write to table \"%s\"", table->record->name);
+    owned_segment *index = ring_of(table) ? owned_segment_at(table, SLOT_INDEX) : NULL;
+    if (index) {
+        TRY(spiller_start(table));
+        call->reply->head.values[0] = index->record->id;
+    }
     call->reply->head.payload_bytes = (uint32_t)table->record->spec_bytes;
     memcpy(call->reply->body, table->record->spec, call->reply->head.payload_bytes);
     return RLSHM_OK;
 }
 
-static bool layout_of(const owned_thing *table, table_layout *out) {
-    table_spec spec;
-    return table->segments && stored_spec(table, &spec) == RLSHM_OK && measure(&spec, out) == RLSHM_OK;
+static rlshm_result table_request(owned_thing *table, const owner_call *call) {
+    if (call->head->op != OP_SPILL_DIRECTORY || !table->running)
+        return fail(RLSHM_E_SCHEMA, "the request is unknown");
+    const directory *spilled = spiller_directory(table->running);
+    call->reply->head.payload_bytes = (uint32_t)snprintf(call->reply->body, PATH_MAX, "%s", spilled->path);
+    *call->fd = openat(spilled->fd, ".", O_PATH | O_CLOEXEC);
+    return *call->fd < 0 ? fail_errno("cannot open %s", spilled->path) : RLSHM_OK;
+}
+
+/* A checkpoint does not outlive its supervisor, so neither does its hold. */
+static void table_recover(owned_thing *table) {
+    table_shared *shared = ring_of(table);
+    if (!shared)
+        return;
+    atomic_store(&shared->checkpoint_hold, 0);
+    event_signal(&shared->room);
+    if (owned_segment_at(table, SLOT_INDEX) && spiller_start(table) != RLSHM_OK)
+        log_line("table \"%s\" cannot spill: %s", table->record->name, rlshm_last_error());
 }
 
 /* An id belongs to one writer, so a claim under a noted id is the dead client's and nobody else's. */
@@ -97,7 +144,7 @@ static uint64_t table_reap(owned_thing *table, const holder *client) {
         return 0;
     for (; run; run = ledger_next(client->ledger, table->record->id, &cursor))
         for (uint64_t id = run_first(run); id < run_first(run) + MIN(run_count(run), MAX_RUN); id++) {
-            voided += row_void(layout_row(&layout, table->segments->segment.base, id % layout.slots), id);
+            voided += row_void(layout_row(&layout, ring_of(table), id % layout.slots), id);
             fault_point("supervisor.reaping");
         }
     return voided;
@@ -109,13 +156,21 @@ static void table_describe(owned_thing *table, json_t *into) {
     if (stored_spec(table, &spec) != RLSHM_OK)
         return;
     bool defined = layout_of(table, &layout);
-    uint64_t head =
-        defined ? atomic_load(&((table_shared *)table->segments->segment.base)->head) & INT64_MAX : 0;
+    uint64_t head = defined ? atomic_load(&ring_of(table)->head) & INT64_MAX : 0;
     json_object_update_new(into,
                            json_pack("{sI sI sI sI ss?}", "capacity", (json_int_t)spec.options.capacity,
                                      "rows", (json_int_t)MIN(head, spec.options.capacity), "rows_written",
                                      (json_int_t)head, "row_bytes", (json_int_t)(defined ? layout.stride : 0),
                                      "numa", spec.options.numa[0] ? spec.options.numa : NULL));
+    if (table->running)
+        spiller_describe(table->running, into);
 }
 
-const owner table_owner = {.create = table_create, .reap = table_reap, .describe = table_describe};
+const owner table_owner = {.create = table_create,
+                           .request = table_request,
+                           .reap = table_reap,
+                           .recover = table_recover,
+                           .close = spiller_stop,
+                           .snapshot = table_snapshot,
+                           .load = table_load,
+                           .describe = table_describe};

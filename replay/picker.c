@@ -1,13 +1,15 @@
 #include "replay/picker.h"
 
-#include "shm/error.h"
+#include "replay/spill_reader.h"
 
 /* Candidates whose cache misses overlap. */
 #define CANDIDATES 16
 #define GUESSED_LINKS 32
+#define LISTED_AT_ONCE 8192
 
-picker picker_start(const window *window, size_t length, generator *random) {
-    return (picker){window, length, random, 64 + window->count / 8, NULL, 0};
+picker picker_start(rlshm_table *table, const window *window, size_t length, generator *random) {
+    return (picker){table, window, length, random, 64 + window->count / (window->grip->index ? 64 : 8),
+                    NULL,  0};
 }
 
 void picker_deinit(picker *picker) {
@@ -42,23 +44,48 @@ static void prefetch_links(const window *window, uint64_t id, size_t length) {
     }
 }
 
+static rlshm_result read_links(const picker *picker, uint64_t first, size_t count, wanted_row *rows) {
+    const window *window = picker->window;
+    for (size_t i = 0; i < count; i++) {
+        rows[i] = (wanted_row){.id = first + i};
+        if (!window->grip->index)
+            read_link(window_row(window, first + i), &rows[i]);
+    }
+    return window->grip->index ? spill_fetch(picker->table, window, rows, count, NULL) : RLSHM_OK;
+}
+
 static rlshm_result list_valid(picker *picker) {
     const window *window = picker->window;
     will_block();
     /* The longest slice that ends at each row; 0 if the row is not stored. */
     AUTO_FREE uint32_t *reach = malloc(window->count * sizeof *reach);
+    AUTO_FREE wanted_row *rows = malloc(LISTED_AT_ONCE * sizeof *rows);
     picker->valid = malloc(window->count * sizeof *picker->valid);
-    if (!reach || !picker->valid)
+    if (!reach || !rows || !picker->valid)
         return fail_memory();
     for (uint32_t i = 0; i < window->count; i++) {
-        const row_header *row = window_row(window, window->first + i);
-        reach[i] = row_is_committed(row, window->first + i);
-        uint64_t previous = atomic_load_explicit(&row->previous_id, memory_order_relaxed) - window->first;
-        if (reach[i] && previous < i && atomic_load_explicit(&row->step, memory_order_relaxed) > 0)
-            reach[i] += reach[previous];
+        if (i % LISTED_AT_ONCE == 0)
+            TRY(read_links(picker, window->first + i, MIN(LISTED_AT_ONCE, window->count - i), rows));
+        const wanted_row *row = &rows[i % LISTED_AT_ONCE];
+        uint64_t previous = row->previous_id - window->first;
+        reach[i] = row->stored + (row->stored && previous < i && row->step > 0 ? reach[previous] : 0);
         if (reach[i] >= picker->length)
             picker->valid[picker->valid_count++] = i;
     }
+    return RLSHM_OK;
+}
+
+rlshm_result picker_propose(picker *picker, uint64_t *last_id) {
+    const window *window = picker->window;
+    if (window->count >= picker->length && picker->misses_left > 0) {
+        *last_id = window->first + random_below(picker->random, window->count);
+        return RLSHM_OK;
+    }
+    if (window->count >= picker->length && !picker->valid)
+        TRY(list_valid(picker));
+    if (picker->valid_count == 0)
+        return RESULT_AGAIN;
+    *last_id = window->first + picker->valid[random_below(picker->random, picker->valid_count)];
     return RLSHM_OK;
 }
 

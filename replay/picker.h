@@ -10,6 +10,7 @@
 #include "shm/random.h"
 
 typedef struct {
+    rlshm_table *table;
     const window *window;
     size_t length;
     generator *random;
@@ -18,8 +19,12 @@ typedef struct {
     size_t valid_count;
 } picker;
 
-picker picker_start(const window *window, size_t length, generator *random);
+picker picker_start(rlshm_table *table, const window *window, size_t length, generator *random);
 void picker_deinit(picker *picker);
 
-/* Writes the ids of `count` slices, or gives RESULT_AGAIN if the window has none. */
+/* For a table that spills, where following a link is reading the row: a last row for the caller to try.
+ * It counts its failures off `misses_left`. Gives RESULT_AGAIN if the window has no slice. */
+rlshm_result picker_propose(picker *picker, uint64_t *last_id);
+
+/* For any other: writes the ids of `count` slices, or gives RESULT_AGAIN if the window has none. */
 rlshm_result picker_choose(picker *picker, size_t count, int64_t *ids);

@@ -9,10 +9,17 @@
  * stopped writer delays nobody, and can damage nothing when it resumes: the slot is still its own. A
  * committed row never changes. A reader copies a row and keeps the copy if the stamp said "committed"
  * both before and after.
+ *
+ * The supervisor copies rows to disk under a hold, which keeps writers off ids that would overwrite a row
+ * it still needs. A writer checks the holds after it reserves. Where the supervisor finds a row unfinished,
+ * it raises the closed mark past it and then revokes the claim, if there is one. A writer checks that mark
+ * after it claims. Closed or revoked, it voids its slots and takes new ids. So a stopped writer neither
+ * blocks the disk nor loses a row, and no row appears below what has been copied.
  */
 #pragma once
 
 #include "ipc/protocol.h"
+#include "shm/error.h"
 
 /* A stamp is a row id and a state. The id in a slot never decreases.
  *
@@ -47,7 +54,27 @@ typedef struct {
     segment_header header;
     _Alignas(CACHE_LINE) _Atomic uint64_t head; /* the next id to reserve */
     _Alignas(CACHE_LINE) event committed;
+    /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */
+    _Atomic uint64_t checkpoint_hold; /* a writer clears it if the supervisor is dead */
+    _Atomic uint64_t spill_hold;
+    _Atomic uint64_t closed;    /* no claim of a lower id may go on */
+    _Atomic uint64_t spill_due; /* the head at which there is a chunk to spill */
+    event room, spill_wanted;
+    _Atomic uint32_t spill_result; /* of the last attempt */
+    char spill_error[ERROR_BYTES];
 } table_shared;
+
+static inline uint64_t hold_at(uint64_t first_waiting_id) {
+    return first_waiting_id + 1;
+}
+
+/* The first id that must wait; with no hold, the largest there is. */
+static inline uint64_t hold_limit(const _Atomic uint64_t *hold) {
+    return atomic_load(hold) - 1;
+}
+
+/* On disk a row has its checksum in place of its stamp, and an id with no row has this link. */
+#define GAP_LINK UINT64_MAX
 
 #define ROWS_OFFSET (4 * KIB)
 static_assert(sizeof(table_shared) <= ROWS_OFFSET, "the rows follow the shared header");

@@ -2,7 +2,7 @@
 #include "replay/columns.h"
 #include "replay/gather.h"
 #include "replay/picker.h"
-#include "shm/error.h"
+#include "replay/spill_reader.h"
 
 /* Rounds lost to writers before the caller's timeout and hooks are consulted. */
 #define FREE_ROUNDS 64
@@ -49,10 +49,49 @@ static bool slice_is_missing(const sample *sample, size_t slice) {
     return false;
 }
 
+/* Reads the candidates from their last rows back, one step of all at a time, straight into the output. */
+static rlshm_result follow_links(sample *sample, picker *picker, wanted_row *rows, size_t count,
+                                 size_t *whole) {
+    for (size_t before = sample->length; before-- > 0 && count > 0;) {
+        size_t kept = 0;
+        TRY(spill_fetch(picker->table, picker->window, rows, count, sample->outputs));
+        for (const wanted_row *row = rows; row < rows + count; row++)
+            if (row->stored && row->step >= before) {
+                sample->ids[row->place] = (int64_t)row->id;
+                rows[kept++] = (wanted_row){.id = row->previous_id, .place = row->place - 1};
+            }
+        count = kept;
+    }
+    *whole = count;
+    return RLSHM_OK;
+}
+
+/* A slice gets the id of its first row last, so one that failed on the way is still missing. */
+static rlshm_result draw_spilled(sample *sample, picker *picker, bool *complete) {
+    AUTO_FREE wanted_row *rows = malloc(sample->slices * sizeof *rows);
+    if (!rows)
+        return fail_memory();
+    for (size_t whole = 0, count;; picker->misses_left -= MIN(count - whole, picker->misses_left)) {
+        count = 0;
+        for (size_t slice = 0; slice < sample->slices; slice++)
+            if (slice_is_missing(sample, slice)) {
+                rows[count].place = (slice + 1) * sample->length - 1;
+                TRY(picker_propose(picker, &rows[count++].id));
+            }
+        TRY(follow_links(sample, picker, rows, count, &whole));
+        *complete = whole == count;
+        /* A listed slice fails only if the window has moved on. */
+        if (*complete || picker->valid)
+            return RLSHM_OK;
+    }
+}
+
 /* Draws every missing slice once. */
-static rlshm_result draw_missing(sample *sample, const window *window, bool *complete) {
-    AUTO(picker_deinit) picker picker = picker_start(window, sample->length, &sample->random);
+static rlshm_result draw_missing(rlshm_table *table, sample *sample, const window *window, bool *complete) {
+    AUTO(picker_deinit) picker picker = picker_start(table, window, sample->length, &sample->random);
     *complete = true;
+    if (window->grip->index)
+        return draw_spilled(sample, &picker, complete);
     for (size_t first = 0, end; first < sample->slices; first = end + 1) {
         for (end = first; end < sample->slices && slice_is_missing(sample, end);)
             end++;
@@ -86,7 +125,7 @@ static rlshm_result await_rows(rlshm_table *table, const sample *sample, table_g
 
 static rlshm_result draw(rlshm_table *table, sample *sample, table_grip *grip, waiter *wait) {
     window window = window_now(grip);
-    if (sample->length > 1 || window.count == 0)
+    if (sample->length > 1 || window.count == 0 || grip->index)
         memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
     else if (LIKELY(draw_blindly(sample, &window)))
         return RLSHM_OK;
@@ -94,11 +133,11 @@ static rlshm_result draw(rlshm_table *table, sample *sample, table_grip *grip, w
         bool complete;
         int64_t began_ns = round > 0 ? clock_ns() : 0;
         window = window_now(grip);
-        rlshm_result result = draw_missing(sample, &window, &complete);
+        rlshm_result result = draw_missing(table, sample, &window, &complete);
         if (result == RLSHM_OK && complete)
             return RLSHM_OK;
         if (result != RLSHM_OK && result != RESULT_AGAIN)
-            return result;
+            return thing_blame(&table->thing, result);
         /* Of a window that writers have lapped meanwhile, "none" says nothing about the table. */
         bool lapped = window_now(grip).first > window.first + window.count / 2;
         if (result == RESULT_AGAIN && !lapped)

@@ -1,6 +1,7 @@
 #include "replay/spec.h"
 
 #include "shm/error.h"
+#include "shm/text.h"
 
 static rlshm_result encode_backing(const char *name, table_options *options) {
     options->backing_given = true;
@@ -11,7 +12,9 @@ static rlshm_result encode_backing(const char *name, table_options *options) {
 }
 
 rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, size_t *size) {
-    table_options head = {.capacity = options->capacity, .ends_given = options->episode_end != NULL};
+    table_options head = {.capacity = options->capacity,
+                          .memory_bytes = options->memory_bytes,
+                          .ends_given = options->episode_end != NULL};
     if (options->backing)
         TRY(encode_backing(options->backing, &head));
     if (options->numa && snprintf(head.numa, sizeof head.numa, "%s", options->numa) >= (int)sizeof head.numa)
@@ -19,6 +22,8 @@ rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, 
                     options->numa);
     if (head.numa[0] && head.backing == BACKING_FILE)
         return fail(RLSHM_E_SCHEMA, "numa= cannot place a file, whose pages come and go");
+    if (head.memory_bytes && head.backing == BACKING_FILE)
+        return fail(RLSHM_E_SCHEMA, "memory= spills from memory, so it does not go with backing=\"file\"");
     char *ends = memset(out + sizeof head, 0, MAX_ENDS_BYTES);
     size_t used = 0;
     for (const char *const *path = options->episode_end; path && *path; path++) {
@@ -83,6 +88,9 @@ rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
     if (a->capacity && a->capacity != b->capacity)
         return fail(RLSHM_E_SCHEMA, "it exists with capacity=%" PRIu64 ", not %" PRIu64 WAY_OUT, b->capacity,
                     a->capacity);
+    if (a->memory_bytes && a->memory_bytes != b->memory_bytes)
+        return fail(RLSHM_E_SCHEMA, "it exists with memory=%s, not %s" WAY_OUT,
+                    b->memory_bytes ? SIZE_TEXT(b->memory_bytes) : "None", SIZE_TEXT(a->memory_bytes));
     if (a->backing_given && a->backing != b->backing)
         return fail(RLSHM_E_SCHEMA, "it exists with backing=\"%s\", not \"%s\"" WAY_OUT,
                     backing_name(b->backing), backing_name(a->backing));

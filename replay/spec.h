@@ -1,4 +1,4 @@
-/* A table's options and fields, as they travel in OP_OPEN and lie in the catalogue. */
+/* A table's options and fields, as they travel in OP_OPEN and lie in the catalogue and in manifests. */
 #pragma once
 
 #include "ipc/protocol.h"
@@ -7,15 +7,16 @@
 /* Followed by the paths in `episode_end`, each with its NUL and together padded to 8 bytes, and then by
  * one row as an encoded tree, if the fields are known. */
 typedef struct {
-    uint64_t capacity; /* 0: not given */
+    uint64_t capacity;     /* 0: not given */
+    uint64_t memory_bytes; /* 0: not given */
     char numa[PLACEMENT_TEXT];
     uint16_t ends_bytes;
     uint8_t backing;
     uint8_t backing_given, ends_given;
     uint8_t await_fields; /* in a request: answer only when the table has fields */
-    uint8_t unused[2];
+    uint8_t reserved[74]; /* zero */
 } table_options;
-static_assert(sizeof(table_options) % 8 == 0, "an encoded tree follows, aligned");
+static_assert(sizeof(table_options) == 128, "table_options is part of the format");
 
 #define MAX_ENDS_BYTES (4 * KIB)
 

@@ -36,7 +36,33 @@ static rlshm_result grip_new(rlshm_table *table, const table_spec *spec, const r
     return RLSHM_OK;
 }
 
-static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree *like) {
+static void close_spill(grip *grip) {
+    directory_close(&((table_grip *)grip)->spill_directory);
+}
+
+/* With its index and its directory, a client reads spilled rows without the supervisor. */
+static rlshm_result open_spill(rlshm_job *job, const reply *opened, table_grip *grip, waiter *wait) {
+    AUTO(reply_deinit) reply index = {0}, folder = {0};
+    request ask = {
+        .head = {.op = OP_MAP, .subject = opened->head.subject, .values = {opened->head.values[0]}},
+        .map_as = MAPPING_READ_ONLY,
+        .severable = true};
+    TRY(job_call(job, &ask, &index, wait));
+    ask.head.op = OP_SPILL_DIRECTORY;
+    TRY(job_call(job, &ask, &folder, wait));
+    if (!index.segment || index.segment->bytes < grip->layout.spill.bytes || !folder.has_directory ||
+        !folder.payload)
+        return fail(RLSHM_E_CORRUPT, "the supervisor sent no index of its spilled rows");
+    grip->index = (spill_index *)index.segment->base;
+    grip->grip.second_segment = TAKE(index.segment);
+    grip->grip.release = close_spill;
+    grip->spill_directory.fd = folder.directory_fd;
+    folder.has_directory = false;
+    snprintf(grip->spill_directory.path, PATH_MAX, "%.*s", (int)folder.head.payload_bytes, folder.payload);
+    return RLSHM_OK;
+}
+
+static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree *like, waiter *wait) {
     table_spec spec;
     table_grip *grip;
     TRY(thing_blame(&table->thing, spec_parse(opened->payload, opened->head.payload_bytes, &spec)));
@@ -44,6 +70,12 @@ static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree 
     if (!opened->segment)
         return RLSHM_OK;
     TRY(thing_blame(&table->thing, grip_new(table, &spec, like, &grip)));
+    rlshm_result result =
+        layout_spills(&grip->layout) ? open_spill(table->thing.job, opened, grip, wait) : RLSHM_OK;
+    if (result != RLSHM_OK) {
+        free(grip);
+        return result;
+    }
     grip->shared = (table_shared *)opened->segment->base;
     if (table->thing.job->line.read_only)
         mapping_protect(opened->segment, ROWS_OFFSET);
@@ -69,9 +101,13 @@ static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rls
     ((table_options *)spec)->await_fields = await_fields;
     if (like)
         tree_encode(like, NULL, spec + table->options_bytes);
-    AUTO(reply_deinit) reply opened = {0};
-    TRY(thing_open(&table->thing, flags, spec, size, &opened, wait));
-    return install(table, &opened, like);
+    for (;;) {
+        AUTO(reply_deinit) reply opened = {0};
+        TRY(thing_open(&table->thing, flags, spec, size, &opened, wait));
+        rlshm_result result = install(table, &opened, like, wait);
+        if (result != RESULT_STALE)
+            return result;
+    }
 }
 
 rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait, table_grip **out) {
@@ -94,6 +130,7 @@ void rlshm_table_close(rlshm_table *table) {
         return;
     writer_free(table->own_writer);
     thing_deinit(&table->thing);
+    chunk_reader_free(table->idle_reader);
     free(table->schema);
     free(table);
 }

@@ -1,6 +1,7 @@
 /* The client side of a table. */
 #pragma once
 
+#include "disk/chunk_reader.h"
 #include "ipc/thing.h"
 #include "replay/layout.h"
 
@@ -11,6 +12,8 @@ typedef struct {
     grip grip;
     table_shared *shared;
     table_layout layout;
+    const spill_index *index; /* NULL unless it spills */
+    directory spill_directory;
     size_t census_blocks;
     _Atomic uint64_t whole_blocks[]; /* by block number, in a ring: the number + 1 if it has no gap */
 } table_grip;
@@ -21,6 +24,8 @@ struct rlshm_table {
     _Atomic uint64_t capacity;
     rlshm_tree *_Atomic schema; /* set once */
     rlshm_writer *own_writer;
+
+    chunk_reader *_Atomic idle_reader; /* for spilled rows, kept from call to call */
 
     _Atomic uint64_t seed, draws;
     _Atomic uint32_t seeded_in; /* a process generation */
@@ -62,7 +67,7 @@ static inline bool window_has(const window *window, uint64_t id) {
     return id - window->first < window->count;
 }
 
-/* For an id that the window has. */
+/* For an id that the window has, in a table that does not spill. */
 static inline row_header *window_row(const window *window, uint64_t id) {
     const table_layout *layout = &window->grip->layout;
     uint64_t slot = window->first_slot + (id - window->first);

@@ -21,6 +21,7 @@ struct rlshm_writer {
     turn turn;              /* guards all below */
     const table_grip *grip; /* that the note and the streams belong to */
     note *note;
+    uint64_t reserved_end; /* of its latest run */
     staging staging;
     stream streams[];
 };
@@ -38,6 +39,9 @@ typedef struct {
     int64_t *ids;
     position next;
     int64_t left; /* rows still to write */
+                  /* Ids that it has reserved and that a hold keeps it from using yet. */
+    uint64_t reserved_first, reserved_count;
+    bool found_no_slot;
 } batch;
 
 /* The slots that a writer holds, and the rows that go into them. */
@@ -60,11 +64,41 @@ static bool claim(row_header *row, uint64_t id) {
     return true;
 }
 
-static void claim_run(rlshm_writer *writer, uint64_t wanted, run *run) {
+static uint64_t id_limit(table_shared *shared) {
+    /* In this order: an id that the spill allows was allowed before a checkpoint that is not seen here. */
+    uint64_t spill = hold_limit(&shared->spill_hold), checkpoint = hold_limit(&shared->checkpoint_hold);
+    return MIN(spill, checkpoint);
+}
+
+/* False while a hold or a pause is in the way. Both are checked after the fetch-add: the supervisor sets
+ * them and then reads the head, so it counts these ids or this writer sees it. The check before only
+ * keeps a writer that gives up from leaving a gap. */
+static bool reserve(rlshm_writer *writer, batch *batch) {
+    table_shared *shared = writer->grip->shared;
+    /* Another thread has gone on with these streams, and ids must grow along a stream. */
+    if (batch->reserved_count && batch->reserved_first + batch->reserved_count != writer->reserved_end)
+        batch->reserved_count = 0;
+    if (LIKELY(batch->reserved_count == 0)) {
+        uint64_t wanted = MIN((uint64_t)batch->left, writer->grip->layout.run), limit = id_limit(shared);
+        if (!segment_is_live(shared) || (limit != UINT64_MAX && atomic_load(&shared->head) + wanted > limit))
+            return false;
+        batch->reserved_first = atomic_fetch_add(&shared->head, wanted);
+        batch->reserved_count = wanted;
+        writer->reserved_end = batch->reserved_first + wanted;
+        fault_point("table.reserved");
+    }
+    return writer->reserved_end <= id_limit(shared) && segment_is_live(shared);
+}
+
+static void void_run(const run *run, size_t first) {
+    for (size_t i = first; i < run->count; i++)
+        row_void((row_header *)run->rows[i], run->ids[i]);
+}
+
+static void claim_run(rlshm_writer *writer, uint64_t first, uint64_t wanted, run *run) {
     const table_layout *layout = run->layout;
     table_shared *shared = writer->grip->shared;
-    uint64_t first = atomic_fetch_add(&shared->head, wanted), slot = first % layout->slots;
-    fault_point("table.reserved");
+    uint64_t slot = first % layout->slots;
     /* Before any claim, or a death would leave one that the supervisor cannot find. */
     atomic_store_explicit(&writer->note->value, run_note(first, wanted), memory_order_release);
     fault_point("table.noted");
@@ -80,6 +114,11 @@ static void claim_run(rlshm_writer *writer, uint64_t wanted, run *run) {
         }
     }
     run->count = count;
+    /* Pairs with close_past(): the supervisor sees these claims, or this writer sees the mark. */
+    if (UNLIKELY(first < atomic_load(&shared->closed))) {
+        void_run(run, 0);
+        run->count = 0;
+    }
     /* Pairs with the fence in gather_block(): a reader that sees any new byte also sees the claim. */
     atomic_thread_fence(memory_order_release);
 }
@@ -161,18 +200,21 @@ static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *ru
 }
 
 /* Returns how many rows it stored. The others are written again, under new ids. */
-static size_t write_run(rlshm_writer *writer, batch *batch, run *run, uint64_t wanted) {
-    claim_run(writer, wanted, run);
+static size_t write_run(rlshm_writer *writer, batch *batch, run *run) {
+    claim_run(writer, batch->reserved_first, batch->reserved_count, run);
+    batch->reserved_count = 0;
     pick_rows(writer, batch, run);
     fill_run(run);
     size_t stored = commit_run(writer, batch, run);
     if (UNLIKELY(stored < run->count)) {
-        for (size_t i = stored; i < run->count; i++)
-            row_void((row_header *)run->rows[i], run->ids[i]);
+        void_run(run, stored);
         batch->next = (position){run->picks[stored] % batch->steps, run->envs[stored]};
     }
     batch->left -= (int64_t)stored;
-    event_signal(&writer->grip->shared->committed);
+    table_shared *shared = writer->grip->shared;
+    event_signal(&shared->committed);
+    if (layout_spills(run->layout) && writer->reserved_end >= atomic_load(&shared->spill_due))
+        event_signal(&shared->spill_wanted);
     return stored;
 }
 
@@ -180,13 +222,14 @@ static size_t write_run(rlshm_writer *writer, batch *batch, run *run, uint64_t w
 static rlshm_result follow_grip(rlshm_writer *writer, const table_grip *grip) {
     note_release(TAKE(writer->note));
     writer->grip = NULL;
+    writer->reserved_end = 0;
     TRY(grip_take_note(&grip->grip, &writer->note));
     memset(writer->streams, 0, (size_t)writer->envs * sizeof writer->streams[0]);
     writer->grip = grip;
     return RLSHM_OK;
 }
 
-/* Writes until the batch is done, or a whole lap of the ring has had no free slot. */
+/* Writes until the batch is done, a hold is in the way, or a whole lap of the ring has had no free slot. */
 static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip, batch *batch) {
     const table_layout *layout = &grip->layout;
     column columns[RLSHM_MAX_FIELDS];
@@ -198,12 +241,55 @@ static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip
     if ((uint64_t)batch->left * layout->stride >= LONG_COPY_BYTES)
         will_block();
     TRY(columns_for_write(layout, batch->arrays, &batch->lead, &writer->staging, columns));
-    for (uint64_t passed = 0; batch->left > 0 && passed < layout->slots && segment_is_live(grip->shared);) {
-        uint64_t wanted = MIN((uint64_t)batch->left, layout->run);
-        passed = write_run(writer, batch, &run, wanted) ? 0 : passed + wanted;
+    uint64_t passed = 0;
+    while (batch->left > 0 && passed < layout->slots && reserve(writer, batch)) {
+        uint64_t wanted = batch->reserved_count;
+        passed = write_run(writer, batch, &run) ? 0 : passed + wanted;
     }
-    staging_trim(&writer->staging);
+    batch->found_no_slot = passed >= layout->slots;
+    if (batch->left == 0)
+        staging_trim(&writer->staging);
     return RLSHM_OK;
+}
+
+/* A dead supervisor's checkpoint is over. Should it be alive after all, it notices the overwritten rows. */
+static rlshm_result await_checkpoint(rlshm_table *table, table_shared *shared, waiter *wait) {
+    waiter briefly = waiter_start(0);
+    rlshm_result result = job_require_supervisor(table->thing.job, &briefly);
+    if (result == RLSHM_E_INTERRUPTED)
+        return result;
+    if (result != RLSHM_E_GONE)
+        return waiter_sleep(wait, &shared->room, "a checkpoint to copy the oldest rows of table \"%s\"",
+                            table->thing.name);
+    atomic_store(&shared->checkpoint_hold, 0);
+    return RLSHM_OK;
+}
+
+static rlshm_result await_spill(rlshm_table *table, table_shared *shared, waiter *wait) {
+    uint32_t result = atomic_load(&shared->spill_result);
+    if (result != RLSHM_OK)
+        return thing_blame(&table->thing, fail(MIN(result, RLSHM_E_SYSTEM), "its memory is full, and it %.*s",
+                                               ERROR_BYTES - 1, shared->spill_error));
+    event_signal(
+        &shared->spill_wanted); /* the writer that filled the chunk may have died before it said so */
+    TRY(job_require_supervisor(table->thing.job, wait));
+    return waiter_sleep(wait, &shared->room, "the oldest rows of table \"%s\" to reach the disk",
+                        table->thing.name);
+}
+
+static rlshm_result await_room(rlshm_table *table, const table_grip *grip, batch *batch, waiter *wait) {
+    table_shared *shared = grip->shared;
+    uint64_t end = batch->reserved_count
+                       ? batch->reserved_first + batch->reserved_count
+                       : atomic_load(&shared->head) + MIN((uint64_t)batch->left, grip->layout.run);
+    if (end > hold_limit(&shared->spill_hold))
+        return await_spill(table, shared, wait);
+    if (end > hold_limit(&shared->checkpoint_hold))
+        return await_checkpoint(table, shared, wait);
+    if (!batch->found_no_slot)
+        return RLSHM_OK;
+    return waiter_pause(wait, MILLISECOND_NS, "a slot in table \"%s\", where other writers hold all",
+                        table->thing.name);
 }
 
 static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeout_s) {
@@ -227,8 +313,7 @@ static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeo
         if (LIKELY(batch->left == 0))
             return RLSHM_OK;
         if (segment_is_live(grip->shared))
-            TRY(waiter_pause(&wait, MILLISECOND_NS, "a slot in table \"%s\", where other writers hold all",
-                             table->thing.name));
+            TRY(await_room(table, grip, batch, &wait));
     }
 }
 

@@ -4,10 +4,10 @@
 
 #include "shm/error.h"
 
-rlshm_result presence_lend(int fd, presence level, int *lent) {
+rlshm_result presence_lend(int fd, presence level, bool read_only, int *lent) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    AUTO_CLOSE int own = open(path, O_RDWR | O_CLOEXEC);
+    AUTO_CLOSE int own = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC);
     struct flock lock = {.l_type = F_RDLCK, .l_len = level + 1};
     if (own < 0 || fcntl(own, F_OFD_SETLK, &lock) < 0)
         return fail_errno("the supervisor cannot share a segment");

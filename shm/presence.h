@@ -11,11 +11,11 @@
 
 typedef enum {
     PRESENCE_MAPPED, /* any mapping */
-    PRESENCE_VIEWED, /* a mapping that arrays point into, which a forked child keeps */
+    PRESENCE_VIEWED, /* contents that must not change: a view, which a forked child keeps, or a snapshot */
 } presence;
 
 /* A new description of `fd` that holds every lock up to `level`. */
-rlshm_result presence_lend(int fd, presence level, int *lent);
+rlshm_result presence_lend(int fd, presence level, bool read_only, int *lent);
 bool presence_held(int fd, presence level);
 /* Blocks until nothing that was lent is left. */
 void presence_await_none(int fd);

@@ -19,9 +19,13 @@
 /* Free memory is checked again after each step, since other processes allocate too. */
 #define FILL_STEP (64 * MIB)
 
-uint64_t segment_size(uint64_t bytes) {
-    return round_up(bytes, bytes < HUGE_PAGE ? (uint64_t)getpagesize() : HUGE_PAGE);
-}
+typedef enum { PAGE_ABSENT, PAGE_COMING, PAGE_THERE } page_state;
+
+struct filling {
+    placement where;
+    _Atomic uint64_t filled_bytes, huge_bytes;
+    _Atomic uint8_t pages[]; /* a page_state for each huge page */
+};
 
 static rlshm_result map_whole(segment *segment) {
     segment->base = map_aligned(segment->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->fd);
@@ -69,19 +73,53 @@ static rlshm_result check_room(const placement *where, uint64_t needed, uint64_t
                 where->node >= 0 ? "on its NUMA node" : "on this machine or in the supervisor's cgroup");
 }
 
-static rlshm_result fill_memory(const placement *where, segment *segment) {
+static rlshm_result begin_memory(const placement *where, segment *segment) {
     segment->backing = BACKING_MEMORY;
+    if (segment->bytes >= HUGE_PAGE)
+        TRY(check_room(where, segment->bytes, 0));
+    segment->filling = calloc(1, sizeof *segment->filling + segment->bytes / HUGE_PAGE + 1);
+    if (!segment->filling)
+        return fail_memory();
+    segment->filling->where = *where;
     TRY(open_memfd("rlshm", 0, segment));
-    TRY(placement_apply(where, segment->base, segment->bytes));
-    for (uint64_t offset = 0; offset < segment->bytes; offset += HUGE_PAGE) {
-        uint64_t length = MIN(HUGE_PAGE, segment->bytes - offset);
-        if (offset % FILL_STEP == 0 && length == HUGE_PAGE)
-            TRY(check_room(where, segment->bytes, offset));
-        if (length == HUGE_PAGE && fill_huge_page(where, segment, offset))
-            segment->huge_bytes += HUGE_PAGE;
-        else if (madvise(segment->base + offset, length, MADV_POPULATE_WRITE) < 0)
-            return fail_errno("cannot reserve %s", SIZE_TEXT(segment->bytes));
+    return placement_apply(where, segment->base, segment->bytes);
+}
+
+static rlshm_result fill_page(segment *segment, uint64_t offset) {
+    struct filling *filling = segment->filling;
+    uint64_t length = MIN(HUGE_PAGE, segment->bytes - offset);
+    uint64_t filled = atomic_fetch_add(&filling->filled_bytes, length);
+    if (filled > 0 && filled < segment->bytes && filled % FILL_STEP == 0)
+        TRY(check_room(&filling->where, segment->bytes, filled));
+    if (length == HUGE_PAGE && fill_huge_page(&filling->where, segment, offset))
+        filling->huge_bytes += HUGE_PAGE;
+    else if (madvise(segment->base + offset, length, MADV_POPULATE_WRITE) < 0)
+        return fail_errno("cannot reserve %s", SIZE_TEXT(segment->bytes));
+    return RLSHM_OK;
+}
+
+rlshm_result segment_fill(segment *segment, uint64_t offset, uint64_t bytes) {
+    for (uint64_t page = offset / HUGE_PAGE; segment->filling && page * HUGE_PAGE < offset + bytes;) {
+        _Atomic uint8_t *state = &segment->filling->pages[page];
+        uint8_t found = PAGE_ABSENT;
+        if (atomic_compare_exchange_strong(state, &found, PAGE_COMING)) {
+            rlshm_result result = fill_page(segment, page * HUGE_PAGE);
+            atomic_store(state, result == RLSHM_OK ? PAGE_THERE : PAGE_ABSENT);
+            TRY(result);
+        }
+        if (found == PAGE_COMING)
+            usleep(50);
+        else
+            page++;
     }
+    return RLSHM_OK;
+}
+
+rlshm_result segment_finish(segment *segment) {
+    TRY(segment_fill(segment, 0, segment->bytes));
+    if (segment->filling)
+        segment->huge_bytes = segment->filling->huge_bytes;
+    free(TAKE(segment->filling));
     return RLSHM_OK;
 }
 
@@ -111,7 +149,7 @@ static rlshm_result keep_unless(rlshm_result result, segment *segment) {
     return result;
 }
 
-rlshm_result segment_create(const segment_spec *spec, segment *out) {
+rlshm_result segment_begin(const segment_spec *spec, segment *out) {
     const segment blank = {.fd = -1, .bytes = segment_size(spec->bytes)};
     placement where;
     *out = blank;
@@ -124,7 +162,12 @@ rlshm_result segment_create(const segment_spec *spec, segment *out) {
             return result;
         *out = blank;
     }
-    return keep_unless(fill_memory(&where, out), out);
+    return keep_unless(begin_memory(&where, out), out);
+}
+
+rlshm_result segment_create(const segment_spec *spec, segment *out) {
+    TRY(segment_begin(spec, out));
+    return keep_unless(segment_finish(out), out);
 }
 
 rlshm_result segment_create_sparse(const char *label, uint64_t bytes, segment *out) {
@@ -149,4 +192,5 @@ void segment_close(segment *segment) {
         munmap(segment->base, segment->bytes);
     close_at(&segment->fd);
     segment->base = NULL;
+    free(TAKE(segment->filling));
 }

@@ -1,5 +1,5 @@
 /* Making segments: size-sealed memfds, or unnamed files, whose every page exists before anyone uses it.
- * Only the supervisor links this. */
+ * Only the supervisor links the functions. */
 #pragma once
 
 #include "shm/placement.h"
@@ -22,23 +22,32 @@ typedef struct {
     backing backing;
     const char *directory; /* for a file */
     char numa[PLACEMENT_TEXT];
+    bool read_only; /* to clients */
 } segment_spec;
 
 typedef struct {
     int fd;
     char *base;
     uint64_t bytes;
-    backing backing;     /* what it got; never auto */
-    uint64_t huge_bytes; /* how much of it is in huge pages */
+    backing backing;         /* what it got; never auto */
+    uint64_t huge_bytes;     /* how much of it is in huge pages */
+    struct filling *filling; /* until all its pages exist */
 } segment;
 
 #define SEGMENT_NONE ((segment){.fd = -1})
 
 /* What a segment of at least `bytes` occupies in ordinary memory. */
-uint64_t segment_size(uint64_t bytes);
+static inline uint64_t segment_size(uint64_t bytes) {
+    return round_up(bytes, bytes < HUGE_PAGE ? 4 * KIB : HUGE_PAGE);
+}
 
 /* Takes time in proportion to the size. Fails, rather than use the last of the machine's memory. */
 rlshm_result segment_create(const segment_spec *spec, segment *out);
+/* The same in steps, so that making pages overlaps with reading what goes into them. Any thread calls
+ * segment_fill() on a range before it writes there. After a failure, close the segment. */
+rlshm_result segment_begin(const segment_spec *spec, segment *out);
+rlshm_result segment_fill(segment *segment, uint64_t offset, uint64_t bytes);
+rlshm_result segment_finish(segment *segment);
 /* A sealed memfd with no pages yet. */
 rlshm_result segment_create_sparse(const char *label, uint64_t bytes, segment *out);
 /* Maps a segment that an earlier supervisor made, and takes over `fd`. */

@@ -4,6 +4,8 @@
 
 #include "shm/error.h"
 
+#define BLANK " \t\r\n"
+
 /* The length of the printable UTF-8 character at `text`, or 0. */
 static size_t printable_length(const char *text) {
     static const uint32_t smallest[] = {0, 0x20, 0xa0, 0x800, 0x10000};
@@ -78,18 +80,18 @@ static const char *read_decimal(const char *at, long double *value) {
 }
 
 rlshm_result rlshm_parse_size(const char *text, uint64_t *bytes) {
-    static const char blank[] = " \t\r\n", units[] = "kmgtp";
+    static const char units[] = "kmgtp";
     long double value;
-    const char *at = read_decimal(text + strspn(text, blank), &value);
+    const char *at = read_decimal(text + strspn(text, BLANK), &value);
     if (at) {
-        at += strspn(at, blank);
+        at += strspn(at, BLANK);
         const char *unit = *at ? strchr(units, tolower((uint8_t)*at)) : NULL;
         if (unit) {
             value *= (long double)(1ULL << 10 * (unit - units + 1));
             at += tolower((uint8_t)at[1]) == 'i' ? 2 : 1;
         }
         at += tolower((uint8_t)*at) == 'b';
-        at += strspn(at, blank);
+        at += strspn(at, BLANK);
         if (!*at && value >= 1 && value < 0x1p63L && (unit || value == (uint64_t)value)) {
             *bytes = (uint64_t)value;
             return RLSHM_OK;
@@ -97,4 +99,28 @@ rlshm_result rlshm_parse_size(const char *text, uint64_t *bytes) {
     }
     return fail(RLSHM_E_SCHEMA, "\"%s\" is not a size: write it like 8G, 512MiB, 1.5T or a number of bytes",
                 text);
+}
+
+rlshm_result rlshm_parse_duration(const char *text, double *seconds) {
+    static const struct {
+        const char *words; /* each between spaces */
+        double seconds;
+    } units[] = {{"  s sec second seconds ", 1},
+                 {" m min minute minutes ", 60},
+                 {" h hour hours ", 3600},
+                 {" d day days ", 86400}};
+    long double value = 0;
+    const char *start = text + strspn(text, BLANK), *rest = read_decimal(start, &value);
+    const char *word = rest ? rest + strspn(rest, BLANK) : start;
+    size_t length = strcspn(word, BLANK);
+    char spaced[16];
+    bool is_last = !word[length + strspn(word + length, BLANK)] && length < sizeof spaced - 2;
+    snprintf(spaced, sizeof spaced, " %.*s ", (int)length, word);
+    *seconds = is_last && !rest && strcasecmp(spaced, " never ") == 0 ? RLSHM_FOREVER : 0;
+    for (size_t i = 0; is_last && rest && i < COUNT_OF(units); i++)
+        if (strcasestr(units[i].words, spaced))
+            *seconds = (double)value * units[i].seconds;
+    return *seconds > 0 ? RLSHM_OK
+                        : fail(RLSHM_E_SCHEMA,
+                               "\"%s\" is not a duration: write it like 90s, 10m, 1.5h or never", text);
 }

@@ -1,4 +1,4 @@
-/* Text that users type or read: names and sizes. */
+/* Text that users type or read: names, sizes and durations. */
 #pragma once
 
 #include "shm/base.h"

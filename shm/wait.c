@@ -83,10 +83,20 @@ static struct timespec nap_of(waiter *wait, int64_t wanted_ns) {
 }
 
 /* The caller polls its condition after this: it sees the change, or the signaller sees the bit. */
-static void arm(waiter *wait, event *event) {
-    wait->armed = event;
-    wait->armed_word = atomic_fetch_or(&event->word, 1) | 1;
+uint32_t event_arm(event *event) {
+    uint32_t armed = atomic_fetch_or(&event->word, 1) | 1;
     atomic_thread_fence(memory_order_seq_cst);
+    return armed;
+}
+
+void event_sleep(event *event, uint32_t armed, int64_t limit_ns) {
+    struct timespec limit = {limit_ns / SECOND_NS, limit_ns % SECOND_NS};
+    syscall(SYS_futex, &event->word, FUTEX_WAIT, armed, limit_ns < 0 ? NULL : &limit, NULL, 0);
+}
+
+void event_force(event *event) {
+    atomic_fetch_add(&event->word, 2);
+    syscall(SYS_futex, &event->word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 rlshm_result waiter_tick(waiter *wait, const char *format, ...) {
@@ -97,10 +107,10 @@ rlshm_result waiter_sleep(waiter *wait, event *event, const char *format, ...) {
     TRY(TICK(wait, true, format));
     if (wait->armed == event) {
         wait->nap_ns = CLAMP(2 * wait->nap_ns, FIRST_NAP_NS, LONGEST_NAP_NS);
-        struct timespec nap = nap_of(wait, wait->nap_ns);
-        syscall(SYS_futex, &event->word, FUTEX_WAIT, wait->armed_word, &nap, NULL, 0);
+        event_sleep(event, wait->armed_word, nap_of(wait, wait->nap_ns).tv_nsec);
     }
-    arm(wait, event);
+    wait->armed = event;
+    wait->armed_word = event_arm(event);
     return RLSHM_OK;
 }
 

@@ -24,11 +24,18 @@ typedef struct {
 
 void event_wake_sleepers(event *event);
 
-/* Call this after a sequentially consistent write of the condition. Pairs with the fence in arm(). */
+/* Call this after a sequentially consistent write of the condition. Pairs with the fence in event_arm(). */
 static inline void event_signal(event *event) {
     if (UNLIKELY(atomic_load(&event->word) & 1))
         event_wake_sleepers(event);
 }
+
+/* For a thread that must use no CPU while idle, and that survives a lost wake-up by other means. It arms,
+ * polls its condition, and then sleeps for up to `limit_ns`, or without limit if that is negative. */
+uint32_t event_arm(event *event);
+void event_sleep(event *event, uint32_t armed, int64_t limit_ns);
+/* Wakes the sleepers whatever was written to the event. */
+void event_force(event *event);
 
 /* The time limit of one call. The clock is first read when the call first has to wait. */
 typedef struct {

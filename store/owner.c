@@ -3,11 +3,7 @@
 
 #include "shm/error.h"
 #include "shm/presence.h"
-#include "store/versions.h"
-
-/* A buffer's notes in the catalogue. The newest version is the highest there, and its buffer is never
- * granted, so a commit is the one store of NOTE_VERSION. */
-enum { NOTE_VERSION, NOTE_CLIENT, NOTE_TICKET };
+#include "store/owned.h"
 
 /* Unused buffers that are kept, since a new one costs many times a copy. */
 #define SPARE_BUFFERS 1
@@ -23,7 +19,7 @@ static weights_shared *shared_of(const owned_thing *weights) {
     return control ? (weights_shared *)control->segment.base : NULL;
 }
 
-static uint64_t newest_recorded(const owned_thing *weights) {
+uint64_t newest_recorded(const owned_thing *weights) {
     uint64_t newest = 0;
     for (const owned_segment *each = weights->segments; each; each = each->next)
         if (each->record->notes[NOTE_VERSION])
@@ -92,7 +88,7 @@ static void survey_slots(const owned_thing *weights, survey *slots) {
     /* After the ledgers: a view is mapped while its pin is still there. */
     for (owned_segment *each = weights->segments; each; each = each->next)
         if (!slots->busy[each->record->slot] && presence_held(each->segment.fd, PRESENCE_VIEWED))
-            mark_held(slots, each, "a forked child");
+            mark_held(slots, each, "a forked child or a checkpoint");
 }
 
 /* Retires the unused buffers but for `keep` of them, which must suit an object of `bytes` unless that is
@@ -123,9 +119,8 @@ static rlshm_result add_buffer(owned_thing *weights, const holder *client, const
         slot++;
     if (slot == MAX_SLOTS)
         return fail(RLSHM_E_NO_SPACE, "all %d buffers are in use: %s", MAX_SLOTS - 1, slots->holders);
-    /* Never hugetlb: a write through a view would need a page from the pool, or end in SIGBUS. */
-    TRY(owned_grow(weights, client, slot, &(segment_spec){.bytes = bytes, .backing = BACKING_MEMORY},
-                   advice));
+    segment_spec wanted = weights_spec(bytes);
+    TRY(owned_grow(weights, client, slot, &wanted, advice));
     *out = owned_segment_at(weights, slot);
     return RLSHM_OK;
 }
@@ -142,6 +137,7 @@ static rlshm_result grant(owned_thing *weights, const holder *client, uint64_t t
     segment_record *record = (*out)->record;
     atomic_store(&record->notes[NOTE_TICKET], 0);
     atomic_store(&record->notes[NOTE_VERSION], 0);
+    atomic_store(&record->notes[NOTE_BYTES], bytes);
     atomic_store(&record->notes[NOTE_CLIENT], client->id);
     atomic_store(&record->notes[NOTE_TICKET], ticket);
     fault_point("supervisor.granted");
@@ -186,9 +182,9 @@ static rlshm_result weights_request(owned_thing *weights, const owner_call *call
 }
 
 static rlshm_result weights_create(owned_thing *weights, const owner_call *call) {
+    segment_spec control = weights_spec(sizeof(weights_shared));
     if (!weights->segments)
-        TRY(owned_grow(weights, call->client, 0,
-                       &(segment_spec){.bytes = sizeof(weights_shared), .backing = BACKING_MEMORY},
+        TRY(owned_grow(weights, call->client, 0, &control,
                        "remove something, or start the supervisor with more --memory"));
     announce(weights);
     return RLSHM_OK;
@@ -236,4 +232,6 @@ const owner weights_owner = {.create = weights_create,
                              .reap = weights_reap,
                              .tidy = weights_tidy,
                              .recover = announce,
+                             .snapshot = weights_snapshot,
+                             .load = weights_load,
                              .describe = weights_describe};

@@ -55,7 +55,7 @@ rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot
 static rlshm_result open_by_name(rlshm_weights *weights, open_flags flags, waiter *wait) {
     AUTO(reply_deinit) reply opened = {0};
     TRY(thing_open(&weights->thing, flags, NULL, 0, &opened, wait));
-    grip *block = malloc(sizeof *block);
+    grip *block = calloc(1, sizeof *block);
     return block ? thing_install(&weights->thing, &opened, block, sizeof(weights_shared)) : fail_memory();
 }
 

@@ -64,3 +64,11 @@ job_record *catalogue_job(uint64_t id) {
     }
     return NULL;
 }
+
+job_record *catalogue_job_named(const char *name) {
+    CATALOGUE_EACH(job, jobs) {
+        if (strcmp(job->name, name) == 0)
+            return job;
+    }
+    return NULL;
+}

@@ -17,6 +17,13 @@ typedef struct {
     _Atomic uint64_t id;
     uint64_t creator_token; /* tells a repeated greeting from a second creator */
     char name[RLSHM_MAX_NAME + 1];
+    /* Names the job's contents, so that a restore replaces them all by one store. 0 while they are only on
+     * disk. */
+    _Atomic uint64_t edition;
+    uint64_t origin; /* the number of the checkpoint that this edition was loaded from, or 0 */
+    /* It needs a checkpoint while these differ, or a client that can write is attached. */
+    uint64_t changes, saved_changes;
+    uint64_t checkpoint_bytes;
 } job_record;
 
 typedef struct {
@@ -60,3 +67,4 @@ void *catalogue_vacancy(void *records, size_t size, size_t limit, uint32_t *used
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 job_record *catalogue_job(uint64_t id);
+job_record *catalogue_job_named(const char *name);

@@ -55,6 +55,7 @@ static void reap(client *client) {
         if (record->job_id == client->record->job_id)
             book->repairs += owners[record->kind]->reap(thing_at(record), &client->holder);
     }
+    jobs_changed();
     book->clients_reaped += client->record->job_id != 0;
 }
 
@@ -115,7 +116,7 @@ static rlshm_result enrol(client_record *record, const client_record *wanted, in
     client *client = client_at(record);
     TRY(segment_create(&(segment_spec){.bytes = sizeof(client_area), .backing = BACKING_MEMORY},
                        &client->segment));
-    rlshm_result result = presence_lend(client->segment.fd, PRESENCE_MAPPED, area_fd);
+    rlshm_result result = presence_lend(client->segment.fd, PRESENCE_MAPPED, false, area_fd);
     if (result == RLSHM_OK)
         result = manager_park(parked_name(record), client->segment.fd);
     if (result != RLSHM_OK) {
@@ -154,15 +155,18 @@ rlshm_result client_admit(const message *hello, pid_t pid, message *reply, int *
     if (*out)
         return RLSHM_OK;
 
-    client_record *record = CATALOGUE_VACANCY(clients),
-                  wanted = {.token = values[1], .pid = pid, .read_only = values[3]};
+    client_record *record = CATALOGUE_VACANCY(clients);
+    client_record wanted = {.token = values[1], .pid = pid, .read_only = values[3] & HELLO_READ_ONLY};
     if (!record)
         return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d clients", MAX_CLIENTS);
     if (hello->head.name_bytes && hello->body[0]) {
         job_record *job;
         bool existed;
-        TRY(job_open(hello->body, (rlshm_mode)values[2], !wanted.read_only, wanted.token, &job, &existed));
+        TRY(job_open(hello->body, (rlshm_mode)values[2], (hello_flags)(values[3] & UINT8_MAX), wanted.token,
+                     &job, &existed));
         wanted.job_id = job->id;
+        job->changes += !wanted.read_only;
+        jobs_changed();
         reply->head.values[1] = existed;
     }
     TRY(enrol(record, &wanted, area_fd));

@@ -27,7 +27,7 @@ typedef struct {
     char socket[SOCKET_PATH_BYTES];
     int notify_fd;
     pid_t child;
-    bool child_ready, ever_ready, stopping;
+    bool child_ready, ever_ready, stopping, stop_failed;
     int failed_starts;
     size_t count, capacity;
     kept_fd kept[MAX_PARKED + 1]; /* the listener, then the store */
@@ -71,6 +71,7 @@ static void become_supervisor(keeper *self, pid_t parent) {
     setenv("LISTEN_FDNAMES", names, 1);
     set_number("LISTEN_FDS", (long)self->count);
     set_number("LISTEN_PID", getpid());
+    unsetenv("WATCHDOG_USEC"); /* if there is one, it is the keeper's */
     set_number("FDSTORE", (long)self->capacity);
     dup2(STDERR_FILENO, STDOUT_FILENO);
     /* This very program, even if its file has been replaced since. */
@@ -135,6 +136,7 @@ static void collect_child(keeper *self) {
         return;
     read_notifications(self); /* all that it parked */
     self->child = -1;
+    self->stop_failed = self->stopping && status != 0;
     self->failed_starts = self->child_ready ? 0 : self->failed_starts + 1;
     if (self->ever_ready && !self->stopping)
         log_line("the supervisor ended with %s %d; starting it again",
@@ -171,8 +173,9 @@ static rlshm_result keep(keeper *self, int signal_fd, int starter_fd) {
             self->failed_starts += self->child < 0;
         }
     }
-    return self->ever_ready || self->stopping ? RLSHM_OK
-                                              : fail(RLSHM_E_GONE, "the supervisor could not start");
+    if (!self->ever_ready && !self->stopping)
+        return fail(RLSHM_E_GONE, "the supervisor could not start");
+    return self->stop_failed ? fail(RLSHM_E_SYSTEM, "the supervisor did not stop cleanly") : RLSHM_OK;
 }
 
 static rlshm_result prepare_and_keep(keeper *self, int signal_fd) {
@@ -181,7 +184,7 @@ static rlshm_result prepare_and_keep(keeper *self, int signal_fd) {
     if (settings->starter && starter_fd < 0)
         return fail_errno("cannot watch process %d", settings->starter);
     if (settings->state_dir)
-        TRY(state_dir_prepare(settings->state_dir));
+        TRY(state_dir_check(settings->state_dir));
     TRY(open_notify_socket(self));
     self->kept[0] = (kept_fd){LISTENER_NAME, -1};
     TRY(listener_open(settings->socket, self->socket, &self->kept[0].fd));
@@ -202,7 +205,8 @@ rlshm_result keeper_run(const serve_settings *settings, int signal_fd) {
     static keeper self;
     self.settings = settings;
     rlshm_result result = prepare_and_keep(&self, signal_fd);
-    if (result != RLSHM_OK)
-        report_start(&self, result);
-    return settings->starter ? RLSHM_OK : result; /* a starter has been told */
+    if (result == RLSHM_OK || self.ever_ready || !settings->starter)
+        return result;
+    report_start(&self, result);
+    return RLSHM_OK; /* the starter has been told */
 }

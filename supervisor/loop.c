@@ -4,9 +4,9 @@
 
 #include "supervisor/manager.h"
 #include "supervisor/state.h"
+#include "supervisor/state_dir.h"
 
 static int epoll_fd = -1, finished_tasks[2];
-static bool stopping;
 
 rlshm_result loop_watch(watch *watch) {
     struct epoll_event interest = {.events = EPOLLIN, .data.ptr = watch};
@@ -39,8 +39,10 @@ static void finish_task(watch *finished) {
 }
 
 static void stop(watch *signals) {
-    (void)signals;
-    stopping = true;
+    loop_close(signals);
+    peers_stop_listening();
+    manager_stopping();
+    jobs_begin_stopping();
 }
 
 /* Every ledger is counted and every announcement is current before the first request is served. */
@@ -51,6 +53,7 @@ static rlshm_result recover(void) {
     manager_drop_unclaimed();
     things_recover();
     clients_sweep();
+    state_dir_sweep();
     fault_point("supervisor.recovered");
     return RLSHM_OK;
 }
@@ -62,18 +65,27 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     if (epoll_fd < 0 || pipe2(finished_tasks, O_CLOEXEC) < 0)
         return fail_errno("cannot set up the event loop");
-    watch signals = {signal_fd, stop}, finished = {finished_tasks[0], finish_task};
+    watch signals = {fcntl(signal_fd, F_DUPFD_CLOEXEC, 0), stop}, finished = {finished_tasks[0], finish_task};
     TRY(loop_watch(&signals));
     TRY(loop_watch(&finished));
+    if (settings->state_dir)
+        TRY(state_dir_open(settings->state_dir));
     memory_init(settings);
+    jobs_init(settings);
     TRY(recover());
     TRY(peers_listen(listener_fd));
     manager_ready();
 
-    /* One event at a time, since handling one may free the watch of another. */
-    for (struct epoll_event event; !stopping;)
-        if (epoll_wait(epoll_fd, &event, 1, -1) == 1)
+    for (rlshm_result result;;) {
+        int64_t jobs_due_ns = jobs_attend(), manager_due_ns = manager_attend();
+        if (jobs_have_stopped(&result))
+            return result;
+        int64_t due_ns = MIN(jobs_due_ns, manager_due_ns);
+        int64_t wait_ms = (due_ns - clock_ns()) / MILLISECOND_NS + 1;
+        /* One event at a time, since handling one may free the watch of another. */
+        struct epoll_event event;
+        if (epoll_wait(epoll_fd, &event, 1, due_ns == INT64_MAX ? -1 : (int)CLAMP(wait_ms, 0, INT32_MAX)) ==
+            1)
             ((watch *)event.data.ptr)->ready(event.data.ptr);
-    things_mark(SEGMENT_PAUSED);
-    return RLSHM_OK;
+    }
 }

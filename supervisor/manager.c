@@ -4,10 +4,15 @@
 
 #include "ipc/channel.h"
 #include "shm/error.h"
+#include "shm/wait.h"
+
+#define STOPPING_BEAT_NS (5 * SECOND_NS)
 
 static struct {
     int socket;
     long parked, capacity;
+    bool stopping;
+    int64_t beat_ns, next_beat_ns;
     size_t passed_count;
     char **passed; /* names by descriptor; NULL once claimed */
     char *names;
@@ -27,6 +32,7 @@ void manager_inherit(void) {
     size_t count = (size_t)number_in("LISTEN_FDS");
     char *rest = manager.names = strdup(names ? names : "");
     manager.capacity = MIN(number_in("FDSTORE"), MAX_PARKED);
+    manager.beat_ns = number_in("WATCHDOG_USEC") * MICROSECOND_NS / 3;
     manager.passed = calloc(count + 1, sizeof *manager.passed);
     for (; manager.passed && rest && manager.passed_count < count; manager.passed_count++) {
         char *name = manager.passed[manager.passed_count] = strsep(&rest, ":");
@@ -102,4 +108,21 @@ void manager_unpark(const char *name) {
 
 void manager_ready(void) {
     notify("READY=1", -1);
+}
+
+void manager_stopping(void) {
+    notify("STOPPING=1", -1);
+    manager.stopping = true;
+    manager.beat_ns = manager.beat_ns > 0 ? MIN(manager.beat_ns, STOPPING_BEAT_NS) : STOPPING_BEAT_NS;
+    manager.next_beat_ns = 0;
+}
+
+int64_t manager_attend(void) {
+    if (manager.beat_ns <= 0)
+        return INT64_MAX;
+    if (clock_ns() >= manager.next_beat_ns) {
+        notify(manager.stopping ? "WATCHDOG=1\nEXTEND_TIMEOUT_USEC=60000000" : "WATCHDOG=1", -1);
+        manager.next_beat_ns = clock_ns() + manager.beat_ns;
+    }
+    return manager.next_beat_ns;
 }

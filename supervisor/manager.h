@@ -1,5 +1,5 @@
-/* The supervisor's half of systemd's protocols for socket activation, readiness and the descriptor store.
- * The keeper speaks the other half, so there is one code path. */
+/* The supervisor's half of systemd's protocols for socket activation, readiness, the watchdog and the
+ * descriptor store. The keeper speaks the other half, so there is one code path. */
 #pragma once
 
 #include "shm/base.h"
@@ -25,3 +25,6 @@ rlshm_result manager_park_data(const char *name, int fd);
 void manager_unpark(const char *name);
 
 void manager_ready(void);
+void manager_stopping(void);
+/* Feeds the watchdog, and while stopping asks for more time. Returns when to call it again, or INT64_MAX. */
+int64_t manager_attend(void);

@@ -4,6 +4,7 @@
 #include "shm/presence.h"
 #include "supervisor/manager.h"
 #include "supervisor/state.h"
+#include "supervisor/state_dir.h"
 
 /* A segment this small is made on the loop. */
 #define QUICK_BYTES MIB
@@ -30,12 +31,10 @@ typedef struct {
 
 static held_segment held[MAX_SEGMENTS];
 static build *builds;
-static uint64_t budget;
-static const char *file_directory;
+static uint64_t budget, reserved;
 
 void memory_init(const serve_settings *settings) {
     budget = settings->memory_bytes ? settings->memory_bytes : headroom_total() / 5 * 4;
-    file_directory = settings->state_dir ? settings->state_dir : "/var/tmp";
 }
 
 uint64_t memory_budget(void) {
@@ -127,7 +126,7 @@ void memory_recover(void) {
     CATALOGUE_EACH(record, segments) {
         held_segment *each = held_at(record);
         int fd = manager_claim(parked_name(record));
-        owned_thing *thing = thing_by_id(record->job_id, record->thing_id);
+        owned_thing *thing = thing_by_id(NULL, record->thing_id);
         each->owned.record = record;
         if (segment_inherit(fd, record->bytes, &each->owned.segment) != RLSHM_OK) {
             log_line("\"%s\" is lost: %s", thing ? thing->record->name : "", rlshm_last_error());
@@ -144,8 +143,8 @@ void memory_recover(void) {
     }
 }
 
-/* Parks the segment and then records it. Closes it on failure. */
-static rlshm_result enrol(owned_thing *thing, uint32_t slot, segment *made) {
+rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec *spec, const uint64_t *notes,
+                          segment *made) {
     segment_record *record = CATALOGUE_VACANCY(segments);
     rlshm_result result =
         record ? manager_park_data(parked_name(record), made->fd)
@@ -160,10 +159,14 @@ static rlshm_result enrol(owned_thing *thing, uint32_t slot, segment *made) {
                                .bytes = made->bytes,
                                .huge_bytes = made->huge_bytes,
                                .backing = made->backing,
+                               .read_only = spec->read_only,
                                .slot = slot};
+    for (size_t i = 0; notes && i < SEGMENT_NOTES; i++)
+        record->notes[i] = notes[i];
     atomic_store(&record->id, catalogue_next_id());
     fault_point("supervisor.enrolled");
     *held_at(record) = (held_segment){.owned = {record, *made, NULL}};
+    *made = SEGMENT_NONE;
     give_to(thing, &held_at(record)->owned);
     return RLSHM_OK;
 }
@@ -195,7 +198,7 @@ static void build_done(task *task) {
     if (!thing) {
         segment_close(&work->segment);
     } else if (work->result == RLSHM_OK) {
-        work->result = enrol(thing, work->slot, &work->segment);
+        work->result = memory_enrol(thing, work->slot, &work->spec, NULL, &work->segment);
         snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
     }
     work->failed = thing && work->result != RLSHM_OK;
@@ -229,7 +232,7 @@ static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char
 }
 
 static uint64_t budget_free(void) {
-    uint64_t used = memory_usage(0).memory_bytes;
+    uint64_t used = memory_usage(0).memory_bytes + reserved;
     for (const build *each = builds; each; each = each->next)
         if (!each->failed && each->spec.backing != BACKING_FILE)
             used += segment_size(each->spec.bytes);
@@ -241,7 +244,20 @@ rlshm_result owned_check_size(const segment_spec *spec, const char *advice) {
     return fits ? RLSHM_OK : fail_budget(spec->bytes, budget_free(), advice);
 }
 
-static bool memory_is_coming_back(void) {
+rlshm_result memory_reserve(uint64_t bytes, const char *advice) {
+    if (bytes > budget_free())
+        things_tidy(NULL);
+    if (bytes > budget_free())
+        return fail_budget(bytes, budget_free(), advice);
+    reserved += bytes;
+    return RLSHM_OK;
+}
+
+void memory_unreserve(uint64_t bytes) {
+    reserved -= bytes;
+}
+
+bool memory_is_coming_back(void) {
     for (const build *each = builds; each; each = each->next)
         if (!each->thing)
             return true;
@@ -275,11 +291,11 @@ rlshm_result owned_grow(owned_thing *thing, const holder *client, uint32_t slot,
             things_tidy(thing);
         TRY(check_budget(spec, advice));
         segment_spec wanted = *spec;
-        wanted.directory = file_directory;
+        wanted.directory = state_dir_for_files();
         if (spec->bytes <= QUICK_BYTES && spec->backing != BACKING_FILE) {
             segment made;
             TRY(segment_create(&wanted, &made));
-            return enrol(thing, slot, &made);
+            return memory_enrol(thing, slot, spec, NULL, &made);
         }
         AUTO_FREE build *fresh = malloc(sizeof *fresh);
         if (!fresh)

@@ -150,9 +150,14 @@ static void accept_peer(watch *listener) {
     *place = TAKE(made);
 }
 
+static watch listening = {.ready = accept_peer};
+
 rlshm_result peers_listen(int listener_fd) {
-    static watch listener = {.ready = accept_peer};
-    listener.fd = listener_fd;
+    listening.fd = listener_fd;
     fcntl(listener_fd, F_SETFL, O_NONBLOCK);
-    return loop_watch(&listener);
+    return loop_watch(&listening);
+}
+
+void peers_stop_listening(void) {
+    loop_close(&listening);
 }

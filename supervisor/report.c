@@ -1,7 +1,8 @@
 /* The supervisor's state as JSON. docs/command.md lists the keys. */
 #include <sys/mman.h>
 
-#include "supervisor/state.h"
+#include "supervisor/errand.h"
+#include "supervisor/state_dir.h"
 
 static json_t *describe_thing(owned_thing *thing) {
     json_int_t bytes = 0, huge_bytes = 0;
@@ -10,10 +11,10 @@ static json_t *describe_thing(owned_thing *thing) {
         huge_bytes += (json_int_t)each->record->huge_bytes;
     }
     const thing_record *record = thing->record;
-    json_t *entry =
-        json_pack("{ss ss sI sI ss?}", "name", record->name, "kind", thing_kind_name(record->kind), "bytes",
-                  bytes, "huge_page_bytes", huge_bytes, "backing",
-                  thing->segments ? backing_name(thing->segments->record->backing) : NULL);
+    const owned_segment *first = owned_segment_at(thing, 0);
+    json_t *entry = json_pack("{ss ss sI sI ss?}", "name", record->name, "kind",
+                              thing_kind_name(record->kind), "bytes", bytes, "huge_page_bytes", huge_bytes,
+                              "backing", first ? backing_name(first->record->backing) : NULL);
     owners[record->kind]->describe(thing, entry);
     return entry;
 }
@@ -25,37 +26,87 @@ static json_t *describe_job(const job_record *job) {
             json_array_append_new(clients,
                                   json_pack("{si sb}", "pid", record->pid, "read_only", record->read_only));
     }
-    CATALOGUE_EACH(record, things) {
-        if (record->job_id == job->id)
-            json_array_append_new(things, describe_thing(thing_at(record)));
-    }
     usage used = memory_usage(job->id);
-    return json_pack("{ss sI sI so so}", "name", job->name, "memory_bytes", (json_int_t)used.memory_bytes,
-                     "disk_bytes", (json_int_t)used.disk_bytes, "clients", clients, "things", things);
+    used.disk_bytes += job->checkpoint_bytes;
+    CATALOGUE_EACH(record, things) {
+        json_t *thing = thing_is_in(record, job) ? describe_thing(thing_at(record)) : NULL;
+        used.disk_bytes += (uint64_t)json_integer_value(json_object_get(thing, "spilled_bytes"));
+        json_array_append_new(things, thing);
+    }
+    const job_state *state = job_state_of(job);
+    const errand *busy = state->errand;
+    json_t *activity =
+        busy ? json_pack("{ss sI sI}", "what", busy->kind->what, "done_bytes", (json_int_t)busy->done_bytes,
+                         "total_bytes", (json_int_t)busy->total_bytes)
+             : NULL;
+    return json_pack("{ss sI sI so so so? ss?}", "name", job->name, "memory_bytes",
+                     (json_int_t)used.memory_bytes, "disk_bytes", (json_int_t)used.disk_bytes, "clients",
+                     clients, "things", things, "activity", activity, "checkpoint_error",
+                     state->checkpoint_error);
+}
+
+static rlshm_result add_if_unloaded(void *names, const char *entry) {
+    char name[NAME_FIELD];
+    AUTO_ARCHIVE stored = ARCHIVE_NONE;
+    if (archive_job_name(state_dir_jobs(), entry, name) == RLSHM_OK && !catalogue_job_named(name) &&
+        job_name_check(name) == RLSHM_OK && state_dir_archive(name, false, &stored) == RLSHM_OK &&
+        archive_resume_point(&stored))
+        json_array_append_new(names, json_string(name));
+    return RLSHM_OK;
 }
 
 static json_t *describe_all(void) {
-    json_t *jobs = json_array();
+    json_t *jobs = json_array(), *unloaded = json_array();
+    json_int_t disk_bytes = 0;
     CATALOGUE_EACH(job, jobs) {
-        json_array_append_new(jobs, describe_job(job));
+        json_t *described = describe_job(job);
+        disk_bytes += json_integer_value(json_object_get(described, "disk_bytes"));
+        json_array_append_new(jobs, described);
     }
-    usage used = memory_usage(0);
-    return json_pack("{ss si sI sI sI sI sI sI so}", "version", RLSHM_VERSION, "pid", getpid(),
-                     "budget_bytes", (json_int_t)memory_budget(), "memory_bytes",
-                     (json_int_t)used.memory_bytes, "disk_bytes", (json_int_t)used.disk_bytes, "restarts",
-                     (json_int_t)book->restarts, "clients_reaped", (json_int_t)book->clients_reaped,
-                     "repairs", (json_int_t)book->repairs, "jobs", jobs);
+    char state_dir[PATH_MAX];
+    text_escape(state_dir_for_files(), state_dir, sizeof state_dir);
+    if (state_dir_jobs())
+        directory_each(state_dir_jobs(), add_if_unloaded, unloaded);
+    return json_pack("{ss si ss? sI sI sI sI sI sI so so}", "version", RLSHM_VERSION, "pid", getpid(),
+                     "state_dir", state_dir_jobs() ? state_dir : NULL, "budget_bytes",
+                     (json_int_t)memory_budget(), "memory_bytes", (json_int_t)memory_usage(0).memory_bytes,
+                     "disk_bytes", disk_bytes, "restarts", (json_int_t)book->restarts, "clients_reaped",
+                     (json_int_t)book->clients_reaped, "repairs", (json_int_t)book->repairs, "jobs", jobs,
+                     "unloaded_jobs", unloaded);
+}
+
+/* Takes over `value`. */
+static rlshm_result send_json(json_t *value, int *fd) {
+    AUTO_FREE char *text = json_dumps(value, JSON_COMPACT);
+    json_decref(value);
+    if (!text)
+        return fail_memory();
+    *fd = memfd_create("rlshm-report", MFD_CLOEXEC);
+    if (*fd < 0 || write(*fd, text, strlen(text)) != (ssize_t)strlen(text))
+        return fail_errno("cannot write the report");
+    return RLSHM_OK;
 }
 
 rlshm_result report_status(const job_record *job, int *fd) {
     clients_sweep();
     things_tidy(NULL);
-    json_auto_t *status = job ? describe_job(job) : describe_all();
-    AUTO_FREE char *text = json_dumps(status, JSON_COMPACT);
-    if (!text)
-        return fail_memory();
-    *fd = memfd_create("rlshm-status", MFD_CLOEXEC);
-    if (*fd < 0 || write(*fd, text, strlen(text)) != (ssize_t)strlen(text))
-        return fail_errno("cannot write the status");
-    return RLSHM_OK;
+    return send_json(job ? describe_job(job) : describe_all(), fd);
+}
+
+rlshm_result report_checkpoints(const job_record *job, int *fd) {
+    AUTO_ARCHIVE stored = ARCHIVE_NONE;
+    TRY(state_dir_archive(job->name, false, &stored));
+    json_t *list = json_array();
+    for (const archived *item = stored.items, *newest; item < stored.items + stored.count; item++) {
+        /* One that has been replaced is there until the supervisor gets to deleting it. */
+        if (item->is_marker || archive_find(&stored, item->head.name, &newest) != RLSHM_OK || newest != item)
+            continue;
+        char name[4 * NAME_FIELD];
+        text_escape(item->head.name, name, sizeof name);
+        json_array_append_new(list, json_pack("{ss sb sf sI ss?}", "name", name, "automatic",
+                                              item->head.automatic, "time", (double)item->head.time_ns / 1e9,
+                                              "bytes", (json_int_t)(item->head.data_bytes & INT64_MAX),
+                                              "damage", item->damage));
+    }
+    return send_json(list, fd);
 }

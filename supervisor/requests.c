@@ -1,8 +1,8 @@
 /* What each request means. A client reaches only the things of the job that it is attached to. */
 #include "shm/presence.h"
-#include "supervisor/state.h"
+#include "supervisor/errand.h"
 
-static rlshm_result open_thing(job_record *job, const char *name, const owner_call *call, int *fd) {
+static rlshm_result open_thing(job_record *job, const char *name, const owner_call *call) {
     owned_thing *thing;
     TRY(thing_open_for(job, name, call, &thing));
     call->reply->head.subject = thing->record->id;
@@ -10,11 +10,11 @@ static rlshm_result open_thing(job_record *job, const char *name, const owner_ca
     if (!first)
         return RLSHM_OK;
     segment_mark(&first->segment, SEGMENT_LIVE);
-    return presence_lend(first->segment.fd, PRESENCE_MAPPED, fd);
+    return presence_lend(first->segment.fd, PRESENCE_MAPPED, false, call->fd);
 }
 
 static rlshm_result find_thing(const job_record *job, const char *name, message *reply) {
-    owned_thing *thing = thing_by_name(job->id, name);
+    owned_thing *thing = thing_by_name(job, name);
     if (!thing)
         return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has nothing named \"%s\"", job->name, name);
     reply->head.subject = thing->record->id;
@@ -25,15 +25,16 @@ static rlshm_result find_thing(const job_record *job, const char *name, message 
 static rlshm_result map_segment(const owned_thing *thing, const message_head *head, int *fd) {
     for (owned_segment *each = thing->segments; each; each = each->next)
         if (each->record->id == head->values[0])
-            return presence_lend(each->segment.fd, head->values[1] ? PRESENCE_VIEWED : PRESENCE_MAPPED, fd);
+            return presence_lend(each->segment.fd, head->values[1] ? PRESENCE_VIEWED : PRESENCE_MAPPED,
+                                 each->record->read_only, fd);
     return fail(RESULT_STALE, "the segment is gone");
 }
 
-static rlshm_result serve_subject(owned_thing *thing, const owner_call *call, int *fd) {
+static rlshm_result serve_subject(owned_thing *thing, const owner_call *call) {
     if (!thing)
         return fail(RESULT_STALE, "the thing is gone");
     if (call->head->op == OP_MAP)
-        return map_segment(thing, call->head, fd);
+        return map_segment(thing, call->head, call->fd);
     const thing_record *record = thing->record;
     if (call->head->op < OP_KIND || !owners[record->kind]->request)
         return fail(RLSHM_E_SCHEMA, "the request is unknown");
@@ -43,37 +44,60 @@ static rlshm_result serve_subject(owned_thing *thing, const owner_call *call, in
     return result;
 }
 
-/* Removing what is already gone succeeds: the request may be a repeat. */
-static rlshm_result serve_removal(job_record *job, const owner_call *call) {
-    if (call->client->read_only)
-        return fail(RLSHM_E_DENIED, "a read-only attachment cannot remove anything");
-    owned_thing *thing = job ? thing_by_id(job->id, call->head->subject) : NULL;
-    if (job && call->head->op == OP_DESTROY)
-        job_destroy(job);
-    else if (thing)
-        thing_remove(thing);
-    return RLSHM_OK;
+static rlshm_result serve_contents(job_record *job, const char *name, const owner_call *call) {
+    TRY(job_require_loaded(job, call->client));
+    owned_thing *subject = call->head->subject ? thing_by_id(job, call->head->subject) : NULL;
+    switch (call->head->op) {
+    case OP_LOAD:
+        return RLSHM_OK;
+    case OP_OPEN:
+        return open_thing(job, name, call);
+    case OP_FIND:
+        return find_thing(job, name, call->reply);
+    case OP_CHECKPOINT:
+        return checkpoint_serve(job, name, call);
+    case OP_REMOVE:
+        if (subject) /* else the request may be a repeat */
+            thing_remove(subject);
+        return RLSHM_OK;
+    default:
+        return serve_subject(subject, call);
+    }
 }
 
-static rlshm_result dispatch(const client *client, const char *name, const owner_call *call, int *fd) {
+static rlshm_result dispatch(const client *client, const char *name, const owner_call *call) {
     job_record *job = catalogue_job(client->record->job_id);
     uint32_t op = call->head->op;
-    if (op == OP_REMOVE || op == OP_DESTROY)
-        return serve_removal(job, call);
+    bool writes = op == OP_REMOVE || op == OP_DESTROY || op == OP_CHECKPOINT || op == OP_DELETE_CHECKPOINT ||
+                  op == OP_RESTORE;
+    if (writes && call->client->read_only)
+        return fail(RLSHM_E_DENIED, "a read-only attachment cannot change anything");
     if (op == OP_STATUS && (job || !client->record->job_id))
-        return report_status(job, fd);
-    if (!job)
-        return fail(RLSHM_E_NOT_FOUND, "the job was destroyed: attach again to start an empty one");
-    if (op == OP_OPEN)
-        return open_thing(job, name, call, fd);
-    if (op == OP_FIND)
-        return find_thing(job, name, call->reply);
-    return serve_subject(thing_by_id(job->id, call->head->subject), call, fd);
+        return report_status(job, call->fd);
+    if (jobs_are_stopping())
+        return fail(RESULT_AGAIN, "the supervisor to stop and start again");
+    if (!job) /* a removal may be a repeat */
+        return op == OP_REMOVE || op == OP_DESTROY
+                   ? RLSHM_OK
+                   : fail(RLSHM_E_NOT_FOUND, "the job was destroyed: attach again to start an empty one");
+    switch (op) {
+    case OP_CHECKPOINTS:
+        return report_checkpoints(job, call->fd);
+    case OP_FIND_CHECKPOINT:
+        return deletion_find(job, name, call);
+    case OP_DELETE_CHECKPOINT:
+    case OP_DESTROY:
+        return deletion_serve(job, name, call);
+    case OP_RESTORE:
+        return restore_serve(job, name, call);
+    default:
+        return serve_contents(job, name, call);
+    }
 }
 
 rlshm_result request_serve(client *client, const message *request, message *reply, int *fd) {
-    owner_call call = {&client->holder, &request->head, request->body + request->head.name_bytes, reply};
-    rlshm_result result = dispatch(client, request->head.name_bytes ? request->body : "", &call, fd);
+    owner_call call = {&client->holder, &request->head, request->body + request->head.name_bytes, reply, fd};
+    rlshm_result result = dispatch(client, request->head.name_bytes ? request->body : "", &call);
     if (result == RESULT_AGAIN) {
         client->wants_news = true;
         reply->head.values[0] = atomic_load(&client->area->news_count);

@@ -1,12 +1,13 @@
 /* `rlshm serve`. */
 #pragma once
 
-#include "shm/base.h"
+#include "ipc/owner.h"
 
 typedef struct {
     const char *socket;    /* NULL: where clients look by default */
     const char *state_dir; /* NULL: none */
     uint64_t memory_bytes; /* 0: most of the machine's */
+    double checkpoint_every_s, unload_after_s;
     /* For a private supervisor: the process that it ends with. It then reports its start on standard
      * output as rlshm_serve() expects, and removes the socket's directory when it ends. */
     pid_t starter;
@@ -16,6 +17,3 @@ typedef struct {
 /* Serves until told to stop. Under a service manager this process is the supervisor; otherwise it stays
  * as the keeper, and runs the supervisor as its child. */
 rlshm_result serve(const serve_settings *settings);
-
-/* A line on standard error. */
-void log_line(const char *format, ...) PRINTF(1, 2);

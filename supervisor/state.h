@@ -40,28 +40,73 @@ uint64_t memory_budget(void);
 usage memory_usage(uint64_t job_id);
 /* Takes over the parked segments, and gives each to its thing or retires it. */
 void memory_recover(void);
+/* For segments that are made elsewhere: takes their bytes out of the budget until memory_unreserve(). */
+rlshm_result memory_reserve(uint64_t bytes, const char *advice);
+void memory_unreserve(uint64_t bytes);
+/* Whether it is worth waiting for news before asking for memory. */
+bool memory_is_coming_back(void);
+/* Parks a segment, records it and gives it to the thing. Closes it on failure. `notes` may be NULL. */
+rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec *spec, const uint64_t *notes,
+                          segment *made);
 /* A thing is going away: what is being made for it is not wanted. */
 void memory_forget(owned_thing *thing);
 void segment_mark(const segment *segment, segment_state state);
 
-/* ---- things.c: jobs and what is in them ---- */
+/* ---- jobs.c: jobs, and when to save and unload them ---- */
+
+typedef struct {
+    struct errand *errand; /* the one under way */
+    bool distrusts_disk;   /* damage was found, so the next checkpoint shares no file */
+    bool had_last_checkpoint;
+    int64_t checkpoint_due_ns, idle_since_ns, retry_after_ns;
+    char *checkpoint_error; /* of the last automatic one, until one succeeds */
+} job_state;
+
+job_state *job_state_of(const job_record *job);
+rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token, job_record **out,
+                      bool *existed);
+/* Frees its memory. Its checkpoints stay. */
+void job_drop(job_record *job);
+/* The value of `changes` that a checkpoint taken now would save. */
+uint64_t job_changes_saved_now(const job_record *job);
+void job_checkpoint_ended(job_record *job, rlshm_result result, bool automatic);
+
+void jobs_init(const serve_settings *settings);
+/* Clients or errands have come or gone. */
+void jobs_changed(void);
+/* Starts what is due. Returns when to call it again, or INT64_MAX. */
+int64_t jobs_attend(void);
+/* From now on tables are paused, and each job gets a last checkpoint. */
+void jobs_begin_stopping(void);
+bool jobs_are_stopping(void);
+/* True once all have had it; `*result` then says whether each succeeded. */
+bool jobs_have_stopped(rlshm_result *result);
+
+/* ---- things.c: what is in a job ---- */
 
 extern const owner *const owners[KIND_COUNT];
 
-rlshm_result job_open(const char *name, rlshm_mode mode, bool may_create, uint64_t token, job_record **out,
-                      bool *existed);
-void job_destroy(job_record *job);
+static inline bool thing_is_in(const thing_record *thing, const job_record *job) {
+    return thing->job_id == job->id && thing->edition == job->edition;
+}
 
 owned_thing *thing_at(const thing_record *record);
-owned_thing *thing_by_id(uint64_t job_id, uint64_t id);
-owned_thing *thing_by_name(uint64_t job_id, const char *name);
+/* With a NULL job, of any. */
+owned_thing *thing_by_id(const job_record *job, uint64_t id);
+owned_thing *thing_by_name(const job_record *job, const char *name);
+/* Records a thing with an empty spec. */
+rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head *what, uint64_t id,
+                       owned_thing **out);
+/* Removes those of a job's things that are not of this edition. */
+void things_keep_edition(uint64_t job_id, uint64_t edition);
 /* Answers OP_OPEN. */
 rlshm_result thing_open_for(job_record *job, const char *name, const owner_call *call, owned_thing **out);
 void thing_remove(owned_thing *thing);
 /* Gives back what can be, before memory is reported or refused. `spared` may be NULL. */
 void things_tidy(const owned_thing *spared);
 void things_recover(void);
-void things_mark(segment_state state);
+/* Live, or paused if the supervisor is stopping. */
+void things_mark(void);
 
 /* ---- clients.c: attached processes ---- */
 
@@ -88,6 +133,8 @@ void clients_lose_job(uint64_t job_id);
 /* ---- peers.c: sockets and rings ---- */
 
 rlshm_result peers_listen(int listener_fd);
+/* Those who connect from now on wait for the next supervisor. */
+void peers_stop_listening(void);
 void peer_close(struct peer *peer);
 
 /* ---- requests.c ---- */
@@ -99,3 +146,4 @@ rlshm_result request_serve(client *client, const message *request, message *repl
 
 /* The status of one job or, with NULL, of everything, as JSON text in a memfd. */
 rlshm_result report_status(const job_record *job, int *fd);
+rlshm_result report_checkpoints(const job_record *job, int *fd);

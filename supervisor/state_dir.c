@@ -1,21 +1,103 @@
 #include "supervisor/state_dir.h"
 
-#include <sys/stat.h>
+#include <fcntl.h>
+#include <sys/file.h>
 
-#include "shm/error.h"
+#include "supervisor/state.h"
 
-rlshm_result state_dir_prepare(const char *path) {
-    AUTO_FREE char *inside = NULL;
-    if (!*path)
-        return fail(RLSHM_E_SCHEMA, "the state directory's path is empty");
-    if (asprintf(&inside, "%s/.", path) < 0)
+#define LOCK_NAME "lock"
+#define PROBE_NAME "lock.link"
+
+static directory top = {.fd = -1}, jobs = {.fd = -1}, spill = {.fd = -1};
+static int lock_fd = -1;
+
+/* Makes the directories that are missing durably, one level at a time. */
+static rlshm_result make_path(const char *path, directory *out) {
+    AUTO_FREE char *copy = strdup(path);
+    if (!copy)
         return fail_memory();
-    for (char *slash = strchr(inside + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+    rlshm_result result = directory_open(NULL, path, out);
+    if (result != RLSHM_E_NOT_FOUND || !*path)
+        return result;
+    for (size_t end = strlen(copy); end > 1 && copy[end - 1] == '/';)
+        copy[--end] = '\0';
+    char *slash = strrchr(copy, '/');
+    if (slash)
         *slash = '\0';
-        if (mkdir(inside, 0700) < 0 && errno != EEXIST)
-            return fail_errno("cannot create the state directory %s", path);
-        *slash = '/';
-    }
-    return access(inside, W_OK | X_OK) == 0 ? RLSHM_OK
-                                            : fail_errno("cannot use the state directory %s", path);
+    AUTO_DIRECTORY parent = DIRECTORY_NONE;
+    TRY(slash ? make_path(*copy ? copy : "/", &parent) : directory_open(NULL, ".", &parent));
+    return directory_make(&parent, slash ? slash + 1 : copy, out);
+}
+
+static rlshm_result take(const char *path) {
+    TRY(make_path(path, &top));
+    /* Clients and messages name its files, from other working directories. */
+    if (!realpath(path, top.path))
+        return fail_errno("cannot resolve it");
+    lock_fd = openat(top.fd, LOCK_NAME, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (lock_fd < 0)
+        return fail_errno("cannot write to it");
+    if (flock(lock_fd, LOCK_EX | LOCK_NB) < 0)
+        return fail(RLSHM_E_DENIED, "another supervisor is using it");
+    unlinkat(top.fd, PROBE_NAME, 0);
+    if (linkat(top.fd, LOCK_NAME, top.fd, PROBE_NAME, 0) < 0 && (errno == EPERM || errno == EOPNOTSUPP))
+        return fail(RLSHM_E_SCHEMA, "its file system has no hard links, which checkpoints need");
+    unlinkat(top.fd, PROBE_NAME, 0);
+    TRY(directory_make(&top, "jobs", &jobs));
+    return directory_make(&top, "spill", &spill);
+}
+
+rlshm_result state_dir_open(const char *path) {
+    rlshm_result result = take(path);
+    return result == RLSHM_OK ? RLSHM_OK : fail_within(result, "state directory %s", path);
+}
+
+rlshm_result state_dir_check(const char *path) {
+    rlshm_result result = state_dir_open(path);
+    close_at(&lock_fd);
+    directory_close(&spill);
+    directory_close(&jobs);
+    directory_close(&top);
+    return result;
+}
+
+static rlshm_result sweep_spill(void *unused, const char *name) {
+    uint64_t thing_id = strtoull(name, NULL, 16);
+    (void)unused;
+    if (strcmp(name, SPILL_NAME(thing_id)) == 0 && !thing_by_id(NULL, thing_id))
+        directory_remove(&spill, name);
+    return RLSHM_OK;
+}
+
+void state_dir_sweep(void) {
+    if (top.fd < 0)
+        return;
+    archive_sweep(&jobs);
+    directory_each(&spill, sweep_spill, NULL);
+}
+
+static rlshm_result require_one(void) {
+    if (top.fd >= 0)
+        return RLSHM_OK;
+    return fail(
+        RLSHM_E_SCHEMA,
+        "the supervisor has no state directory: start it with --state-dir, or with state_dir= in Python");
+}
+
+const directory *state_dir_jobs(void) {
+    return top.fd < 0 ? NULL : &jobs;
+}
+
+rlshm_result state_dir_archive(const char *job, bool create, archive *out) {
+    TRY(require_one());
+    return archive_open(&jobs, job, create, out);
+}
+
+rlshm_result owned_spill_root(const directory **out) {
+    *out = &spill;
+    return require_one();
+}
+
+const char *state_dir_for_files(void) {
+    return top.fd < 0 ? "/var/tmp" : top.path;
 }

@@ -1,7 +1,19 @@
-/* Where the supervisor puts files. */
+/* The state directory: `jobs/` has each job's checkpoints, `spill/` each spilling table's rows, and a lock
+ * on `lock` keeps a second supervisor out. */
 #pragma once
 
-#include "shm/base.h"
+#include "disk/archive.h"
 
-/* Creates the directory and its parents, for this user alone, and checks that it can be written. */
-rlshm_result state_dir_prepare(const char *path);
+/* Creates it, for this user alone, and says whether a supervisor could use it now. */
+rlshm_result state_dir_check(const char *path);
+/* The same, and keeps it. */
+rlshm_result state_dir_open(const char *path);
+/* Removes what an earlier supervisor left unfinished, and the spilled rows of tables that are gone. */
+void state_dir_sweep(void);
+
+/* NULL without a state directory. */
+const directory *state_dir_jobs(void);
+/* An error without one. */
+rlshm_result state_dir_archive(const char *job, bool create, archive *out);
+/* Where segments that are files go. */
+const char *state_dir_for_files(void);

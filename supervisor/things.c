@@ -1,5 +1,6 @@
-/* Jobs, and the things in them. The supervisor knows no kind's insides: it goes through `owners`. */
+/* The things in jobs. The supervisor knows no kind's insides: it goes through `owners`. */
 #include "replay/owner.h"
+#include "shm/random.h"
 #include "store/owner.h"
 #include "supervisor/state.h"
 
@@ -7,60 +8,23 @@ const owner *const owners[KIND_COUNT] = {[KIND_TABLE] = &table_owner, [KIND_WEIG
 
 static owned_thing things[MAX_THINGS];
 
-rlshm_result job_open(const char *name, rlshm_mode mode, bool may_create, uint64_t token, job_record **out,
-                      bool *existed) {
-    TRY(job_name_check(name));
-    CATALOGUE_EACH(job, jobs) {
-        if (strcmp(job->name, name) != 0)
-            continue;
-        *out = job;
-        *existed = job->creator_token != token;
-        if (*existed && mode == RLSHM_NEW)
-            return fail(RLSHM_E_SCHEMA, "job \"%s\" exists: attach without mode=\"new\", or destroy it first",
-                        name);
-        return RLSHM_OK;
-    }
-    if (!may_create || mode == RLSHM_OPEN)
-        return fail(RLSHM_E_NOT_FOUND, "there is no job \"%s\": `rlshm status` lists those there are", name);
-    job_record *job = CATALOGUE_VACANCY(jobs);
-    if (!job)
-        return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d jobs: destroy some", MAX_JOBS);
-    job->creator_token = token;
-    snprintf(job->name, sizeof job->name, "%s", name);
-    atomic_store(&job->id, catalogue_next_id());
-    fault_point("supervisor.job_created");
-    *out = job;
-    *existed = false;
-    return RLSHM_OK;
-}
-
-void job_destroy(job_record *job) {
-    uint64_t id = atomic_exchange(&job->id, 0);
-    fault_point("supervisor.destroying");
-    CATALOGUE_EACH(record, things) {
-        if (record->job_id == id)
-            thing_remove(thing_at(record));
-    }
-    clients_lose_job(id);
-}
-
 owned_thing *thing_at(const thing_record *record) {
     owned_thing *thing = &things[record - book->things];
     thing->record = (thing_record *)record;
     return thing;
 }
 
-owned_thing *thing_by_id(uint64_t job_id, uint64_t id) {
+owned_thing *thing_by_id(const job_record *job, uint64_t id) {
     CATALOGUE_EACH(record, things) {
-        if (record->id == id && record->job_id == job_id)
+        if (record->id == id && (!job || thing_is_in(record, job)))
             return thing_at(record);
     }
     return NULL;
 }
 
-owned_thing *thing_by_name(uint64_t job_id, const char *name) {
+owned_thing *thing_by_name(const job_record *job, const char *name) {
     CATALOGUE_EACH(record, things) {
-        if (record->job_id == job_id && strcmp(record->name, name) == 0)
+        if (thing_is_in(record, job) && strcmp(record->name, name) == 0)
             return thing_at(record);
     }
     return NULL;
@@ -69,6 +33,8 @@ owned_thing *thing_by_name(uint64_t job_id, const char *name) {
 void thing_remove(owned_thing *thing) {
     atomic_store(&thing->record->id, 0);
     fault_point("supervisor.removing");
+    if (owners[thing->record->kind]->close)
+        owners[thing->record->kind]->close(thing);
     memory_forget(thing);
     while (thing->segments)
         owned_retire(thing, thing->segments);
@@ -76,16 +42,26 @@ void thing_remove(owned_thing *thing) {
     clients_send_news();
 }
 
-static rlshm_result thing_add(const job_record *job, thing_kind kind, const char *name, owned_thing **out) {
+void things_keep_edition(uint64_t job_id, uint64_t edition) {
+    CATALOGUE_EACH(record, things) {
+        if (record->job_id == job_id && record->edition != edition)
+            thing_remove(thing_at(record));
+    }
+}
+
+rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head *what, uint64_t id,
+                       owned_thing **out) {
     thing_record *record = CATALOGUE_VACANCY(things);
     if (!record)
         return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d tables and weights: remove some",
                     MAX_THINGS);
     record->job_id = job->id;
-    record->kind = kind;
+    record->edition = edition;
+    record->lineage = what->lineage;
+    record->kind = what->kind;
     record->spec_bytes = 0;
-    snprintf(record->name, sizeof record->name, "%s", name);
-    atomic_store(&record->id, catalogue_next_id());
+    snprintf(record->name, sizeof record->name, "%.*s", RLSHM_MAX_NAME, what->name);
+    atomic_store(&record->id, id);
     fault_point("supervisor.thing_added");
     *out = thing_at(record);
     return RLSHM_OK;
@@ -97,9 +73,12 @@ rlshm_result thing_open_for(job_record *job, const char *name, const owner_call 
         return fail(RLSHM_E_SCHEMA, "the request names an unknown kind of thing");
     const char *kind_name = thing_kind_name(kind);
     TRY(thing_name_check(kind_name, name));
-    owned_thing *thing = thing_by_name(job->id, name);
-    if (!thing && flags & OPEN_CREATE && !call->client->read_only)
-        TRY(thing_add(job, kind, name, &thing));
+    owned_thing *thing = thing_by_name(job, name);
+    if (!thing && flags & OPEN_CREATE && !call->client->read_only) {
+        entry_head what = {.kind = (uint32_t)kind, .lineage = random_entropy()};
+        snprintf(what.name, sizeof what.name, "%s", name);
+        TRY(thing_add(job, job->edition, &what, catalogue_next_id(), &thing));
+    }
     if (!thing && flags & OPEN_AWAIT)
         return fail(RESULT_AGAIN, "%s \"%s\" to be created in job \"%s\"", kind_name, name, job->name);
     if (!thing)
@@ -109,10 +88,10 @@ rlshm_result thing_open_for(job_record *job, const char *name, const owner_call 
         return fail(RLSHM_E_SCHEMA, "\"%s\" is the name of the job's %s: give the %s another", name,
                     thing_kind_name(thing->record->kind), kind_name);
 
-    bool had_segment = thing->segments != NULL;
+    bool had_segment = owned_segment_at(thing, 0) != NULL;
     rlshm_result result = owners[kind]->create(thing, call);
     if (result == RLSHM_OK) {
-        if (!thing->settled || had_segment != (thing->segments != NULL))
+        if (!thing->settled || had_segment != (owned_segment_at(thing, 0) != NULL))
             clients_send_news();
         thing->settled = true;
         *out = thing;
@@ -131,11 +110,11 @@ void things_tidy(const owned_thing *spared) {
     }
 }
 
-void things_mark(segment_state state) {
+void things_mark(void) {
     CATALOGUE_EACH(record, things) {
         owned_segment *first = owned_segment_at(thing_at(record), 0);
         if (first)
-            segment_mark(&first->segment, state);
+            segment_mark(&first->segment, jobs_are_stopping() ? SEGMENT_PAUSED : SEGMENT_LIVE);
     }
 }
 
@@ -143,10 +122,11 @@ void things_recover(void) {
     CATALOGUE_EACH(record, things) {
         owned_thing *thing = thing_at(record);
         thing->settled = true;
-        if (!catalogue_job(record->job_id) || (record->spec_bytes == 0 && !thing->segments))
+        const job_record *job = catalogue_job(record->job_id);
+        if (!job || !thing_is_in(record, job) || (record->spec_bytes == 0 && !thing->segments))
             thing_remove(thing);
-        else if (owners[record->kind]->recover)
+        else
             owners[record->kind]->recover(thing);
     }
-    things_mark(SEGMENT_LIVE);
+    things_mark();
 }

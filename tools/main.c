@@ -9,15 +9,22 @@
 static const char usage[] =
     "usage: rlshm COMMAND [OPTION...]\n"
     "\n"
-    "  serve    run a supervisor\n"
-    "  status   show its jobs, tables, weights and clients\n"
+    "  serve       run a supervisor\n"
+    "  status      show its jobs, tables, weights and clients\n"
+    "  checkpoint  save a job to disk, or list or delete its checkpoints\n"
+    "  restore     put a job back as it was at a checkpoint\n"
+    "  verify      check checkpoints on disk\n"
     "\n"
     "`rlshm COMMAND --help` lists a command's options; `rlshm --version` gives the version.\n";
 
 static const struct {
     const char *name;
     int (*run)(int argc, char **argv);
-} commands[] = {{"serve", command_serve}, {"status", command_status}};
+} commands[] = {{"serve", command_serve},
+                {"status", command_status},
+                {"checkpoint", command_checkpoint},
+                {"restore", command_restore},
+                {"verify", command_verify}};
 
 int exit_status(rlshm_result result) {
     if (result == RLSHM_OK)
@@ -29,6 +36,35 @@ int exit_status(rlshm_result result) {
 int usage_exit(int option, const char *text) {
     fputs(text, option == 'h' ? stdout : stderr);
     return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
+}
+
+int read_arguments(int argc, char **argv, const char *allowed, const char *text, arguments *out) {
+    static const struct option options[] = {{"socket", required_argument, NULL, 's'},
+                                            {"json", no_argument, NULL, 'j'},
+                                            {"full", no_argument, NULL, 'f'},
+                                            {"list", no_argument, NULL, 'l'},
+                                            {"delete", no_argument, NULL, 'd'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    *out = (arguments){0};
+    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
+        if (!strchr(allowed, option))
+            return usage_exit(option, text);
+        out->socket = option == 's' ? optarg : out->socket;
+        out->json |= option == 'j';
+        out->full |= option == 'f';
+        out->list |= option == 'l';
+        out->delete |= option == 'd';
+    }
+    out->words = argv + optind;
+    out->word_count = argc - optind;
+    return GO_ON;
+}
+
+void print_json(json_t *value) {
+    json_dumpf(value, stdout, JSON_COMPACT);
+    json_decref(value);
+    putchar('\n');
 }
 
 int main(int argc, char **argv) {

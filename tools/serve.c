@@ -6,26 +6,49 @@
 
 static const char usage[] =
     "usage: rlshm serve [--socket PATH] [--state-dir DIR] [--memory SIZE]\n"
+    "                   [--checkpoint-every TIME] [--unload-after TIME]\n"
     "\n"
     "Runs a supervisor until it is interrupted, and starts it again if it crashes.\n"
     "\n"
-    "  --socket PATH    where to listen (default: $RLSHM_SOCKET, else /tmp/rlshm-<uid>/socket)\n"
-    "  --state-dir DIR  where tables with backing=\"file\" go (default: $RLSHM_STATE_DIR, else /var/tmp)\n"
-    "  --memory SIZE    the most that tables and weights may take, such as 8G or 1.5T\n"
-    "                   (default: $RLSHM_MEMORY, else 80% of the machine or the cgroup)\n";
+    "  --socket PATH            where to listen (default: where clients look)\n"
+    "  --state-dir DIR          where checkpoints and spilled rows go (default: none)\n"
+    "  --memory SIZE            the most that tables and weights may take, such as 8G or 1.5T\n"
+    "                           (default: 80% of the machine or the cgroup)\n"
+    "  --checkpoint-every TIME  such as 90s, 1h or never (default: 10m)\n"
+    "  --unload-after TIME      how long a job with no client stays in memory (default: 1h)\n"
+    "\n"
+    "Each flag has a variable: RLSHM_SOCKET, RLSHM_STATE_DIR and so on.\n";
 
-static const char *setting(const char *variable) {
-    const char *value = getenv(variable);
-    return value && *value ? value : NULL;
+/* A private supervisor has only what its starter asked for. */
+static const char *setting(const serve_settings *settings, const char *flag, const char *variable) {
+    const char *value = settings->starter ? NULL : getenv(variable);
+    return flag ? flag : value && *value ? value : NULL;
+}
+
+static rlshm_result parse_and_serve(serve_settings *settings, const char *memory, const char *every,
+                                    const char *after) {
+    settings->state_dir = setting(settings, settings->state_dir, "RLSHM_STATE_DIR");
+    memory = setting(settings, memory, "RLSHM_MEMORY");
+    every = setting(settings, every, "RLSHM_CHECKPOINT_EVERY");
+    after = setting(settings, after, "RLSHM_UNLOAD_AFTER");
+    if (memory)
+        TRY(rlshm_parse_size(memory, &settings->memory_bytes));
+    TRY(rlshm_parse_duration(every ? every : "10m", &settings->checkpoint_every_s));
+    TRY(rlshm_parse_duration(after ? after : "1h", &settings->unload_after_s));
+    return serve(settings);
 }
 
 int command_serve(int argc, char **argv) {
-    static const struct option options[] = {
-        {"socket", required_argument, NULL, 's'}, {"state-dir", required_argument, NULL, 'd'},
-        {"memory", required_argument, NULL, 'm'}, {"private", required_argument, NULL, 'p'},
-        {"help", no_argument, NULL, 'h'},         {0}};
+    static const struct option options[] = {{"socket", required_argument, NULL, 's'},
+                                            {"state-dir", required_argument, NULL, 'd'},
+                                            {"memory", required_argument, NULL, 'm'},
+                                            {"checkpoint-every", required_argument, NULL, 'c'},
+                                            {"unload-after", required_argument, NULL, 'u'},
+                                            {"private", required_argument, NULL, 'p'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
     serve_settings settings = {.argv = argv};
-    const char *memory = NULL;
+    const char *memory = NULL, *every = NULL, *after = NULL;
     for (int option; (option = getopt_long(argc, argv, "+h", options, NULL)) != -1 || optind < argc;) {
         if (option == 's')
             settings.socket = optarg;
@@ -33,18 +56,14 @@ int command_serve(int argc, char **argv) {
             settings.state_dir = optarg;
         else if (option == 'm')
             memory = optarg;
+        else if (option == 'c')
+            every = optarg;
+        else if (option == 'u')
+            after = optarg;
         else if (option == 'p')
             settings.starter = (pid_t)strtol(optarg, NULL, 10);
         else
             return usage_exit(option, usage);
     }
-    /* A private supervisor has only what its starter asked for. */
-    if (!settings.starter) {
-        memory = memory ? memory : setting("RLSHM_MEMORY");
-        settings.state_dir = settings.state_dir ? settings.state_dir : setting("RLSHM_STATE_DIR");
-    }
-    rlshm_result result = memory ? rlshm_parse_size(memory, &settings.memory_bytes) : RLSHM_OK;
-    if (result == RLSHM_OK)
-        result = serve(&settings);
-    return exit_status(result);
+    return exit_status(parse_and_serve(&settings, memory, every, after));
 }

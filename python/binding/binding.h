@@ -67,6 +67,8 @@ bool read_timeout(PyObject *object, double *timeout_s);
 bool read_integer(PyObject *object, int64_t *value);
 /* Of bytes, or NULL for None. */
 bool read_text(PyObject *object, const char **text);
+/* Of such text; None leaves `*bytes` alone. */
+bool read_size(PyObject *object, uint64_t *bytes);
 void *read_capsule(PyObject *object, const char *name);
 /* For functions whose first argument is a capsule and whose last is the timeout. */
 void *begin_timed(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, const char *name,

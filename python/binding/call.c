@@ -108,6 +108,11 @@ bool read_text(PyObject *object, const char **text) {
     return object == Py_None || PyBytes_AsStringAndSize(object, (char **)text, NULL) == 0;
 }
 
+bool read_size(PyObject *object, uint64_t *bytes) {
+    const char *text;
+    return read_text(object, &text) && (!text || CALL(rlshm_parse_size(text, bytes)));
+}
+
 void *read_capsule(PyObject *object, const char *name) {
     if (object != Py_None)
         return PyCapsule_GetPointer(object, name);

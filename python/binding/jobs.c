@@ -19,16 +19,16 @@ static PyObject *take_text(char *text) {
     return result;
 }
 
-/* (name, socket, mode, read_only, timeout) -> job */
+/* (name, socket, mode, read_only, defer_load, timeout) -> job */
 static FUNCTION(attach) {
     const char *name, *socket;
     int64_t mode;
     double timeout_s;
     rlshm_job *job;
-    if (!expect_arguments(count, 5) || !read_text(args[0], &name) || !read_text(args[1], &socket) ||
-        !read_integer(args[2], &mode) || !read_timeout(args[4], &timeout_s))
+    if (!expect_arguments(count, 6) || !read_text(args[0], &name) || !read_text(args[1], &socket) ||
+        !read_integer(args[2], &mode) || !read_timeout(args[5], &timeout_s))
         return NULL;
-    rlshm_attach_options options = {socket, (rlshm_mode)mode, args[3] == Py_True};
+    rlshm_attach_options options = {socket, (rlshm_mode)mode, args[3] == Py_True, args[4] == Py_True};
     return CALL(rlshm_attach(name, &options, &job, timeout_s)) ? job_capsule(job) : NULL;
 }
 
@@ -54,21 +54,41 @@ static FUNCTION(job_describe) {
 }
 
 /* (job, timeout) -> JSON */
-static FUNCTION(job_status) {
+static PyObject *fetch_json(PyObject *const *args, Py_ssize_t count,
+                            rlshm_result (*fetch)(rlshm_job *, char **, double)) {
     double timeout_s;
     char *json;
     rlshm_job *job = begin_timed(args, count, 2, JOB_CAPSULE, &timeout_s);
-    return job && CALL(rlshm_job_status(job, &json, timeout_s)) ? take_text(json) : NULL;
+    return job && CALL(fetch(job, &json, timeout_s)) ? take_text(json) : NULL;
+}
+
+static FUNCTION(job_status) {
+    return fetch_json(args, count, rlshm_job_status);
+}
+
+static FUNCTION(job_checkpoints) {
+    return fetch_json(args, count, rlshm_job_checkpoints);
 }
 
 /* (job, name, timeout) */
-static FUNCTION(job_remove) {
+static PyObject *act_on_name(PyObject *const *args, Py_ssize_t count,
+                             rlshm_result (*act)(rlshm_job *, const char *, double)) {
     double timeout_s;
     const char *name;
     rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
-    return job && read_text(args[1], &name) && CALL(rlshm_job_remove(job, name, timeout_s))
-               ? Py_NewRef(Py_None)
-               : NULL;
+    return job && read_text(args[1], &name) && CALL(act(job, name, timeout_s)) ? Py_NewRef(Py_None) : NULL;
+}
+
+static FUNCTION(job_remove) {
+    return act_on_name(args, count, rlshm_job_remove);
+}
+
+static FUNCTION(job_delete_checkpoint) {
+    return act_on_name(args, count, rlshm_job_delete_checkpoint);
+}
+
+static FUNCTION(job_restore) {
+    return act_on_name(args, count, rlshm_job_restore);
 }
 
 /* (job, timeout) */
@@ -76,6 +96,32 @@ static FUNCTION(job_destroy) {
     double timeout_s;
     rlshm_job *job = begin_timed(args, count, 2, JOB_CAPSULE, &timeout_s);
     return job && CALL(rlshm_job_destroy(job, timeout_s)) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* (job, name, full, wait, timeout) -> its name or, without waiting, a ticket */
+static FUNCTION(job_checkpoint) {
+    double timeout_s;
+    uint64_t ticket;
+    char name[RLSHM_MAX_NAME + 1];
+    rlshm_job *job = begin_timed(args, count, 5, JOB_CAPSULE, &timeout_s);
+    rlshm_checkpoint_options options = {.full = job && args[2] == Py_True};
+    if (!job || !read_text(args[1], &options.name))
+        return NULL;
+    if (args[3] == Py_True)
+        return CALL(rlshm_job_checkpoint(job, &options, name, timeout_s)) ? PyUnicode_FromString(name) : NULL;
+    return CALL(rlshm_job_checkpoint_begin(job, &options, &ticket, timeout_s))
+               ? PyLong_FromUnsignedLongLong(ticket)
+               : NULL;
+}
+
+/* (job, ticket, timeout) -> its name */
+static FUNCTION(job_checkpoint_result) {
+    double timeout_s;
+    char name[RLSHM_MAX_NAME + 1];
+    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
+    uint64_t ticket = job ? PyLong_AsUnsignedLongLongMask(args[1]) : 0;
+    return job && CALL(rlshm_job_checkpoint_result(job, ticket, name, timeout_s)) ? PyUnicode_FromString(name)
+                                                                                  : NULL;
 }
 
 /* (socket, timeout) -> JSON */
@@ -88,15 +134,20 @@ static FUNCTION(status) {
     return CALL(rlshm_status(socket, &json, timeout_s)) ? take_text(json) : NULL;
 }
 
-/* (executable, state_dir, memory) -> (supervisor, socket). Dropping the capsule does not stop it. */
+static bool read_duration(PyObject *object, double *seconds) {
+    const char *text;
+    return read_text(object, &text) && (!text || CALL(rlshm_parse_duration(text, seconds)));
+}
+
+/* (executable, state_dir, memory, checkpoint_every, unload_after) -> (supervisor, socket). Dropping the
+ * capsule does not stop it. */
 static FUNCTION(serve) {
     rlshm_serve_options options = {0};
-    const char *memory;
     rlshm_supervisor *supervisor;
-    if (!expect_arguments(count, 3) || !read_text(args[0], &options.executable) ||
-        !read_text(args[1], &options.state_dir) || !read_text(args[2], &memory) ||
-        (memory && !CALL(rlshm_parse_size(memory, &options.memory_bytes))) ||
-        !CALL(rlshm_serve(&options, &supervisor)))
+    if (!expect_arguments(count, 5) || !read_text(args[0], &options.executable) ||
+        !read_text(args[1], &options.state_dir) || !read_size(args[2], &options.memory_bytes) ||
+        !read_duration(args[3], &options.checkpoint_every_s) ||
+        !read_duration(args[4], &options.unload_after_s) || !CALL(rlshm_serve(&options, &supervisor)))
         return NULL;
     return Py_BuildValue("Ns", PyCapsule_New(supervisor, SUPERVISOR_CAPSULE, NULL),
                          rlshm_supervisor_socket(supervisor));
@@ -108,14 +159,23 @@ static FUNCTION(supervisor_stop) {
         expect_arguments(count, 1) ? read_capsule(args[0], SUPERVISOR_CAPSULE) : NULL;
     if (!supervisor || PyCapsule_SetName(args[0], "stopped") < 0)
         return NULL;
-    ATTEMPT((rlshm_supervisor_stop(supervisor), RLSHM_OK));
-    Py_RETURN_NONE;
+    return CALL(rlshm_supervisor_stop(supervisor)) ? Py_NewRef(Py_None) : NULL;
 }
 
 PyMethodDef job_functions[] = {
-    METHOD(attach),          METHOD(open_handle),
-    METHOD(job_describe),    METHOD(job_status),
-    METHOD(job_remove),      METHOD(job_destroy),
-    METHOD(status),          METHOD(serve),
-    METHOD(supervisor_stop), {0},
+    METHOD(attach),
+    METHOD(open_handle),
+    METHOD(job_describe),
+    METHOD(job_status),
+    METHOD(job_remove),
+    METHOD(job_destroy),
+    METHOD(job_checkpoint),
+    METHOD(job_checkpoint_result),
+    METHOD(job_checkpoints),
+    METHOD(job_delete_checkpoint),
+    METHOD(job_restore),
+    METHOD(status),
+    METHOD(serve),
+    METHOD(supervisor_stop),
+    {0},
 };

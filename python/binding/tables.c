@@ -105,16 +105,17 @@ static PyObject *ids_new(framework framework, const axes *lead, spares *spares, 
     return ids;
 }
 
-/* (job, name, capacity, like, backing, numa, episode_end, timeout) */
+/* (job, name, capacity, like, backing, numa, episode_end, memory, timeout) */
 static FUNCTION(table_open) {
     rlshm_table_options options = {0};
     const char *name, *ends[RLSHM_MAX_FIELDS + 1] = {0};
     int64_t capacity;
     double timeout_s;
     FLAT_TREE like = {0};
-    rlshm_job *job = begin_timed(args, count, 8, JOB_CAPSULE, &timeout_s);
+    rlshm_job *job = begin_timed(args, count, 9, JOB_CAPSULE, &timeout_s);
     if (!job || !read_text(args[1], &name) || !read_integer(args[2], &capacity) ||
         !read_text(args[4], &options.backing) || !read_text(args[5], &options.numa) ||
+        !read_size(args[7], &options.memory_bytes) ||
         (args[3] != Py_None && !flat_tree_read(args[3], USE_ROW, &like)))
         return NULL;
     for (Py_ssize_t i = 0; args[6] != Py_None && i < PyTuple_Size(args[6]); i++)

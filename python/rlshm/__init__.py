@@ -2,7 +2,7 @@
 
 from . import _core
 from ._errors import Corrupt, Denied, Error, NoSpace, NotFound, SchemaError, SupervisorGone, Timeout
-from ._job import Job, attach, open
+from ._job import Job, PendingCheckpoint, attach, open
 from ._results import Batch, View
 from ._supervisor import Supervisor, jobs, serve, status
 from ._table import Table, Writer
@@ -18,6 +18,7 @@ __all__ = [
     "Job",
     "NoSpace",
     "NotFound",
+    "PendingCheckpoint",
     "SchemaError",
     "Supervisor",
     "SupervisorGone",

@@ -34,6 +34,11 @@ def encode_optional(text: str | os.PathLike[str] | None, what: str) -> bytes | N
     return None if text is None else encode(text, what)
 
 
+def spell(value: object, what: str) -> bytes | None:
+    """A number, or text that C parses, such as a size."""
+    return None if value is None else encode(str(value), what)
+
+
 def whole_number(value: Any, what: str, least: int) -> int:
     """Accepts 1e6 as well as 1_000_000."""
     try:

@@ -15,7 +15,7 @@ class SchemaError(Error, ValueError):
 
 
 class NoSpace(Error, MemoryError):
-    """The memory is not there, or a limit was reached."""
+    """The memory or the disk space is not there, or a limit was reached."""
 
 
 class Timeout(Error, TimeoutError):
@@ -23,7 +23,7 @@ class Timeout(Error, TimeoutError):
 
 
 class NotFound(Error, KeyError):
-    """There is no such job, table, weights or row."""
+    """There is no such job, table, weights, row or checkpoint."""
 
 
 class Denied(Error, PermissionError):
@@ -35,7 +35,7 @@ class SupervisorGone(Error, RuntimeError):
 
 
 class Corrupt(Error, RuntimeError):
-    """Shared memory holds something that rlshm did not write."""
+    """A file or shared memory holds something that rlshm did not write."""
 
 
 # In the order of rlshm_result.

@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 from . import _core
-from ._common import Framework, Shared, check_framework, encode, encode_optional, whole_number
+from ._common import Framework, Shared, check_framework, encode, encode_optional, spell, whole_number
 from ._errors import SchemaError
 from ._table import Table
 from ._weights import Weights
@@ -28,6 +28,17 @@ def _episode_end(names: FieldName | Iterable[FieldName] | None) -> tuple[bytes, 
     return tuple(encode(path, "episode_end=") for path in paths)
 
 
+class PendingCheckpoint:
+    """A checkpoint that is being written. See `Job.checkpoint`."""
+
+    def __init__(self, job: object, ticket: int) -> None:
+        self._job, self._ticket = job, ticket
+
+    def result(self, timeout: float | None = None) -> str:
+        """Waits until it is durable, and returns its name."""
+        return _core.job_checkpoint_result(self._job, self._ticket, timeout)
+
+
 class Job(Shared):
     """An attachment to a named set of tables and weights. See `attach`."""
 
@@ -45,14 +56,15 @@ class Job(Shared):
         *,
         like: Any = None,
         episode_end: FieldName | Iterable[FieldName] | None = None,
+        memory: int | str | None = None,
         backing: Literal["auto", "hugetlb", "memory", "file"] | None = None,
         numa: int | str | None = None,
         timeout: float | None = None,
     ) -> Table:
         """Creates or opens a table of `capacity` rows. With no capacity, waits for it to be created.
 
-        The first write fixes its fields, unless `like` gives one row. Options that are given must be
-        those of the table, if it exists.
+        The first write fixes its fields, unless `like` gives one row. With `memory`, such as "4G", the
+        older rows spill to disk. Options that are given must be those of the table, if it exists.
         """
         capsule = _core.table_open(
             self._capsule,
@@ -60,8 +72,9 @@ class Job(Shared):
             0 if capacity is None else min(whole_number(capacity, "capacity=", 1), 2**63 - 1),
             like,
             encode_optional(backing, "backing="),
-            None if numa is None else encode(str(numa), "numa="),
+            spell(numa, "numa="),
             _episode_end(episode_end),
+            spell(memory, "memory="),
             timeout,
         )
         return Table(capsule, self.framework, self.read_only)
@@ -80,8 +93,48 @@ class Job(Shared):
         _core.job_remove(self._capsule, encode(name, "a name"), timeout)
 
     def destroy(self, *, timeout: float | None = None) -> None:
-        """Frees the whole job. The next attachment finds it empty."""
+        """Frees all but the checkpoints that were asked for. The next attachment finds the job empty."""
         _core.job_destroy(self._capsule, timeout)
+
+    @overload
+    def checkpoint(
+        self,
+        name: str | None = ...,
+        *,
+        wait: Literal[True] = ...,
+        full: bool = ...,
+        timeout: float | None = ...,
+    ) -> str: ...
+    @overload
+    def checkpoint(
+        self, name: str | None = ..., *, wait: Literal[False], full: bool = ..., timeout: float | None = ...
+    ) -> PendingCheckpoint: ...
+    def checkpoint(
+        self, name: str | None = None, *, wait: bool = True, full: bool = False, timeout: float | None = None
+    ) -> str | PendingCheckpoint:
+        """Saves everything in the job as it is at one instant, durably, and returns the checkpoint's name.
+
+        With `wait=False` it returns once that instant has passed. `full=True` also writes what is on disk
+        already. An older checkpoint of the same name is replaced.
+        """
+        encoded = encode_optional(name, "a checkpoint's name")
+        answer = _core.job_checkpoint(self._capsule, encoded, bool(full), bool(wait), timeout)
+        return str(answer) if wait else PendingCheckpoint(self._capsule, answer)
+
+    def checkpoints(self, *, timeout: float | None = None) -> list[str]:
+        """The names of the job's checkpoints, oldest first."""
+        return [found["name"] for found in json.loads(_core.job_checkpoints(self._capsule, timeout))]
+
+    def delete_checkpoint(self, name: str, *, timeout: float | None = None) -> None:
+        """Deletes one checkpoint. The others stay whole."""
+        _core.job_delete_checkpoint(self._capsule, encode(name, "a checkpoint's name"), timeout)
+
+    def restore(self, name: str | None = None, *, timeout: float | None = None) -> None:
+        """Replaces the job's contents with a checkpoint's, by default the one that it would come back from.
+
+        It is refused while another process is attached. After a failure the job is as it was.
+        """
+        _core.job_restore(self._capsule, encode_optional(name, "a checkpoint's name"), timeout)
 
 
 def attach(
@@ -91,11 +144,14 @@ def attach(
     framework: Framework = "numpy",
     mode: Literal["new", "open"] | None = None,
     read_only: bool = False,
+    defer_load: bool = False,
     timeout: float | None = None,
 ) -> Job:
     """Opens or creates a job at `socket`, else at $RLSHM_SOCKET, else at this user's supervisor.
 
-    `framework` is what results come back as. `mode` insists on a new job or on an existing one.
+    `framework` is what results come back as. `mode` insists on a new job or on an existing one. A job
+    that is only on disk comes back from its newest checkpoint; `defer_load` puts that off until its contents
+    are used, so that another can be restored in place of a damaged one.
     """
     check_framework(framework)
     if mode not in _MODES:
@@ -105,6 +161,7 @@ def attach(
         encode_optional(socket, "socket="),
         _MODES[mode],
         bool(read_only),
+        bool(defer_load),
         timeout,
     )
     return Job(capsule, framework, bool(read_only))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from . import _core
-from ._common import encode, encode_optional
+from ._common import encode, encode_optional, spell
 
 EXECUTABLE = Path(_core.__file__).parent / "bin" / "rlshm"
 
@@ -19,8 +19,9 @@ def status(socket: str | os.PathLike[str] | None = None, *, timeout: float | Non
 
 
 def jobs(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> list[str]:
-    """The names of a supervisor's jobs."""
-    return sorted(job["name"] for job in status(socket, timeout=timeout)["jobs"])
+    """The names of a supervisor's jobs, in memory and on disk."""
+    found = status(socket, timeout=timeout)
+    return sorted([*(job["name"] for job in found["jobs"]), *found["unloaded_jobs"]])
 
 
 class Supervisor:
@@ -39,7 +40,7 @@ class Supervisor:
         return int(status(self.socket)["pid"])
 
     def close(self) -> None:
-        """Stops it, which frees all its jobs, and puts $RLSHM_SOCKET back."""
+        """Stops it, and puts $RLSHM_SOCKET back. With a state directory it first checkpoints its jobs."""
         capsule, self._capsule = self._capsule, None
         if capsule is None:
             return
@@ -59,11 +60,23 @@ class Supervisor:
         return f"<rlshm.Supervisor {self.socket!r}>"
 
 
-def serve(state_dir: str | os.PathLike[str] | None = None, memory: int | str | None = None) -> Supervisor:
+def serve(
+    state_dir: str | os.PathLike[str] | None = None,
+    memory: int | str | None = None,
+    *,
+    checkpoint_every: float | str | None = None,
+    unload_after: float | str | None = None,
+) -> Supervisor:
     """Starts a supervisor that ends when it is closed or this process ends.
 
-    It sets $RLSHM_SOCKET, so this process and its children attach to it. `memory` is the most that its
-    tables and weights may take, such as "8G"; the default is 80% of the machine or the cgroup.
+    It sets $RLSHM_SOCKET, so this process and its children attach to it. The arguments are the flags of
+    `rlshm serve`: a size is like "8G", and a time is seconds or like "10m" or "never".
     """
-    size = None if memory is None else encode(str(memory), "memory=")
-    return Supervisor(*_core.serve(os.fsencode(EXECUTABLE), encode_optional(state_dir, "state_dir="), size))
+    started = _core.serve(
+        os.fsencode(EXECUTABLE),
+        None if state_dir is None else os.path.expanduser(encode(state_dir, "state_dir=")),
+        spell(memory, "memory="),
+        spell(checkpoint_every, "checkpoint_every="),
+        spell(unload_after, "unload_after="),
+    )
+    return Supervisor(*started)

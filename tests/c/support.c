@@ -1,6 +1,9 @@
 #include "tests/c/support.h"
 
 #include <jansson.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 rlshm_supervisor *supervisor;
 rlshm_job *job;
@@ -21,6 +24,10 @@ void supervisor_up(void) {
 void supervisor_down(void) {
     rlshm_job_close(TAKE(job));
     rlshm_supervisor_stop(TAKE(supervisor));
+#ifdef __SANITIZE_ADDRESS__
+    /* Not at exit, where Criterion ignores a test's leaks and has one of its own. */
+    cr_assert_not(__lsan_do_recoverable_leak_check());
+#endif
 }
 
 long long status_number(const char *key) {

@@ -25,6 +25,22 @@ Test(text, what_is_not_a_size) {
         FAILS(rlshm_parse_size(texts[i], &(uint64_t){0}), RLSHM_E_SCHEMA, "is not a size");
 }
 
+Test(text, durations_as_people_type_them) {
+    const struct {
+        const char *text;
+        double seconds;
+    } times[] = {{"90", 90},          {"90s", 90},        {"10 min", 600},
+                 {" 1.5H\r\n", 5400}, {"2 days", 172800}, {"Never", RLSHM_FOREVER}};
+    double seconds;
+    for (size_t i = 0; i < COUNT_OF(times); i++) {
+        OK(rlshm_parse_duration(times[i].text, &seconds));
+        cr_assert_eq(seconds, times[i].seconds, "%s", times[i].text);
+    }
+    const char *wrong[] = {"", "0", "-1", "m", "10ms", "1h30m", "1 h 30", "1,5h", "5 never"};
+    for (size_t i = 0; i < COUNT_OF(wrong); i++)
+        FAILS(rlshm_parse_duration(wrong[i], &seconds), RLSHM_E_SCHEMA, "is not a duration");
+}
+
 Test(text, sizes_are_printed_in_the_largest_unit) {
     cr_assert_str_eq(SIZE_TEXT(1023), "1023 B");
     cr_assert_str_eq(SIZE_TEXT(113 * GIB / 2), "56.5 GiB");

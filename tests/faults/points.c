@@ -1,30 +1,43 @@
-/* fault_point() for the tests' build.
- *
- * A test arms a point by creating a file of that name in $RLSHM_FAULTS, holding a signal and how many
- * passes to let go by. The process removes the file and then raises the signal, so it happens once.
- */
+/* fault_point() for the tests' build: the number is a signal to raise. */
+#include "tests/faults/points.h"
+
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 
 #include "shm/base.h"
 
-void fault_point(const char *name) {
+int fault_fires(const char *name) {
     static _Atomic long passes;
     const char *directory = getenv("RLSHM_FAULTS");
     if (!directory)
-        return;
+        return 0;
     char path[PATH_MAX], order[32] = "", *rest;
-    int saved = errno;
+    int saved = errno, fired = 0;
     snprintf(path, sizeof path, "%s/%s", directory, name);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd >= 0 && read(fd, order, sizeof order - 1) > 0) {
-        int signal = (int)strtol(order, &rest, 10);
+        int number = (int)strtol(order, &rest, 10);
         if (passes++ >= strtol(rest, NULL, 10) && unlink(path) == 0) {
             passes = 0;
-            kill(getpid(), signal);
+            fired = number;
         }
     }
     close_at(&fd);
     errno = saved;
+    return fired;
+}
+
+/* SIGCONT holds only this thread, until the test removes the file "held". */
+void fault_point(const char *name) {
+    int signal = fault_fires(name);
+    if (signal && signal != SIGCONT)
+        kill(getpid(), signal);
+    if (signal != SIGCONT)
+        return;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/held", getenv("RLSHM_FAULTS"));
+    close(open(path, O_CREAT | O_WRONLY | O_CLOEXEC, 0600));
+    while (access(path, F_OK) == 0)
+        usleep(1000);
 }

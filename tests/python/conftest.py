@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import restricted
 from processes import Faults, Remote, Service
 
 import rlshm
@@ -12,6 +13,15 @@ import rlshm
 def pytest_configure(config):
     config.addinivalue_line("markers", "unsanitized: measures or builds something that a sanitizer disturbs")
     config.addinivalue_line("markers", "root: needs root, and says why")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--restricted", choices=["ordinary-user", "no-io_uring"], help="see restricted.py")
+
+
+def pytest_collection_finish(session):
+    if how := session.config.getoption("restricted"):
+        restricted.enter(how)
 
 
 def pytest_runtest_setup(item):
@@ -67,3 +77,16 @@ def remote(directory):
     yield start
     for process in started:
         process.kill()
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def boot(start_service, state):
+    """Starts a supervisor on the test's state directory, as often as it is called."""
+    return lambda *arguments, **options: start_service(
+        "--state-dir", state, "--memory", "2G", *arguments, **options
+    )

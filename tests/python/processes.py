@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import rlshm
@@ -47,11 +48,15 @@ def shared_memory_bytes():
     return int(line.split()[1]) * 1024
 
 
+def command(*arguments, **options):
+    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=100, **options)
+
+
 class Faults:
     """The named points of one process that was built with them."""
 
     def __init__(self, directory):
-        directory.mkdir()
+        directory.mkdir(exist_ok=True)
         self.directory = directory
         self.environment = {"RLSHM_FAULTS": str(directory), "LD_LIBRARY_PATH": str(BUILD / "faults" / "lib")}
 
@@ -62,9 +67,21 @@ class Faults:
     def fired(self):
         return not any(self.directory.iterdir())
 
+    @contextmanager
+    def holding(self, point, skip=0):
+        """Holds the thread that reaches a point. The block gets a function that waits for that."""
+        held = self.directory / "held"
+        self.arm(point, signal.SIGCONT, skip)
+        try:
+            yield lambda: eventually(held.exists)
+        finally:
+            held.unlink(missing_ok=True)
+
 
 class Remote:
     """A Python process that evaluates what it is sent. It has rlshm, and all of rows.py."""
+
+    patience_s = 60
 
     def __init__(self, faults):
         self.faults = faults
@@ -82,7 +99,7 @@ class Remote:
         return not select.select([self.process.stdout], [], [], seconds)[0]
 
     def result(self):
-        assert not self.is_busy(60), "the process hangs"
+        assert not self.is_busy(self.patience_s), "the process hangs"
         raised, value = pickle.load(self.process.stdout)
         if raised:
             raise value
@@ -124,10 +141,10 @@ class Service:
 
     def __init__(self, socket, arguments=(), faults=None, **options):
         self.socket, self.faults = str(socket), faults
-        command = BUILD / "faults" / "bin" / "rlshm" if faults else COMMAND
+        program = BUILD / "faults" / "bin" / "rlshm" if faults else COMMAND
         environment = os.environ | (faults.environment if faults else {})
         self.keeper = subprocess.Popen(
-            [command, "serve", "--socket", socket, *arguments], env=environment, **options
+            [program, "serve", "--socket", socket, *arguments], env=environment, **options
         )
         eventually(self._answers)
 
@@ -157,6 +174,12 @@ class Service:
 
     def come_back(self):
         self.keeper.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        """As a power cut does, to all but the page cache."""
+        self.go_down()
+        self.keeper.kill()
+        self.keeper.wait()
 
     def stop(self):
         self.come_back()

@@ -53,3 +53,28 @@ def value_of(state):
     value = int(state["a"][0])
     assert (state["a"] == value).all() and (state["b"] == value).all()
     return value
+
+
+def contents(job):
+    """All that a job has, in a form that can be compared."""
+    found = {}
+    for thing in job.status()["things"]:
+        if thing["kind"] == "weights":
+            weights = job.weights(thing["name"])
+            found[thing["name"]] = weights.version and (weights.version, value_of(weights.view()))
+        elif len(table := job.table(thing["name"])):
+            batch = stored(table)
+            found[thing["name"]] = [
+                part.tolist() for part in (batch.ids, batch["writer"], batch["next"]["serial"])
+            ]
+        else:
+            found[thing["name"]] = table.capacity
+    return found
+
+
+def assert_uniform(drawn, population):
+    """A chi-squared test, two-sided at about five standard deviations."""
+    values, counts = np.unique(drawn, return_counts=True)
+    assert values.tolist() == sorted(population)
+    expected, freedom = drawn.size / len(values), len(values) - 1
+    assert abs(((counts - expected) ** 2 / expected).sum() - freedom) < 5 * np.sqrt(2 * freedom)

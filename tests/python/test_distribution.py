@@ -2,17 +2,9 @@
 
 import numpy as np
 import pytest
-from rows import EPISODE, rows
+from rows import EPISODE, assert_uniform, rows
 
 import rlshm
-
-
-def assert_uniform(drawn, population):
-    """A chi-squared test, two-sided at about five standard deviations."""
-    values, counts = np.unique(drawn, return_counts=True)
-    assert values.tolist() == sorted(population)
-    expected, freedom = drawn.size / len(values), len(values) - 1
-    assert abs(((counts - expected) ** 2 / expected).sum() - freedom) < 5 * np.sqrt(2 * freedom)
 
 
 @pytest.fixture

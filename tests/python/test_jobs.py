@@ -5,14 +5,13 @@ import logging
 import os
 import pickle
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from processes import COMMAND, eventually, has_ended
+from processes import command, eventually, has_ended
 from rows import assert_whole, assert_whole_slices, model, row, rows, value_of
 
 import rlshm
@@ -108,10 +107,6 @@ def test_a_private_supervisor_ends_with_its_caller_and_not_with_the_callers_thre
     pid, socket = caller.run("time.sleep(0.2) or rlshm.status()['pid'], os.environ['RLSHM_SOCKET']")
     caller.kill()
     eventually(lambda: has_ended(pid) and not Path(socket).parent.exists())
-
-
-def command(*arguments):
-    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=30)
 
 
 def test_the_status_command(job):

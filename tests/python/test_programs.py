@@ -36,18 +36,19 @@ def test_the_c_client_shares_its_data_with_python(service):
     assert job.weights("policy").view()["bias"].tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_python_samples_of_a_page_run_in_order(service, tmp_path, page):
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/checkpoints.md"])
+def test_the_python_samples_of_a_page_run_in_order(start_service, tmp_path, page):
+    start_service("--state-dir", tmp_path / "state")
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples
     (tmp_path / "samples.py").write_text("\n".join(samples))
     output(sys.executable, tmp_path / "samples.py")
 
 
-def test_the_library_needs_only_libc_and_exports_only_its_header():
+def test_the_library_needs_little_and_exports_only_its_header():
     library = BUILD / "lib" / "librlshm.so"
     needed = re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", library))
-    assert all(name.startswith(("libc.", "ld-linux")) for name in needed)
+    assert all(name.startswith(("libc.", "ld-linux", "liburing.", "libxxhash.")) for name in needed)
     exported = set(re.findall(r" T (\w+)", output("nm", "-D", "--defined-only", library)))
     header = re.sub(r"/\*.*?\*/", "", (ROOT / "include" / "rlshm.h").read_text(), flags=re.DOTALL)
     assert exported == set(re.findall(r"\b(rlshm_\w+)\(", header))
@@ -70,3 +71,22 @@ with rlshm.serve():
     subprocess.run(["{environment}/bin/rlshm", "status"], check=True)
 """
     assert "1 of 5 rows" in output(environment / "bin" / "python", "-c", script, cwd=tmp_path, env=clean)
+
+
+def test_an_installed_copy_has_its_units_and_is_found_by_pkg_config_and_cmake(service, tmp_path):
+    prefix, project = tmp_path / "prefix", tmp_path / "project"
+    output("cmake", "--install", BUILD, "--prefix", prefix)
+    for unit in ("system/rlshm@.service", "user/rlshm.service"):
+        text = (prefix / "lib/systemd" / unit).read_text()
+        assert f"ExecStart={prefix}/bin/rlshm serve" in text and "SystemCallFilter=@system-service" in text
+    found = next(prefix.rglob("rlshm.pc")).parent
+    flags = output("pkg-config", "--cflags", "--libs", "rlshm", env=os.environ | {"PKG_CONFIG_PATH": found})
+    output("cc", ROOT / "examples/client.c", "-o", tmp_path / "client", *flags.split())
+    project.mkdir()
+    (project / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.25)\nproject(user C)\nfind_package(rlshm 0.1 REQUIRED)\n"
+        f"add_executable(client {ROOT}/examples/client.c)\ntarget_link_libraries(client rlshm::rlshm)"
+    )
+    output("cmake", "-G", "Ninja", "-B", project, "-S", project, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output("cmake", "--build", project)
+    assert "pulled version 1" in output(project / "client")

@@ -4,15 +4,16 @@ import argparse
 import os
 import platform
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import rlshm
 
-from . import memory, model, pixel, small
+from . import disk, memory, model, pixel, small
 from .measure import HEADER
 
-SUITES = {"small": small.run, "pixel": pixel.run, "model": model.run, "memory": memory.run}
+SUITES = {"small": small.run, "pixel": pixel.run, "model": model.run, "memory": memory.run, "disk": disk.run}
 
 
 def describe_machine() -> str:
@@ -32,14 +33,21 @@ def main() -> int:
     parser.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)"
     )
-    chosen = parser.parse_args().suites or list(SUITES)
+    parser.add_argument(
+        "--directory", default="/var/tmp", help="on the disk to measure (default: %(default)s)"
+    )
+    options = parser.parse_args()
+    chosen = options.suites or list(SUITES)
     if unknown := set(chosen) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")  # peers listen on loopback only
     print(describe_machine(), HEADER, sep="\n\n")
     missed = 0
     for name in chosen:
-        with rlshm.serve():
+        with (
+            tempfile.TemporaryDirectory(dir=options.directory) as scratch,
+            rlshm.serve(state_dir=scratch if name == "disk" else None),
+        ):
             for line in SUITES[name]():
                 print(line, flush=True)
                 missed += line.met is False

@@ -1,0 +1,263 @@
+#include "disk/archive.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "shm/error.h"
+#include "shm/random.h"
+
+#define NAME_FILE "name"
+
+#define MARKER_PREFIX "resume-"
+#define ENTRY_BYTES 64
+
+typedef struct {
+    char text[ENTRY_BYTES];
+} entry;
+
+/* A name never becomes a path. */
+static entry job_entry(const char *job) {
+    entry out;
+    snprintf(out.text, sizeof out.text, "%016" PRIx64 "%016" PRIx64, checksum(job, strlen(job), 0),
+             checksum(job, strlen(job), 1));
+    return out;
+}
+
+static entry item_entry(uint64_t number, bool is_marker, uint64_t target) {
+    entry out;
+    if (is_marker)
+        snprintf(out.text, sizeof out.text, MARKER_PREFIX "%08" PRIu64 "-%08" PRIu64, number, target);
+    else
+        snprintf(out.text, sizeof out.text, CHECKPOINT_PREFIX "%08" PRIu64, number);
+    return out;
+}
+
+static entry partial_entry(void) {
+    entry out;
+    snprintf(out.text, sizeof out.text, PARTIAL_PREFIX "%016" PRIx64, random_entropy());
+    return out;
+}
+
+rlshm_result archive_enter(const archive *archive, uint64_t number, directory *out) {
+    return directory_open(&archive->directory, item_entry(number, false, 0).text, out);
+}
+
+static rlshm_result add_item(void *context, const char *name) {
+    archive *found = context;
+    const char *first_dash = strchr(name, '-');
+    if (!first_dash)
+        return RLSHM_OK;
+    archived item = {.number = strtoull(first_dash + 1, NULL, 10),
+                     .is_marker = first_dash != strrchr(name, '-')};
+    item.target = item.is_marker ? strtoull(strrchr(name, '-') + 1, NULL, 10) : 0;
+    if (item.number == 0 || strcmp(name, item_entry(item.number, item.is_marker, item.target).text) != 0)
+        return RLSHM_OK;
+    archived *items = realloc(found->items, round_up(found->count + 1, 64) * sizeof *items);
+    if (!items)
+        return fail_memory();
+    found->items = items;
+
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    rlshm_result result = item.is_marker ? RLSHM_OK : archive_enter(found, item.number, &inside);
+    if (result == RLSHM_OK && !item.is_marker)
+        result = manifest_read_head(&inside, &item.head);
+    if (result == RLSHM_E_NO_SPACE)
+        return result;
+    if (result != RLSHM_OK && faccessat(found->directory.fd, name, F_OK, AT_SYMLINK_NOFOLLOW) < 0)
+        return RLSHM_OK; /* deleted meanwhile */
+    if (result != RLSHM_OK) {
+        item.head = (manifest_head){0};
+        snprintf(item.head.name, sizeof item.head.name, "%s", name);
+        item.damage = strdup(rlshm_last_error());
+        if (!item.damage)
+            return fail_memory();
+    }
+    items[found->count++] = item;
+    return RLSHM_OK;
+}
+
+static int compare_items(const void *a, const void *b) {
+    return COMPARE(((const archived *)a)->number, ((const archived *)b)->number);
+}
+
+rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]) {
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    AUTO_FREE char *text = NULL;
+    size_t size;
+    TRY(directory_open(jobs, entry, &inside));
+    TRY(file_read(&inside, NAME_FILE, RLSHM_MAX_NAME, &text, &size));
+    if (strcmp(job_entry(text).text, entry) != 0)
+        return fail_damaged(&inside, NAME_FILE, "it is not the name of this directory's job");
+    snprintf(name, NAME_FIELD, "%s", text);
+    return RLSHM_OK;
+}
+
+rlshm_result archive_open(const directory *jobs, const char *job, bool create, archive *out) {
+    entry own = job_entry(job);
+    *out = ARCHIVE_NONE;
+    rlshm_result result = (create ? directory_make : directory_open)(jobs, own.text, &out->directory);
+    if (result != RLSHM_OK)
+        return result == RLSHM_E_NOT_FOUND && !create ? RLSHM_OK : result;
+    if (create && archive_job_name(jobs, own.text, (char[NAME_FIELD]){0}) != RLSHM_OK) {
+        directory_remove(&out->directory, NAME_FILE);
+        TRY(file_write(&out->directory, NAME_FILE, job, strlen(job)));
+    }
+    TRY(directory_each(&out->directory, add_item, out));
+    if (out->count > 1)
+        qsort(out->items, out->count, sizeof *out->items, compare_items);
+    return RLSHM_OK;
+}
+
+void archive_close(archive *archive) {
+    directory_close(&archive->directory);
+    while (archive->count > 0)
+        free(archive->items[--archive->count].damage);
+    free(TAKE(archive->items));
+}
+
+const archived *archive_at(const archive *archive, uint64_t number) {
+    for (size_t i = 0; i < archive->count; i++)
+        if (archive->items[i].number == number && !archive->items[i].is_marker)
+            return &archive->items[i];
+    return NULL;
+}
+
+rlshm_result archive_find(const archive *archive, const char *name, const archived **out) {
+    const char *damage = NULL;
+    for (size_t i = archive->count; i-- > 0;) {
+        *out = &archive->items[i];
+        if (!(*out)->is_marker && strcmp((*out)->head.name, name) == 0)
+            return RLSHM_OK;
+        damage = damage ? damage : (*out)->damage;
+    }
+    if (damage)
+        return fail(RLSHM_E_CORRUPT, "no readable checkpoint is named \"%s\", and %s", name, damage);
+    return fail(RLSHM_E_NOT_FOUND, "there is no checkpoint \"%s\"", name);
+}
+
+const archived *archive_resume_point(const archive *archive) {
+    for (size_t i = archive->count; i-- > 0;) {
+        const archived *item = &archive->items[i];
+        if (!item->is_marker)
+            return item;
+        /* A marker whose checkpoint was deleted since says nothing. */
+        if (item->target == 0 || archive_at(archive, item->target))
+            return archive_at(archive, item->target);
+    }
+    return NULL;
+}
+
+uint64_t archive_next_number(const archive *archive) {
+    return archive->count ? archive->items[archive->count - 1].number + 1 : 1;
+}
+
+static rlshm_result sweep_partial(void *parent, const char *name) {
+    if (strncmp(name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)) == 0 && directory_sync(parent) == RLSHM_OK)
+        directory_remove(parent, name);
+    return RLSHM_OK;
+}
+
+rlshm_result archive_begin(const archive *archive, directory *partial) {
+    entry name = partial_entry();
+    TRY(directory_each(&archive->directory, sweep_partial, (void *)&archive->directory));
+    if (mkdirat(archive->directory.fd, name.text, 0700) < 0)
+        return fail_errno("cannot create %s/%s", archive->directory.path, name.text);
+    return directory_open(&archive->directory, name.text, partial);
+}
+
+static rlshm_result rename_within(const directory *parent, const char *from, const char *to) {
+    if (renameat(parent->fd, from, parent->fd, to) < 0)
+        return fail_errno("cannot rename %s/%s", parent->path, from);
+    return RLSHM_OK;
+}
+
+rlshm_result archive_commit(const archive *archive, const directory *partial, manifest *manifest) {
+    const char *from = basename(partial->path);
+    entry to = item_entry(archive_next_number(archive), false, 0);
+    TRY(manifest_write(partial, manifest));
+    TRY(directory_sync(partial));
+    fault_point("checkpoint.written");
+    TRY(rename_within(&archive->directory, from, to.text));
+    rlshm_result result = directory_sync(&archive->directory);
+    if (result != RLSHM_OK)
+        renameat(archive->directory.fd, to.text, archive->directory.fd, from);
+    fault_point("checkpoint.committed");
+    return result;
+}
+
+void archive_abandon(const archive *archive, const directory *partial) {
+    /* If a commit was taken back, that must be durable before the files go. */
+    if (partial->fd >= 0 && fsync(archive->directory.fd) == 0)
+        directory_remove(&archive->directory, basename(partial->path));
+}
+
+/* The rename is durable first, so that no power cut leaves half a checkpoint under its name. */
+static rlshm_result discard(const directory *parent, const char *name) {
+    entry doomed = partial_entry();
+    TRY(rename_within(parent, name, doomed.text));
+    TRY(directory_sync(parent));
+    directory_remove(parent, doomed.text);
+    return RLSHM_OK;
+}
+
+rlshm_result archive_delete(const archive *archive, uint64_t number) {
+    return discard(&archive->directory, item_entry(number, false, 0).text);
+}
+
+rlshm_result archive_mark(const archive *archive, uint64_t target) {
+    AUTO_DIRECTORY marker = DIRECTORY_NONE;
+    return directory_make(&archive->directory, item_entry(archive_next_number(archive), true, target).text,
+                          &marker);
+}
+
+rlshm_result archive_destroy(const directory *jobs, const char *job) {
+    AUTO_ARCHIVE found = ARCHIVE_NONE;
+    TRY(archive_open(jobs, job, false, &found));
+    size_t named = 0;
+    for (size_t i = 0; i < found.count; i++)
+        named += !found.items[i].is_marker && !found.items[i].head.automatic;
+    if (named == 0)
+        return found.directory.fd < 0 ? RLSHM_OK : discard(jobs, job_entry(job).text);
+    TRY(archive_mark(&found, 0));
+    for (const archived *item = found.items; item < found.items + found.count; item++)
+        if (item->is_marker || item->head.automatic)
+            TRY(discard(&found.directory, item_entry(item->number, item->is_marker, item->target).text));
+    return RLSHM_OK;
+}
+
+typedef struct {
+    const directory *directory;
+    double bytes;
+} weighing;
+
+static rlshm_result weigh(void *context, const char *name) {
+    weighing *scale = context;
+    struct stat status;
+    if (fstatat(scale->directory->fd, name, &status, AT_SYMLINK_NOFOLLOW) == 0)
+        scale->bytes += (double)status.st_size / (double)MAX(status.st_nlink, 1);
+    return RLSHM_OK;
+}
+
+uint64_t archive_disk_bytes(const archive *archive) {
+    double bytes = 0;
+    for (const archived *item = archive->items; item < archive->items + archive->count; item++) {
+        AUTO_DIRECTORY inside = DIRECTORY_NONE;
+        weighing scale = {&inside, 0};
+        if (!item->is_marker && archive_enter(archive, item->number, &inside) == RLSHM_OK)
+            directory_each(&inside, weigh, &scale);
+        bytes += scale.bytes;
+    }
+    return (uint64_t)(bytes + 0.5);
+}
+
+static rlshm_result sweep_job(void *jobs, const char *name) {
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    sweep_partial(jobs, name);
+    if (directory_open(jobs, name, &inside) == RLSHM_OK)
+        directory_each(&inside, sweep_partial, &inside);
+    return RLSHM_OK;
+}
+
+void archive_sweep(const directory *jobs) {
+    directory_each(jobs, sweep_job, (void *)jobs);
+}

@@ -1,0 +1,66 @@
+/* One job's directory of checkpoints.
+ *
+ *     name                  the job's name
+ *     checkpoint-<n>/       a manifest and its chunks. Checkpoints share chunks as hard links
+ *     resume-<n>-<m>/       empty: at <n>, the job was restored to checkpoint <m>, or destroyed if that is 0
+ *     partial-<random>/     a checkpoint being written or deleted
+ *
+ * The numbers <n> count up. A checkpoint appears and disappears by one rename, and the file system frees a
+ * chunk when its last link goes, so there is no garbage to trace.
+ */
+#pragma once
+
+#include "disk/manifest.h"
+
+#define CHECKPOINT_PREFIX "checkpoint-"
+#define PARTIAL_PREFIX "partial-"
+
+typedef struct {
+    uint64_t number;
+    bool is_marker;
+    uint64_t target;    /* of a marker */
+    char *damage;       /* why the manifest's head cannot be read, or NULL */
+    manifest_head head; /* with damage, only the name: that of the directory */
+} archived;
+
+/* What the directory held when it was opened, oldest first. */
+typedef struct {
+    directory directory;
+    archived *items;
+    size_t count;
+} archive;
+
+#define ARCHIVE_NONE ((archive){.directory.fd = -1})
+#define AUTO_ARCHIVE AUTO(archive_close) archive
+
+/* `jobs` has a directory for each job. One that has none is empty, unless `create` makes it. */
+rlshm_result archive_open(const directory *jobs, const char *job, bool create, archive *out);
+void archive_close(archive *archive);
+/* The name of the job in a directory of `jobs`. */
+rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]);
+
+const archived *archive_at(const archive *archive, uint64_t number);
+/* The newest of that name. A miss is RLSHM_E_CORRUPT if a damaged one may have had it. */
+rlshm_result archive_find(const archive *archive, const char *name, const archived **out);
+/* The checkpoint that the job goes on from, damaged or not; NULL if it starts empty. */
+const archived *archive_resume_point(const archive *archive);
+uint64_t archive_next_number(const archive *archive);
+rlshm_result archive_enter(const archive *archive, uint64_t number, directory *out);
+
+/* A checkpoint is built in a partial directory, and then committed or abandoned. Others that a failure left
+ * are removed, so there is one at a time. */
+rlshm_result archive_begin(const archive *archive, directory *partial);
+/* Writes the manifest. The chunks' contents must be durable already; all is durable on return. */
+rlshm_result archive_commit(const archive *archive, const directory *partial, manifest *manifest);
+void archive_abandon(const archive *archive, const directory *partial);
+
+rlshm_result archive_delete(const archive *archive, uint64_t number);
+/* Durably says that the job goes on from checkpoint `target` or, with 0, from nothing. */
+rlshm_result archive_mark(const archive *archive, uint64_t target);
+/* Marks the job as destroyed, and deletes all but its named checkpoints. */
+rlshm_result archive_destroy(const directory *jobs, const char *job);
+
+/* The bytes that a job's checkpoints take, with each shared chunk counted once. */
+uint64_t archive_disk_bytes(const archive *archive);
+/* Removes the partial directories of every job. None may be in use. */
+void archive_sweep(const directory *jobs);

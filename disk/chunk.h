@@ -1,0 +1,43 @@
+/* A chunk: an immutable file of records of one size, then zeros up to a whole block.
+ *
+ * A record is a checksum and a payload. The checksum is seeded with the chunk's id and the record's
+ * number, so one record can be read and trusted by itself, and none passes in another's place. A chunk's
+ * id is random, and is its name. docs/format.md specifies the bytes.
+ */
+#pragma once
+
+#include "disk/engine.h"
+#include "disk/files.h"
+
+#define CHECKSUM_BYTES 8
+#define MAX_RECORD_BYTES (16 * GIB)
+#define MAX_CHUNK_BYTES ((uint64_t)1 << 46)
+
+typedef struct {
+    uint64_t id;
+    uint64_t first, count; /* the numbers of its records; a table's are row ids */
+    uint64_t record_bytes;
+} chunk;
+static_assert(sizeof(chunk) == 32, "chunk is part of the manifest");
+
+static inline uint64_t chunk_file_bytes(const chunk *chunk) {
+    return round_up(chunk->count * chunk->record_bytes, BLOCK_BYTES);
+}
+
+#define CHUNK_NAME_BYTES 24
+const char *chunk_name(uint64_t id, char name[CHUNK_NAME_BYTES]);
+/* Valid until the end of the enclosing block. */
+#define CHUNK_NAME(id) chunk_name(id, (char[CHUNK_NAME_BYTES]){0})
+
+uint64_t checksum(const void *bytes, size_t size, uint64_t seed);
+
+static inline uint64_t record_checksum(const chunk *chunk, uint64_t number, const char *record) {
+    return checksum(record + CHECKSUM_BYTES, chunk->record_bytes - CHECKSUM_BYTES, chunk->id + number);
+}
+
+/* With O_DIRECT where the file system has it. -1 and errno on failure. */
+int chunk_open(const directory *directory, uint64_t id, int flags);
+/* Whether the file is there, and has its size. */
+rlshm_result chunk_check_file(const directory *directory, const chunk *chunk);
+/* Gives the same file a name in another directory. */
+rlshm_result chunk_link(const directory *from, const directory *to, uint64_t id);

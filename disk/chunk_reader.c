@@ -1,0 +1,167 @@
+#include "disk/chunk_reader.h"
+
+#include <fcntl.h>
+
+#include "shm/error.h"
+#include "shm/pool.h"
+
+#define MAX_BUFFER_BYTES (32 * MIB)
+#define BULK_DEPTH 16
+#define BULK_PIECE_BYTES MIB
+/* Checking and storing what was read takes more than one core to keep up with a fast disk. */
+#define BULK_THREADS 4
+
+struct chunk_reader {
+    engine *engine;
+    size_t piece_bytes;
+    rlshm_result result;
+    char error[ERROR_BYTES];
+    span spans[]; /* for each transfer */
+};
+
+rlshm_result chunk_reader_new(size_t depth, size_t piece_bytes, size_t record_bytes, chunk_reader **out) {
+    size_t buffer_bytes = round_up(MAX(piece_bytes, record_bytes), BLOCK_BYTES) + BLOCK_BYTES;
+    depth = CLAMP(MAX_BUFFER_BYTES / buffer_bytes, 1, depth);
+    AUTO_FREE chunk_reader *made = calloc(1, sizeof *made + depth * sizeof made->spans[0]);
+    if (!made)
+        return fail_memory();
+    made->piece_bytes = piece_bytes;
+    TRY(engine_new(depth, buffer_bytes, &made->engine));
+    *out = TAKE(made);
+    return RLSHM_OK;
+}
+
+void chunk_reader_free(chunk_reader *reader) {
+    if (reader)
+        engine_free(reader->engine);
+    free(reader);
+}
+
+bool chunk_reader_is_inherited(const chunk_reader *reader) {
+    return engine_is_inherited(reader->engine);
+}
+
+static void remember(chunk_reader *reader, rlshm_result result) {
+    if (result == RLSHM_OK || reader->result != RLSHM_OK)
+        return;
+    reader->result = result;
+    snprintf(reader->error, sizeof reader->error, "%s", rlshm_last_error());
+}
+
+static uint64_t offset_of(const span *span, uint64_t record) {
+    return (span->first + record - span->chunk.first) * span->chunk.record_bytes;
+}
+
+static rlshm_result deliver(const reading *job, const transfer *read, const span *span) {
+    const chunk *chunk = &span->chunk;
+    const char *name = CHUNK_NAME(chunk->id), *records = read->buffer + (offset_of(span, 0) - read->offset);
+    errno = read->error;
+    if (read->error)
+        return fail_errno("cannot read %s/%s", job->directory->path, name);
+    if (read->done < read->bytes)
+        return fail_damaged(job->directory, name, "it is truncated");
+    for (uint64_t i = 0; i < span->count; i++) {
+        const char *record = records + i * chunk->record_bytes;
+        uint64_t stored;
+        memcpy(&stored, record, sizeof stored);
+        if (stored != record_checksum(chunk, span->first + i, record))
+            return fail_damaged(job->directory, name, "the checksum at byte %" PRIu64 " is wrong",
+                                offset_of(span, i));
+    }
+    if (span->first + span->count == chunk->first + chunk->count)
+        for (const char *padding = records + span->count * chunk->record_bytes;
+             padding < read->buffer + read->bytes; padding++)
+            if (*padding)
+                return fail_damaged(job->directory, name, "the padding at its end is not zero");
+    return job->take ? job->take(job->context, span, records) : RLSHM_OK;
+}
+
+static bool collect_one(chunk_reader *reader, const reading *job) {
+    transfer *read = engine_collect(reader->engine);
+    if (!read)
+        return false;
+    close(read->fd);
+    if (reader->result == RLSHM_OK)
+        remember(reader, deliver(job, read, &reader->spans[read->index]));
+    return true;
+}
+
+/* A file is open only while it is read, so no reader keeps a deleted one on the disk. */
+static rlshm_result start_read(chunk_reader *reader, const reading *job, const span *piece) {
+    transfer *read;
+    while (!(read = engine_spare(reader->engine)))
+        collect_one(reader, job);
+    read->fd = chunk_open(job->directory, piece->chunk.id, O_RDONLY);
+    if (read->fd < 0 && errno != ENOENT)
+        return fail_errno("cannot read %s/%s", job->directory->path, CHUNK_NAME(piece->chunk.id));
+    if (read->fd < 0)
+        return job->excuse && job->excuse(job->context, piece)
+                   ? RLSHM_OK
+                   : fail(RLSHM_E_CORRUPT, "%s/%s is missing", job->directory->path,
+                          CHUNK_NAME(piece->chunk.id));
+    read->is_write = false;
+    read->offset = offset_of(piece, 0) / BLOCK_BYTES * BLOCK_BYTES;
+    read->bytes = round_up(offset_of(piece, piece->count), BLOCK_BYTES) - read->offset;
+    reader->spans[read->index] = *piece;
+    engine_submit(reader->engine, read);
+    return RLSHM_OK;
+}
+
+void chunk_reader_add(chunk_reader *reader, const reading *job, span wanted) {
+    uint64_t most = MAX(reader->piece_bytes / wanted.chunk.record_bytes, 1);
+    for (uint64_t done = 0; done < wanted.count && reader->result == RLSHM_OK; done += most) {
+        span piece = {wanted.chunk, wanted.first + done, MIN(most, wanted.count - done), wanted.tag + done};
+        remember(reader, start_read(reader, job, &piece));
+    }
+}
+
+rlshm_result chunk_reader_finish(chunk_reader *reader, const reading *job) {
+    while (collect_one(reader, job))
+        continue;
+    rlshm_result result = reader->result;
+    reader->result = RLSHM_OK;
+    return result == RLSHM_OK ? RLSHM_OK : fail(result, "%s", reader->error);
+}
+
+typedef struct {
+    const reading *job;
+    const chunk *chunks;
+    size_t count, record_bytes;
+    _Atomic size_t next;
+    _Atomic uint64_t *progress;
+    _Atomic rlshm_result result;
+    char error[ERROR_BYTES];
+} bulk;
+
+static rlshm_result read_share(bulk *all) {
+    chunk_reader *reader;
+    TRY(chunk_reader_new(BULK_DEPTH, BULK_PIECE_BYTES, all->record_bytes, &reader));
+    for (size_t i; all->result == RLSHM_OK && reader->result == RLSHM_OK && (i = all->next++) < all->count;) {
+        const chunk *whole = &all->chunks[i];
+        chunk_reader_add(reader, all->job, (span){*whole, whole->first, whole->count, 0});
+        *all->progress += chunk_file_bytes(whole);
+    }
+    rlshm_result result = chunk_reader_finish(reader, all->job);
+    chunk_reader_free(reader);
+    return result;
+}
+
+static void run_share(void *context, size_t share) {
+    bulk *all = context;
+    (void)share;
+    rlshm_result none = RLSHM_OK, result = all->next < all->count ? read_share(all) : RLSHM_OK;
+    if (result != RLSHM_OK && atomic_compare_exchange_strong(&all->result, &none, result))
+        snprintf(all->error, sizeof all->error, "%s", rlshm_last_error());
+}
+
+rlshm_result chunks_read(const reading *job, const chunk *chunks, size_t count, _Atomic uint64_t *progress) {
+    bulk all = {.job = job, .chunks = chunks, .count = count, .progress = progress};
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        TRY(chunk_check_file(job->directory, &chunks[i]));
+        all.record_bytes = MAX(all.record_bytes, chunks[i].record_bytes);
+        bytes += chunk_file_bytes(&chunks[i]);
+    }
+    pool_run(run_share, &all, MIN(count, BULK_THREADS), bytes);
+    return all.result == RLSHM_OK ? RLSHM_OK : fail(all.result, "%s", all.error);
+}

@@ -1,0 +1,140 @@
+/* Checking checkpoints where they lie, with no supervisor. */
+#include <fcntl.h>
+#include <search.h>
+#include <sys/stat.h>
+
+#include "disk/archive.h"
+#include "disk/chunk_reader.h"
+#include "shm/error.h"
+#include "shm/text.h"
+#include "shm/wait.h"
+
+/* From a state directory down to a checkpoint. */
+#define MAX_DEPTH 3
+/* Progress is reported after about this much. */
+#define STEP_BYTES (512 * MIB)
+
+/* A file that several checkpoints share is read once. */
+typedef struct {
+    uint64_t device, inode;
+    chunk chunk;
+} known_file;
+
+typedef struct {
+    const rlshm_verify_hooks *hooks;
+    void *whole; /* a search tree of known_file */
+    size_t found, damaged;
+    char first_damage[ERROR_BYTES];
+} verifying;
+
+typedef struct {
+    verifying *all;
+    const directory *directory;
+    int depth;
+} visit;
+
+static int compare_files(const void *a, const void *b) {
+    return memcmp(a, b, sizeof(known_file));
+}
+
+static known_file identify(const directory *checkpoint, const chunk *chunk) {
+    struct stat status = {0};
+    fstatat(checkpoint->fd, CHUNK_NAME(chunk->id), &status, 0);
+    return (known_file){status.st_dev, status.st_ino, *chunk};
+}
+
+static rlshm_result read_step(verifying *all, const directory *checkpoint, const chunk *chunks,
+                              size_t count) {
+    _Atomic uint64_t progress = 0;
+    TRY(chunks_read(&(reading){.directory = checkpoint}, chunks, count, &progress));
+    for (size_t i = 0; i < count; i++) {
+        known_file *file = malloc(sizeof *file);
+        if (file)
+            *file = identify(checkpoint, &chunks[i]);
+        known_file **kept = file ? tsearch(file, &all->whole, compare_files) : NULL;
+        if (!kept || *kept != file)
+            free(file);
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result read_entries(verifying *all, const directory *checkpoint, manifest *manifest) {
+    uint64_t done = 0;
+    for (manifest_entry *entry = manifest->entries; entry < manifest->entries + manifest->head.entry_count;
+         entry++) {
+        uint64_t unread = 0, step_bytes = 0; /* the chunks to read are moved to the front */
+        for (size_t i = 0; i < entry->head.chunk_count; i++) {
+            known_file file = identify(checkpoint, &entry->chunks[i]);
+            done += chunk_file_bytes(&file.chunk);
+            if (!tfind(&file, &all->whole, compare_files)) {
+                entry->chunks[unread++] = file.chunk;
+                step_bytes += chunk_file_bytes(&file.chunk);
+            }
+            if (step_bytes < STEP_BYTES && i + 1 < entry->head.chunk_count)
+                continue;
+            TRY(read_step(all, checkpoint, entry->chunks, unread));
+            unread = step_bytes = 0;
+            if (all->hooks->progress)
+                all->hooks->progress(all->hooks->context, done, manifest->head.data_bytes);
+        }
+    }
+    return RLSHM_OK;
+}
+
+static void verify_checkpoint(verifying *all, const directory *checkpoint) {
+    AUTO(manifest_deinit) manifest manifest = {0};
+    rlshm_result result = manifest_read(checkpoint, &manifest);
+    bool named = result == RLSHM_OK;
+    if (result == RLSHM_OK)
+        result = read_entries(all, checkpoint, &manifest);
+    all->found++;
+    if (result != RLSHM_OK && all->damaged++ == 0)
+        snprintf(all->first_damage, sizeof all->first_damage, "%s", rlshm_last_error());
+    char path[PATH_MAX], job[4 * NAME_FIELD], name[4 * NAME_FIELD];
+    text_escape(checkpoint->path, path, sizeof path);
+    text_escape(named ? manifest.head.job : "", job, sizeof job);
+    text_escape(named ? manifest.head.name : "", name, sizeof name);
+    rlshm_verdict verdict = {path, job, name, named ? manifest.head.data_bytes : 0,
+                             result == RLSHM_OK ? NULL : rlshm_last_error()};
+    if (all->hooks->checked)
+        all->hooks->checked(all->hooks->context, &verdict);
+}
+
+static rlshm_result search(verifying *all, const directory *directory, int depth);
+
+static rlshm_result search_entry(void *context, const char *name) {
+    const visit *from = context;
+    struct stat status;
+    bool skipped =
+        strncmp(name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)) == 0 || strcmp(name, "lost+found") == 0;
+    if (skipped || fstatat(from->directory->fd, name, &status, 0) < 0 || !S_ISDIR(status.st_mode))
+        return RLSHM_OK;
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    TRY(directory_open(from->directory, name, &inside));
+    return search(from->all, &inside, from->depth + 1);
+}
+
+static rlshm_result search(verifying *all, const directory *directory, int depth) {
+    if (strncmp(basename(directory->path), CHECKPOINT_PREFIX, strlen(CHECKPOINT_PREFIX)) == 0 ||
+        faccessat(directory->fd, MANIFEST_NAME, F_OK, 0) == 0)
+        verify_checkpoint(all, directory);
+    else if (depth < MAX_DEPTH)
+        return directory_each(directory, search_entry, &(visit){all, directory, depth});
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks) {
+    verifying all = {.hooks = hooks ? hooks : &(const rlshm_verify_hooks){0}};
+    AUTO_DIRECTORY top = DIRECTORY_NONE;
+    TRY(directory_open(NULL, path, &top));
+    for (size_t end = strlen(top.path); end > 1 && top.path[end - 1] == '/';)
+        top.path[--end] = '\0';
+    will_block();
+    rlshm_result result = search(&all, &top, 0);
+    tdestroy(all.whole, free);
+    TRY(result);
+    if (all.damaged)
+        return fail(RLSHM_E_CORRUPT, "%zu of %zu checkpoints cannot be loaded: %s", all.damaged, all.found,
+                    all.first_damage);
+    return all.found ? RLSHM_OK : fail(RLSHM_E_NOT_FOUND, "there is no checkpoint in %s", path);
+}

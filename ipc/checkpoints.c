@@ -1,0 +1,71 @@
+/* The public calls on a job's checkpoints. */
+#include "ipc/thing.h"
+#include "shm/random.h"
+#include "shm/text.h"
+
+static rlshm_result check_name(const char *name) {
+    return name_check("checkpoint", name, "");
+}
+
+static rlshm_result ask_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options, uint64_t token,
+                                   checkpoint_phase phase, char *name, double timeout_s) {
+    rlshm_checkpoint_options chosen = options ? *options : (rlshm_checkpoint_options){0};
+    TRY(job_require_writable(job));
+    if (chosen.name)
+        TRY(check_name(chosen.name));
+    waiter wait = waiter_start(timeout_s);
+    AUTO(reply_deinit) reply answer = {0};
+    TRY(job_call(
+        job,
+        &(request){.head = {.op = OP_CHECKPOINT, .values = {token, phase, chosen.full}}, .name = chosen.name},
+        &answer, &wait));
+    if (name)
+        snprintf(name, RLSHM_MAX_NAME + 1, "%.*s", (int)answer.head.payload_bytes,
+                 answer.payload ? answer.payload : "");
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_job_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options,
+                                  char name[RLSHM_MAX_NAME + 1], double timeout_s) {
+    return ask_checkpoint(job, options, random_entropy(), CHECKPOINT_WHOLE, name, timeout_s);
+}
+
+rlshm_result rlshm_job_checkpoint_begin(rlshm_job *job, const rlshm_checkpoint_options *options,
+                                        uint64_t *ticket, double timeout_s) {
+    *ticket = random_entropy();
+    return ask_checkpoint(job, options, *ticket, CHECKPOINT_BEGIN, NULL, timeout_s);
+}
+
+rlshm_result rlshm_job_checkpoint_result(rlshm_job *job, uint64_t ticket, char name[RLSHM_MAX_NAME + 1],
+                                         double timeout_s) {
+    return ask_checkpoint(job, NULL, ticket, CHECKPOINT_RESULT, name, timeout_s);
+}
+
+rlshm_result rlshm_job_checkpoints(rlshm_job *job, char **json, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    return job_fetch_json(job, OP_CHECKPOINTS, json, &wait);
+}
+
+/* As with removal, the second request is one that can be repeated. */
+rlshm_result rlshm_job_delete_checkpoint(rlshm_job *job, const char *name, double timeout_s) {
+    TRY(job_require_writable(job));
+    TRY(check_name(name));
+    waiter wait = waiter_start(timeout_s);
+    AUTO(reply_deinit) reply found = {0};
+    TRY(job_call(job, &(request){.head.op = OP_FIND_CHECKPOINT, .name = name}, &found, &wait));
+    request delete = {
+        .head = {.op = OP_DELETE_CHECKPOINT, .subject = found.head.subject, .values = {random_entropy()}},
+        .name = name};
+    return job_call(job, &delete, NULL, &wait);
+}
+
+rlshm_result rlshm_job_restore(rlshm_job *job, const char *name, double timeout_s) {
+    TRY(job_require_writable(job));
+    if (name)
+        TRY(check_name(name));
+    waiter wait = waiter_start(timeout_s);
+    TRY(job_call(job, &(request){.head = {.op = OP_RESTORE, .values = {random_entropy()}}, .name = name},
+                 NULL, &wait));
+    things_shed(job);
+    return RLSHM_OK;
+}

@@ -1,0 +1,54 @@
+/* What the files of a table's owner side share. */
+#pragma once
+
+#include "ipc/owner.h"
+#include "replay/layout.h"
+
+enum { SLOT_RING, SLOT_INDEX };
+
+/* NULL until the table has fields. */
+static inline table_shared *ring_of(const owned_thing *table) {
+    owned_segment *ring = owned_segment_at(table, SLOT_RING);
+    return ring ? (table_shared *)ring->segment.base : NULL;
+}
+
+static inline segment_spec index_spec(const table_layout *layout) {
+    return (segment_spec){.bytes = layout->spill.bytes, .backing = BACKING_MEMORY, .read_only = true};
+}
+
+/* ---- owner.c. Of a layout, only the numbers can be used. ---- */
+
+rlshm_result stored_spec(const owned_thing *table, table_spec *out);
+rlshm_result layout_measure(const table_spec *spec, table_layout *out);
+/* False if the table has no fields yet. */
+bool layout_of(const owned_thing *table, table_layout *out);
+segment_spec ring_spec(const table_spec *spec, uint64_t bytes);
+
+/* ---- owner_export.c: the supervisor's half of the protocol in rows.h ---- */
+
+typedef struct {
+    table_layout layout;
+    table_shared *shared;
+    int lent_fd;              /* keeps the ring mapped, also if the table is removed */
+    int64_t patient_until_ns; /* until then, a row that is being written is waited for */
+} exporter;
+
+rlshm_result exporter_init(exporter *source, const owned_thing *table);
+void exporter_deinit(exporter *source);
+/* Writes each id's record, as a row or a gap, for good. The ids are under a hold; returns false if one was
+ * overwritten all the same. */
+bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records);
+/* Lets writers overwrite the rows below `id`. */
+void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id);
+
+static inline bool record_is_gap(const char *record) {
+    return ((const row_header *)record)->previous_id == GAP_LINK;
+}
+
+/* ---- owner_snapshot.c and owner_load.c ---- */
+
+rlshm_result table_snapshot(owned_thing *table, const manifest_entry *base, snapshot **out);
+rlshm_result table_load(const manifest_entry *entry, image **out);
+
+/* The values of a table's entry in a manifest. */
+enum { VALUE_HEAD };

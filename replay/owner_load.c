@@ -1,0 +1,88 @@
+/* A table from a checkpoint. Its rows keep their ids. */
+#include "replay/owned.h"
+
+typedef struct {
+    image image;
+    table_layout layout;
+    uint64_t head;
+    uint64_t first_resident, spilled;
+} table_image;
+
+static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, const char *records) {
+    const table_image *table = (table_image *)image;
+    const table_layout *layout = &table->layout;
+    segment *ring = &image->parts[SLOT_RING].segment, *index = &image->parts[SLOT_INDEX].segment;
+    if (first < table->spilled)
+        TRY(segment_fill(index, 0, index->bytes));
+    uint64_t slot = first % layout->slots, ready = 0; /* slots from this one on whose pages exist */
+    for (uint64_t id = first; id < first + count; id++, records += layout->stride) {
+        row_header *row = layout_row(layout, ring->base, slot);
+        if (id >= table->first_resident && ready == 0) {
+            ready = MIN(first + count - id, layout->slots - slot);
+            TRY(segment_fill(ring, (uint64_t)((char *)row - ring->base), ready * layout->stride));
+        }
+        slot = slot + 1 == layout->slots ? 0 : slot + 1;
+        ready -= ready > 0;
+        if (id < table->spilled)
+            spill_mark_gap((spill_index *)index->base, &layout->spill, id, record_is_gap(records));
+        if (id >= table->first_resident && !record_is_gap(records)) {
+            memcpy(row, records, layout->stride);
+            atomic_store_explicit(&row->stamp, stamp_of(id, ROW_COMMITTED), memory_order_relaxed);
+        }
+    }
+    return RLSHM_OK;
+}
+
+static void finish(image *image, const manifest_entry *entry) {
+    const table_image *table = (table_image *)image;
+    const spill_layout *spill = &table->layout.spill;
+    atomic_store(&((table_shared *)image->parts[SLOT_RING].segment.base)->head, table->head);
+    if (!layout_spills(&table->layout))
+        return;
+    spill_index *index = (spill_index *)image->parts[SLOT_INDEX].segment.base;
+    index->spilled = table->spilled;
+    index->oldest = table->spilled / spill->chunk_rows - image->kept;
+    for (size_t i = 0; i < image->kept; i++)
+        index->words[(index->oldest + i) % spill->entries] = entry->chunks[i].id;
+}
+
+/* The chunks must follow one another, and cover the table's rows up to its head. */
+static bool chunks_fit(const table_image *table, const manifest_entry *entry) {
+    const table_layout *layout = &table->layout;
+    uint64_t next = table->head, rows = layout->spill.chunk_rows;
+    for (const chunk *each = entry->chunks + entry->head.chunk_count; each-- > entry->chunks;
+         next = each->first)
+        if (each->record_bytes != layout->stride || each->first + each->count != next ||
+            (rows && (each->first % rows != 0 || each->count > rows)))
+            return false;
+    /* A spill drops its oldest chunk by a head that counts ids which were only reserved. */
+    return table->head <= UINT64_MAX >> 8 &&
+           next <= table->head - MIN(table->head, rows ? layout->slots / 2 : layout->capacity);
+}
+
+rlshm_result table_load(const manifest_entry *entry, image **out) {
+    table_spec spec;
+    TRY(spec_parse(entry->spec, entry->head.spec_bytes, &spec));
+    table_image *table = calloc(1, sizeof *table);
+    if (!table)
+        return fail_memory();
+    *out = &table->image;
+    if (spec.tree_bytes == 0 && entry->head.chunk_count == 0 && spec.options.capacity > 0)
+        return RLSHM_OK;
+    const table_layout *layout = &table->layout;
+    TRY(layout_measure(&spec, &table->layout));
+    table->head = entry->head.values[VALUE_HEAD];
+    if (layout->capacity == 0 || !chunks_fit(table, entry))
+        return fail(RLSHM_E_CORRUPT, "its chunks do not fit its layout");
+    table->first_resident = table->head - MIN(table->head, MIN(layout->capacity, layout->slots));
+    table->image.parts[SLOT_RING].spec = ring_spec(&spec, layout->bytes);
+    table->image.store = store_rows;
+    table->image.finish = finish;
+    if (layout_spills(layout)) {
+        table->spilled = table->head - table->head % layout->spill.chunk_rows;
+        table->image.kept = entry->head.chunk_count - (table->spilled != table->head);
+        table->image.parts[SLOT_INDEX].spec = index_spec(layout);
+    }
+    return table->image.kept <= layout->spill.entries ? RLSHM_OK
+                                                      : fail(RLSHM_E_CORRUPT, "it has too many chunks");
+}

@@ -1,0 +1,136 @@
+#include "replay/spill_reader.h"
+
+#include "shm/copy.h"
+
+#define DEPTH 64
+/* Neighbouring rows are read together, up to this much. */
+#define PIECE_BYTES (60 * KIB)
+#define BUFFER_BYTES (4 * MIB)
+
+typedef struct {
+    const table_grip *grip;
+    wanted_row *rows;
+    const rlshm_array *outputs;
+    bool stream;
+    reading reading;
+    chunk_reader *reader;
+    span pending;
+} fetch;
+
+static row_header *slot_of(const table_grip *grip, uint64_t id) {
+    return layout_row(&grip->layout, grip->shared, id % grip->layout.slots);
+}
+
+/* In this order, because a row leaves the ring only after it has been spilled. */
+bool spill_stores(const table_grip *grip, uint64_t id) {
+    const spill_layout *spill = &grip->layout.spill;
+    return spill_has_row(grip->index, spill, id) || row_is_committed(slot_of(grip, id), id) ||
+           spill_has_row(grip->index, spill, id);
+}
+
+static void copy_out(const fetch *job, const char *row, size_t place) {
+    const table_layout *layout = &job->grip->layout;
+    for (size_t f = 0; job->outputs && f < layout->field_count; f++) {
+        const field *field = &layout->fields[f];
+        char *to = (char *)job->outputs[f].data + place * field->bytes;
+        if (job->stream)
+            copy_stream(to, row + field->offset, field->bytes);
+        else if (field->bytes > 0)
+            memcpy(to, row + field->offset, field->bytes);
+    }
+}
+
+/* As gather_block() does it. */
+static bool take_from_ring(const fetch *job, wanted_row *wanted) {
+    const row_header *row = slot_of(job->grip, wanted->id);
+    read_link(row, wanted);
+    if (!wanted->stored)
+        return false;
+    copy_out(job, (const char *)row, wanted->place);
+    fault_point("table.copying");
+    atomic_thread_fence(memory_order_acquire);
+    return wanted->stored = row_is_committed(row, wanted->id);
+}
+
+static rlshm_result take_records(void *context, const span *span, const char *records) {
+    const fetch *job = context;
+    for (wanted_row *wanted = job->rows + span->tag; wanted < job->rows + span->tag + span->count; wanted++) {
+        read_link((const row_header *)records, wanted);
+        wanted->stored = wanted->previous_id != GAP_LINK;
+        copy_out(job, records, wanted->place);
+        records += span->chunk.record_bytes;
+    }
+    return RLSHM_OK;
+}
+
+/* The table has moved on, or is gone. */
+static bool was_dropped(void *context, const span *span) {
+    const table_grip *grip = ((fetch *)context)->grip;
+    return span->first / grip->layout.spill.chunk_rows < atomic_load(&grip->index->oldest) ||
+           !segment_is_live(grip->shared);
+}
+
+static rlshm_result flush(rlshm_table *table, fetch *job) {
+    if (job->pending.count == 0)
+        return RLSHM_OK;
+    if (!job->reader) {
+        will_block();
+        job->reader = atomic_exchange(&table->idle_reader, NULL);
+        if (job->reader && chunk_reader_is_inherited(job->reader))
+            chunk_reader_free(TAKE(job->reader));
+    }
+    uint64_t stride = job->grip->layout.stride;
+    if (!job->reader)
+        TRY(chunk_reader_new(CLAMP(BUFFER_BYTES / MAX(stride, PIECE_BYTES), 4, DEPTH), PIECE_BYTES, stride,
+                             &job->reader));
+    fault_point("spill.reading");
+    chunk_reader_add(job->reader, &job->reading, job->pending);
+    job->pending.count = 0;
+    return RLSHM_OK;
+}
+
+static rlshm_result ask_disk(rlshm_table *table, fetch *job, size_t i) {
+    const table_grip *grip = job->grip;
+    const spill_layout *spill = &grip->layout.spill;
+    uint64_t id = job->rows[i].id;
+    if (id >= atomic_load(&grip->index->spilled))
+        return RLSHM_OK;
+    chunk home = spill_chunk(grip->index, spill, grip->layout.stride, id / spill->chunk_rows);
+    if (!spill_has_row(grip->index, spill, id)) /* which also says that the entry was still that chunk's */
+        return RLSHM_OK;
+    span *pending = &job->pending;
+    if (pending->count && pending->chunk.id == home.id && pending->first + pending->count == id &&
+        pending->tag + pending->count == i) {
+        pending->count++;
+        return RLSHM_OK;
+    }
+    TRY(flush(table, job));
+    *pending = (span){home, id, 1, i};
+    return RLSHM_OK;
+}
+
+rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *rows, size_t count,
+                         const rlshm_array *outputs) {
+    const table_grip *grip = window->grip;
+    uint64_t bytes = outputs ? count * grip->layout.stride : 0;
+    fetch job = {grip,
+                 rows,
+                 outputs,
+                 bytes >= STREAM_WORTH_BYTES,
+                 {&grip->spill_directory, take_records, was_dropped, &job}};
+    if (bytes >= LONG_COPY_BYTES)
+        will_block();
+    rlshm_result result = RLSHM_OK;
+    for (size_t i = 0; i < count && result == RLSHM_OK; i++) {
+        rows[i].stored = false;
+        if (window_has(window, rows[i].id) && !take_from_ring(&job, &rows[i]))
+            result = ask_disk(table, &job, i);
+    }
+    if (result == RLSHM_OK)
+        result = flush(table, &job);
+    if (!job.reader)
+        return result;
+    result = chunk_reader_finish(job.reader, &job.reading);
+    chunk_reader_free(atomic_exchange(&table->idle_reader, job.reader));
+    return result;
+}

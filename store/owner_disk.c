@@ -1,0 +1,125 @@
+/* Weights in a checkpoint: the object of the newest version, cut into records. */
+#include "shm/error.h"
+#include "shm/presence.h"
+#include "shm/random.h"
+#include "store/owned.h"
+
+#define RECORD_BYTES (64 * KIB)
+#define CHUNK_RECORDS 512
+
+/* The values of their entry in a manifest. */
+enum { VALUE_VERSION, VALUE_BYTES };
+
+/* How an object of `bytes` is cut. The last record is filled up with zeros. */
+typedef struct {
+    uint64_t bytes, record_bytes, payload_bytes, records;
+} cutting;
+
+static cutting cut(uint64_t bytes) {
+    uint64_t record_bytes = MIN(round_up(MAX(bytes, 1) + CHECKSUM_BYTES, 8), RECORD_BYTES),
+             payload = record_bytes - CHECKSUM_BYTES;
+    return (cutting){bytes, record_bytes, payload, round_up(bytes, payload) / payload};
+}
+
+static uint64_t bytes_in(const cutting *object, uint64_t record) {
+    return MIN(object->payload_bytes, object->bytes - record * object->payload_bytes);
+}
+
+static bool chunks_cover(const manifest_entry *entry, const cutting *object) {
+    uint64_t next = 0;
+    for (const chunk *each = entry->chunks; each < entry->chunks + entry->head.chunk_count;
+         next += each++->count)
+        if (each->first != next || each->record_bytes != object->record_bytes)
+            return false;
+    return next == object->records;
+}
+
+typedef struct {
+    snapshot snapshot;
+    cutting object;
+    const char *data;
+    int lent_fd; /* pins the version */
+} weights_at_cut;
+
+static rlshm_result copy_records(void *context, uint64_t first, uint64_t count, char *records) {
+    const weights_at_cut *weights = context;
+    const cutting *object = &weights->object;
+    fault_point("checkpoint.copying");
+    for (uint64_t record = first; record < first + count; record++, records += object->record_bytes) {
+        uint64_t bytes = bytes_in(object, record);
+        memset(mempcpy(records + CHECKSUM_BYTES, weights->data + record * object->payload_bytes, bytes), 0,
+               object->payload_bytes - bytes);
+    }
+    return RLSHM_OK;
+}
+
+static void release(snapshot *snapshot) {
+    close_at(&((weights_at_cut *)snapshot)->lent_fd);
+}
+
+rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, snapshot **out) {
+    weights_at_cut *made = malloc(sizeof *made);
+    if (!made)
+        return fail_memory();
+    *made = (weights_at_cut){.snapshot = {.copy = copy_records, .release = release}, .lent_fd = -1};
+    *out = &made->snapshot;
+    uint64_t newest = newest_recorded(weights);
+    if (newest == 0)
+        return RLSHM_OK;
+    const owned_segment *buffer = owned_segment_at(weights, newest_slot(newest));
+    TRY(presence_lend(buffer->segment.fd, PRESENCE_VIEWED, true, &made->lent_fd));
+    made->data = buffer->segment.base + OBJECT_OFFSET;
+    made->object = cut(buffer->record->notes[NOTE_BYTES] - OBJECT_OFFSET);
+
+    manifest_entry *entry = &made->snapshot.entry;
+    entry->head.values[VALUE_VERSION] = newest_version(newest);
+    entry->head.values[VALUE_BYTES] = made->object.bytes;
+    bool unchanged = base && base->head.values[VALUE_VERSION] == newest_version(newest) &&
+                     chunks_cover(base, &made->object);
+    entry->head.chunk_count =
+        unchanged ? base->head.chunk_count : round_up(made->object.records, CHUNK_RECORDS) / CHUNK_RECORDS;
+    entry->chunks = calloc(entry->head.chunk_count + 1, sizeof *entry->chunks);
+    if (!entry->chunks)
+        return fail_memory();
+    for (uint64_t i = 0, first = 0; i < entry->head.chunk_count; i++, first += CHUNK_RECORDS)
+        entry->chunks[i] =
+            unchanged ? base->chunks[i]
+                      : (chunk){random_entropy(), first, MIN(CHUNK_RECORDS, made->object.records - first),
+                                made->object.record_bytes};
+    made->snapshot.kept = unchanged ? entry->head.chunk_count : 0;
+    return RLSHM_OK;
+}
+
+typedef struct {
+    image image;
+    cutting object;
+} weights_image;
+
+static rlshm_result store_records(image *image, uint64_t first, uint64_t count, const char *records) {
+    const cutting *object = &((weights_image *)image)->object;
+    segment *buffer = &image->parts[1].segment;
+    for (uint64_t record = first; record < first + count; record++, records += object->record_bytes) {
+        uint64_t offset = OBJECT_OFFSET + record * object->payload_bytes;
+        TRY(segment_fill(buffer, offset, bytes_in(object, record)));
+        memcpy(buffer->base + offset, records + CHECKSUM_BYTES, bytes_in(object, record));
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result weights_load(const manifest_entry *entry, image **out) {
+    uint64_t version = entry->head.values[VALUE_VERSION], bytes = entry->head.values[VALUE_BYTES];
+    weights_image *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory();
+    *out = &made->image;
+    made->object = cut(MIN(bytes, (uint64_t)1 << 60));
+    if (version >= TICKET_BIT / MAX_SLOTS || (version == 0) != (bytes == 0) || made->object.bytes != bytes ||
+        !chunks_cover(entry, &made->object))
+        return fail(RLSHM_E_CORRUPT, "its chunks do not fit its size");
+    made->image.store = store_records;
+    made->image.parts[0].spec = weights_spec(sizeof(weights_shared));
+    made->image.parts[1].spec = weights_spec(version ? OBJECT_OFFSET + bytes : 0);
+    made->image.parts[1].notes[NOTE_VERSION] = version;
+    made->image.parts[1].notes[NOTE_BYTES] = OBJECT_OFFSET + bytes;
+    return RLSHM_OK;
+}

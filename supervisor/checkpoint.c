@@ -1,0 +1,255 @@
+/* Taking a checkpoint: find what is on disk already, cut the job at one instant, link the old chunks, write
+ * the new ones, and commit. */
+#include <time.h>
+
+#include "shm/random.h"
+#include "supervisor/errand.h"
+#include "supervisor/state_dir.h"
+
+#define KEPT_AUTOMATIC 2
+#define PIECE_BYTES MIB
+
+typedef struct {
+    errand errand;
+    bool automatic, full, only_look;
+    bool is_cut;
+    uint64_t edition, origin, saved_changes;
+    directory partial, base_directory;
+    manifest base, made;
+    snapshot **snapshots;
+    size_t count;
+} checkpoint;
+
+/* Only a checkpoint that this edition wrote or was loaded from has chunks that are still true. */
+static const archived *choose_base(const checkpoint *self) {
+    const archive *stored = &self->errand.archive;
+    for (size_t i = stored->count; i-- > 0;)
+        if (stored->items[i].head.edition == self->edition)
+            return &stored->items[i];
+    return archive_at(stored, self->origin);
+}
+
+/* What cannot be read or found is written again. */
+static void read_base(checkpoint *self) {
+    const archived *base = self->full ? NULL : choose_base(self);
+    if (base && (archive_enter(&self->errand.archive, base->number, &self->base_directory) != RLSHM_OK ||
+                 manifest_read(&self->base_directory, &self->base) != RLSHM_OK)) {
+        log_line("job \"%s\": %s", self->errand.job_name, rlshm_last_error());
+        self->base.head.entry_count = 0;
+    }
+    for (size_t i = 0; i < self->base.head.entry_count; i++) {
+        manifest_entry *entry = &self->base.entries[i];
+        for (size_t k = 0; k < entry->head.chunk_count; k++)
+            if (chunk_check_file(&self->base_directory, &entry->chunks[k]) != RLSHM_OK) {
+                log_line("job \"%s\": %s", self->errand.job_name, rlshm_last_error());
+                entry->head.chunk_count = k;
+            }
+    }
+}
+
+static rlshm_result prepare(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    TRY(state_dir_archive(errand->job_name, true, &errand->archive));
+    for (const archived *item = errand->archive.items; item < errand->archive.items + errand->archive.count;
+         item++)
+        if (item->head.token == errand->token && !item->is_marker &&
+            !item->damage) { /* a restart lost only the answer */
+            memcpy(errand->name, item->head.name, NAME_FIELD);
+            return RESULT_DONE;
+        }
+    if (self->only_look)
+        return fail(RLSHM_E_GONE,
+                    "the supervisor restarted before that checkpoint was finished: take another");
+    read_base(self);
+    return archive_begin(&errand->archive, &self->partial);
+}
+
+static const manifest_entry *base_of(const checkpoint *self, const thing_record *record) {
+    for (size_t i = 0; i < self->base.head.entry_count; i++)
+        if (self->base.entries[i].head.lineage == record->lineage)
+            return &self->base.entries[i];
+    return NULL;
+}
+
+static rlshm_result take_snapshots(checkpoint *self) {
+    CATALOGUE_EACH(record, things) {
+        if (!thing_is_in(record, self->errand.job) || !thing_at(record)->settled)
+            continue;
+        snapshot **taken = &self->snapshots[self->count];
+        rlshm_result result = owners[record->kind]->snapshot(thing_at(record), base_of(self, record), taken);
+        self->count += *taken != NULL;
+        TRY(result);
+        entry_head *head = &(*taken)->entry.head;
+        head->kind = record->kind;
+        head->lineage = record->lineage;
+        snprintf(head->name, sizeof head->name, "%s", record->name);
+        for (size_t i = (*taken)->kept; i < head->chunk_count; i++)
+            self->errand.total_bytes += chunk_file_bytes(&(*taken)->entry.chunks[i]);
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result cut(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    self->snapshots = calloc(book->things_used + 1, sizeof(snapshot *));
+    self->made.entries = calloc(book->things_used + 1, sizeof *self->made.entries);
+    if (!self->snapshots || !self->made.entries)
+        return fail_memory();
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    self->made.head.time_ns = (uint64_t)(now.tv_sec * SECOND_NS + now.tv_nsec);
+    self->saved_changes = job_changes_saved_now(errand->job);
+    TRY(take_snapshots(self));
+    for (size_t i = 0; i < self->count; i++)
+        if (self->snapshots[i] && self->snapshots[i]->relax)
+            self->snapshots[i]->relax(self->snapshots[i]);
+    self->is_cut = true;
+    return RLSHM_OK;
+}
+
+static rlshm_result link_chunks(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
+        const directory *from = (*each)->kept_in ? (*each)->kept_in : &self->base_directory;
+        for (size_t i = 0; i < (*each)->kept; i++) {
+            TRY(chunk_check_file(from, &(*each)->entry.chunks[i]));
+            TRY(chunk_link(from, &self->partial, (*each)->entry.chunks[i].id));
+        }
+        if ((*each)->linked)
+            (*each)->linked(*each);
+    }
+    return RLSHM_OK;
+}
+
+/* A chunk of each thing in turn, so that no table's writers wait for the whole of another's. */
+static rlshm_result write_chunks(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    uint64_t record_bytes = 0, rounds = 0;
+    for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++)
+        for (size_t i = (*each)->kept; i < (*each)->entry.head.chunk_count; i++) {
+            record_bytes = MAX(record_bytes, (*each)->entry.chunks[i].record_bytes);
+            rounds = MAX(rounds, i - (*each)->kept + 1);
+        }
+    AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
+    TRY(chunk_writer_new(&self->partial, PIECE_BYTES, record_bytes, &writer));
+    for (uint64_t round = 0; round < rounds; round++)
+        for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
+            if ((*each)->kept + round >= (*each)->entry.head.chunk_count)
+                continue;
+            const chunk *next = &(*each)->entry.chunks[(*each)->kept + round];
+            TRY(chunk_writer_add(writer, next, (*each)->copy, *each));
+            errand->done_bytes += chunk_file_bytes(next);
+        }
+    return chunk_writer_sync(writer);
+}
+
+static rlshm_result commit(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    manifest_head *head = &self->made.head;
+    if (!errand->name[0])
+        snprintf(errand->name, NAME_FIELD, "%s-%" PRIu64, self->automatic ? "auto" : "manual",
+                 archive_next_number(&errand->archive));
+    head->automatic = self->automatic;
+    head->entry_count = self->count;
+    head->edition = self->edition;
+    head->token = errand->token;
+    memcpy(head->job, errand->job_name, NAME_FIELD);
+    memcpy(head->name, errand->name, NAME_FIELD);
+    for (size_t i = 0; i < self->count; i++)
+        self->made.entries[i] = self->snapshots[i]->entry;
+    TRY(archive_commit(&errand->archive, &self->partial, &self->made));
+    directory_close(&self->partial);
+    return RLSHM_OK;
+}
+
+/* The archive's list is from before the commit. A failure here harms nothing. */
+static rlshm_result delete_superseded(errand *errand) {
+    const checkpoint *self = (checkpoint *)errand;
+    int automatic = 1;
+    for (size_t i = errand->archive.count; i-- > 0;) {
+        const archived *item = &errand->archive.items[i];
+        bool superseded = self->automatic ? item->head.automatic && ++automatic > KEPT_AUTOMATIC
+                                          : strcmp(item->head.name, errand->name) == 0;
+        if (superseded && archive_delete(&errand->archive, item->number) != RLSHM_OK)
+            log_line("job \"%s\": %s", errand->job_name, rlshm_last_error());
+    }
+    return RLSHM_OK;
+}
+
+static void clean_up(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    for (snapshot **each = self->snapshots; each && each < self->snapshots + self->count; each++) {
+        (*each)->release(*each);
+        free((*each)->entry.spec);
+        free((*each)->entry.chunks);
+        free(*each);
+    }
+    free(self->snapshots);
+    archive_abandon(&errand->archive, &self->partial);
+    directory_close(&self->partial);
+    directory_close(&self->base_directory);
+    manifest_deinit(&self->base);
+    manifest_deinit(&self->made);
+}
+
+static void ended(errand *errand) {
+    const checkpoint *self = (checkpoint *)errand;
+    if (errand->result == RLSHM_OK && !self->is_cut)
+        return;
+    if (errand->result == RLSHM_OK) {
+        errand->job->saved_changes = self->saved_changes;
+        job_state_of(errand->job)->distrusts_disk = false;
+    }
+    job_checkpoint_ended(errand->job, errand->result, self->automatic);
+}
+
+static const errand_step steps[] = {
+    {prepare, true},           {cut, false}, {link_chunks, true}, {write_chunks, true}, {commit, true},
+    {delete_superseded, true}, {0}};
+static const errand_kind kind = {"checkpoint", false, steps, clean_up, ended};
+
+static rlshm_result start(job_record *job, const char *name, uint64_t token, checkpoint wanted) {
+    checkpoint *self = malloc(sizeof *self);
+    if (!self)
+        return fail_memory();
+    *self = wanted;
+    self->full |= job_state_of(job)->distrusts_disk;
+    self->edition = job->edition;
+    self->origin = job->origin;
+    self->partial = self->base_directory = DIRECTORY_NONE;
+    return errand_start(&self->errand, &kind, job, name, token);
+}
+
+void checkpoint_automatically(job_record *job) {
+    rlshm_result result = start(job, "", random_entropy(), (checkpoint){.automatic = true});
+    if (result != RLSHM_OK && result != RESULT_AGAIN)
+        job_checkpoint_ended(job, result, true);
+}
+
+static rlshm_result check_name(const char *name) {
+    static const char *const reserved[] = {"auto-", "manual-", CHECKPOINT_PREFIX "0000"};
+    TRY(name_check("checkpoint", name, ""));
+    for (size_t i = 0; i < COUNT_OF(reserved); i++) {
+        size_t length = strlen(reserved[i]);
+        if (strncmp(name, reserved[i], length) == 0 && name[length] &&
+            !name[length + strspn(name + length, "0123456789")])
+            return fail(RLSHM_E_SCHEMA, "names like \"%s\" are those that rlshm gives: choose another", name);
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result checkpoint_serve(job_record *job, const char *name, const owner_call *call) {
+    uint64_t token = call->head->values[0], phase = call->head->values[1];
+    const errand *busy = job_state_of(job)->errand;
+    if (phase == CHECKPOINT_BEGIN && busy && busy->token == token && busy->kind == &kind &&
+        ((const checkpoint *)busy)->is_cut)
+        return RLSHM_OK;
+    rlshm_result result;
+    if (errand_answer(job, token, call->reply, &result))
+        return result;
+    if (*name)
+        TRY(check_name(name));
+    TRY(errand_await_none(job));
+    return start(job, name, token,
+                 (checkpoint){.full = call->head->values[2], .only_look = phase == CHECKPOINT_RESULT});
+}

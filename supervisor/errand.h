@@ -1,0 +1,73 @@
+/* An errand is a job's work on the disk: a checkpoint, a restore or a deletion. A job has one at a time.
+ *
+ * It is a list of steps, each on the loop or on a thread. Those on the loop may touch the catalogue; the
+ * others have only the errand. The client repeats its request until the errand has an outcome.
+ */
+#pragma once
+
+#include "disk/archive.h"
+#include "supervisor/state.h"
+
+typedef struct errand errand;
+
+typedef struct {
+    rlshm_result (*run)(errand *errand);
+    bool on_thread;
+} errand_step;
+
+typedef struct {
+    const char *what;
+    bool replaces_contents;           /* so requests for them wait */
+    const errand_step *steps;         /* until one fails, or one has no function */
+    void (*clean_up)(errand *errand); /* then on a thread; may be NULL */
+    void (*ended)(errand *errand);    /* and last on the loop, with the error set if it failed */
+} errand_kind;
+
+/* A kind extends this by making it the first member of a block from calloc(). */
+struct errand {
+    task task;
+    const errand_kind *kind;
+    job_record *job;
+    char job_name[NAME_FIELD], name[NAME_FIELD]; /* the name is also the answer */
+    uint64_t token;
+    archive archive;
+    _Atomic uint64_t done_bytes, total_bytes;
+
+    const errand_step *step;
+    bool cleaned;
+    uint64_t checkpoint_bytes;
+    rlshm_result result;
+    char error[ERROR_BYTES];
+};
+
+/* A step gives this to end the errand well, there and then. */
+#define RESULT_DONE ((rlshm_result)103)
+
+/* Returns the answer to give now. The errand is freed at its end, which may come before that. */
+rlshm_result errand_start(errand *errand, const errand_kind *kind, job_record *job, const char *name,
+                          uint64_t token);
+
+/* True if the token's errand has ended or is under way; `*result` is then the answer to give. `reply` may be
+ * NULL. */
+bool errand_answer(const job_record *job, uint64_t token, message *reply, rlshm_result *result);
+/* So that the token can be used again. */
+void errand_forget(uint64_t token);
+/* RESULT_AGAIN while the job has an errand. */
+rlshm_result errand_await_none(const job_record *job);
+
+/* ---- checkpoint.c ---- */
+
+rlshm_result checkpoint_serve(job_record *job, const char *name, const owner_call *call);
+void checkpoint_automatically(job_record *job);
+
+/* ---- restore.c ---- */
+
+rlshm_result restore_serve(job_record *job, const char *name, const owner_call *call);
+/* RESULT_AGAIN until the job's contents are in memory, and are not being replaced. */
+rlshm_result job_require_loaded(job_record *job, const holder *client);
+
+/* ---- deletion.c ---- */
+
+rlshm_result deletion_find(const job_record *job, const char *name, const owner_call *call);
+/* Of a checkpoint, or of the job. */
+rlshm_result deletion_serve(job_record *job, const char *name, const owner_call *call);

@@ -1,0 +1,174 @@
+/* Jobs, and the supervisor's own decisions about them: a checkpoint on the timer and at the end, and
+ * unloading those that nobody uses. With no job that may have changed, nothing is ever due. */
+#include "shm/random.h"
+#include "supervisor/errand.h"
+#include "supervisor/state_dir.h"
+
+#define NEVER INT64_MAX
+#define LONGEST_RETRY_NS (60 * SECOND_NS)
+
+static job_state states[MAX_JOBS];
+static int64_t checkpoint_every_ns, unload_after_ns, next_due_ns;
+static bool stopping, unsaved;
+
+typedef struct {
+    bool any, writer;
+} attendance;
+
+job_state *job_state_of(const job_record *job) {
+    return &states[job - book->jobs];
+}
+
+static rlshm_result look_on_disk(const char *name, bool *resumes, bool *has_checkpoints) {
+    AUTO_ARCHIVE stored = ARCHIVE_NONE;
+    if (state_dir_jobs())
+        TRY(state_dir_archive(name, false, &stored));
+    *resumes = archive_resume_point(&stored) != NULL;
+    *has_checkpoints = stored.count > 0;
+    return RLSHM_OK;
+}
+
+rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token, job_record **out,
+                      bool *existed) {
+    TRY(job_name_check(name));
+    job_record *job = catalogue_job_named(name);
+    bool has_checkpoints = false;
+    *existed = job && job->creator_token != token;
+    if (!job)
+        TRY(look_on_disk(name, existed, &has_checkpoints));
+    if (*existed && mode == RLSHM_NEW)
+        return fail(RLSHM_E_SCHEMA, "job \"%s\" exists: attach without mode=\"new\", or destroy it first",
+                    name);
+    /* A destroyed job's checkpoints can be reached without creating it. */
+    bool on_disk = *existed || (has_checkpoints && flags & HELLO_DEFER_LOAD);
+    if (!job && !on_disk && (flags & HELLO_READ_ONLY || mode == RLSHM_OPEN))
+        return fail(RLSHM_E_NOT_FOUND, "there is no job \"%s\": `rlshm status` lists those there are", name);
+    if (!job) {
+        job = CATALOGUE_VACANCY(jobs);
+        if (!job)
+            return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d jobs: destroy some", MAX_JOBS);
+        *job = (job_record){.creator_token = *existed ? 0 : token, .edition = on_disk ? 0 : random_entropy()};
+        snprintf(job->name, sizeof job->name, "%s", name);
+        atomic_store(&job->id, catalogue_next_id());
+        fault_point("supervisor.job_created");
+    }
+    *out = job;
+    return RLSHM_OK;
+}
+
+void job_drop(job_record *job) {
+    uint64_t id = atomic_exchange(&job->id, 0);
+    fault_point("supervisor.destroying");
+    things_keep_edition(id, 0);
+    clients_lose_job(id);
+    free(job_state_of(job)->checkpoint_error);
+    *job_state_of(job) = (job_state){0};
+}
+
+static attendance count_clients(const job_record *job) {
+    attendance present = {0};
+    CATALOGUE_EACH(record, clients) {
+        if (record->job_id == job->id && !client_at(record)->dead) {
+            present.any = true;
+            present.writer |= !record->read_only;
+        }
+    }
+    return present;
+}
+
+uint64_t job_changes_saved_now(const job_record *job) {
+    return job->changes - count_clients(job).writer;
+}
+
+void job_checkpoint_ended(job_record *job, rlshm_result result, bool automatic) {
+    job_state *state = job_state_of(job);
+    if (result != RLSHM_OK && !automatic)
+        return;
+    free(TAKE(state->checkpoint_error));
+    state->checkpoint_due_ns = 0;
+    if (result == RLSHM_OK)
+        return;
+    state->checkpoint_error = strdup(rlshm_last_error());
+    state->retry_after_ns = clock_ns() + MIN(checkpoint_every_ns, LONGEST_RETRY_NS);
+    unsaved |= state->had_last_checkpoint;
+    log_line("job \"%s\": an automatic checkpoint failed: %s", job->name, rlshm_last_error());
+}
+
+static int64_t in_nanoseconds(double seconds) {
+    return seconds < 1e9 ? (int64_t)(seconds * 1e9) : NEVER;
+}
+
+void jobs_init(const serve_settings *settings) {
+    checkpoint_every_ns = in_nanoseconds(settings->checkpoint_every_s);
+    unload_after_ns = in_nanoseconds(settings->unload_after_s);
+}
+
+void jobs_changed(void) {
+    next_due_ns = 0;
+}
+
+static int64_t later(int64_t time_ns, int64_t by_ns) {
+    return by_ns == NEVER ? NEVER : time_ns + by_ns;
+}
+
+/* Returns when the job next needs attention. */
+static int64_t attend(job_record *job, int64_t now_ns) {
+    job_state *state = job_state_of(job);
+    attendance present = count_clients(job);
+    state->idle_since_ns = present.any ? 0 : state->idle_since_ns ? state->idle_since_ns : now_ns;
+    if (state->errand)
+        return NEVER;
+    bool changed = job->edition && job->changes != job->saved_changes;
+    int64_t unload_ns = present.any ? NEVER : later(state->idle_since_ns, job->edition ? unload_after_ns : 0);
+    if (!changed && now_ns >= unload_ns) {
+        job_drop(job);
+        return NEVER;
+    }
+    if (!changed)
+        return unload_ns;
+    if (!state->checkpoint_due_ns)
+        state->checkpoint_due_ns = later(now_ns, checkpoint_every_ns);
+    int64_t due_ns = MIN(state->checkpoint_due_ns, MAX(unload_ns, state->retry_after_ns));
+    if (stopping)
+        due_ns = state->had_last_checkpoint ? NEVER : now_ns;
+    if (now_ns < due_ns)
+        return due_ns;
+    state->had_last_checkpoint = stopping;
+    checkpoint_automatically(job);
+    return state->errand ? NEVER : state->retry_after_ns;
+}
+
+int64_t jobs_attend(void) {
+    if (!state_dir_jobs())
+        return NEVER;
+    int64_t now_ns = clock_ns();
+    if (now_ns < next_due_ns)
+        return next_due_ns;
+    next_due_ns = NEVER;
+    CATALOGUE_EACH(job, jobs) {
+        int64_t due_ns = attend(job, now_ns);
+        next_due_ns = MIN(next_due_ns, due_ns);
+    }
+    return next_due_ns;
+}
+
+void jobs_begin_stopping(void) {
+    stopping = true;
+    things_mark();
+    jobs_changed();
+}
+
+bool jobs_are_stopping(void) {
+    return stopping;
+}
+
+bool jobs_have_stopped(rlshm_result *result) {
+    if (!stopping)
+        return false;
+    CATALOGUE_EACH(job, jobs) {
+        if (job_state_of(job)->errand)
+            return false;
+    }
+    *result = unsaved ? fail(RLSHM_E_SYSTEM, "stopping, though not every job could be saved") : RLSHM_OK;
+    return true;
+}

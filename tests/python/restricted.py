@@ -1,0 +1,58 @@
+"""What an ordinary user or a container has: 8 MiB of locked memory, no privilege, and perhaps no io_uring."""
+
+import ctypes
+import errno
+import os
+import resource
+import struct
+
+NOBODY = 65534
+IO_URING_SETUP = 425  # on every architecture
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def prctl(*arguments):
+    assert libc.prctl(*(ctypes.c_ulong(value) for value in (*arguments, 0, 0, 0, 0)[:5])) == 0, (
+        ctypes.get_errno()
+    )
+
+
+def refuse_io_uring():
+    """With a seccomp filter, as Docker does. Children inherit it."""
+    load_number, skip_unless, give = 0x20, 0x15, 0x06
+    steps = [
+        (load_number, 0, 0, 0),
+        (skip_unless, 0, 1, IO_URING_SETUP),
+        (give, 0, 0, 0x50000 | errno.EPERM),
+        (give, 0, 0, 0x7FFF0000),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
+    prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
+    prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP, a filter
+    assert libc.syscall(IO_URING_SETUP, 1, 0) == -1 and ctypes.get_errno() == errno.EPERM
+
+
+def become_nobody():
+    """It keeps the right to read files, and no other, since Python and the build may be in root's home."""
+    read_files = 2  # CAP_DAC_READ_SEARCH
+    prctl(8, 1)  # PR_SET_KEEPCAPS
+    os.setgroups([])
+    os.setgid(NOBODY)
+    os.setuid(NOBODY)
+    assert (
+        libc.capset(struct.pack("Ii", 0x20080522, 0), struct.pack("6I", *[1 << read_files] * 3, 0, 0, 0)) == 0
+    )
+    prctl(47, 2, read_files)  # PR_CAP_AMBIENT_RAISE, so that children have it too
+    prctl(4, 1)  # PR_SET_DUMPABLE
+
+
+def enter(how):
+    if how == "no-io_uring":
+        refuse_io_uring()
+        return
+    limit = min(8 << 20, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] % 2**63)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+    if os.geteuid() == 0:
+        become_nobody()

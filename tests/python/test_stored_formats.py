@@ -1,0 +1,43 @@
+"""What a released version stored opens in this one. The files under stored/ are never written again."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+from processes import command
+from rows import assert_whole_slices, rows, stored
+
+import rlshm
+
+
+def test_format_1(boot, state):
+    shutil.copytree(Path(__file__).parent / "stored" / "format-1", state)
+    assert command("verify", state).returncode == 0
+    boot()
+    job = rlshm.attach("fixture é", mode="open")
+    replay, spilled = job.table("replay", capacity=50), job.table("spilled", capacity=1500, memory="144K")
+    assert job.checkpoints() == ["first", "second"]
+    assert stored(replay).ids.tolist() == stored(replay)["next"]["serial"].tolist() == list(range(15, 65))
+    assert stored(spilled)["next"]["serial"].tolist() == list(range(200, 1700))
+    assert_whole_slices(replay.sample_slices(20, 7))
+    assert_whole_slices(spilled.sample_slices(20, 7))
+    assert (
+        len(job.table("declared", capacity=9, episode_end="over")) == job.weights("unpublished").version == 0
+    )
+
+    first, halves, flag = job.table("mixed", episode_end=()).read(0)
+    assert (first["pixels"] == np.arange(1200).astype(np.uint8).reshape(30, 40)).all() and first[3] == 1.5
+    assert (str(halves.dtype), halves.astype(int).tolist(), flag) == ("bfloat16", [1, 2], True)
+    view = job.weights("policy").view()
+    assert (
+        view.version == 2
+        and (view["a"] == np.arange(20_000)).all()
+        and np.shares_memory(view["a"], view["b"])
+    )
+    assert view["meta"] == [None, True, 7, 0.5, "é", b"\0", (1,)]
+
+    spilled.extend(rows(2, 1700, 1000))
+    job.restore(job.checkpoint())
+    assert stored(spilled)["next"]["serial"].tolist() == list(range(1200, 2700))
+    job.restore("first")
+    assert stored(replay).ids.tolist() == list(range(10, 60))

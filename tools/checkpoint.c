@@ -1,0 +1,118 @@
+/* `rlshm checkpoint` and `rlshm restore`. */
+#include <time.h>
+
+#include "tools/commands.h"
+#include "tools/progress.h"
+
+static const char checkpoint_usage[] =
+    "usage: rlshm checkpoint JOB [NAME] [--full]\n"
+    "       rlshm checkpoint JOB --list\n"
+    "       rlshm checkpoint JOB NAME --delete\n"
+    "\n"
+    "Saves everything in a job while it runs, and prints the checkpoint's name once that is durable.\n"
+    "\n"
+    "  --full         also write what is on disk already\n"
+    "  --list         show the job's checkpoints, oldest first\n"
+    "  --delete       delete one\n" SOCKET_HELP JSON_HELP;
+
+static const char restore_usage[] =
+    "usage: rlshm restore JOB [NAME]\n"
+    "\n"
+    "Replaces a job's contents with a checkpoint's; by default the one that it would come back from.\n"
+    "No other client may be attached.\n"
+    "\n" SOCKET_HELP JSON_HELP;
+
+static const char *name_in(const arguments *given) {
+    return given->word_count > 1 ? given->words[1] : NULL;
+}
+
+static void print_done(const arguments *given, const char *what, const char *name) {
+    progress_unfollow();
+    if (given->json)
+        print_json(json_pack("{ss ss?}", "job", given->words[0], "checkpoint", name));
+    else
+        printf("%s%s\n", what, name ? name : "its latest checkpoint");
+}
+
+static rlshm_result save(rlshm_job *job, const arguments *given) {
+    char name[RLSHM_MAX_NAME + 1];
+    rlshm_result result = rlshm_job_checkpoint(job, &(rlshm_checkpoint_options){name_in(given), given->full},
+                                               name, RLSHM_FOREVER);
+    if (result == RLSHM_OK)
+        print_done(given, "", name);
+    return result;
+}
+
+static rlshm_result delete_one(rlshm_job *job, const arguments *given) {
+    rlshm_result result = rlshm_job_delete_checkpoint(job, name_in(given), RLSHM_FOREVER);
+    if (result == RLSHM_OK)
+        print_done(given, "deleted ", name_in(given));
+    return result;
+}
+
+static rlshm_result restore(rlshm_job *job, const arguments *given) {
+    rlshm_result result = rlshm_job_restore(job, name_in(given), RLSHM_FOREVER);
+    if (result == RLSHM_OK)
+        print_done(given, "restored ", name_in(given));
+    return result;
+}
+
+static void print_checkpoint(const json_t *checkpoint) {
+    time_t when = (time_t)json_number_value(json_object_get(checkpoint, "time"));
+    char date[32];
+    strftime(date, sizeof date, "%F %T", localtime(&when));
+    if (*json_text(checkpoint, "damage"))
+        printf("%-24s %s\n", json_text(checkpoint, "name"), json_text(checkpoint, "damage"));
+    else
+        printf("%-24s %s %10s\n", json_text(checkpoint, "name"), date,
+               AS_SIZE(json_number(checkpoint, "bytes")));
+}
+
+static rlshm_result list(rlshm_job *job, const arguments *given) {
+    char *text;
+    rlshm_result result = rlshm_job_checkpoints(job, &text, RLSHM_FOREVER);
+    if (result != RLSHM_OK)
+        return result;
+    json_auto_t *checkpoints = json_loads(text, 0, NULL);
+    progress_unfollow();
+    if (given->json)
+        puts(text);
+    for (size_t i = 0; !given->json && i < json_array_size(checkpoints); i++)
+        print_checkpoint(json_array_get(checkpoints, i));
+    free(text);
+    return RLSHM_OK;
+}
+
+/* The job's newest checkpoint may be the trouble, so it is not loaded unless that is needed. */
+static int with_job(const arguments *given, rlshm_result (*act)(rlshm_job *job, const arguments *given)) {
+    rlshm_attach_options options = {given->socket, RLSHM_OPEN, given->list, .defer_load = true};
+    rlshm_job *job = NULL;
+    rlshm_result result = rlshm_attach(given->words[0], &options, &job, RLSHM_FOREVER);
+    if (result == RLSHM_OK) {
+        progress_follow(given->socket, given->words[0]);
+        result = act(job, given);
+        progress_unfollow();
+    }
+    rlshm_job_close(job);
+    return exit_status(result);
+}
+
+int command_checkpoint(int argc, char **argv) {
+    arguments given;
+    int ended = read_arguments(argc, argv, "sjfld", checkpoint_usage, &given);
+    if (ended != GO_ON)
+        return ended;
+    if (given.full + given.list + given.delete > 1 || given.word_count < 1 + given.delete ||
+        given.word_count > 2 - given.list)
+        return usage_exit('?', checkpoint_usage);
+    return with_job(&given, given.list ? list : given.delete ? delete_one : save);
+}
+
+int command_restore(int argc, char **argv) {
+    arguments given;
+    int ended = read_arguments(argc, argv, "sj", restore_usage, &given);
+    if (ended != GO_ON)
+        return ended;
+    return given.word_count < 1 || given.word_count > 2 ? usage_exit('?', restore_usage)
+                                                        : with_job(&given, restore);
+}

@@ -1,0 +1,38 @@
+# `cmake --install` and the .deb: the command, the library, and what C programs build against.
+include(CMakePackageConfigHelpers)
+
+set_target_properties(rlshm_library PROPERTIES EXPORT_NAME rlshm)
+install(TARGETS rlshm_command)
+install(TARGETS rlshm_library EXPORT rlshm INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(FILES include/rlshm.h TYPE INCLUDE)
+install(FILES README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+
+set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/rlshm)
+install(EXPORT rlshm NAMESPACE rlshm:: FILE rlshm-config.cmake DESTINATION ${package_directory})
+write_basic_package_version_file(rlshm-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/rlshm-config-version.cmake DESTINATION ${package_directory})
+
+# Relative to the file itself, because the prefix may be chosen at install time.
+file(RELATIVE_PATH up_to_prefix /prefix/${CMAKE_INSTALL_LIBDIR}/pkgconfig /prefix)
+file(CONFIGURE OUTPUT rlshm.pc @ONLY CONTENT [[
+prefix=${pcfiledir}/@up_to_prefix@
+Name: rlshm
+Description: @PROJECT_DESCRIPTION@
+Version: @PROJECT_VERSION@
+Cflags: -I${prefix}@CMAKE_INSTALL_INCLUDEDIR@
+Libs: -L${prefix}@CMAKE_INSTALL_LIBDIR@ -lrlshm
+]])
+install(FILES ${PROJECT_BINARY_DIR}/rlshm.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_PACKAGE_CONTACT "The rlshm maintainers")
+set(CPACK_PACKAGE_DESCRIPTION "A supervisor owns replay tables and model weights in shared memory, and \
+checkpoints them to disk.")
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_SOURCE_DIR}/systemd/postinst ${PROJECT_SOURCE_DIR}/systemd/prerm)
+include(CPack)
