@@ -50,8 +50,14 @@ static rlshm_result add_item(void *context, const char *name) {
     archived item = {.number = strtoull(first_dash + 1, NULL, 10),
                      .is_marker = first_dash != strrchr(name, '-')};
     item.target = item.is_marker ? strtoull(strrchr(name, '-') + 1, NULL, 10) : 0;
-    if (item.number == 0 || strcmp(name, item_entry(item.number, item.is_marker, item.target).text) != 0)
-        return RLSHM_OK;
+    entry proper = item_entry(item.number, item.is_marker, item.target);
+    if (item.number == 0 || strcmp(name, proper.text) != 0) {
+        bool is_numbered = item.number && strncmp(name, CHECKPOINT_PREFIX, strlen(CHECKPOINT_PREFIX)) == 0 &&
+                           !first_dash[1 + strspn(first_dash + 1, "0123456789")];
+        return is_numbered
+                   ? fail(RLSHM_E_CORRUPT, "%s/%s must be named %s", found->directory.path, name, proper.text)
+                   : RLSHM_OK;
+    }
     archived *items = realloc(found->items, round_up(found->count + 1, 64) * sizeof *items);
     if (!items)
         return fail_memory();

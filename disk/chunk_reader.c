@@ -14,6 +14,7 @@
 struct chunk_reader {
     engine *engine;
     size_t piece_bytes;
+    uint64_t failed_at;
     rlshm_result result;
     char error[ERROR_BYTES];
     span spans[]; /* for each transfer */
@@ -41,10 +42,11 @@ bool chunk_reader_is_inherited(const chunk_reader *reader) {
     return engine_is_inherited(reader->engine);
 }
 
-static void remember(chunk_reader *reader, rlshm_result result) {
+static void remember(chunk_reader *reader, const span *span, rlshm_result result) {
     if (result == RLSHM_OK || reader->result != RLSHM_OK)
         return;
     reader->result = result;
+    reader->failed_at = span->first;
     snprintf(reader->error, sizeof reader->error, "%s", rlshm_last_error());
 }
 
@@ -82,7 +84,7 @@ static bool collect_one(chunk_reader *reader, const reading *job) {
         return false;
     close(read->fd);
     if (reader->result == RLSHM_OK)
-        remember(reader, deliver(job, read, &reader->spans[read->index]));
+        remember(reader, &reader->spans[read->index], deliver(job, read, &reader->spans[read->index]));
     return true;
 }
 
@@ -111,7 +113,7 @@ void chunk_reader_add(chunk_reader *reader, const reading *job, span wanted) {
     uint64_t most = MAX(reader->piece_bytes / wanted.chunk.record_bytes, 1);
     for (uint64_t done = 0; done < wanted.count && reader->result == RLSHM_OK; done += most) {
         span piece = {wanted.chunk, wanted.first + done, MIN(most, wanted.count - done), wanted.tag + done};
-        remember(reader, start_read(reader, job, &piece));
+        remember(reader, &piece, start_read(reader, job, &piece));
     }
 }
 
@@ -121,6 +123,10 @@ rlshm_result chunk_reader_finish(chunk_reader *reader, const reading *job) {
     rlshm_result result = reader->result;
     reader->result = RLSHM_OK;
     return result == RLSHM_OK ? RLSHM_OK : fail(result, "%s", reader->error);
+}
+
+uint64_t chunk_reader_failed_at(const chunk_reader *reader) {
+    return reader->failed_at;
 }
 
 typedef struct {

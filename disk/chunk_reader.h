@@ -31,6 +31,9 @@ void chunk_reader_add(chunk_reader *reader, const reading *job, span wanted);
 /* Waits for all that was asked for. The reader can then be used again. */
 rlshm_result chunk_reader_finish(chunk_reader *reader, const reading *job);
 
+/* After chunk_reader_finish() has failed: the first record of the span that did. */
+uint64_t chunk_reader_failed_at(const chunk_reader *reader);
+
 /* Checks and reads whole chunks, and adds their bytes to `*progress` along the way. `job->take` may be
  * NULL, and is called from several threads. */
 rlshm_result chunks_read(const reading *job, const chunk *chunks, size_t count, _Atomic uint64_t *progress);

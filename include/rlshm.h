@@ -211,7 +211,7 @@ rlshm_result rlshm_job_destroy(rlshm_job *job, double timeout_s);
 
 typedef struct {
     const char *name; /* default: "manual-<number>". An older checkpoint of that name is replaced */
-    bool full;        /* write everything anew, and share no file with earlier checkpoints */
+    bool full;        /* write anew all that is in memory, and read spilled files before sharing them */
 } rlshm_checkpoint_options;
 
 /* Saves everything in the job as it is at one instant. It is durable on return. `options` and `name` may

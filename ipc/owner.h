@@ -78,9 +78,10 @@ typedef struct snapshot {
     manifest_entry entry;     /* the kind fills in the spec, the values and the chunks, all from malloc() */
     size_t kept;              /* this many of the first chunks exist already */
     const directory *kept_in; /* NULL: in the base checkpoint */
-    void (*relax)(struct snapshot *snapshot);   /* may be NULL */
-    void (*linked)(struct snapshot *snapshot);  /* `kept_in` is no longer needed. May be NULL */
-    record_source copy;                         /* for the other chunks; its context is the snapshot */
+    void (*relax)(struct snapshot *snapshot);  /* may be NULL */
+    void (*linked)(struct snapshot *snapshot); /* `kept_in` is no longer needed. May be NULL */
+    record_source copy;                        /* for the other chunks; its context is the snapshot */
+    record_source lose; /* for a kept chunk that is damaged. If NULL, that fails the checkpoint */
     void (*release)(struct snapshot *snapshot); /* of all but `entry` and the block itself */
 } snapshot;
 

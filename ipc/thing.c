@@ -22,8 +22,6 @@ static void grip_sever(grip *grip) {
 }
 
 static void grip_free(grip *grip) {
-    if (grip->release)
-        grip->release(grip);
     mapping_unref(grip->second_segment);
     mapping_unref(grip->segment);
     mapping_unref(grip->area);

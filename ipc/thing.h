@@ -17,9 +17,7 @@ typedef struct grip {
     mapping *area; /* of the attachment that it was opened under */
     uint32_t client_slot;
     struct grip *older;
-    /* The kind may set these before thing_install(), which takes them over. */
-    mapping *second_segment;
-    void (*release)(struct grip *grip);
+    mapping *second_segment; /* the kind may set it before thing_install(), which takes it over */
 } grip;
 
 typedef struct thing {

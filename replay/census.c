@@ -8,17 +8,18 @@ static bool stores(const window *window, uint64_t id) {
 }
 
 /* A shared count could not survive a writer's death between a commit and its addition, so the stamps are
- * counted. A block found to have no gap never gets one, and is not read again. */
+ * counted. A block found to have no gap is not read again, until spilled rows are lost. */
 static uint64_t count_block(table_grip *grip, const window *window, uint64_t block) {
     uint64_t first = MAX(block * CENSUS_BLOCK, window->first);
     uint64_t end = MIN((block + 1) * CENSUS_BLOCK, window->first + window->count), stored = 0;
     _Atomic uint64_t *whole = &grip->whole_blocks[block % grip->census_blocks];
-    if (atomic_load_explicit(whole, memory_order_relaxed) == block + 1)
+    uint64_t mark = block + 1 + (grip->index ? atomic_load(&grip->index->lost_rows) << 32 : 0);
+    if (atomic_load_explicit(whole, memory_order_relaxed) == mark)
         return end - first;
     for (uint64_t id = first; id < end; id++)
         stored += stores(window, id);
     if (stored == end - first && end % CENSUS_BLOCK == 0 && first == block * CENSUS_BLOCK)
-        atomic_store_explicit(whole, block + 1, memory_order_relaxed);
+        atomic_store_explicit(whole, mark, memory_order_relaxed);
     return stored;
 }
 

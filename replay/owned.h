@@ -41,6 +41,9 @@ bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records
 /* Lets writers overwrite the rows below `id`. */
 void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id);
 
+/* Writes a gap for each id. */
+void export_gaps(const exporter *source, uint64_t count, char *records);
+
 static inline bool record_is_gap(const char *record) {
     return ((const row_header *)record)->previous_id == GAP_LINK;
 }

@@ -45,6 +45,12 @@ static void settle(const exporter *source, row_header *row, uint64_t id) {
                                    stamp_of(id, ROW_REVOKED));
 }
 
+void export_gaps(const exporter *source, uint64_t count, char *records) {
+    memset(records, 0, count * source->layout.stride);
+    for (uint64_t i = 0; i < count; i++)
+        ((row_header *)(records + i * source->layout.stride))->previous_id = GAP_LINK;
+}
+
 bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records) {
     const table_layout *layout = &source->layout;
     bool intact = true;
@@ -61,8 +67,7 @@ bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records
                 continue;
         }
         intact &= stamp_id(atomic_load(&row->stamp)) <= id;
-        memset(records, 0, layout->stride);
-        ((row_header *)records)->previous_id = GAP_LINK;
+        export_gaps(source, 1, records);
     }
     return intact;
 }

@@ -45,6 +45,14 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
     return RLSHM_OK;
 }
 
+/* Only for a spilled chunk, whose rows are nowhere else. */
+static rlshm_result lose_rows(void *context, uint64_t first, uint64_t count, char *records) {
+    table_at_cut *table = context;
+    report_damage(table->source.shared, first);
+    export_gaps(&table->source, count, records);
+    return RLSHM_OK;
+}
+
 static void unpin(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     if (table->pinned)
@@ -86,6 +94,7 @@ static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
 static void plan_spilled(table_at_cut *table, spiller *spiller) {
     const table_layout *layout = &table->source.layout;
     table->pinned = spiller;
+    table->snapshot.lose = lose_rows;
     table->snapshot.kept_in = spiller_directory(spiller);
     uint64_t spilled;
     size_t known = spiller_pin(spiller, table->snapshot.entry.chunks, &spilled);

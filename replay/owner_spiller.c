@@ -1,5 +1,6 @@
 #include <sys/vfs.h>
 
+#include "disk/chunk_reader.h"
 #include "replay/spiller.h"
 #include "shm/presence.h"
 #include "shm/random.h"
@@ -100,25 +101,59 @@ static void publish_progress(spiller *self) {
 }
 
 /* The chunk is synced, so that a checkpoint need only link it. */
+static rlshm_result write_chunk(spiller *self, chunk_writer **writer, const chunk *next,
+                                record_source source) {
+    const table_layout *layout = &self->source.layout;
+    rlshm_result result = RLSHM_OK;
+    if (!*writer) /* its buffers are at most a few hundredths of the ring */
+        result = chunk_writer_new(&self->directory, CLAMP(layout->bytes / 512, 16 * KIB, MIB), layout->stride,
+                                  writer);
+    if (result == RLSHM_OK)
+        result = chunk_writer_add(*writer, next, source, self);
+    if (result == RLSHM_OK)
+        result = chunk_writer_sync(*writer);
+    if (result != RLSHM_OK) {
+        chunk_writer_free(TAKE(*writer));
+        directory_remove(&self->directory, CHUNK_NAME(next->id));
+    }
+    return result;
+}
+
+static rlshm_result copy_gaps(void *context, uint64_t first, uint64_t count, char *records) {
+    spiller *self = context;
+    export_gaps(&self->source, count, records);
+    for (uint64_t id = first; id < first + count; id++)
+        spill_mark_gap(self->index, &self->source.layout.spill, id, true);
+    return RLSHM_OK;
+}
+
+/* A damaged chunk's rows are given up, so that the table and its next checkpoints are whole without them. */
+static void examine(spiller *self, chunk_writer **writer, uint64_t id) {
+    const spill_layout *spill = &self->source.layout.spill;
+    uint64_t number = id / spill->chunk_rows;
+    if (number < self->index->oldest || number >= chunks_written(self))
+        return;
+    chunk old = chunk_at(self, number), blank = old;
+    _Atomic uint64_t progress = 0;
+    if (chunks_read(&(reading){.directory = &self->directory}, &old, 1, &progress) != RLSHM_E_CORRUPT)
+        return;
+    log_line("table \"%s\" has lost the %" PRIu64 " rows from %" PRIu64 " on: %s", self->name, old.count,
+             old.first, rlshm_last_error());
+    blank.id = random_entropy();
+    if (write_chunk(self, writer, &blank, copy_gaps) != RLSHM_OK)
+        return;
+    atomic_store(&self->index->words[number % spill->entries], blank.id);
+    atomic_fetch_add(&self->index->lost_rows, old.count);
+    directory_remove(&self->directory, CHUNK_NAME(old.id));
+}
+
 static rlshm_result write_next(spiller *self, chunk_writer **writer) {
     const table_layout *layout = &self->source.layout;
     uint64_t number = chunks_written(self);
     chunk next = chunk_at(self, number);
     next.id = random_entropy();
-    rlshm_result result = RLSHM_OK;
-    if (!*writer) /* its buffers are at most a few hundredths of the ring */
-        result = chunk_writer_new(&self->directory, CLAMP(layout->bytes / 512, 16 * KIB, MIB), layout->stride,
-                                  writer);
     self->source.patient_until_ns = clock_ns() + PATIENCE_NS;
-    if (result == RLSHM_OK)
-        result = chunk_writer_add(*writer, &next, copy_rows, self);
-    if (result == RLSHM_OK)
-        result = chunk_writer_sync(*writer);
-    if (result != RLSHM_OK) {
-        chunk_writer_free(TAKE(*writer));
-        directory_remove(&self->directory, CHUNK_NAME(next.id));
-        return result;
-    }
+    TRY(write_chunk(self, writer, &next, copy_rows));
     fault_point("spill.written");
     atomic_store(&self->index->words[number % layout->spill.entries], next.id);
     atomic_store(&self->index->spilled, next.first + next.count);
@@ -196,6 +231,9 @@ static void *run(void *argument) {
         uint32_t armed = event_arm(&shared->spill_wanted);
         if (self->stopping && !is_pinned(self))
             break;
+        uint64_t suspect_id = atomic_exchange(&shared->suspect_id, 0);
+        if (suspect_id)
+            examine(self, &writer, suspect_id - 1);
         /* Writers stop at the hold, so a head far beyond it is a stray write. */
         uint64_t spilled = self->index->spilled, head = atomic_load(&shared->head);
         if (head > spilled + 2 * layout->slots + MAX_CLIENTS * MAX_RUN)
@@ -268,7 +306,8 @@ void spiller_describe(spiller *spiller, json_t *into) {
     chunk any = chunk_at(spiller, 0);
     pthread_mutex_lock(&spiller->mutex);
     uint64_t bytes = (chunks_written(spiller) - spiller->index->oldest) * chunk_file_bytes(&any);
-    json_object_update_new(into, json_pack("{sI ss?}", "spilled_bytes", (json_int_t)bytes, "spill_error",
+    json_object_update_new(into, json_pack("{sI sI ss?}", "lost_rows", (json_int_t)spiller->index->lost_rows,
+                                           "spilled_bytes", (json_int_t)bytes, "spill_error",
                                            spiller->error[0] ? spiller->error : NULL));
     pthread_mutex_unlock(&spiller->mutex);
 }

@@ -60,6 +60,7 @@ typedef struct {
     _Atomic uint64_t closed;    /* no claim of a lower id may go on */
     _Atomic uint64_t spill_due; /* the head at which there is a chunk to spill */
     event room, spill_wanted;
+    _Atomic uint64_t suspect_id;   /* one more than an id that somebody could not read from disk, or 0 */
     _Atomic uint32_t spill_result; /* of the last attempt */
     char spill_error[ERROR_BYTES];
 } table_shared;
@@ -71,6 +72,12 @@ static inline uint64_t hold_at(uint64_t first_waiting_id) {
 /* The first id that must wait; with no hold, the largest there is. */
 static inline uint64_t hold_limit(const _Atomic uint64_t *hold) {
     return atomic_load(hold) - 1;
+}
+
+/* Has the supervisor look at the chunk of a spilled row. */
+static inline void report_damage(table_shared *shared, uint64_t id) {
+    atomic_store(&shared->suspect_id, id + 1);
+    event_signal(&shared->spill_wanted);
 }
 
 /* On disk a row has its checksum in place of its stamp, and an id with no row has this link. */

@@ -18,9 +18,10 @@ typedef struct {
 
 typedef struct {
     segment_header header;
-    _Atomic uint64_t spilled; /* every lower id has been written, as a row or as a gap */
-    _Atomic uint64_t oldest;  /* the number of the first chunk that is still there */
-    _Atomic uint64_t words[]; /* each entry's chunk id, and then a bit for each id: set for a gap */
+    _Atomic uint64_t spilled;   /* every lower id has been written, as a row or as a gap */
+    _Atomic uint64_t oldest;    /* the number of the first chunk that is still there */
+    _Atomic uint64_t lost_rows; /* given up with damaged chunks */
+    _Atomic uint64_t words[];   /* each entry's chunk id, and then a bit for each id: set for a gap */
 } spill_index;
 
 enum { OP_SPILL_DIRECTORY = OP_KIND /* Reply: the directory, and its path */ };

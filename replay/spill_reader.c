@@ -63,11 +63,10 @@ static rlshm_result take_records(void *context, const span *span, const char *re
     return RLSHM_OK;
 }
 
-/* The table has moved on, or is gone. */
+/* The table has moved on, has given those rows up, or is gone. */
 static bool was_dropped(void *context, const span *span) {
     const table_grip *grip = ((fetch *)context)->grip;
-    return span->first / grip->layout.spill.chunk_rows < atomic_load(&grip->index->oldest) ||
-           !segment_is_live(grip->shared);
+    return !spill_has_row(grip->index, &grip->layout.spill, span->first) || !segment_is_live(grip->shared);
 }
 
 static rlshm_result flush(rlshm_table *table, fetch *job) {
@@ -117,7 +116,7 @@ rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *r
                  rows,
                  outputs,
                  bytes >= STREAM_WORTH_BYTES,
-                 {&grip->spill_directory, take_records, was_dropped, &job}};
+                 {&table->spill_directory, take_records, was_dropped, &job}};
     if (bytes >= LONG_COPY_BYTES)
         will_block();
     rlshm_result result = RLSHM_OK;
@@ -131,6 +130,8 @@ rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *r
     if (!job.reader)
         return result;
     result = chunk_reader_finish(job.reader, &job.reading);
+    if (result == RLSHM_E_CORRUPT)
+        report_damage(grip->shared, chunk_reader_failed_at(job.reader));
     chunk_reader_free(atomic_exchange(&table->idle_reader, job.reader));
     return result;
 }

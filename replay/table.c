@@ -1,5 +1,7 @@
 #include "replay/table.h"
 
+#include <fcntl.h>
+
 #include "shm/codec.h"
 #include "shm/error.h"
 
@@ -36,12 +38,23 @@ static rlshm_result grip_new(rlshm_table *table, const table_spec *spec, const r
     return RLSHM_OK;
 }
 
-static void close_spill(grip *grip) {
-    directory_close(&((table_grip *)grip)->spill_directory);
+/* The descriptor keeps its number, since other threads may be using it. */
+static void move_spill(rlshm_table *table, reply *folder) {
+    directory *spilled = &table->spill_directory;
+    turn_take(&table->thing.turn);
+    if (spilled->fd >= 0) {
+        dup3(folder->directory_fd, spilled->fd, O_CLOEXEC);
+    } else {
+        spilled->fd = folder->directory_fd;
+        folder->has_directory = false;
+    }
+    snprintf(spilled->path, sizeof spilled->path, "%.*s", (int)folder->head.payload_bytes, folder->payload);
+    turn_give(&table->thing.turn);
 }
 
 /* With its index and its directory, a client reads spilled rows without the supervisor. */
-static rlshm_result open_spill(rlshm_job *job, const reply *opened, table_grip *grip, waiter *wait) {
+static rlshm_result open_spill(rlshm_table *table, const reply *opened, table_grip *grip, waiter *wait) {
+    rlshm_job *job = table->thing.job;
     AUTO(reply_deinit) reply index = {0}, folder = {0};
     request ask = {
         .head = {.op = OP_MAP, .subject = opened->head.subject, .values = {opened->head.values[0]}},
@@ -55,10 +68,7 @@ static rlshm_result open_spill(rlshm_job *job, const reply *opened, table_grip *
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no index of its spilled rows");
     grip->index = (spill_index *)index.segment->base;
     grip->grip.second_segment = TAKE(index.segment);
-    grip->grip.release = close_spill;
-    grip->spill_directory.fd = folder.directory_fd;
-    folder.has_directory = false;
-    snprintf(grip->spill_directory.path, PATH_MAX, "%.*s", (int)folder.head.payload_bytes, folder.payload);
+    move_spill(table, &folder);
     return RLSHM_OK;
 }
 
@@ -70,8 +80,7 @@ static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree 
     if (!opened->segment)
         return RLSHM_OK;
     TRY(thing_blame(&table->thing, grip_new(table, &spec, like, &grip)));
-    rlshm_result result =
-        layout_spills(&grip->layout) ? open_spill(table->thing.job, opened, grip, wait) : RLSHM_OK;
+    rlshm_result result = layout_spills(&grip->layout) ? open_spill(table, opened, grip, wait) : RLSHM_OK;
     if (result != RLSHM_OK) {
         free(grip);
         return result;
@@ -131,6 +140,7 @@ void rlshm_table_close(rlshm_table *table) {
     writer_free(table->own_writer);
     thing_deinit(&table->thing);
     chunk_reader_free(table->idle_reader);
+    directory_close(&table->spill_directory);
     free(table->schema);
     free(table);
 }
@@ -146,6 +156,7 @@ rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_tabl
     if (!made)
         return fail_memory();
     made->references = 1;
+    made->spill_directory.fd = -1;
     TRY(thing_init(&made->thing, job, KIND_TABLE, name));
     TRY(thing_blame(&made->thing, spec_encode_options(&chosen, made->options, &made->options_bytes)));
     TRY(writer_new(made, 1, &made->own_writer));

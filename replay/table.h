@@ -13,7 +13,6 @@ typedef struct {
     table_shared *shared;
     table_layout layout;
     const spill_index *index; /* NULL unless it spills */
-    directory spill_directory;
     size_t census_blocks;
     _Atomic uint64_t whole_blocks[]; /* by block number, in a ring: the number + 1 if it has no gap */
 } table_grip;
@@ -25,6 +24,7 @@ struct rlshm_table {
     rlshm_tree *_Atomic schema; /* set once */
     rlshm_writer *own_writer;
 
+    directory spill_directory;         /* of the newest grip; older ones find their files gone */
     chunk_reader *_Atomic idle_reader; /* for spilled rows, kept from call to call */
 
     _Atomic uint64_t seed, draws;

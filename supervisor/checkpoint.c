@@ -2,6 +2,7 @@
  * the new ones, and commit. */
 #include <time.h>
 
+#include "disk/chunk_reader.h"
 #include "shm/random.h"
 #include "supervisor/errand.h"
 #include "supervisor/state_dir.h"
@@ -12,6 +13,7 @@
 typedef struct {
     errand errand;
     bool automatic, full, only_look;
+    bool unchanged; /* so one is needed only if the last has come to harm */
     bool is_cut;
     uint64_t edition, origin, saved_changes;
     directory partial, base_directory;
@@ -29,13 +31,16 @@ static const archived *choose_base(const checkpoint *self) {
     return archive_at(stored, self->origin);
 }
 
-/* What cannot be read or found is written again. */
-static void read_base(checkpoint *self) {
+/* What cannot be read or found is written again. True if all is there, and the job would come back from it.
+ */
+static bool read_base(checkpoint *self) {
     const archived *base = self->full ? NULL : choose_base(self);
+    bool sound = base && base == archive_resume_point(&self->errand.archive);
     if (base && (archive_enter(&self->errand.archive, base->number, &self->base_directory) != RLSHM_OK ||
                  manifest_read(&self->base_directory, &self->base) != RLSHM_OK)) {
         log_line("job \"%s\": %s", self->errand.job_name, rlshm_last_error());
         self->base.head.entry_count = 0;
+        sound = false;
     }
     for (size_t i = 0; i < self->base.head.entry_count; i++) {
         manifest_entry *entry = &self->base.entries[i];
@@ -43,8 +48,10 @@ static void read_base(checkpoint *self) {
             if (chunk_check_file(&self->base_directory, &entry->chunks[k]) != RLSHM_OK) {
                 log_line("job \"%s\": %s", self->errand.job_name, rlshm_last_error());
                 entry->head.chunk_count = k;
+                sound = false;
             }
     }
+    return sound;
 }
 
 static rlshm_result prepare(errand *errand) {
@@ -60,7 +67,8 @@ static rlshm_result prepare(errand *errand) {
     if (self->only_look)
         return fail(RLSHM_E_GONE,
                     "the supervisor restarted before that checkpoint was finished: take another");
-    read_base(self);
+    if (read_base(self) && self->unchanged)
+        return RESULT_DONE;
     return archive_begin(&errand->archive, &self->partial);
 }
 
@@ -107,14 +115,27 @@ static rlshm_result cut(errand *errand) {
     return RLSHM_OK;
 }
 
+static rlshm_result keep_chunk(checkpoint *self, snapshot *of, const directory *from, chunk *kept) {
+    _Atomic uint64_t progress = 0;
+    rlshm_result result = self->full ? chunks_read(&(reading){.directory = from}, kept, 1, &progress)
+                                     : chunk_check_file(from, kept);
+    if (result != RLSHM_E_CORRUPT || !of->lose)
+        return result == RLSHM_OK ? chunk_link(from, &self->partial, kept->id) : result;
+    log_line("job \"%s\": the checkpoint lacks part of \"%s\": %s", self->errand.job_name,
+             of->entry.head.name, rlshm_last_error());
+    AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
+    kept->id = random_entropy();
+    TRY(chunk_writer_new(&self->partial, PIECE_BYTES, kept->record_bytes, &writer));
+    TRY(chunk_writer_add(writer, kept, of->lose, of));
+    return chunk_writer_sync(writer);
+}
+
 static rlshm_result link_chunks(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
         const directory *from = (*each)->kept_in ? (*each)->kept_in : &self->base_directory;
-        for (size_t i = 0; i < (*each)->kept; i++) {
-            TRY(chunk_check_file(from, &(*each)->entry.chunks[i]));
-            TRY(chunk_link(from, &self->partial, (*each)->entry.chunks[i].id));
-        }
+        for (size_t i = 0; i < (*each)->kept; i++)
+            TRY(keep_chunk(self, *each, from, &(*each)->entry.chunks[i]));
         if ((*each)->linked)
             (*each)->linked(*each);
     }
@@ -194,9 +215,9 @@ static void clean_up(errand *errand) {
 
 static void ended(errand *errand) {
     const checkpoint *self = (checkpoint *)errand;
-    if (errand->result == RLSHM_OK && !self->is_cut)
+    if (errand->result == RLSHM_OK && !self->is_cut && !self->unchanged)
         return;
-    if (errand->result == RLSHM_OK) {
+    if (errand->result == RLSHM_OK && self->is_cut) {
         errand->job->saved_changes = self->saved_changes;
         job_state_of(errand->job)->distrusts_disk = false;
     }
@@ -220,8 +241,9 @@ static rlshm_result start(job_record *job, const char *name, uint64_t token, che
     return errand_start(&self->errand, &kind, job, name, token);
 }
 
-void checkpoint_automatically(job_record *job) {
-    rlshm_result result = start(job, "", random_entropy(), (checkpoint){.automatic = true});
+void checkpoint_automatically(job_record *job, bool unchanged) {
+    rlshm_result result =
+        start(job, "", random_entropy(), (checkpoint){.automatic = true, .unchanged = unchanged});
     if (result != RLSHM_OK && result != RESULT_AGAIN)
         job_checkpoint_ended(job, result, true);
 }

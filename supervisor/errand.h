@@ -58,7 +58,7 @@ rlshm_result errand_await_none(const job_record *job);
 /* ---- checkpoint.c ---- */
 
 rlshm_result checkpoint_serve(job_record *job, const char *name, const owner_call *call);
-void checkpoint_automatically(job_record *job);
+void checkpoint_automatically(job_record *job, bool unchanged);
 
 /* ---- restore.c ---- */
 

@@ -1,5 +1,5 @@
 /* Jobs, and the supervisor's own decisions about them: a checkpoint on the timer and at the end, and
- * unloading those that nobody uses. With no job that may have changed, nothing is ever due. */
+ * unloading those that nobody uses. With no job in memory, nothing is ever due. */
 #include "shm/random.h"
 #include "supervisor/errand.h"
 #include "supervisor/state_dir.h"
@@ -86,6 +86,7 @@ void job_checkpoint_ended(job_record *job, rlshm_result result, bool automatic) 
         return;
     free(TAKE(state->checkpoint_error));
     state->checkpoint_due_ns = 0;
+    state->just_saved = result == RLSHM_OK;
     if (result == RLSHM_OK)
         return;
     state->checkpoint_error = strdup(rlshm_last_error());
@@ -120,21 +121,24 @@ static int64_t attend(job_record *job, int64_t now_ns) {
         return NEVER;
     bool changed = job->edition && job->changes != job->saved_changes;
     int64_t unload_ns = present.any ? NEVER : later(state->idle_since_ns, job->edition ? unload_after_ns : 0);
-    if (!changed && now_ns >= unload_ns) {
+    /* Memory is given up only right after a look at the disk. */
+    bool may_go = !job->edition || (!changed && state->just_saved);
+    state->just_saved = false;
+    if (may_go && now_ns >= unload_ns) {
         job_drop(job);
         return NEVER;
     }
-    if (!changed)
-        return unload_ns;
-    if (!state->checkpoint_due_ns)
+    if (!job->edition)
+        return NEVER;
+    if (changed && !state->checkpoint_due_ns)
         state->checkpoint_due_ns = later(now_ns, checkpoint_every_ns);
-    int64_t due_ns = MIN(state->checkpoint_due_ns, MAX(unload_ns, state->retry_after_ns));
+    int64_t due_ns = MIN(changed ? state->checkpoint_due_ns : NEVER, MAX(unload_ns, state->retry_after_ns));
     if (stopping)
         due_ns = state->had_last_checkpoint ? NEVER : now_ns;
     if (now_ns < due_ns)
         return due_ns;
     state->had_last_checkpoint = stopping;
-    checkpoint_automatically(job);
+    checkpoint_automatically(job, !changed);
     return state->errand ? NEVER : state->retry_after_ns;
 }
 
@@ -155,6 +159,7 @@ int64_t jobs_attend(void) {
 void jobs_begin_stopping(void) {
     stopping = true;
     things_mark();
+    state_dir_announce_stop();
     jobs_changed();
 }
 

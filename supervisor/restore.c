@@ -242,7 +242,8 @@ rlshm_result job_require_loaded(job_record *job, const holder *client) {
     if (result != RLSHM_E_CORRUPT)
         return result;
     return fail(result,
-                "%s. To go on from an earlier checkpoint, run `rlshm restore`; `rlshm checkpoint --list` has "
+                "%s. To go on from an earlier checkpoint, run `rlshm restore JOB NAME`; `rlshm checkpoint "
+                "--list` has "
                 "their names",
                 rlshm_last_error());
 }

@@ -58,6 +58,7 @@ typedef struct {
     struct errand *errand; /* the one under way */
     bool distrusts_disk;   /* damage was found, so the next checkpoint shares no file */
     bool had_last_checkpoint;
+    bool just_saved; /* its checkpoint was written or checked a moment ago */
     int64_t checkpoint_due_ns, idle_since_ns, retry_after_ns;
     char *checkpoint_error; /* of the last automatic one, until one succeeds */
 } job_state;

@@ -6,6 +6,7 @@
 #include "supervisor/state.h"
 
 #define LOCK_NAME "lock"
+#define NOTICE_NS (300 * MILLISECOND_NS)
 #define PROBE_NAME "lock.link"
 
 static directory top = {.fd = -1}, jobs = {.fd = -1}, spill = {.fd = -1};
@@ -29,6 +30,20 @@ static rlshm_result make_path(const char *path, directory *out) {
     return directory_make(&parent, slash ? slash + 1 : copy, out);
 }
 
+/* The lock file is empty unless its holder is stopping. A holder whose starter was killed this instant gets a
+ * moment to notice. */
+static rlshm_result take_lock(void) {
+    for (int64_t since_ns = clock_ns(); flock(lock_fd, LOCK_EX | LOCK_NB) < 0; usleep(10000))
+        if (lseek(lock_fd, 0, SEEK_END) <= 0 && clock_ns() - since_ns > NOTICE_NS)
+            return fail(RLSHM_E_DENIED, "another supervisor is using it");
+    return ftruncate(lock_fd, 0) < 0 ? fail_errno("cannot write to it") : RLSHM_OK;
+}
+
+void state_dir_announce_stop(void) {
+    if (lock_fd >= 0 && ftruncate(lock_fd, 1) < 0)
+        log_line("cannot mark %s/" LOCK_NAME ": %m", top.path);
+}
+
 static rlshm_result take(const char *path) {
     TRY(make_path(path, &top));
     /* Clients and messages name its files, from other working directories. */
@@ -37,8 +52,7 @@ static rlshm_result take(const char *path) {
     lock_fd = openat(top.fd, LOCK_NAME, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (lock_fd < 0)
         return fail_errno("cannot write to it");
-    if (flock(lock_fd, LOCK_EX | LOCK_NB) < 0)
-        return fail(RLSHM_E_DENIED, "another supervisor is using it");
+    TRY(take_lock());
     unlinkat(top.fd, PROBE_NAME, 0);
     if (linkat(top.fd, LOCK_NAME, top.fd, PROBE_NAME, 0) < 0 && (errno == EPERM || errno == EOPNOTSUPP))
         return fail(RLSHM_E_SCHEMA, "its file system has no hard links, which checkpoints need");

@@ -8,6 +8,8 @@
 rlshm_result state_dir_check(const char *path);
 /* The same, and keeps it. */
 rlshm_result state_dir_open(const char *path);
+/* The next supervisor then waits for the directory, where it would be refused. */
+void state_dir_announce_stop(void);
 /* Removes what an earlier supervisor left unfinished, and the spilled rows of tables that are gone. */
 void state_dir_sweep(void);
 

@@ -65,5 +65,9 @@ int command_serve(int argc, char **argv) {
         else
             return usage_exit(option, usage);
     }
-    return exit_status(parse_and_serve(&settings, memory, every, after));
+    int status = exit_status(parse_and_serve(&settings, memory, every, after));
+    /* systemd starts it again without limit, which a wrong setting should not turn into a flood. */
+    if (status != EXIT_SUCCESS && getenv("INVOCATION_ID") && getenv("LISTEN_PID"))
+        sleep(2);
+    return status;
 }

@@ -25,6 +25,8 @@ static void print_thing(const json_t *thing) {
                json_text(thing, "backing"));
     if (json_object_get(thing, "spilled_bytes"))
         printf("    %s spilled to disk\n", SIZE(thing, "spilled_bytes"));
+    if (json_number(thing, "lost_rows"))
+        printf("    %lld rows lost to damaged files\n", json_number(thing, "lost_rows"));
     if (*json_text(thing, "spill_error"))
         printf("    it %s\n", json_text(thing, "spill_error"));
 }

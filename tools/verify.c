@@ -21,7 +21,7 @@ static void report(void *verdicts, const rlshm_verdict *verdict) {
                                                   verdict->job, "name", verdict->name, "bytes",
                                                   (json_int_t)verdict->bytes, "damage", verdict->damage));
     else if (verdict->damage)
-        printf("DAMAGED  %s\n", verdict->damage);
+        printf("DAMAGED  %s%s%s\n", verdict->name, *verdict->name ? ": " : "", verdict->damage);
     else
         printf("whole    job %s, checkpoint %s, %s: %s\n", verdict->job, verdict->name,
                AS_SIZE(verdict->bytes), verdict->path);

@@ -311,3 +311,40 @@ def test_ctrl_c_ends_the_wait_and_not_the_checkpoint(boot, remote):
         with pytest.raises(KeyboardInterrupt):
             caller.result()
     eventually(lambda: job.checkpoints() == ["first"])
+
+
+@pytest.mark.parametrize("removed", ["checkpoint-*", "checkpoint-*/*.chunk"])
+def test_an_unchanged_job_is_saved_again_if_its_checkpoint_has_gone(boot, state, removed):
+    service = boot()
+    expected = fill(rlshm.attach("test"))
+    service.stop()
+    service = boot()
+    assert contents(rlshm.attach("test", read_only=True)) == expected
+    subprocess.run(["rm", "-r", *state.glob(f"jobs/*/{removed}")], check=True)
+    assert service.stop() == 0
+    boot()
+    assert contents(rlshm.attach("test")) == expected
+
+
+def test_a_new_supervisor_waits_for_one_that_is_still_saving(boot, state, remote):
+    service, rerun = boot(faults=True), remote(state=state)
+    expected = fill(rlshm.attach("test"))
+    with service.faults.holding("checkpoint.copying") as reached:
+        service.keeper.terminate()
+        reached()
+        rerun.start("rlshm.serve(state) and contents(rlshm.attach('test'))")
+        assert rerun.is_busy(0.6)
+    assert rerun.result() == expected
+    rerun.run("rlshm.attach('test').destroy()")
+
+
+def test_a_copied_checkpoint_is_used_or_its_name_is_corrected(job, state):
+    expected = fill(job)
+    job.checkpoint("first")
+    (original,) = state.glob("jobs/*/checkpoint-*")
+    subprocess.run(["cp", "-r", original, original.with_name("checkpoint-2")], check=True)
+    with pytest.raises(rlshm.Corrupt, match="must be named checkpoint-00000002"):
+        job.restore()
+    original.with_name("checkpoint-2").rename(original.with_name("checkpoint-00000002"))
+    job.restore()
+    assert contents(job) == expected

@@ -168,7 +168,9 @@ def test_an_oversized_table_leaves_nothing(job, capacity):
 
 
 def test_a_table_found_too_large_at_its_first_write_can_be_declared_smaller(job):
-    with refused("needs 7.5 GiB and 1.0 GiB of the supervisor's 1.0 GiB is free: lower its", rlshm.NoSpace):
+    with refused(
+        "needs 7.5 GiB and 1.0 GiB of the supervisor's 1.0 GiB is free: pass memory=", rlshm.NoSpace
+    ):
         job.table("replay", capacity=10**6).append(row(1, 0, width=1000))
     assert job.table("replay", capacity=10).append(row(1, 0, width=1000)) == 0
 

@@ -104,7 +104,7 @@ def test_a_file_backs_a_table_larger_than_the_budget(start_service, tmp_path):
     service.crash()
     assert len(stored(job.table("replay")).ids) == 2000
     assert job.status()["memory_bytes"] == 0 and job.status()["disk_bytes"] > 16e6
-    assert list((tmp_path / "new" / "state").iterdir()) == []
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["lock"]
     with pytest.raises(rlshm.NoSpace, match="is free in"):
         job.table("vast", capacity=4 * 10**9, like=row(1, 0, 100_000), backing="file")
 

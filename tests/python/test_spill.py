@@ -193,3 +193,34 @@ def test_ten_times_its_memory_stays_within_the_limit(service, job, state):
     ids = table.sample(2000).ids
     assert ids.min() < 2000 and ids.max() > capacity
     job.destroy()
+
+
+def lost_rows(job):
+    return job.status()["things"][0]["lost_rows"]
+
+
+@pytest.mark.parametrize("found_by", ["a reader", "a full checkpoint", "any checkpoint"])
+def test_a_damaged_chunk_costs_only_its_own_rows(job, table, state, found_by):
+    job.weights("policy").publish({"x": 1})
+    assert len(table) == 3000
+    time.sleep(0.2)
+    path = sorted((state / "spill").rglob("*.chunk"), key=os.path.getmtime)[5]
+    path.write_bytes(b"" if found_by == "any checkpoint" else bytes(path.stat().st_size))
+    if found_by == "a reader":
+        with pytest.raises(rlshm.Corrupt, match=path.name):
+            stored(table)
+        eventually(lambda: lost_rows(job))
+    name = job.checkpoint(full=found_by == "a full checkpoint")
+    left = 3000 - eventually(lambda: lost_rows(job))
+    assert 2800 < left == len(table) == len(stored(table).ids)
+    job.restore(name)
+    assert len(stored(table).ids) == left and job.weights("policy").version == 1
+
+
+def test_restores_leave_no_descriptor_behind(job, table):
+    name, counts = job.checkpoint(), set()
+    for _ in range(5):
+        job.restore(name)
+        table.sample(100)
+        counts.add(open_files(os.getpid()))
+    assert len(counts) == 1

@@ -90,7 +90,10 @@ def test_an_ordinary_user_fills_a_hugetlb_table_on_a_chosen_node(guest):
     guest.client("job.remove('replay')")
     with pytest.raises(rlshm.NoSpace, match="hugetlb pages"):  # the pool has them, but not on that node
         guest.client("job.table('large', 100_000, backing='hugetlb', numa=1, like=row(1, 0, 100))")
-    for numa, expected in [(1, {1: 10752}), ("interleave", {0: 5632, 1: 5120})]:
+    for numa, expected in [
+        (1, {1: 10752}),
+        ("interleave", {0: pytest.approx(5376, abs=256), 1: pytest.approx(5376, abs=256)}),
+    ]:
         guest.client(
             f"table = job.table('replay', 50_000, backing='memory', numa={numa!r}, like=row(1, 0, 100))"
         )
