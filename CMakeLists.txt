@@ -7,6 +7,7 @@ project(rlshm VERSION ${version} LANGUAGES C
 
 option(RLSHM_PYTHON "Build the Python package" OFF)
 option(RLSHM_TESTS "Build the tests and the examples, and treat warnings as errors" OFF)
+option(RLSHM_CUDA "Build the GPU plug-ins if the CUDA toolkit is found" ON)
 set(RLSHM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -41,7 +42,7 @@ if(RLSHM_SANITIZE)
 endif()
 
 # What only the supervisor needs stays out of the library, which is loaded into other people's processes.
-file(GLOB client_sources CONFIGURE_DEPENDS shm/*.c disk/*.c ipc/*.c replay/*.c store/*.c)
+file(GLOB client_sources CONFIGURE_DEPENDS shm/*.c disk/*.c gpu/*.c ipc/*.c replay/*.c store/*.c)
 file(GLOB host_sources CONFIGURE_DEPENDS
   shm/segment.c shm/placement.c shm/headroom.c */owner*.c supervisor/*.c tools/*.c)
 list(REMOVE_ITEM client_sources ${host_sources})
@@ -61,9 +62,27 @@ function(rlshm_build prefix directory)
   add_executable(${prefix}_command ${host_sources})
   target_link_libraries(${prefix}_command PRIVATE ${prefix}_client PkgConfig::HOST)
   set_target_properties(${prefix}_command PROPERTIES OUTPUT_NAME rlshm RUNTIME_OUTPUT_DIRECTORY ${directory}/bin)
+
+  # Where dlopen() finds the GPU plug-ins.
+  set_target_properties(${prefix}_library PROPERTIES BUILD_RPATH ${PROJECT_BINARY_DIR}/lib INSTALL_RPATH $ORIGIN)
+  set_target_properties(${prefix}_command PROPERTIES
+    BUILD_RPATH ${PROJECT_BINARY_DIR}/lib INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
 endfunction()
 
+if(SKBUILD)
+  set(CMAKE_INSTALL_LIBDIR lib)
+  set(plugin_directory rlshm/lib)
+else()
+  set(plugin_directory ${CMAKE_INSTALL_LIBDIR})
+endif()
 rlshm_build(rlshm ${PROJECT_BINARY_DIR})
+
+if(RLSHM_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+endif()
+if(CUDAToolkit_FOUND)
+  add_subdirectory(gpu/cuda)
+endif()
 
 if(NOT SKBUILD)
   set_target_properties(rlshm_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -4,18 +4,24 @@
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rlshm
 VENV ?= $(CACHE)/venv
 PYTHON ?= /usr/bin/python3
+# OFF leaves out the GPU plug-ins even where the toolkit is installed.
+CUDA ?= ON
 
 PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file \
 	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev
 CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
 RUN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tools $(VENV)/bin/python
-C_FILES = $(wildcard $(addsuffix /*.[ch],include shm disk ipc replay store supervisor tools examples python/binding tests/*))
+C_FILES = $(wildcard gpu/cuda/*.cu \
+	$(addsuffix /*.[ch],include shm disk gpu gpu/cuda ipc replay store supervisor tools examples python/binding tests/*))
+# What the build has compiled, which without the CUDA toolkit is not all.
+BUILT = sed -n 's|^ *"file": "$(CURDIR)/\(.*\.c\)",*$$|\1|p' build/compile_commands.json | sort -u
+GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
-.PHONY: build environment deb demo test test-sanitized test-vm bench lint format clean
+.PHONY: build environment wheel deb demo test test-sanitized test-gpu test-vm bench lint format clean
 
 build: environment
-	$(CONFIGURE) -B build
+	$(CONFIGURE) -B build -DRLSHM_CUDA=$(CUDA)
 	cmake --build build
 
 environment:
@@ -33,11 +39,24 @@ test: build
 
 # Python is not built with ASan, so the runtime is preloaded, and leaks are looked for in the C tests only.
 test-sanitized: environment
-	$(CONFIGURE) -B build/sanitized -DRLSHM_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=RelWithDebInfo
+	$(CONFIGURE) -B build/sanitized -DRLSHM_CUDA=$(CUDA) -DRLSHM_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=RelWithDebInfo
 	cmake --build build/sanitized
 	ASAN_OPTIONS=leak_check_at_exit=0 build/sanitized/tests/c_tests
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest -m "not unsanitized" $(ARGS)
+
+# It carries every library that it needs, but for the driver's and NCCL.
+DIST ?= dist
+wheel: environment
+	rm -rf build/wheel $(DIST)/rlshm-*.whl
+	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH=$(VENV)/bin:$$PATH auditwheel repair --exclude libcuda.so.1 --exclude libnccl.so.2 -w $(DIST) build/wheel/*.whl
+
+# With a wheel in dist/, this needs only PyTorch and pytest.
+test-gpu: $(if $(wildcard $(DIST)/rlshm-*.whl),,wheel)
+	rm -rf build/installed
+	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --target build/installed $(DIST)/rlshm-*.whl
+	PYTHONPATH=$(CURDIR)/build/installed:$(CURDIR)/tools timeout 480 $(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)
 
 deb:
 	@tools/install-packages $(PACKAGES)
@@ -56,7 +75,7 @@ bench: build
 lint: build
 	@tools/install-packages clang-format clang-tidy
 	clang-format --dry-run --Werror $(C_FILES)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $$(nproc) -n 4 clang-tidy -p build --quiet
+	$(BUILT) | xargs -P $$(nproc) -n 4 clang-tidy -p build --quiet
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy

@@ -24,12 +24,14 @@ GOAL, EPISODES = 400, 50  # the mean return to reach, over this many of the late
 ENVS = 8
 STEPS_PER_VERSION, UPDATES_PER_VERSION = 16, 32
 BATCH, GAMMA = 128, 0.99
+DEVICE = "cuda:0" if torch.cuda.is_available() and rlshm.gpu_count() else "cpu"
 # How far each observation ranges.
-SCALE = torch.tensor([2.4, 2.0, 0.21, 2.0])
+SCALE = torch.tensor([2.4, 2.0, 0.21, 2.0], device=DEVICE)
 
 
 def q_network() -> Any:
-    return nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
+    layers = nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+    return nn.Sequential(*layers).to(DEVICE)
 
 
 def generate() -> None:
@@ -49,7 +51,7 @@ def generate() -> None:
         epsilon = max(0.01, 1 - version / 100)
         for _ in range(STEPS_PER_VERSION):
             with torch.no_grad():
-                greedy = network(torch.from_numpy(observation) / SCALE).argmax(1).numpy()
+                greedy = network(torch.from_numpy(observation).to(DEVICE) / SCALE).argmax(1).cpu().numpy()
             action = np.where(random.random(ENVS) < epsilon, random.integers(2, size=ENVS), greedy)
             after, reward, terminated, truncated, _ = envs.step(action)
             outcome = {
@@ -93,7 +95,7 @@ def train() -> None:
         policy.pull(target)
         for _ in range(UPDATES_PER_VERSION):
             optimizer.zero_grad()
-            double_dqn_loss(online, target, replay.sample(BATCH)).backward()
+            double_dqn_loss(online, target, replay.sample(BATCH, device=DEVICE)).backward()
             optimizer.step()
 
 
@@ -111,7 +113,8 @@ def work(role: Any) -> None:
 def run(supervisor: rlshm.Supervisor, workers: dict[str, Any], chaos: bool, limit_s: float) -> bool:
     job = rlshm.attach(JOB)
     replay, returns = job.table("replay", capacity=200_000), job.table("returns", capacity=10_000)
-    policy = job.weights("policy")
+    policy = job.weights("policy", device=DEVICE)
+    print(f"learning on {DEVICE}")
     roles = {"generator 1": generate, "generator 2": generate, "trainer": train}
     workers.update({name: start(role) for name, role in roles.items()})
     # Each dies this many policy versions after the one before.

@@ -46,7 +46,7 @@ static void weights(rlshm_job *job) {
     rlshm_tree model = {nodes, 2};
     rlshm_weights *policy;
     uint64_t version;
-    check(rlshm_weights_open(job, "policy", &policy, RLSHM_FOREVER));
+    check(rlshm_weights_open(job, "policy", NULL, &policy, RLSHM_FOREVER));
     check(rlshm_weights_publish(policy, &model, 0, &version, RLSHM_FOREVER));
     bias[2] = 0;
     check(rlshm_weights_pull(policy, &model, &version, NULL, RLSHM_FOREVER));

@@ -97,12 +97,17 @@ typedef enum {
 const char *rlshm_dtype_name(rlshm_dtype dtype); /* NULL for a value that is no type */
 size_t rlshm_dtype_size(rlshm_dtype dtype);      /* 0 for a value that is no type */
 
+/* Where memory is: the host, or a GPU by this process's CUDA ordinal. */
+#define RLSHM_HOST 0
+#define RLSHM_CUDA(ordinal) ((ordinal) + 1)
+
 typedef struct {
     void *data;
     rlshm_dtype dtype;
     int ndim;
     const int64_t *shape;
     const int64_t *strides; /* in bytes; NULL means row-major and dense */
+    int device;             /* RLSHM_HOST or RLSHM_CUDA(n) */
 } rlshm_array;
 
 typedef enum {
@@ -151,6 +156,19 @@ typedef struct {
 /* Writes the path of a node, such as "next.reward", for use in a message. Returns `buffer`. */
 const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, size_t size);
 
+/* ---- GPUs ----
+ *
+ * Any array may be on a GPU. CUDA is loaded when the first such array or option is met. Work on a GPU is
+ * ordered after what the calling thread's stream there holds, and the current device is left as it was. A
+ * call returns once that work is done, except a sample or a read, whose copy may still be in the stream. */
+
+#define RLSHM_MAX_GPUS 64
+
+/* This thread's cudaStream_t on a device, from now on. At first it is the default stream. */
+void rlshm_use_stream(int device, void *stream);
+/* How many GPUs this process can use. If none, the error says why. */
+rlshm_result rlshm_gpu_count(int *count);
+
 /* ---- Supervisors ----
  *
  * A NULL `socket` means $RLSHM_SOCKET or, if that is not set, this user's service. */
@@ -162,6 +180,7 @@ typedef struct {
     const char *state_dir;                     /* default: none */
     uint64_t memory_bytes;                     /* default: as for `rlshm serve` */
     double checkpoint_every_s, unload_after_s; /* the same; RLSHM_FOREVER means never */
+    uint64_t gpu_memory_bytes;                 /* the same */
 } rlshm_serve_options;
 
 /* Starts a private supervisor, which ends when it is stopped or this process ends. */
@@ -259,7 +278,7 @@ typedef struct {
     uint64_t capacity;      /* rows; without it the table is opened, never created */
     const rlshm_tree *like; /* one row: its keys, types and shapes. The data is not read */
     const char *backing;    /* "auto", "hugetlb", "memory" or "file" */
-    const char *numa;       /* a node number, "interleave", or the PCI address of a device to be near */
+    const char *numa; /* a node number, "interleave", or a device to be near: "cuda:0" or a PCI address */
     /* Paths of the fields that end an episode, then NULL. An empty list means one endless stream. */
     const char *const *episode_end;
     uint64_t memory_bytes; /* keep this much in memory, and spill the older rows to disk */
@@ -331,8 +350,16 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
 typedef struct rlshm_weights rlshm_weights;
 typedef struct rlshm_view rlshm_view;
 
-/* Creates or opens. A read-only attachment waits for the weights to be created. */
-rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, rlshm_weights **weights, double timeout_s);
+typedef struct {
+    int device; /* a GPU to keep the versions on. It can be chosen until the first is published */
+    /* Share them by cudaIpcMemHandle_t, as on a GPU that has no other way. Such versions do not outlive the
+     * supervisor, and views of them are copies. */
+    bool legacy_ipc;
+} rlshm_weights_options;
+
+/* Creates or opens. A read-only attachment waits for the weights to be created. `options` may be NULL. */
+rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, const rlshm_weights_options *options,
+                                rlshm_weights **weights, double timeout_s);
 void rlshm_weights_close(rlshm_weights *weights);
 
 const char *rlshm_weights_name(const rlshm_weights *weights);
@@ -359,18 +386,20 @@ rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version
 /* pull, bind and view wait for a first version. Keys and shapes are checked before anything changes.
  *
  * pull copies the newest version into the arrays of `into`, casting between floating-point types. If
- * `values` is not NULL, it gets the same version as a view, from which to read the plain values. */
+ * `values` is not NULL, it gets a view with the plain values of that version, and no array data. */
 rlshm_result rlshm_weights_pull(rlshm_weights *weights, const rlshm_tree *into, uint64_t *version,
                                 rlshm_view **values, double timeout_s);
 
-/* Maps the newest version with no copy, and keeps it until the view is closed. A write through a view
- * stays in this process. */
-rlshm_result rlshm_weights_view(rlshm_weights *weights, rlshm_view **view, double timeout_s);
+/* The newest version on a device, kept until the view is closed. There is no copy if the version is kept
+ * there or, on a GPU, can be replicated there. A write through a view stays in this process; on a GPU it
+ * is a CUDA error. Closing a view on a GPU waits for all that this process has queued there. */
+#define RLSHM_WHERE_KEPT (-1)
+rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view **view, double timeout_s);
 
 /* As view, checked against a model, for the caller to point the model at: the view's tree has the order
  * of `model`. `copied` is NULL or has a byte for each node; an array marked there is copied into, as by
- * pull. The others must have the stored type. Once the model has moved and the view before is closed,
- * call rlshm_weights_adopt(). */
+ * pull. The others must have the stored type, and be on one device. Once the model has moved and the view
+ * before is closed, call rlshm_weights_adopt(). */
 rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
                                 rlshm_view **view, double timeout_s);
 

@@ -1,7 +1,6 @@
 #include "ipc/connection.h"
 
 #include <poll.h>
-#include <sys/stat.h>
 
 #include "ipc/channel.h"
 #include "shm/error.h"
@@ -11,9 +10,9 @@
 #define SPIN_NS (30 * MICROSECOND_NS)
 
 void reply_deinit(reply *reply) {
-    if (reply->has_directory)
-        close(reply->directory_fd);
-    reply->has_directory = false;
+    if (reply->has_fd)
+        close(reply->fd);
+    reply->has_fd = false;
     free(TAKE(reply->payload));
     mapping_unref(TAKE(reply->segment));
     mapping_unref(TAKE(reply->area));
@@ -85,11 +84,10 @@ static rlshm_result accept_reply(connection *line, ssize_t size, reply *out) {
 }
 
 static rlshm_result take_descriptor(connection *line, const request *request, int *fd, reply *out) {
-    struct stat status;
-    out->has_directory = fstat(*fd, &status) == 0 && S_ISDIR(status.st_mode);
-    if (!out->has_directory)
+    out->has_fd = request->keeps_fd;
+    if (!out->has_fd)
         return mapping_new(*fd, request->map_as, request->severable ? line : NULL, &out->segment);
-    out->directory_fd = take_fd(fd);
+    out->fd = take_fd(fd);
     return RLSHM_OK;
 }
 
@@ -238,7 +236,7 @@ rlshm_result connection_step(connection *line, const request *request, uint64_t 
     if (line->unanswered && line->unanswered != *number) {
         /* Its caller gave up, or is between steps and will ask again. */
         AUTO(reply_deinit) reply unwanted = {0};
-        await_reply(line, &(const struct request){.map_as = MAPPING_READ_ONLY}, &unwanted);
+        await_reply(line, &(const struct request){.keeps_fd = true}, &unwanted);
         if (line->unanswered || !line->greeted)
             return RESULT_PENDING;
     }

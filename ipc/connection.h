@@ -20,14 +20,15 @@ typedef struct request {
     const void *payload;
     mapping_mode map_as; /* for a segment that comes with the reply */
     bool severable;      /* that mapping goes when the attachment is lost */
+    bool keeps_fd;       /* what comes is no segment, but a directory or GPU memory */
 } request;
 
 typedef struct {
     message_head head;
     char *payload;
     mapping *segment;
-    bool has_directory; /* in place of a segment */
-    int directory_fd;
+    bool has_fd; /* in place of a segment */
+    int fd;
     /* The attachment under which it was answered. */
     mapping *area;
     uint32_t client_slot;

@@ -96,13 +96,15 @@ rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **
     made->starter = getpid();
     snprintf(made->socket, sizeof made->socket, "%s/socket", made->directory);
 
-    char starter[16], memory[24], every[32], after[32];
+    char starter[16], memory[24], gpu_memory[24], every[32], after[32];
     snprintf(starter, sizeof starter, "%d", made->starter);
     snprintf(memory, sizeof memory, "%" PRIu64, chosen.memory_bytes);
+    snprintf(gpu_memory, sizeof gpu_memory, "%" PRIu64, chosen.gpu_memory_bytes);
     const char *flags[][2] = {{"--socket", made->socket},
                               {"--private", starter},
                               {"--state-dir", chosen.state_dir},
                               {"--memory", chosen.memory_bytes ? memory : NULL},
+                              {"--gpu-memory", chosen.gpu_memory_bytes ? gpu_memory : NULL},
                               {"--checkpoint-every", spell_duration(chosen.checkpoint_every_s, every)},
                               {"--unload-after", spell_duration(chosen.unload_after_s, after)}};
     const char *arguments[2 * COUNT_OF(flags) + 3] = {chosen.executable ? chosen.executable : "rlshm",

@@ -8,7 +8,7 @@ static rlshm_result open_thing(rlshm_job *job, const char *name, rlshm_opened *o
     double left_s = (double)waiter_left_ns(wait) / 1e9;
     if (found.head.values[0] == KIND_TABLE)
         return rlshm_table_open(job, name, NULL, &opened->table, left_s);
-    return rlshm_weights_open(job, name, &opened->weights, left_s);
+    return rlshm_weights_open(job, name, NULL, &opened->weights, left_s);
 }
 
 rlshm_result rlshm_open(const char *handle, bool read_only, rlshm_opened *opened, double timeout_s) {

@@ -9,6 +9,7 @@
 
 #include "disk/chunk_writer.h"
 #include "disk/manifest.h"
+#include "gpu/plugin.h"
 #include "ipc/protocol.h"
 #include "shm/segment.h"
 
@@ -36,11 +37,13 @@ typedef struct {
     bool read_only;                        /* to clients */
     uint32_t slot;                         /* its place in the thing; the first segment has 0 */
     _Atomic uint64_t notes[SEGMENT_NOTES]; /* the kind's; they start at 0 */
+    gpu_handle gpu;                        /* memory that goes with it, if this has bytes */
 } segment_record;
 
 typedef struct owned_segment {
     segment_record *record;
     segment segment;
+    int gpu_fd;
     struct owned_segment *next;
 } owned_segment;
 
@@ -131,6 +134,9 @@ owned_segment *owned_segment_at(const owned_thing *thing, uint32_t slot);
  * segment there, or gets the failure from this call. `advice` ends a message about space. */
 rlshm_result owned_grow(owned_thing *thing, const holder *client, uint32_t slot, const segment_spec *spec,
                         const char *advice);
+/* The same, for a segment with GPU memory. `gpu` has the GPU, the bytes and the kind of IPC. */
+rlshm_result owned_grow_gpu(owned_thing *thing, const holder *client, uint32_t slot, const segment_spec *spec,
+                            const gpu_handle *gpu, const char *advice);
 /* Fails as owned_grow() would if the whole budget were free. */
 rlshm_result owned_check_size(const segment_spec *spec, const char *advice);
 /* Its memory counts until the last client has unmapped it. */
@@ -138,6 +144,32 @@ void owned_retire(owned_thing *thing, owned_segment *segment);
 
 /* The next client of the thing's job that has not been reaped, or NULL. `*cursor` starts at 0. */
 const holder *owned_next_holder(const owned_thing *thing, size_t *cursor);
+
+/* run() gets a thread of its own; done() follows on the loop. */
+typedef struct task {
+    void (*run)(struct task *task);
+    void (*done)(struct task *task);
+} task;
+
+rlshm_result task_start(task *task);
+/* Tells those who got RESULT_AGAIN to ask again. */
+void clients_send_news(void);
+
+typedef struct {
+    gpu_handle handle;
+    int fd;
+} gpu_memory;
+
+static inline gpu_memory gpu_memory_of(const owned_segment *segment) {
+    return (gpu_memory){segment->record->gpu, segment->gpu_fd};
+}
+
+/* Legacy memory dies with the helper that exported it. */
+bool owned_gpu_is_lost(const gpu_handle *handle);
+/* These two wait for a helper process, so they are for threads. The caller keeps the segments lent. */
+rlshm_result owned_gpu_read(const gpu_memory *from, uint64_t offset, uint64_t bytes, void *to);
+/* Copies the first buffer to the others. `*killed` says whether a helper was killed while it wrote them. */
+rlshm_result owned_gpu_broadcast(const gpu_memory *buffers, size_t count, uint64_t bytes, bool *killed);
 
 /* Holds a directory for each thing that spills. An error if the supervisor has no state directory. */
 rlshm_result owned_spill_root(const directory **out);

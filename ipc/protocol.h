@@ -15,7 +15,7 @@
 #include "shm/wait.h"
 
 /* Covers the messages and every shared layout. Both sides must have the same. */
-#define LAYOUT_VERSION 2
+#define LAYOUT_VERSION 3
 #define SEGMENT_MAGIC 0x6d68736cU
 
 #define MAX_CLIENTS 1024
@@ -45,7 +45,9 @@ typedef enum {
     OP_FIND,    /* name. Reply: subject is the thing; values: its thing_kind */
     OP_REMOVE,  /* subject */
     OP_DESTROY, /* the client's job; values: a token */
-    OP_MAP,     /* subject; values: a segment's id, presence. Reply: that segment */
+    OP_MAP, /* subject; values: a segment's id, presence. Reply: that segment, and its gpu_handle if any */
+    OP_MAP_GPU, /* subject; values: a segment's id. Reply: its GPU memory's descriptor, unless that is legacy
+                 */
     OP_LOAD,    /* brings the job back from disk, as any request for its contents also does */
     /* name, if any; values: a token, checkpoint_phase, whether to write it in full. Reply: its name. */
     OP_CHECKPOINT,

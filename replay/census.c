@@ -80,6 +80,23 @@ static rlshm_result read_spilled(rlshm_table *table, const window *window, const
     return RLSHM_OK;
 }
 
+static rlshm_result read_resident(rlshm_table *table, const window *window, const int64_t *ids, size_t count,
+                                  const rlshm_array *outputs) {
+    AUTO_FREE int64_t *found = malloc(count * sizeof *found);
+    if (!found)
+        return fail_memory();
+    for (size_t i = 0; i < count; i++) {
+        found[i] = ids[i];
+        if (!window_has(window, (uint64_t)found[i]))
+            return fail_missing(table, found[i]);
+    }
+    if (gather(window, found, 0, count, outputs) > 0)
+        for (size_t i = 0; i < count; i++)
+            if (found[i] == NO_ROW)
+                return fail_missing(table, ids[i]);
+    return RLSHM_OK;
+}
+
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s) {
     table_grip *grip;
@@ -89,19 +106,10 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
         TRY(thing_blame(&table->thing, columns_check_output(&grip->layout, fields, &(leading){1, {count}})));
     if (count <= 0)
         return RLSHM_OK;
-    if (grip && grip->index)
-        return read_spilled(table, &window, ids, (size_t)count, fields);
-    AUTO_FREE int64_t *found = malloc((size_t)count * sizeof *found);
-    if (!found)
-        return fail_memory();
-    for (int64_t i = 0; i < count; i++) {
-        found[i] = ids[i];
-        if (!window_has(&window, (uint64_t)found[i]))
-            return fail_missing(table, found[i]);
-    }
-    if (gather(&window, found, 0, (size_t)count, fields) > 0)
-        for (int64_t i = 0; i < count; i++)
-            if (found[i] == NO_ROW)
-                return fail_missing(table, ids[i]);
-    return RLSHM_OK;
+    if (!grip)
+        return fail_missing(table, ids[0]);
+    AUTO(parcel_deinit) parcel parcel = {0};
+    TRY(parcel_open(&table->courier, fields, grip->layout.field_count, &parcel));
+    TRY((grip->index ? read_spilled : read_resident)(table, &window, ids, (size_t)count, parcel.on_host));
+    return parcel_send(&parcel);
 }

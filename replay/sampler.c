@@ -175,8 +175,12 @@ static rlshm_result sample_into(rlshm_table *table, const leading *lead, const r
     if (!ids)
         return fail_memory();
     size_t length = lead->ndim == 2 ? (size_t)lead->shape[1] : 1;
-    return draw(table, &(sample){(size_t)lead->shape[0], length, outputs, ids, next_generator(table)}, grip,
-                &wait);
+    /* Rows are checked on the host, so only whole ones ever reach a GPU. */
+    AUTO(parcel_deinit) parcel parcel = {0};
+    TRY(parcel_open(&table->courier, outputs, grip->layout.field_count, &parcel));
+    TRY(draw(table, &(sample){(size_t)lead->shape[0], length, parcel.on_host, ids, next_generator(table)},
+             grip, &wait));
+    return parcel_send(&parcel);
 }
 
 rlshm_result rlshm_table_sample(rlshm_table *table, int64_t count, const rlshm_array *fields, int64_t *ids,

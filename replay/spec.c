@@ -1,6 +1,6 @@
 #include "replay/spec.h"
 
-#include "shm/error.h"
+#include "gpu/gpu.h"
 #include "shm/text.h"
 
 static rlshm_result encode_backing(const char *name, table_options *options) {
@@ -9,6 +9,18 @@ static rlshm_result encode_backing(const char *name, table_options *options) {
         if (strcmp(name, backing_name(options->backing)) == 0)
             return RLSHM_OK;
     return fail(RLSHM_E_SCHEMA, "backing=\"%s\" is not \"auto\", \"hugetlb\", \"memory\" or \"file\"", name);
+}
+
+/* An ordinal means something only in this process, so the supervisor gets the PCI address. */
+static rlshm_result encode_gpu(table_options *options) {
+    char *end = options->numa + strlen("cuda");
+    long ordinal = *end == ':' && end[1] ? strtol(end + 1, &end, 10) : 0;
+    if (*end || ordinal < 0 || ordinal >= RLSHM_MAX_GPUS)
+        return fail(RLSHM_E_SCHEMA, "numa=\"%s\" is not a GPU, such as \"cuda:0\"", options->numa);
+    gpu_identity gpu;
+    TRY(GPU(identify, RLSHM_CUDA((int)ordinal), &gpu));
+    strncpy(options->numa, gpu.pci_address, sizeof options->numa);
+    return RLSHM_OK;
 }
 
 rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, size_t *size) {
@@ -20,6 +32,8 @@ rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, 
     if (options->numa && snprintf(head.numa, sizeof head.numa, "%s", options->numa) >= (int)sizeof head.numa)
         return fail(RLSHM_E_SCHEMA, "numa=\"%s\" is not a node, \"interleave\" or a PCI address",
                     options->numa);
+    if (strncmp(head.numa, "cuda", strlen("cuda")) == 0)
+        TRY(encode_gpu(&head));
     if (head.numa[0] && head.backing == BACKING_FILE)
         return fail(RLSHM_E_SCHEMA, "numa= cannot place a file, whose pages come and go");
     if (head.memory_bytes && head.backing == BACKING_FILE)

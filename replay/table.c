@@ -43,10 +43,10 @@ static void move_spill(rlshm_table *table, reply *folder) {
     directory *spilled = &table->spill_directory;
     turn_take(&table->thing.turn);
     if (spilled->fd >= 0) {
-        dup3(folder->directory_fd, spilled->fd, O_CLOEXEC);
+        dup3(folder->fd, spilled->fd, O_CLOEXEC);
     } else {
-        spilled->fd = folder->directory_fd;
-        folder->has_directory = false;
+        spilled->fd = folder->fd;
+        folder->has_fd = false;
     }
     snprintf(spilled->path, sizeof spilled->path, "%.*s", (int)folder->head.payload_bytes, folder->payload);
     turn_give(&table->thing.turn);
@@ -62,8 +62,9 @@ static rlshm_result open_spill(rlshm_table *table, const reply *opened, table_gr
         .severable = true};
     TRY(job_call(job, &ask, &index, wait));
     ask.head.op = OP_SPILL_DIRECTORY;
+    ask.keeps_fd = true;
     TRY(job_call(job, &ask, &folder, wait));
-    if (!index.segment || index.segment->bytes < grip->layout.spill.bytes || !folder.has_directory ||
+    if (!index.segment || index.segment->bytes < grip->layout.spill.bytes || !folder.has_fd ||
         !folder.payload)
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no index of its spilled rows");
     grip->index = (spill_index *)index.segment->base;
@@ -141,6 +142,7 @@ void rlshm_table_close(rlshm_table *table) {
     thing_deinit(&table->thing);
     chunk_reader_free(table->idle_reader);
     directory_close(&table->spill_directory);
+    courier_deinit(&table->courier);
     free(table->schema);
     free(table);
 }

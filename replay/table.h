@@ -2,6 +2,7 @@
 #pragma once
 
 #include "disk/chunk_reader.h"
+#include "gpu/courier.h"
 #include "ipc/thing.h"
 #include "replay/layout.h"
 
@@ -26,6 +27,8 @@ struct rlshm_table {
 
     directory spill_directory;         /* of the newest grip; older ones find their files gone */
     chunk_reader *_Atomic idle_reader; /* for spilled rows, kept from call to call */
+
+    courier courier;
 
     _Atomic uint64_t seed, draws;
     _Atomic uint32_t seeded_in; /* a process generation */

@@ -1,4 +1,5 @@
 /* Writing rows: the writer's half of the protocol in rows.h. */
+#include "gpu/transfer.h"
 #include "replay/columns.h"
 #include "replay/table.h"
 #include "shm/copy.h"
@@ -302,9 +303,14 @@ static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeo
         if (batch->ids)
             batch->ids[i] = -1;
     }
+    AUTO_FREE rlshm_array *fetched = NULL;
     for (waiter wait = waiter_start(timeout_s);;) {
         table_grip *grip;
         TRY(table_acquire(table, UNDEFINED_WRITE, &wait, &grip));
+        if (UNLIKELY(any_on_gpu(batch->arrays, grip->layout.field_count))) {
+            TRY(thing_blame(&table->thing, fetch_to_host(batch->arrays, grip->layout.field_count, &fetched)));
+            batch->arrays = fetched;
+        }
         turn_take(&writer->turn);
         rlshm_result result = write_available(writer, grip, batch);
         turn_give(&writer->turn);

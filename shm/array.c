@@ -9,6 +9,8 @@
 rlshm_result array_check(const rlshm_array *array) {
     if (!dtype_valid(array->dtype))
         return fail(RLSHM_E_SCHEMA, "%d is not an rlshm_dtype", (int)array->dtype);
+    if (array->device < RLSHM_HOST || array->device > RLSHM_MAX_GPUS)
+        return fail(RLSHM_E_SCHEMA, "%d is not a device", array->device);
     if (array->ndim < 0 || array->ndim > RLSHM_MAX_DIMS || (array->ndim > 0 && !array->shape))
         return fail(RLSHM_E_SCHEMA, "an array has a shape of 0 to %d axes", RLSHM_MAX_DIMS);
     uint64_t bytes = rlshm_dtype_size(array->dtype);
@@ -40,7 +42,7 @@ bool array_is_dense(const rlshm_array *array) {
            array_elements(array) == 0;
 }
 
-static void strides_of(const rlshm_array *array, int64_t *strides) {
+void array_strides(const rlshm_array *array, int64_t *strides) {
     int64_t dense = (int64_t)rlshm_dtype_size(array->dtype);
     for (int axis = array->ndim - 1; axis >= 0; dense *= array->shape[axis--])
         strides[axis] = array->strides && array->shape[axis] > 1 ? array->strides[axis] : dense;
@@ -53,8 +55,8 @@ int array_compare_memory(const rlshm_array *a, const rlshm_array *b) {
         return a->dtype != b->dtype ? COMPARE(a->dtype, b->dtype) : COMPARE(a->ndim, b->ndim);
     int64_t a_strides[RLSHM_MAX_DIMS], b_strides[RLSHM_MAX_DIMS];
     size_t bytes = (size_t)a->ndim * sizeof(int64_t);
-    strides_of(a, a_strides);
-    strides_of(b, b_strides);
+    array_strides(a, a_strides);
+    array_strides(b, b_strides);
     int order = bytes ? memcmp(a->shape, b->shape, bytes) : 0;
     return order ? order : memcmp(a_strides, b_strides, bytes);
 }
@@ -78,8 +80,8 @@ typedef struct {
 
 static void walk_plan(walk *plan, const rlshm_array *to, const rlshm_array *from) {
     int64_t to_strides[RLSHM_MAX_DIMS] = {0}, from_strides[RLSHM_MAX_DIMS] = {0};
-    strides_of(to, to_strides);
-    strides_of(from, from_strides);
+    array_strides(to, to_strides);
+    array_strides(from, from_strides);
     int last = 0;
     plan->shape[0] = 1;
     plan->to[0] = plan->from[0] = 0;

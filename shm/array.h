@@ -33,6 +33,8 @@ static inline bool array_has_shape(const rlshm_array *array, int lead, const rls
 /* Whether the axes in [first, end) step through memory as one axis whose stride is `*stride`. With
  * `any_stride`, any will do and is stored. The array must have strides. */
 bool array_axes_merge(const rlshm_array *array, int first, int end, bool any_stride, int64_t *stride);
+/* In bytes, also for an array that has none. */
+void array_strides(const rlshm_array *array, int64_t *strides);
 bool array_is_dense(const rlshm_array *array);
 /* Orders arrays so that those which are the same elements of the same memory compare equal. */
 int array_compare_memory(const rlshm_array *a, const rlshm_array *b);

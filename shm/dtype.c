@@ -1,5 +1,7 @@
 #include "shm/dtype.h"
 
+#include "shm/narrow.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
@@ -13,7 +15,6 @@ static const struct type {
     const char *name;
     int size;
     bool is_signed;
-    int fraction_bits; /* of a float narrower than float32 */
 } types[] = {
     [RLSHM_BOOL] = {"bool", 1},
     [RLSHM_INT8] = {"int8", 1, true},
@@ -24,12 +25,12 @@ static const struct type {
     [RLSHM_UINT16] = {"uint16", 2},
     [RLSHM_UINT32] = {"uint32", 4},
     [RLSHM_UINT64] = {"uint64", 8},
-    [RLSHM_FLOAT16] = {"float16", 2, true, 10},
+    [RLSHM_FLOAT16] = {"float16", 2, true},
     [RLSHM_FLOAT32] = {"float32", 4, true},
     [RLSHM_FLOAT64] = {"float64", 8, true},
-    [RLSHM_BFLOAT16] = {"bfloat16", 2, true, 7},
-    [RLSHM_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1, true, 3},
-    [RLSHM_FLOAT8_E5M2] = {"float8_e5m2", 1, true, 2},
+    [RLSHM_BFLOAT16] = {"bfloat16", 2, true},
+    [RLSHM_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1, true},
+    [RLSHM_FLOAT8_E5M2] = {"float8_e5m2", 1, true},
 };
 
 const char *rlshm_dtype_name(rlshm_dtype dtype) {
@@ -39,16 +40,6 @@ const char *rlshm_dtype_name(rlshm_dtype dtype) {
 size_t rlshm_dtype_size(rlshm_dtype dtype) {
     return dtype_valid(dtype) ? (size_t)types[dtype].size : 0;
 }
-
-typedef union {
-    double real;
-    uint64_t bits;
-} word64;
-
-typedef union {
-    float real;
-    uint32_t bits;
-} word32;
 
 ALWAYS_INLINE uint64_t load_bits(const char *from, int size) {
     uint64_t bits = 0;
@@ -64,47 +55,6 @@ ALWAYS_INLINE void store_bits(char *to, uint64_t bits, int size) {
     : size == 4 ? memcpy(to, &bits, 4)
     : size == 2 ? memcpy(to, &bits, 2)
                 : memcpy(to, &bits, 1);
-}
-
-/* A narrow float format. float8_e4m3fn has no infinity: it saturates, and only all ones is NaN. */
-typedef struct {
-    int fraction_bits, bias;
-    uint64_t sign, largest, overflow;
-} format;
-
-static format format_of(rlshm_dtype dtype) {
-    int fraction_bits = types[dtype].fraction_bits, bits = 8 * types[dtype].size;
-    uint64_t sign = 1ULL << (bits - 1), infinity = sign - (1ULL << fraction_bits);
-    int bias = (1 << (bits - fraction_bits - 2)) - 1;
-    if (dtype == RLSHM_FLOAT8_E4M3FN)
-        return (format){fraction_bits, bias, sign, sign - 2, sign - 2};
-    return (format){fraction_bits, bias, sign, infinity - 1, infinity};
-}
-
-static double widen(uint64_t bits, format narrow) {
-    uint64_t magnitude = bits & (narrow.sign - 1), one = 1ULL << narrow.fraction_bits;
-    int exponent = (int)(magnitude >> narrow.fraction_bits);
-    word64 scale = {.bits = (uint64_t)(MAX(exponent, 1) - narrow.bias - narrow.fraction_bits + 1023) << 52};
-    double value = (double)((magnitude & (one - 1)) | (exponent ? one : 0)) * scale.real;
-    if (magnitude > narrow.largest)
-        value = magnitude == narrow.overflow ? INFINITY : NAN;
-    return bits & narrow.sign ? -value : value;
-}
-
-static uint64_t narrow(double value, format narrow, bool *fits) {
-    uint64_t bits = (word64){value}.bits, sign = bits >> 63 ? narrow.sign : 0;
-    if (isnan(value))
-        return sign | (narrow.sign - 1);
-    int exponent = (int)(bits >> 52 & 0x7ff) - 1023 + narrow.bias;
-    int shift = MIN(52 - narrow.fraction_bits + MAX(1 - exponent, 0), 62);
-    uint64_t significand = (bits & ((1ULL << 52) - 1)) | 1ULL << 52;
-    significand += (1ULL << (shift - 1)) - 1 + (significand >> shift & 1);
-    /* The leading one, or a carry out of the fraction, adds to the exponent. */
-    uint64_t magnitude = ((uint64_t)MAX(exponent - 1, 0) << narrow.fraction_bits) + (significand >> shift);
-    if (magnitude <= narrow.largest)
-        return sign | magnitude;
-    *fits &= isinf(value) && narrow.overflow != narrow.largest;
-    return sign | narrow.overflow;
 }
 
 ALWAYS_INLINE __int128_t load_integer(const char *from, rlshm_dtype dtype) {
@@ -161,10 +111,8 @@ VECTORISED static bool bfloat16_from_float32(char *restrict to, const char *from
     for (size_t i = 0; i < count; i++) {
         uint32_t bits;
         memcpy(&bits, from + 4 * i, 4);
-        uint32_t magnitude = bits & 0x7fffffff;
-        uint16_t half =
-            (uint16_t)((magnitude > 0x7f800000 ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-        overflowed |= magnitude - 0x7f7f8000 < 0x8000;
+        uint16_t half = bfloat16_of(bits);
+        overflowed |= (bits & 0x7fffffff) - 0x7f7f8000 < 0x8000;
         memcpy(to + 2 * i, &half, 2);
     }
     return !overflowed;

@@ -68,6 +68,8 @@ mapping *mapping_ref(mapping *mapping) {
 void mapping_unref(mapping *mapping) {
     if (!mapping || atomic_fetch_sub(&mapping->references, 1) != 1)
         return;
+    if (mapping->annex)
+        mapping->release_annex(mapping->annex);
     fork_guard_enter();
     *mapping->link = mapping->next;
     if (mapping->next)

@@ -21,6 +21,9 @@ typedef struct mapping {
     const void *owner;
     _Atomic bool severed;
     _Atomic unsigned references;
+    /* What else of the segment is mapped. It goes first, since this mapping stands for both. */
+    void *annex;
+    void (*release_annex)(void *annex);
     struct mapping *next, **link;
 } mapping;
 

@@ -2,17 +2,10 @@
 #include "store/owner.h"
 
 #include "shm/error.h"
-#include "shm/presence.h"
 #include "store/owned.h"
 
 /* Unused buffers that are kept, since a new one costs many times a copy. */
 #define SPARE_BUFFERS 1
-
-typedef struct {
-    owned_segment *buffers[MAX_SLOTS];
-    bool busy[MAX_SLOTS];
-    char holders[512];
-} survey;
 
 static weights_shared *shared_of(const owned_thing *weights) {
     owned_segment *control = owned_segment_at(weights, 0);
@@ -35,6 +28,7 @@ static void announce(owned_thing *weights) {
         return;
     for (const owned_segment *each = weights->segments; each; each = each->next)
         ids[each->record->slot] = each->record->id;
+    shared->options = options_of(weights) ? *options_of(weights) : (weights_options){0};
     bool changed = false;
     for (size_t slot = 1; slot < MAX_SLOTS; slot++)
         if (atomic_load(&shared->segment_ids[slot]) != ids[slot]) {
@@ -48,59 +42,35 @@ static void announce(owned_thing *weights) {
         event_signal(&shared->published);
 }
 
-static owned_segment *granted_to(const owned_thing *weights, const holder *client, uint64_t ticket) {
-    owned_segment *each = weights->segments;
-    while (each &&
-           !(each->record->notes[NOTE_CLIENT] == client->id && each->record->notes[NOTE_TICKET] == ticket))
-        each = each->next;
-    return each;
+/* What a publisher needs: host memory and, unless it has no bytes, GPU memory. */
+typedef struct {
+    uint64_t host_bytes;
+    gpu_handle gpu;
+} need;
+
+static bool suits(const owned_segment *buffer, const need *need) {
+    return size_suits(buffer->segment.bytes, need->host_bytes,
+                      need->host_bytes < HUGE_PAGE ? 4 * KIB : HUGE_PAGE) &&
+           size_suits(buffer->record->gpu.bytes, need->gpu.bytes, HUGE_PAGE);
 }
 
-static void mark_held(survey *slots, const owned_segment *buffer, const char *who) {
-    uint32_t slot = buffer->record->slot;
-    uint64_t version = buffer->record->notes[NOTE_VERSION];
-    size_t used = strlen(slots->holders);
-    if (!slots->busy[slot] && version)
-        snprintf(slots->holders + used, sizeof slots->holders - used, "%s holds version %" PRIu64 ", ", who,
-                 version);
-    else if (!slots->busy[slot])
-        snprintf(slots->holders + used, sizeof slots->holders - used, "%s is publishing, ", who);
-    slots->busy[slot] = true;
+/* Kernels of a writer that died, or gave up, may still be running. */
+static bool is_tainted(const owned_thing *weights, const owned_segment *buffer) {
+    const segment_record *record = buffer->record;
+    if (is_replica(weights, buffer))
+        return record->notes[NOTE_TAINTED];
+    return record->gpu.bytes && record->notes[NOTE_TICKET] && !record->notes[NOTE_VERSION];
 }
 
-static void survey_slots(const owned_thing *weights, survey *slots) {
-    *slots = (survey){.busy[0] = true};
-    for (owned_segment *each = weights->segments; each; each = each->next)
-        slots->buffers[each->record->slot] = each;
-    const holder *client;
-    for (size_t cursor = 0; (client = owned_next_holder(weights, &cursor));) {
-        uint64_t value;
-        for (size_t at = 0; (value = ledger_next(client->ledger, weights->record->id, &at));) {
-            char who[24];
-            snprintf(who, sizeof who, "pid %d", client->pid);
-            owned_segment *held =
-                value & TICKET_BIT ? granted_to(weights, client, value) : slots->buffers[newest_slot(value)];
-            if (held)
-                mark_held(slots, held, who);
-        }
-    }
-    slots->busy[newest_slot(newest_recorded(weights))] = true;
-    /* After the ledgers: a view is mapped while its pin is still there. */
-    for (owned_segment *each = weights->segments; each; each = each->next)
-        if (!slots->busy[each->record->slot] && presence_held(each->segment.fd, PRESENCE_VIEWED))
-            mark_held(slots, each, "a forked child or a checkpoint");
-}
-
-/* Retires the unused buffers but for `keep` of them, which must suit an object of `bytes` unless that is
- * 0. Returns one that it kept, or NULL. */
-static owned_segment *trim(owned_thing *weights, survey *slots, uint64_t bytes, int keep) {
+/* Retires the unused buffers but for `keep` of them, which must suit `need` unless that is NULL. Returns one
+ * that it kept, or NULL. Replicas are owner_replicas.c's to choose among. */
+static owned_segment *trim(owned_thing *weights, survey *slots, const need *need, int keep) {
     owned_segment *kept = NULL;
     for (size_t slot = 1; slot < MAX_SLOTS; slot++) {
         owned_segment *buffer = slots->buffers[slot];
-        if (!buffer || slots->busy[slot])
+        if (!buffer || slots->busy[slot] || (is_replica(weights, buffer) && !is_tainted(weights, buffer)))
             continue;
-        uint64_t size = buffer->segment.bytes;
-        if ((bytes == 0 || (size >= bytes && size <= 2 * segment_size(bytes))) && keep-- > 0)
+        if (!is_tainted(weights, buffer) && (!need || suits(buffer, need)) && keep-- > 0)
             kept = kept ? kept : buffer;
         else
             owned_retire(weights, TAKE(slots->buffers[slot]));
@@ -108,32 +78,38 @@ static owned_segment *trim(owned_thing *weights, survey *slots, uint64_t bytes, 
     return kept;
 }
 
-static rlshm_result add_buffer(owned_thing *weights, const holder *client, const survey *slots,
-                               uint64_t bytes, owned_segment **out) {
-    char advice[sizeof slots->holders + 128];
-    snprintf(advice, sizeof advice, "%s%s", slots->holders,
-             slots->holders[0] ? "so release old views or start the supervisor with more --memory"
-                               : "remove something, or start the supervisor with more --memory");
-    uint32_t slot = 1;
-    while (slot < MAX_SLOTS && slots->buffers[slot])
-        slot++;
-    if (slot == MAX_SLOTS)
-        return fail(RLSHM_E_NO_SPACE, "all %d buffers are in use: %s", MAX_SLOTS - 1, slots->holders);
-    segment_spec wanted = weights_spec(bytes);
-    TRY(owned_grow(weights, client, slot, &wanted, advice));
-    *out = owned_segment_at(weights, slot);
-    return RLSHM_OK;
+/* The control segment's record keeps the number of a lost version, so that the next is higher. */
+static void drop_lost(owned_thing *weights) {
+    for (owned_segment *each = weights->segments, *next; each; each = next) {
+        next = each->next;
+        if (!owned_gpu_is_lost(&each->record->gpu))
+            continue;
+        if (newest_slot(newest_recorded(weights)) == each->record->slot)
+            atomic_store(&owned_segment_at(weights, 0)->record->notes[NOTE_VERSION],
+                         each->record->notes[NOTE_VERSION]);
+        owned_retire(weights, each);
+    }
 }
 
-static rlshm_result grant(owned_thing *weights, const holder *client, uint64_t ticket, uint64_t bytes,
+static void refresh(owned_thing *weights) {
+    drop_lost(weights);
+    announce(weights);
+}
+
+static rlshm_result grant(owned_thing *weights, const holder *client, const message_head *head,
                           owned_segment **out) {
     survey slots;
-    if (bytes <= OBJECT_OFFSET || bytes > (uint64_t)1 << 60)
+    uint64_t ticket = head->values[0], bytes = head->values[1], head_bytes = head->values[2];
+    if (head_bytes <= OBJECT_OFFSET || head_bytes > bytes || bytes > (uint64_t)1 << 60)
         return fail(RLSHM_E_SCHEMA, "a version cannot have %" PRIu64 " bytes", bytes);
     survey_slots(weights, &slots);
-    *out = trim(weights, &slots, bytes, 1 + SPARE_BUFFERS);
+    const weights_options *options = options_of(weights);
+    need need = {.host_bytes = options ? head_bytes : bytes};
+    if (options)
+        need.gpu = (gpu_handle){.uuid = options->gpu, .bytes = bytes, .is_legacy = options->legacy_ipc};
+    *out = trim(weights, &slots, &need, 1 + SPARE_BUFFERS);
     if (!*out)
-        TRY(add_buffer(weights, client, &slots, bytes, out));
+        TRY(add_buffer(weights, client, &slots, need.host_bytes, &need.gpu, out));
     segment_record *record = (*out)->record;
     atomic_store(&record->notes[NOTE_TICKET], 0);
     atomic_store(&record->notes[NOTE_VERSION], 0);
@@ -159,13 +135,13 @@ static rlshm_result serve_ticket(owned_thing *weights, const owner_call *call) {
     owned_segment *buffer = granted_to(weights, call->client, ticket);
     if (call->head->op == OP_GRANT) {
         if (!buffer)
-            TRY(grant(weights, call->client, ticket, call->head->values[1], &buffer));
+            TRY(grant(weights, call->client, call->head, &buffer));
         answer[0] = buffer->record->slot;
         answer[1] = buffer->record->id;
         return RLSHM_OK;
     }
     if (call->head->op != OP_COMMIT || !buffer)
-        return fail(RLSHM_E_SCHEMA, "the request is unknown, or commits a buffer that was not granted");
+        return fail(RESULT_STALE, "the buffer is gone");
     if (buffer->record->notes[NOTE_VERSION] == 0)
         atomic_store(&buffer->record->notes[NOTE_VERSION], newest_version(newest_recorded(weights)) + 1);
     fault_point("supervisor.committed");
@@ -174,26 +150,50 @@ static rlshm_result serve_ticket(owned_thing *weights, const owner_call *call) {
 }
 
 static rlshm_result weights_request(owned_thing *weights, const owner_call *call) {
-    if (call->client->read_only || !shared_of(weights))
+    bool publishes = call->head->op != OP_REPLICA;
+    if ((publishes && call->client->read_only) || !shared_of(weights))
         return fail(RLSHM_E_DENIED, "this attachment cannot publish");
-    rlshm_result result = serve_ticket(weights, call);
+    drop_lost(weights);
+    rlshm_result result = publishes ? serve_ticket(weights, call) : replica_serve(weights, call);
     announce(weights);
     return result;
 }
 
+/* A reader that opens the name first does not thereby choose the host. */
+static rlshm_result choose_gpu(owned_thing *weights, const owner_call *call) {
+    weights_options wanted;
+    memcpy(&wanted, call->payload, sizeof wanted);
+    const weights_options *chosen = options_of(weights);
+    bool has_buffers = weights->growing || (weights->segments && weights->segments->next);
+    if (!chosen && !has_buffers && !call->client->read_only) {
+        memcpy(weights->record->spec, &wanted, sizeof wanted);
+        atomic_store(&weights->record->spec_bytes, sizeof wanted);
+    } else if (!chosen || !gpu_uuid_equal(&chosen->gpu, &wanted.gpu) ||
+               (wanted.legacy_ipc && !chosen->legacy_ipc)) {
+        return fail(
+            RLSHM_E_SCHEMA,
+            "they are kept %s: open them without options, which works from any device, or remove them first",
+            chosen ? "on another GPU, or with another kind of IPC" : "in host memory");
+    }
+    return RLSHM_OK;
+}
+
 static rlshm_result weights_create(owned_thing *weights, const owner_call *call) {
+    if (call->head->payload_bytes == sizeof(weights_options))
+        TRY(choose_gpu(weights, call));
     segment_spec control = weights_spec(sizeof(weights_shared));
     if (!weights->segments)
         TRY(owned_grow(weights, call->client, 0, &control,
                        "remove something, or start the supervisor with more --memory"));
-    announce(weights);
+    refresh(weights);
     return RLSHM_OK;
 }
 
 static void weights_tidy(owned_thing *weights) {
     survey slots;
+    drop_lost(weights);
     survey_slots(weights, &slots);
-    trim(weights, &slots, 0, SPARE_BUFFERS);
+    trim(weights, &slots, NULL, SPARE_BUFFERS);
     announce(weights);
 }
 
@@ -219,19 +219,22 @@ static void weights_describe(owned_thing *weights, json_t *into) {
             json_array_append_new(readers,
                                   json_pack("{si sI}", "pid", client->pid, "version", (json_int_t)version));
     }
-    int buffers = 0;
+    int buffers = 0, replicas = 0;
     for (const owned_segment *each = weights->segments; each; each = each->next)
-        buffers += each->record->slot != 0;
-    json_object_update_new(into, json_pack("{sI si so}", "version",
-                                           (json_int_t)newest_version(newest_recorded(weights)), "buffers",
-                                           buffers, "readers", readers));
+        *(is_replica(weights, each) ? &replicas : &buffers) += each->record->slot != 0;
+    json_object_update_new(into,
+                           json_pack("{si ss? sI si so}", "replicas", replicas, "gpu",
+                                     options_of(weights) ? GPU_UUID_TEXT(&options_of(weights)->gpu) : NULL,
+                                     "version", (json_int_t)newest_version(newest_recorded(weights)),
+                                     "buffers", buffers, "readers", readers));
 }
 
 const owner weights_owner = {.create = weights_create,
                              .request = weights_request,
                              .reap = weights_reap,
                              .tidy = weights_tidy,
-                             .recover = announce,
+                             .recover = refresh,
+                             .close = replicas_close,
                              .snapshot = weights_snapshot,
                              .load = weights_load,
                              .describe = weights_describe};

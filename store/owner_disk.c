@@ -38,23 +38,46 @@ typedef struct {
     snapshot snapshot;
     cutting object;
     const char *data;
+    uint64_t host_bytes; /* the rest of the object is on a GPU */
+    gpu_memory gpu;
+    char *window; /* onto that, from `window_at` on */
+    uint64_t window_at, window_bytes;
     int lent_fd; /* pins the version */
 } weights_at_cut;
 
+/* Records are asked for in order. */
+static rlshm_result slide_window(weights_at_cut *weights, uint64_t offset) {
+    uint64_t size = CHUNK_RECORDS * weights->object.payload_bytes;
+    weights->window = weights->window ? weights->window : malloc(size);
+    if (!weights->window)
+        return fail_memory();
+    weights->window_at = offset;
+    weights->window_bytes = MIN(size, weights->object.bytes - offset);
+    TRY(owned_gpu_read(&weights->gpu, offset, weights->window_bytes, weights->window));
+    if (offset < weights->host_bytes)
+        memcpy(weights->window, weights->data + offset,
+               MIN(weights->host_bytes - offset, weights->window_bytes));
+    return RLSHM_OK;
+}
+
 static rlshm_result copy_records(void *context, uint64_t first, uint64_t count, char *records) {
-    const weights_at_cut *weights = context;
+    weights_at_cut *weights = context;
     const cutting *object = &weights->object;
     fault_point("checkpoint.copying");
     for (uint64_t record = first; record < first + count; record++, records += object->record_bytes) {
-        uint64_t bytes = bytes_in(object, record);
-        memset(mempcpy(records + CHECKSUM_BYTES, weights->data + record * object->payload_bytes, bytes), 0,
-               object->payload_bytes - bytes);
+        uint64_t bytes = bytes_in(object, record), offset = record * object->payload_bytes;
+        if (weights->gpu.handle.bytes && offset >= weights->window_at + weights->window_bytes)
+            TRY(slide_window(weights, offset));
+        const char *from =
+            weights->window ? weights->window + (offset - weights->window_at) : weights->data + offset;
+        memset(mempcpy(records + CHECKSUM_BYTES, from, bytes), 0, object->payload_bytes - bytes);
     }
     return RLSHM_OK;
 }
 
 static void release(snapshot *snapshot) {
     close_at(&((weights_at_cut *)snapshot)->lent_fd);
+    free(((weights_at_cut *)snapshot)->window);
 }
 
 rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, snapshot **out) {
@@ -63,15 +86,24 @@ rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, 
         return fail_memory();
     *made = (weights_at_cut){.snapshot = {.copy = copy_records, .release = release}, .lent_fd = -1};
     *out = &made->snapshot;
+    manifest_entry *entry = &made->snapshot.entry;
+    entry->head.spec_bytes = (uint32_t)weights->record->spec_bytes;
+    entry->spec = malloc(entry->head.spec_bytes + 1);
+    if (!entry->spec)
+        return fail_memory();
+    memcpy(entry->spec, weights->record->spec, entry->head.spec_bytes);
     uint64_t newest = newest_recorded(weights);
-    if (newest == 0)
-        return RLSHM_OK;
     const owned_segment *buffer = owned_segment_at(weights, newest_slot(newest));
+    if (newest_slot(newest) == 0 || owned_gpu_is_lost(&buffer->record->gpu))
+        return RLSHM_OK;
     TRY(presence_lend(buffer->segment.fd, PRESENCE_VIEWED, true, &made->lent_fd));
     made->data = buffer->segment.base + OBJECT_OFFSET;
     made->object = cut(buffer->record->notes[NOTE_BYTES] - OBJECT_OFFSET);
+    made->gpu = gpu_memory_of(buffer);
+    uint64_t tree_bytes, room = buffer->segment.bytes - OBJECT_OFFSET - sizeof tree_bytes;
+    memcpy(&tree_bytes, made->data, sizeof tree_bytes);
+    made->host_bytes = sizeof tree_bytes + MIN(tree_bytes, room);
 
-    manifest_entry *entry = &made->snapshot.entry;
     entry->head.values[VALUE_VERSION] = newest_version(newest);
     entry->head.values[VALUE_BYTES] = made->object.bytes;
     bool unchanged = base && base->head.values[VALUE_VERSION] == newest_version(newest) &&
@@ -106,6 +138,8 @@ static rlshm_result store_records(image *image, uint64_t first, uint64_t count, 
     return RLSHM_OK;
 }
 
+/* A version from a GPU comes back in host memory, so a restore needs no GPU. The next goes to the GPU again.
+ */
 rlshm_result weights_load(const manifest_entry *entry, image **out) {
     uint64_t version = entry->head.values[VALUE_VERSION], bytes = entry->head.values[VALUE_BYTES];
     weights_image *made = calloc(1, sizeof *made);
@@ -113,6 +147,8 @@ rlshm_result weights_load(const manifest_entry *entry, image **out) {
         return fail_memory();
     *out = &made->image;
     made->object = cut(MIN(bytes, (uint64_t)1 << 60));
+    if (entry->head.spec_bytes != 0 && entry->head.spec_bytes != sizeof(weights_options))
+        return fail(RLSHM_E_CORRUPT, "its options are damaged");
     if (version >= TICKET_BIT / MAX_SLOTS || (version == 0) != (bytes == 0) || made->object.bytes != bytes ||
         !chunks_cover(entry, &made->object))
         return fail(RLSHM_E_CORRUPT, "its chunks do not fit its size");

@@ -5,16 +5,29 @@
  * its ledger, fences, and checks that it is still the newest. The supervisor changes `newest`, fences,
  * and reads the ledgers before it grants a buffer again. So either the reader sees the change and tries
  * again, or the supervisor sees the pin.
+ *
+ * For weights on a GPU, a buffer has only the object's tree, and stands for GPU memory that has its arrays.
+ * A replica is such a buffer on another GPU. A pin on a version covers its replicas. If `newest` names
+ * slot 0, that version was in legacy memory and is lost.
  */
 #pragma once
 
+#include "gpu/plugin.h"
 #include "ipc/protocol.h"
+
+/* The payload of OP_OPEN, and the spec. Weights in host memory have none. */
+typedef struct {
+    gpu_uuid gpu;
+    uint64_t legacy_ipc;
+} weights_options;
+static_assert(sizeof(weights_options) == 24, "weights_options is part of the format");
 
 #define MAX_SLOTS 256 /* slot 0 is the control segment */
 
 typedef struct {
     segment_header header;
-    _Atomic uint64_t newest;       /* a version and its slot; 0 before the first. The supervisor writes it */
+    weights_options options; /* zero for the host. The supervisor writes them before the first version */
+    _Atomic uint64_t newest; /* a version and its slot; 0 before the first. The supervisor writes it */
     _Atomic uint64_t slot_changes; /* grows with each change to `segment_ids` */
     event published;               /* also for such a change */
     _Alignas(CACHE_LINE) event adopted;
@@ -41,6 +54,9 @@ static inline uint32_t newest_slot(uint64_t newest) {
 #define OBJECT_OFFSET sizeof(segment_header)
 
 enum {
-    OP_GRANT = OP_KIND, /* values: a ticket, bytes. Reply values: the slot, its segment's id */
+    OP_GRANT = OP_KIND, /* values: a ticket, bytes, the bytes before the arrays. Reply values: the slot, its
+                           segment's id */
     OP_COMMIT,          /* values: the ticket. Reply values: the version */
+    OP_REPLICA, /* values: a pinned value of `newest`; payload: a gpu_uuid. Reply: as for OP_GRANT, of the
+                   replica there or else the version's own buffer */
 };

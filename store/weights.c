@@ -1,6 +1,6 @@
 #include "store/weights.h"
 
-#include "shm/error.h"
+#include "gpu/import.h"
 #include "shm/presence.h"
 
 /* Unmaps the buffers that the supervisor has retired. With no control segment, that is all of them. */
@@ -41,6 +41,11 @@ rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot
     if (!mapped.segment || mapped.area != grip->area)
         return RESULT_STALE;
     mapping_prefault(mapped.segment);
+    if (mapped.head.payload_bytes == sizeof(gpu_handle)) {
+        mapped.segment->release_annex = gpu_import_free;
+        TRY(gpu_import_new((gpu_handle *)mapped.payload, map.map_as == MAPPING_SHARED,
+                           (gpu_import **)&mapped.segment->annex));
+    }
     *out = TAKE(mapped.segment);
     if (!as_view) {
         turn_take(&weights->cache_turn);
@@ -52,21 +57,58 @@ rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot
     return RLSHM_OK;
 }
 
-static rlshm_result open_by_name(rlshm_weights *weights, open_flags flags, waiter *wait) {
+const gpu_handle *buffer_gpu(const mapping *buffer) {
+    return buffer->annex ? &((gpu_import *)buffer->annex)->handle : NULL;
+}
+
+static rlshm_result ask_gpu(rlshm_weights *weights, const grip *grip, uint64_t segment_id, waiter *wait,
+                            reply *out) {
+    request ask = {.head = {.op = OP_MAP_GPU, .subject = grip->thing_id, .values = {segment_id}},
+                   .keeps_fd = true};
+    return job_call(weights->thing.job, &ask, out, wait);
+}
+
+rlshm_result buffer_data(rlshm_weights *weights, const grip *grip, uint64_t segment_id, mapping *buffer,
+                         waiter *wait, object_data *out) {
+    gpu_import *import = buffer->annex;
+    *out = (object_data){buffer->base + OBJECT_OFFSET, buffer->bytes - OBJECT_OFFSET, RLSHM_HOST};
+    if (!import)
+        return RLSHM_OK;
+    if (!import->address) {
+        AUTO(reply_deinit) reply memory = {0};
+        TRY(ask_gpu(weights, grip, segment_id, wait, &memory));
+        rlshm_result result = gpu_import_map(import, memory.has_fd ? memory.fd : -1);
+        if (result != RLSHM_OK) {
+            TRY(buffer_confirm(weights, grip, segment_id, buffer, wait));
+            return thing_blame(&weights->thing, result);
+        }
+    }
+    *out = (object_data){import->address, import->handle.bytes, import->device};
+    return RLSHM_OK;
+}
+
+rlshm_result buffer_confirm(rlshm_weights *weights, const grip *grip, uint64_t segment_id,
+                            const mapping *buffer, waiter *wait) {
+    const gpu_handle *handle = buffer_gpu(buffer);
+    return handle && handle->is_legacy ? ask_gpu(weights, grip, segment_id, wait, NULL) : RLSHM_OK;
+}
+
+static rlshm_result open_by_name(rlshm_weights *weights, open_flags flags, const weights_options *options,
+                                 waiter *wait) {
     AUTO(reply_deinit) reply opened = {0};
-    TRY(thing_open(&weights->thing, flags, NULL, 0, &opened, wait));
+    TRY(thing_open(&weights->thing, flags, options, options ? sizeof *options : 0, &opened, wait));
     grip *block = calloc(1, sizeof *block);
     return block ? thing_install(&weights->thing, &opened, block, sizeof(weights_shared)) : fail_memory();
 }
 
 rlshm_result weights_refresh(rlshm_weights *weights, waiter *wait) {
-    TRY(open_by_name(weights, 0, wait));
+    TRY(open_by_name(weights, 0, NULL, wait));
     return waiter_pause(wait, MILLISECOND_NS, "weights \"%s\"", weights->thing.name);
 }
 
 rlshm_result weights_acquire(rlshm_weights *weights, waiter *wait, grip **out) {
     for (bool again = false; UNLIKELY(!(*out = thing_live_grip(&weights->thing))); again = true)
-        TRY(again ? weights_refresh(weights, wait) : open_by_name(weights, 0, wait));
+        TRY(again ? weights_refresh(weights, wait) : open_by_name(weights, 0, NULL, wait));
     const weights_shared *shared = weights_shared_of(*out);
     uint64_t changes = atomic_load(&shared->slot_changes);
     if (UNLIKELY(atomic_load(&weights->swept_at) != changes)) {
@@ -86,14 +128,22 @@ static void weights_close_at(rlshm_weights **weights) {
     rlshm_weights_close(*weights);
 }
 
-rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, rlshm_weights **weights, double timeout_s) {
+rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, const rlshm_weights_options *options,
+                                rlshm_weights **weights, double timeout_s) {
     AUTO(weights_close_at) rlshm_weights *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
     made->thing.shed = shed;
     TRY(thing_init(&made->thing, job, KIND_WEIGHTS, name));
     waiter wait = waiter_start(timeout_s);
-    TRY(open_by_name(made, OPEN_CREATE | OPEN_AWAIT, &wait));
+    gpu_identity gpu = {0};
+    bool on_gpu = options && options->device != RLSHM_HOST;
+    if (on_gpu)
+        TRY(thing_blame(&made->thing, GPU(identify, options->device, &gpu)));
+    else if (options && options->legacy_ipc)
+        return thing_blame(&made->thing, fail(RLSHM_E_SCHEMA, "legacy_ipc= needs a device="));
+    weights_options wanted = {gpu.uuid, on_gpu && (options->legacy_ipc || !gpu.shares_by_fd)};
+    TRY(open_by_name(made, OPEN_CREATE | OPEN_AWAIT, on_gpu ? &wanted : NULL, &wait));
     *weights = TAKE(made);
     return RLSHM_OK;
 }

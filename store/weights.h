@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ipc/thing.h"
+#include "store/object.h"
 #include "store/versions.h"
 
 struct rlshm_weights {
@@ -30,6 +31,15 @@ rlshm_result weights_await(rlshm_weights *weights, uint64_t version, waiter *wai
 /* Maps a buffer that the caller has pinned or been granted. Release it with mapping_unref(). */
 rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot, uint64_t segment_id,
                          bool as_view, waiter *wait, mapping **out);
+
+/* NULL for a buffer with its arrays in host memory. */
+const gpu_handle *buffer_gpu(const mapping *buffer);
+/* Where a mapped buffer's arrays are. GPU memory is mapped on first use, and stays while the buffer does. */
+rlshm_result buffer_data(rlshm_weights *weights, const grip *grip, uint64_t segment_id, mapping *buffer,
+                         waiter *wait, object_data *out);
+/* RESULT_STALE if its GPU memory is legacy, and was lost while it was used. */
+rlshm_result buffer_confirm(rlshm_weights *weights, const grip *grip, uint64_t segment_id,
+                            const mapping *buffer, waiter *wait);
 
 /* After RESULT_STALE: opens the name again, so that the call can start over. */
 rlshm_result weights_refresh(rlshm_weights *weights, waiter *wait);

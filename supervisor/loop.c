@@ -72,6 +72,7 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
         TRY(state_dir_open(settings->state_dir));
     memory_init(settings);
     jobs_init(settings);
+    gpu_helpers_init(settings);
     TRY(recover());
     TRY(peers_listen(listener_fd));
     manager_ready();

@@ -17,6 +17,8 @@ typedef struct build {
     uint32_t slot;
     segment_spec spec;
     segment segment;
+    gpu_memory gpu;
+    uint64_t gpu_used;
     bool failed;
     rlshm_result result;
     char error[ERROR_BYTES];
@@ -45,9 +47,10 @@ static held_segment *held_at(const segment_record *record) {
     return &held[record - book->segments];
 }
 
-static const char *parked_name(const segment_record *record) {
+/* 's' for the segment, 'g' for its GPU memory. */
+static const char *parked_name(char what, const segment_record *record) {
     static char name[FD_NAME_BYTES];
-    snprintf(name, sizeof name, "s%d", (int)(record - book->segments));
+    snprintf(name, sizeof name, "%c%d", what, (int)(record - book->segments));
     return name;
 }
 
@@ -59,8 +62,10 @@ static bool is_leaving(const segment_record *record) {
 usage memory_usage(uint64_t job_id) {
     usage used = {0};
     CATALOGUE_EACH(record, segments) {
-        if ((!job_id || record->job_id == job_id) && !is_leaving(record))
-            *(record->backing == BACKING_FILE ? &used.disk_bytes : &used.memory_bytes) += record->bytes;
+        if ((job_id && record->job_id != job_id) || is_leaving(record))
+            continue;
+        *(record->backing == BACKING_FILE ? &used.disk_bytes : &used.memory_bytes) += record->bytes;
+        used.gpu_bytes += record->gpu.bytes;
     }
     return used;
 }
@@ -92,12 +97,17 @@ static void release_run(task *release) {
     segment *segment = &held_of(release)->owned.segment;
     presence_await_none(segment->fd);
     segment_discard(segment);
+    owned_segment *owned = &held_of(release)->owned;
+    gpu_free(&(gpu_memory){owned->record->gpu, -1});
 }
 
 static void release_done(task *release) {
     held_segment *gone = held_of(release);
     atomic_store(&gone->owned.record->id, 0);
-    manager_unpark(parked_name(gone->owned.record));
+    manager_unpark(parked_name('s', gone->owned.record));
+    if (gone->owned.gpu_fd >= 0)
+        manager_unpark(parked_name('g', gone->owned.record));
+    close_at(&gone->owned.gpu_fd);
     segment_close(&gone->owned.segment);
     clients_send_news();
 }
@@ -125,30 +135,37 @@ void owned_retire(owned_thing *thing, owned_segment *segment) {
 void memory_recover(void) {
     CATALOGUE_EACH(record, segments) {
         held_segment *each = held_at(record);
-        int fd = manager_claim(parked_name(record));
+        int fd = manager_claim(parked_name('s', record));
         owned_thing *thing = thing_by_id(NULL, record->thing_id);
         each->owned.record = record;
         if (segment_inherit(fd, record->bytes, &each->owned.segment) != RLSHM_OK) {
             log_line("\"%s\" is lost: %s", thing ? thing->record->name : "", rlshm_last_error());
             atomic_store(&record->id, 0);
             if (fd >= 0)
-                manager_unpark(parked_name(record));
+                manager_unpark(parked_name('s', record));
             if (thing)
                 thing->record->job_id = 0; /* things_recover() removes the rest of it */
-        } else if (thing) {
-            give_to(thing, &each->owned);
-        } else {
-            retire(each);
+            continue;
         }
+        each->owned.gpu_fd = record->gpu.bytes ? manager_claim(parked_name('g', record)) : -1;
+        if (thing)
+            give_to(thing, &each->owned);
+        else
+            retire(each);
     }
 }
 
 rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec *spec, const uint64_t *notes,
-                          segment *made) {
+                          segment *made, gpu_memory *gpu) {
     segment_record *record = CATALOGUE_VACANCY(segments);
     rlshm_result result =
-        record ? manager_park_data(parked_name(record), made->fd)
+        record ? manager_park_data(parked_name('s', record), made->fd)
                : fail(RLSHM_E_NO_SPACE, "the supervisor already has %d segments", MAX_SEGMENTS);
+    if (result == RLSHM_OK && gpu && gpu->fd >= 0) {
+        result = manager_park_data(parked_name('g', record), gpu->fd);
+        if (result != RLSHM_OK)
+            manager_unpark(parked_name('s', record));
+    }
     if (result != RLSHM_OK) {
         segment_close(made);
         return result;
@@ -160,12 +177,15 @@ rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec 
                                .huge_bytes = made->huge_bytes,
                                .backing = made->backing,
                                .read_only = spec->read_only,
-                               .slot = slot};
+                               .slot = slot,
+                               .gpu = gpu ? gpu->handle : (gpu_handle){.bytes = 0}};
     for (size_t i = 0; notes && i < SEGMENT_NOTES; i++)
         record->notes[i] = notes[i];
     atomic_store(&record->id, catalogue_next_id());
     fault_point("supervisor.enrolled");
-    *held_at(record) = (held_segment){.owned = {record, *made, NULL}};
+    *held_at(record) = (held_segment){.owned = {record, *made, gpu ? gpu->fd : -1, NULL}};
+    if (gpu)
+        *gpu = (gpu_memory){.fd = -1};
     *made = SEGMENT_NONE;
     give_to(thing, &held_at(record)->owned);
     return RLSHM_OK;
@@ -189,6 +209,10 @@ static build *build_for(const owned_thing *thing) {
 static void build_run(task *task) {
     build *work = (build *)task;
     work->result = segment_create(&work->spec, &work->segment);
+    if (work->result == RLSHM_OK && work->gpu.handle.bytes)
+        work->result = gpu_allocate(&work->gpu, work->gpu_used);
+    if (work->result != RLSHM_OK)
+        segment_close(&work->segment);
     snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
 }
 
@@ -198,9 +222,10 @@ static void build_done(task *task) {
     if (!thing) {
         segment_close(&work->segment);
     } else if (work->result == RLSHM_OK) {
-        work->result = memory_enrol(thing, work->slot, &work->spec, NULL, &work->segment);
+        work->result = memory_enrol(thing, work->slot, &work->spec, NULL, &work->segment, &work->gpu);
         snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
     }
+    gpu_free(&work->gpu); /* if it was not enrolled */
     work->failed = thing && work->result != RLSHM_OK;
     if (thing)
         thing->growing = false;
@@ -277,12 +302,30 @@ static rlshm_result check_budget(const segment_spec *spec, const char *advice) {
     return fits ? RLSHM_OK : fail_budget(needed, free_bytes, advice);
 }
 
+static uint64_t gpu_bytes_on(const gpu_uuid *uuid) {
+    uint64_t used = 0;
+    CATALOGUE_EACH(record, segments) {
+        used += gpu_uuid_equal(&record->gpu.uuid, uuid) ? record->gpu.bytes : 0;
+    }
+    for (const build *each = builds; each; each = each->next)
+        used += !each->failed && gpu_uuid_equal(&each->gpu.handle.uuid, uuid) ? each->gpu.handle.bytes : 0;
+    return used;
+}
+
 rlshm_result owned_grow(owned_thing *thing, const holder *client, uint32_t slot, const segment_spec *spec,
                         const char *advice) {
+    return owned_grow_gpu(thing, client, slot, spec, &(gpu_handle){0}, advice);
+}
+
+rlshm_result owned_grow_gpu(owned_thing *thing, const holder *client, uint32_t slot, const segment_spec *spec,
+                            const gpu_handle *gpu, const char *advice) {
     build *work = build_for(thing);
     if (work && work->failed) {
-        rlshm_result result =
-            work->client_id == client->id ? fail(work->result, "%s", work->error) : RLSHM_OK;
+        rlshm_result result = work->client_id == client->id
+                                  ? fail(work->result, "%s%s%s", work->error,
+                                         gpu->bytes && work->result == RLSHM_E_NO_SPACE ? ": " : "",
+                                         gpu->bytes && work->result == RLSHM_E_NO_SPACE ? advice : "")
+                                  : RLSHM_OK;
         build_free(work);
         TRY(result);
     }
@@ -290,18 +333,21 @@ rlshm_result owned_grow(owned_thing *thing, const holder *client, uint32_t slot,
         if (segment_size(spec->bytes) > budget_free())
             things_tidy(thing);
         TRY(check_budget(spec, advice));
+        if (gpu->bytes && memory_is_coming_back())
+            return fail(RESULT_AGAIN, "removed memory to be freed");
         segment_spec wanted = *spec;
         wanted.directory = state_dir_for_files();
-        if (spec->bytes <= QUICK_BYTES && spec->backing != BACKING_FILE) {
+        if (spec->bytes <= QUICK_BYTES && spec->backing != BACKING_FILE && !gpu->bytes) {
             segment made;
             TRY(segment_create(&wanted, &made));
-            return memory_enrol(thing, slot, spec, NULL, &made);
+            return memory_enrol(thing, slot, spec, NULL, &made, NULL);
         }
         AUTO_FREE build *fresh = malloc(sizeof *fresh);
         if (!fresh)
             return fail_memory();
-        *fresh =
-            (build){{build_run, build_done}, thing, client->id, slot, wanted, SEGMENT_NONE, .next = builds};
+        *fresh = (build){
+            {build_run, build_done},  thing,         client->id, slot, wanted, SEGMENT_NONE, {*gpu, -1},
+            gpu_bytes_on(&gpu->uuid), .next = builds};
         TRY(task_start(&fresh->task));
         builds = TAKE(fresh);
         thing->growing = true;

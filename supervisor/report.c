@@ -39,10 +39,10 @@ static json_t *describe_job(const job_record *job) {
         busy ? json_pack("{ss sI sI}", "what", busy->kind->what, "done_bytes", (json_int_t)busy->done_bytes,
                          "total_bytes", (json_int_t)busy->total_bytes)
              : NULL;
-    return json_pack("{ss sI sI so so so? ss?}", "name", job->name, "memory_bytes",
-                     (json_int_t)used.memory_bytes, "disk_bytes", (json_int_t)used.disk_bytes, "clients",
-                     clients, "things", things, "activity", activity, "checkpoint_error",
-                     state->checkpoint_error);
+    return json_pack("{ss sI sI sI so so so? ss?}", "name", job->name, "gpu_bytes",
+                     (json_int_t)used.gpu_bytes, "memory_bytes", (json_int_t)used.memory_bytes, "disk_bytes",
+                     (json_int_t)used.disk_bytes, "clients", clients, "things", things, "activity", activity,
+                     "checkpoint_error", state->checkpoint_error);
 }
 
 static rlshm_result add_if_unloaded(void *names, const char *entry) {

@@ -1,4 +1,6 @@
 /* What each request means. A client reaches only the things of the job that it is attached to. */
+#include <fcntl.h>
+
 #include "shm/presence.h"
 #include "supervisor/errand.h"
 
@@ -22,19 +24,28 @@ static rlshm_result find_thing(const job_record *job, const char *name, message 
     return RLSHM_OK;
 }
 
-static rlshm_result map_segment(const owned_thing *thing, const message_head *head, int *fd) {
-    for (owned_segment *each = thing->segments; each; each = each->next)
-        if (each->record->id == head->values[0])
-            return presence_lend(each->segment.fd, head->values[1] ? PRESENCE_VIEWED : PRESENCE_MAPPED,
-                                 each->record->read_only, fd);
-    return fail(RESULT_STALE, "the segment is gone");
+static rlshm_result map_segment(const owned_thing *thing, const owner_call *call) {
+    const owned_segment *found = thing->segments;
+    while (found && found->record->id != call->head->values[0])
+        found = found->next;
+    if (!found || owned_gpu_is_lost(&found->record->gpu))
+        return fail(RESULT_STALE, "the segment is gone");
+    const segment_record *record = found->record;
+    if (call->head->op == OP_MAP_GPU) {
+        *call->fd = found->gpu_fd < 0 ? -1 : fcntl(found->gpu_fd, F_DUPFD_CLOEXEC, 0);
+        return found->gpu_fd >= 0 && *call->fd < 0 ? fail_errno("cannot share GPU memory") : RLSHM_OK;
+    }
+    call->reply->head.payload_bytes = record->gpu.bytes ? sizeof record->gpu : 0;
+    memcpy(call->reply->body, &record->gpu, sizeof record->gpu);
+    return presence_lend(found->segment.fd, call->head->values[1] ? PRESENCE_VIEWED : PRESENCE_MAPPED,
+                         record->read_only, call->fd);
 }
 
 static rlshm_result serve_subject(owned_thing *thing, const owner_call *call) {
     if (!thing)
         return fail(RESULT_STALE, "the thing is gone");
-    if (call->head->op == OP_MAP)
-        return map_segment(thing, call->head, call->fd);
+    if (call->head->op == OP_MAP || call->head->op == OP_MAP_GPU)
+        return map_segment(thing, call);
     const thing_record *record = thing->record;
     if (call->head->op < OP_KIND || !owners[record->kind]->request)
         return fail(RLSHM_E_SCHEMA, "the request is unknown");

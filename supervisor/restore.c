@@ -130,7 +130,7 @@ static rlshm_result enrol(errand *errand) {
         for (uint32_t slot = 0; slot < IMAGE_PARTS; slot++)
             if (image->parts[slot].spec.bytes)
                 TRY(memory_enrol(thing, slot, &image->parts[slot].spec, image->parts[slot].notes,
-                                 &image->parts[slot].segment));
+                                 &image->parts[slot].segment, NULL));
     }
     return RLSHM_OK;
 }

@@ -46,6 +46,8 @@ rlshm_result serve(const serve_settings *settings) {
     signal(SIGXFSZ, SIG_IGN);
     sigprocmask(SIG_SETMASK, &signals, NULL);
     raise_file_limit();
+    /* They would load GPU drivers, and a second copy of hwloc beside a bundled one. */
+    setenv("HWLOC_PLUGINS_PATH", "", 1);
     prctl(PR_SET_NAME, managed ? "rlshm" : "rlshm-keeper");
     if (managed)
         manager_inherit();

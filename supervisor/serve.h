@@ -4,9 +4,11 @@
 #include "ipc/owner.h"
 
 typedef struct {
-    const char *socket;    /* NULL: where clients look by default */
-    const char *state_dir; /* NULL: none */
-    uint64_t memory_bytes; /* 0: most of the machine's */
+    const char *socket;        /* NULL: where clients look by default */
+    const char *state_dir;     /* NULL: none */
+    uint64_t memory_bytes;     /* 0: most of the machine's */
+    uint64_t gpu_memory_bytes; /* for each GPU; 0: most of it */
+    double nccl_deadline_s;
     double checkpoint_every_s, unload_after_s;
     /* For a private supervisor: the process that it ends with. It then reports its start on standard
      * output as rlshm_serve() expects, and removes the socket's directory when it ends. */
@@ -17,3 +19,6 @@ typedef struct {
 /* Serves until told to stop. Under a service manager this process is the supervisor; otherwise it stays
  * as the keeper, and runs the supervisor as its child. */
 rlshm_result serve(const serve_settings *settings);
+
+/* `rlshm gpu-helper`, which only the supervisor starts. */
+rlshm_result gpu_helper_run(void);

@@ -20,18 +20,10 @@ rlshm_result loop_watch(watch *watch);
 /* Closes its descriptor. The watch gets no more calls, and may be freed. */
 void loop_close(watch *watch);
 
-/* run() gets a thread of its own; done() follows on the loop. */
-typedef struct task {
-    void (*run)(struct task *task);
-    void (*done)(struct task *task);
-} task;
-
-rlshm_result task_start(task *task);
-
 /* ---- memory.c: segments and the budget ---- */
 
 typedef struct {
-    uint64_t memory_bytes, disk_bytes;
+    uint64_t memory_bytes, disk_bytes, gpu_bytes;
 } usage;
 
 void memory_init(const serve_settings *settings);
@@ -45,12 +37,21 @@ rlshm_result memory_reserve(uint64_t bytes, const char *advice);
 void memory_unreserve(uint64_t bytes);
 /* Whether it is worth waiting for news before asking for memory. */
 bool memory_is_coming_back(void);
-/* Parks a segment, records it and gives it to the thing. Closes it on failure. `notes` may be NULL. */
+/* Parks a segment, records it and gives it to the thing. Closes it on failure. `notes` and `gpu` may
+ * be NULL. */
 rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec *spec, const uint64_t *notes,
-                          segment *made);
+                          segment *made, gpu_memory *gpu);
 /* A thing is going away: what is being made for it is not wanted. */
 void memory_forget(owned_thing *thing);
 void segment_mark(const segment *segment, segment_state state);
+
+/* ---- gpu.c: the helper processes, which have all the CUDA that the supervisor needs ---- */
+
+void gpu_helpers_init(const serve_settings *settings);
+/* For threads. `memory` comes with the GPU, the bytes and the kind of IPC; `used` is of that GPU's budget. */
+rlshm_result gpu_allocate(gpu_memory *memory, uint64_t used);
+/* Waits for a helper only if the memory is legacy. */
+void gpu_free(gpu_memory *memory);
 
 /* ---- jobs.c: jobs, and when to save and unload them ---- */
 
@@ -127,8 +128,6 @@ client *client_at(const client_record *record);
 rlshm_result clients_recover(void);
 /* Reaps now those whose death the loop has not been told of yet. */
 void clients_sweep(void);
-/* Tells those who got RESULT_AGAIN to ask again. */
-void clients_send_news(void);
 void clients_lose_job(uint64_t job_id);
 
 /* ---- peers.c: sockets and rings ---- */

@@ -15,3 +15,20 @@ target_link_libraries(c_tests PRIVATE rlshm_client PkgConfig::CRITERION PkgConfi
 target_compile_definitions(c_tests PRIVATE
   COMMAND_PATH="$<TARGET_FILE:rlshm_command>" DATA_PATH="${CMAKE_CURRENT_SOURCE_DIR}/c")
 add_dependencies(c_tests rlshm_command)
+
+if(TARGET rlshm_nccl)
+  add_library(fake_cuda SHARED doubles/devices.c doubles/memory.c doubles/streams.c)
+  add_library(fake_nccl SHARED doubles/nccl.c)
+  target_include_directories(fake_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+  target_link_libraries(fake_nccl PRIVATE fake_cuda)
+  set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+  set_target_properties(fake_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
+  set_target_properties(fake_cuda fake_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/doubles)
+
+  target_sources(c_tests PRIVATE doubles/bind.c)
+  target_link_libraries(c_tests PRIVATE fake_cuda)
+  target_compile_definitions(c_tests PRIVATE BUILD_PATH="${PROJECT_BINARY_DIR}")
+  # An old-style run path also holds for the dlopen() of a sanitizer's runtime.
+  target_link_options(c_tests PRIVATE LINKER:--disable-new-dtags,-rpath,${PROJECT_BINARY_DIR}/lib)
+  add_dependencies(c_tests rlshm_cuda rlshm_nccl fake_nccl)
+endif()

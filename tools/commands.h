@@ -8,6 +8,7 @@
 enum { EXIT_USAGE = 2, GO_ON = -1 };
 
 int command_serve(int argc, char **argv);
+int command_gpu_helper(int argc, char **argv);
 int command_status(int argc, char **argv);
 int command_checkpoint(int argc, char **argv);
 int command_restore(int argc, char **argv);

@@ -20,11 +20,8 @@ static const char usage[] =
 static const struct {
     const char *name;
     int (*run)(int argc, char **argv);
-} commands[] = {{"serve", command_serve},
-                {"status", command_status},
-                {"checkpoint", command_checkpoint},
-                {"restore", command_restore},
-                {"verify", command_verify}};
+} commands[] = {{"serve", command_serve},     {"status", command_status}, {"checkpoint", command_checkpoint},
+                {"restore", command_restore}, {"verify", command_verify}, {"gpu-helper", command_gpu_helper}};
 
 int exit_status(rlshm_result result) {
     if (result == RLSHM_OK)

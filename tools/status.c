@@ -38,6 +38,8 @@ static void print_job(const json_t *job) {
     for (size_t i = 0; i < json_array_size(clients); i++)
         printf(" %lld", json_number(json_array_get(clients, i), "pid"));
     puts(json_array_size(clients) ? "" : " none");
+    if (json_number(job, "gpu_bytes"))
+        printf("  %s on GPUs\n", SIZE(job, "gpu_bytes"));
     const json_t *activity = json_object_get(job, "activity");
     if (json_is_object(activity))
         printf("  %s under way: %s of %s\n", json_text(activity, "what"), SIZE(activity, "done_bytes"),

@@ -62,8 +62,9 @@ static void drop_unconsumed(PyObject *capsule) {
         export_free(PyCapsule_GetPointer(capsule, "dltensor"));
 }
 
-static PyObject *torch_import(exported *export, const dl_tensor *tensor) {
-    if (torch_exchange) {
+/* A tensor or, for any other framework, a capsule. */
+static PyObject *hand_over(framework framework, exported *export, const dl_tensor *tensor) {
+    if (framework == AS_TORCH && torch_exchange) {
         void *made = NULL;
         export->versioned = (dl_versioned){.major = 1, .release = release_versioned, .tensor = *tensor};
         return torch_exchange->wrap(&export->versioned, &made) == 0 ? made : NULL;
@@ -72,10 +73,11 @@ static PyObject *torch_import(exported *export, const dl_tensor *tensor) {
     OWNED *capsule = PyCapsule_New(export, "dltensor", drop_unconsumed);
     if (!capsule)
         export_free(export);
-    return capsule ? helper("torch_from_capsule", "(O)", capsule) : NULL;
+    return capsule && framework == AS_TORCH ? helper("torch_from_capsule", "(O)", capsule)
+                                            : Py_XNewRef(capsule);
 }
 
-static PyObject *torch_array(rlshm_array *array, block *owner, size_t own_bytes) {
+static PyObject *dlpack_array(framework framework, rlshm_array *array, block *owner, size_t own_bytes) {
     size_t head = sizeof(exported) + 2 * (size_t)array->ndim * sizeof(int64_t);
     exported *export = malloc(head + (owner ? 0 : own_bytes + ALIGNMENT));
     if (!export)
@@ -92,13 +94,47 @@ static PyObject *torch_array(rlshm_array *array, block *owner, size_t own_bytes)
         stride *= shape[axis] ? shape[axis] : 1;
     }
     uint8_t bits = (uint8_t)(8 * rlshm_dtype_size(array->dtype));
-    return torch_import(export, &(dl_tensor){array->data, DL_CPU, 0, array->ndim,
-                                             elements[array->dtype].dlpack, bits, 1, shape, strides, 0});
+    return hand_over(framework, export,
+                     &(dl_tensor){array->data, array->device ? DL_CUDA : DL_CPU,
+                                  array->device ? array->device - RLSHM_CUDA(0) : 0, array->ndim,
+                                  elements[array->dtype].dlpack, bits, 1, shape, strides, 0});
+}
+
+/* What a DeviceArray holds, to export as often as it is asked. The shape is the owner's. */
+typedef struct {
+    rlshm_array array;
+    block *owner;
+} device_memory;
+
+static void drop_device_memory(PyObject *capsule) {
+    device_memory *memory = PyCapsule_GetPointer(capsule, "device array");
+    block_unref(memory->owner);
+    free(memory);
+}
+
+/* (device array) -> a DLPack capsule */
+FUNCTION(export_array) {
+    device_memory *memory = expect_arguments(count, 1) ? read_capsule(args[0], "device array") : NULL;
+    return memory ? dlpack_array(AS_NUMPY, &memory->array, memory->owner, 0) : NULL;
+}
+
+static PyObject *device_array(const rlshm_array *array, block *owner) {
+    device_memory *memory = malloc(sizeof *memory);
+    OWNED *capsule = memory ? PyCapsule_New(memory, "device array", drop_device_memory) : NULL;
+    if (!capsule) {
+        free(memory);
+        return PyErr_NoMemory();
+    }
+    *memory = (device_memory){*array, owner};
+    atomic_fetch_add(&owner->references, 1);
+    return helper("DeviceArray", "(Oi)", capsule, array->device - RLSHM_CUDA(0));
 }
 
 PyObject *array_wrap(framework framework, const rlshm_array *array, block *owner, bool writable) {
     rlshm_array copy = *array;
-    return framework == AS_NUMPY ? numpy_wrap(array, owner, writable) : torch_array(&copy, owner, 0);
+    if (framework == AS_TORCH)
+        return dlpack_array(framework, &copy, owner, 0);
+    return array->device ? device_array(array, owner) : numpy_wrap(array, owner, writable);
 }
 
 void spares_deinit(spares *spares) {
@@ -147,5 +183,6 @@ PyObject *array_new(framework framework, rlshm_array *array, spares *spares) {
         block_unref(owner);
         return made;
     }
-    return framework == AS_TORCH ? torch_array(array, NULL, (size_t)bytes) : small_numpy_array(array, spares);
+    return framework == AS_TORCH ? dlpack_array(AS_TORCH, array, NULL, (size_t)bytes)
+                                 : small_numpy_array(array, spares);
 }

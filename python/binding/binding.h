@@ -62,6 +62,9 @@ bool raise_error(rlshm_result code, const char *format, ...);
 /* Calls a function of rlshm._convert. */
 PyObject *helper(const char *name, const char *format, ...);
 
+/* Has the next library call use the stream that is current for torch on a device. */
+bool follow_stream(int device);
+
 bool expect_arguments(Py_ssize_t count, Py_ssize_t wanted);
 bool read_timeout(PyObject *object, double *timeout_s);
 bool read_integer(PyObject *object, int64_t *value);
@@ -120,6 +123,7 @@ typedef struct block {
 } block;
 
 void block_unref(block *block);
+FUNCTION(export_array);
 /* For a dense array. Takes a reference to `owner`. */
 PyObject *array_wrap(framework framework, const rlshm_array *array, block *owner, bool writable);
 

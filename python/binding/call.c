@@ -1,6 +1,7 @@
 #include "python/binding/binding.h"
 
 static _Thread_local call *current;
+static _Thread_local uint64_t streams_followed; /* a bit for each GPU, since the last call */
 static PyObject *error_classes, *helpers;
 
 void call_begin(call *call) {
@@ -17,6 +18,7 @@ static void take_gil(call *call) {
 rlshm_result call_end(call *call, rlshm_result result) {
     take_gil(call);
     current = call->outer;
+    streams_followed = 0;
     return result;
 }
 
@@ -62,6 +64,7 @@ PyObject *error_class(rlshm_result code) {
 bool raise_error(rlshm_result code, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
+    streams_followed = 0;
     PyErr_Clear();
     PyErr_FormatV(error_class(code), format, arguments);
     va_end(arguments);
@@ -81,6 +84,18 @@ PyObject *helper(const char *name, const char *format, ...) {
     va_end(values);
     OWNED *function = arguments ? PyObject_GetAttrString(helpers, name) : NULL;
     return function ? PyObject_CallObject(function, arguments) : NULL;
+}
+
+bool follow_stream(int device) {
+    uint64_t bit = (uint64_t)1 << (unsigned)device % RLSHM_MAX_GPUS;
+    if (streams_followed & bit)
+        return true;
+    OWNED *stream = helper("current_stream", "(i)", device - RLSHM_CUDA(0));
+    if (!stream)
+        return false;
+    rlshm_use_stream(device, PyLong_AsVoidPtr(stream));
+    streams_followed |= bit;
+    return true;
 }
 
 bool expect_arguments(Py_ssize_t count, Py_ssize_t wanted) {

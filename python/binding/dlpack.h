@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { DL_CPU = 1, DL_PINNED = 3 };
+enum { DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6, DL_E4M3FN = 10, DL_E5M2 = 12 };
 enum { DL_READ_ONLY = 1, DL_COPIED = 2 };
 

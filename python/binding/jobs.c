@@ -139,14 +139,14 @@ static bool read_duration(PyObject *object, double *seconds) {
     return read_text(object, &text) && (!text || CALL(rlshm_parse_duration(text, seconds)));
 }
 
-/* (executable, state_dir, memory, checkpoint_every, unload_after) -> (supervisor, socket). Dropping the
- * capsule does not stop it. */
+/* (executable, state_dir, memory, checkpoint_every, unload_after, gpu_memory) -> (supervisor, socket).
+ * Dropping the capsule does not stop it. */
 static FUNCTION(serve) {
     rlshm_serve_options options = {0};
     rlshm_supervisor *supervisor;
-    if (!expect_arguments(count, 5) || !read_text(args[0], &options.executable) ||
-        !read_text(args[1], &options.state_dir) || !read_size(args[2], &options.memory_bytes) ||
-        !read_duration(args[3], &options.checkpoint_every_s) ||
+    if (!expect_arguments(count, 6) || !read_size(args[5], &options.gpu_memory_bytes) ||
+        !read_text(args[0], &options.executable) || !read_text(args[1], &options.state_dir) ||
+        !read_size(args[2], &options.memory_bytes) || !read_duration(args[3], &options.checkpoint_every_s) ||
         !read_duration(args[4], &options.unload_after_s) || !CALL(rlshm_serve(&options, &supervisor)))
         return NULL;
     return Py_BuildValue("Ns", PyCapsule_New(supervisor, SUPERVISOR_CAPSULE, NULL),

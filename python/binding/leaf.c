@@ -69,8 +69,12 @@ static bool read_numpy(PyArrayObject *array, use use, leaf *leaf, rlshm_array *o
 }
 
 static bool read_dlpack(const dl_tensor *tensor, leaf *leaf, rlshm_array *out) {
-    if (tensor->device_type != DL_CPU && tensor->device_type != DL_PINNED)
-        return raise_error(RLSHM_E_SCHEMA, "is not in host memory: move it to the CPU first");
+    if (tensor->device_type == DL_CUDA)
+        out->device = RLSHM_CUDA(tensor->device_id);
+    else if (tensor->device_type != DL_CPU && tensor->device_type != DL_PINNED)
+        return raise_error(RLSHM_E_SCHEMA, "is neither in host memory nor on a CUDA device");
+    if (out->device && !follow_stream(out->device))
+        return false;
     size_t size = tensor->bits / 8;
     for (out->dtype = RLSHM_FLOAT8_E5M2; out->dtype; out->dtype--)
         if (elements[out->dtype].dlpack == tensor->code && rlshm_dtype_size(out->dtype) == size)

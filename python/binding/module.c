@@ -1,7 +1,12 @@
 #define BINDING_IMPORTS_NUMPY
 #include "python/binding/binding.h"
 
-static PyMethodDef functions[] = {METHOD(use_torch), {0}};
+static FUNCTION(gpu_count) {
+    int found;
+    return CALL(rlshm_gpu_count(&found)) ? PyLong_FromLong(found) : NULL;
+}
+
+static PyMethodDef functions[] = {METHOD(use_torch), METHOD(export_array), METHOD(gpu_count), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rlshm._core", .m_size = -1,
                                  .m_methods = functions};
 

@@ -256,7 +256,7 @@ static bool reuse_ids(PyObject *batch, const axes *lead, fields *columns, int64_
         return true;
     }
     bool fits = leaf_read(ids, USE_TARGET, &columns->leaves[columns->count++], &array) &&
-                array.dtype == RLSHM_INT64 && array.ndim == lead->ndim;
+                array.dtype == RLSHM_INT64 && array.device == RLSHM_HOST && array.ndim == lead->ndim;
     for (int64_t axis = lead->ndim - 1, stride = sizeof **data; fits && axis >= 0;
          stride *= lead->shape[axis--])
         fits = array.shape[axis] == lead->shape[axis] &&
@@ -326,6 +326,16 @@ static FUNCTION(table_read) {
                                                                                       : NULL;
 }
 
+/* (table, timeout) -> a batch of no rows, as tensors */
+static FUNCTION(table_blank) {
+    double timeout_s;
+    FIELDS(columns);
+    table_state *state = begin(args, count, 2, &timeout_s);
+    return state && await_plan(state, &timeout_s)
+               ? batch_new(state->plan, AS_TORCH, &(axes){1, {0}}, &columns)
+               : NULL;
+}
+
 /* (table, is_torch, timeout) -> ids */
 static FUNCTION(table_ids) {
     double timeout_s;
@@ -360,17 +370,11 @@ static FUNCTION(table_seed) {
 }
 
 PyMethodDef table_functions[] = {
-    METHOD(table_open),
-    METHOD(table_describe),
-    METHOD(table_append),
-    METHOD(table_extend),
-    METHOD(writer_open),
-    METHOD(writer_write),
-    METHOD(end_episode),
-    METHOD(table_sample),
-    METHOD(table_read),
-    METHOD(table_ids),
-    METHOD(table_size),
-    METHOD(table_seed),
-    {0},
+    METHOD(table_open),   METHOD(table_describe),
+    METHOD(table_append), METHOD(table_extend),
+    METHOD(writer_open),  METHOD(writer_write),
+    METHOD(end_episode),  METHOD(table_sample),
+    METHOD(table_read),   METHOD(table_ids),
+    METHOD(table_size),   METHOD(table_seed),
+    METHOD(table_blank),  {0},
 };

@@ -56,15 +56,18 @@ static PyObject *view_result(rlshm_view *view, framework framework, bool with_ar
     return result;
 }
 
-/* (job, name, timeout) */
+/* (job, name, device, legacy_ipc, timeout) */
 static FUNCTION(weights_open) {
     const char *name;
     double timeout_s;
+    int64_t device;
     rlshm_weights *weights;
-    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
-    bool opened =
-        job && read_text(args[1], &name) && CALL(rlshm_weights_open(job, name, &weights, timeout_s));
-    return opened ? weights_capsule(weights) : NULL;
+    rlshm_job *job = begin_timed(args, count, 5, JOB_CAPSULE, &timeout_s);
+    if (!job || !read_text(args[1], &name) || !read_integer(args[2], &device))
+        return NULL;
+    rlshm_weights_options options = {(int)device, args[3] == Py_True};
+    return CALL(rlshm_weights_open(job, name, &options, &weights, timeout_s)) ? weights_capsule(weights)
+                                                                              : NULL;
 }
 
 /* (weights) -> (name, handle) */
@@ -101,12 +104,14 @@ static FUNCTION(weights_pull) {
                   : Py_BuildValue("KO", (unsigned long long)version, Py_None);
 }
 
-/* (weights, is_torch, timeout) -> (version, tree) */
+/* (weights, is_torch, device, timeout) -> (version, tree) */
 static FUNCTION(weights_view) {
     double timeout_s;
+    int64_t device;
     rlshm_view *view;
-    rlshm_weights *weights = begin(args, count, 3, &timeout_s);
-    bool viewed = weights && CALL(rlshm_weights_view(weights, &view, timeout_s));
+    rlshm_weights *weights = begin(args, count, 4, &timeout_s);
+    bool viewed = weights && read_integer(args[2], &device) &&
+                  CALL(rlshm_weights_view(weights, (int)device, &view, timeout_s));
     return viewed ? view_result(view, framework_of(args[1]), true) : NULL;
 }
 

@@ -1,6 +1,8 @@
 """Shared-memory replay tables and weights for reinforcement learning on one machine."""
 
 from . import _core
+from ._convert import DeviceArray
+from ._devices import gpu_count
 from ._errors import Corrupt, Denied, Error, NoSpace, NotFound, SchemaError, SupervisorGone, Timeout
 from ._job import Job, PendingCheckpoint, attach, open
 from ._results import Batch, View
@@ -14,6 +16,7 @@ __all__ = [
     "Batch",
     "Corrupt",
     "Denied",
+    "DeviceArray",
     "Error",
     "Job",
     "NoSpace",
@@ -28,6 +31,7 @@ __all__ = [
     "Weights",
     "Writer",
     "attach",
+    "gpu_count",
     "jobs",
     "open",
     "serve",

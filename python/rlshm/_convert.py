@@ -14,6 +14,28 @@ import numpy as np
 from ._errors import SchemaError
 from ._results import LabelledList, LabelledTuple
 
+_DL_CUDA = 2
+
+
+class DeviceArray:
+    """A read-only array on a GPU, for any library's `from_dlpack`. Its data is complete."""
+
+    def __init__(self, memory: object, ordinal: int) -> None:
+        self._memory, self._ordinal = memory, ordinal
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DL_CUDA, self._ordinal
+
+    def __dlpack__(self, **_: object) -> object:
+        from . import _core
+
+        return _core.export_array(self._memory)
+
+
+def current_stream(ordinal: int) -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_stream(ordinal).cuda_stream) if torch and torch.cuda.is_initialized() else 0
+
 
 def log(message: bytes) -> None:
     logging.getLogger("rlshm").warning("%s", message.decode(errors="backslashreplace"))
@@ -98,11 +120,14 @@ def as_array(value: Any, in_place: bool) -> Any:
 
 
 def _capsule(value: Any) -> Any:
+    kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
+    # The producer makes that stream wait for the array. 1 is DLPack's name for the default stream.
+    stream = {"stream": current_stream(ordinal) or 1} if kind == _DL_CUDA else {}
     try:
         try:
-            return value.__dlpack__(max_version=(1, 0))
+            return value.__dlpack__(max_version=(1, 0), **stream)
         except TypeError:  # how a producer from before DLPack 1 answers
-            return value.__dlpack__()
+            return value.__dlpack__(**stream)
     except (BufferError, RuntimeError) as error:
         raise SchemaError(f"cannot be exported through DLPack: {error}") from None
 
@@ -112,8 +137,8 @@ def _plain_tensor(torch: Any, tensor: Any, in_place: bool) -> Any:
         raise SchemaError(f"is a {type(tensor).__name__}, which has no plain memory of its own")
     if torch.nn.parameter.is_lazy(tensor):
         raise SchemaError("is not initialised: run the lazy module once first")
-    if tensor.device.type != "cpu":
-        raise SchemaError(f"is on {tensor.device}: move it to the CPU first")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise SchemaError(f"is on {tensor.device}: move it to the CPU or a CUDA device first")
     if tensor.layout != torch.strided or tensor.is_nested or (in_place and tensor.is_neg()):
         raise SchemaError("is not a dense tensor")
     stored_dtype(tensor.dtype)

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 
 from . import _core
 from ._common import Framework, Shared, check_framework, encode, encode_optional, spell, whole_number
+from ._devices import HOST, device_code
 from ._errors import SchemaError
 from ._table import Table
 from ._weights import Weights
@@ -79,9 +80,20 @@ class Job(Shared):
         )
         return Table(capsule, self.framework, self.read_only)
 
-    def weights(self, name: str, *, timeout: float | None = None) -> Weights:
-        """Creates or opens versioned weights."""
-        capsule = _core.weights_open(self._capsule, encode(name, "the name of weights"), timeout)
+    def weights(
+        self, name: str, *, device: Any = None, legacy_ipc: bool = False, timeout: float | None = None
+    ) -> Weights:
+        """Creates or opens versioned weights. `device`, such as "cuda:0", keeps the versions on that GPU.
+
+        Readers on any device open them without it. `legacy_ipc` shares them by cudaIpcMemHandle_t.
+        """
+        capsule = _core.weights_open(
+            self._capsule,
+            encode(name, "the name of weights"),
+            HOST if device is None else device_code(device),
+            bool(legacy_ipc),
+            timeout,
+        )
         return Weights(capsule, self.framework, self.read_only)
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:

@@ -64,6 +64,7 @@ def serve(
     state_dir: str | os.PathLike[str] | None = None,
     memory: int | str | None = None,
     *,
+    gpu_memory: int | str | None = None,
     checkpoint_every: float | str | None = None,
     unload_after: float | str | None = None,
 ) -> Supervisor:
@@ -78,5 +79,6 @@ def serve(
         spell(memory, "memory="),
         spell(checkpoint_every, "checkpoint_every="),
         spell(unload_after, "unload_after="),
+        spell(gpu_memory, "gpu_memory="),
     )
     return Supervisor(*started)

@@ -1,13 +1,14 @@
 """Replay tables."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import _core
 from ._common import Framework, Shared, to_tensordict, whole_number
+from ._devices import HOST, device_code, empty_batch, prefetched
 from ._errors import SchemaError
 
 _ALL_ENVS = -1
@@ -56,16 +57,27 @@ class Table(Shared):
         """A writer for a vector environment, with one stream for each environment."""
         return Writer(self, envs)
 
-    def sample(self, batch_size: int, *, out: Any = None, timeout: float | None = None) -> Any:
+    def sample(
+        self, batch_size: int, *, out: Any = None, device: Any = None, timeout: float | None = None
+    ) -> Any:
         """Draws rows uniformly, with replacement. Waits for the first row.
 
         The result has their ids in `.ids`. `out`, an earlier result, is filled instead of a new one.
+        With `device`, the copy to that GPU is queued on the current stream; the ids stay on the host.
         """
+        if device is not None and out is None:
+            out = self._batch_on(device, (batch_size,), timeout)
         batch = _core.table_sample(self._capsule, batch_size, None, out, self._is_torch, timeout)
         return _batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
 
     def sample_slices(
-        self, num_slices: int, slice_len: int, *, out: Any = None, timeout: float | None = None
+        self,
+        num_slices: int,
+        slice_len: int,
+        *,
+        out: Any = None,
+        device: Any = None,
+        timeout: float | None = None,
     ) -> Any:
         """Draws runs of consecutive rows of one episode, each valid one equally likely. Waits for one.
 
@@ -73,8 +85,39 @@ class Table(Shared):
         """
         if slice_len is None:
             raise SchemaError("slice_len= must be a number of rows")
+        if device is not None and out is None:
+            out = self._batch_on(device, (num_slices, slice_len), timeout)
         batch = _core.table_sample(self._capsule, num_slices, slice_len, out, self._is_torch, timeout)
         return _batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
+
+    def _batch_on(self, device: Any, lead: tuple[int, ...], timeout: float | None) -> Any:
+        code = device_code(device)
+        if code == HOST:
+            return None
+        if not self._is_torch:
+            raise SchemaError(
+                'device= makes tensors: attach with framework="torch", or pass arrays on the GPU as out='
+            )
+        shape = tuple(whole_number(extent, "the size of a sample", 0) for extent in lead)
+        batch = empty_batch(_core.table_blank(self._capsule, timeout), shape, code)
+        return _batch_as_tensordict(batch) if self._is_tensordict else batch
+
+    def batches(
+        self, batch_size: int, *, slice_len: int | None = None, device: Any = None, prefetch: int = 2
+    ) -> Iterator[Any]:
+        """Samples without end, drawn `prefetch` ahead on a thread, and sent to a GPU on their own stream.
+
+        With `slice_len`, each is `batch_size` slices.
+        """
+
+        def draw(timeout: float) -> Any:
+            if slice_len is None:
+                return self.sample(batch_size, device=where, timeout=timeout)
+            return self.sample_slices(batch_size, slice_len, device=where, timeout=timeout)
+
+        code = HOST if device is None else device_code(device)
+        where = None if code == HOST else code - 1  # "cuda" is this thread's device, not the other's
+        return prefetched(draw, code if self._is_torch else HOST, whole_number(prefetch, "prefetch=", 1))
 
     def ids(self, *, timeout: float | None = None) -> Any:
         """The ids of the stored rows, oldest first."""

@@ -5,6 +5,7 @@ from typing import Any
 from . import _core
 from ._common import Framework, Shared, to_tensordict
 from ._convert import labelled, stored_dtype, torch_exchanges
+from ._devices import HOST, WHERE_KEPT, device_code
 from ._errors import SchemaError
 from ._models import as_module, finish_loading, merge_values, state_of
 from ._results import View
@@ -75,9 +76,13 @@ class Weights(Shared):
         _core.weights_adopt(self._capsule, version)
         return version
 
-    def view(self, *, timeout: float | None = None) -> Any:
-        """The newest version as a read-only tree with `.version`, kept as long as any array of it."""
-        version, tree = _core.weights_view(self._capsule, self._is_torch, timeout)
+    def view(self, *, device: Any = None, timeout: float | None = None) -> Any:
+        """The newest version as a read-only tree with `.version`, kept as long as any array of it.
+
+        By default tensors are where the weights are kept, and NumPy arrays on the host.
+        """
+        where = device_code(device) if device is not None else WHERE_KEPT if self._is_torch else HOST
+        version, tree = _core.weights_view(self._capsule, self._is_torch, where, timeout)
         if self.framework == "tensordict":
             view = to_tensordict(tree, ())
         else:

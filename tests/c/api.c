@@ -108,9 +108,9 @@ Test(api, a_bound_view_has_the_models_order_and_outlives_later_versions) {
     rlshm_weights *weights;
     rlshm_opened opened;
     rlshm_view *view;
-    OK(rlshm_weights_open(job, "policy", &weights, 10));
+    OK(rlshm_weights_open(job, "policy", NULL, &weights, 10));
     OK(rlshm_open(rlshm_weights_handle(weights), true, &opened, 10));
-    FAILS(rlshm_weights_view(opened.weights, &view, 0), RLSHM_E_TIMEOUT, "version 1 of weights");
+    FAILS(rlshm_weights_view(opened.weights, RLSHM_HOST, &view, 0), RLSHM_E_TIMEOUT, "version 1 of weights");
     OK(rlshm_weights_publish(weights, TREE(state), 0, NULL, 10));
     OK(rlshm_weights_bind(opened.weights, TREE(model), (uint8_t[]){0, 1, 0}, &view, 10));
     FAILS(rlshm_weights_wait_adopted(weights, 1, 1, 0), RLSHM_E_TIMEOUT, "(0 have)");

@@ -22,7 +22,7 @@ static rlshm_result ask(rlshm_job *asker, const request *request, message_head *
 static uint64_t publish_something(rlshm_job *into) {
     rlshm_weights *weights;
     message_head found;
-    OK(rlshm_weights_open(into, "policy", &weights, 10));
+    OK(rlshm_weights_open(into, "policy", NULL, &weights, 10));
     OK(rlshm_weights_publish(weights, &(rlshm_tree){&(rlshm_node){.kind = RLSHM_DICT}, 1}, 0, NULL, 10));
     rlshm_weights_close(weights);
     OK(ask(into, &(request){.head.op = OP_FIND, .name = "policy"}, &found));
@@ -81,7 +81,7 @@ Test(protocol, random_requests_leave_the_supervisor_running) {
         memcpy(damaged, spec, size);
         damaged[random_below(&random, size)] = (char)random_next(&random);
         ticket->value = awkward(&random, subject);
-        request junk = {.head = {.op = (uint32_t)random_below(&random, OP_COMMIT + 2),
+        request junk = {.head = {.op = (uint32_t)random_below(&random, OP_REPLICA + 2),
                                  .subject = awkward(&random, subject),
                                  .values = {awkward(&random, subject), awkward(&random, 4096)},
                                  .payload_bytes = (uint32_t)size},

@@ -39,13 +39,15 @@ Test(segment, presence_follows_the_mapping_and_not_the_descriptor) {
     segment_close(&made);
 }
 
-Test(segment, placement_on_a_made_up_machine_with_two_sockets) {
+Test(segment, placement_on_a_made_up_machine_with_two_sockets_and_eight_gpus) {
     placement where;
     setenv("HWLOC_XMLFILE", DATA_PATH "/two_sockets.xml", 1);
-    OK(placement_resolve("0000:d8:00.0", &where));
-    cr_assert_eq(where.node, 1);
-    OK(placement_resolve("0000:3b:00.0", &where));
-    cr_assert_eq(where.node, 0);
+    const char *gpus[] = {"0000:1B:00.0", "0000:2b:00.0", "0000:3b:00.0", "0000:4b:00.0",
+                          "0000:9B:00.0", "0000:ab:00.0", "0000:bb:00.0", "0000:D8:00.0"};
+    for (int gpu = 0; gpu < 8; gpu++) {
+        OK(placement_resolve(gpus[gpu], &where));
+        cr_assert_eq(where.node, gpu / 4);
+    }
     OK(placement_resolve("1", &where));
     cr_assert_eq(where.node, 1);
     OK(placement_resolve("interleave", &where));

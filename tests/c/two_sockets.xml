@@ -5,11 +5,17 @@
     <object type="Package" os_index="0" cpuset="0x1" complete_cpuset="0x1" nodeset="0x1" complete_nodeset="0x1">
       <object type="NUMANode" os_index="0" cpuset="0x1" complete_cpuset="0x1" nodeset="0x1" complete_nodeset="0x1"/>
       <object type="PU" os_index="0" cpuset="0x1" complete_cpuset="0x1" nodeset="0x1" complete_nodeset="0x1"/>
+      <object type="PCIDev" pci_busid="0000:1b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
+      <object type="PCIDev" pci_busid="0000:2b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
       <object type="PCIDev" pci_busid="0000:3b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
+      <object type="PCIDev" pci_busid="0000:4b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
     </object>
     <object type="Package" os_index="1" cpuset="0x2" complete_cpuset="0x2" nodeset="0x2" complete_nodeset="0x2">
       <object type="NUMANode" os_index="1" cpuset="0x2" complete_cpuset="0x2" nodeset="0x2" complete_nodeset="0x2"/>
       <object type="PU" os_index="1" cpuset="0x2" complete_cpuset="0x2" nodeset="0x2" complete_nodeset="0x2"/>
+      <object type="PCIDev" pci_busid="0000:9b:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
+      <object type="PCIDev" pci_busid="0000:ab:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
+      <object type="PCIDev" pci_busid="0000:bb:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
       <object type="PCIDev" pci_busid="0000:d8:00.0" pci_type="0302 [10de:2330] [10de:16c1] a1"/>
     </object>
   </object>

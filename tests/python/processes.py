@@ -58,7 +58,8 @@ class Faults:
     def __init__(self, directory):
         directory.mkdir(exist_ok=True)
         self.directory = directory
-        self.environment = {"RLSHM_FAULTS": str(directory), "LD_LIBRARY_PATH": str(BUILD / "faults" / "lib")}
+        libraries = filter(None, [str(BUILD / "faults" / "lib"), os.environ.get("LD_LIBRARY_PATH")])
+        self.environment = {"RLSHM_FAULTS": str(directory), "LD_LIBRARY_PATH": ":".join(libraries)}
 
     def arm(self, point, signal_number, skip=0):
         (self.directory / "order").write_text(f"{int(signal_number)} {skip}")

@@ -90,3 +90,22 @@ def test_an_installed_copy_has_its_units_and_is_found_by_pkg_config_and_cmake(se
     output("cmake", "-G", "Ninja", "-B", project, "-S", project, f"-DCMAKE_PREFIX_PATH={prefix}")
     output("cmake", "--build", project)
     assert "pulled version 1" in output(project / "client")
+
+
+def test_the_wheel_carries_its_libraries_and_passes_the_gpu_suite_on_the_cpu(tmp_path):
+    clean = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "MAKEFLAGS")}
+    text = output(
+        "make", "test-gpu", f"DIST={tmp_path}", f"VENV={sys.prefix}", "ARGS=--rehearse", cwd=ROOT, env=clean
+    )
+    assert "| publish" in text and " passed" in text
+    (wheel,) = tmp_path.glob("rlshm-*-cp311-abi3-manylinux*.whl")
+    assert wheel.stat().st_size < 50e6
+    installed = ROOT / "build" / "installed"
+    for program in ("bin/rlshm", "_core.abi3.so"):
+        found = re.findall(r"(\S+) => (\S+)", output("ldd", installed / "rlshm" / program))
+        assert {name for name, path in found if not path.startswith(str(installed))} <= {
+            "libc.so.6",
+            "libm.so.6",
+        }
+    plugins = {path.name for path in (BUILD / "lib").glob("librlshm_*.so")}
+    assert {path.name for path in installed.glob("rlshm/lib/librlshm_*.so")} >= plugins

@@ -1,10 +1,12 @@
 """What a table stores and gives back."""
 
 import random
+import threading
 import weakref
 
 import numpy as np
 import pytest
+from processes import eventually
 from rows import assert_whole, assert_whole_slices, row, rows, stored, tree_map
 
 import rlshm
@@ -191,3 +193,19 @@ def test_writers_race_to_fix_the_fields(job, remote):
 def test_both_spellings_of_a_nested_key_open_a_table(job):
     job.table("replay", capacity=10, episode_end=("next", "done")).append(row(1, 0))
     assert len(job.table("replay", episode_end="next.done")) == 1
+
+
+def test_batches_are_drawn_ahead_until_the_iterator_is_dropped(job):
+    table = job.table("replay", capacity=100)
+    threading.Timer(0.3, table.extend, [rows(1, 0, 100)]).start()
+    single, sliced = table.batches(8, device="cpu"), table.batches(4, slice_len=3, prefetch=1)
+    for _ in range(10):
+        assert_whole(next(single))
+        assert_whole_slices(next(sliced))
+    del single
+    job.remove("replay")
+    with pytest.raises(rlshm.NotFound):
+        list(sliced)
+    eventually(lambda: not any(thread.name == "rlshm-prefetch" for thread in threading.enumerate()))
+    with pytest.raises(rlshm.SchemaError, match='framework="torch"'):
+        table.sample(1, device="cuda:0")

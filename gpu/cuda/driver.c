@@ -1,0 +1,130 @@
+/* Starting CUDA, naming GPUs, contexts, and the plug-in's table. */
+#include "gpu/cuda/driver.h"
+
+#include <stdarg.h>
+
+static _Thread_local char message[512];
+
+static const char *last_error(void) {
+    return message;
+}
+
+void message_set(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+}
+
+rlshm_result explain(CUresult result, const char *call) {
+    const char *text = NULL;
+    if (cuGetErrorString(result, &text) != CUDA_SUCCESS || !text)
+        text = "an unknown error";
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        return refuse(RLSHM_E_NO_SPACE, "there is no memory left on the GPU");
+    return refuse(RLSHM_E_SYSTEM, "CUDA's %.*s failed with %d, %s", (int)strcspn(call, "("), call, result,
+                  text);
+}
+
+static rlshm_result start(int *count) {
+    int version;
+    CHECK(cuDriverGetVersion(&version));
+    if (version / 1000 < CUDA_VERSION / 1000)
+        return refuse(RLSHM_E_SYSTEM,
+                      "the NVIDIA driver is too old: it has CUDA %d.%d, and this rlshm was built for CUDA %d",
+                      version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
+    CUresult started = cuInit(0);
+    if (started == CUDA_ERROR_NO_DEVICE)
+        return refuse(RLSHM_E_SYSTEM, "no GPU is visible to this process");
+    if (started != CUDA_SUCCESS)
+        return explain(started, "cuInit");
+    CHECK(cuDeviceGetCount(count));
+    *count = MIN(*count, RLSHM_MAX_GPUS);
+    return RLSHM_OK;
+}
+
+rlshm_result device_of(int device, CUdevice *out) {
+    int count, ordinal = device - RLSHM_CUDA(0);
+    CHECK(cuDeviceGetCount(&count));
+    if (ordinal < 0 || ordinal >= MIN(count, RLSHM_MAX_GPUS))
+        return refuse(RLSHM_E_SCHEMA, "there is no cuda:%d: this process sees %d GPUs", ordinal, count);
+    CHECK(cuDeviceGet(out, ordinal));
+    return RLSHM_OK;
+}
+
+static rlshm_result identify(int device, gpu_identity *out) {
+    CUdevice gpu;
+    CUuuid uuid;
+    size_t total;
+    int maps, exports;
+    TRY(device_of(device, &gpu));
+    CHECK(cuDeviceGetUuid_v2(&uuid, gpu)); /* which tells MIG instances apart */
+    CHECK(cuDeviceGetPCIBusId(out->pci_address, sizeof out->pci_address, gpu));
+    CHECK(cuDeviceTotalMem(&total, gpu));
+    CHECK(cuDeviceGetAttribute(&maps, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, gpu));
+    CHECK(
+        cuDeviceGetAttribute(&exports, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, gpu));
+    memcpy(&out->uuid, &uuid, sizeof uuid);
+    out->total_bytes = total;
+    out->shares_by_fd = maps && exports;
+    return RLSHM_OK;
+}
+
+static rlshm_result find(const gpu_uuid *uuid, int *device) {
+    int count;
+    TRY(start(&count));
+    for (*device = RLSHM_CUDA(0); *device < RLSHM_CUDA(count); ++*device) {
+        gpu_identity gpu;
+        TRY(identify(*device, &gpu));
+        if (gpu_uuid_equal(&gpu.uuid, uuid))
+            return RLSHM_OK;
+    }
+    return refuse(RLSHM_E_NOT_FOUND, "%s is not visible to this process: see CUDA_VISIBLE_DEVICES",
+                  GPU_UUID_TEXT(uuid));
+}
+
+/* A context is retained for good. Two threads that both retain it get the same one. */
+rlshm_result context_of(int device, CUcontext *out) {
+    static CUcontext _Atomic contexts[RLSHM_MAX_GPUS + 1];
+    CUdevice gpu;
+    TRY(device_of(device, &gpu));
+    *out = contexts[device];
+    if (!*out)
+        CHECK(cuDevicePrimaryCtxRetain(out, gpu));
+    contexts[device] = *out;
+    return RLSHM_OK;
+}
+
+rlshm_result context_enter(int device, bool *entered) {
+    CUcontext context;
+    TRY(context_of(device, &context));
+    CHECK(cuCtxPushCurrent(context));
+    *entered = true;
+    return RLSHM_OK;
+}
+
+void context_leave(const bool *entered) {
+    if (*entered)
+        cuCtxPopCurrent(&(CUcontext){NULL}); /* fails only with nothing pushed */
+}
+
+__attribute__((visibility("default"))) const gpu_plugin rlshm_gpu_plugin = {
+    GPU_PLUGIN_VERSION,
+    last_error,
+    start,
+    identify,
+    find,
+    memory_share,
+    memory_map,
+    memory_unmap,
+    memory_allocate,
+    memory_release,
+    memory_allocate_pinned,
+    memory_release_pinned,
+    work_copy,
+    work_convert,
+    work_await_stream,
+    work_await_device,
+    work_mark,
+    work_await_mark,
+};

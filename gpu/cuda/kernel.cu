@@ -1,0 +1,6 @@
+#include "gpu/cuda/kernel.h"
+
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
+    rlshm_convert(const gpu_piece *pieces, uint32_t count) {
+    kernel_thread(pieces, count, blockIdx.x, threadIdx.x);
+}

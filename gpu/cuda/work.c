@@ -1,0 +1,94 @@
+/* Copies, the kernel, and waiting for them. */
+#include <pthread.h>
+
+#include "gpu/cuda/driver.h"
+
+extern const char kernel_image[];
+__asm__(".pushsection .rodata\n.balign 64\nkernel_image: .incbin \"" KERNEL_IMAGE "\"\n.popsection");
+
+/* A device's kernel, and the memory that its list of pieces goes to. */
+typedef struct {
+    pthread_mutex_t mutex;
+    CUfunction kernel;
+    CUdeviceptr list;
+    size_t list_bytes;
+} workshop;
+
+static workshop workshops[RLSHM_MAX_GPUS + 1] = {[0 ... RLSHM_MAX_GPUS] = {PTHREAD_MUTEX_INITIALIZER}};
+
+rlshm_result work_copy(int to_device, void *to, int from_device, const void *from, uint64_t bytes,
+                       void *stream) {
+    ON_DEVICE(to_device ? to_device : from_device);
+    if (!from_device) {
+        CHECK(cuMemcpyHtoDAsync(pointer_of(to), from, bytes, stream));
+    } else if (!to_device) {
+        CHECK(cuMemcpyDtoHAsync(to, pointer_of(from), bytes, stream));
+    } else { /* which needs no peer access */
+        CUcontext to_context, from_context;
+        TRY(context_of(to_device, &to_context));
+        TRY(context_of(from_device, &from_context));
+        CHECK(cuMemcpyPeerAsync(pointer_of(to), to_context, pointer_of(from), from_context, bytes, stream));
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result equip(workshop *shop, size_t list_bytes) {
+    if (!shop->kernel) {
+        CUmodule module;
+        CHECK(cuModuleLoadData(&module, kernel_image));
+        CHECK(cuModuleGetFunction(&shop->kernel, module, KERNEL_NAME));
+    }
+    if (shop->list_bytes >= list_bytes)
+        return RLSHM_OK;
+    if (shop->list_bytes)
+        CHECK(cuMemFree(shop->list));
+    shop->list_bytes = 0;
+    CHECK(cuMemAlloc(&shop->list, round_up(list_bytes, MIB)));
+    shop->list_bytes = round_up(list_bytes, MIB);
+    return RLSHM_OK;
+}
+
+static rlshm_result launch(workshop *shop, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
+                           CUstream stream) {
+    TRY(equip(shop, count * sizeof *pieces));
+    CHECK(cuMemcpyHtoDAsync(shop->list, pieces, count * sizeof *pieces, stream));
+    CHECK(cuLaunchKernel(shop->kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, stream,
+                         (void *[]){&shop->list, &count}, NULL));
+    CHECK(cuStreamSynchronize(stream));
+    return RLSHM_OK;
+}
+
+rlshm_result work_convert(int device, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
+                          void *stream) {
+    ON_DEVICE(device);
+    pthread_mutex_lock(&workshops[device].mutex);
+    rlshm_result result = launch(&workshops[device], pieces, count, blocks, stream);
+    pthread_mutex_unlock(&workshops[device].mutex);
+    return result;
+}
+
+rlshm_result work_await_stream(int device, void *stream) {
+    ON_DEVICE(device);
+    CHECK(cuStreamSynchronize(stream));
+    return RLSHM_OK;
+}
+
+rlshm_result work_await_device(int device) {
+    ON_DEVICE(device);
+    CHECK(cuCtxSynchronize());
+    return RLSHM_OK;
+}
+
+rlshm_result work_mark(int device, void *stream, void **event) {
+    ON_DEVICE(device);
+    CHECK(cuEventCreate((CUevent *)event, CU_EVENT_DISABLE_TIMING));
+    CHECK(cuEventRecord(*event, stream));
+    return RLSHM_OK;
+}
+
+rlshm_result work_await_mark(int device, void *event) {
+    ON_DEVICE(device);
+    CHECK(cuEventSynchronize(event));
+    CHECK(cuEventDestroy(event));
+    return RLSHM_OK;
+}

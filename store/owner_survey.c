@@ -1,0 +1,68 @@
+#include "shm/error.h"
+#include "shm/presence.h"
+#include "store/owned.h"
+
+owned_segment *granted_to(const owned_thing *weights, const holder *client, uint64_t ticket) {
+    owned_segment *each = weights->segments;
+    while (each &&
+           !(each->record->notes[NOTE_CLIENT] == client->id && each->record->notes[NOTE_TICKET] == ticket))
+        each = each->next;
+    return each;
+}
+
+static void mark_held(survey *slots, const owned_segment *buffer, const char *who) {
+    uint32_t slot = buffer->record->slot;
+    uint64_t version = buffer->record->notes[NOTE_VERSION];
+    size_t used = strlen(slots->holders);
+    if (!slots->busy[slot] && version)
+        snprintf(slots->holders + used, sizeof slots->holders - used, "%s holds version %" PRIu64 ", ", who,
+                 version);
+    else if (!slots->busy[slot])
+        snprintf(slots->holders + used, sizeof slots->holders - used, "%s is publishing, ", who);
+    slots->busy[slot] = true;
+}
+
+void survey_slots(const owned_thing *weights, survey *slots) {
+    *slots = (survey){.busy[0] = true};
+    for (owned_segment *each = weights->segments; each; each = each->next)
+        slots->buffers[each->record->slot] = each;
+    const holder *client;
+    for (size_t cursor = 0; (client = owned_next_holder(weights, &cursor));) {
+        uint64_t value;
+        for (size_t at = 0; (value = ledger_next(client->ledger, weights->record->id, &at));) {
+            char who[24];
+            snprintf(who, sizeof who, "pid %d", client->pid);
+            owned_segment *held =
+                value & TICKET_BIT ? granted_to(weights, client, value) : slots->buffers[newest_slot(value)];
+            if (held)
+                mark_held(slots, held, who);
+        }
+    }
+    slots->busy[newest_slot(newest_recorded(weights))] = true;
+    /* After the ledgers: a view is mapped while its pin is still there. */
+    for (owned_segment *each = weights->segments; each; each = each->next)
+        if (!slots->busy[each->record->slot] && presence_held(each->segment.fd, PRESENCE_VIEWED))
+            mark_held(slots, each, "a forked child or a checkpoint");
+    for (owned_segment *replica = weights->segments; replica; replica = replica->next)
+        for (owned_segment *source = weights->segments; source && is_replica(weights, replica);
+             source = source->next)
+            if (source->record->notes[NOTE_VERSION] &&
+                source->record->notes[NOTE_VERSION] == replica->record->notes[NOTE_REPLICA_OF])
+                slots->busy[replica->record->slot] |= slots->busy[source->record->slot];
+}
+
+rlshm_result add_buffer(owned_thing *weights, const holder *client, survey *slots, uint64_t bytes,
+                        const gpu_handle *gpu, owned_segment **out) {
+    char advice[sizeof slots->holders + 128];
+    snprintf(advice, sizeof advice, "%s%s, or start the supervisor with more --%smemory", slots->holders,
+             slots->holders[0] ? "so release old views" : "remove something", gpu->bytes ? "gpu-" : "");
+    uint32_t slot = 1;
+    while (slot < MAX_SLOTS && slots->buffers[slot])
+        slot++;
+    if (slot == MAX_SLOTS)
+        return fail(RLSHM_E_NO_SPACE, "all %d buffers are in use: %s", MAX_SLOTS - 1, slots->holders);
+    segment_spec wanted = weights_spec(bytes);
+    TRY(owned_grow_gpu(weights, client, slot, &wanted, gpu, advice));
+    *out = slots->buffers[slot] = owned_segment_at(weights, slot);
+    return RLSHM_OK;
+}

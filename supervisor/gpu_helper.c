@@ -1,0 +1,147 @@
+/* A GPU helper process. It does as it is told, and ends with the supervisor. */
+#include <dlfcn.h>
+#include <libgen.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#include "gpu/gpu.h"
+#include "ipc/channel.h"
+#include "shm/text.h"
+#include "supervisor/gpu_protocol.h"
+#include "supervisor/serve.h"
+
+static struct {
+    int count, devices[RLSHM_MAX_GPUS];
+    gpu_handle handles[RLSHM_MAX_GPUS];
+    void *addresses[RLSHM_MAX_GPUS];
+} mapped;
+
+static rlshm_result allocate(helper_message *order, int *fd) {
+    int device;
+    gpu_identity gpu;
+    TRY(GPU(find, &order->handle.uuid, &device));
+    TRY(GPU(identify, device, &gpu));
+    uint64_t budget = order->bytes ? order->bytes : gpu.total_bytes / 5 * 4,
+             used = MIN(order->offset, budget);
+    uint64_t needed = round_up(order->handle.bytes, HUGE_PAGE);
+    if (needed > budget - used)
+        return fail(RLSHM_E_NO_SPACE, "needs %s on %s and %s of the supervisor's %s there is free",
+                    SIZE_TEXT(needed), GPU_UUID_TEXT(&gpu.uuid), SIZE_TEXT(budget - used), SIZE_TEXT(budget));
+    order->handle.is_legacy |= !gpu.shares_by_fd;
+    rlshm_result result = GPU(share, device, &order->handle, fd);
+    return result == RLSHM_OK
+               ? RLSHM_OK
+               : fail_within(result, "needs %s on %s", SIZE_TEXT(needed), GPU_UUID_TEXT(&gpu.uuid));
+}
+
+static rlshm_result release(const gpu_handle *handle) {
+    int device;
+    TRY(GPU(find, &handle->uuid, &device));
+    return GPU(release, device, (void *)(uintptr_t)handle->exported_at); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* Writable, since NCCL's root writes its own buffer. */
+static rlshm_result map(const gpu_handle *handle, int fd) {
+    int at = mapped.count;
+    if (at == RLSHM_MAX_GPUS)
+        return fail(RLSHM_E_NO_SPACE, "there are too many buffers");
+    TRY(GPU(find, &handle->uuid, &mapped.devices[at]));
+    TRY(GPU(map, mapped.devices[at], handle, fd, true, &mapped.addresses[at]));
+    mapped.handles[mapped.count++] = *handle;
+    return RLSHM_OK;
+}
+
+static rlshm_result finish_and_unmap(void) {
+    for (int i = 0; i < mapped.count; i++)
+        TRY(GPU(await_device, mapped.devices[i]));
+    for (; mapped.count > 0; mapped.count--)
+        TRY(GPU(unmap, mapped.devices[mapped.count - 1], &mapped.handles[mapped.count - 1],
+                mapped.addresses[mapped.count - 1]));
+    return RLSHM_OK;
+}
+
+static rlshm_result read_out(const helper_message *order, int fd) {
+    void *to = mmap(NULL, order->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (to == MAP_FAILED)
+        return fail_errno("cannot map a buffer");
+    TRY(GPU(copy, RLSHM_HOST, to, mapped.devices[0], (char *)mapped.addresses[0] + order->offset,
+            order->bytes, NULL));
+    TRY(finish_and_unmap());
+    munmap(to, order->bytes);
+    return RLSHM_OK;
+}
+
+/* Where rlshm came as a wheel, PyTorch's NCCL is in the same site-packages. */
+static void prefer_wheel_nccl(void) {
+    char program[PATH_MAX], path[2 * PATH_MAX];
+    if (!realpath("/proc/self/exe", program))
+        return;
+    snprintf(path, sizeof path, "%s/../../nvidia/nccl/lib/libnccl.so.2", dirname(program));
+    dlopen(path, RTLD_NOW);
+}
+
+static rlshm_result broadcast(uint64_t bytes) {
+    static nccl_broadcast *nccl;
+    if (!nccl) {
+        prefer_wheel_nccl();
+        void *library = dlopen("librlshm_nccl.so", RTLD_NOW);
+        nccl = library ? (nccl_broadcast *)dlsym(library, "rlshm_nccl_broadcast") : NULL;
+    }
+    if (!nccl)
+        return fail(RLSHM_E_NOT_FOUND, "%s", dlerror());
+    const char *error = nccl(mapped.devices, mapped.addresses, mapped.count, bytes);
+    return error ? fail(RLSHM_E_SYSTEM, "%s", error) : finish_and_unmap();
+}
+
+static rlshm_result copy(uint64_t bytes) {
+    for (int i = 1; i < mapped.count; i++)
+        TRY(GPU(copy, mapped.devices[i], mapped.addresses[i], mapped.devices[0], mapped.addresses[0], bytes,
+                NULL));
+    return finish_and_unmap();
+}
+
+static rlshm_result obey(helper_message *order, int fd, int *answer_fd) {
+    switch (order->op) {
+    case HELPER_ALLOCATE:
+        return allocate(order, answer_fd);
+    case HELPER_FREE:
+        return release(&order->handle);
+    case HELPER_MAP:
+        return map(&order->handle, fd);
+    case HELPER_READ:
+        return read_out(order, fd);
+    case HELPER_BROADCAST:
+        return broadcast(order->bytes);
+    default:
+        return copy(order->bytes);
+    }
+}
+
+/* The main thread may be stuck in NCCL. */
+static void *end_with_supervisor(void *unused) {
+    TEMP_FAILURE_RETRY(poll(&(struct pollfd){STDIN_FILENO, POLLRDHUP, 0}, 1, -1));
+    _exit(0);
+    return unused;
+}
+
+rlshm_result gpu_helper_run(void) {
+    if (channel_peer(STDIN_FILENO).pid != getppid())
+        return fail(RLSHM_E_SCHEMA, "gpu-helper is for the supervisor to start");
+    prctl(PR_SET_NAME, "rlshm-gpu");
+    unsetenv("CUDA_VISIBLE_DEVICES");  /* clients name GPUs by UUID, and may see others than the supervisor's
+                                          starter */
+    setenv("NCCL_RAS_ENABLE", "0", 1); /* NCCL opens no port but on loopback */
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    setenv("NCCL_IB_DISABLE", "1", 1);
+    TRY(thread_start(end_with_supervisor, NULL));
+    for (helper_message order;;) {
+        AUTO_CLOSE int fd = -1, answer_fd = -1;
+        TEMP_FAILURE_RETRY(poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, -1));
+        if (channel_receive(STDIN_FILENO, &order, sizeof order, &fd, NULL) != sizeof order)
+            return RLSHM_OK;
+        order.result = obey(&order, fd, &answer_fd);
+        snprintf(order.error, sizeof order.error, "%s", rlshm_last_error());
+        channel_send(STDIN_FILENO, &order, sizeof order, answer_fd);
+    }
+}

@@ -1,0 +1,42 @@
+/* A CUDA driver for machines with no GPU, built as libcuda.so.1, under the real plug-in.
+ *
+ * It has four devices, in the order of $CUDA_VISIBLE_DEVICES, with memory in memfds. A device address cannot
+ * be dereferenced. Queued work runs as late as CUDA allows: when somebody waits for it. What would be
+ * undefined on a GPU, such as work on memory that was unmapped meanwhile, aborts the process.
+ *
+ * A file in $FAKE_GPU switches a behaviour on: "old-driver", "no-fd", "full", "nccl-hangs" or "nccl-fails".
+ */
+#pragma once
+
+#include <cuda.h>
+#include <pthread.h>
+
+#include "shm/base.h"
+
+#define DEVICES 4
+#define GRANULE (2 * MIB)
+
+#define REQUIRE(condition)                                                                                   \
+    do {                                                                                                     \
+        if (!(condition)) {                                                                                  \
+            fprintf(stderr, "fake CUDA: %s: not %s\n", __func__, #condition);                                \
+            abort();                                                                                         \
+        }                                                                                                    \
+    } while (0)
+
+/* One lock for all, until the end of the scope. */
+bool lock_driver(void);
+void unlock_driver(const bool *locked);
+#define LOCKED AUTO(unlock_driver) __attribute__((unused)) bool locked = lock_driver()
+
+bool switched_on(const char *name);
+int gpu_at(int ordinal); /* its real number, or -1 */
+int current_gpu(void);   /* -1 with no context */
+int gpu_of(CUcontext context);
+
+/* Where `bytes` of device memory really are. It must be mapped on `gpu`, unless that is -1. */
+char *resolve(CUdeviceptr pointer, size_t bytes, int gpu, bool to_write);
+bool is_pinned(const void *address);
+
+/* For the fake NCCL. */
+void fake_queue_copy(int ordinal, CUdeviceptr to, CUdeviceptr from, size_t bytes);

@@ -1,0 +1,67 @@
+"""`make test-gpu`: the installed wheel on real GPUs. It needs only PyTorch and pytest."""
+
+import pytest
+import torch
+from processes import Remote
+
+import rlshm
+
+FINDINGS = []
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--rehearse", action="store_true", help="with the CPU for a GPU, to check the tests themselves"
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    for line in ["", "| What | Found |", "|---|---|", *FINDINGS] if FINDINGS else []:
+        terminalreporter.write_line(line)
+
+
+@pytest.fixture
+def found():
+    """Adds a line to the table."""
+    return lambda what, value: FINDINGS.append(f"| {what} | {value} |")
+
+
+@pytest.fixture
+def gpus(request):
+    if request.config.getoption("rehearse"):
+        return ["cpu"]
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no GPU")
+    return [f"cuda:{ordinal}" for ordinal in range(torch.cuda.device_count())]
+
+
+@pytest.fixture
+def hardware(gpus):
+    if gpus == ["cpu"]:
+        pytest.skip("this asks the driver, so it cannot be rehearsed")
+
+
+@pytest.fixture
+def supervisor(gpus, tmp_path):
+    with rlshm.serve(state_dir=tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def job(supervisor):
+    return rlshm.attach("gpu", framework="torch")
+
+
+@pytest.fixture
+def process(request, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(request.path.parent), prepend=":")
+    started = []
+
+    def start(code, **values):
+        started.append(Remote(None))
+        started[-1].run(code, **values)
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.kill()
