@@ -6,14 +6,15 @@
 #define PAGE (4 * KIB)
 #define LANES 4
 
-/* Hardware prefetchers stop at the end of a page, so several pages are read side by side. */
+/* Intel's prefetchers stop at the end of a page, so there several pages are read side by side. On AMD that is
+ * up to eight times slower, as loads wait for stores that have the same offset in another page. */
 #define DEFINE_STREAM(name, isa, vector, load, store)                                                        \
     __attribute__((target(isa))) static inline void name##_line(char *to, const char *from) {                \
         for (size_t i = 0; i < CACHE_LINE; i += sizeof(vector))                                              \
             store((void *)(to + i), load((const void *)(from + i)));                                         \
     }                                                                                                        \
     __attribute__((target(isa))) static void name(char *to, const char *from, size_t bytes) {                \
-        while (bytes >= LANES * CACHE_LINE) {                                                                \
+        while (__builtin_cpu_is("intel") && bytes >= LANES * CACHE_LINE) {                                   \
             size_t lane = MIN(PAGE, bytes / LANES / CACHE_LINE * CACHE_LINE);                                \
             for (size_t at = 0; at < lane; at += CACHE_LINE)                                                 \
                 for (size_t i = 0; i < LANES; i++)                                                           \
