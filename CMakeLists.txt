@@ -26,6 +26,9 @@ pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hwloc numa jansson)
 include_directories(. include)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
+  add_compile_options(-mcx16) # a node of the priority tree changes by one CAS
+endif()
 # Some builds of xxHash choose their vector code at run time.
 include(CheckLibraryExists)
 check_library_exists(xxhash XXH3_64bits_withSeed_dispatch "${DISK_LIBRARY_DIRS}" xxhash_dispatches)
@@ -50,7 +53,7 @@ list(REMOVE_ITEM client_sources ${host_sources})
 # Defines <prefix>_library and <prefix>_command, built into `directory`. Further arguments are libraries.
 function(rlshm_build prefix directory)
   add_library(${prefix}_client OBJECT ${client_sources})
-  target_link_libraries(${prefix}_client PUBLIC Threads::Threads PkgConfig::DISK ${ARGN})
+  target_link_libraries(${prefix}_client PUBLIC Threads::Threads PkgConfig::DISK m ${ARGN})
 
   add_library(${prefix}_library SHARED)
   target_link_libraries(${prefix}_library PRIVATE ${prefix}_client)

@@ -25,7 +25,8 @@ static void replay(rlshm_job *job) {
     for (int step = 0; step < 4; step++) {
         observation[0] = (float)step;
         done = step == 3;
-        check(rlshm_table_append(table, (rlshm_array[]){row[1].array, row[2].array}, NULL, RLSHM_FOREVER));
+        check(rlshm_table_append(table, (rlshm_array[]){row[1].array, row[2].array}, NULL, NULL,
+                                 RLSHM_FOREVER));
     }
 
     float observations[1][4][2];

@@ -273,6 +273,20 @@ rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks);
 typedef struct rlshm_table rlshm_table;
 typedef struct rlshm_writer rlshm_writer;
 
+/* Holds samplers and writers to a ratio. A member at zero is no limit. */
+typedef struct {
+    uint64_t min_size;         /* samples wait for this many rows */
+    double samples_per_insert; /* rows sampled for each row written beyond those */
+    double tolerance;          /* how many sampled rows either side may be ahead; 0 chooses enough */
+} rlshm_limits;
+
+/* A field whose frames are stored once. Rows are still written and read whole. */
+typedef struct {
+    const char *field; /* its path */
+    int frames;        /* how many it stacks; 0 means 1 */
+    const char *next;  /* the path of the field that has its next value, or NULL */
+} rlshm_frame_stack;
+
 /* Members left at zero take the default in a new table, and accept whatever an existing one has. */
 typedef struct {
     uint64_t capacity;      /* rows; without it the table is opened, never created */
@@ -282,6 +296,11 @@ typedef struct {
     /* Paths of the fields that end an episode, then NULL. An empty list means one endless stream. */
     const char *const *episode_end;
     uint64_t memory_bytes; /* keep this much in memory, and spill the older rows to disk */
+    bool prioritized;      /* a row is drawn in proportion to (its priority + 1e-8) ^ alpha */
+    double alpha;
+    const rlshm_frame_stack *frame_stacks; /* ends with one whose field is NULL */
+    int frame_axis;                        /* of the frames in those fields; -1 is the last */
+    rlshm_limits limits;
 } rlshm_table_options;
 
 /* Creates or opens. With no capacity it waits for the table to be created. `options` may be NULL. */
@@ -292,6 +311,11 @@ void rlshm_table_close(rlshm_table *table);
 const char *rlshm_table_name(const rlshm_table *table);
 const char *rlshm_table_handle(const rlshm_table *table);
 uint64_t rlshm_table_capacity(const rlshm_table *table);
+double rlshm_table_alpha(const rlshm_table *table); /* negative unless it is prioritized */
+
+rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s);
+/* For all its clients, from now on. */
+rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s);
 
 /* Whether its fields are fixed yet. */
 rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s);
@@ -304,14 +328,17 @@ rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, doub
  * `like` if this object was given one before it learned the fields, else that of the table's creator. */
 rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, double timeout_s);
 
-/* Writes go to the table object's own stream. An array of another type is converted where its kind
- * allows and its values fit. A refused write stores nothing. A write waits only
- * for rows that the disk still needs; if that wait fails, its first rows may have been stored.
- * `id` and `ids` may be NULL. */
-rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, int64_t *id, double timeout_s);
+/* Writes go to the table object's own stream. An array of another type is converted where its kind allows
+ * and its values fit. A refused write stores nothing. A write waits only for the table's limits and for rows
+ * that the disk still needs; if that wait fails, its first rows may have been stored.
+ *
+ * `priority` has one number, or one for each row. If it is NULL, the rows of a prioritized table get the
+ * largest priority that it has, or 1. `id` and `ids` may be NULL. */
+rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
+                                int64_t *id, double timeout_s);
 /* Each array has one more, leading axis: time. */
-rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps, int64_t *ids,
-                                double timeout_s);
+rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps,
+                                const rlshm_array *priority, int64_t *ids, double timeout_s);
 rlshm_result rlshm_table_end_episode(rlshm_table *table, double timeout_s);
 
 /* A writer with one stream for each environment. `mask` is NULL or has one byte for each row, zero to
@@ -320,25 +347,73 @@ rlshm_result rlshm_table_writer(rlshm_table *table, int64_t envs, rlshm_writer *
 void rlshm_writer_close(rlshm_writer *writer);
 /* Each array is [envs, ...]. */
 rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
-                                 int64_t *ids, double timeout_s);
+                                 const rlshm_array *priority, int64_t *ids, double timeout_s);
 /* Each array is [envs, steps, ...]. */
 rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
-                                 const uint8_t *mask, int64_t *ids, double timeout_s);
+                                 const uint8_t *mask, const rlshm_array *priority, int64_t *ids,
+                                 double timeout_s);
 #define RLSHM_ALL_ENVS (-1)
 rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s);
 
-/* Samples are drawn uniformly, with replacement, into dense arrays of the fields' own types. They wait
- * for data. `ids` may be NULL. */
+/* Samples are drawn with replacement, uniformly or by priority, into dense arrays of the fields' own types.
+ * They wait for data and for the table's limits. `ids` may be NULL. */
 rlshm_result rlshm_table_sample(rlshm_table *table, int64_t count, const rlshm_array *fields, int64_t *ids,
                                 double timeout_s);
 /* Consecutive rows of one episode and one stream. Each array is [slices, length, ...]. */
 rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64_t length,
                                        const rlshm_array *fields, int64_t *ids, double timeout_s);
+
+/* One pass, in random order, over the rows that are stored at its start. One thread uses it at a time. */
+typedef struct rlshm_epoch rlshm_epoch;
+/* Waits for the table's min_size. */
+rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double timeout_s);
+void rlshm_epoch_close(rlshm_epoch *epoch);
+
+typedef struct {
+    int64_t count;     /* of rows, or of slices */
+    int64_t slice_len; /* 0 for rows. A slice has the priority of its first row */
+    bool pad;          /* a shorter episode is one slice too, filled up with zeros and ids of -1 */
+    bool by_episode;   /* choose an episode uniformly, and then a slice in it */
+    double beta;       /* of the weights */
+    /* Unless this is 0: the reward is summed over so many steps or to the episode's end, and the fields that
+     * tell what comes next are those of the last step. A row is drawn only once all those are written. */
+    int64_t n_step;
+    double gamma;
+    const char *reward; /* its path; default: "next.reward", else "reward" */
+    rlshm_epoch *epoch; /* take its next rows, but for those that are gone or cannot be drawn */
+} rlshm_sample_options;
+
+/* All but `fields` may be NULL. */
+typedef struct {
+    const rlshm_array *fields;
+    int64_t *ids;
+    float *weights;   /* for each row or slice of a prioritized table: (its chance / the least) ^ -beta */
+    float *discounts; /* for each row, with n_step: gamma ^ steps, or 0 after termination */
+    bool *mask;       /* for each row: false for padding */
+    int device;       /* of the last three */
+    int64_t count;    /* set by the call: fewer than were asked for only at the end of an epoch */
+} rlshm_batch;
+
+/* Any kind of sample. */
+rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                              double timeout_s);
+
+/* `priorities` has one number, one for each id, or one for each index of the ids' first axis. Ids whose rows
+ * are gone are skipped, as are all after a restore until this object has written, sampled or listed rows. A
+ * negative or non-finite number is refused with nothing changed. */
+rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array *ids,
+                                           const rlshm_array *priorities, double timeout_s);
+/* To about seven digits; NaN for a row that is gone. */
+rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
+                                    double timeout_s);
+
 /* Makes this object's samples repeatable. A forked child is unseeded. */
 void rlshm_table_seed(rlshm_table *table, uint64_t seed);
 
 /* The number of stored rows. */
 rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s);
+/* The next id: the number of rows ever written, and of ids that interrupted writes have left without one. */
+rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s);
 /* The ids of the stored rows, oldest first. Release them with free(). */
 rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s);
 /* RLSHM_E_NOT_FOUND if any of the rows is not stored. */

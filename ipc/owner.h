@@ -142,6 +142,12 @@ rlshm_result owned_check_size(const segment_spec *spec, const char *advice);
 /* Its memory counts until the last client has unmapped it. */
 void owned_retire(owned_thing *thing, owned_segment *segment);
 
+/* The thing's part, or NULL. It has at most one. */
+owned_thing *owned_part(const owned_thing *thing);
+/* A new, empty one, in place of any other. */
+rlshm_result owned_add_part(const owned_thing *thing, thing_kind kind, owned_thing **out);
+void owned_remove_part(const owned_thing *thing);
+
 /* The next client of the thing's job that has not been reaped, or NULL. `*cursor` starts at 0. */
 const holder *owned_next_holder(const owned_thing *thing, size_t *cursor);
 

@@ -15,7 +15,7 @@
 #include "shm/wait.h"
 
 /* Covers the messages and every shared layout. Both sides must have the same. */
-#define LAYOUT_VERSION 3
+#define LAYOUT_VERSION 4
 #define SEGMENT_MAGIC 0x6d68736cU
 
 #define MAX_CLIENTS 1024
@@ -25,10 +25,15 @@
 #define RESULT_STALE ((rlshm_result)101) /* the subject is gone: open it again by name */
 
 /* Manifests store these numbers. */
-typedef enum { KIND_ANY, KIND_TABLE, KIND_WEIGHTS, KIND_COUNT } thing_kind;
+typedef enum { KIND_ANY, KIND_TABLE, KIND_WEIGHTS, KIND_FRAMES, KIND_COUNT } thing_kind;
+
+/* A part has the name of the thing that it belongs to, whose owner makes it, and is removed with it. */
+static inline bool kind_is_part(uint64_t kind) {
+    return kind == KIND_FRAMES;
+}
 
 static inline const char *thing_kind_name(thing_kind kind) {
-    static const char *const names[] = {"table or weights", "table", "weights"};
+    static const char *const names[] = {"table or weights", "table", "weights", "frames of table"};
     return names[kind];
 }
 

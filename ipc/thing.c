@@ -46,7 +46,7 @@ void thing_deinit(thing *thing) {
     rlshm_job_close(TAKE(thing->job));
 }
 
-static void shed_if_retired(thing *thing) {
+void thing_shed_if_retired(thing *thing) {
     grip *current = atomic_load(&thing->grip);
     if (!current || atomic_load(&((segment_header *)current->segment->base)->state) != SEGMENT_RETIRED)
         return;
@@ -58,7 +58,7 @@ static void shed_if_retired(thing *thing) {
 void things_shed(rlshm_job *job) {
     turn_take(&job->things_turn);
     for (thing *each = job->things; each; each = each->next)
-        shed_if_retired(each);
+        thing_shed_if_retired(each);
     turn_give(&job->things_turn);
 }
 
@@ -70,7 +70,7 @@ rlshm_result thing_open(thing *thing, open_flags flags, const void *options, siz
                     .severable = true};
     rlshm_result result = job_call(thing->job, &open, out, wait);
     /* The supervisor has just rewritten the state, so a stray write to it does not pass for a removal. */
-    shed_if_retired(thing);
+    thing_shed_if_retired(thing);
     return result;
 }
 

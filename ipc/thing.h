@@ -60,5 +60,6 @@ static inline rlshm_result thing_blame(const thing *thing, rlshm_result result) 
     return result;
 }
 
-/* Unmaps those of a job's things that were removed, so that their memory comes back. */
+/* These unmap what was removed, so that its memory comes back. */
+void thing_shed_if_retired(thing *thing);
 void things_shed(rlshm_job *job);

@@ -1,44 +1,102 @@
 /* Which rows a table has: counting, listing and reading them by id. */
 #include "replay/columns.h"
-#include "replay/gather.h"
-#include "replay/spill_reader.h"
+#include "replay/fetch.h"
 
-static bool stores(const window *window, uint64_t id) {
-    return window->grip->index ? spill_stores(window->grip, id) : window_stores(window, id);
+/* What was found in a block of ids. */
+typedef struct {
+    uint64_t rows, stored; /* with and without those whose frames are gone */
+    uint64_t least_frame, most_frame;
+} tally;
+
+static void count_plain(const window *window, uint64_t first, uint64_t end, int64_t *ids, tally *out) {
+    for (uint64_t id = first; id < end; id++) {
+        bool stored = window->grip->index ? spill_stores(window->grip, id) : window_stores(window, id);
+        if (ids)
+            ids[out->stored] = (int64_t)id;
+        out->stored += stored;
+    }
+    out->rows = out->stored;
+}
+
+static rlshm_result count_shared(rlshm_table *table, const window *window, uint64_t first, uint64_t end,
+                                 int64_t *ids, tally *out) {
+    wanted_row rows[CENSUS_BLOCK];
+    for (uint64_t id = first; id < end; id++)
+        rows[id - first] = (wanted_row){.id = id};
+    TRY(table_survey(table, window, rows, end - first));
+    out->least_frame = UINT64_MAX;
+    for (const wanted_row *row = rows; row < rows + (end - first); row++) {
+        if (ids)
+            ids[out->stored] = (int64_t)row->id;
+        out->rows += row->stored;
+        out->stored += row->stored && row->oldest_frame >= window->first_frame;
+        out->least_frame = MIN(out->least_frame, row->oldest_frame);
+        out->most_frame = MAX(out->most_frame, row->oldest_frame);
+    }
+    return RLSHM_OK;
 }
 
 /* A shared count could not survive a writer's death between a commit and its addition, so the stamps are
- * counted. A block found to have no gap is not read again, until spilled rows are lost. */
-static uint64_t count_block(table_grip *grip, const window *window, uint64_t block) {
+ * counted. A block found to have no gap is not read again, until spilled rows are lost or its frames go. */
+static rlshm_result count_block(rlshm_table *table, const window *window, uint64_t block, int64_t *ids,
+                                tally *out) {
+    table_grip *grip = (table_grip *)window->grip;
     uint64_t first = MAX(block * CENSUS_BLOCK, window->first);
-    uint64_t end = MIN((block + 1) * CENSUS_BLOCK, window->first + window->count), stored = 0;
-    _Atomic uint64_t *whole = &grip->whole_blocks[block % grip->census_blocks];
+    uint64_t end = MIN((block + 1) * CENSUS_BLOCK, window->first + window->count);
+    whole_block *known = &grip->whole_blocks[block % grip->census_blocks];
     uint64_t mark = block + 1 + (grip->index ? atomic_load(&grip->index->lost_rows) << 32 : 0);
-    if (atomic_load_explicit(whole, memory_order_relaxed) == mark)
-        return end - first;
-    for (uint64_t id = first; id < end; id++)
-        stored += stores(window, id);
-    if (stored == end - first && end % CENSUS_BLOCK == 0 && first == block * CENSUS_BLOCK)
-        atomic_store_explicit(whole, mark, memory_order_relaxed);
-    return stored;
+    if (known->mark == mark &&
+        (known->least_frame >= window->first_frame || known->most_frame < window->first_frame)) {
+        out->stored = known->least_frame >= window->first_frame ? end - first : 0;
+        for (uint64_t i = 0; ids && i < out->stored; i++)
+            ids[i] = (int64_t)(first + i);
+        return RLSHM_OK;
+    }
+    if (window->frames)
+        TRY(count_shared(table, window, first, end, ids, out));
+    else
+        count_plain(window, first, end, ids, out);
+    if (out->rows == CENSUS_BLOCK) {
+        known->least_frame = out->least_frame;
+        known->most_frame = out->most_frame;
+        known->mark = mark;
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids, int64_t *count) {
+    *count = 0;
+    if (ids && window->count > 16 * CENSUS_BLOCK)
+        will_block();
+    for (uint64_t block = window->first / CENSUS_BLOCK; block * CENSUS_BLOCK < window->first + window->count;
+         block++) {
+        tally found = {0};
+        TRY(thing_blame(&table->thing, count_block(table, window, block, ids ? ids + *count : NULL, &found)));
+        *count += (int64_t)found.stored;
+    }
+    return RLSHM_OK;
 }
 
 /* An empty window if the table has no fields yet. */
 static rlshm_result look(rlshm_table *table, double timeout_s, table_grip **grip, window *out) {
     waiter wait = waiter_start(timeout_s);
     TRY(table_acquire(table, UNDEFINED_PEEK, &wait, grip));
-    *out = *grip ? window_now(*grip) : (window){0};
-    return RLSHM_OK;
+    *out = (window){0};
+    return *grip ? window_open(table, *grip, &wait, out) : RLSHM_OK;
 }
 
 rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s) {
     table_grip *grip;
     window window;
     TRY(look(table, timeout_s, &grip, &window));
-    *size = 0;
-    for (uint64_t block = window.first / CENSUS_BLOCK; block * CENSUS_BLOCK < window.first + window.count;
-         block++)
-        *size += (int64_t)count_block(grip, &window, block);
+    return window_count(table, &window, NULL, size);
+}
+
+rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s) {
+    table_grip *grip;
+    window window;
+    TRY(look(table, timeout_s, &grip, &window));
+    *written = (int64_t)(window.first + window.count);
     return RLSHM_OK;
 }
 
@@ -46,16 +104,12 @@ rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, 
     table_grip *grip;
     window window;
     TRY(look(table, timeout_s, &grip, &window));
-    int64_t *list = malloc((window.count + 1) * sizeof *list);
+    AUTO_FREE int64_t *list = malloc((window.count + 1) * sizeof *list);
     if (!list)
         return fail_memory();
-    if (window.count > 16 * CENSUS_BLOCK)
-        will_block();
-    *count = 0;
-    for (uint64_t id = window.first; id < window.first + window.count; id++)
-        if (stores(&window, id))
-            list[(*count)++] = (int64_t)id;
-    *ids = list;
+    TRY(window_count(table, &window, list, count));
+    table_gave_ids(table);
+    *ids = TAKE(list);
     return RLSHM_OK;
 }
 
@@ -66,34 +120,20 @@ static rlshm_result fail_missing(const rlshm_table *table, int64_t id) {
                                            id));
 }
 
-static rlshm_result read_spilled(rlshm_table *table, const window *window, const int64_t *ids, size_t count,
-                                 const rlshm_array *outputs) {
-    AUTO_FREE wanted_row *rows = malloc(count * sizeof *rows);
-    if (!rows)
-        return fail_memory();
-    for (size_t i = 0; i < count; i++)
-        rows[i] = (wanted_row){.id = (uint64_t)ids[i], .place = i};
-    TRY(thing_blame(&table->thing, spill_fetch(table, window, rows, count, outputs)));
-    for (size_t i = 0; i < count; i++)
-        if (!rows[i].stored)
-            return fail_missing(table, ids[i]);
-    return RLSHM_OK;
-}
-
-static rlshm_result read_resident(rlshm_table *table, const window *window, const int64_t *ids, size_t count,
-                                  const rlshm_array *outputs) {
+static rlshm_result read_rows(rlshm_table *table, const window *window, const int64_t *ids, size_t count,
+                              const rlshm_array *outputs) {
     AUTO_FREE int64_t *found = malloc(count * sizeof *found);
     if (!found)
         return fail_memory();
-    for (size_t i = 0; i < count; i++) {
-        found[i] = ids[i];
-        if (!window_has(window, (uint64_t)found[i]))
-            return fail_missing(table, found[i]);
-    }
-    if (gather(window, found, 0, count, outputs) > 0)
-        for (size_t i = 0; i < count; i++)
-            if (found[i] == NO_ROW)
-                return fail_missing(table, ids[i]);
+    char *columns[RLSHM_MAX_FIELDS];
+    bool whole = true;
+    columns_at(&window->grip->layout, outputs, 0, columns);
+    TRY(thing_blame(&table->thing, table_fetch(table, window, memcpy(found, ids, count * sizeof *ids), count,
+                                               columns, &whole)));
+    for (size_t i = 0; !whole && i < count; i++)
+        if (found[i] == NO_ROW)
+            return fail_missing(table, ids[i]);
+    table_gave_ids(table);
     return RLSHM_OK;
 }
 
@@ -110,6 +150,6 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
         return fail_missing(table, ids[0]);
     AUTO(parcel_deinit) parcel parcel = {0};
     TRY(parcel_open(&table->courier, fields, grip->layout.field_count, &parcel));
-    TRY((grip->index ? read_spilled : read_resident)(table, &window, ids, (size_t)count, parcel.on_host));
+    TRY(read_rows(table, &window, ids, (size_t)count, parcel.on_host));
     return parcel_send(&parcel);
 }

@@ -10,8 +10,8 @@
 typedef struct {
     const window *window;
     int64_t *ids;
-    size_t first, end, piece_rows;
-    const rlshm_array *outputs;
+    size_t count, piece_rows;
+    char *const *columns;
     bool stream;
     _Atomic size_t lost;
 } gathering;
@@ -49,12 +49,12 @@ static size_t gather_block(const gathering *job, size_t at, size_t count, char *
     fault_point("table.checked");
     for (size_t f = 0; f < layout->field_count; f++) {
         const field *field = &layout->fields[f];
-        char *column = (char *)job->outputs[f].data + at * field->bytes;
-        if (job->stream && field->bytes >= KIB)
+        size_t width = job->columns[f] ? field->stored_bytes : 0;
+        if (job->stream && width >= KIB)
             for (size_t i = 0; i < count; i++)
-                copy_stream(column + i * field->bytes, rows[i] + field->offset, field->bytes);
-        else
-            copy_gather(column, rows, field->offset, field->bytes, count);
+                copy_stream(job->columns[f] + (at + i) * width, rows[i] + field->offset, width);
+        else if (width > 0)
+            copy_gather(job->columns[f] + at * width, rows, field->offset, width, count);
         fetch_rows(job, next, share);
         fault_point("table.copying");
     }
@@ -85,17 +85,17 @@ static size_t gather_range(const gathering *job, size_t at, size_t end) {
 
 static void gather_piece(void *context, size_t piece) {
     gathering *job = context;
-    size_t at = job->first + piece * job->piece_rows;
-    atomic_fetch_add(&job->lost, gather_range(job, at, MIN(at + job->piece_rows, job->end)));
+    size_t at = piece * job->piece_rows;
+    atomic_fetch_add(&job->lost, gather_range(job, at, MIN(at + job->piece_rows, job->count)));
 }
 
-size_t gather(const window *window, int64_t *ids, size_t first, size_t end, const rlshm_array *outputs) {
-    uint64_t stride = window->grip->layout.stride, bytes = (end - first) * stride;
-    gathering job = {window, ids, first, end, 0, outputs, bytes >= STREAM_WORTH_BYTES, 0};
+size_t gather(const window *window, int64_t *ids, size_t count, char *const *columns) {
+    uint64_t stride = window->grip->layout.stride, bytes = count * stride;
+    gathering job = {window, ids, count, 0, columns, bytes >= STREAM_WORTH_BYTES, 0};
     if (bytes < LONG_COPY_BYTES)
-        return gather_range(&job, first, end);
+        return gather_range(&job, 0, count);
     will_block();
     job.piece_rows = MAX(POOL_PIECE_BYTES / stride, 1);
-    pool_run(gather_piece, &job, round_up(end - first, job.piece_rows) / job.piece_rows, bytes);
+    pool_run(gather_piece, &job, round_up(count, job.piece_rows) / job.piece_rows, bytes);
     return job.lost;
 }

@@ -5,6 +5,6 @@
 
 #define NO_ROW (-1)
 
-/* Copies the rows ids[first] to ids[end - 1], which the window has, to the same places in `outputs`. The
- * id of a row that was not there whole becomes NO_ROW. Returns how many did. */
-size_t gather(const window *window, int64_t *ids, size_t first, size_t end, const rlshm_array *outputs);
+/* Copies the rows with these ids, which the window has, as they are stored: each field to its dense column,
+ * unless that is NULL. The id of a row that was not there whole becomes NO_ROW. Returns how many did. */
+size_t gather(const window *window, int64_t *ids, size_t count, char *const *columns);

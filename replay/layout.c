@@ -37,16 +37,20 @@ rlshm_result schema_check(const rlshm_tree *schema) {
     return RLSHM_OK;
 }
 
+field *layout_find(const table_layout *layout, const char *path) {
+    char own[MAX_ENDS_BYTES];
+    for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++)
+        if (strcmp(rlshm_tree_path(layout->schema, each->node, own, sizeof own), path) == 0)
+            return (field *)each;
+    return NULL;
+}
+
 /* Marks the field at `parent`.`name`. `parent` may be empty. */
 static bool mark_end(table_layout *layout, const char *parent, const char *name) {
-    char wanted[2 * MAX_ENDS_BYTES], path[MAX_ENDS_BYTES];
-    snprintf(wanted, sizeof wanted, "%s%s%s", parent, *parent ? "." : "", name);
-    for (field *each = layout->fields; each < layout->fields + layout->field_count; each++)
-        if (strcmp(rlshm_tree_path(layout->schema, each->node, path, sizeof path), wanted) == 0) {
-            each->ends_episode = true;
-            return true;
-        }
-    return false;
+    char path[2 * MAX_ENDS_BYTES];
+    snprintf(path, sizeof path, "%s%s%s", parent, *parent ? "." : "", name);
+    field *found = layout_find(layout, path);
+    return found && (found->ends_episode = true);
 }
 
 static bool mark_usual_ends(table_layout *layout, const char *parent) {
@@ -72,7 +76,28 @@ static rlshm_result mark_ends(const table_spec *spec, table_layout *layout) {
     return RLSHM_OK;
 }
 
+/* The one under "next", else the one at the top. */
+static field *find_usual(table_layout *layout, const char *nested_path) {
+    field *nested = layout_find(layout, nested_path);
+    return nested ? nested : layout_find(layout, nested_path + strlen("next."));
+}
+
+static void mark_for_returns(table_layout *layout) {
+    field *reward = find_usual(layout, "next.reward"), *terminated = find_usual(layout, "next.terminated"),
+          *truncated = find_usual(layout, "next.truncated");
+    for (field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
+        const char *path = PATH_TEXT(layout->schema, each->node);
+        each->is_reward = each == reward;
+        each->is_terminated = each == terminated;
+        each->is_truncated = each == truncated;
+        each->is_next = each->ends_episode || each->is_successor || each == terminated || each == truncated ||
+                        (strncmp(path, "next", 4) == 0 && strchr("._[", path[4]));
+    }
+}
+
 static uint64_t alignment_of(const field *field) {
+    if (field->frames)
+        return sizeof(int64_t);
     return field->bytes >= KIB ? CACHE_LINE : rlshm_dtype_size(field->like.dtype);
 }
 
@@ -84,19 +109,25 @@ static uint64_t place_fields(table_layout *layout) {
         for (field *each = layout->fields; each < layout->fields + layout->field_count; each++)
             if (alignment_of(each) == order[pass]) {
                 each->offset = round_up(end, order[pass]);
-                end = each->offset + each->bytes;
+                end = each->offset + each->stored_bytes;
                 widest = MAX(widest, order[pass]);
             }
     return round_up(end, widest);
 }
 
-/* The ring and the index together fit the memory. A chunk is a small part of the ring, so that writers go
- * on while one is written. */
+static uint64_t segment_bytes(const table_layout *layout) {
+    uint64_t rows = ROWS_OFFSET + layout->slots * layout->stride;
+    return layout_is_prioritized(layout) ? round_up(rows, TREE_ALIGNMENT) + layout->priorities.bytes : rows;
+}
+
+/* The ring, the priorities and the index together fit the memory. A chunk is a small part of the ring, so
+ * that writers go on while one is written. */
 static rlshm_result plan_spill(uint64_t memory, table_layout *out) {
     uint64_t index_guess = segment_size(out->capacity / 8 + out->capacity / 64 + memory / 128 + 4 * KIB);
     uint64_t ring = memory > index_guess ? memory - index_guess : 0;
     ring -= ring % (ring < HUGE_PAGE ? 64 * KIB : HUGE_PAGE);
-    out->slots = ring > ROWS_OFFSET ? MIN((ring - ROWS_OFFSET) / out->stride, out->capacity) : 0;
+    uint64_t fixed = ROWS_OFFSET + out->priorities.bytes;
+    out->slots = ring > fixed ? MIN((ring - fixed) / out->stride, out->capacity) : 0;
     spill_layout *spill = &out->spill;
     spill->chunk_rows = CLAMP(MAX_SPILL_CHUNK_BYTES / out->stride, 1, MAX(out->slots / CHUNKS_IN_RING, 1));
     spill->entries = out->capacity / spill->chunk_rows + 3;
@@ -106,8 +137,15 @@ static rlshm_result plan_spill(uint64_t memory, table_layout *out) {
         return fail(RLSHM_E_SCHEMA, "memory=%s is too little for %" PRIu64 " rows of %s: give it more",
                     SIZE_TEXT(memory), out->capacity, SIZE_TEXT(out->stride));
     out->run = CLAMP(out->slots / STOPPED_WRITERS, 1, MAX_RUN);
-    out->bytes = ROWS_OFFSET + out->slots * out->stride;
+    out->bytes = segment_bytes(out);
     return RLSHM_OK;
+}
+
+/* Rows are small beside their frames, and each sample starts from them, so they get up to half. */
+static uint64_t share_memory(uint64_t memory, table_layout *layout) {
+    uint64_t rows = MIN(segment_size(layout->bytes), memory / 2);
+    layout->frames.memory_bytes = memory - rows;
+    return rows;
 }
 
 rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, table_layout *out) {
@@ -118,6 +156,9 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
         if (schema->nodes[i].kind == RLSHM_ARRAY)
             out->fields[out->field_count++] = (field){
                 .bytes = array_bytes(&schema->nodes[i].array), .like = schema->nodes[i].array, .node = i};
+    for (field *each = out->fields; each < out->fields + out->field_count; each++)
+        each->stored_bytes = each->bytes;
+    TRY(frames_plan(spec, out));
     out->stride = place_fields(out);
     out->capacity = spec->options.capacity;
     if (out->stride > MAX_ROW_BYTES || out->capacity > MAX_CAPACITY ||
@@ -126,11 +167,22 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
                     SIZE_TEXT(out->stride));
     out->run = CLAMP(out->capacity / STOPPED_WRITERS, 1, MAX_RUN);
     out->slots = out->capacity + CLAMP(MAX_SPARE_BYTES / out->stride, 2, STOPPED_WRITERS);
-    out->bytes = ROWS_OFFSET + out->slots * out->stride;
+    out->alpha = spec->options.alpha;
+    out->priorities = spec->options.prioritized ? tree_layout_for(out->capacity) : (tree_layout){0};
+    out->bytes = segment_bytes(out);
     out->spill = (spill_layout){0};
-    if (spec->options.memory_bytes && segment_size(out->bytes) > spec->options.memory_bytes)
-        TRY(plan_spill(spec->options.memory_bytes, out));
-    return mark_ends(spec, out);
+    uint64_t memory = spec->options.memory_bytes;
+    if (memory && out->frames.stacks)
+        memory = share_memory(memory, out);
+    if (spec->options.memory_bytes && segment_size(out->bytes) > memory)
+        TRY(plan_spill(memory, out));
+    TRY(mark_ends(spec, out));
+    mark_for_returns(out);
+    for (const field *each = out->fields; each < out->fields + out->field_count; each++)
+        if (each->frames && each->ends_episode)
+            return fail(RLSHM_E_SCHEMA, "field %s ends episodes, so it cannot share frames",
+                        PATH_TEXT(schema, each->node));
+    return RLSHM_OK;
 }
 
 rlshm_result layout_reorder(const table_layout *stored, const rlshm_tree *like, table_layout *out) {
@@ -150,7 +202,9 @@ rlshm_result layout_reorder(const table_layout *stored, const rlshm_tree *like, 
         if (same->like.dtype != like->nodes[i].array.dtype)
             return fail(RLSHM_E_SCHEMA, "field %s is %s, but this row has %s", PATH_TEXT(like, i),
                         ARRAY_TEXT(&same->like), ARRAY_TEXT(&like->nodes[i].array));
-        *next++ = (field){same->offset, same->bytes, like->nodes[i].array, i, same->ends_episode};
+        *next = *same;
+        next->like = like->nodes[i].array;
+        next++->node = i;
     }
     return RLSHM_OK;
 }

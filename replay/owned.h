@@ -12,6 +12,15 @@ static inline table_shared *ring_of(const owned_thing *table) {
     return ring ? (table_shared *)ring->segment.base : NULL;
 }
 
+/* What samplers are owed under the table's rate limit; 0 if it has none. */
+static inline double credit_now(table_shared *shared) {
+    rate_rule rule = rate_rule_now(&shared->rate);
+    double credit = rate_credit(&rule, shared->head, shared->rate.sampled);
+    return rule.limits.samples_per_insert > 0 && shared->head >= rule.limits.min_size && isfinite(credit)
+               ? credit
+               : 0;
+}
+
 static inline segment_spec index_spec(const table_layout *layout) {
     return (segment_spec){.bytes = layout->spill.bytes, .backing = BACKING_MEMORY, .read_only = true};
 }
@@ -54,4 +63,19 @@ rlshm_result table_snapshot(owned_thing *table, const manifest_entry *base, snap
 rlshm_result table_load(const manifest_entry *entry, image **out);
 
 /* The values of a table's entry in a manifest. */
-enum { VALUE_HEAD };
+enum { VALUE_HEAD, VALUE_CREDIT };
+
+/* A prioritized table's last chunk has the values of its ids, oldest first, in records numbered from here. */
+#define PRIORITY_RECORDS ((uint64_t)1 << 62)
+#define PRIORITIES_PER_RECORD 1022
+#define PRIORITY_RECORD_BYTES (CHECKSUM_BYTES + PRIORITIES_PER_RECORD * sizeof(float))
+
+static inline uint64_t priority_records(uint64_t rows) {
+    return round_up(rows, PRIORITIES_PER_RECORD) / PRIORITIES_PER_RECORD;
+}
+
+/* How many of an entry's chunks have rows. */
+static inline size_t row_chunks(const manifest_entry *entry) {
+    size_t count = entry->head.chunk_count;
+    return count - (count > 0 && entry->chunks[count - 1].first == PRIORITY_RECORDS);
+}

@@ -65,6 +65,41 @@ static rlshm_result prepare_index(owned_thing *table, const holder *client, cons
     return owned_grow(table, client, SLOT_INDEX, &wanted, ADVICE);
 }
 
+static rlshm_result define(owned_thing *table, const holder *client, const table_spec *given);
+
+/* It is made before the table's ring, so a table that has fields has its frames. One may be there already,
+ * for these fields or for others that came to nothing. */
+static rlshm_result prepare_frames(owned_thing *table, const holder *client, const table_spec *spec,
+                                   const frames_layout *frames) {
+    rlshm_node nodes[1 + MAX_STACKS] = {{.kind = RLSHM_TUPLE, .children = (uint32_t)frames->stacks}};
+    rlshm_tree row = {nodes, 1 + frames->stacks};
+    for (size_t i = 0; i < frames->stacks; i++)
+        nodes[1 + i].array = (rlshm_array){NULL, RLSHM_UINT8, 1, (const int64_t *)&frames->frame_bytes[i]};
+    struct {
+        table_options options;
+        char tree[KIB];
+    } wanted = {{.capacity = frames->capacity,
+                 .memory_bytes = frames->memory_bytes,
+                 .backing = spec->options.backing}};
+    memcpy(wanted.options.numa, spec->options.numa, sizeof wanted.options.numa);
+    tree_encode(&row, NULL, wanted.tree);
+    size_t size = sizeof wanted.options + tree_encoded_size(&row);
+    table_spec given;
+    TRY(spec_parse((char *)&wanted, size, &given));
+
+    owned_thing *part = owned_part(table);
+    bool fits =
+        part && part->record->spec_bytes == size && memcmp(part->record->spec, (char *)&wanted, size) == 0;
+    if (!fits && part && part->growing)
+        return fail(RESULT_AGAIN, "memory for \"%s\" to be reserved", table->record->name);
+    if (!fits) {
+        TRY(owned_add_part(table, KIND_FRAMES, &part));
+        TRY(declare(part, (char *)&wanted, &given));
+    }
+    rlshm_result result = ring_of(part) ? RLSHM_OK : define(part, client, &given);
+    return result == RLSHM_OK || result == RESULT_AGAIN ? result : fail_within(result, "its frames");
+}
+
 /* The fields count from the moment the ring exists. Until then another client may bring others. */
 static rlshm_result define(owned_thing *table, const holder *client, const table_spec *given) {
     table_spec spec;
@@ -80,10 +115,27 @@ static rlshm_result define(owned_thing *table, const holder *client, const table
         atomic_store(&table->record->spec_bytes, spec.options_bytes);
         memcpy(table->record->spec + spec.options_bytes, spec.tree, spec.tree_bytes);
         atomic_store(&table->record->spec_bytes, spec.options_bytes + spec.tree_bytes);
+        if (layout.frames.stacks)
+            TRY(prepare_frames(table, client, &spec, &layout.frames));
         TRY(prepare_index(table, client, &layout));
     }
     segment_spec wanted = ring_spec(&spec, layout.bytes);
     return owned_grow(table, client, SLOT_RING, &wanted, ADVICE);
+}
+
+/* Brings the rule in shared memory in line with the spec. */
+static void publish_limits(const owned_thing *table) {
+    table_shared *shared = ring_of(table);
+    table_spec spec;
+    if (!shared || stored_spec(table, &spec) != RLSHM_OK)
+        return;
+    rate_rule old = rate_rule_now(&shared->rate);
+    if (limits_equal(&old.limits, &spec.options.limits))
+        return;
+    uint64_t head = atomic_load(&shared->head);
+    rate_set(&shared->rate, &spec.options.limits, head, credit_now(shared));
+    event_signal(&shared->room);
+    event_signal(&shared->committed);
 }
 
 static rlshm_result table_create(owned_thing *table, const owner_call *call) {
@@ -101,10 +153,16 @@ static rlshm_result table_create(owned_thing *table, const owner_call *call) {
         table->refused = result != RLSHM_OK && result != RESULT_AGAIN;
         if (table->refused && table->segments && !table->growing)
             owned_retire(table, table->segments); /* its index */
+        if (table->refused && !table->growing)
+            owned_remove_part(table);
         TRY(result);
     }
     if (!ring_of(table) && (given.options.await_fields || given.tree_bytes > 0))
         return fail(RESULT_AGAIN, "the first write to table \"%s\"", table->record->name);
+    publish_limits(table);
+    owned_thing *part = ring_of(table) ? owned_part(table) : NULL;
+    if (part)
+        part->settled = true;
     owned_segment *index = ring_of(table) ? owned_segment_at(table, SLOT_INDEX) : NULL;
     if (index) {
         TRY(spiller_start(table));
@@ -115,7 +173,28 @@ static rlshm_result table_create(owned_thing *table, const owner_call *call) {
     return RLSHM_OK;
 }
 
+static rlshm_result serve_limits(owned_thing *table, const owner_call *call) {
+    table_options *stored = (table_options *)table->record->spec;
+    rlshm_limits wanted;
+    if (call->head->payload_bytes == sizeof wanted && !call->client->read_only) {
+        memcpy(&wanted, call->payload, sizeof wanted);
+        TRY(limits_check(&wanted, stored->capacity));
+        /* The spec is valid after each of these stores. */
+        volatile rlshm_limits *limits = &stored->limits;
+        limits->tolerance = 0;
+        limits->min_size = wanted.min_size;
+        limits->samples_per_insert = wanted.samples_per_insert;
+        limits->tolerance = wanted.tolerance;
+        publish_limits(table);
+    }
+    call->reply->head.payload_bytes = sizeof stored->limits;
+    memcpy(call->reply->body, &stored->limits, sizeof stored->limits);
+    return RLSHM_OK;
+}
+
 static rlshm_result table_request(owned_thing *table, const owner_call *call) {
+    if (call->head->op == OP_LIMITS)
+        return serve_limits(table, call);
     if (call->head->op != OP_SPILL_DIRECTORY || !table->running)
         return fail(RLSHM_E_SCHEMA, "the request is unknown");
     const directory *spilled = spiller_directory(table->running);
@@ -131,23 +210,42 @@ static void table_recover(owned_thing *table) {
         return;
     atomic_store(&shared->checkpoint_hold, 0);
     event_signal(&shared->room);
+    publish_limits(table);
     if (owned_segment_at(table, SLOT_INDEX) && spiller_start(table) != RLSHM_OK)
         log_line("table \"%s\" cannot spill: %s", table->record->name, rlshm_last_error());
 }
 
 /* An id belongs to one writer, so a claim under a noted id is the dead client's and nobody else's. */
+static uint64_t reap_run(const table_layout *layout, table_shared *shared, uint64_t first, uint64_t count) {
+    uint64_t voided = 0;
+    for (uint64_t id = first; id < first + count; id++) {
+        row_header *row = layout_row(layout, shared, id % layout->slots);
+        voided += row_void(row, id);
+        fault_point("supervisor.reaping");
+        uint64_t stamp = atomic_load(&row->stamp); /* with a newer id, this one may have been spilled */
+        if (layout_is_prioritized(layout) && stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_COMMITTED))
+            tree_claim(layout_tree(layout, shared), id, 0);
+    }
+    if (layout_is_prioritized(layout))
+        tree_refresh_run(layout_tree(layout, shared), first, count);
+    return voided;
+}
+
 static uint64_t table_reap(owned_thing *table, const holder *client) {
     table_layout layout;
     size_t cursor = 0;
-    uint64_t voided = 0, run = ledger_next(client->ledger, table->record->id, &cursor);
+    uint64_t repairs = 0, run = ledger_next(client->ledger, table->record->id, &cursor);
+    bool was_updating = false;
     if (!run || !layout_of(table, &layout))
         return 0;
-    for (; run; run = ledger_next(client->ledger, table->record->id, &cursor))
-        for (uint64_t id = run_first(run); id < run_first(run) + MIN(run_count(run), MAX_RUN); id++) {
-            voided += row_void(layout_row(&layout, ring_of(table), id % layout.slots), id);
-            fault_point("supervisor.reaping");
-        }
-    return voided;
+    for (; run; run = ledger_next(client->ledger, table->record->id, &cursor)) {
+        was_updating |= run == PRIORITY_NOTE && layout_is_prioritized(&layout);
+        if (run != PRIORITY_NOTE)
+            repairs += reap_run(&layout, ring_of(table), run_first(run), MIN(run_count(run), MAX_RUN));
+    }
+    if (was_updating)
+        tree_refresh_run(layout_tree(&layout, ring_of(table)), 0, layout.capacity);
+    return repairs + was_updating;
 }
 
 static void table_describe(owned_thing *table, json_t *into) {
@@ -162,6 +260,11 @@ static void table_describe(owned_thing *table, json_t *into) {
                                      "rows", (json_int_t)MIN(head, spec.options.capacity), "rows_written",
                                      (json_int_t)head, "row_bytes", (json_int_t)(defined ? layout.stride : 0),
                                      "numa", spec.options.numa[0] ? spec.options.numa : NULL));
+    const rlshm_limits *limits = &spec.options.limits;
+    json_object_update_new(into, json_pack("{so? sI sf sf}", "alpha",
+                                           spec.options.prioritized ? json_real(spec.options.alpha) : NULL,
+                                           "min_size", (json_int_t)limits->min_size, "samples_per_insert",
+                                           limits->samples_per_insert, "tolerance", limits->tolerance));
     if (table->running)
         spiller_describe(table->running, into);
 }

@@ -5,11 +5,47 @@ typedef struct {
     image image;
     table_layout layout;
     uint64_t head;
-    uint64_t first_resident, spilled;
+    uint64_t first, first_resident, spilled;
+    rlshm_limits limits;
+    /* For each id from `first` on, if it is prioritized. Its value and its row come in any order, so the sign
+     * bit says that there is a row. */
+    _Atomic uint32_t priorities[];
 } table_image;
 
+#define HAS_ROW (1U << 31)
+
+static rlshm_result store_priorities(image *image, uint64_t first, uint64_t count, const char *records) {
+    table_image *table = (table_image *)image;
+    for (uint64_t i = 0, at = first * PRIORITIES_PER_RECORD;
+         i < count * PRIORITIES_PER_RECORD && at + i < table->head - table->first; i++) {
+        const char *record = records + i / PRIORITIES_PER_RECORD * PRIORITY_RECORD_BYTES;
+        table->priorities[at + i] |=
+            ((const uint32_t *)(record + CHECKSUM_BYTES))[i % PRIORITIES_PER_RECORD] & ~HAS_ROW;
+    }
+    return RLSHM_OK;
+}
+
+static float priority_at(const table_image *table, uint64_t id) {
+    float value;
+    memcpy(&value, &(uint32_t){table->priorities[id - table->first] & ~HAS_ROW}, sizeof value);
+    return value <= MAX_LEAF ? value : 0;
+}
+
+/* A row that was replaced before its priority was copied gets the largest, as a new one does. */
+static void build_tree(const table_image *table, priority_tree tree) {
+    float most = 0;
+    for (uint64_t id = table->first; id < table->head; id++)
+        most = fmaxf(most, priority_at(table, id));
+    for (uint64_t id = table->first; id < table->head; id++)
+        if (table->priorities[id - table->first] & HAS_ROW)
+            tree_claim(tree, id, priority_at(table, id) > 0 ? priority_at(table, id) : most > 0 ? most : 1);
+    tree_refresh_run(tree, 0, table->layout.capacity);
+}
+
 static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, const char *records) {
-    const table_image *table = (table_image *)image;
+    if (first >= PRIORITY_RECORDS)
+        return store_priorities(image, first - PRIORITY_RECORDS, count, records);
+    table_image *table = (table_image *)image;
     const table_layout *layout = &table->layout;
     segment *ring = &image->parts[SLOT_RING].segment, *index = &image->parts[SLOT_INDEX].segment;
     if (first < table->spilled)
@@ -23,6 +59,8 @@ static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, con
         }
         slot = slot + 1 == layout->slots ? 0 : slot + 1;
         ready -= ready > 0;
+        if (layout_is_prioritized(layout) && id >= table->first && !record_is_gap(records))
+            table->priorities[id - table->first] |= HAS_ROW;
         if (id < table->spilled)
             spill_mark_gap((spill_index *)index->base, &layout->spill, id, record_is_gap(records));
         if (id >= table->first_resident && !record_is_gap(records)) {
@@ -36,7 +74,14 @@ static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, con
 static void finish(image *image, const manifest_entry *entry) {
     const table_image *table = (table_image *)image;
     const spill_layout *spill = &table->layout.spill;
-    atomic_store(&((table_shared *)image->parts[SLOT_RING].segment.base)->head, table->head);
+    table_shared *shared = (table_shared *)image->parts[SLOT_RING].segment.base;
+    double credit;
+    memcpy(&credit, &entry->head.values[VALUE_CREDIT], sizeof credit);
+    atomic_store(&shared->head, table->head);
+    if (!limits_equal(&table->limits, &(rlshm_limits){0}))
+        rate_set(&shared->rate, &table->limits, table->head, credit);
+    if (layout_is_prioritized(&table->layout))
+        build_tree(table, layout_tree(&table->layout, shared));
     if (!layout_spills(&table->layout))
         return;
     spill_index *index = (spill_index *)image->parts[SLOT_INDEX].segment.base;
@@ -50,8 +95,11 @@ static void finish(image *image, const manifest_entry *entry) {
 static bool chunks_fit(const table_image *table, const manifest_entry *entry) {
     const table_layout *layout = &table->layout;
     uint64_t next = table->head, rows = layout->spill.chunk_rows;
-    for (const chunk *each = entry->chunks + entry->head.chunk_count; each-- > entry->chunks;
-         next = each->first)
+    const chunk *last = entry->chunks + row_chunks(entry);
+    if (row_chunks(entry) < entry->head.chunk_count &&
+        (!layout_is_prioritized(layout) || last->record_bytes != PRIORITY_RECORD_BYTES))
+        return false;
+    for (const chunk *each = last; each-- > entry->chunks; next = each->first)
         if (each->record_bytes != layout->stride || each->first + each->count != next ||
             (rows && (each->first % rows != 0 || each->count > rows)))
             return false;
@@ -63,15 +111,22 @@ static bool chunks_fit(const table_image *table, const manifest_entry *entry) {
 rlshm_result table_load(const manifest_entry *entry, image **out) {
     table_spec spec;
     TRY(spec_parse(entry->spec, entry->head.spec_bytes, &spec));
-    table_image *table = calloc(1, sizeof *table);
+    bool declared_only = spec.tree_bytes == 0 && entry->head.chunk_count == 0 && spec.options.capacity > 0;
+    table_layout measured = {0};
+    if (!declared_only)
+        TRY(layout_measure(&spec, &measured));
+    table_image *table =
+        calloc(1, sizeof *table + measured.priorities.capacity * sizeof table->priorities[0]);
     if (!table)
         return fail_memory();
     *out = &table->image;
-    if (spec.tree_bytes == 0 && entry->head.chunk_count == 0 && spec.options.capacity > 0)
+    if (declared_only)
         return RLSHM_OK;
     const table_layout *layout = &table->layout;
-    TRY(layout_measure(&spec, &table->layout));
+    table->layout = measured;
+    table->limits = spec.options.limits;
     table->head = entry->head.values[VALUE_HEAD];
+    table->first = table->head - MIN(table->head, layout->capacity);
     if (layout->capacity == 0 || !chunks_fit(table, entry))
         return fail(RLSHM_E_CORRUPT, "its chunks do not fit its layout");
     table->first_resident = table->head - MIN(table->head, MIN(layout->capacity, layout->slots));
@@ -80,7 +135,7 @@ rlshm_result table_load(const manifest_entry *entry, image **out) {
     table->image.finish = finish;
     if (layout_spills(layout)) {
         table->spilled = table->head - table->head % layout->spill.chunk_rows;
-        table->image.kept = entry->head.chunk_count - (table->spilled != table->head);
+        table->image.kept = row_chunks(entry) - (table->spilled != table->head);
         table->image.parts[SLOT_INDEX].spec = index_spec(layout);
     }
     return table->image.kept <= layout->spill.entries ? RLSHM_OK

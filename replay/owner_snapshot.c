@@ -16,6 +16,7 @@ typedef struct {
     exporter source;
     spiller *pinned;
     uint64_t unwritten, cut; /* the ids still to copy */
+    char *priorities;        /* their records */
 } table_at_cut;
 
 static void set_hold(table_at_cut *table) {
@@ -34,6 +35,11 @@ static void relax(snapshot *snapshot) {
 
 static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, char *records) {
     table_at_cut *table = context;
+    if (first >= PRIORITY_RECORDS) {
+        memcpy(records, table->priorities + (first - PRIORITY_RECORDS) * PRIORITY_RECORD_BYTES,
+               count * PRIORITY_RECORD_BYTES);
+        return RLSHM_OK;
+    }
     fault_point("checkpoint.copying");
     if (!export_rows(&table->source, first, count, records))
         return fail(RLSHM_E_SYSTEM,
@@ -59,6 +65,32 @@ static void unpin(snapshot *snapshot) {
         spiller_unpin(TAKE(table->pinned));
 }
 
+/* They are copied as found, soon after the cut and before writers have replaced many. */
+static void copy_priorities(snapshot *snapshot) {
+    table_at_cut *table = (table_at_cut *)snapshot;
+    const table_layout *layout = &table->source.layout;
+    uint64_t rows = MIN(table->cut, layout->capacity);
+    unpin(snapshot);
+    for (uint64_t i = 0; i < rows; i++) {
+        float *values =
+            (float *)(table->priorities + i / PRIORITIES_PER_RECORD * PRIORITY_RECORD_BYTES + CHECKSUM_BYTES);
+        values[i % PRIORITIES_PER_RECORD] =
+            tree_leaf(layout_tree(layout, table->source.shared), table->cut - rows + i);
+    }
+}
+
+static rlshm_result plan_priorities(table_at_cut *table) {
+    manifest_entry *entry = &table->snapshot.entry;
+    uint64_t records = priority_records(MIN(table->cut, table->source.layout.capacity));
+    table->priorities = calloc(records, PRIORITY_RECORD_BYTES);
+    if (!table->priorities)
+        return fail_memory();
+    entry->chunks[entry->head.chunk_count++] =
+        (chunk){random_entropy(), PRIORITY_RECORDS, records, PRIORITY_RECORD_BYTES};
+    table->snapshot.linked = copy_priorities;
+    return RLSHM_OK;
+}
+
 static void release(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     unpin(snapshot);
@@ -66,6 +98,7 @@ static void release(snapshot *snapshot) {
     if (table->source.lent_fd >= 0)
         set_hold(table);
     exporter_deinit(&table->source);
+    free(table->priorities);
 }
 
 /* Takes over those of the known chunks that have rows of the window, if they reach back to its start. */
@@ -111,7 +144,7 @@ static void plan_resident(table_at_cut *table, const manifest_entry *base) {
     const table_layout *layout = &table->source.layout;
     table->cut = atomic_load(&table->source.shared->head) & (UINT64_MAX >> 8);
     table->unwritten = table->cut - MIN(table->cut, layout->capacity);
-    size_t known = base ? base->head.chunk_count : 0;
+    size_t known = base ? row_chunks(base) : 0;
     if (known && base->head.values[VALUE_HEAD] != table->cut &&
         base->chunks[known - 1].count < layout->capacity / SMALL_SHARE)
         known--;
@@ -147,7 +180,7 @@ rlshm_result table_snapshot(owned_thing *table, const manifest_entry *base, snap
                                       MAX(layout->capacity / MIN_CHUNKS, MIB / layout->stride + 1));
     size_t known = layout_spills(layout) ? layout->spill.entries : base ? base->head.chunk_count : 0;
     entry->chunks =
-        calloc(known + MIN(layout->capacity, layout->slots) / chunk_rows + 2, sizeof *entry->chunks);
+        calloc(known + MIN(layout->capacity, layout->slots) / chunk_rows + 3, sizeof *entry->chunks);
     if (!entry->chunks)
         return fail_memory();
 
@@ -160,9 +193,10 @@ rlshm_result table_snapshot(owned_thing *table, const manifest_entry *base, snap
         plan_resident(made, base);
     plan_chunks(made, chunk_rows);
     entry->head.values[VALUE_HEAD] = made->cut;
+    memcpy(&entry->head.values[VALUE_CREDIT], &(double){credit_now(made->source.shared)}, sizeof(double));
     made->source.patient_until_ns = clock_ns() + PATIENCE_NS;
     made->snapshot.relax = relax;
     made->snapshot.linked = unpin;
     made->snapshot.copy = copy_rows;
-    return RLSHM_OK;
+    return layout_is_prioritized(layout) && made->cut > 0 ? plan_priorities(made) : RLSHM_OK;
 }

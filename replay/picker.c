@@ -1,6 +1,6 @@
 #include "replay/picker.h"
 
-#include "replay/spill_reader.h"
+#include "replay/fetch.h"
 
 /* Candidates whose cache misses overlap. */
 #define CANDIDATES 16
@@ -45,13 +45,9 @@ static void prefetch_links(const window *window, uint64_t id, size_t length) {
 }
 
 static rlshm_result read_links(const picker *picker, uint64_t first, size_t count, wanted_row *rows) {
-    const window *window = picker->window;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         rows[i] = (wanted_row){.id = first + i};
-        if (!window->grip->index)
-            read_link(window_row(window, first + i), &rows[i]);
-    }
-    return window->grip->index ? spill_fetch(picker->table, window, rows, count, NULL) : RLSHM_OK;
+    return thing_blame(&picker->table->thing, table_survey(picker->table, picker->window, rows, count));
 }
 
 static rlshm_result list_valid(picker *picker) {

@@ -6,9 +6,9 @@
  *
  * A writer reserves a run of ids with one fetch-add, notes the run in its ledger, claims each slot,
  * fills it and commits it. It passes over a slot that another writer holds or that has a newer id, so a
- * stopped writer delays nobody, and can damage nothing when it resumes: the slot is still its own. A
- * committed row never changes. A reader copies a row and keeps the copy if the stamp said "committed"
- * both before and after.
+ * stopped writer delays nobody, and can damage nothing when it resumes: the slot is still its own. The
+ * data of a committed row never changes. A reader copies a row and keeps the copy if the stamp said
+ * "committed" both before and after.
  *
  * The supervisor copies rows to disk under a hold, which keeps writers off ids that would overwrite a row
  * it still needs. A writer checks the holds after it reserves. Where the supervisor finds a row unfinished,
@@ -19,6 +19,7 @@
 #pragma once
 
 #include "ipc/protocol.h"
+#include "replay/rate.h"
 #include "shm/error.h"
 
 /* A stamp is a row id and a state. The id in a slot never decreases.
@@ -44,11 +45,16 @@ static inline bool stamp_is_held(uint64_t stamp) {
 
 typedef struct {
     _Atomic uint64_t stamp;
-    _Atomic uint64_t previous_id; /* of the row before it in its stream, if `step` is not 0 */
+    _Atomic uint64_t previous_id; /* of the row before it in its stream; its own if there is none */
     _Atomic uint32_t step;        /* how many rows of its episode and stream came before it; saturates */
-    uint32_t reserved;            /* zero */
+    _Atomic uint32_t end_mark;    /* end_mark_of(its id) if it ends an episode */
 } row_header;
 static_assert(sizeof(row_header) == 24, "row_header is part of the shared layout");
+
+/* end_episode() marks a row that is committed already. With the id in it, a late mark means nothing. */
+static inline uint32_t end_mark_of(uint64_t id) {
+    return (uint32_t)id | 1U << 31;
+}
 
 typedef struct {
     segment_header header;
@@ -63,6 +69,7 @@ typedef struct {
     _Atomic uint64_t suspect_id;   /* one more than an id that somebody could not read from disk, or 0 */
     _Atomic uint32_t spill_result; /* of the last attempt */
     char spill_error[ERROR_BYTES];
+    rate_shared rate;
 } table_shared;
 
 static inline uint64_t hold_at(uint64_t first_waiting_id) {
@@ -100,6 +107,9 @@ static inline uint64_t run_first(uint64_t note) {
 static inline uint64_t run_count(uint64_t note) {
     return note & 0xff;
 }
+
+/* The note of a client that is changing priorities. No run has this count. */
+#define PRIORITY_NOTE 0xff
 
 /* Gives up a claim. False if the slot no longer holds one for `id`. */
 static inline bool row_void(row_header *row, uint64_t id) {

@@ -1,21 +1,16 @@
 /* Sampling: choose, copy, and choose again for whatever a writer got to first. */
 #include "replay/columns.h"
-#include "replay/gather.h"
-#include "replay/picker.h"
-#include "replay/spill_reader.h"
+#include "replay/limits.h"
+#include "replay/priorities.h"
+#include "replay/sample.h"
 
 /* Rounds lost to writers before the caller's timeout and hooks are consulted. */
 #define FREE_ROUNDS 64
+/* Rounds of drawing rows blindly before a look at which there are. */
+#define BLIND_ROUNDS 24
 /* After a fruitless look at every row, rest this many times as long as it took. */
 #define REST_FACTOR 4
-#define STACK_IDS 1024
-
-typedef struct {
-    size_t slices, length;
-    const rlshm_array *outputs;
-    int64_t *ids; /* a slice with any NO_ROW is still to be drawn */
-    generator random;
-} sample;
+#define STACK_ROWS 1024
 
 void rlshm_table_seed(rlshm_table *table, uint64_t seed) {
     atomic_store(&table->seed, seed);
@@ -32,90 +27,14 @@ static generator next_generator(rlshm_table *table) {
     return random_stream(atomic_load(&table->seed), atomic_fetch_add(&table->draws, 1));
 }
 
-/* Nearly every id of a window is a stored row, so single rows are copied without a look first. */
-static bool draw_blindly(sample *sample, const window *window) {
-    generator random = sample->random;
-    const uint64_t first = window->first, count = window->count;
-    for (size_t i = 0; i < sample->slices; i++)
-        sample->ids[i] = (int64_t)(first + random_below(&random, count));
-    sample->random = random;
-    return gather(window, sample->ids, 0, sample->slices, sample->outputs) == 0;
-}
-
-static bool slice_is_missing(const sample *sample, size_t slice) {
-    for (size_t i = slice * sample->length; i < (slice + 1) * sample->length; i++)
-        if (sample->ids[i] == NO_ROW)
-            return true;
-    return false;
-}
-
-/* Reads the candidates from their last rows back, one step of all at a time, straight into the output. */
-static rlshm_result follow_links(sample *sample, picker *picker, wanted_row *rows, size_t count,
-                                 size_t *whole) {
-    for (size_t before = sample->length; before-- > 0 && count > 0;) {
-        size_t kept = 0;
-        TRY(spill_fetch(picker->table, picker->window, rows, count, sample->outputs));
-        for (const wanted_row *row = rows; row < rows + count; row++)
-            if (row->stored && row->step >= before) {
-                sample->ids[row->place] = (int64_t)row->id;
-                rows[kept++] = (wanted_row){.id = row->previous_id, .place = row->place - 1};
-            }
-        count = kept;
-    }
-    *whole = count;
-    return RLSHM_OK;
-}
-
-/* A slice gets the id of its first row last, so one that failed on the way is still missing. */
-static rlshm_result draw_spilled(sample *sample, picker *picker, bool *complete) {
-    AUTO_FREE wanted_row *rows = malloc(sample->slices * sizeof *rows);
-    if (!rows)
-        return fail_memory();
-    for (size_t whole = 0, count;; picker->misses_left -= MIN(count - whole, picker->misses_left)) {
-        count = 0;
-        for (size_t slice = 0; slice < sample->slices; slice++)
-            if (slice_is_missing(sample, slice)) {
-                rows[count].place = (slice + 1) * sample->length - 1;
-                TRY(picker_propose(picker, &rows[count++].id));
-            }
-        TRY(follow_links(sample, picker, rows, count, &whole));
-        *complete = whole == count;
-        /* A listed slice fails only if the window has moved on. */
-        if (*complete || picker->valid)
-            return RLSHM_OK;
-    }
-}
-
-/* Draws every missing slice once. */
-static rlshm_result draw_missing(rlshm_table *table, sample *sample, const window *window, bool *complete) {
-    AUTO(picker_deinit) picker picker = picker_start(table, window, sample->length, &sample->random);
-    *complete = true;
-    if (window->grip->index)
-        return draw_spilled(sample, &picker, complete);
-    for (size_t first = 0, end; first < sample->slices; first = end + 1) {
-        for (end = first; end < sample->slices && slice_is_missing(sample, end);)
-            end++;
-        if (end == first)
-            continue;
-        size_t from = first * sample->length, to = end * sample->length;
-        rlshm_result result = picker_choose(&picker, end - first, sample->ids + from);
-        if (result != RLSHM_OK) {
-            memset(sample->ids + from, NO_ROW, (to - from) * sizeof *sample->ids);
-            return result;
-        }
-        *complete &= gather(window, sample->ids, from, to, sample->outputs) == 0;
-    }
-    return RLSHM_OK;
-}
-
-static rlshm_result await_rows(rlshm_table *table, const sample *sample, table_grip *grip, int64_t spent_ns,
-                               waiter *wait) {
+static rlshm_result await_rows(const sample *sample, table_grip *grip, int64_t spent_ns, waiter *wait) {
     char what[RLSHM_MAX_NAME + 64];
-    if (sample->length == 1)
-        snprintf(what, sizeof what, "a row in table \"%s\"", table->thing.name);
+    size_t needed = (sample->options->pad ? 1 : sample->length) + sample->horizon - 1;
+    if (needed == 1)
+        snprintf(what, sizeof what, "a row in table \"%s\"", sample->table->thing.name);
     else
-        snprintf(what, sizeof what, "%zu rows of one episode in table \"%s\"", sample->length,
-                 table->thing.name);
+        snprintf(what, sizeof what, "%zu rows of one episode in table \"%s\"", needed,
+                 sample->table->thing.name);
     TRY(waiter_sleep(wait, &grip->shared->committed, "%s", what));
     /* With no time left the next round is the last, and deserves its chance. */
     if (spent_ns > 100 * MICROSECOND_NS && waiter_left_ns(wait) > REST_FACTOR * spent_ns)
@@ -123,72 +42,230 @@ static rlshm_result await_rows(rlshm_table *table, const sample *sample, table_g
     return RLSHM_OK;
 }
 
-static rlshm_result draw(rlshm_table *table, sample *sample, table_grip *grip, waiter *wait) {
-    window window = window_now(grip);
-    if (sample->length > 1 || window.count == 0 || grip->index)
-        memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
-    else if (LIKELY(draw_blindly(sample, &window)))
-        return RLSHM_OK;
-    for (unsigned round = 0;; round++) {
-        bool complete;
+/* The cheapest way that serves. */
+static rlshm_result draw_once(sample *sample, const window *window, unsigned round, waiter *wait) {
+    const rlshm_sample_options *options = sample->options;
+    bool looks_ahead = sample->chains || options->pad || options->by_episode;
+    bool has_links_alone = !window->frames && !layout_is_prioritized(&window->grip->layout);
+    sample->complete = true;
+    if (options->epoch)
+        return draw_epoch(sample, window, wait);
+    if (!looks_ahead && sample->length == 1 && round < (has_links_alone ? 1 : BLIND_ROUNDS))
+        return draw_rows(sample, window);
+    return !looks_ahead && has_links_alone ? draw_linked(sample, window)
+                                           : draw_from_episodes(sample, window, wait);
+}
+
+static rlshm_result draw(sample *sample, table_grip *grip, waiter *wait) {
+    rlshm_table *table = sample->table;
+    memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
+    for (unsigned round = 0, fruitless = 0;; round++, fruitless++) {
+        window window;
         int64_t began_ns = round > 0 ? clock_ns() : 0;
-        window = window_now(grip);
-        rlshm_result result = draw_missing(table, sample, &window, &complete);
-        if (result == RLSHM_OK && complete)
-            return RLSHM_OK;
-        if (result != RLSHM_OK && result != RESULT_AGAIN)
-            return thing_blame(&table->thing, result);
+        TRY(window_open(table, grip, wait, &window));
+        rlshm_result result = draw_once(sample, &window, fruitless, wait);
+        if (LIKELY(result == RLSHM_OK ? sample->complete : result != RESULT_AGAIN))
+            return result;
         /* Of a window that writers have lapped meanwhile, "none" says nothing about the table. */
         bool lapped = window_now(grip).first > window.first + window.count / 2;
-        if (result == RESULT_AGAIN && !lapped)
-            TRY(await_rows(table, sample, grip, round > 0 ? clock_ns() - began_ns : 0, wait));
-        else if (round >= FREE_ROUNDS)
+        if (result == RESULT_AGAIN && !lapped) {
+            TRY(await_rows(sample, grip, round > 0 ? clock_ns() - began_ns : 0, wait));
+            fruitless = 0;
+        } else if (round >= FREE_ROUNDS && !sample->options->epoch) {
             TRY(waiter_pause(wait, 0, "rows of table \"%s\" that last long enough to be copied",
                              table->thing.name));
-        TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &grip));
+        }
+        if (!segment_is_live(grip->shared))
+            return RESULT_STALE;
     }
 }
 
-static rlshm_result check_slices(const rlshm_table *table, const table_grip *grip, int64_t length) {
-    TRY(table_require_episodes(table, grip));
-    if (length >= 1 && (uint64_t)length <= grip->layout.capacity)
-        return RLSHM_OK;
-    return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA, "a slice has 1 to %" PRIu64 " rows, not %" PRId64,
-                                           grip->layout.capacity, length));
+/* Padding has repeated the last row so far. Ids grow along a slice, so a repeat is nothing else. */
+static void finish_padding(const sample *sample, const table_layout *layout, bool *mask) {
+    for (size_t row = sample->slices * sample->length; row-- > 0;) {
+        bool is_padding = row % sample->length > 0 && sample->ids[row] == sample->ids[row - 1];
+        if (mask)
+            mask[row] = !is_padding;
+        for (size_t f = 0; is_padding && f < layout->field_count; f++)
+            if (layout->fields[f].bytes)
+                memset((char *)sample->outputs[f].data + row * layout->fields[f].bytes, 0,
+                       layout->fields[f].bytes);
+        if (is_padding && sample->discounts)
+            sample->discounts[row] = 0;
+        sample->ids[row] = is_padding ? NO_ROW : sample->ids[row];
+    }
 }
 
-static rlshm_result sample_into(rlshm_table *table, const leading *lead, const rlshm_array *outputs,
-                                int64_t *ids, double timeout_s) {
-    waiter wait = waiter_start(timeout_s);
-    table_grip *grip;
-    TRY(table_acquire(table, UNDEFINED_AWAIT, &wait, &grip));
-    if (lead->ndim == 2)
-        TRY(check_slices(table, grip, lead->shape[1]));
-    TRY(thing_blame(&table->thing, columns_check_output(&grip->layout, outputs, lead)));
-    size_t rows = (size_t)leading_rows(lead);
-    if (rows == 0)
-        return RLSHM_OK;
-    int64_t on_stack[STACK_IDS];
-    AUTO_FREE int64_t *on_heap = ids || rows <= STACK_IDS ? NULL : malloc(rows * sizeof *ids);
-    if (!ids)
-        ids = rows <= STACK_IDS ? on_stack : on_heap;
-    if (!ids)
-        return fail_memory();
-    size_t length = lead->ndim == 2 ? (size_t)lead->shape[1] : 1;
-    /* Rows are checked on the host, so only whole ones ever reach a GPU. */
+static void finish_weights(const sample *sample, const table_grip *grip) {
+    float least = tree_root(grip_tree(grip)).least, beta = (float)sample->options->beta,
+          *leaves = sample->leaves;
+    for (size_t i = 0; i < sample->slices; i++) /* the root may be a moment behind */
+        least = leaves[i] > 0 && (leaves[i] < least || !(least > 0)) ? leaves[i] : least;
+    for (size_t i = 0; i < sample->slices; i++) {
+        float ratio = least / leaves[i];
+        leaves[i] = !(leaves[i] > 0)  ? 1
+                    : isnormal(ratio) ? powf(ratio, beta)
+                                      : (float)pow((double)least / leaves[i], beta);
+    }
+}
+
+static rlshm_result check_options(sample *sample, const table_layout *layout, const rlshm_batch *batch) {
+    const rlshm_sample_options *options = sample->options;
+    if (options->slice_len < 0 ||
+        (uint64_t)options->slice_len > (options->pad ? INT32_MAX : layout->capacity))
+        return fail(RLSHM_E_SCHEMA, "a slice has 1 to %" PRIu64 " rows, not %" PRId64, layout->capacity,
+                    options->slice_len);
+    if (options->epoch && (options->slice_len || options->pad || options->by_episode || batch->weights))
+        return fail(RLSHM_E_SCHEMA,
+                    "an epoch takes each row once, so it has no slices, padding, weighting or weights");
+    if (batch->weights)
+        TRY(require_prioritized(layout, "beta="));
+    if (!(options->beta >= 0 && isfinite(options->beta)))
+        return fail(RLSHM_E_SCHEMA, "beta= is a number of at least 0, not %g", options->beta);
+    if (batch->discounts && !options->n_step)
+        return fail(RLSHM_E_SCHEMA, "discounts come only with n_step=");
+    return options->n_step ? returns_check(sample, layout) : RLSHM_OK;
+}
+
+enum { WEIGHTS, DISCOUNTS, MASK, EXTRAS };
+
+/* The batch's other arrays go to a GPU as its fields do, so they are listed after those. */
+static size_t list_outputs(const rlshm_batch *batch, size_t fields, const int64_t *slices,
+                           const int64_t *rows, rlshm_array *out) {
+    static const int64_t none = 0;
+    memcpy(out, batch->fields, fields * sizeof *out);
+    out[fields + WEIGHTS] = (rlshm_array){batch->weights, RLSHM_FLOAT32, 1, slices};
+    out[fields + DISCOUNTS] = (rlshm_array){batch->discounts, RLSHM_FLOAT32, 1, rows};
+    out[fields + MASK] = (rlshm_array){batch->mask, RLSHM_BOOL, 1, rows};
+    for (rlshm_array *extra = out + fields; extra < out + fields + EXTRAS; extra++) {
+        extra->device = extra->data ? batch->device : RLSHM_HOST;
+        extra->shape = extra->data ? extra->shape : &none;
+    }
+    return fields + EXTRAS;
+}
+
+static rlshm_result draw_counted(sample *sample, table_grip *grip, waiter *wait) {
+    const rlshm_epoch *epoch = sample->options->epoch;
+    uint64_t counted = 0, rows = epoch ? MIN(sample->slices, (uint64_t)(epoch->count - epoch->next))
+                                       : sample->slices * sample->length;
+    if (UNLIKELY(atomic_load(&grip->shared->rate.edition)) && rows > 0)
+        TRY(limits_admit_sample(sample->table, grip, rows, wait, &counted));
+    rlshm_result result = draw(sample, grip, wait);
+    uint64_t drawn = result == RLSHM_OK ? sample->slices * sample->length : 0;
+    if (UNLIKELY(drawn < counted))
+        limits_give_back(grip, counted - drawn);
+    return result;
+}
+
+/* Rows are checked on the host, so only whole ones ever reach a GPU. */
+static rlshm_result deliver(sample *sample, table_grip *grip, rlshm_batch *batch, waiter *wait) {
+    const table_layout *layout = &grip->layout;
+    size_t fields = layout->field_count, rows = sample->slices * sample->length;
+    int64_t extents[] = {(int64_t)sample->slices, (int64_t)rows}, on_stack[STACK_ROWS];
+    bool has_extras = batch->weights || batch->discounts || batch->mask;
+    rlshm_array listed[RLSHM_MAX_FIELDS + EXTRAS];
     AUTO(parcel_deinit) parcel parcel = {0};
-    TRY(parcel_open(&table->courier, outputs, grip->layout.field_count, &parcel));
-    TRY(draw(table, &(sample){(size_t)lead->shape[0], length, parcel.on_host, ids, next_generator(table)},
-             grip, &wait));
+    TRY(parcel_open(&sample->table->courier, has_extras ? listed : batch->fields,
+                    has_extras ? list_outputs(batch, fields, extents, extents + 1, listed) : fields,
+                    &parcel));
+
+    bool needs_leaves = !batch->weights && layout_is_prioritized(layout);
+    AUTO_FREE int64_t *own_ids = batch->ids || rows <= STACK_ROWS ? NULL : malloc(rows * sizeof *own_ids);
+    AUTO_FREE float *own_leaves = needs_leaves ? malloc(sample->slices * sizeof *own_leaves) : NULL;
+    AUTO_FREE int64_t *chains = sample->reward ? malloc(rows * sample->horizon * sizeof *chains) : NULL;
+    int64_t *ids = batch->ids ? batch->ids : rows <= STACK_ROWS ? on_stack : own_ids;
+    if (!ids || (needs_leaves && !own_leaves) || (sample->reward && !chains))
+        return fail_memory();
+    struct sample work = *sample;
+    work.outputs = parcel.on_host;
+    work.ids = ids;
+    work.chains = chains;
+    work.leaves = batch->weights ? parcel.on_host[fields + WEIGHTS].data : own_leaves;
+    work.discounts = batch->discounts ? parcel.on_host[fields + DISCOUNTS].data : NULL;
+    TRY(draw_counted(&work, grip, wait));
+    if (batch->weights)
+        finish_weights(&work, grip);
+    if (work.options->pad || batch->mask)
+        finish_padding(&work, layout, batch->mask ? parcel.on_host[fields + MASK].data : NULL);
+    batch->count = (int64_t)work.slices;
+    table_gave_ids(work.table);
     return parcel_send(&parcel);
+}
+
+static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                             waiter *wait) {
+    table_grip *grip;
+    TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &grip));
+    leading lead = {options->slice_len ? 2 : 1, {options->count, options->slice_len}};
+    sample sample = {table,
+                     options,
+                     (size_t)options->count,
+                     (size_t)MAX(options->slice_len, 1),
+                     (size_t)MAX(options->n_step, 1),
+                     .random = next_generator(table)};
+    if (options->slice_len || options->by_episode || options->n_step)
+        TRY(table_require_episodes(table, grip));
+    TRY(thing_blame(&table->thing, check_options(&sample, &grip->layout, batch)));
+    TRY(thing_blame(&table->thing, columns_check_output(&grip->layout, batch->fields, &lead)));
+    batch->count = 0;
+    return options->count ? deliver(&sample, grip, batch, wait) : RLSHM_OK;
+}
+
+/* A sample starts again with another grip, so it never mixes a table's rows with those that replaced them. */
+rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                              double timeout_s) {
+    int64_t epoch_next = options->epoch ? options->epoch->next : 0;
+    for (waiter wait = waiter_start(timeout_s);;) {
+        rlshm_result result = try_draw(table, options, batch, &wait);
+        if (result != RLSHM_OK && options->epoch)
+            options->epoch->next = epoch_next;
+        if (LIKELY(result != RESULT_STALE))
+            return result;
+    }
 }
 
 rlshm_result rlshm_table_sample(rlshm_table *table, int64_t count, const rlshm_array *fields, int64_t *ids,
                                 double timeout_s) {
-    return sample_into(table, &(leading){1, {count}}, fields, ids, timeout_s);
+    return rlshm_table_draw(table, &(rlshm_sample_options){count}, &(rlshm_batch){fields, ids}, timeout_s);
 }
 
 rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64_t length,
                                        const rlshm_array *fields, int64_t *ids, double timeout_s) {
-    return sample_into(table, &(leading){2, {slices, length}}, fields, ids, timeout_s);
+    if (length == 0)
+        return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA, "a slice has at least one row"));
+    return rlshm_table_draw(table, &(rlshm_sample_options){slices, length}, &(rlshm_batch){fields, ids},
+                            timeout_s);
+}
+
+rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    AUTO_FREE rlshm_epoch *made = calloc(1, sizeof *made);
+    table_grip *grip;
+    rlshm_result result;
+    if (!made)
+        return fail_memory();
+    do {
+        TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
+        if (!grip && table->min_size > 0)
+            TRY(table_acquire(table, UNDEFINED_AWAIT, &wait, &grip));
+        result = grip ? limits_admit_sample(table, grip, 0, &wait, &(uint64_t){0}) : RLSHM_OK;
+    } while (result == RESULT_STALE);
+    TRY(result);
+    if (grip)
+        TRY(rlshm_table_ids(table, &made->ids, &made->count, timeout_s));
+    generator random = next_generator(table);
+    for (int64_t i = 1; i < made->count; i++) {
+        int64_t *other = &made->ids[random_below(&random, (uint64_t)i + 1)], id = *other;
+        *other = made->ids[i];
+        made->ids[i] = id;
+    }
+    made->thing_id = grip ? grip->grip.thing_id : 0;
+    *epoch = TAKE(made);
+    return RLSHM_OK;
+}
+
+void rlshm_epoch_close(rlshm_epoch *epoch) {
+    if (epoch)
+        free(epoch->ids);
+    free(epoch);
 }

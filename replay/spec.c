@@ -23,10 +23,69 @@ static rlshm_result encode_gpu(table_options *options) {
     return RLSHM_OK;
 }
 
+#define MAX_ALPHA 4 /* where 1e-8 ^ alpha is still a float */
+#define MAX_RATE 1e12
+
+rlshm_result limits_check(const rlshm_limits *limits, uint64_t capacity) {
+    double ratio = limits->samples_per_insert, tolerance = limits->tolerance;
+    if (!(ratio >= 0 && ratio <= MAX_RATE && tolerance >= 0 && tolerance <= MAX_RATE))
+        return fail(RLSHM_E_SCHEMA,
+                    "samples_per_insert= and tolerance= are above 0 and at most %g, not %g and %g", MAX_RATE,
+                    ratio, tolerance);
+    if (capacity && limits->min_size > capacity)
+        return fail(RLSHM_E_SCHEMA, "min_size=%" PRIu64 " is more than the %" PRIu64 " rows that it holds",
+                    limits->min_size, capacity);
+    if (capacity && tolerance > 0 && ratio == 0)
+        return fail(RLSHM_E_SCHEMA, "tolerance= means nothing without samples_per_insert=");
+    if (tolerance > 0 && tolerance < MAX(ratio, 1))
+        return fail(RLSHM_E_SCHEMA,
+                    "tolerance=%g is too narrow for a write and a sample to take turns: make it at least %g",
+                    tolerance, MAX(ratio, 1));
+    return RLSHM_OK;
+}
+
+bool limits_equal(const rlshm_limits *a, const rlshm_limits *b) {
+    return a->min_size == b->min_size && a->samples_per_insert == b->samples_per_insert &&
+           a->tolerance == b->tolerance;
+}
+
+static rlshm_result check_numbers(const table_options *options) {
+    if (!(options->alpha >= 0 && options->alpha <= MAX_ALPHA))
+        return fail(RLSHM_E_SCHEMA, "alpha= is from 0 to %d, not %g", MAX_ALPHA, options->alpha);
+    return limits_check(&options->limits, options->capacity);
+}
+
+static rlshm_result encode_stacks(const rlshm_table_options *options, table_options *head, char *out) {
+    size_t used = 0, count = 0;
+    memset(out, 0, MAX_STACKS_BYTES);
+    for (const rlshm_frame_stack *stack = options->frame_stacks; stack && stack->field; stack++) {
+        if (stack->frames < 0 || stack->frames > MAX_FRAMES || !*stack->field)
+            return fail(RLSHM_E_SCHEMA, "frame_stack= names fields, each with 1 to %d frames", MAX_FRAMES);
+        used += 1 + (size_t)snprintf(out + used, MAX_STACKS_BYTES - used, "%s%c%d%c%s", stack->field, 0,
+                                     MAX(stack->frames, 1), 0, stack->next ? stack->next : "");
+        if (++count > MAX_STACKS || used > MAX_STACKS_BYTES)
+            return fail(RLSHM_E_SCHEMA, "frame_stack= and next_of= name more than %d fields, or %zu bytes",
+                        MAX_STACKS, MAX_STACKS_BYTES);
+    }
+    if (options->frame_axis && (count == 0 || abs(options->frame_axis) > RLSHM_MAX_DIMS))
+        return fail(RLSHM_E_SCHEMA,
+                    "frame_axis=%d is not an axis of a field in frame_stack=", options->frame_axis);
+    head->frame_axis = (int8_t)options->frame_axis;
+    head->stacks_bytes = (uint16_t)round_up(used, 8);
+    return RLSHM_OK;
+}
+
 rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, size_t *size) {
     table_options head = {.capacity = options->capacity,
                           .memory_bytes = options->memory_bytes,
-                          .ends_given = options->episode_end != NULL};
+                          .ends_given = options->episode_end != NULL,
+                          .prioritized = options->prioritized,
+                          .alpha = options->alpha,
+                          .first_limits = options->limits,
+                          .limits = options->limits};
+    TRY(check_numbers(&head));
+    if (head.alpha != 0 && !head.prioritized)
+        return fail(RLSHM_E_SCHEMA, "alpha means nothing unless the table is prioritized");
     if (options->backing)
         TRY(encode_backing(options->backing, &head));
     if (options->numa && snprintf(head.numa, sizeof head.numa, "%s", options->numa) >= (int)sizeof head.numa)
@@ -49,9 +108,27 @@ rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, 
         used += bytes;
     }
     head.ends_bytes = (uint16_t)round_up(used, 8);
+    TRY(encode_stacks(options, &head, ends + head.ends_bytes));
     memcpy(out, &head, sizeof head);
-    *size = sizeof head + head.ends_bytes;
+    *size = sizeof head + head.ends_bytes + head.stacks_bytes;
     return RLSHM_OK;
+}
+
+static bool parse_stacks(const char *text, size_t bytes, table_spec *out) {
+    const char *end = text + bytes;
+    if (bytes % 8 || bytes > MAX_STACKS_BYTES || (bytes && end[-1]))
+        return false;
+    for (out->stack_count = 0; text < end && *text; out->stack_count++) {
+        const char *parts[3];
+        for (size_t i = 0; i < COUNT_OF(parts); i++, text += strlen(text) + 1)
+            if ((parts[i] = text) >= end)
+                return false;
+        long frames = strtol(parts[1], NULL, 10);
+        if (out->stack_count == MAX_STACKS || frames < 1 || frames > MAX_FRAMES)
+            return false;
+        out->stacks[out->stack_count] = (rlshm_frame_stack){parts[0], (int)frames, parts[2]};
+    }
+    return true;
 }
 
 rlshm_result spec_parse(const char *bytes, size_t size, table_spec *out) {
@@ -60,10 +137,12 @@ rlshm_result spec_parse(const char *bytes, size_t size, table_spec *out) {
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
     memcpy(&out->options, bytes, sizeof *head);
     out->ends = bytes + sizeof *head;
-    out->options_bytes = sizeof *head + head->ends_bytes;
+    out->options_bytes = sizeof *head + head->ends_bytes + head->stacks_bytes;
     if (out->options_bytes > size || head->ends_bytes % 8 || head->ends_bytes > MAX_ENDS_BYTES ||
         head->backing >= BACKING_COUNT || head->numa[sizeof head->numa - 1] ||
-        (head->ends_bytes && out->ends[head->ends_bytes - 1]))
+        (head->ends_bytes && out->ends[head->ends_bytes - 1]) ||
+        !parse_stacks(out->ends + head->ends_bytes, head->stacks_bytes, out) ||
+        check_numbers(head) != RLSHM_OK)
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
     out->tree = bytes + out->options_bytes;
     out->tree_bytes = size - out->options_bytes;
@@ -95,6 +174,22 @@ static bool ends_spell_alike(const table_spec *a, const table_spec *b) {
     return bytes == b->options.ends_bytes;
 }
 
+static bool stacks_alike(const table_spec *a, const table_spec *b) {
+    size_t matched = 0;
+    for (const rlshm_frame_stack *x = a->stacks; x < a->stacks + a->stack_count; x++)
+        for (const rlshm_frame_stack *y = b->stacks; y < b->stacks + b->stack_count; y++)
+            matched +=
+                x->frames == y->frames && strcmp(x->field, y->field) == 0 && strcmp(x->next, y->next) == 0;
+    return matched == a->stack_count && matched == b->stack_count &&
+           a->options.frame_axis == b->options.frame_axis;
+}
+
+static bool limits_within(const rlshm_limits *some, const rlshm_limits *all) {
+    return (!some->min_size || some->min_size == all->min_size) &&
+           (some->samples_per_insert == 0 || some->samples_per_insert == all->samples_per_insert) &&
+           (some->tolerance == 0 || some->tolerance == all->tolerance);
+}
+
 #define WAY_OUT ": open it with the same options or none, or remove it first"
 
 rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
@@ -114,5 +209,17 @@ rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
         ends_spell_alike(given, stored) || (ends_within(given, stored) && ends_within(stored, given));
     if (a->ends_given && !(b->ends_given && same_ends))
         return fail(RLSHM_E_SCHEMA, "it exists with another episode_end=" WAY_OUT);
+    if (a->prioritized && !b->prioritized)
+        return fail(RLSHM_E_SCHEMA, "it exists with no alpha=" WAY_OUT);
+    if (a->prioritized && a->alpha != b->alpha)
+        return fail(RLSHM_E_SCHEMA, "it exists with alpha=%g, not %g" WAY_OUT, b->alpha, a->alpha);
+    if (given->stack_count && !stacks_alike(given, stored))
+        return fail(RLSHM_E_SCHEMA, "it exists with another frame_stack=, next_of= or frame_axis=" WAY_OUT);
+    if (!limits_within(&a->limits, &b->limits) && !limits_within(&a->limits, &b->first_limits))
+        return fail(
+            RLSHM_E_SCHEMA,
+            "it exists with min_size=%" PRIu64
+            ", samples_per_insert=%g and tolerance=%g: open it with those or none, and call set_limits()",
+            b->limits.min_size, b->limits.samples_per_insert, b->limits.tolerance);
     return RLSHM_OK;
 }

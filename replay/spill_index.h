@@ -24,8 +24,6 @@ typedef struct {
     _Atomic uint64_t words[];   /* each entry's chunk id, and then a bit for each id: set for a gap */
 } spill_index;
 
-enum { OP_SPILL_DIRECTORY = OP_KIND /* Reply: the directory, and its path */ };
-
 static inline chunk spill_chunk(const spill_index *index, const spill_layout *layout, uint64_t stride,
                                 uint64_t number) {
     return (chunk){atomic_load(&index->words[number % layout->entries]), number * layout->chunk_rows,

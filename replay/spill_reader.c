@@ -10,7 +10,7 @@
 typedef struct {
     const table_grip *grip;
     wanted_row *rows;
-    const rlshm_array *outputs;
+    char *const *columns;
     bool stream;
     reading reading;
     chunk_reader *reader;
@@ -30,20 +30,20 @@ bool spill_stores(const table_grip *grip, uint64_t id) {
 
 static void copy_out(const fetch *job, const char *row, size_t place) {
     const table_layout *layout = &job->grip->layout;
-    for (size_t f = 0; job->outputs && f < layout->field_count; f++) {
-        const field *field = &layout->fields[f];
-        char *to = (char *)job->outputs[f].data + place * field->bytes;
-        if (job->stream)
-            copy_stream(to, row + field->offset, field->bytes);
-        else if (field->bytes > 0)
-            memcpy(to, row + field->offset, field->bytes);
+    for (size_t f = 0; job->columns && f < layout->field_count; f++) {
+        size_t offset = layout->fields[f].offset,
+               width = job->columns[f] ? layout->fields[f].stored_bytes : 0;
+        if (job->stream && width > 0)
+            copy_stream(job->columns[f] + place * width, row + offset, width);
+        else if (width > 0)
+            memcpy(job->columns[f] + place * width, row + offset, width);
     }
 }
 
 /* As gather_block() does it. */
 static bool take_from_ring(const fetch *job, wanted_row *wanted) {
     const row_header *row = slot_of(job->grip, wanted->id);
-    read_link(row, wanted);
+    read_link(&job->grip->layout, row, wanted);
     if (!wanted->stored)
         return false;
     copy_out(job, (const char *)row, wanted->place);
@@ -55,7 +55,7 @@ static bool take_from_ring(const fetch *job, wanted_row *wanted) {
 static rlshm_result take_records(void *context, const span *span, const char *records) {
     const fetch *job = context;
     for (wanted_row *wanted = job->rows + span->tag; wanted < job->rows + span->tag + span->count; wanted++) {
-        read_link((const row_header *)records, wanted);
+        read_link(&job->grip->layout, (const row_header *)records, wanted);
         wanted->stored = wanted->previous_id != GAP_LINK;
         copy_out(job, records, wanted->place);
         records += span->chunk.record_bytes;
@@ -109,12 +109,12 @@ static rlshm_result ask_disk(rlshm_table *table, fetch *job, size_t i) {
 }
 
 rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *rows, size_t count,
-                         const rlshm_array *outputs) {
+                         char *const *columns) {
     const table_grip *grip = window->grip;
-    uint64_t bytes = outputs ? count * grip->layout.stride : 0;
+    uint64_t bytes = columns ? count * grip->layout.stride : 0;
     fetch job = {grip,
                  rows,
-                 outputs,
+                 columns,
                  bytes >= STREAM_WORTH_BYTES,
                  {&table->spill_directory, take_records, was_dropped, &job}};
     if (bytes >= LONG_COPY_BYTES)

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "replay/atlas.h"
 #include "shm/codec.h"
 #include "shm/error.h"
 
@@ -73,13 +74,53 @@ static rlshm_result open_spill(rlshm_table *table, const reply *opened, table_gr
     return RLSHM_OK;
 }
 
+static rlshm_result table_open(rlshm_job *job, thing_kind kind, const char *name,
+                               const rlshm_table_options *options, waiter *wait, rlshm_table **out);
+
+static rlshm_result open_frames(rlshm_table *table, waiter *wait) {
+    rlshm_table *frames;
+    if (table->frames || table->thing.kind != KIND_TABLE)
+        return table->frames ? RLSHM_OK : fail(RLSHM_E_CORRUPT, "its options are damaged");
+    TRY(table_open(table->thing.job, KIND_FRAMES, table->thing.name, &(rlshm_table_options){0}, wait,
+                   &frames));
+    if (!atomic_compare_exchange_strong(&table->frames, &(rlshm_table *){NULL}, frames))
+        rlshm_table_close(frames);
+    return RLSHM_OK;
+}
+
+static void shed_frames(thing *thing) {
+    rlshm_table *frames = ((rlshm_table *)thing)->frames;
+    if (frames)
+        thing_shed_if_retired(&frames->thing);
+}
+
+/* The two may be of different tables if this one was just replaced, but this one is then no longer live. */
+rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window) {
+    const frames_layout *wanted = &window->grip->layout.frames;
+    table_grip *frames;
+    TRY(table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames));
+    bool fits = frames->layout.field_count == wanted->stacks;
+    for (size_t i = 0; fits && i < wanted->stacks; i++)
+        fits = frames->layout.fields[i].bytes == wanted->frame_bytes[i];
+    if (!fits)
+        return thing_blame(&table->thing,
+                           fail(RLSHM_E_SCHEMA, "it was made anew with other frames: open it again"));
+    window->frames = frames;
+    window->first_frame = window_now(frames).first;
+    return RLSHM_OK;
+}
+
 static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree *like, waiter *wait) {
     table_spec spec;
     table_grip *grip;
     TRY(thing_blame(&table->thing, spec_parse(opened->payload, opened->head.payload_bytes, &spec)));
     atomic_store(&table->capacity, spec.options.capacity);
+    atomic_store(&table->min_size, spec.options.limits.min_size);
+    atomic_store(&table->alpha, spec.options.prioritized ? spec.options.alpha : -1);
     if (!opened->segment)
         return RLSHM_OK;
+    if (spec.stack_count)
+        TRY(open_frames(table, wait));
     TRY(thing_blame(&table->thing, grip_new(table, &spec, like, &grip)));
     rlshm_result result = layout_spills(&grip->layout) ? open_spill(table, opened, grip, wait) : RLSHM_OK;
     if (result != RLSHM_OK) {
@@ -91,6 +132,9 @@ static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree 
         mapping_protect(opened->segment, ROWS_OFFSET);
     if (spec.options.backing != BACKING_FILE && opened->segment->bytes <= PREFAULT_BYTES)
         mapping_prefault(opened->segment);
+    const struct grip *before = atomic_load(&table->thing.grip);
+    if (before && before->thing_id != opened->head.subject)
+        table->ids_are_stale = true;
     return thing_install(&table->thing, opened, &grip->grip, grip->layout.bytes);
 }
 
@@ -140,6 +184,8 @@ void rlshm_table_close(rlshm_table *table) {
         return;
     writer_free(table->own_writer);
     thing_deinit(&table->thing);
+    rlshm_table_close(table->frames);
+    atlas_free(table->atlas);
     chunk_reader_free(table->idle_reader);
     directory_close(&table->spill_directory);
     courier_deinit(&table->courier);
@@ -151,22 +197,27 @@ static void table_close_at(rlshm_table **table) {
     rlshm_table_close(*table);
 }
 
-rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,
-                              rlshm_table **table, double timeout_s) {
-    rlshm_table_options chosen = options ? *options : (rlshm_table_options){0};
+static rlshm_result table_open(rlshm_job *job, thing_kind kind, const char *name,
+                               const rlshm_table_options *options, waiter *wait, rlshm_table **out) {
     AUTO(table_close_at) rlshm_table *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
     made->references = 1;
     made->spill_directory.fd = -1;
-    TRY(thing_init(&made->thing, job, KIND_TABLE, name));
-    TRY(thing_blame(&made->thing, spec_encode_options(&chosen, made->options, &made->options_bytes)));
+    made->thing.shed = shed_frames;
+    TRY(thing_init(&made->thing, job, kind, name));
+    TRY(thing_blame(&made->thing, spec_encode_options(options, made->options, &made->options_bytes)));
     TRY(writer_new(made, 1, &made->own_writer));
-    waiter wait = waiter_start(timeout_s);
-    TRY(open_by_name(made, chosen.capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT, chosen.like, false,
-                     &wait));
-    *table = TAKE(made);
+    open_flags flags = kind_is_part(kind) ? 0 : options->capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT;
+    TRY(open_by_name(made, flags, options->like, false, wait));
+    *out = TAKE(made);
     return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,
+                              rlshm_table **table, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    return table_open(job, KIND_TABLE, name, options ? options : &(rlshm_table_options){0}, &wait, table);
 }
 
 rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s) {
@@ -213,4 +264,8 @@ const char *rlshm_table_handle(const rlshm_table *table) {
 
 uint64_t rlshm_table_capacity(const rlshm_table *table) {
     return atomic_load(&table->capacity);
+}
+
+double rlshm_table_alpha(const rlshm_table *table) {
+    return atomic_load(&table->alpha);
 }

@@ -1,7 +1,6 @@
 /* Writing rows: the writer's half of the protocol in rows.h. */
+#include "replay/writer.h"
 #include "gpu/transfer.h"
-#include "replay/columns.h"
-#include "replay/table.h"
 #include "shm/copy.h"
 #include "shm/error.h"
 #include "shm/pool.h"
@@ -9,41 +8,6 @@
 #define MAX_ENVS (1 << 20)
 /* A field this large will have left the cache before anyone samples it. */
 #define STREAM_FIELD_BYTES (4 * KIB)
-
-/* What the next row of one environment links back to. */
-typedef struct {
-    uint64_t previous_id;
-    uint32_t step;
-} stream;
-
-struct rlshm_writer {
-    rlshm_table *table;
-    int64_t envs;
-    turn turn;              /* guards all below */
-    const table_grip *grip; /* that the note and the streams belong to */
-    note *note;
-    uint64_t reserved_end; /* of its latest run */
-    staging staging;
-    stream streams[];
-};
-
-/* A place in a batch. Rows go in by step, and within a step by environment. */
-typedef struct {
-    int64_t step, env;
-} position;
-
-typedef struct {
-    const rlshm_array *arrays;
-    leading lead;
-    int64_t steps;
-    const uint8_t *mask;
-    int64_t *ids;
-    position next;
-    int64_t left; /* rows still to write */
-                  /* Ids that it has reserved and that a hold keeps it from using yet. */
-    uint64_t reserved_first, reserved_count;
-    bool found_no_slot;
-} batch;
 
 /* The slots that a writer holds, and the rows that go into them. */
 typedef struct {
@@ -77,7 +41,8 @@ static uint64_t id_limit(table_shared *shared) {
 static bool reserve(rlshm_writer *writer, batch *batch) {
     table_shared *shared = writer->grip->shared;
     /* Another thread has gone on with these streams, and ids must grow along a stream. */
-    if (batch->reserved_count && batch->reserved_first + batch->reserved_count != writer->reserved_end)
+    if (batch->reserved_count && (batch->reserved_first + batch->reserved_count != writer->reserved_end ||
+                                  batch->reserved_count > (uint64_t)batch->left))
         batch->reserved_count = 0;
     if (LIKELY(batch->reserved_count == 0)) {
         uint64_t wanted = MIN((uint64_t)batch->left, writer->grip->layout.run), limit = id_limit(shared);
@@ -124,28 +89,15 @@ static void claim_run(rlshm_writer *writer, uint64_t first, uint64_t wanted, run
     atomic_thread_fence(memory_order_release);
 }
 
-static void pick_rows(const rlshm_writer *writer, batch *batch, run *run) {
-    position at = batch->next;
-    for (size_t i = 0; i < run->count;) {
-        int64_t index = at.env * batch->steps + at.step;
-        run->picks[i] = index;
-        run->envs[i] = at.env;
-        i += !batch->mask || batch->mask[index];
-        if (++at.env == writer->envs)
-            at = (position){at.step + 1, 0};
-    }
-    batch->next = at;
-}
-
 static void fill_large_row(void *context, size_t i) {
     const run *run = context;
     for (size_t f = 0; f < run->layout->field_count; f++) {
         const field *field = &run->layout->fields[f];
         const char *from = run->columns[f].data + run->picks[i] * run->columns[f].stride;
-        if (field->bytes >= STREAM_FIELD_BYTES)
-            copy_stream(run->rows[i] + field->offset, from, field->bytes);
-        else if (field->bytes > 0)
-            memcpy(run->rows[i] + field->offset, from, field->bytes);
+        if (field->stored_bytes >= STREAM_FIELD_BYTES)
+            copy_stream(run->rows[i] + field->offset, from, field->stored_bytes);
+        else if (field->stored_bytes > 0)
+            memcpy(run->rows[i] + field->offset, from, field->stored_bytes);
         fault_point("table.filling");
     }
 }
@@ -158,7 +110,7 @@ static void fill_run(run *run) {
     }
     for (size_t f = 0; f < layout->field_count; f++) {
         copy_scatter(run->rows, layout->fields[f].offset, run->columns[f].data, run->columns[f].stride,
-                     run->picks, layout->fields[f].bytes, run->count);
+                     run->picks, layout->fields[f].stored_bytes, run->count);
         fault_point("table.filling");
     }
 }
@@ -186,13 +138,15 @@ static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *ru
         row_header *row = (row_header *)run->rows[i];
         stream *own = &writer->streams[run->envs[i]];
         uint64_t id = run->ids[i], claimed = stamp_of(id, ROW_CLAIMED);
-        atomic_store_explicit(&row->previous_id, own->previous_id, memory_order_relaxed);
+        atomic_store_explicit(&row->previous_id, own->has_previous ? own->previous_id : id,
+                              memory_order_relaxed);
+        atomic_store_explicit(&row->end_mark, ends[i] ? end_mark_of(id) : 0, memory_order_relaxed);
         atomic_store_explicit(&row->step, own->step, memory_order_relaxed);
         fault_point("table.filled");
         /* Pairs with row_is_committed(), and comes before the look for sleepers. */
         if (UNLIKELY(!atomic_compare_exchange_strong(&row->stamp, &claimed, stamp_of(id, ROW_COMMITTED))))
             return i;
-        *own = (stream){id, ends[i] ? 0 : own->step + (own->step < UINT32_MAX)};
+        *own = (stream){id, ends[i] ? 0 : own->step + (own->step < UINT32_MAX), true};
         if (batch->ids)
             batch->ids[run->picks[i]] = (int64_t)id;
         fault_point("table.committed");
@@ -200,13 +154,34 @@ static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *ru
     return run->count;
 }
 
+static void set_leaves(priority_tree tree, const batch *batch, const run *run) {
+    float most = tree_root(tree).most, usual = most > 0 && most <= MAX_LEAF ? most : 1;
+    for (size_t i = 0; i < run->count; i++)
+        tree_claim(tree, run->ids[i], batch->leaves ? batch->leaves[run->picks[i]] : usual);
+}
+
+/* An id that got no row still ends the row that it pushes out of the table. */
+static void settle_leaves(priority_tree tree, uint64_t first, uint64_t count, const run *run, size_t stored) {
+    for (uint64_t id = first, i = 0; stored < count && id < first + count; id++)
+        if (i < stored && run->ids[i] == id)
+            i++;
+        else
+            tree_claim(tree, id, 0);
+    tree_refresh_run(tree, first, count);
+}
+
 /* Returns how many rows it stored. The others are written again, under new ids. */
 static size_t write_run(rlshm_writer *writer, batch *batch, run *run) {
-    claim_run(writer, batch->reserved_first, batch->reserved_count, run);
+    uint64_t reserved = batch->reserved_count;
+    claim_run(writer, batch->reserved_first, reserved, run);
     batch->reserved_count = 0;
-    pick_rows(writer, batch, run);
+    batch->next = batch_pick(batch, writer->envs, batch->next, run->count, run->picks, run->envs);
     fill_run(run);
+    if (layout_is_prioritized(run->layout))
+        set_leaves(grip_tree(writer->grip), batch, run);
     size_t stored = commit_run(writer, batch, run);
+    if (layout_is_prioritized(run->layout))
+        settle_leaves(grip_tree(writer->grip), batch->reserved_first, reserved, run, stored);
     if (UNLIKELY(stored < run->count)) {
         void_run(run, stored);
         batch->next = (position){run->picks[stored] % batch->steps, run->envs[stored]};
@@ -236,12 +211,13 @@ static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip
     column columns[RLSHM_MAX_FIELDS];
     run run;
     run.layout = layout;
-    run.columns = columns;
+    run.columns = batch->columns ? batch->columns : columns;
     if (UNLIKELY(writer->grip != grip))
         TRY(follow_grip(writer, grip));
     if ((uint64_t)batch->left * layout->stride >= LONG_COPY_BYTES)
         will_block();
-    TRY(columns_for_write(layout, batch->arrays, &batch->lead, &writer->staging, columns));
+    if (!batch->columns)
+        TRY(columns_for_write(layout, batch->arrays, &batch->lead, &writer->staging, columns));
     uint64_t passed = 0;
     while (batch->left > 0 && passed < layout->slots && reserve(writer, batch)) {
         uint64_t wanted = batch->reserved_count;
@@ -293,6 +269,20 @@ static rlshm_result await_room(rlshm_table *table, const table_grip *grip, batch
                         table->thing.name);
 }
 
+rlshm_result writer_store(rlshm_writer *writer, const table_grip *grip, batch *batch, waiter *wait) {
+    for (;;) {
+        turn_take(&writer->turn);
+        rlshm_result result = write_available(writer, grip, batch);
+        turn_give(&writer->turn);
+        if (LIKELY(result != RLSHM_OK || batch->left == 0))
+            return thing_blame(&writer->table->thing, result);
+        if (segment_is_live(grip->shared))
+            TRY(await_room(writer->table, grip, batch, wait));
+        if (!segment_is_live(grip->shared))
+            return RESULT_STALE;
+    }
+}
+
 static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeout_s) {
     rlshm_table *table = writer->table;
     TRY(job_require_writable(table->thing.job));
@@ -311,41 +301,45 @@ static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeo
             TRY(thing_blame(&table->thing, fetch_to_host(batch->arrays, grip->layout.field_count, &fetched)));
             batch->arrays = fetched;
         }
-        turn_take(&writer->turn);
-        rlshm_result result = write_available(writer, grip, batch);
-        turn_give(&writer->turn);
-        if (UNLIKELY(result != RLSHM_OK))
-            return thing_blame(&table->thing, result);
-        if (LIKELY(batch->left == 0))
-            return RLSHM_OK;
-        if (segment_is_live(grip->shared))
-            TRY(await_room(table, grip, batch, &wait));
+        bool is_plain =
+            !batch->priority && !grip->layout.frames.stacks && !atomic_load(&grip->shared->rate.edition);
+        table_gave_ids(table);
+        rlshm_result result =
+            LIKELY(is_plain) ? writer_store(writer, grip, batch, &wait) : intake(writer, grip, batch, &wait);
+        if (LIKELY(result != RESULT_STALE))
+            return result;
     }
 }
 
-rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, int64_t *id,
-                                double timeout_s) {
-    return write_batch(table->own_writer, &(batch){.arrays = fields, .steps = 1, .ids = id}, timeout_s);
+rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
+                                int64_t *id, double timeout_s) {
+    return write_batch(table->own_writer, &(batch){fields, priority, .steps = 1, .ids = id}, timeout_s);
 }
 
-rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps, int64_t *ids,
-                                double timeout_s) {
-    return write_batch(table->own_writer,
-                       &(batch){.arrays = fields, .lead = {1, {steps}}, .steps = steps, .ids = ids},
+rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps,
+                                const rlshm_array *priority, int64_t *ids, double timeout_s) {
+    return write_batch(table->own_writer, &(batch){fields, priority, {1, {steps}}, steps, NULL, ids},
                        timeout_s);
 }
 
 rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
-                                 int64_t *ids, double timeout_s) {
-    batch batch = {.arrays = fields, .lead = {1, {writer->envs}}, .steps = 1, .mask = mask, .ids = ids};
-    return write_batch(writer, &batch, timeout_s);
+                                 const rlshm_array *priority, int64_t *ids, double timeout_s) {
+    return write_batch(writer, &(batch){fields, priority, {1, {writer->envs}}, 1, mask, ids}, timeout_s);
 }
 
 rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
-                                 const uint8_t *mask, int64_t *ids, double timeout_s) {
-    batch batch = {
-        .arrays = fields, .lead = {2, {writer->envs, steps}}, .steps = steps, .mask = mask, .ids = ids};
-    return write_batch(writer, &batch, timeout_s);
+                                 const uint8_t *mask, const rlshm_array *priority, int64_t *ids,
+                                 double timeout_s) {
+    return write_batch(writer, &(batch){fields, priority, {2, {writer->envs, steps}}, steps, mask, ids},
+                       timeout_s);
+}
+
+/* The mark tells n-step samplers at once. If the row is on disk by then, the next row's link does. */
+static void end_stream(const table_grip *grip, stream *own) {
+    row_header *row = layout_row(&grip->layout, grip->shared, own->previous_id % grip->layout.slots);
+    if (own->has_previous && row_is_committed(row, own->previous_id))
+        atomic_store(&row->end_mark, end_mark_of(own->previous_id));
+    own->step = 0;
 }
 
 rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s) {
@@ -361,8 +355,11 @@ rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double 
         TRY(table_require_episodes(table, grip));
     bool all = env == RLSHM_ALL_ENVS;
     turn_take(&writer->turn);
-    memset(&writer->streams[all ? 0 : env], 0, (all ? (size_t)writer->envs : 1) * sizeof writer->streams[0]);
+    for (int64_t each = all ? 0 : env; writer->grip && each < (all ? writer->envs : env + 1); each++)
+        end_stream(writer->grip, &writer->streams[each]);
     turn_give(&writer->turn);
+    if (grip)
+        event_signal(&grip->shared->committed);
     return RLSHM_OK;
 }
 
@@ -386,6 +383,7 @@ void writer_free(rlshm_writer *writer) {
     if (!writer)
         return;
     note_release(writer->note);
+    history_free(writer->history);
     free(writer->staging.bytes);
     free(writer);
 }

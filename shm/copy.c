@@ -108,10 +108,32 @@ void copy_gather(char *restrict column, char *const *rows, size_t offset, size_t
 }
 
 void copy_scatter(char *const *rows, size_t offset, const char *column, int64_t stride, const int64_t *picks,
-                  size_t width, size_t count) {
+                  size_t width, size_t count){
 #define TO(i, width) (rows[i] + offset)
 #define FROM(i) (column + picks[i] * stride)
     BY_WIDTH(width, EACH_ROW)
 #undef TO
 #undef FROM
+}
+
+ALWAYS_INLINE void transpose(char *restrict to, const char *restrict from, size_t rows, size_t columns,
+                             size_t width, bool by_rows) {
+    for (size_t a = 0; a < (by_rows ? rows : columns); a++)
+        for (size_t b = 0; b < (by_rows ? columns : rows); b++) {
+            size_t i = by_rows ? a : b, j = by_rows ? b : a;
+            if (width == 1)
+                to[j * rows + i] = from[i * columns + j];
+            else
+                memcpy(to + (j * rows + i) * width, from + (i * columns + j) * width, width);
+        }
+}
+
+/* Four grey frames as the last axis are common, and with those constants the loops become vector shuffles. */
+void copy_transposed(char *to, const char *from, size_t rows, size_t columns, size_t width) {
+    if (width == 1 && columns == 4)
+        transpose(to, from, rows, 4, 1, true);
+    else if (width == 1 && rows == 4)
+        transpose(to, from, 4, columns, 1, false);
+    else
+        transpose(to, from, rows, columns, width, rows > columns);
 }

@@ -17,3 +17,6 @@ void copy_gather(char *column, char *const *rows, size_t offset, size_t width, s
 /* rows[i][offset] = column[picks[i] * stride]. */
 void copy_scatter(char *const *rows, size_t offset, const char *column, int64_t stride, const int64_t *picks,
                   size_t width, size_t count);
+
+/* to[j][i] = from[i][j], where `from` is [rows, columns] of `width` bytes each. */
+void copy_transposed(char *to, const char *from, size_t rows, size_t columns, size_t width);

@@ -4,6 +4,7 @@
 #include "supervisor/errand.h"
 #include "supervisor/state_dir.h"
 
+/* Its part is counted in. */
 static json_t *describe_thing(owned_thing *thing) {
     json_int_t bytes = 0, huge_bytes = 0;
     for (const owned_segment *each = thing->segments; each; each = each->next) {
@@ -16,6 +17,16 @@ static json_t *describe_thing(owned_thing *thing) {
                               thing_kind_name(record->kind), "bytes", bytes, "huge_page_bytes", huge_bytes,
                               "backing", first ? backing_name(first->record->backing) : NULL);
     owners[record->kind]->describe(thing, entry);
+    owned_thing *part = owned_part(thing);
+    AUTO(json_decrefp) json_t *inner = part ? describe_thing(part) : NULL;
+    static const char *const sums[] = {"bytes", "huge_page_bytes", "spilled_bytes", "lost_rows"};
+    for (size_t i = 0; i < COUNT_OF(sums); i++)
+        if (json_object_get(inner, sums[i]))
+            json_object_set_new(entry, sums[i],
+                                json_integer(json_integer_value(json_object_get(entry, sums[i])) +
+                                             json_integer_value(json_object_get(inner, sums[i]))));
+    if (json_object_get(inner, "spill_error") && !json_is_string(json_object_get(entry, "spill_error")))
+        json_object_set(entry, "spill_error", json_object_get(inner, "spill_error"));
     return entry;
 }
 
@@ -29,7 +40,8 @@ static json_t *describe_job(const job_record *job) {
     usage used = memory_usage(job->id);
     used.disk_bytes += job->checkpoint_bytes;
     CATALOGUE_EACH(record, things) {
-        json_t *thing = thing_is_in(record, job) ? describe_thing(thing_at(record)) : NULL;
+        json_t *thing =
+            thing_is_in(record, job) && !kind_is_part(record->kind) ? describe_thing(thing_at(record)) : NULL;
         used.disk_bytes += (uint64_t)json_integer_value(json_object_get(thing, "spilled_bytes"));
         json_array_append_new(things, thing);
     }

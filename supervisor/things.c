@@ -4,7 +4,8 @@
 #include "store/owner.h"
 #include "supervisor/state.h"
 
-const owner *const owners[KIND_COUNT] = {[KIND_TABLE] = &table_owner, [KIND_WEIGHTS] = &weights_owner};
+const owner *const owners[KIND_COUNT] = {
+    [KIND_TABLE] = &table_owner, [KIND_WEIGHTS] = &weights_owner, [KIND_FRAMES] = &table_owner};
 
 static owned_thing things[MAX_THINGS];
 
@@ -22,12 +23,39 @@ owned_thing *thing_by_id(const job_record *job, uint64_t id) {
     return NULL;
 }
 
-owned_thing *thing_by_name(const job_record *job, const char *name) {
+static owned_thing *find(uint64_t job_id, uint64_t edition, const char *name, bool part) {
     CATALOGUE_EACH(record, things) {
-        if (thing_is_in(record, job) && strcmp(record->name, name) == 0)
+        if (record->job_id == job_id && record->edition == edition && kind_is_part(record->kind) == part &&
+            strcmp(record->name, name) == 0)
             return thing_at(record);
     }
     return NULL;
+}
+
+owned_thing *thing_by_name(const job_record *job, const char *name) {
+    return find(job->id, job->edition, name, false);
+}
+
+owned_thing *owned_part(const owned_thing *thing) {
+    const thing_record *record = thing->record;
+    return kind_is_part(record->kind) ? NULL : find(record->job_id, record->edition, record->name, true);
+}
+
+void owned_remove_part(const owned_thing *thing) {
+    owned_thing *part = owned_part(thing);
+    if (part)
+        thing_remove(part);
+}
+
+static rlshm_result add_new(const job_record *job, thing_kind kind, const char *name, owned_thing **out) {
+    entry_head what = {.kind = kind, .lineage = random_entropy()};
+    snprintf(what.name, sizeof what.name, "%s", name);
+    return thing_add(job, job->edition, &what, catalogue_next_id(), out);
+}
+
+rlshm_result owned_add_part(const owned_thing *thing, thing_kind kind, owned_thing **out) {
+    owned_remove_part(thing);
+    return add_new(catalogue_job(thing->record->job_id), kind, thing->record->name, out);
 }
 
 void thing_remove(owned_thing *thing) {
@@ -38,6 +66,7 @@ void thing_remove(owned_thing *thing) {
     memory_forget(thing);
     while (thing->segments)
         owned_retire(thing, thing->segments);
+    owned_remove_part(thing);
     *thing = (owned_thing){0};
     clients_send_news();
 }
@@ -73,12 +102,9 @@ rlshm_result thing_open_for(job_record *job, const char *name, const owner_call 
         return fail(RLSHM_E_SCHEMA, "the request names an unknown kind of thing");
     const char *kind_name = thing_kind_name(kind);
     TRY(thing_name_check(kind_name, name));
-    owned_thing *thing = thing_by_name(job, name);
-    if (!thing && flags & OPEN_CREATE && !call->client->read_only) {
-        entry_head what = {.kind = (uint32_t)kind, .lineage = random_entropy()};
-        snprintf(what.name, sizeof what.name, "%s", name);
-        TRY(thing_add(job, job->edition, &what, catalogue_next_id(), &thing));
-    }
+    owned_thing *thing = find(job->id, job->edition, name, kind_is_part(kind));
+    if (!thing && flags & OPEN_CREATE && !call->client->read_only && !kind_is_part(kind))
+        TRY(add_new(job, kind, name, &thing));
     if (!thing && flags & OPEN_AWAIT)
         return fail(RESULT_AGAIN, "%s \"%s\" to be created in job \"%s\"", kind_name, name, job->name);
     if (!thing)
@@ -127,6 +153,11 @@ void things_recover(void) {
             thing_remove(thing);
         else
             owners[record->kind]->recover(thing);
+    }
+    /* A death may have come between the removal of a thing and that of its part. */
+    CATALOGUE_EACH(record, things) {
+        if (kind_is_part(record->kind) && !find(record->job_id, record->edition, record->name, false))
+            thing_remove(thing_at(record));
     }
     things_mark();
 }

@@ -100,6 +100,8 @@ bool leaves_changed(const leaf *leaves, size_t count);
 PyObject *container_of(PyObject *object, use use);
 /* Puts "<prefix><path> " in front of the pending error, if that is a SchemaError. Returns false. */
 bool blame(const char *prefix, const rlshm_tree *tree, size_t node);
+/* The same with the name of an argument. */
+bool blame_argument(const char *name);
 
 extern const dl_exchange *torch_exchange; /* NULL until torch is seen, and in old releases */
 extern const struct element {
@@ -179,11 +181,14 @@ PyObject *tree_build(builder *builder);
 
 /* ---- rows.c: rows and batches, against a table's schema ---- */
 
+/* What a batch has beside its fields. */
+enum { LABEL_IDS, LABEL_WEIGHTS, LABEL_DISCOUNTS, LABEL_MASK, LABELS };
+
 typedef struct {
     const rlshm_tree *schema;
     size_t node_count;
     char prefix[RLSHM_MAX_NAME + 32]; /* of messages */
-    spares fields[RLSHM_MAX_FIELDS], sampled_ids, written_ids;
+    spares fields[RLSHM_MAX_FIELDS], labels[LABELS], written_ids;
     PyObject *keys[]; /* for each node */
 } plan;
 
@@ -195,7 +200,7 @@ typedef struct {
 typedef struct {
     size_t count;
     rlshm_array arrays[RLSHM_MAX_FIELDS];
-    leaf leaves[RLSHM_MAX_FIELDS + 1]; /* and one for the ids */
+    leaf leaves[RLSHM_MAX_FIELDS + LABELS];
 } fields;
 
 #define FIELDS(name)                                                                                         \
@@ -211,9 +216,19 @@ bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields 
 PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out);
 bool batches_init(void);
 
-/* ---- jobs.c, tables.c and weights.c: the module's functions ---- */
+/* ---- jobs.c, tables.c, samples.c and weights.c: the module's functions ---- */
 
-extern PyMethodDef job_functions[], table_functions[], weights_functions[];
+extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[];
+
+typedef struct {
+    rlshm_table *table;
+    plan *plan; /* NULL until the fields are known */
+} table_state;
+
+/* As begin_timed(). */
+table_state *table_begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s);
+/* Takes the time that it waits off the timeout. */
+bool await_plan(table_state *state, double *timeout_s);
 
 PyObject *table_capsule(rlshm_table *table);
 PyObject *weights_capsule(rlshm_weights *weights);

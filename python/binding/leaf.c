@@ -194,14 +194,19 @@ PyObject *container_of(PyObject *object, use use) {
     return helper("as_dict", "(OO)", object, use == USE_TARGET ? Py_True : Py_False);
 }
 
-bool blame(const char *prefix, const rlshm_tree *tree, size_t node) {
+bool blame_argument(const char *name) {
     if (!PyErr_ExceptionMatches(error_class(RLSHM_E_SCHEMA)))
         return false;
     OWNED *type = NULL;
     OWNED *value = NULL;
     OWNED *traceback = NULL;
-    char path[PATH_BYTES];
     PyErr_Fetch(&type, &value, &traceback);
-    return raise_error(RLSHM_E_SCHEMA, "%s%s%s %S", prefix, node ? "field " : "",
-                       rlshm_tree_path(tree, node, path, sizeof path), value);
+    return raise_error(RLSHM_E_SCHEMA, "%s %S", name, value);
+}
+
+bool blame(const char *prefix, const rlshm_tree *tree, size_t node) {
+    char path[PATH_BYTES], name[2 * PATH_BYTES];
+    snprintf(name, sizeof name, "%s%s%s", prefix, node ? "field " : "",
+             rlshm_tree_path(tree, node, path, sizeof path));
+    return blame_argument(name);
 }

@@ -30,6 +30,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddStringConstant(module, "VERSION", RLSHM_VERSION) < 0 ||
         PyModule_AddFunctions(module, job_functions) < 0 ||
         PyModule_AddFunctions(module, table_functions) < 0 ||
+        PyModule_AddFunctions(module, sample_functions) < 0 ||
         PyModule_AddFunctions(module, weights_functions) < 0)
         return NULL;
     return Py_NewRef(module);

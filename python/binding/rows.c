@@ -15,7 +15,8 @@ void plan_free(plan *plan) {
         Py_XDECREF(plan->keys[i]);
     for (size_t i = 0; i < RLSHM_MAX_FIELDS; i++)
         spares_deinit(&plan->fields[i]);
-    spares_deinit(&plan->sampled_ids);
+    for (size_t i = 0; i < LABELS; i++)
+        spares_deinit(&plan->labels[i]);
     spares_deinit(&plan->written_ids);
     free(plan);
 }

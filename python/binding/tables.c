@@ -6,11 +6,6 @@
 #define WRITER_CAPSULE "writer"
 #define ANY (-1)
 
-typedef struct {
-    rlshm_table *table;
-    plan *plan; /* NULL until the fields are known */
-} table_state;
-
 static void drop_table(PyObject *capsule) {
     table_state *state = PyCapsule_GetPointer(capsule, TABLE_CAPSULE);
     plan_free(state->plan);
@@ -31,7 +26,7 @@ PyObject *table_capsule(rlshm_table *table) {
     return PyErr_NoMemory();
 }
 
-static table_state *begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s) {
+table_state *table_begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s) {
     return begin_timed(args, count, wanted, TABLE_CAPSULE, timeout_s);
 }
 
@@ -41,8 +36,7 @@ static double now_s(void) {
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
-/* Takes the time that it waits off the timeout. */
-static bool await_plan(table_state *state, double *timeout_s) {
+bool await_plan(table_state *state, double *timeout_s) {
     if (state->plan)
         return true;
     const rlshm_tree *schema;
@@ -105,17 +99,49 @@ static PyObject *ids_new(framework framework, const axes *lead, spares *spares, 
     return ids;
 }
 
-/* (job, name, capacity, like, backing, numa, episode_end, memory, timeout) */
+/* (min_size, samples_per_insert, tolerance) */
+static bool read_limits(PyObject *object, rlshm_limits *limits) {
+    unsigned long long min_size = 0;
+    bool read = PyArg_ParseTuple(object, "Kdd", &min_size, &limits->samples_per_insert, &limits->tolerance);
+    limits->min_size = min_size;
+    return read;
+}
+
+/* A tuple of (field, frames, next or None). `stacks` has room for RLSHM_MAX_FIELDS and the end. */
+static bool read_stacks(PyObject *object, rlshm_frame_stack *stacks) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(object) && i < RLSHM_MAX_FIELDS; i++) {
+        PyObject *next;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(object, i), "yiO", &stacks[i].field, &stacks[i].frames,
+                              &next) ||
+            !read_text(next, &stacks[i].next))
+            return false;
+    }
+    return true;
+}
+
+/* (alpha or None, stacks, frame_axis, limits) */
+static bool read_replay_options(PyObject *object, rlshm_frame_stack *stacks, rlshm_table_options *options) {
+    PyObject *alpha, *listed, *limits;
+    if (!PyArg_ParseTuple(object, "OOiO", &alpha, &listed, &options->frame_axis, &limits))
+        return false;
+    options->prioritized = alpha != Py_None;
+    options->alpha = options->prioritized ? PyFloat_AsDouble(alpha) : 0;
+    options->frame_stacks = stacks;
+    return read_stacks(listed, stacks) && read_limits(limits, &options->limits);
+}
+
+/* (job, name, capacity, like, backing, numa, episode_end, memory, replay options, timeout) */
 static FUNCTION(table_open) {
     rlshm_table_options options = {0};
     const char *name, *ends[RLSHM_MAX_FIELDS + 1] = {0};
     int64_t capacity;
     double timeout_s;
     FLAT_TREE like = {0};
-    rlshm_job *job = begin_timed(args, count, 9, JOB_CAPSULE, &timeout_s);
-    if (!job || !read_text(args[1], &name) || !read_integer(args[2], &capacity) ||
-        !read_text(args[4], &options.backing) || !read_text(args[5], &options.numa) ||
-        !read_size(args[7], &options.memory_bytes) ||
+    rlshm_frame_stack stacks[RLSHM_MAX_FIELDS + 1] = {0};
+    rlshm_job *job = begin_timed(args, count, 10, JOB_CAPSULE, &timeout_s);
+    if (!job || !read_replay_options(args[8], stacks, &options) || !read_text(args[1], &name) ||
+        !read_integer(args[2], &capacity) || !read_text(args[4], &options.backing) ||
+        !read_text(args[5], &options.numa) || !read_size(args[7], &options.memory_bytes) ||
         (args[3] != Py_None && !flat_tree_read(args[3], USE_ROW, &like)))
         return NULL;
     for (Py_ssize_t i = 0; args[6] != Py_None && i < PyTuple_Size(args[6]); i++)
@@ -129,23 +155,46 @@ static FUNCTION(table_open) {
     return CALL(rlshm_table_open(job, name, &options, &table, timeout_s)) ? table_capsule(table) : NULL;
 }
 
-/* (table) -> (name, handle, capacity) */
+/* (table) -> (name, handle, capacity, alpha) */
 static FUNCTION(table_describe) {
     table_state *state = expect_arguments(count, 1) ? read_capsule(args[0], TABLE_CAPSULE) : NULL;
-    return state ? Py_BuildValue("syK", rlshm_table_name(state->table), rlshm_table_handle(state->table),
-                                 (unsigned long long)rlshm_table_capacity(state->table))
+    return state ? Py_BuildValue("syKd", rlshm_table_name(state->table), rlshm_table_handle(state->table),
+                                 (unsigned long long)rlshm_table_capacity(state->table),
+                                 rlshm_table_alpha(state->table))
                  : NULL;
 }
 
-/* (table, row, timeout) -> id */
+/* An argument that is an array or a number. */
+typedef struct {
+    const rlshm_array *array; /* NULL for None */
+    rlshm_array described;
+    leaf leaf;
+} numbers;
+
+static void numbers_deinit(numbers *numbers) {
+    Py_XDECREF(numbers->leaf.owner);
+}
+
+#define NUMBERS(name)                                                                                        \
+    __attribute__((cleanup(numbers_deinit))) numbers name;                                                   \
+    (name).array = NULL, (name).leaf.owner = NULL
+
+static bool numbers_read(PyObject *object, const char *name, numbers *out) {
+    out->array = object == Py_None ? NULL : &out->described;
+    return !out->array || leaf_read(object, USE_ROW, &out->leaf, &out->described) || blame_argument(name);
+}
+
+/* (table, row, priority, timeout) -> id */
 static FUNCTION(table_append) {
     double timeout_s;
     int64_t id;
     FIELDS(row);
-    table_state *state = begin(args, count, 3, &timeout_s);
+    NUMBERS(priority);
+    table_state *state = table_begin(args, count, 4, &timeout_s);
     if (!state || !plan_for_write(state, args[1], &(axes){0}, &timeout_s) ||
         !fields_read(state->plan, args[1], USE_ROW, true, &row) ||
-        !CALL(rlshm_table_append(state->table, row.arrays, &id, timeout_s)))
+        !numbers_read(args[2], "priority=", &priority) ||
+        !CALL(rlshm_table_append(state->table, row.arrays, priority.array, &id, timeout_s)))
         return NULL;
     return PyLong_FromLongLong(id);
 }
@@ -166,30 +215,34 @@ static bool check_mask(PyObject *mask, axes *lead) {
 
 /* With no writer, the table's own. Time, if `lead` has it, is the last axis and is ANY. */
 static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *tree, axes lead,
-                            PyObject *mask, framework framework, double timeout_s) {
+                            PyObject *mask, PyObject *priorities, framework framework, double timeout_s) {
     FIELDS(rows);
+    NUMBERS(priority);
     if (!check_mask(mask, &lead) || !plan_for_write(state, tree, &lead, &timeout_s) ||
-        !fields_read(state->plan, tree, USE_ROW, false, &rows))
+        !fields_read(state->plan, tree, USE_ROW, false, &rows) ||
+        !numbers_read(priorities, "priority=", &priority))
         return NULL;
     int64_t *last = &lead.shape[lead.ndim - 1], *data;
     if (*last == ANY)
         *last = rows.arrays[0].ndim >= lead.ndim ? rows.arrays[0].shape[lead.ndim - 1] : 1;
     OWNED *ids = ids_new(framework, &lead, &state->plan->written_ids, &data);
     const uint8_t *kept = mask == Py_None ? NULL : PyArray_DATA((PyArrayObject *)mask);
-    bool written = ids && CALL(!writer ? rlshm_table_extend(state->table, rows.arrays, *last, data, timeout_s)
-                               : lead.ndim == 1
-                                   ? rlshm_writer_append(writer, rows.arrays, kept, data, timeout_s)
-                                   : rlshm_writer_extend(writer, rows.arrays, *last, kept, data, timeout_s));
+    bool written =
+        ids &&
+        CALL(!writer ? rlshm_table_extend(state->table, rows.arrays, *last, priority.array, data, timeout_s)
+             : lead.ndim == 1
+                 ? rlshm_writer_append(writer, rows.arrays, kept, priority.array, data, timeout_s)
+                 : rlshm_writer_extend(writer, rows.arrays, *last, kept, priority.array, data, timeout_s));
     return written ? Py_NewRef(ids) : NULL;
 }
 
-/* (table, rows, is_torch, timeout) -> ids */
+/* (table, rows, priority, is_torch, timeout) -> ids */
 static FUNCTION(table_extend) {
     double timeout_s;
-    table_state *state = begin(args, count, 4, &timeout_s);
-    return state
-               ? write_rows(state, NULL, args[1], (axes){1, {ANY}}, Py_None, framework_of(args[2]), timeout_s)
-               : NULL;
+    table_state *state = table_begin(args, count, 5, &timeout_s);
+    return state ? write_rows(state, NULL, args[1], (axes){1, {ANY}}, Py_None, args[2], framework_of(args[3]),
+                              timeout_s)
+                 : NULL;
 }
 
 static void drop_writer(PyObject *capsule) {
@@ -209,22 +262,22 @@ static FUNCTION(writer_open) {
     return capsule;
 }
 
-/* (table, writer, envs, has_time, rows, mask, is_torch, timeout) -> ids */
+/* (table, writer, envs, has_time, rows, mask, priority, is_torch, timeout) -> ids */
 static FUNCTION(writer_write) {
     double timeout_s;
-    table_state *state = begin(args, count, 8, &timeout_s);
+    table_state *state = table_begin(args, count, 9, &timeout_s);
     rlshm_writer *writer = state ? read_capsule(args[1], WRITER_CAPSULE) : NULL;
     axes lead = {writer && args[3] == Py_True ? 2 : 1, {0, ANY}};
     if (!writer || !read_integer(args[2], &lead.shape[0]))
         return NULL;
-    return write_rows(state, writer, args[4], lead, args[5], framework_of(args[6]), timeout_s);
+    return write_rows(state, writer, args[4], lead, args[5], args[6], framework_of(args[7]), timeout_s);
 }
 
 /* (table, writer or None, env, timeout) */
 static FUNCTION(end_episode) {
     double timeout_s;
     int64_t env;
-    table_state *state = begin(args, count, 4, &timeout_s);
+    table_state *state = table_begin(args, count, 4, &timeout_s);
     if (!state || !read_integer(args[2], &env))
         return NULL;
     rlshm_writer *writer = args[1] == Py_None ? NULL : read_capsule(args[1], WRITER_CAPSULE);
@@ -234,114 +287,12 @@ static FUNCTION(end_episode) {
     Py_RETURN_NONE;
 }
 
-static PyObject *ids_name(void) {
-    static PyObject *name;
-    return name ? name : (name = PyUnicode_InternFromString("ids"));
-}
-
-static PyObject *batch_with_ids(plan *plan, framework framework, const axes *lead, fields *columns,
-                                int64_t **data) {
-    OWNED *batch = batch_new(plan, framework, lead, columns);
-    OWNED *ids = batch ? ids_new(framework, lead, &plan->sampled_ids, data) : NULL;
-    return ids && PyObject_SetAttr(batch, ids_name(), ids) == 0 ? Py_NewRef(batch) : NULL;
-}
-
-/* The ids of a batch that is used again. A plain dict has none. */
-static bool reuse_ids(PyObject *batch, const axes *lead, fields *columns, int64_t **data) {
-    OWNED *ids = PyDict_CheckExact(batch) ? NULL : PyObject_GetAttr(batch, ids_name());
-    rlshm_array array;
-    *data = NULL;
-    if (!ids) {
-        PyErr_Clear();
-        return true;
-    }
-    bool fits = leaf_read(ids, USE_TARGET, &columns->leaves[columns->count++], &array) &&
-                array.dtype == RLSHM_INT64 && array.device == RLSHM_HOST && array.ndim == lead->ndim;
-    for (int64_t axis = lead->ndim - 1, stride = sizeof **data; fits && axis >= 0;
-         stride *= lead->shape[axis--])
-        fits = array.shape[axis] == lead->shape[axis] &&
-               (!array.strides || array.shape[axis] <= 1 || array.strides[axis] == stride);
-    *data = array.data;
-    return fits || raise_error(RLSHM_E_SCHEMA, "out= is a batch of another size, or its ids were replaced");
-}
-
-/* (table, count, slice_len or None, out or None, is_torch, timeout) -> batch */
-static FUNCTION(table_sample) {
-    double timeout_s;
-    int64_t *ids = NULL;
-    FIELDS(columns);
-    table_state *state = begin(args, count, 6, &timeout_s);
-    axes lead = {state && args[2] != Py_None ? 2 : 1, {0, 1}};
-    if (!state || !read_integer(args[1], &lead.shape[0]) ||
-        (lead.ndim == 2 && !read_integer(args[2], &lead.shape[1])))
-        return NULL;
-    if (lead.shape[0] < 0 || lead.shape[1] < 1 || lead.shape[0] > INT32_MAX / lead.shape[1]) {
-        raise_error(RLSHM_E_SCHEMA, "a sample has 0 to %d rows, and a slice at least one", INT32_MAX);
-        return NULL;
-    }
-    if (!await_plan(state, &timeout_s))
-        return NULL;
-    PyObject *out = args[3];
-    OWNED *batch = out == Py_None ? batch_with_ids(state->plan, framework_of(args[4]), &lead, &columns, &ids)
-                                  : Py_NewRef(out);
-    if (!batch || (out != Py_None && !(fields_read(state->plan, out, USE_TARGET, false, &columns) &&
-                                       reuse_ids(out, &lead, &columns, &ids))))
-        return NULL;
-    bool drawn =
-        CALL(lead.ndim == 1 ? rlshm_table_sample(state->table, lead.shape[0], columns.arrays, ids, timeout_s)
-                            : rlshm_table_sample_slices(state->table, lead.shape[0], lead.shape[1],
-                                                        columns.arrays, ids, timeout_s));
-    return drawn && (out == Py_None || leaves_changed(columns.leaves, columns.count)) ? Py_NewRef(batch)
-                                                                                      : NULL;
-}
-
-/* (table, ids as a dense int64 array of at most two axes, is_torch, timeout) -> batch */
-static FUNCTION(table_read) {
-    double timeout_s;
-    bool defined = true;
-    FIELDS(columns);
-    table_state *state = begin(args, count, 4, &timeout_s);
-    if (!state || (!state->plan && !CALL(rlshm_table_defined(state->table, &defined, timeout_s))))
-        return NULL;
-    if (!defined)
-        raise_error(RLSHM_E_NOT_FOUND, "table \"%s\" has no rows yet", rlshm_table_name(state->table));
-    if (!defined || !await_plan(state, &timeout_s))
-        return NULL;
-    PyArrayObject *wanted = (PyArrayObject *)args[1];
-    axes lead = {PyArray_NDIM(wanted), {0}};
-    int64_t *ids, rows = PyArray_SIZE(wanted);
-    for (int axis = 0; axis < lead.ndim; axis++)
-        lead.shape[axis] = PyArray_DIM(wanted, axis);
-    OWNED *batch = batch_with_ids(state->plan, framework_of(args[2]), &lead, &columns, &ids);
-    if (!batch)
-        return NULL;
-    memcpy(ids, PyArray_DATA(wanted), (size_t)rows * sizeof *ids);
-    for (size_t i = 0; i < columns.count; i++) { /* the library sees one leading axis */
-        int64_t *shape = columns.leaves[i].shape;
-        memmove(shape + 1, shape + lead.ndim, (size_t)(columns.arrays[i].ndim - lead.ndim) * sizeof *shape);
-        shape[0] = rows;
-        columns.arrays[i].ndim += 1 - lead.ndim;
-    }
-    return CALL(rlshm_table_read(state->table, ids, rows, columns.arrays, timeout_s)) ? Py_NewRef(batch)
-                                                                                      : NULL;
-}
-
-/* (table, timeout) -> a batch of no rows, as tensors */
-static FUNCTION(table_blank) {
-    double timeout_s;
-    FIELDS(columns);
-    table_state *state = begin(args, count, 2, &timeout_s);
-    return state && await_plan(state, &timeout_s)
-               ? batch_new(state->plan, AS_TORCH, &(axes){1, {0}}, &columns)
-               : NULL;
-}
-
 /* (table, is_torch, timeout) -> ids */
 static FUNCTION(table_ids) {
     double timeout_s;
     int64_t *stored, *data;
     axes lead = {1, {0}};
-    table_state *state = begin(args, count, 3, &timeout_s);
+    table_state *state = table_begin(args, count, 3, &timeout_s);
     if (!state || !CALL(rlshm_table_ids(state->table, &stored, &lead.shape[0], timeout_s)))
         return NULL;
     PyObject *ids = ids_new(framework_of(args[1]), &lead, NULL, &data);
@@ -355,7 +306,7 @@ static FUNCTION(table_ids) {
 static FUNCTION(table_size) {
     double timeout_s;
     int64_t size;
-    table_state *state = begin(args, count, 2, &timeout_s);
+    table_state *state = table_begin(args, count, 2, &timeout_s);
     return state && CALL(rlshm_table_size(state->table, &size, timeout_s)) ? PyLong_FromLongLong(size) : NULL;
 }
 
@@ -369,12 +320,73 @@ static FUNCTION(table_seed) {
     Py_RETURN_NONE;
 }
 
+/* (table, ids, priorities, timeout) */
+static FUNCTION(table_update_priorities) {
+    double timeout_s;
+    NUMBERS(ids);
+    NUMBERS(priorities);
+    table_state *state = table_begin(args, count, 4, &timeout_s);
+    if (!state || !numbers_read(args[1], "ids=", &ids) || !numbers_read(args[2], "priorities=", &priorities))
+        return NULL;
+    if (!ids.array || !priorities.array)
+        raise_error(RLSHM_E_SCHEMA, "ids and priorities are arrays or numbers, not None");
+    else if (CALL(rlshm_table_update_priorities(state->table, ids.array, priorities.array, timeout_s)))
+        Py_RETURN_NONE;
+    return NULL;
+}
+
+/* (table, ids as a dense int64 array, is_torch, timeout) -> priorities */
+static FUNCTION(table_priorities) {
+    double timeout_s;
+    table_state *state = table_begin(args, count, 4, &timeout_s);
+    if (!state)
+        return NULL;
+    PyArrayObject *ids = (PyArrayObject *)args[1];
+    rlshm_array array = {NULL, RLSHM_FLOAT64, PyArray_NDIM(ids), PyArray_DIMS(ids)};
+    OWNED *found = array_new(framework_of(args[2]), &array, NULL);
+    return found && CALL(rlshm_table_priorities(state->table, PyArray_DATA(ids), PyArray_SIZE(ids),
+                                                array.data, timeout_s))
+               ? Py_NewRef(found)
+               : NULL;
+}
+
+/* (table, new limits or None, timeout) -> limits */
+static FUNCTION(table_limits) {
+    double timeout_s;
+    rlshm_limits limits;
+    table_state *state = table_begin(args, count, 3, &timeout_s);
+    if (!state || !(args[1] == Py_None ? CALL(rlshm_table_limits(state->table, &limits, timeout_s))
+                                       : read_limits(args[1], &limits) &&
+                                             CALL(rlshm_table_set_limits(state->table, &limits, timeout_s))))
+        return NULL;
+    return Py_BuildValue("Kdd", (unsigned long long)limits.min_size, limits.samples_per_insert,
+                         limits.tolerance);
+}
+
+/* (table, timeout) -> how many ids it has given out */
+static FUNCTION(table_written) {
+    double timeout_s;
+    int64_t written;
+    table_state *state = table_begin(args, count, 2, &timeout_s);
+    return state && CALL(rlshm_table_written(state->table, &written, timeout_s))
+               ? PyLong_FromLongLong(written)
+               : NULL;
+}
+
 PyMethodDef table_functions[] = {
-    METHOD(table_open),   METHOD(table_describe),
-    METHOD(table_append), METHOD(table_extend),
-    METHOD(writer_open),  METHOD(writer_write),
-    METHOD(end_episode),  METHOD(table_sample),
-    METHOD(table_read),   METHOD(table_ids),
-    METHOD(table_size),   METHOD(table_seed),
-    METHOD(table_blank),  {0},
+    METHOD(table_open),
+    METHOD(table_describe),
+    METHOD(table_append),
+    METHOD(table_extend),
+    METHOD(writer_open),
+    METHOD(writer_write),
+    METHOD(end_episode),
+    METHOD(table_ids),
+    METHOD(table_size),
+    METHOD(table_seed),
+    METHOD(table_update_priorities),
+    METHOD(table_priorities),
+    METHOD(table_limits),
+    METHOD(table_written),
+    {0},
 };

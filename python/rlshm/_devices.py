@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from . import _core
-from ._convert import labelled
 from ._errors import Error, SchemaError, Timeout
-from ._results import Batch
+from ._options import How
+from ._results import as_batch, labels_of, map_tree
 
 HOST, WHERE_KEPT = 0, -1
 
@@ -40,24 +42,27 @@ def device_code(device: Any) -> int:
     return int(torch.cuda.current_device()) + 1 if torch and torch.cuda.is_initialized() else 1
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if hasattr(tree, "items"):
-        return {key: _map(function, value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(_map(function, value) for value in tree)
-    return function(tree)
+def on_host(array: Any) -> Any:
+    """For the small arrays that steer a call, which may be tensors on any device."""
+    return np.asarray(array.cpu() if hasattr(array, "cpu") else array, order="C")
 
 
-def empty_batch(blank: Any, lead: tuple[int, ...], code: int) -> Any:
+def empty_batch(blank: Any, lead: tuple[int, ...], code: int, how: How | None) -> Any:
     """Like `blank`, a batch of no rows, but with these leading axes and on a GPU."""
     import torch
 
     if not torch.cuda.is_available():
         _core.gpu_count()  # which says why, if rlshm has none either
         raise Error("this PyTorch cannot use CUDA")
-    tree = _map(lambda leaf: leaf.new_empty((*lead, *leaf.shape[1:]), device=code - 1), blank)
-    batch = Batch(tree) if isinstance(tree, dict) else labelled(tree)
+    batch = as_batch(map_tree(lambda leaf: leaf.new_empty((*lead, *leaf.shape[1:]), device=code - 1), blank))
     batch.ids = torch.empty(lead, dtype=torch.int64, device="cpu")
+    beta, n_step, _, _, pad, *_ = how or (None, 0, 0, None, False)
+    if beta is not None:
+        batch.weights = torch.empty(lead[0], dtype=torch.float32, device=code - 1)
+    if n_step:
+        batch.discounts = torch.empty(lead, dtype=torch.float32, device=code - 1)
+    if pad:
+        batch.mask = torch.empty(lead, dtype=torch.bool, device=code - 1)
     return batch
 
 
@@ -92,7 +97,8 @@ def prefetched(draw: Callable[[float], Any], code: int, depth: int) -> Iterator[
                 current = cuda.current_stream(code - 1)
                 current.wait_event(copied)
                 # Or torch could give its memory to the next batch while this stream still reads it.
-                _map(lambda leaf: leaf.record_stream(current), batch)  # noqa: B023
+                arrays = [batch, *(array for name, array in labels_of(batch).items() if name != "ids")]
+                map_tree(lambda leaf: leaf.record_stream(current), arrays)  # noqa: B023
             yield batch
     finally:
         closed.set()

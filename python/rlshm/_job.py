@@ -2,31 +2,18 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, overload
 
 from . import _core
 from ._common import Framework, Shared, check_framework, encode, encode_optional, spell, whole_number
 from ._devices import HOST, device_code
 from ._errors import SchemaError
+from ._options import FieldName, episode_ends, frame_stacks, number, rate_limits
 from ._table import Table
 from ._weights import Weights
 
-FieldName = str | tuple[str, ...]
-
 _MODES = {None: 0, "new": 1, "open": 2}
-
-
-def _episode_end(names: FieldName | Iterable[FieldName] | None) -> tuple[bytes, ...] | None:
-    if names is None:
-        return None
-    try:
-        paths = (
-            [names] if isinstance(names, str) else [n if isinstance(n, str) else ".".join(n) for n in names]
-        )
-    except TypeError:
-        raise SchemaError(f"episode_end= is a field's name or a list of them, not {names!r}") from None
-    return tuple(encode(path, "episode_end=") for path in paths)
 
 
 class PendingCheckpoint:
@@ -57,6 +44,13 @@ class Job(Shared):
         *,
         like: Any = None,
         episode_end: FieldName | Iterable[FieldName] | None = None,
+        alpha: float | None = None,
+        frame_stack: Mapping[Any, int] | None = None,
+        next_of: Mapping[Any, FieldName] | None = None,
+        frame_axis: int = 0,
+        min_size: int | None = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
         memory: int | str | None = None,
         backing: Literal["auto", "hugetlb", "memory", "file"] | None = None,
         numa: int | str | None = None,
@@ -65,7 +59,10 @@ class Job(Shared):
         """Creates or opens a table of `capacity` rows. With no capacity, waits for it to be created.
 
         The first write fixes its fields, unless `like` gives one row. With `memory`, such as "4G", the
-        older rows spill to disk. Options that are given must be those of the table, if it exists.
+        older rows spill to disk. `alpha` makes it prioritized. `frame_stack` and `next_of` store each frame
+        once. For the limits, see `Table.set_limits`.
+
+        Options that are given must be those of the table, if it exists.
         """
         capsule = _core.table_open(
             self._capsule,
@@ -74,8 +71,14 @@ class Job(Shared):
             like,
             encode_optional(backing, "backing="),
             spell(numa, "numa="),
-            _episode_end(episode_end),
+            episode_ends(episode_end),
             spell(memory, "memory="),
+            (
+                None if alpha is None else number(alpha, "alpha="),
+                frame_stacks(frame_stack, next_of),
+                min(whole_number(frame_axis, "frame_axis=", -100), 100),
+                rate_limits(min_size, samples_per_insert, tolerance),
+            ),
             timeout,
         )
         return Table(capsule, self.framework, self.read_only)

@@ -1,6 +1,7 @@
 """Containers that carry a label beside their entries."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 
@@ -10,14 +11,26 @@ class _Labelled(dict[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # An OrderedDict keeps the label too, and torch.load accepts it by default.
         labels: tuple[str, ...] = type(self).__slots__
-        return OrderedDict, (), {name: getattr(self, name) for name in labels}, None, iter(self.items())
+        return (
+            OrderedDict,
+            (),
+            {name: getattr(self, name) for name in labels if hasattr(self, name)},
+            None,
+            iter(self.items()),
+        )
 
 
 class Batch(_Labelled):
     """Rows of a table, as a nested dict of arrays. `ids` has the id of each row."""
 
-    __slots__ = ("ids",)
+    __slots__ = ("discounts", "ids", "mask", "weights")
     ids: Any
+    weights: Any
+    """From a prioritized table: the importance weight of each row or slice."""
+    discounts: Any
+    """With `n_step`: what to multiply the value of each next observation by."""
+    mask: Any
+    """With `pad`: false where a slice is padding."""
 
 
 class View(_Labelled):
@@ -33,3 +46,27 @@ class LabelledList(list[Any]):
 
 class LabelledTuple(tuple[Any, ...]):
     """A batch or a view whose top level is a tuple."""
+
+
+def as_batch(tree: Any) -> Any:
+    return (Batch if isinstance(tree, dict) else LabelledList if isinstance(tree, list) else LabelledTuple)(
+        tree
+    )
+
+
+def labels_of(batch: Any) -> dict[str, Any]:
+    return {name: getattr(batch, name) for name in Batch.__slots__ if hasattr(batch, name)}
+
+
+def with_labels(batch: Any, labels: dict[str, Any]) -> Any:
+    for name, array in labels.items():
+        setattr(batch, name, array)
+    return batch
+
+
+def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
+    if hasattr(tree, "items"):
+        return {key: map_tree(function, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(map_tree(function, value) for value in tree)
+    return function(tree)

@@ -8,16 +8,29 @@ import numpy as np
 
 from . import _core
 from ._common import Framework, Shared, to_tensordict, whole_number
-from ._devices import HOST, device_code, empty_batch, prefetched
+from ._devices import HOST, device_code, empty_batch, on_host, prefetched
 from ._errors import SchemaError
+from ._options import USUAL_BETA, FieldName, How, Weighting, how_to_sample, rate_limits
+from ._results import as_batch, labels_of, map_tree, with_labels
 
 _ALL_ENVS = -1
+_AS_IT_IS: Any = object()
 
 
 def _batch_as_tensordict(batch: Any) -> Any:
-    result = to_tensordict(batch, batch.ids.shape)
-    result.ids = batch.ids
-    return result
+    return with_labels(to_tensordict(batch, batch.ids.shape), labels_of(batch))
+
+
+def _first_rows(batch: Any, count: int) -> Any:
+    labels = {name: array[:count] for name, array in labels_of(batch).items()}
+    return with_labels(as_batch(map_tree(lambda leaf: leaf[:count], batch)), labels)
+
+
+def _as_ids(ids: Any) -> Any:
+    wanted = on_host(ids)
+    if wanted.ndim > 2 or (wanted.size > 0 and wanted.dtype.kind not in "iu"):
+        raise SchemaError(f"ids are integers with at most two axes, not {wanted.dtype}{list(wanted.shape)}")
+    return wanted.astype(np.int64)
 
 
 class Table(Shared):
@@ -27,13 +40,25 @@ class Table(Shared):
     """
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
-        name, handle, _ = _core.table_describe(capsule)
+        name, handle, _, alpha = _core.table_describe(capsule)
         super().__init__(capsule, name, handle, framework, read_only)
         self._is_tensordict = framework == "tensordict"
+        self._usual_beta = USUAL_BETA if alpha >= 0 else None
 
     @property
     def capacity(self) -> int:
         return _core.table_describe(self._capsule)[2]
+
+    @property
+    def alpha(self) -> float | None:
+        """None unless it is prioritized."""
+        alpha = _core.table_describe(self._capsule)[3]
+        return alpha if alpha >= 0 else None
+
+    @property
+    def rows_written(self) -> int:
+        """By all writers, ever. It is the next id, so it counts interrupted writes too."""
+        return _core.table_written(self._capsule, None)
 
     def __len__(self) -> int:
         return _core.table_size(self._capsule, None)
@@ -41,13 +66,16 @@ class Table(Shared):
     def __bool__(self) -> bool:
         return True  # also when empty
 
-    def append(self, row: Any, *, timeout: float | None = None) -> int:
-        """Stores one row, a tree of arrays and numbers, and returns its id."""
-        return _core.table_append(self._capsule, row, timeout)
+    def append(self, row: Any, *, priority: Any = None, timeout: float | None = None) -> int:
+        """Stores one row, a tree of arrays and numbers, and returns its id.
 
-    def extend(self, rows: Any, *, timeout: float | None = None) -> Any:
+        In a prioritized table, `priority` is by default the largest that the table has.
+        """
+        return _core.table_append(self._capsule, row, priority, timeout)
+
+    def extend(self, rows: Any, *, priority: Any = None, timeout: float | None = None) -> Any:
         """Stores consecutive rows, whose leading axis is time, and returns their ids."""
-        return _core.table_extend(self._capsule, rows, self._is_torch, timeout)
+        return _core.table_extend(self._capsule, rows, priority, self._is_torch, timeout)
 
     def end_episode(self, *, timeout: float | None = None) -> None:
         """Starts a new episode with the next row, for a reset that no field shows."""
@@ -58,40 +86,72 @@ class Table(Shared):
         return Writer(self, envs)
 
     def sample(
-        self, batch_size: int, *, out: Any = None, device: Any = None, timeout: float | None = None
+        self,
+        batch_size: int,
+        *,
+        beta: float | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward: FieldName | None = None,
+        out: Any = None,
+        device: Any = None,
+        timeout: float | None = None,
     ) -> Any:
-        """Draws rows uniformly, with replacement. Waits for the first row.
+        """Draws rows with replacement, uniformly or by priority. Waits for the first row.
 
-        The result has their ids in `.ids`. `out`, an earlier result, is filled instead of a new one.
-        With `device`, the copy to that GPU is queued on the current stream; the ids stay on the host.
+        The result has their ids in `.ids` and, from a prioritized table, `.weights` for `beta` (0.4).
+        `n_step` sums the reward with `gamma` (0.99), takes the next fields from the last row used, and adds
+        `.discounts`. `out`, an earlier result, is filled instead of a new one. With `device`, the copy to
+        that GPU is queued on the current stream; the ids stay on the host.
         """
-        if device is not None and out is None:
-            out = self._batch_on(device, (batch_size,), timeout)
-        batch = _core.table_sample(self._capsule, batch_size, None, out, self._is_torch, timeout)
-        return _batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
+        how = None
+        beta = self._usual_beta if beta is None else beta
+        if not (beta is None and n_step is None and gamma is None and reward is None):
+            how = how_to_sample(beta, n_step, gamma, reward)
+        if device is not None or self._is_tensordict:
+            return self._draw(batch_size, None, how, out, device, timeout)
+        return _core.table_sample(self._capsule, batch_size, None, out, how, self._is_torch, timeout)
 
     def sample_slices(
         self,
         num_slices: int,
         slice_len: int,
         *,
+        weighting: Weighting = "slice",
+        pad: bool = False,
+        beta: float | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward: FieldName | None = None,
         out: Any = None,
         device: Any = None,
         timeout: float | None = None,
     ) -> Any:
         """Draws runs of consecutive rows of one episode, each valid one equally likely. Waits for one.
 
-        Leaves and `.ids` are [num_slices, slice_len, ...].
+        Leaves and `.ids` are [num_slices, slice_len, ...]. `weighting="episode"` picks the episode first.
+        `pad` includes shorter episodes, and adds `.mask`. A slice has the priority of its first row. The rest
+        is as for `sample`.
         """
         if slice_len is None:
             raise SchemaError("slice_len= must be a number of rows")
+        how = None
+        beta = self._usual_beta if beta is None else beta
+        if pad or weighting != "slice" or (beta, n_step, gamma, reward) != (None, None, None, None):
+            how = how_to_sample(beta, n_step, gamma, reward, pad, weighting)
+        return self._draw(num_slices, slice_len, how, out, device, timeout)
+
+    def _draw(
+        self, count: int, slice_len: int | None, how: How | None, out: Any, device: Any, timeout: float | None
+    ) -> Any:
+        into = out
         if device is not None and out is None:
-            out = self._batch_on(device, (num_slices, slice_len), timeout)
-        batch = _core.table_sample(self._capsule, num_slices, slice_len, out, self._is_torch, timeout)
+            into = self._batch_on(device, (count,) if slice_len is None else (count, slice_len), how, timeout)
+        batch = _core.table_sample(self._capsule, count, slice_len, into, how, self._is_torch, timeout)
         return _batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
 
-    def _batch_on(self, device: Any, lead: tuple[int, ...], timeout: float | None) -> Any:
-        code = device_code(device)
+    def _batch_on(self, device: Any, lead: tuple[int, ...], how: How | None, timeout: float | None) -> Any:
+        code = HOST if device is None else device_code(device)
         if code == HOST:
             return None
         if not self._is_torch:
@@ -99,25 +159,105 @@ class Table(Shared):
                 'device= makes tensors: attach with framework="torch", or pass arrays on the GPU as out='
             )
         shape = tuple(whole_number(extent, "the size of a sample", 0) for extent in lead)
-        batch = empty_batch(_core.table_blank(self._capsule, timeout), shape, code)
-        return _batch_as_tensordict(batch) if self._is_tensordict else batch
+        return empty_batch(_core.table_blank(self._capsule, timeout), shape, code, how)
 
     def batches(
-        self, batch_size: int, *, slice_len: int | None = None, device: Any = None, prefetch: int = 2
+        self,
+        batch_size: int,
+        *,
+        slice_len: int | None = None,
+        device: Any = None,
+        prefetch: int = 2,
+        **options: Any,
     ) -> Iterator[Any]:
         """Samples without end, drawn `prefetch` ahead on a thread, and sent to a GPU on their own stream.
 
-        With `slice_len`, each is `batch_size` slices.
+        With `slice_len`, each is `batch_size` slices. `options` are those of `sample` or `sample_slices`.
         """
 
         def draw(timeout: float) -> Any:
             if slice_len is None:
-                return self.sample(batch_size, device=where, timeout=timeout)
-            return self.sample_slices(batch_size, slice_len, device=where, timeout=timeout)
+                return self.sample(batch_size, out=None, device=where, timeout=timeout, **options)
+            return self.sample_slices(
+                batch_size, slice_len, out=None, device=where, timeout=timeout, **options
+            )
 
         code = HOST if device is None else device_code(device)
         where = None if code == HOST else code - 1  # "cuda" is this thread's device, not the other's
         return prefetched(draw, code if self._is_torch else HOST, whole_number(prefetch, "prefetch=", 1))
+
+    def epoch(
+        self,
+        batch_size: int,
+        *,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward: FieldName | None = None,
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> Iterator[Any]:
+        """Yields each row that is stored now once, in random order, unless it is overwritten first.
+
+        The last batch may be smaller. Priorities play no part. The options are as for `sample`.
+        """
+        count, options = (
+            whole_number(batch_size, "batch_size=", 1),
+            how_to_sample(None, n_step, gamma, reward),
+        )
+        count = min(count, self.capacity)
+        epoch = _core.table_epoch(self._capsule, timeout)
+        how = (*options[:6], epoch)
+
+        def each_batch() -> Iterator[Any]:
+            drawn = count
+            while epoch is not None and drawn == count:
+                out = self._batch_on(device, (count,), how, timeout)
+                batch, drawn = _core.table_sample(
+                    self._capsule, count, None, out, how, self._is_torch, timeout
+                )
+                if drawn:
+                    batch = batch if drawn == count else _first_rows(batch, drawn)
+                    yield _batch_as_tensordict(batch) if self._is_tensordict else batch
+
+        return each_batch()
+
+    def update_priorities(self, ids: Any, priorities: Any, *, timeout: float | None = None) -> None:
+        """Sets one priority for all, one for each id, or one for each slice. Skips overwritten rows.
+
+        A negative or non-finite one is a SchemaError, and nothing is changed.
+        """
+        _core.table_update_priorities(self._capsule, ids, priorities, timeout)
+
+    def priorities(self, ids: Any, *, timeout: float | None = None) -> Any:
+        """To about seven digits; NaN for a row that is gone."""
+        return _core.table_priorities(self._capsule, _as_ids(ids), self._is_torch, timeout)
+
+    def limits(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """The arguments of `set_limits` that are in force."""
+        values = _core.table_limits(self._capsule, None, timeout)
+        names = ("min_size", "samples_per_insert", "tolerance")
+        return {name: value or None for name, value in zip(names, values, strict=True)}
+
+    def set_limits(
+        self,
+        *,
+        min_size: int | None = _AS_IT_IS,
+        samples_per_insert: float | None = _AS_IT_IS,
+        tolerance: float | None = _AS_IT_IS,
+        timeout: float | None = None,
+    ) -> None:
+        """Changes the limits that are given, for all clients. None lifts one.
+
+        Samples wait for `min_size` rows. Beyond those, writers and samplers wait for each other so that
+        `samples_per_insert` rows are sampled for each one written, give or take `tolerance` sampled rows.
+        """
+        if samples_per_insert is None and tolerance is _AS_IT_IS:
+            tolerance = None
+        given = {"min_size": min_size, "samples_per_insert": samples_per_insert, "tolerance": tolerance}
+        wanted = self.limits(timeout=timeout) | {
+            k: value for k, value in given.items() if value is not _AS_IT_IS
+        }
+        _core.table_limits(self._capsule, rate_limits(**wanted), timeout)
 
     def ids(self, *, timeout: float | None = None) -> Any:
         """The ids of the stored rows, oldest first."""
@@ -125,12 +265,7 @@ class Table(Shared):
 
     def read(self, ids: Any, *, timeout: float | None = None) -> Any:
         """The rows with these ids, in their shape. NotFound if one is no longer stored."""
-        wanted = np.asarray(ids)
-        if wanted.ndim > 2 or (wanted.size > 0 and wanted.dtype.kind not in "iu"):
-            raise SchemaError(
-                f"ids are integers with at most two axes, not {wanted.dtype}{list(wanted.shape)}"
-            )
-        batch = _core.table_read(self._capsule, wanted.astype(np.int64, order="C"), self._is_torch, timeout)
+        batch = _core.table_read(self._capsule, _as_ids(ids), self._is_torch, timeout)
         return _batch_as_tensordict(batch) if self._is_tensordict else batch
 
     def seed(self, seed: int) -> None:
@@ -146,30 +281,34 @@ class Writer:
         self.envs = whole_number(envs, "envs=", 1)
         self._capsule = _core.writer_open(table._capsule, self.envs)
 
-    def append(self, rows: Any, mask: Any = None, *, timeout: float | None = None) -> Any:
+    def append(
+        self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
+    ) -> Any:
         """Stores one step, [envs, ...], leaving out the environments where `mask` is false.
 
         Returns the ids, with -1 for those left out.
         """
-        return self._write(False, rows, mask, timeout)
+        return self._write(False, rows, mask, priority, timeout)
 
-    def extend(self, rows: Any, mask: Any = None, *, timeout: float | None = None) -> Any:
+    def extend(
+        self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
+    ) -> Any:
         """Stores several steps, [envs, steps, ...]. `mask` and the result are [envs, steps]."""
-        return self._write(True, rows, mask, timeout)
+        return self._write(True, rows, mask, priority, timeout)
 
     def end_episode(self, env: int | None = None, *, timeout: float | None = None) -> None:
         """Starts a new episode with the next row of one environment or, by default, of all."""
         index = _ALL_ENVS if env is None else whole_number(env, "env=", 0)
         _core.end_episode(self.table._capsule, self._capsule, index, timeout)
 
-    def _write(self, has_time: bool, rows: Any, mask: Any, timeout: float | None) -> Any:
+    def _write(self, has_time: bool, rows: Any, mask: Any, priority: Any, timeout: float | None) -> Any:
         if mask is not None:
-            mask = np.asarray(mask, order="C")
+            mask = on_host(mask)
             if mask.dtype != np.bool_:
                 raise SchemaError(f"mask= must be of type bool, not {mask.dtype}")
         table = self.table
         return _core.writer_write(
-            table._capsule, self._capsule, self.envs, has_time, rows, mask, table._is_torch, timeout
+            table._capsule, self._capsule, self.envs, has_time, rows, mask, priority, table._is_torch, timeout
         )
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -20,7 +20,7 @@ static rlshm_table *open_table(const rlshm_tree *like, uint64_t capacity) {
 
 static rlshm_result append(rlshm_table *table, int32_t first, int32_t second) {
     return rlshm_table_append(table, (rlshm_array[]){{&first, RLSHM_INT32}, {&second, RLSHM_INT32}}, NULL,
-                              10);
+                              NULL, 10);
 }
 
 Test(api, each_client_keeps_its_own_order_of_fields) {
@@ -41,13 +41,13 @@ Test(api, wrong_arrays_are_refused_and_nothing_is_written) {
     OK(rlshm_table_define(table, TREE(pair), 10));
     int64_t wide = 1LL << 40, size;
     rlshm_array fine = {&(int32_t){0}, RLSHM_INT32};
-    FAILS(rlshm_table_append(table, (rlshm_array[]){fine, {&wide, RLSHM_INT64}}, NULL, 10), RLSHM_E_SCHEMA,
-          "does not fit");
-    FAILS(rlshm_table_append(table, (rlshm_array[]){fine, {&wide, RLSHM_FLOAT64}}, NULL, 10), RLSHM_E_SCHEMA,
-          "field b is int32");
-    FAILS(rlshm_table_append(table, (rlshm_array[]){fine, {&wide, 99}}, NULL, 10), RLSHM_E_SCHEMA,
+    FAILS(rlshm_table_append(table, (rlshm_array[]){fine, {&wide, RLSHM_INT64}}, NULL, NULL, 10),
+          RLSHM_E_SCHEMA, "does not fit");
+    FAILS(rlshm_table_append(table, (rlshm_array[]){fine, {&wide, RLSHM_FLOAT64}}, NULL, NULL, 10),
+          RLSHM_E_SCHEMA, "field b is int32");
+    FAILS(rlshm_table_append(table, (rlshm_array[]){fine, {&wide, 99}}, NULL, NULL, 10), RLSHM_E_SCHEMA,
           "unknown type");
-    FAILS(rlshm_table_extend(table, (rlshm_array[]){fine, fine}, -1, NULL, 10), RLSHM_E_SCHEMA, "rows");
+    FAILS(rlshm_table_extend(table, (rlshm_array[]){fine, fine}, -1, NULL, NULL, 10), RLSHM_E_SCHEMA, "rows");
     FAILS(rlshm_table_sample(table, 4, (rlshm_array[]){fine, fine}, NULL, 10), RLSHM_E_SCHEMA, "int32[4]");
     OK(rlshm_table_size(table, &size, 10));
     cr_assert_eq(size, 0);
@@ -95,7 +95,7 @@ Test(api, objects_close_in_any_order) {
     rlshm_table_close(table);
     int64_t ids[2];
     rlshm_array column = {(int32_t[]){1, 2}, RLSHM_INT32, 1, SHAPE(2)};
-    OK(rlshm_writer_append(writer, (rlshm_array[]){column, column}, (uint8_t[]){0, 1}, ids, 10));
+    OK(rlshm_writer_append(writer, (rlshm_array[]){column, column}, (uint8_t[]){0, 1}, NULL, ids, 10));
     cr_assert(ids[0] == -1 && ids[1] == 0);
     rlshm_writer_close(writer);
 }

@@ -65,7 +65,7 @@ static uint64_t awkward(generator *random, uint64_t plausible) {
 Test(protocol, random_requests_leave_the_supervisor_running) {
     rlshm_node row[] = {{.kind = RLSHM_DICT, .children = 1},
                         {.key = "done", .array = {NULL, RLSHM_BOOL, 1, SHAPE(3)}}};
-    _Alignas(8) char spec[sizeof(table_options) + MAX_ENDS_BYTES], damaged[256];
+    _Alignas(8) char spec[MAX_OPTIONS_BYTES], damaged[256];
     size_t size;
     OK(spec_encode_options(
         &(rlshm_table_options){.capacity = 9, .episode_end = (const char *[]){"done", NULL}}, spec, &size));

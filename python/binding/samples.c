@@ -1,0 +1,188 @@
+/* Batches out of a table: samples, epochs and reads. */
+#include "python/binding/binding.h"
+
+#define EPOCH_CAPSULE "epoch"
+
+static const struct {
+    const char *name;
+    rlshm_dtype dtype;
+} labels[LABELS] = {
+    {"ids", RLSHM_INT64}, {"weights", RLSHM_FLOAT32}, {"discounts", RLSHM_FLOAT32}, {"mask", RLSHM_BOOL}};
+
+static PyObject *label_name(int label) {
+    static PyObject *names[LABELS];
+    return names[label] ? names[label] : (names[label] = PyUnicode_InternFromString(labels[label].name));
+}
+
+static rlshm_array label_like(int label, const axes *lead) {
+    return (rlshm_array){NULL, labels[label].dtype, label == LABEL_WEIGHTS ? 1 : lead->ndim, lead->shape};
+}
+
+static bool label_add(PyObject *batch, int label, plan *plan, framework framework, const axes *lead,
+                      rlshm_array *out) {
+    *out = label_like(label, lead);
+    OWNED *made = array_new(framework, out, &plan->labels[label]);
+    return made && PyObject_SetAttr(batch, label_name(label), made) == 0;
+}
+
+/* Of a batch that is used again. A plain dict has none, and then gets none. */
+static bool label_reuse(PyObject *batch, int label, const axes *lead, fields *columns, rlshm_array *out) {
+    OWNED *found = PyDict_CheckExact(batch) ? NULL : PyObject_GetAttr(batch, label_name(label));
+    if (!found && label != LABEL_IDS)
+        return raise_error(RLSHM_E_SCHEMA,
+                           "out= has no .%s: pass an earlier result of the same kind of sample",
+                           labels[label].name);
+    if (!found) {
+        PyErr_Clear();
+        return true;
+    }
+    rlshm_array like = label_like(label, lead);
+    bool fits = leaf_read(found, USE_TARGET, &columns->leaves[columns->count++], out) &&
+                out->dtype == like.dtype && (out->device == RLSHM_HOST || label != LABEL_IDS) &&
+                out->ndim == like.ndim;
+    for (int64_t axis = like.ndim - 1, stride = (int64_t)rlshm_dtype_size(like.dtype); fits && axis >= 0;
+         stride *= like.shape[axis--])
+        fits = out->shape[axis] == like.shape[axis] &&
+               (!out->strides || out->shape[axis] <= 1 || out->strides[axis] == stride);
+    return fits || raise_error(RLSHM_E_SCHEMA, "out= is a batch of another size, or its %s were replaced",
+                               labels[label].name);
+}
+
+/* None, or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None) */
+static bool read_how(PyObject *how, rlshm_sample_options *options, bool *wanted) {
+    PyObject *beta, *reward, *epoch;
+    long long n_step;
+    int pad, by_episode;
+    if (how == Py_None)
+        return true;
+    if (!PyArg_ParseTuple(how, "OLdOppO", &beta, &n_step, &options->gamma, &reward, &pad, &by_episode,
+                          &epoch) ||
+        !read_text(reward, &options->reward))
+        return false;
+    options->beta = (wanted[LABEL_WEIGHTS] = beta != Py_None) ? PyFloat_AsDouble(beta) : 0;
+    wanted[LABEL_DISCOUNTS] = (options->n_step = n_step) != 0;
+    wanted[LABEL_MASK] = options->pad = pad;
+    options->by_episode = by_episode;
+    options->epoch = epoch == Py_None ? NULL : read_capsule(epoch, EPOCH_CAPSULE);
+    return !PyErr_Occurred();
+}
+
+static bool read_extents(PyObject *slices, PyObject *slice_len, axes *lead, rlshm_sample_options *options) {
+    *lead = (axes){slice_len != Py_None ? 2 : 1, {0, 1}};
+    if (!read_integer(slices, &lead->shape[0]) ||
+        (lead->ndim == 2 && !read_integer(slice_len, &lead->shape[1])))
+        return false;
+    options->count = lead->shape[0];
+    options->slice_len = lead->ndim == 2 ? lead->shape[1] : 0;
+    return (lead->shape[0] >= 0 && lead->shape[1] >= 1 && lead->shape[0] <= INT32_MAX / lead->shape[1]) ||
+           raise_error(RLSHM_E_SCHEMA, "a sample has 0 to %d rows, and a slice at least one", INT32_MAX);
+}
+
+static bool describe_batch(const rlshm_array *found, const fields *columns, rlshm_batch *out) {
+    *out = (rlshm_batch){columns->arrays, found[LABEL_IDS].data, found[LABEL_WEIGHTS].data,
+                         found[LABEL_DISCOUNTS].data, found[LABEL_MASK].data};
+    for (int label = LABEL_WEIGHTS; label < LABELS; label++)
+        out->device |= found[label].device;
+    for (int label = LABEL_WEIGHTS; label < LABELS; label++)
+        if (found[label].data && found[label].device != out->device)
+            return raise_error(RLSHM_E_SCHEMA,
+                               "the weights, discounts and mask of out= are on different devices");
+    return true;
+}
+
+/* (table, count, slice_len or None, out or None, how, is_torch, timeout) -> batch, or (batch, count) for an
+ * epoch */
+static FUNCTION(table_sample) {
+    double timeout_s;
+    axes lead;
+    rlshm_sample_options options = {0};
+    bool wanted[LABELS] = {[LABEL_IDS] = true};
+    rlshm_array found[LABELS] = {0};
+    FIELDS(columns);
+    table_state *state = table_begin(args, count, 7, &timeout_s);
+    if (!state || !read_extents(args[1], args[2], &lead, &options) || !read_how(args[4], &options, wanted) ||
+        !await_plan(state, &timeout_s))
+        return NULL;
+    bool is_new = args[3] == Py_None;
+    OWNED *batch =
+        is_new ? batch_new(state->plan, framework_of(args[5]), &lead, &columns) : Py_NewRef(args[3]);
+    if (!batch || (!is_new && !fields_read(state->plan, batch, USE_TARGET, false, &columns)))
+        return NULL;
+    for (int label = 0; label < LABELS; label++)
+        if (wanted[label] &&
+            !(is_new ? label_add(batch, label, state->plan, framework_of(args[5]), &lead, &found[label])
+                     : label_reuse(batch, label, &lead, &columns, &found[label])))
+            return NULL;
+    rlshm_batch into;
+    if (!describe_batch(found, &columns, &into) ||
+        !CALL(rlshm_table_draw(state->table, &options, &into, timeout_s)) ||
+        (!is_new && !leaves_changed(columns.leaves, columns.count)))
+        return NULL;
+    return options.epoch ? Py_BuildValue("OL", batch, (long long)into.count) : Py_NewRef(batch);
+}
+
+static void drop_epoch(PyObject *capsule) {
+    rlshm_epoch_close(PyCapsule_GetPointer(capsule, EPOCH_CAPSULE));
+}
+
+/* (table, timeout) -> an epoch, or None if the table has no fields */
+static FUNCTION(table_epoch) {
+    double timeout_s;
+    rlshm_epoch *epoch;
+    bool defined = false;
+    table_state *state = table_begin(args, count, 2, &timeout_s);
+    if (!state || !CALL(rlshm_table_epoch(state->table, &epoch, timeout_s)))
+        return NULL;
+    OWNED *capsule = PyCapsule_New(epoch, EPOCH_CAPSULE, drop_epoch);
+    if (!capsule)
+        rlshm_epoch_close(epoch);
+    if (!capsule || !CALL(rlshm_table_defined(state->table, &defined, timeout_s)))
+        return NULL;
+    return Py_NewRef(defined ? capsule : Py_None);
+}
+
+/* (table, ids as a dense int64 array of at most two axes, is_torch, timeout) -> batch */
+static FUNCTION(table_read) {
+    double timeout_s;
+    bool defined = true;
+    FIELDS(columns);
+    table_state *state = table_begin(args, count, 4, &timeout_s);
+    if (!state || (!state->plan && !CALL(rlshm_table_defined(state->table, &defined, timeout_s))))
+        return NULL;
+    if (!defined)
+        raise_error(RLSHM_E_NOT_FOUND, "table \"%s\" has no rows yet", rlshm_table_name(state->table));
+    if (!defined || !await_plan(state, &timeout_s))
+        return NULL;
+    PyArrayObject *wanted = (PyArrayObject *)args[1];
+    axes lead = {PyArray_NDIM(wanted), {0}};
+    int64_t *ids, rows = PyArray_SIZE(wanted);
+    for (int axis = 0; axis < lead.ndim; axis++)
+        lead.shape[axis] = PyArray_DIM(wanted, axis);
+    rlshm_array label;
+    OWNED *batch = batch_new(state->plan, framework_of(args[2]), &lead, &columns);
+    if (!batch || !label_add(batch, LABEL_IDS, state->plan, framework_of(args[2]), &lead, &label))
+        return NULL;
+    ids = label.data;
+    memcpy(ids, PyArray_DATA(wanted), (size_t)rows * sizeof *ids);
+    for (size_t i = 0; i < columns.count; i++) { /* the library sees one leading axis */
+        int64_t *shape = columns.leaves[i].shape;
+        memmove(shape + 1, shape + lead.ndim, (size_t)(columns.arrays[i].ndim - lead.ndim) * sizeof *shape);
+        shape[0] = rows;
+        columns.arrays[i].ndim += 1 - lead.ndim;
+    }
+    return CALL(rlshm_table_read(state->table, ids, rows, columns.arrays, timeout_s)) ? Py_NewRef(batch)
+                                                                                      : NULL;
+}
+
+/* (table, timeout) -> a batch of no rows, as tensors */
+static FUNCTION(table_blank) {
+    double timeout_s;
+    FIELDS(columns);
+    table_state *state = table_begin(args, count, 2, &timeout_s);
+    return state && await_plan(state, &timeout_s)
+               ? batch_new(state->plan, AS_TORCH, &(axes){1, {0}}, &columns)
+               : NULL;
+}
+
+PyMethodDef sample_functions[] = {
+    METHOD(table_sample), METHOD(table_epoch), METHOD(table_read), METHOD(table_blank), {0}};

@@ -1,0 +1,54 @@
+/* A sampler's own index of a table's episodes, for samples that look forward from a row or at whole episodes.
+ *
+ * Rows link only backward, and a spilled row cannot be given a forward link. So an object that needs more
+ * follows the links of each new row once, and keeps each episode's ids in order. That costs writers nothing,
+ * and no death can leave it wrong. It is used under the table's `atlas_turn`.
+ */
+#pragma once
+
+#include "replay/table.h"
+
+typedef struct {
+    uint64_t *ids;       /* a ring, by position */
+    uint32_t mask;       /* its size less one */
+    uint32_t begin, end; /* positions; they wrap */
+    uint32_t index;      /* among the atlas's episodes */
+    bool ended;
+} episode;
+
+typedef struct {
+    episode *episode; /* NULL if the id is no row */
+    uint32_t position;
+    bool pending; /* it may yet become one */
+} place;
+
+typedef struct atlas {
+    const table_grip *grip;
+    uint32_t generation; /* of the process that made it */
+    uint64_t lost_rows;
+    uint64_t first, end;     /* the ids that it covers */
+    place *places;           /* by id modulo the capacity */
+    uint64_t *oldest_frames; /* likewise, if the table shares frames */
+    episode **episodes;
+    size_t episode_count, episode_room;
+    uint64_t *pending;
+    size_t pending_count, pending_room;
+} atlas;
+
+void atlas_free(atlas *atlas);
+
+/* Brings `table->atlas` nearer to the window, by a bounded amount of work. */
+rlshm_result atlas_advance(rlshm_table *table, const window *window, bool *caught_up);
+
+static inline uint64_t episode_id(const episode *episode, uint32_t position) {
+    return episode->ids[position & episode->mask];
+}
+
+/* NULL for an id that is no row. Its position may be before the episode's beginning. */
+static inline const place *atlas_find(const atlas *atlas, uint64_t id) {
+    const place *found = &atlas->places[id % atlas->grip->layout.capacity];
+    return id >= atlas->first && id < atlas->end && found->episode ? found : NULL;
+}
+
+/* Drops its first rows if their frames are gone, and notices end_episode(). */
+void episode_update(const atlas *atlas, const window *window, episode *episode);

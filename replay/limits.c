@@ -1,0 +1,130 @@
+#include "replay/limits.h"
+
+/* Credit is a difference of large doubles. */
+#define ROUNDING 1e-3
+
+/* How many rows the table lacks of its min_size. Once the ring has turned, gaps are no reason to wait. */
+static rlshm_result shortfall(rlshm_table *table, table_grip *grip, uint64_t min_size, waiter *wait,
+                              uint64_t *out) {
+    *out = 0;
+    if (min_size <= grip->size_reached)
+        return RLSHM_OK;
+    window window;
+    TRY(window_open(table, grip, wait, &window));
+    int64_t size = (int64_t)window.count;
+    if (window.count >= min_size && window.first == 0)
+        TRY(window_count(table, &window, NULL, &size));
+    *out = min_size - MIN((uint64_t)size, min_size);
+    if (*out == 0)
+        grip->size_reached = min_size;
+    return RLSHM_OK;
+}
+
+static int64_t rows_allowed(table_shared *shared, const rate_rule *rule, int64_t rows) {
+    double ratio = rule->limits.samples_per_insert;
+    uint64_t largest = atomic_load(&shared->rate.largest_sample),
+             sampled = atomic_load(&shared->rate.sampled);
+    double tolerance = rate_tolerance(&rule->limits, largest);
+    double room =
+        floor((tolerance + ROUNDING - rate_credit(rule, atomic_load(&shared->head), sampled)) / ratio);
+    /* While the largest sample waits, there is room for this many. */
+    double certain = fmax(floor((2 * tolerance - (double)MAX(largest, 1)) / ratio), 1);
+    return !(room < (double)rows) ? rows : room >= certain ? (int64_t)room : 0;
+}
+
+rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t rows, waiter *wait,
+                                int64_t *admitted) {
+    for (table_shared *shared = grip->shared; segment_is_live(shared);) {
+        rate_rule rule = rate_rule_now(&shared->rate);
+        uint64_t lacking = 0;
+        *admitted = rule.limits.samples_per_insert > 0 ? rows_allowed(shared, &rule, rows) : rows;
+        if (*admitted == 0)
+            TRY(shortfall(table, grip, rule.limits.min_size, wait, &lacking));
+        *admitted += (int64_t)MIN(lacking, (uint64_t)rows);
+        if (*admitted > 0)
+            return RLSHM_OK;
+        TRY(waiter_sleep(wait, &shared->room,
+                         "samplers of table \"%s\" to catch up with samples_per_insert=%g", table->thing.name,
+                         rule.limits.samples_per_insert));
+    }
+    return RESULT_STALE;
+}
+
+static bool take_credit(table_shared *shared, const rate_rule *rule, uint64_t rows) {
+    uint64_t largest = atomic_load(&shared->rate.largest_sample),
+             sampled = atomic_load(&shared->rate.sampled);
+    while (largest < rows && !atomic_compare_exchange_weak(&shared->rate.largest_sample, &largest, rows))
+        continue;
+    double least = (double)rows - rate_tolerance(&rule->limits, MAX(largest, rows)) - ROUNDING;
+    bool allowed;
+    while ((allowed = !(rate_credit(rule, atomic_load(&shared->head), sampled) < least)) &&
+           !atomic_compare_exchange_weak(&shared->rate.sampled, &sampled, sampled + rows))
+        continue;
+    if (allowed || largest < rows)
+        event_signal(&shared->room);
+    return allowed;
+}
+
+rlshm_result limits_admit_sample(rlshm_table *table, table_grip *grip, uint64_t rows, waiter *wait,
+                                 uint64_t *counted) {
+    for (table_shared *shared = grip->shared; segment_is_live(shared);) {
+        rate_rule rule = rate_rule_now(&shared->rate);
+        const rlshm_limits *limits = &rule.limits;
+        uint64_t lacking;
+        if (limits->tolerance > 0 && (double)rows + limits->samples_per_insert > 2 * limits->tolerance)
+            return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA,
+                                                   "tolerance=%g is too narrow for a sample of %" PRIu64
+                                                   " rows: make it at least %g",
+                                                   limits->tolerance, rows,
+                                                   ceil(((double)rows + limits->samples_per_insert) / 2)));
+        TRY(shortfall(table, grip, limits->min_size, wait, &lacking));
+        uint64_t counts = limits->samples_per_insert > 0 ? rows : 0;
+        if (!lacking && (!counts || take_credit(shared, &rule, counts))) {
+            *counted = counts;
+            return RLSHM_OK;
+        }
+        if (lacking)
+            TRY(waiter_sleep(wait, &shared->committed, "table \"%s\" to have min_size=%" PRIu64 " rows",
+                             table->thing.name, limits->min_size));
+        else
+            TRY(waiter_sleep(wait, &shared->committed,
+                             "writers of table \"%s\" to catch up with samples_per_insert=%g",
+                             table->thing.name, limits->samples_per_insert));
+    }
+    return RESULT_STALE;
+}
+
+void limits_give_back(const table_grip *grip, uint64_t rows) {
+    atomic_fetch_sub(&grip->shared->rate.sampled, rows);
+    event_signal(&grip->shared->committed);
+}
+
+/* By name, since a table has its limits before it has a grip. */
+static rlshm_result ask(rlshm_table *table, const rlshm_limits *wanted, rlshm_limits *current,
+                        double timeout_s) {
+    for (waiter wait = waiter_start(timeout_s);;) {
+        AUTO(reply_deinit) reply found = {0}, answer = {0};
+        TRY(job_call(table->thing.job, &(request){.head.op = OP_FIND, .name = table->thing.name}, &found,
+                     &wait));
+        if (found.head.values[0] != KIND_TABLE)
+            return thing_blame(&table->thing, fail(RLSHM_E_NOT_FOUND, "it was removed"));
+        request asking = {.head = {.op = OP_LIMITS,
+                                   .subject = found.head.subject,
+                                   .payload_bytes = wanted ? sizeof *wanted : 0},
+                          .payload = wanted};
+        rlshm_result result = job_call(table->thing.job, &asking, &answer, &wait);
+        if (result == RLSHM_OK && answer.head.payload_bytes == sizeof *current)
+            memcpy(current, answer.payload, sizeof *current);
+        if (result != RESULT_STALE)
+            return result;
+    }
+}
+
+rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s) {
+    return ask(table, NULL, limits, timeout_s);
+}
+
+rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s) {
+    TRY(job_require_writable(table->thing.job));
+    return ask(table, limits, &(rlshm_limits){0}, timeout_s);
+}

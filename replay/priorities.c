@@ -1,0 +1,139 @@
+#include "replay/priorities.h"
+
+#include <float.h>
+
+#include "gpu/transfer.h"
+#include "shm/copy.h"
+
+rlshm_result require_prioritized(const table_layout *layout, const char *what) {
+    return layout_is_prioritized(layout)
+               ? RLSHM_OK
+               : fail(RLSHM_E_SCHEMA, "%s needs a table that was made with alpha=", what);
+}
+
+/* As dense numbers of one type, on the host. */
+static rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, const char *what, void **out) {
+    AUTO_FREE rlshm_array *fetched = NULL;
+    TRY(array_check(given));
+    if (given->device)
+        TRY(fetch_to_host(given, 1, &fetched));
+    rlshm_array dense = {NULL, dtype, given->ndim, given->shape};
+    uint64_t count = array_elements(given);
+    if (count > INT32_MAX)
+        return fail(RLSHM_E_SCHEMA, "one call takes at most %d %s", INT32_MAX, what);
+    *out = dense.data = malloc(array_bytes(&dense) + 1);
+    if (!*out)
+        return fail_memory();
+    if (count > 0 && (given->dtype == RLSHM_BOOL || !dtype_converts(dtype, given->dtype) ||
+                      !array_copy_range(&dense, fetched ? fetched : given, 0, count, false)))
+        return fail(RLSHM_E_SCHEMA, "%s are %s, not %s", what, dtype == RLSHM_INT64 ? "integers" : "numbers",
+                    ARRAY_TEXT(given));
+    return RLSHM_OK;
+}
+
+/* How many elements of `like` one priority stands for, or 0. Axes of one element do not count, so [n, 1] will
+ * do for [n]. */
+static uint64_t spread_of(const rlshm_array *priorities, const rlshm_array *like) {
+    int axis = 0;
+    for (int given = 0; given < priorities->ndim; given++) {
+        while (priorities->shape[given] != 1 && axis < like->ndim && like->shape[axis] == 1)
+            axis++;
+        if (priorities->shape[given] != 1 &&
+            (axis == like->ndim || like->shape[axis++] != priorities->shape[given]))
+            return 0;
+    }
+    uint64_t spread = array_elements(&(rlshm_array){.ndim = like->ndim - axis, .shape = like->shape + axis});
+    return MAX(spread, 1);
+}
+
+static float leaf_of(double priority, double alpha) {
+    double base = priority + PRIORITY_EPSILON;
+    return base <= FLT_MAX ? powf((float)base, (float)alpha) : (float)pow(base, alpha);
+}
+
+rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,
+                       const uint8_t *mask, float **out) {
+    AUTO_FREE double *values = NULL;
+    TRY(require_prioritized(layout, "a priority"));
+    TRY(read_numbers(priorities, RLSHM_FLOAT64, "priorities", (void **)&values));
+    uint64_t count = array_elements(like), spread = spread_of(priorities, like);
+    if (spread == 0)
+        return fail(RLSHM_E_SCHEMA, "the priorities are %s, but there must be one, or one for each row of %s",
+                    ARRAY_TEXT(priorities),
+                    ARRAY_TEXT((&(rlshm_array){NULL, RLSHM_INT64, like->ndim, like->shape})));
+    float *leaves = *out = malloc(count * sizeof *leaves + 1);
+    if (!leaves)
+        return fail_memory();
+    for (uint64_t i = 0, given = 0; i < count; given++) {
+        double value = values[given];
+        float leaf = leaf_of(value, layout->alpha);
+        for (uint64_t end = i + spread; i < end; leaves[i++] = leaf)
+            if (UNLIKELY(!(value >= 0 && value <= DBL_MAX && leaf <= MAX_LEAF)) && (!mask || mask[i]))
+                return fail(
+                    RLSHM_E_SCHEMA,
+                    "priority %" PRIu64
+                    " is %g, and a priority is not negative, is finite, and to the power alpha is at most %g",
+                    given, value, MAX_LEAF);
+    }
+    return RLSHM_OK;
+}
+
+/* The note has the supervisor finish the refresh after a death. */
+static rlshm_result change(const table_grip *grip, const int64_t *ids, const float *leaves, size_t count) {
+    AUTO(note_release_at) note *note = NULL;
+    TRY(grip_take_note(&grip->grip, &note));
+    atomic_store(&note->value, PRIORITY_NOTE);
+    tree_change(grip_tree(grip), ids, leaves, count);
+    tree_refresh_ids(grip_tree(grip), ids, count);
+    return RLSHM_OK;
+}
+
+void leaf_drop(const rlshm_table *table, const table_grip *grip, int64_t id) {
+    if (!table->thing.job->line.read_only)
+        change(grip, &id, &(float){0}, 1); /* if it fails, the next to draw that id tries */
+}
+
+static rlshm_result update(rlshm_table *table, const table_grip *grip, const rlshm_array *ids,
+                           const rlshm_array *priorities) {
+    AUTO_FREE int64_t *wanted = NULL;
+    AUTO_FREE float *leaves = NULL;
+    TRY(read_numbers(ids, RLSHM_INT64, "ids", (void **)&wanted));
+    size_t count = array_elements(ids);
+    if (count * CACHE_LINE >= LONG_COPY_BYTES)
+        will_block();
+    TRY(leaves_of(&grip->layout, priorities, ids, NULL, &leaves));
+    /* A lap has only 32 bits, so ids from afar are kept out here. */
+    window window = window_now(grip);
+    for (size_t i = 0; i < count; i++)
+        wanted[i] = window_has(&window, (uint64_t)wanted[i]) ? wanted[i] : -1;
+    return table->ids_are_stale ? RLSHM_OK : change(grip, wanted, leaves, count);
+}
+
+static rlshm_result acquire(rlshm_table *table, double timeout_s, table_grip **grip) {
+    waiter wait = waiter_start(timeout_s);
+    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, grip));
+    return *grip ? RLSHM_OK : thing_blame(&table->thing, fail(RLSHM_E_NOT_FOUND, "it has no rows yet"));
+}
+
+rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array *ids,
+                                           const rlshm_array *priorities, double timeout_s) {
+    table_grip *grip;
+    TRY(job_require_writable(table->thing.job));
+    TRY(acquire(table, timeout_s, &grip));
+    return thing_blame(&table->thing, update(table, grip, ids, priorities));
+}
+
+rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
+                                    double timeout_s) {
+    table_grip *grip;
+    TRY(acquire(table, timeout_s, &grip));
+    TRY(thing_blame(&table->thing, require_prioritized(&grip->layout, "a priority")));
+    window window = window_now(grip);
+    for (int64_t i = 0; i < count; i++) {
+        double leaf =
+                   window_has(&window, (uint64_t)ids[i]) ? tree_leaf(grip_tree(grip), (uint64_t)ids[i]) : 0,
+               alpha = grip->layout.alpha;
+        priorities[i] = !(leaf > 0) ? NAN : alpha == 0 ? 1 : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);
+    }
+    return RLSHM_OK;
+}

@@ -1,0 +1,54 @@
+/* A table's rate limit, as it lies in shared memory.
+ *
+ * Its credit is how many rows samplers are owed: head * samples_per_insert - sampled - offset. Writers wait
+ * while they would take it above the tolerance, and samplers while they would take it below minus that. The
+ * head is the writers' count, so no death falls between a write and its counting.
+ */
+#pragma once
+
+#include "shm/base.h"
+
+typedef struct {
+    rlshm_limits limits;
+    double offset;
+} rate_rule;
+
+typedef struct {
+    /* The supervisor writes the rule that is not in force, and then raises the edition. 0: no limits yet. */
+    _Alignas(CACHE_LINE) _Atomic uint64_t edition;
+    rate_rule rules[2];
+    _Alignas(CACHE_LINE) _Atomic uint64_t sampled;
+    _Atomic uint64_t largest_sample; /* since the rule was set; writers leave room for one */
+} rate_shared;
+
+static inline rate_rule rate_rule_now(const rate_shared *rate) {
+    uint64_t edition = atomic_load(&rate->edition);
+    rate_rule rule = rate->rules[edition % 2];
+    atomic_thread_fence(memory_order_acquire); /* pairs with the fence in rate_set() */
+    for (int retry = 0; retry < 8 && atomic_load(&rate->edition) != edition; retry++)
+        rule = rate->rules[(edition = atomic_load(&rate->edition)) % 2];
+    return rule;
+}
+
+static inline double rate_credit(const rate_rule *rule, uint64_t head, uint64_t sampled) {
+    return (double)head * rule->limits.samples_per_insert - (double)sampled - rule->offset;
+}
+
+/* One that was not given grows to fit the samples. */
+static inline double rate_tolerance(const rlshm_limits *limits, uint64_t largest_sample) {
+    double ratio = limits->samples_per_insert;
+    double usual = MAX(ratio * (double)limits->min_size / 10, 256 * MAX(ratio, 1));
+    return limits->tolerance > 0 ? limits->tolerance : MAX(usual, (double)largest_sample);
+}
+
+/* For the supervisor. What either side was owed carries over as far as the new tolerance allows. */
+static inline void rate_set(rate_shared *rate, const rlshm_limits *limits, uint64_t head, double credit) {
+    double tolerance = rate_tolerance(limits, 0), ratio = limits->samples_per_insert;
+    credit = head <= limits->min_size ? -(double)(limits->min_size - head) * ratio
+                                      : CLAMP(credit, -tolerance, tolerance);
+    uint64_t edition = atomic_load(&rate->edition) + 1;
+    atomic_thread_fence(memory_order_release);
+    rate->rules[edition % 2] = (rate_rule){*limits, (double)head * ratio - (double)rate->sampled - credit};
+    atomic_store(&rate->largest_sample, 0);
+    atomic_store(&rate->edition, edition);
+}
