@@ -52,11 +52,13 @@ wheel: environment
 	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir build/wheel .
 	PATH=$(VENV)/bin:$$PATH auditwheel repair --exclude libcuda.so.1 --exclude libnccl.so.2 -w $(DIST) build/wheel/*.whl
 
-# With a wheel in dist/, this needs only PyTorch and pytest.
+# With a wheel in dist/, this needs only PyTorch, NumPy and pytest. The link is for the NCCL beside PyTorch.
 test-gpu: $(if $(wildcard $(DIST)/rlshm-*.whl),,wheel)
+	@ls -l $(DIST)/rlshm-*.whl
 	rm -rf build/installed
 	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --target build/installed $(DIST)/rlshm-*.whl
-	PYTHONPATH=$(CURDIR)/build/installed:$(CURDIR)/tools timeout 480 $(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)
+	ln -s "$$($(GPU_PYTHON) -c 'import torch; print(torch.__path__[0])')/../nvidia" build/installed/nvidia
+	PYTHONPATH=$(CURDIR)/build/installed:$(CURDIR)/tools timeout -s INT -k 10 470 $(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)
 
 deb:
 	@tools/install-packages $(PACKAGES)

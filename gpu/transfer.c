@@ -1,5 +1,8 @@
 #include "gpu/transfer.h"
 
+/* Pairs that need scratch memory go about this much at a time. */
+#define CONVOY_BYTES (64 * MIB)
+
 rlshm_result scratch_new(const rlshm_array *like, rlshm_dtype dtype, int device, rlshm_array *out) {
     *out = (rlshm_array){NULL, dtype, like->ndim, like->shape, NULL, device};
     if (device)
@@ -37,7 +40,8 @@ static gpu_piece piece_of(const array_pair *pair, uint32_t first_block) {
 }
 
 static bool is_within(const array_pair *pair, int device) {
-    return pair->to.device == device && pair->from.device == device && array_elements(&pair->to) > 0;
+    return pair->to.device == device && pair->from.device == device && array_elements(&pair->to) > 0 &&
+           array_compare_memory(&pair->to, &pair->from) != 0;
 }
 
 /* Those of the pairs that have both arrays in this place. */
@@ -60,36 +64,119 @@ static rlshm_result convert_within(int device, const array_pair *pairs, size_t c
                   : array_copy_all(list, chosen);
 }
 
-/* Only dense arrays of one type cross, so each side converts where it must. */
-static rlshm_result cross(const array_pair *pair) {
-    AUTO(scratch_free) rlshm_array leaving = {0}, arriving = {0};
-    rlshm_array to = pair->to, from = pair->from;
-    if (!array_is_dense(&from) || from.dtype != to.dtype) {
-        TRY(scratch_new(&from, to.dtype, from.device, &leaving));
-        TRY(convert_within(from.device, &(array_pair){leaving, from}, 1));
-        from = leaving;
-    }
-    if (!array_is_dense(&to)) {
-        TRY(scratch_new(&to, to.dtype, to.device, &arriving));
-        to = arriving;
-    }
-    int driver = to.device ? to.device : from.device;
-    if (to.device && from.device)
-        TRY(GPU(await_stream, from.device, gpu_stream(from.device)));
-    TRY(GPU(copy, to.device, to.data, from.device, from.data, array_bytes(&to), gpu_stream(driver)));
-    if (leaving.data || arriving.data)
-        TRY(GPU(await_stream, driver, gpu_stream(driver)));
-    return arriving.data ? convert_within(to.device, &(array_pair){pair->to, arriving}, 1) : RLSHM_OK;
+/* Only dense arrays of one type cross between places, so some pairs go by way of scratch memory on either
+ * side. A cast is made on the host if that is one of the sides, since a GPU may be full. */
+static bool converts_first(const array_pair *pair) {
+    return !array_is_dense(&pair->from) || (pair->from.dtype != pair->to.dtype && !pair->from.device);
 }
 
-static rlshm_result queue_all(const array_pair *pairs, size_t count, const bool *involved) {
-    for (const array_pair *pair = pairs; pair < pairs + count; pair++)
-        if (pair->to.device != pair->from.device && array_elements(&pair->to) > 0)
-            TRY(cross(pair));
+static rlshm_array crossing_as(const array_pair *pair, int device) {
+    return (rlshm_array){NULL,          converts_first(pair) ? pair->to.dtype : pair->from.dtype,
+                         pair->to.ndim, pair->to.shape,
+                         NULL,          device};
+}
+
+static bool converts_after(const array_pair *pair) {
+    return !array_is_dense(&pair->to) || crossing_as(pair, RLSHM_HOST).dtype != pair->to.dtype;
+}
+
+static bool crosses(const array_pair *pair) {
+    return pair->to.device != pair->from.device && array_elements(&pair->to) > 0;
+}
+
+/* Some pairs that cross, and share their kernels and their scratch memory. */
+typedef struct {
+    int64_t bytes[RLSHM_MAX_GPUS + 1];
+    rlshm_array scratch[RLSHM_MAX_GPUS + 1];
+    array_pair *before, *after;
+    size_t count;
+} convoy;
+
+static void convoy_deinit(convoy *convoy) {
+    for (int device = RLSHM_HOST; device <= RLSHM_MAX_GPUS; device++)
+        scratch_free(&convoy->scratch[device]);
+    free(convoy->before);
+}
+
+/* Until the memory is there, the result's data is of no use. */
+static rlshm_array convoy_take(convoy *convoy, const array_pair *pair, int device) {
+    rlshm_array taken = crossing_as(pair, device);
+    taken.data =
+        convoy->scratch[device].data ? (char *)convoy->scratch[device].data + convoy->bytes[device] : NULL;
+    convoy->bytes[device] += (int64_t)round_up(array_bytes(&taken), 256);
+    return taken;
+}
+
+/* Plans as many pairs as fit, and returns that number. The dense ends of each are in `before` and `after`. */
+static size_t convoy_plan(convoy *convoy, const array_pair *pairs, size_t count) {
+    size_t planned = 0;
+    memset(convoy->bytes, 0, sizeof convoy->bytes);
+    convoy->count = 0;
+    for (uint64_t bytes = 0; planned < count && bytes < CONVOY_BYTES; planned++) {
+        const array_pair *pair = &pairs[planned];
+        if (!crosses(pair))
+            continue;
+        bool first = converts_first(pair), after = converts_after(pair);
+        convoy->before[convoy->count] =
+            (array_pair){first ? convoy_take(convoy, pair, pair->from.device) : pair->from, pair->from};
+        convoy->after[convoy->count++] =
+            (array_pair){pair->to, after ? convoy_take(convoy, pair, pair->to.device) : pair->to};
+        bytes += first || after ? array_bytes(&pair->from) : 0;
+    }
+    return planned;
+}
+
+static rlshm_result convert_all(const array_pair *pairs, size_t count, const bool *involved) {
     for (int device = RLSHM_HOST; device <= RLSHM_MAX_GPUS; device++)
         if (involved[device])
             TRY(convert_within(device, pairs, count));
     return RLSHM_OK;
+}
+
+static rlshm_result await_all(const bool *involved) {
+    for (int device = RLSHM_CUDA(0); device <= RLSHM_MAX_GPUS; device++)
+        if (involved[device])
+            TRY(GPU(await_stream, device, gpu_stream(device)));
+    return RLSHM_OK;
+}
+
+static rlshm_result convoy_run(convoy *convoy, const bool *involved) {
+    TRY(convert_all(convoy->before, convoy->count, involved));
+    TRY(await_all(involved));
+    for (size_t i = 0; i < convoy->count; i++) {
+        const rlshm_array *from = &convoy->before[i].to, *to = &convoy->after[i].from;
+        TRY(GPU(copy, to->device, to->data, from->device, from->data, array_bytes(to),
+                gpu_stream(to->device ? to->device : from->device)));
+    }
+    TRY(await_all(involved));
+    return convert_all(convoy->after, convoy->count, involved);
+}
+
+static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool *involved) {
+    AUTO(convoy_deinit) convoy convoy = {.before = calloc(2 * count, sizeof(array_pair))};
+    int64_t most[RLSHM_MAX_GPUS + 1] = {0};
+    if (!convoy.before)
+        return fail_memory();
+    convoy.after = convoy.before + count;
+    for (size_t done = 0; done < count;) {
+        done += convoy_plan(&convoy, pairs + done, count - done);
+        for (int device = RLSHM_HOST; device <= RLSHM_MAX_GPUS; device++)
+            most[device] = MAX(most[device], convoy.bytes[device]);
+    }
+    for (int device = RLSHM_HOST; device <= RLSHM_MAX_GPUS; device++)
+        if (most[device])
+            TRY(scratch_new(&(rlshm_array){.ndim = 1, .shape = &most[device]}, RLSHM_UINT8, device,
+                            &convoy.scratch[device]));
+    rlshm_result result = RLSHM_OK;
+    for (size_t done = 0; done < count && result == RLSHM_OK;) {
+        done += convoy_plan(&convoy, pairs + done, count - done);
+        result = convoy.count ? convoy_run(&convoy, involved) : RLSHM_OK;
+    }
+    const gpu_plugin *gpu;
+    for (int device = RLSHM_CUDA(0); result != RLSHM_OK && device <= RLSHM_MAX_GPUS; device++)
+        if (involved[device] && gpu_require(&gpu) == RLSHM_OK)
+            gpu->await_stream(device, gpu_stream(device)); /* the first error is the one to tell */
+    return result;
 }
 
 rlshm_result transfer_all(const array_pair *pairs, size_t count) {
@@ -100,15 +187,8 @@ rlshm_result transfer_all(const array_pair *pairs, size_t count) {
     }
     if (!any_gpu)
         return array_copy_all(pairs, count);
-    const gpu_plugin *gpu;
-    TRY(gpu_require(&gpu));
-    rlshm_result result = queue_all(pairs, count, involved);
-    for (int device = RLSHM_CUDA(0); device <= RLSHM_MAX_GPUS; device++) {
-        rlshm_result awaited = involved[device] ? gpu->await_stream(device, gpu_stream(device)) : RLSHM_OK;
-        if (result == RLSHM_OK && awaited != RLSHM_OK)
-            result = fail(awaited, "%s", gpu->error());
-    }
-    return result;
+    TRY(cross_all(pairs, count, involved));
+    return convert_all(pairs, count, involved);
 }
 
 rlshm_result fetch_to_host(const rlshm_array *arrays, size_t count, rlshm_array **out) {

@@ -3,7 +3,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
-#include <sys/pidfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "ipc/address.h"
@@ -28,7 +28,7 @@ rlshm_result rlshm_supervisor_stop(rlshm_supervisor *supervisor) {
     if (supervisor->starter == getpid()) {
         will_block();
         if (supervisor->pidfd >= 0) {
-            pidfd_send_signal(supervisor->pidfd, SIGTERM, NULL, 0);
+            syscall(SYS_pidfd_send_signal, supervisor->pidfd, SIGTERM, NULL, 0);
             TEMP_FAILURE_RETRY(waitid(P_PIDFD, (id_t)supervisor->pidfd, &ending, WEXITED));
         }
         unlink(supervisor->socket);
@@ -122,7 +122,7 @@ rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **
     pid_t pid;
     TRY(spawn(arguments, writing, &pid));
     close_at(&writing);
-    made->pidfd = pidfd_open(pid, 0);
+    made->pidfd = (int)syscall(SYS_pidfd_open, pid, 0); /* glibc's wrapper would rule out Ubuntu 22.04 */
     if (made->pidfd < 0) {
         rlshm_result result = fail_errno("cannot watch the supervisor");
         kill(pid, SIGTERM);

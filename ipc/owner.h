@@ -85,6 +85,8 @@ typedef struct snapshot {
     void (*linked)(struct snapshot *snapshot); /* `kept_in` is no longer needed. May be NULL */
     record_source copy;                        /* for the other chunks; its context is the snapshot */
     record_source lose; /* for a kept chunk that is damaged. If NULL, that fails the checkpoint */
+    /* Its data is outside the supervisor. If `copy` fails, an automatic checkpoint still saves the rest. */
+    bool is_fragile;
     void (*release)(struct snapshot *snapshot); /* of all but `entry` and the block itself */
 } snapshot;
 

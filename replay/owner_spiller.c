@@ -137,13 +137,15 @@ static void examine(spiller *self, chunk_writer **writer, uint64_t id) {
     _Atomic uint64_t progress = 0;
     if (chunks_read(&(reading){.directory = &self->directory}, &old, 1, &progress) != RLSHM_E_CORRUPT)
         return;
-    log_line("table \"%s\" has lost the %" PRIu64 " rows from %" PRIu64 " on: %s", self->name, old.count,
-             old.first, rlshm_last_error());
+    uint64_t head = atomic_load(&self->source.shared->head), end = old.first + old.count;
+    uint64_t first = CLAMP(head - MIN(head, self->source.layout.capacity), old.first, end);
+    log_line("table \"%s\" has lost the %" PRIu64 " rows from %" PRIu64 " on: %s", self->name, end - first,
+             first, rlshm_last_error());
     blank.id = random_entropy();
     if (write_chunk(self, writer, &blank, copy_gaps) != RLSHM_OK)
         return;
     atomic_store(&self->index->words[number % spill->entries], blank.id);
-    atomic_fetch_add(&self->index->lost_rows, old.count);
+    atomic_fetch_add(&self->index->lost_rows, end - first);
     directory_remove(&self->directory, CHUNK_NAME(old.id));
 }
 

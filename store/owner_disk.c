@@ -80,6 +80,32 @@ static void release(snapshot *snapshot) {
     free(((weights_at_cut *)snapshot)->window);
 }
 
+static rlshm_result copy_lost(void *context, uint64_t first, uint64_t count, char *records) {
+    (void)first, (void)count, (void)records;
+    return fail(RLSHM_E_GONE,
+                "version %" PRIu64 " was shared by legacy CUDA IPC, and was lost: publish another",
+                ((snapshot *)context)->entry.head.values[VALUE_VERSION]);
+}
+
+static rlshm_result plan_chunks(weights_at_cut *made, const manifest_entry *base) {
+    manifest_entry *entry = &made->snapshot.entry;
+    entry->head.values[VALUE_BYTES] = made->object.bytes;
+    bool unchanged = base && base->head.values[VALUE_VERSION] == entry->head.values[VALUE_VERSION] &&
+                     chunks_cover(base, &made->object);
+    entry->head.chunk_count =
+        unchanged ? base->head.chunk_count : round_up(made->object.records, CHUNK_RECORDS) / CHUNK_RECORDS;
+    entry->chunks = calloc(entry->head.chunk_count + 1, sizeof *entry->chunks);
+    if (!entry->chunks)
+        return fail_memory();
+    for (uint64_t i = 0, first = 0; i < entry->head.chunk_count; i++, first += CHUNK_RECORDS)
+        entry->chunks[i] =
+            unchanged ? base->chunks[i]
+                      : (chunk){random_entropy(), first, MIN(CHUNK_RECORDS, made->object.records - first),
+                                made->object.record_bytes};
+    made->snapshot.kept = unchanged ? entry->head.chunk_count : 0;
+    return RLSHM_OK;
+}
+
 rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, snapshot **out) {
     weights_at_cut *made = malloc(sizeof *made);
     if (!made)
@@ -94,8 +120,16 @@ rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, 
     memcpy(entry->spec, weights->record->spec, entry->head.spec_bytes);
     uint64_t newest = newest_recorded(weights);
     const owned_segment *buffer = owned_segment_at(weights, newest_slot(newest));
-    if (newest_slot(newest) == 0 || owned_gpu_is_lost(&buffer->record->gpu))
+    if (newest == 0)
         return RLSHM_OK;
+    entry->head.values[VALUE_VERSION] = newest_version(newest);
+    if (newest_slot(newest) == 0 || owned_gpu_is_lost(&buffer->record->gpu)) {
+        bool was_saved = base && base->head.values[VALUE_VERSION] == newest_version(newest);
+        made->object = cut(was_saved ? base->head.values[VALUE_BYTES] : 1);
+        made->snapshot.copy = copy_lost;
+        made->snapshot.is_fragile = true;
+        return plan_chunks(made, base);
+    }
     TRY(presence_lend(buffer->segment.fd, PRESENCE_VIEWED, true, &made->lent_fd));
     made->data = buffer->segment.base + OBJECT_OFFSET;
     made->object = cut(buffer->record->notes[NOTE_BYTES] - OBJECT_OFFSET);
@@ -104,22 +138,8 @@ rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, 
     memcpy(&tree_bytes, made->data, sizeof tree_bytes);
     made->host_bytes = sizeof tree_bytes + MIN(tree_bytes, room);
 
-    entry->head.values[VALUE_VERSION] = newest_version(newest);
-    entry->head.values[VALUE_BYTES] = made->object.bytes;
-    bool unchanged = base && base->head.values[VALUE_VERSION] == newest_version(newest) &&
-                     chunks_cover(base, &made->object);
-    entry->head.chunk_count =
-        unchanged ? base->head.chunk_count : round_up(made->object.records, CHUNK_RECORDS) / CHUNK_RECORDS;
-    entry->chunks = calloc(entry->head.chunk_count + 1, sizeof *entry->chunks);
-    if (!entry->chunks)
-        return fail_memory();
-    for (uint64_t i = 0, first = 0; i < entry->head.chunk_count; i++, first += CHUNK_RECORDS)
-        entry->chunks[i] =
-            unchanged ? base->chunks[i]
-                      : (chunk){random_entropy(), first, MIN(CHUNK_RECORDS, made->object.records - first),
-                                made->object.record_bytes};
-    made->snapshot.kept = unchanged ? entry->head.chunk_count : 0;
-    return RLSHM_OK;
+    made->snapshot.is_fragile = made->gpu.handle.bytes != 0;
+    return plan_chunks(made, base);
 }
 
 typedef struct {

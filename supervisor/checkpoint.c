@@ -14,12 +14,13 @@ typedef struct {
     errand errand;
     bool automatic, full, only_look;
     bool unchanged; /* so one is needed only if the last has come to harm */
-    bool is_cut;
+    bool is_cut, base_is_sound;
     uint64_t edition, origin, saved_changes;
     directory partial, base_directory;
     manifest base, made;
     snapshot **snapshots;
     size_t count;
+    char shortfall[ERROR_BYTES]; /* why a fragile thing was not saved */
 } checkpoint;
 
 /* Only a checkpoint that this edition wrote or was loaded from has chunks that are still true. */
@@ -67,14 +68,15 @@ static rlshm_result prepare(errand *errand) {
     if (self->only_look)
         return fail(RLSHM_E_GONE,
                     "the supervisor restarted before that checkpoint was finished: take another");
-    if (read_base(self) && self->unchanged)
+    self->base_is_sound = read_base(self);
+    if (self->base_is_sound && self->unchanged)
         return RESULT_DONE;
     return archive_begin(&errand->archive, &self->partial);
 }
 
-static const manifest_entry *base_of(const checkpoint *self, const thing_record *record) {
+static const manifest_entry *base_of(const checkpoint *self, uint64_t lineage) {
     for (size_t i = 0; i < self->base.head.entry_count; i++)
-        if (self->base.entries[i].head.lineage == record->lineage)
+        if (self->base.entries[i].head.lineage == lineage)
             return &self->base.entries[i];
     return NULL;
 }
@@ -84,7 +86,8 @@ static rlshm_result take_snapshots(checkpoint *self) {
         if (!thing_is_in(record, self->errand.job) || !thing_at(record)->settled)
             continue;
         snapshot **taken = &self->snapshots[self->count];
-        rlshm_result result = owners[record->kind]->snapshot(thing_at(record), base_of(self, record), taken);
+        rlshm_result result =
+            owners[record->kind]->snapshot(thing_at(record), base_of(self, record->lineage), taken);
         self->count += *taken != NULL;
         TRY(result);
         entry_head *head = &(*taken)->entry.head;
@@ -155,13 +158,57 @@ static rlshm_result write_chunks(errand *errand) {
     TRY(chunk_writer_new(&self->partial, PIECE_BYTES, record_bytes, &writer));
     for (uint64_t round = 0; round < rounds; round++)
         for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
-            if ((*each)->kept + round >= (*each)->entry.head.chunk_count)
+            if ((*each)->is_fragile || (*each)->kept + round >= (*each)->entry.head.chunk_count)
                 continue;
             const chunk *next = &(*each)->entry.chunks[(*each)->kept + round];
             TRY(chunk_writer_add(writer, next, (*each)->copy, *each));
             errand->done_bytes += chunk_file_bytes(next);
         }
     return chunk_writer_sync(writer);
+}
+
+static rlshm_result write_alone(checkpoint *self, snapshot *of) {
+    const chunk *first = of->entry.chunks + of->kept, *end = of->entry.chunks + of->entry.head.chunk_count;
+    AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
+    TRY(chunk_writer_new(&self->partial, PIECE_BYTES, first < end ? first->record_bytes : 0, &writer));
+    for (; first < end; self->errand.done_bytes += chunk_file_bytes(first++))
+        TRY(chunk_writer_add(writer, first, of->copy, of));
+    return chunk_writer_sync(writer);
+}
+
+/* The thing as the checkpoint before has it, or else empty. */
+static rlshm_result stand_in(checkpoint *self, manifest_entry *entry) {
+    const manifest_entry *base = base_of(self, entry->head.lineage), none = {0};
+    for (size_t i = 0; i < entry->head.chunk_count; i++)
+        directory_remove(&self->partial, CHUNK_NAME(entry->chunks[i].id));
+    base = base && self->base_is_sound ? base : &none;
+    free(entry->chunks);
+    entry->head.chunk_count = 0;
+    entry->chunks = calloc(base->head.chunk_count + 1, sizeof *entry->chunks);
+    if (!entry->chunks)
+        return fail_memory();
+    memcpy(entry->head.values, base->head.values, sizeof entry->head.values);
+    for (size_t i = 0; i < base->head.chunk_count; i++) {
+        entry->chunks[entry->head.chunk_count++] = base->chunks[i];
+        TRY(chunk_link(&self->base_directory, &self->partial, base->chunks[i].id));
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result write_fragile(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
+        manifest_entry *entry = &(*each)->entry;
+        rlshm_result result = (*each)->is_fragile ? write_alone(self, *each) : RLSHM_OK;
+        if (result == RLSHM_OK)
+            continue;
+        error_prefix("%s \"%s\"", thing_kind_name(entry->head.kind), entry->head.name);
+        if (!self->automatic)
+            return result;
+        snprintf(self->shortfall, sizeof self->shortfall, "%s", rlshm_last_error());
+        TRY(stand_in(self, entry));
+    }
+    return RLSHM_OK;
 }
 
 static rlshm_result commit(errand *errand) {
@@ -197,6 +244,14 @@ static rlshm_result delete_superseded(errand *errand) {
     return RLSHM_OK;
 }
 
+/* It counts as failed, so it shows in the status and the job stays in memory. */
+static rlshm_result report_shortfall(errand *errand) {
+    const checkpoint *self = (checkpoint *)errand;
+    return self->shortfall[0]
+               ? fail(RLSHM_E_SYSTEM, "%s. The rest is saved, with that as it was before", self->shortfall)
+               : RLSHM_OK;
+}
+
 static void clean_up(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     for (snapshot **each = self->snapshots; each && each < self->snapshots + self->count; each++) {
@@ -224,9 +279,15 @@ static void ended(errand *errand) {
     job_checkpoint_ended(errand->job, errand->result, self->automatic);
 }
 
-static const errand_step steps[] = {
-    {prepare, true},           {cut, false}, {link_chunks, true}, {write_chunks, true}, {commit, true},
-    {delete_superseded, true}, {0}};
+static const errand_step steps[] = {{prepare, true},
+                                    {cut, false},
+                                    {link_chunks, true},
+                                    {write_chunks, true},
+                                    {write_fragile, true},
+                                    {commit, true},
+                                    {delete_superseded, true},
+                                    {report_shortfall, true},
+                                    {0}};
 static const errand_kind kind = {"checkpoint", false, steps, clean_up, ended};
 
 static rlshm_result start(job_record *job, const char *name, uint64_t token, checkpoint wanted) {

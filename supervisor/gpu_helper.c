@@ -1,6 +1,5 @@
 /* A GPU helper process. It does as it is told, and ends with the supervisor. */
 #include <dlfcn.h>
-#include <libgen.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -72,19 +71,9 @@ static rlshm_result read_out(const helper_message *order, int fd) {
     return RLSHM_OK;
 }
 
-/* Where rlshm came as a wheel, PyTorch's NCCL is in the same site-packages. */
-static void prefer_wheel_nccl(void) {
-    char program[PATH_MAX], path[2 * PATH_MAX];
-    if (!realpath("/proc/self/exe", program))
-        return;
-    snprintf(path, sizeof path, "%s/../../nvidia/nccl/lib/libnccl.so.2", dirname(program));
-    dlopen(path, RTLD_NOW);
-}
-
 static rlshm_result broadcast(uint64_t bytes) {
     static nccl_broadcast *nccl;
     if (!nccl) {
-        prefer_wheel_nccl();
         void *library = dlopen("librlshm_nccl.so", RTLD_NOW);
         nccl = library ? (nccl_broadcast *)dlsym(library, "rlshm_nccl_broadcast") : NULL;
     }

@@ -4,10 +4,10 @@
 #include <libgen.h>
 #include <poll.h>
 #include <signal.h>
-#include <sys/pidfd.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "ipc/channel.h"
@@ -180,7 +180,7 @@ static rlshm_result keep(keeper *self, int signal_fd, int starter_fd) {
 
 static rlshm_result prepare_and_keep(keeper *self, int signal_fd) {
     const serve_settings *settings = self->settings;
-    AUTO_CLOSE int starter_fd = settings->starter ? pidfd_open(settings->starter, 0) : -1;
+    AUTO_CLOSE int starter_fd = settings->starter ? (int)syscall(SYS_pidfd_open, settings->starter, 0) : -1;
     if (settings->starter && starter_fd < 0)
         return fail_errno("cannot watch process %d", settings->starter);
     if (settings->state_dir)

@@ -55,7 +55,8 @@ class Weights(Shared):
     def bind(self, model: Any, *, newer_than: int | None = None, timeout: float | None = None) -> int:
         """As `pull` with no copy: a module's parameters point at the newest version until the next bind.
 
-        It is for inference. Buffers are copied, and a write to a parameter stays in this process.
+        It is for inference. Buffers are copied, and a write to a parameter stays in this process or, on a
+        GPU, is a CUDA error.
         """
         if newer_than is not None and (newest := _core.weights_check(self._capsule, newer_than, timeout)):
             return newest

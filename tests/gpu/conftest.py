@@ -1,7 +1,9 @@
-"""`make test-gpu`: the installed wheel on real GPUs. It needs only PyTorch and pytest."""
+"""`make test-gpu`: the installed wheel on real GPUs. It needs only PyTorch, NumPy and pytest."""
+
+import subprocess
+import sys
 
 import pytest
-import torch
 from processes import Remote
 
 import rlshm
@@ -26,13 +28,17 @@ def found():
     return lambda what, value: FINDINGS.append(f"| {what} | {value} |")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def gpus(request):
     if request.config.getoption("rehearse"):
         return ["cpu"]
-    if not torch.cuda.is_available():
+    # In another process, since the first check needs one that has not opened the GPU.
+    count = int(
+        subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
+    )
+    if count == 0:
         pytest.skip("PyTorch finds no GPU")
-    return [f"cuda:{ordinal}" for ordinal in range(torch.cuda.device_count())]
+    return [f"cuda:{ordinal}" for ordinal in range(count)]
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ def outcome(function, *arguments):
 
 def make_context():
     context = c.c_void_p()
+    call("cuInit", 0)
     call("cuDevicePrimaryCtxRetain", c.byref(context), 0)
     call("cuCtxPushCurrent_v2", context)
 
@@ -90,6 +91,3 @@ def check_mark(pointer):
 
 def register(address, size, read_only=False):
     call("cuMemHostRegister_v2", c.c_void_p(address), u64(size), 8 if read_only else 0)
-
-
-call("cuInit", 0)

@@ -26,7 +26,7 @@ def descriptor_from(creator, path):
 
 
 def in_new_process(code, fds=(), prefix=(), before="pass"):
-    script = f"import os, ctypes; {before}; {START}; print(outcome(lambda: {code}))"
+    script = f"import os, driver; {before}; {START}; print(outcome(lambda: {code}))"
     ended = subprocess.run(
         [*prefix, sys.executable, "-c", script], pass_fds=fds, capture_output=True, text=True, timeout=60
     )
@@ -48,7 +48,7 @@ def test_a_descriptor_alone_keeps_the_memory(process, found, tmp_path):
 
 
 def test_exporting_needs_no_context_and_a_read_only_mapping_refuses_writes(process, found):
-    creator = process("from driver import *; began = time.perf_counter(); fd = export()")
+    creator = process("from driver import *; call('cuInit', 0); began = time.perf_counter(); fd = export()")
     seconds, unit = creator.run("time.perf_counter() - began, granularity()")
     found(
         "creating and exporting 64 MiB with no context",
@@ -70,7 +70,8 @@ def test_legacy_handles_and_other_namespaces(process, found, tmp_path):
     for name, code in ways.items():
         assert in_new_process(code, [fd]) == "works"
         found(f"{name} in another PID namespace", in_new_process(code, [fd], ["unshare", "-Urpf"]))
-        found(f"{name} as another user", in_new_process(code, [fd], before="os.setuid(65534)"))
+        if os.geteuid() == 0:
+            found(f"{name} as another user", in_new_process(code, [fd], before="os.setuid(65534)"))
     reader = process(f"{START}; pointer = open_legacy(handle)", handle=handle)
     exporter.kill()
     os.close(fd)

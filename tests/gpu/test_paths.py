@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -134,3 +135,35 @@ def test_rows_from_and_batches_to_every_gpu(job, gpus):
             )
             assert_whole(as_numpy(batch))
         assert_whole_slices(as_numpy(table.sample_slices(8, 4, device=device)))
+
+
+def test_nccl_fills_the_replicas(capfd, job, gpus, found):
+    if len(gpus) < 2:
+        pytest.skip("a broadcast needs two GPUs")
+    weights = kept_on(job, gpus[0])
+    for value in (1, 2, 3):
+        weights.publish(model(value, 1 << 24))
+        began = time.perf_counter()
+        assert [value_of(weights.view(device=device)) for device in gpus[1:]] == [value] * (len(gpus) - 1)
+    assert "NCCL failed" not in capfd.readouterr().err
+    found(
+        f"268 MB by NCCL to {len(gpus) - 1} GPUs, and checked there",
+        f"{(time.perf_counter() - began) * 1e3:.1f} ms",
+    )
+
+
+def test_priorities_returns_and_masks_on_the_gpu(job, gpus):
+    device, table = gpus[0], job.table("replay", 100, alpha=1.0, next_of={"obs": "next_obs"})
+    obs = torch.arange(11.0, device=device)[None, :, None]
+    steps = {
+        "obs": obs[:, :-1],
+        "next_obs": obs[:, 1:],
+        "reward": torch.ones_like(obs[:, 1:, 0]),
+        "done": obs[:, 1:, 0] == 10,
+    }
+    ids = table.writer(1).extend(steps, mask=steps["reward"] > 0, priority=steps["reward"])
+    table.update_priorities(ids.to(device), obs[:, 1:, 0])
+    batch = next(table.batches(64, slice_len=12, pad=True, n_step=2, gamma=0.5, beta=1.0, device=device))
+    assert {str(label.device) for label in (batch.weights, batch.discounts, batch.mask)} == {device}
+    assert batch.discounts[0].tolist() == [0.25] * 8 + [0] * 4 and batch.mask.sum() == 640
+    assert sum(len(part["obs"]) for part in table.epoch(4, device=device)) == 10

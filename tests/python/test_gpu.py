@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from processes import BUILD, ROOT, eventually, has_ended, open_files, process_status
-from rows import assert_whole, assert_whole_slices, value_of
+from rows import assert_whole, assert_whole_slices, rows, value_of
 
 import rlshm
 
@@ -381,3 +381,41 @@ def test_rows_come_from_a_gpu_and_batches_go_to_one(client, memory):
 def test_a_table_is_placed_near_a_gpu_by_its_address(job, client):
     client("3,0").run("job.table('replay', 5, numa='cuda:0')")
     assert job.status()["things"][1]["numa"] == "0000:D8:00.0"
+
+
+def test_casts_between_places_share_a_kernel_and_need_no_room_on_the_way_to_the_host(client, switches):
+    process, state = client(), {str(size): np.arange(size, dtype=np.float32) for size in range(1, 100)}
+    process.run("state = place(state, 0); other = job.weights('other', device=1)", state=state)
+    assert process.run("other.publish(state, dtype='float16'), cuda.fake_launches()") == (1, 1)
+    (switches / "full").touch()
+    process.run("weights.publish(state, dtype='float16')")
+    for name in ("weights", "other"):
+        np.testing.assert_equal(process.run(f"to_host({name}.view())"), state)
+
+
+@pytest.mark.parametrize("legacy", [False, True], ids=["unreadable", "lost"])
+def test_weights_that_cannot_be_saved_cost_no_rows(service, boot, job, client, switches, legacy):
+    publisher = publisher_on_gpu(client, legacy)
+    publisher.run("weights.publish(model(1)); job.checkpoint(); weights.publish(model(2))")
+    job.table("replay", 10).extend(rows(1, 0, 7))
+    (switches / "old-driver").touch()
+    service.crash()
+    with pytest.raises(rlshm.Error, match=r'weights "policy": .*(too old|was lost)'):
+        job.checkpoint()
+    assert service.stop() == 1
+    boot()
+    after = rlshm.attach("test")
+    assert (len(after.table("replay")), value_of(after.weights("policy").view())) == (7, 1)
+
+
+def test_priorities_come_from_a_gpu_and_weights_go_to_one(client):
+    process = client()
+    process.run(
+        "table = job.table('replay', 10, alpha=1.0); use_new_stream(1)\n"
+        "ids = table.extend(rows(1, 0, 3), priority=OnGpu(np.ones(3), 1))\n"
+        "table.update_priorities(OnGpu(ids, 0), OnGpu(np.float32([1, 2, 4]), 1))\n"
+        "out = rlshm.Batch(place(rows(0, 0, 64), 1))\n"
+        "out.ids, out.weights = np.zeros(64, int), OnGpu(np.zeros(64, 'f'), 1)"
+    )
+    ids, weights = process.run("table.sample(64, beta=1.0, out=out).ids, to_host(out.weights)")
+    np.testing.assert_allclose(weights, 0.5**ids)

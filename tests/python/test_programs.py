@@ -98,7 +98,7 @@ def test_the_wheel_carries_its_libraries_and_passes_the_gpu_suite_on_the_cpu(tmp
         "make", "test-gpu", f"DIST={tmp_path}", f"VENV={sys.prefix}", "ARGS=--rehearse", cwd=ROOT, env=clean
     )
     assert "| publish" in text and " passed" in text
-    (wheel,) = tmp_path.glob("rlshm-*-cp311-abi3-manylinux*.whl")
+    (wheel,) = tmp_path.glob("rlshm-*-cp311-abi3-manylinux_2_34*.whl")
     assert wheel.stat().st_size < 50e6
     installed = ROOT / "build" / "installed"
     for program in ("bin/rlshm", "_core.abi3.so"):

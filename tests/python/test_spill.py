@@ -204,7 +204,10 @@ def test_a_damaged_chunk_costs_only_its_own_rows(job, table, state, found_by):
     job.weights("policy").publish({"x": 1})
     assert len(table) == 3000
     time.sleep(0.2)
-    path = sorted((state / "spill").rglob("*.chunk"), key=os.path.getmtime)[5]
+    paths = sorted((state / "spill").rglob("*.chunk"), key=lambda path: path.read_bytes()[8:16][::-1])
+    path = paths[
+        0 if found_by == "a full checkpoint" else 5
+    ]  # by their first links; the oldest has partly left
     path.write_bytes(b"" if found_by == "any checkpoint" else bytes(path.stat().st_size))
     if found_by == "a reader":
         with pytest.raises(rlshm.Corrupt, match=path.name):
