@@ -317,6 +317,9 @@ rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double
 /* For all its clients, from now on. */
 rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s);
 
+/* Replaces it, for all its clients, with an empty table of the same options. */
+rlshm_result rlshm_table_clear(rlshm_table *table, double timeout_s);
+
 /* Whether its fields are fixed yet. */
 rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s);
 /* Fixes the fields of a table that has none yet, or checks them against those it has. */
@@ -416,6 +419,9 @@ rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_
 rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s);
 /* The ids of the stored rows, oldest first. Release them with free(). */
 rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s);
+/* The same, and for each row its episode: the id of that one's first stored row. Release both with free(). */
+rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
+                                  double timeout_s);
 /* RLSHM_E_NOT_FOUND if any of the rows is not stored. */
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s);

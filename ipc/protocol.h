@@ -49,6 +49,7 @@ typedef enum {
     OP_OPEN,
     OP_FIND,    /* name. Reply: subject is the thing; values: its thing_kind */
     OP_REMOVE,  /* subject */
+    OP_RENEW,   /* subject: replaces it with an empty thing of the same spec */
     OP_DESTROY, /* the client's job; values: a token */
     OP_MAP, /* subject; values: a segment's id, presence. Reply: that segment, and its gpu_handle if any */
     OP_MAP_GPU, /* subject; values: a segment's id. Reply: its GPU memory's descriptor, unless that is legacy

@@ -19,7 +19,7 @@ else()
   # With this directory on PYTHONPATH, the package runs from the source tree.
   file(MAKE_DIRECTORY ${package})
   file(GLOB modules CONFIGURE_DEPENDS rlshm/*.py)
-  foreach(target IN LISTS modules ITEMS ${PROJECT_BINARY_DIR}/bin)
+  foreach(target IN LISTS modules ITEMS ${PROJECT_BINARY_DIR}/bin ${CMAKE_CURRENT_SOURCE_DIR}/rlshm/torchrl)
     get_filename_component(name ${target} NAME)
     file(CREATE_LINK ${target} ${package}/${name} SYMBOLIC)
   endforeach()

@@ -183,12 +183,22 @@ static rlshm_result advance(rlshm_table *table, const window *window) {
     return RLSHM_OK;
 }
 
-rlshm_result atlas_advance(rlshm_table *table, const window *window, bool *caught_up) {
-    rlshm_result result = advance(table, window);
-    if (result != RLSHM_OK)
-        atlas_free(TAKE(table->atlas));
-    *caught_up = table->atlas && table->atlas->end >= window->first + window->count;
-    return result;
+void atlas_leave(turn **held) {
+    if (*held)
+        turn_give(TAKE(*held));
+}
+
+rlshm_result atlas_enter(rlshm_table *table, const window *window, waiter *wait, turn **held) {
+    for (;;) {
+        turn_take(*held = &table->atlas_turn);
+        rlshm_result result = thing_blame(&table->thing, advance(table, window));
+        if (result != RLSHM_OK)
+            atlas_free(TAKE(table->atlas));
+        if (!table->atlas || table->atlas->end >= window->first + window->count)
+            return result;
+        atlas_leave(held);
+        TRY(waiter_tick(wait, "the episodes of table \"%s\" to be indexed", table->thing.name));
+    }
 }
 
 void episode_update(const atlas *atlas, const window *window, episode *episode) {

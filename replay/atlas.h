@@ -37,8 +37,10 @@ typedef struct atlas {
 
 void atlas_free(atlas *atlas);
 
-/* Brings `table->atlas` nearer to the window, by a bounded amount of work. */
-rlshm_result atlas_advance(rlshm_table *table, const window *window, bool *caught_up);
+/* Brings `table->atlas` up to the window, and takes its turn. `*held` starts as NULL, and is left also after
+ * a failure. */
+rlshm_result atlas_enter(rlshm_table *table, const window *window, waiter *wait, turn **held);
+void atlas_leave(turn **held);
 
 static inline uint64_t episode_id(const episode *episode, uint32_t position) {
     return episode->ids[position & episode->mask];

@@ -1,4 +1,5 @@
 /* Which rows a table has: counting, listing and reading them by id. */
+#include "replay/atlas.h"
 #include "replay/columns.h"
 #include "replay/fetch.h"
 
@@ -110,6 +111,35 @@ rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, 
     TRY(window_count(table, &window, list, count));
     table_gave_ids(table);
     *ids = TAKE(list);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
+                                  double timeout_s) {
+    table_grip *grip;
+    window window;
+    TRY(look(table, timeout_s, &grip, &window));
+    AUTO_FREE int64_t *rows = malloc((window.count + 1) * sizeof *rows),
+                      *firsts = malloc((window.count + 1) * sizeof *rows);
+    AUTO(atlas_leave) turn *held = NULL;
+    waiter wait = waiter_start(timeout_s);
+    if (!rows || !firsts)
+        return fail_memory();
+    if (grip)
+        TRY(atlas_enter(table, &window, &wait, &held));
+    *count = 0;
+    for (uint64_t id = window.first; id < window.first + window.count; id++) {
+        const place *found = atlas_find(table->atlas, id);
+        episode *own = found ? found->episode : NULL;
+        if (own)
+            episode_update(table->atlas, &window, own);
+        if (own && found->position - own->begin < own->end - own->begin) {
+            firsts[*count] = (int64_t)episode_id(own, own->begin);
+            rows[(*count)++] = (int64_t)id;
+        }
+    }
+    *ids = TAKE(rows);
+    *episodes = TAKE(firsts);
     return RLSHM_OK;
 }
 

@@ -167,22 +167,9 @@ static void lay_out(const chooser *chooser, size_t slice, int64_t id) {
         sample->leaves[slice] = (float)chance_of(chooser, (uint64_t)id);
 }
 
-static void give_turn(turn **held) {
-    if (*held)
-        turn_give(*held);
-}
-
-/* On success the caller has the atlas's turn. */
 static rlshm_result enter(sample *sample, const window *window, waiter *wait, turn **held, chooser *out) {
     rlshm_table *table = sample->table;
-    for (bool caught_up;;) {
-        turn_take(*held = &table->atlas_turn);
-        TRY(thing_blame(&table->thing, atlas_advance(table, window, &caught_up)));
-        if (caught_up)
-            break;
-        turn_give(TAKE(*held));
-        TRY(waiter_tick(wait, "the episodes of table \"%s\" to be indexed", table->thing.name));
-    }
+    TRY(atlas_enter(table, window, wait, held));
     *out = (chooser){sample, window, table->atlas,
                      layout_is_prioritized(&window->grip->layout) && !sample->options->epoch,
                      table->atlas->episode_count ? 64 + 4 * sample->slices + window->count / 8 : 0};
@@ -190,7 +177,7 @@ static rlshm_result enter(sample *sample, const window *window, waiter *wait, tu
 }
 
 static rlshm_result choose_missing(sample *sample, const window *window, waiter *wait, bool *chosen) {
-    AUTO(give_turn) turn *held = NULL;
+    AUTO(atlas_leave) turn *held = NULL;
     AUTO(chooser_deinit) chooser chooser = {0};
     TRY(enter(sample, window, wait, &held, &chooser));
     for (size_t slice = 0; slice < sample->slices; slice++) {
@@ -236,7 +223,7 @@ static size_t fill_from_epoch(sample *sample, const chooser *chooser) {
 
 rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait) {
     rlshm_epoch *epoch = sample->options->epoch;
-    AUTO(give_turn) turn *held = NULL;
+    AUTO(atlas_leave) turn *held = NULL;
     chooser chooser = {sample, window};
     if (epoch->thing_id != window->grip->grip.thing_id) { /* its rows are all gone */
         sample->slices = 0;
@@ -245,7 +232,6 @@ rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait) {
     if (sample->chains)
         TRY(enter(sample, window, wait, &held, &chooser));
     sample->slices = fill_from_epoch(sample, &chooser);
-    if (held)
-        turn_give(TAKE(held));
+    atlas_leave(&held);
     return sample->slices ? sample_fetch(sample, window, 0, sample->slices) : RLSHM_OK;
 }

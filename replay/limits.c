@@ -99,25 +99,17 @@ void limits_give_back(const table_grip *grip, uint64_t rows) {
     event_signal(&grip->shared->committed);
 }
 
-/* By name, since a table has its limits before it has a grip. */
 static rlshm_result ask(rlshm_table *table, const rlshm_limits *wanted, rlshm_limits *current,
                         double timeout_s) {
-    for (waiter wait = waiter_start(timeout_s);;) {
-        AUTO(reply_deinit) reply found = {0}, answer = {0};
-        TRY(job_call(table->thing.job, &(request){.head.op = OP_FIND, .name = table->thing.name}, &found,
-                     &wait));
-        if (found.head.values[0] != KIND_TABLE)
-            return thing_blame(&table->thing, fail(RLSHM_E_NOT_FOUND, "it was removed"));
-        request asking = {.head = {.op = OP_LIMITS,
-                                   .subject = found.head.subject,
-                                   .payload_bytes = wanted ? sizeof *wanted : 0},
-                          .payload = wanted};
-        rlshm_result result = job_call(table->thing.job, &asking, &answer, &wait);
-        if (result == RLSHM_OK && answer.head.payload_bytes == sizeof *current)
-            memcpy(current, answer.payload, sizeof *current);
-        if (result != RESULT_STALE)
-            return result;
-    }
+    AUTO(reply_deinit) reply answer = {0};
+    TRY(table_ask(
+        table,
+        (request){.head = {.op = OP_LIMITS, .payload_bytes = wanted ? sizeof *wanted : 0}, .payload = wanted},
+        &answer, timeout_s));
+    if (answer.head.payload_bytes != sizeof *current)
+        return fail(RLSHM_E_CORRUPT, "the supervisor sent no limits");
+    memcpy(current, answer.payload, sizeof *current);
+    return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s) {

@@ -220,6 +220,28 @@ rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_tabl
     return table_open(job, KIND_TABLE, name, options ? options : &(rlshm_table_options){0}, &wait, table);
 }
 
+rlshm_result table_ask(rlshm_table *table, request asking, reply *answer, double timeout_s) {
+    for (waiter wait = waiter_start(timeout_s);; reply_deinit(answer)) {
+        AUTO(reply_deinit) reply found = {0};
+        TRY(job_call(table->thing.job, &(request){.head.op = OP_FIND, .name = table->thing.name}, &found,
+                     &wait));
+        if (found.head.values[0] != KIND_TABLE)
+            return thing_blame(&table->thing, fail(RLSHM_E_NOT_FOUND, "it was removed"));
+        asking.head.subject = found.head.subject;
+        rlshm_result result = job_call(table->thing.job, &asking, answer, &wait);
+        if (result != RESULT_STALE)
+            return result;
+    }
+}
+
+rlshm_result rlshm_table_clear(rlshm_table *table, double timeout_s) {
+    AUTO(reply_deinit) reply answer = {0};
+    TRY(job_require_writable(table->thing.job));
+    TRY(table_ask(table, (request){.head.op = OP_RENEW}, &answer, timeout_s));
+    things_shed(table->thing.job);
+    return RLSHM_OK;
+}
+
 rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
     table_grip *grip;

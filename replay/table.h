@@ -67,6 +67,9 @@ static inline rlshm_result table_acquire(rlshm_table *table, if_undefined policy
     return LIKELY(*out) ? RLSHM_OK : table_reopen(table, policy, wait, out);
 }
 
+/* A request about whichever table has its name now, with fields or without. */
+rlshm_result table_ask(rlshm_table *table, request asking, reply *answer, double timeout_s);
+
 rlshm_result table_require_episodes(const rlshm_table *table, const table_grip *grip);
 
 static inline void table_gave_ids(rlshm_table *table) {

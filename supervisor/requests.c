@@ -71,6 +71,8 @@ static rlshm_result serve_contents(job_record *job, const char *name, const owne
         if (subject) /* else the request may be a repeat */
             thing_remove(subject);
         return RLSHM_OK;
+    case OP_RENEW:
+        return subject ? thing_renew(job, subject) : fail(RESULT_STALE, "the thing is gone");
     default:
         return serve_subject(subject, call);
     }
@@ -79,8 +81,8 @@ static rlshm_result serve_contents(job_record *job, const char *name, const owne
 static rlshm_result dispatch(const client *client, const char *name, const owner_call *call) {
     job_record *job = catalogue_job(client->record->job_id);
     uint32_t op = call->head->op;
-    bool writes = op == OP_REMOVE || op == OP_DESTROY || op == OP_CHECKPOINT || op == OP_DELETE_CHECKPOINT ||
-                  op == OP_RESTORE;
+    bool writes = op == OP_REMOVE || op == OP_RENEW || op == OP_DESTROY || op == OP_CHECKPOINT ||
+                  op == OP_DELETE_CHECKPOINT || op == OP_RESTORE;
     if (writes && call->client->read_only)
         return fail(RLSHM_E_DENIED, "a read-only attachment cannot change anything");
     if (op == OP_STATUS && (job || !client->record->job_id))

@@ -106,6 +106,7 @@ rlshm_result thing_open_for(job_record *job, const char *name, const owner_call 
 void thing_remove(owned_thing *thing);
 /* Gives back what can be, before memory is reported or refused. `spared` may be NULL. */
 void things_tidy(const owned_thing *spared);
+rlshm_result thing_renew(const job_record *job, owned_thing *thing);
 void things_recover(void);
 /* Live, or paused if the supervisor is stopping. */
 void things_mark(void);

@@ -71,6 +71,19 @@ void thing_remove(owned_thing *thing) {
     clients_send_news();
 }
 
+rlshm_result thing_renew(const job_record *job, owned_thing *thing) {
+    static thing_record old;
+    memcpy(&old, thing->record, sizeof old);
+    if (old.kind != KIND_TABLE)
+        return fail(RLSHM_E_SCHEMA, "only a table can be cleared");
+    thing_remove(thing);
+    TRY(add_new(job, old.kind, old.name, &thing));
+    memcpy(thing->record->spec, old.spec, old.spec_bytes);
+    thing->record->spec_bytes = old.spec_bytes;
+    thing->settled = true;
+    return RLSHM_OK;
+}
+
 void things_keep_edition(uint64_t job_id, uint64_t edition) {
     CATALOGUE_EACH(record, things) {
         if (record->job_id == job_id && record->edition != edition)

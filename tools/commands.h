@@ -13,6 +13,8 @@ int command_status(int argc, char **argv);
 int command_checkpoint(int argc, char **argv);
 int command_restore(int argc, char **argv);
 int command_verify(int argc, char **argv);
+int command_export(int argc, char **argv);
+int command_import(int argc, char **argv);
 
 /* Prints the last error, unless `result` is RLSHM_OK. Returns the exit status. */
 int exit_status(rlshm_result result);
@@ -22,13 +24,13 @@ int usage_exit(int option, const char *text);
 
 /* What the commands other than `serve` take. */
 typedef struct {
-    const char *socket;
+    const char *socket, *format, *capacity, *memory, *time_axis;
     bool json, full, list, delete;
     char **words;
     int word_count;
 } arguments;
 
-/* `allowed` has the first letter of each option. Returns GO_ON, or the exit status. */
+/* `allowed` has the first letter of each option, or F for --format. Returns GO_ON, or the exit status. */
 int read_arguments(int argc, char **argv, const char *allowed, const char *text, arguments *out);
 
 #define SOCKET_HELP "  --socket PATH  the supervisor (default: $RLSHM_SOCKET, else this user's)\n"

@@ -14,14 +14,18 @@ static const char usage[] =
     "  checkpoint  save a job to disk, or list or delete its checkpoints\n"
     "  restore     put a job back as it was at a checkpoint\n"
     "  verify      check checkpoints on disk\n"
+    "  export      write a table for tensordict or TorchRL, or weights as safetensors\n"
+    "  import      read those\n"
     "\n"
     "`rlshm COMMAND --help` lists a command's options; `rlshm --version` gives the version.\n";
 
 static const struct {
     const char *name;
     int (*run)(int argc, char **argv);
-} commands[] = {{"serve", command_serve},     {"status", command_status}, {"checkpoint", command_checkpoint},
-                {"restore", command_restore}, {"verify", command_verify}, {"gpu-helper", command_gpu_helper}};
+} commands[] = {{"serve", command_serve},           {"status", command_status},
+                {"checkpoint", command_checkpoint}, {"restore", command_restore},
+                {"verify", command_verify},         {"export", command_export},
+                {"import", command_import},         {"gpu-helper", command_gpu_helper}};
 
 int exit_status(rlshm_result result) {
     if (result == RLSHM_OK)
@@ -41,6 +45,10 @@ int read_arguments(int argc, char **argv, const char *allowed, const char *text,
                                             {"full", no_argument, NULL, 'f'},
                                             {"list", no_argument, NULL, 'l'},
                                             {"delete", no_argument, NULL, 'd'},
+                                            {"format", required_argument, NULL, 'F'},
+                                            {"capacity", required_argument, NULL, 'c'},
+                                            {"memory", required_argument, NULL, 'm'},
+                                            {"time-axis", required_argument, NULL, 't'},
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
     *out = (arguments){0};
@@ -48,6 +56,10 @@ int read_arguments(int argc, char **argv, const char *allowed, const char *text,
         if (!strchr(allowed, option))
             return usage_exit(option, text);
         out->socket = option == 's' ? optarg : out->socket;
+        out->format = option == 'F' ? optarg : out->format;
+        out->capacity = option == 'c' ? optarg : out->capacity;
+        out->memory = option == 'm' ? optarg : out->memory;
+        out->time_axis = option == 't' ? optarg : out->time_axis;
         out->json |= option == 'j';
         out->full |= option == 'f';
         out->list |= option == 'l';

@@ -373,6 +373,13 @@ static FUNCTION(table_written) {
                : NULL;
 }
 
+/* (table, timeout) */
+static FUNCTION(table_clear) {
+    double timeout_s;
+    table_state *state = table_begin(args, count, 2, &timeout_s);
+    return state && CALL(rlshm_table_clear(state->table, timeout_s)) ? Py_NewRef(Py_None) : NULL;
+}
+
 PyMethodDef table_functions[] = {
     METHOD(table_open),
     METHOD(table_describe),
@@ -388,5 +395,6 @@ PyMethodDef table_functions[] = {
     METHOD(table_priorities),
     METHOD(table_limits),
     METHOD(table_written),
+    METHOD(table_clear),
     {0},
 };

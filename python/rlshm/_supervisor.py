@@ -2,11 +2,13 @@
 
 import json
 import os
+import weakref
 from pathlib import Path
 from typing import Any, Self
 
 from . import _core
 from ._common import encode, encode_optional, spell
+from ._job import Job, attach
 
 EXECUTABLE = Path(_core.__file__).parent / "bin" / "rlshm"
 
@@ -82,3 +84,10 @@ def serve(
         spell(gpu_memory, "gpu_memory="),
     )
     return Supervisor(*started)
+
+
+def private_job(owner: object) -> Job:
+    """A job whose supervisor ends with `owner`, or with this process."""
+    capsule, socket = _core.serve(os.fsencode(EXECUTABLE), None, None, None, None, None)
+    weakref.finalize(owner, _core.supervisor_stop, capsule)
+    return attach("private", socket=socket)

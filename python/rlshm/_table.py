@@ -268,6 +268,10 @@ class Table(Shared):
         batch = _core.table_read(self._capsule, _as_ids(ids), self._is_torch, timeout)
         return _batch_as_tensordict(batch) if self._is_tensordict else batch
 
+    def clear(self, *, timeout: float | None = None) -> None:
+        """Drops all rows, for all clients. The options stay, and ids start from 0 again."""
+        _core.table_clear(self._capsule, timeout)
+
     def seed(self, seed: int) -> None:
         """Makes this object's samples repeatable. A forked child is unseeded."""
         _core.table_seed(self._capsule, operator.index(seed))

@@ -29,6 +29,23 @@ def test_collectors():
     assert text == "3 collectors took version 11; the buffer has 10000 rows\n"
 
 
+def test_ape_x_keeps_its_ratio_and_stores_each_frame_once():
+    text = output(sys.executable, ROOT / "examples/apex.py", "--capacity=10000", "--batch=32", "--updates=40")
+    steps, megabytes = map(int, re.search(r"40 updates, (\d+) steps, table of (\d+) MB", text).groups())
+    assert abs((steps - 500) * 8 - 40 * 32) <= 2048 + 64 and megabytes < 85  # whole, they would be 565
+
+
+def test_a_torchrl_script_learns():
+    text = output(sys.executable, ROOT / "examples/torchrl_dqn.py")
+    assert int(re.search(r"workers' mean return is (\d+)", text)[1]) >= 150
+
+
+def test_a_stable_baselines3_script_learns():
+    assert (
+        int(re.search(r"mean return (-\d+)", output(sys.executable, ROOT / "examples/sb3_sac.py"))[1]) > -500
+    )
+
+
 def test_the_c_client_shares_its_data_with_python(service):
     assert output(BUILD / "client") == "sampled steps 0 to 3\npulled version 1: 1 2 3\n"
     job = rlshm.attach("from-c")

@@ -1,0 +1,197 @@
+"""TorchRL's replay buffer, over a table."""
+
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import TensorDictReplayBuffer
+
+from .. import _job
+from .._errors import Error, SchemaError
+from .._options import FieldName
+from .._supervisor import EXECUTABLE
+from .._table import Table
+from ._sampler import TableSampler
+from ._storage import TableStorage, TableWriter
+
+_POLL_S = 0.005
+_REDUCTIONS = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}
+# What a sample has that its rows did not.
+_LABELS = ("index", "priority_weight")
+
+
+def _command(*arguments: Any) -> None:
+    ended = subprocess.run([EXECUTABLE, *arguments], capture_output=True, text=True, errors="replace")
+    if ended.returncode:
+        raise Error(ended.stderr.strip().removeprefix("rlshm: "))
+
+
+def _rebuild(table: Table, sampler: TableSampler, options: dict[str, Any]) -> "ReplayBuffer":
+    return ReplayBuffer(table, sampler=sampler, **options)
+
+
+class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
+    """A `TensorDictReplayBuffer` whose rows are a table's. Any process can have it.
+
+    `sampler` is a TorchRL sampler, whose settings are followed. `n_step`, `gamma` and `reward` are as for
+    `Table.sample`, and put the discounts under "gamma". Samples are delivered to `device`. "index" has row ids.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        *,
+        sampler: Any = None,
+        batch_size: int | None = None,
+        priority_key: Any = "td_error",
+        transform: Any = None,
+        prefetch: int | None = None,
+        generator: Any = None,
+        device: Any = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward: FieldName | None = None,
+    ) -> None:
+        if not isinstance(table, Table):
+            raise SchemaError(
+                f"the first argument is a table, from job.table(), not a {type(table).__name__}"
+            )
+        self.table: Table = _job.open(table.handle, framework="torch", read_only=table.read_only)
+        self.device = device
+        if not isinstance(sampler, TableSampler):
+            sampler = TableSampler(sampler, self.table, {"n_step": n_step, "gamma": gamma, "reward": reward})
+        sampler.table = self.table
+        self._made_in, self._seeded_in = os.getpid(), 0
+        self._timeout = threading.local()
+        super().__init__(
+            storage=TableStorage(self.table),
+            sampler=sampler,
+            writer=TableWriter(self.table, sampler),
+            collate_fn=lambda data: data,
+            batch_size=batch_size,
+            priority_key=priority_key,
+            transform=transform,
+            prefetch=prefetch,
+            generator=generator,
+        )
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        options = {"batch_size": self._batch_size, "priority_key": self.priority_key, "device": self.device}
+        options |= {
+            "transform": self._transform if len(self._transform) else None,
+            "prefetch": self._prefetch_cap,
+        }
+        return _rebuild, (self.table, self._sampler, options)
+
+    def share(self, shared: bool = True) -> Self:
+        """The rows are shared anyway. TorchRL's own locks stay private, so no death leaves one held."""
+        super().share(False)
+        self.shared = shared
+        if shared and self.initialized:
+            self._share_replay_buffer_transform()
+        return self
+
+    def _priorities_of(self, data: Any) -> Any:
+        values = None if self.table.alpha is None else data.get(self.priority_key, None)
+        if values is None or values.ndim == data.ndim:
+            return values
+        return _REDUCTIONS[self._sampler.reduction](values.detach().flatten(data.ndim), -1)
+
+    def _write(self, data: Any, is_step: bool, update_priority: bool = True) -> Any:
+        if not isinstance(data, TensorDictBase) or (data.ndim == 0 and not is_step):
+            raise SchemaError(
+                "add() takes a TensorDict of one step, and extend() one whose last batch axis is time"
+            )
+        rows = data.unsqueeze(-1) if is_step else data
+        if len(self._transform) and (rows := self._transform.inv(rows)) is None:
+            return torch.zeros(0, dtype=torch.int64)
+        priorities = self._priorities_of(rows) if update_priority else None
+        unwanted = _LABELS if self.table.alpha is None else (*_LABELS, self.priority_key)
+        ids = self._writer.write(rows.exclude(*unwanted), priorities)
+        ids = ids.squeeze(-1) if is_step and rows.shape[-1] == 1 else ids
+        if ids.shape == data.shape and not data.is_locked:
+            data.set("index", ids)
+        return ids
+
+    def add(self, data: Any) -> Any:
+        """One step, of one environment or of [envs]."""
+        ids = self._write(data, True)
+        return ids if ids.ndim else int(ids)
+
+    def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:
+        """[time] or [envs, time]. Either way each step is a row."""
+        return self._write(tensordicts, False, update_priority is not False)
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Waits for rows that it can draw."""
+        self._timeout.seconds = timeout
+        return super().sample(batch_size, return_info, timeout=timeout, **options)
+
+    def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
+        if self._seeded_in != os.getpid():  # so torch.manual_seed() holds, and a forked child differs
+            seed = int(
+                torch.randint(2**62, (), generator=self._rng, device=getattr(self._rng, "device", "cpu"))
+            )
+            self.table.seed(seed if self._made_in == os.getpid() else seed ^ os.getpid())
+            self._seeded_in = os.getpid()
+        data, info = self._sampler.draw(batch_size, self.device, getattr(self._timeout, "seconds", None))
+        return self._transform(data) if len(self._transform) else data, info
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        return len(self) > 0 and len(self) >= (self.table.limits()["min_size"] or 0)
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        """By looking, since writers in other processes do not tell this object."""
+        began = time.monotonic()
+        while not self.can_sample():
+            if (cancel_event is not None and cancel_event.is_set()) or (
+                timeout is not None and time.monotonic() - began >= timeout
+            ):
+                return False
+            time.sleep(_POLL_S)
+        return True
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        if self.table.alpha is not None:
+            self.table.update_priorities(index, priority)
+
+    def update_tensordict_priority(self, data: Any) -> None:
+        if (priorities := self._priorities_of(data)) is not None:
+            self.table.update_priorities(data.get("index"), priorities)
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Writes what TorchRL's own buffers load. It replaces an earlier dump once it is whole."""
+        target = Path(path).absolute()
+        if target.exists() and any(target.iterdir()) and not (target / "buffer_metadata.json").exists():
+            raise SchemaError(f"{target} has other files than a buffer's dump")
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
+            _command("export", "--format", "torchrl", self.table.handle, f"{scratch}/new")
+            target.mkdir(exist_ok=True)
+            for entry in Path(scratch, "new").iterdir():
+                if (target / entry.name).exists():
+                    (target / entry.name).rename(Path(scratch, entry.name))
+                entry.rename(target / entry.name)
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Fills an empty table from a dump."""
+        if len(self):
+            raise SchemaError(
+                f'table "{self.table.name}" has rows, which others may need: call empty() first'
+            )
+        _command("import", self.table.handle, Path(path).absolute())

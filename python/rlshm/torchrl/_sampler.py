@@ -1,0 +1,190 @@
+"""Drawing from a table what one of TorchRL's samplers would."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torchrl.data.replay_buffers import samplers
+
+from .._errors import SchemaError
+from .._options import USUAL_BETA
+from .._results import map_tree
+from .._table import Table
+
+_KNOWN = (
+    samplers.RandomSampler,
+    samplers.PrioritizedSampler,
+    samplers.SliceSampler,
+    samplers.PrioritizedSliceSampler,
+    samplers.SamplerWithoutReplacement,
+)
+# Their options that have no counterpart here, and the values that leave them unused.
+_UNUSED = {
+    "span": (False, False),
+    "fragmented": False,
+    "pad_output": False,
+    "output_layout": "flat",
+    "shuffle": True,
+    "replacement": True,
+    "_eps": 1e-8,
+}
+
+
+def _check(source: Any, alpha: float | None) -> None:
+    if type(source) not in _KNOWN:
+        known = ", ".join(kind.__name__ for kind in _KNOWN)
+        raise SchemaError(f"sampler= is a {type(source).__name__}, and rlshm stands in for {known}")
+    for option, unused in _UNUSED.items():
+        if getattr(source, option, unused) != unused:
+            raise SchemaError(
+                f"rlshm has nothing for a sampler's {option.lstrip('_')}={getattr(source, option)!r}"
+            )
+    wanted = getattr(source, "alpha", None)
+    if wanted != alpha and not isinstance(source, samplers.SamplerWithoutReplacement):
+        raise SchemaError(f"the sampler has alpha={wanted}, so the table must too, and it has alpha={alpha}")
+
+
+class TableSampler(samplers.Sampler):  # type: ignore[misc]
+    """The settings of a TorchRL sampler, without its state, which is the table's."""
+
+    def __init__(self, source: Any, table: Table, returns: dict[str, Any]) -> None:
+        super().__init__()
+        if source is not None:
+            _check(source, table.alpha)
+        self.table, self.returns = table, returns
+        self.source = source if hasattr(source, "beta") else SimpleNamespace(beta=USUAL_BETA)
+        self.reduction = getattr(source, "reduction", "max")
+        self.is_epoch = isinstance(source, samplers.SamplerWithoutReplacement)
+        self.drop_last = getattr(source, "drop_last", False)
+        self.num_slices, self.slice_len = (
+            getattr(source, "num_slices", None),
+            getattr(source, "slice_len", None),
+        )
+        self.strict_length = getattr(source, "strict_length", True)
+        self.truncated_key, self.init_key = (
+            getattr(source, "truncated_key", None),
+            getattr(source, "init_key", None),
+        )
+        self.end_keys = getattr(source, "end_keys", None) or [getattr(source, "end_key", ("next", "done"))]
+        traj_key = getattr(source, "traj_key", None)
+        self.traj_keys = [traj_key] if traj_key else [("collector", "traj_ids"), "episode"]
+        if not getattr(source, "_fetch_traj", True):
+            self.traj_keys = []
+        self._ran_out = False
+        self._epoch: Iterator[Any] = iter(())
+        self._upcoming: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {
+            "source": SimpleNamespace(beta=self.beta),
+            "_epoch": iter(()),
+            "_upcoming": None,
+            "_rng": None,
+        }
+
+    @property
+    def beta(self) -> float:
+        return float(self.source.beta)
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self.source.beta = value
+
+    @property
+    def ran_out(self) -> bool:
+        return self._ran_out
+
+    @ran_out.setter
+    def ran_out(self, value: bool) -> None:
+        self._ran_out = value
+
+    def draw(self, size: int, device: Any, timeout: float | None) -> tuple[Any, dict[Any, Any]]:
+        options: dict[str, Any] = self.returns | {"device": device, "timeout": timeout}
+        if self.table.alpha is not None and not self.is_epoch:
+            options["beta"] = self.beta
+        if self.num_slices or self.slice_len:
+            return self._draw_slices(size, options)
+        batch = self._next_of_epoch(size, options) if self.is_epoch else self.table.sample(size, **options)
+        info = {"index": batch.ids}
+        if hasattr(batch, "weights"):
+            info["priority_weight"] = batch.weights
+        if hasattr(batch, "discounts"):
+            info["gamma"] = batch.discounts[:, None]
+        return TensorDict(dict(batch), batch.ids.shape, device=device), info
+
+    def _next_of_epoch(self, size: int, options: dict[str, Any]) -> Any:
+        """One batch ahead, because TorchRL asks with each whether it is the last."""
+        batch = self._upcoming
+        if batch is None:
+            self._epoch = (
+                each
+                for each in self.table.epoch(size, **options)
+                if not self.drop_last or len(each.ids) == size
+            )
+            if (batch := next(self._epoch, None)) is None:
+                raise SchemaError(f'table "{self.table.name}" has too few rows for a batch')
+        self._upcoming = next(self._epoch, None)
+        self._ran_out = self._upcoming is None
+        return batch
+
+    def _draw_slices(self, size: int, options: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
+        given = int(self.num_slices or self.slice_len or 1)
+        if size % given:
+            raise SchemaError(
+                f"the batch size {size} does not divide by the sampler's num_slices or slice_len, {given}"
+            )
+        count, length = (given, size // given) if self.num_slices else (size // given, given)
+        weighting: Any = "episode" if self.table.alpha is None else "slice"
+        batch = self.table.sample_slices(
+            count, length, weighting=weighting, pad=not self.strict_length, **options
+        )
+        rows = None if self.strict_length else (batch.ids >= 0).flatten()
+
+        def flat(leaf: Any) -> Any:
+            return leaf.flatten(0, 1) if rows is None else leaf.flatten(0, 1)[rows]
+
+        info: dict[Any, Any] = {"index": flat(batch.ids)}
+        data = TensorDict(map_tree(flat, batch), info["index"].shape, device=options["device"])
+        if hasattr(batch, "weights"):
+            info["priority_weight"] = flat(batch.weights[:, None].expand(count, length))
+        if hasattr(batch, "discounts"):
+            info["gamma"] = flat(batch.discounts)[:, None]
+        is_first = flat((torch.arange(length, device=options["device"]) == 0).expand(count, length))[:, None]
+        return data, info | self._markers(data, is_first)
+
+    def _markers(self, data: Any, is_first: Any) -> dict[Any, Any]:
+        """A slice ends as if truncated, and starts as an episode does."""
+
+        def marked(key: Any, mark: Any) -> Any:
+            stored = data.get(key, None)
+            return mark if stored is None else stored | mark.reshape(-1, *[1] * (stored.ndim - 1))
+
+        found = {}
+        if self.init_key is not None and self.init_key in data.keys(True):
+            found[self.init_key] = marked(self.init_key, is_first)
+        if self.truncated_key is not None:
+            parent = self.truncated_key[:-1] if isinstance(self.truncated_key, tuple) else ()
+            is_last, terminated = is_first.roll(-1, 0), (*parent, "terminated")
+            found |= {key: marked(key, is_last) for key in (self.truncated_key, (*parent, "done"))}
+            found[terminated] = marked(terminated, torch.zeros_like(is_last))
+        return found
+
+    def sample(self, storage: Any, batch_size: int) -> Any:
+        raise SchemaError("a table chooses and copies rows in one step: call the buffer's sample()")
+
+    def _empty(self) -> None:
+        self._upcoming = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"beta": self.beta}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.beta = state_dict["beta"]
+
+    def dumps(self, path: Any) -> None:
+        """Priorities are saved with the rows."""
+
+    def loads(self, path: Any) -> None:
+        """Likewise."""

@@ -1,0 +1,134 @@
+"""A table where TorchRL expects a storage and a writer."""
+
+import contextlib
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl.data.replay_buffers import storages, writers
+
+from .._devices import on_host
+from .._errors import SchemaError
+from .._table import Table, Writer
+from ._sampler import TableSampler
+
+
+class TableStorage(storages.Storage):  # type: ignore[misc]
+    """Position 0 is the oldest row."""
+
+    initialized = True  # or a collector would write a row of its own, and then empty the buffer
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table.capacity, compilable=True)  # which spares it a lock between processes
+        self.table = table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def get(self, index: Any) -> Any:
+        batch = self.table.read(self.table.ids()[index])
+        return TensorDict({**batch, "index": batch.ids}, batch.ids.shape)
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        raise SchemaError("the rows of a table never change: extend it with new ones")
+
+    def contains(self, item: Any) -> Any:
+        return (item >= 0) & (item < len(self))
+
+    def _empty(self) -> None:
+        self.table.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        raise SchemaError("a table has no state dict: use job.checkpoint(), or the buffer's dumps()")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state_dict()
+
+
+class TableWriter(writers.Writer):  # type: ignore[misc]
+    """Writes [time] or [envs, time], and starts an episode wherever the sampler would see one start."""
+
+    def __init__(self, table: Table, sampler: TableSampler) -> None:
+        super().__init__()
+        self.table, self._sampler = table, sampler
+        self._writer: Writer | None = None
+        self._last_trajectories: Any = None
+
+    @property
+    def _write_count(self) -> int:
+        return self.table.rows_written
+
+    def _starts(self, data: Any, shape: tuple[int, int]) -> Any:
+        """[envs, time + 1]: whether an episode starts there that the table's own fields do not show."""
+
+        def column(key: Any) -> Any:
+            values = data.get(key, None)
+            return None if values is None else on_host(values).reshape(*shape, -1)
+
+        starts = np.zeros((shape[0], shape[1] + 1), bool)
+        trajectories = next((ids for ids in map(column, self._sampler.traj_keys) if ids is not None), None)
+        if trajectories is not None:
+            last = trajectories[:, :1] if self._last_trajectories is None else self._last_trajectories
+            starts[:, :-1] = (np.diff(trajectories, axis=1, prepend=last) != 0).any(-1)
+            self._last_trajectories = trajectories[:, -1:].copy()
+        for key in self._sampler.end_keys:
+            if key != ("next", "done") and (ends := column(key)) is not None:
+                starts[:, 1:] |= ends.any(-1)
+        if starts.any() and (done := column(("next", "done"))) is not None:
+            starts[:, 1:] &= ~done.any(-1)
+        return starts
+
+    def write(self, data: Any, priority: Any) -> Any:
+        if data.ndim > 2:
+            ids = self.write(data.flatten(0, -2), None if priority is None else priority.flatten(0, -2))
+            return ids.reshape(data.shape)
+        envs, steps = (1, *data.shape)[-2:]
+        if steps == 0 or envs == 0:
+            return torch.zeros(data.shape, dtype=torch.int64)
+        if self._writer is None or self._writer.envs != envs:
+            self._writer, self._last_trajectories = self.table.writer(envs), None
+        writer, starts, ids = self._writer, self._starts(data, (envs, steps)), []
+        cuts = [0, *(np.flatnonzero(starts[:, 1:-1].any(0)) + 1).tolist(), steps]
+        for first, end in itertools.pairwise(cuts):
+            self._end_episodes(starts[:, first])
+            part = data if len(cuts) == 2 else data[..., first:end]
+            given = None if priority is None else priority[..., first:end]
+            ids.append(
+                self.table.extend(part, priority=given)
+                if data.ndim == 1
+                else writer.extend(part, priority=given)
+            )
+        self._end_episodes(starts[:, steps])
+        return torch.cat(ids, -1) if len(ids) > 1 else ids[0]
+
+    def _end_episodes(self, where: Any) -> None:
+        for env in np.flatnonzero(where).tolist():
+            with contextlib.suppress(
+                SchemaError
+            ):  # the table has no episodes, and says so when slices are asked for
+                self._writer.end_episode(env)  # type: ignore[union-attr]
+                if len(where) == 1:
+                    self.table.end_episode()
+
+    def add(self, data: Any) -> Any:
+        return self.write(data.unsqueeze(-1), None).squeeze(-1)
+
+    def extend(self, data: Any) -> Any:
+        return self.write(data, None)
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        self._last_trajectories = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Its state is the table's."""
+
+    def dumps(self, path: Any) -> None:
+        """Likewise."""
+
+    def loads(self, path: Any) -> None:
+        """Likewise."""

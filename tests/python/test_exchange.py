@@ -1,0 +1,221 @@
+"""`rlshm export` and `import`, against tensordict, TorchRL and safetensors themselves."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from processes import command
+from rows import assert_whole, assert_whole_slices, rows, tree_map
+from tensordict import TensorDict
+from torchrl import data as trl
+
+import rlshm
+import rlshm.torchrl
+
+
+def run(*arguments):
+    ended = command(*arguments, "--json")
+    assert ended.returncode == 0, ended.stderr
+    return json.loads(ended.stdout)
+
+
+def refusal(*arguments):
+    ended = command(*arguments)
+    assert ended.returncode == 1 and "\x1b" not in ended.stderr
+    return ended.stderr
+
+
+def as_tensordict(first, count, writer=1):
+    return TensorDict(tree_map(torch.as_tensor, rows(writer, first, count)), [count])
+
+
+def everything(job, name):
+    table = rlshm.open(job.table(name).handle, framework="tensordict")
+    return table.read(table.ids())
+
+
+def interleaved(job, **options):
+    table = job.table("replay", 100, **options)
+    writer = table.writer(3)
+    for step in range(0, 45, 5):
+        writer.extend(tree_map(lambda *leaves: np.stack(leaves), *(rows(env, step, 5) for env in range(3))))
+    return table
+
+
+def test_tensordict_loads_a_table_and_any_key_stays_a_key(job, tmp_path):
+    awkward = {
+        "../a/b é\n": torch.ones(9, 2).bfloat16(),
+        "..": {"": torch.ones(9, dtype=torch.int8)},
+        "none": torch.ones(9, 0),
+    }
+    job.table("replay", 5).extend(as_tensordict(0, 9).to_dict() | awkward)
+    assert run("export", "test", "replay", tmp_path / "out") == {"rows": 5}
+    assert os.listdir(tmp_path) == ["out"]
+    assert (TensorDict.load_memmap(tmp_path / "out") == everything(job, "replay")).all()
+    assert run("import", "test", "copy", f"{tmp_path}/out/") == {"rows": 5}
+    assert (everything(job, "copy") == everything(job, "replay")).all()
+    assert "exists" in refusal("export", job.table("replay").handle, tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", ["tensordict", "torchrl"])
+def test_a_round_trip_keeps_interleaved_streams_apart(job, tmp_path, format):
+    table = interleaved(job, frame_stack={"payload": 2})
+    run("export", table.handle, tmp_path / "out", "--format", format)
+    run("import", "test", "copy", tmp_path / "out")
+    found = [job.table(name).sample_slices(3000, 3) for name in ("replay", "copy")]
+    assert_whole_slices(found[1])
+    assert np.array_equal(*(np.unique(batch["payload"], axis=0) for batch in found)) and set(found[0]) == set(
+        found[1]
+    )
+
+
+def test_torchrl_loads_an_export_and_its_slices_mix_no_streams(job, tmp_path):
+    run("export", interleaved(job).handle, tmp_path / "out", "--format=torchrl")
+    buffer = trl.TensorDictReplayBuffer(
+        storage=trl.LazyTensorStorage(100), sampler=trl.SliceSampler(slice_len=3, truncated_key=None)
+    )
+    buffer.loads(tmp_path / "out")
+    assert len(buffer) == 100
+    assert_whole_slices(tree_map(torch.Tensor.numpy, buffer.sample(3000).view(-1, 3).to_dict()))
+
+
+def test_torchrl_loads_priorities_and_goes_on_writing(job, tmp_path):
+    ours = rlshm.torchrl.ReplayBuffer(job.table("replay", 50, alpha=0.5))
+    ours.extend(as_tensordict(0, 20).set("td_error", torch.arange(1, 21.0)))
+    ours.dumps(tmp_path)
+    ours.dumps(tmp_path)
+    theirs = trl.TensorDictReplayBuffer(
+        storage=trl.LazyTensorStorage(50), sampler=trl.PrioritizedSampler(50, 0.5, 0.4)
+    )
+    theirs.loads(tmp_path)
+    batch = theirs.sample(500)
+    torch.testing.assert_close(batch["priority_weight"], (batch["next", "serial"] + 1.0) ** -0.2)
+    theirs.extend(as_tensordict(20, 5))
+    assert theirs[:]["next", "serial"].tolist() == list(range(25))
+    with pytest.raises(rlshm.SchemaError, match="has rows"):
+        ours.loads(tmp_path)
+    ours.empty()
+    ours.loads(tmp_path)
+    assert np.allclose(ours.table.priorities(ours.table.ids()), np.arange(1, 21))
+
+
+@pytest.fixture
+def dumped(tmp_path):
+    def dump(count):
+        buffer = trl.TensorDictReplayBuffer(
+            storage=trl.LazyTensorStorage(30), sampler=trl.PrioritizedSampler(30, 0.6, 0.4)
+        )
+        for first in range(0, count, 10):
+            buffer.update_priority(
+                buffer.extend(as_tensordict(first, 10)), torch.arange(first, first + 10) + 1.0
+            )
+        buffer.dumps(tmp_path / "dump")
+        return tmp_path / "dump"
+
+    return dump
+
+
+@pytest.mark.parametrize("count", [20, 30, 70], ids=["filling", "full", "wrapped"])
+def test_what_torchrl_wrote_is_imported_oldest_first(job, dumped, count):
+    run("import", "test", "replay", dumped(count))
+    table, first = job.table("replay", 30, alpha=0.6), max(count - 30, 0)
+    assert (everything(job, "replay") == as_tensordict(first, count - first)).all()
+    assert np.allclose(table.priorities(table.ids()), np.arange(first, count) + 1)
+
+
+def test_two_batch_axes_need_the_time_axis_and_trajectory_ids_split_episodes(job, tmp_path):
+    buffer = trl.TensorDictReplayBuffer(storage=trl.LazyTensorStorage(20, ndim=2))
+    for first in (0, 6):
+        buffer.extend(torch.stack([as_tensordict(first, 6, writer) for writer in (1, 2)]))
+    buffer.dumps(tmp_path / "dump")
+    assert "--time-axis" in refusal("import", "test", "replay", tmp_path / "dump")
+    run("import", "test", "replay", tmp_path / "dump", "--time-axis=0")
+    flat = torch.cat([as_tensordict(0, 5, writer) for writer in (1, 2)])
+    flat.set(("collector", "traj_ids"), flat["writer"].long()).memmap(tmp_path / "flat")
+    run("import", "test", "flat", tmp_path / "flat", "--capacity", "1e3")
+    for name, rows_in_it in (("replay", 20), ("flat", 10)):
+        assert len(job.table(name)) == rows_in_it
+        assert_whole_slices(job.table(name).sample_slices(500, 3))
+
+
+@pytest.mark.parametrize("harm", ["missing", "short"])
+def test_each_missing_or_short_file_is_named_and_nothing_is_made(service, dumped, harm):
+    folder = dumped(70)
+    files = [
+        path
+        for path in folder.rglob("*.*")
+        if path.name not in ("prefetch.pkl", "buffer_metadata.json", "mintree.memmap")
+    ]
+    assert len(files) == 11
+    for path in files:
+        content = path.read_bytes()
+        path.unlink() if harm == "missing" else path.write_bytes(content[:-1])
+        assert str(path) in refusal("import", "test", "replay", folder)
+        path.write_bytes(content)
+    assert rlshm.jobs() == []
+
+
+def test_other_imports_that_cannot_work_say_why(job, dumped, tmp_path):
+    folder = dumped(20)
+    job.table("other", 100).append({"x": 1})
+    TensorDict({"x": torch.ones(2), "note\x1b": "text"}, [2]).memmap(tmp_path / "text")
+    for arguments, words in [
+        (("other", folder), "there is no field"),
+        (("new", folder, "--capacity=19"), "would hold only 19"),
+        (("new", folder, "--capacity=1M"), "number of rows"),
+        (("new", folder / "storage"), "the folder above"),
+        (("new", folder / "writer/metadata.json"), "neither a folder nor a safetensors file"),
+        (("new", tmp_path / "text"), "NonTensorData"),
+        (("new", tmp_path / "absent"), "absent is missing"),
+    ]:
+        assert words in refusal("import", "test", *arguments)
+    assert [(thing["name"], thing["rows"]) for thing in job.status()["things"]] == [("other", 1)]
+
+
+def test_a_table_is_exported_while_writers_overwrite_it(job, remote, tmp_path):
+    table = job.table("replay", 20_000)
+    table.extend(rows(1, 0, 20_000, 512))
+    remote(table=table).start("while True: table.extend(rows(2, 0, 70, 512)); time.sleep(0.001)")
+    count = run("export", table.handle, tmp_path / "out")["rows"]
+    found = tree_map(torch.Tensor.numpy, TensorDict.load_memmap(tmp_path / "out").to_dict())
+    assert len(found["writer"]) == count > 0
+    assert_whole(found)
+
+
+def test_weights_go_both_ways_as_safetensors(job, tmp_path):
+    types = [
+        torch.bool,
+        torch.int8,
+        torch.uint16,
+        torch.bfloat16,
+        torch.float8_e4m3fn,
+        torch.float32,
+        torch.float64,
+    ]
+    state = {str(dtype): torch.arange(3).to(dtype) for dtype in types} | {
+        "scalar": torch.tensor(2),
+        "empty": torch.ones(0, 2),
+    }
+
+    def assert_equal(got, wanted):
+        assert {k: (v.dtype, v.shape, v.double().tolist()) for k, v in got.items()} == {
+            k: (v.dtype, v.shape, v.double().tolist()) for k, v in wanted.items()
+        }
+
+    job.weights("policy").publish(state | {"tied": [{"x": state["scalar"]}]})
+    assert run("export", "test", "policy", tmp_path / "ours") == {"arrays": 10}
+    assert_equal(safetensors.torch.load_file(tmp_path / "ours"), state | {"tied.0.x": state["scalar"]})
+    safetensors.torch.save_file(state, tmp_path / "theirs", {"format": "pt"})
+    run("import", "test", "policy", tmp_path / "theirs")
+    assert_equal(rlshm.open(job.weights("policy").handle, framework="torch").view(), state)
+
+    content = (tmp_path / "theirs").read_bytes()
+    for size in (0, 20, len(content) - 1):
+        (tmp_path / "theirs").write_bytes(content[:size])
+        assert f"{tmp_path}/theirs is too short" in refusal("import", "test", "policy", tmp_path / "theirs")
+    job.weights("policy").publish({"step": 3})
+    assert "step is a plain value" in refusal("export", "test", "policy", tmp_path / "more")
+    assert sorted(os.listdir(tmp_path)) == ["ours", "theirs"]

@@ -1,0 +1,107 @@
+"""Rate limits."""
+
+import pytest
+from rows import row, rows
+
+import rlshm
+
+
+def count_until_blocked(call):
+    for count in range(100_000):
+        try:
+            call()
+        except rlshm.Timeout:
+            return count
+    raise AssertionError("it never waits")
+
+
+def test_samples_wait_for_min_size(job, remote):
+    table = job.table("replay", 100, min_size=10)
+    sampler = remote(table=table)
+    sampler.start("len(next(table.epoch(50)).ids)")
+    table.extend(rows(1, 0, 9))
+    with pytest.raises(rlshm.Timeout, match="min_size=10"):
+        table.sample_slices(1, 2, timeout=0.05)
+    assert sampler.is_busy(0.3)
+    table.extend(rows(1, 9, 1))
+    assert sampler.result() == 10
+
+
+def test_the_band_is_reverbs(job):
+    table = job.table("replay", 1000, min_size=20, samples_per_insert=2.5, tolerance=10)
+    write, sample = lambda: table.extend(rows(1, 6, 1), timeout=0), lambda: table.sample(1, timeout=0)
+    assert [count_until_blocked(call) for call in (sample, write, sample, write, sample)] == [
+        0,
+        24,
+        20,
+        8,
+        20,
+    ]
+    table.extend(rows(1, 0, 8))
+    with pytest.raises(rlshm.Timeout, match="samples_per_insert"):
+        table.extend(rows(1, 0, 4), timeout=0)
+    with pytest.raises(rlshm.Timeout, match="rows of one episode"):
+        table.sample_slices(1, 9, timeout=0)  # which costs nothing
+    assert (len(table), count_until_blocked(lambda: table.sample_slices(2, 1, timeout=0))) == (40, 10)
+
+
+@pytest.mark.parametrize(
+    "options", [{"tolerance": 40}, {}, {"tolerance": 40, "alpha": 0.5, "frame_stack": {"payload": 4}}]
+)
+def test_writers_and_samplers_keep_the_ratio_through_deaths(job, remote, options):
+    table = job.table("replay", 500, min_size=100, samples_per_insert=4, like=row(1, 0), **options)
+    writers = [remote(table=table) for _ in range(2)]
+    for writer in writers:
+        writer.start("while True: table.extend(rows(1, 0, 333))")
+    for _ in range(500):
+        table.sample(64, timeout=20)
+    writers[0].kill()
+    for _ in range(500):
+        table.sample(64, timeout=20)
+    assert abs((table.rows_written - 100) * 4 - 64_000) <= 3 * options.get("tolerance", 1024)
+
+
+def test_limits_change_while_others_wait_and_survive_restarts(boot, remote):
+    service = boot()
+    job = rlshm.attach("test")
+    table = job.table("replay", 1000, samples_per_insert=1, tolerance=10)
+    table.set_limits(tolerance=20)
+    writer = remote(table=table)
+    writer.start("len(table.extend(rows(1, 0, 50)))")
+    assert writer.is_busy(0.5) and len(table) < 50
+    table.set_limits(samples_per_insert=None)
+    assert writer.result() == 50
+    table.set_limits(samples_per_insert=3, tolerance=30, min_size=5)
+    table.sample(10)
+    service.crash()
+    writer.kill()
+    job.restore(job.checkpoint())
+    assert table.limits() == {"min_size": 5, "samples_per_insert": 3, "tolerance": 30}
+    assert count_until_blocked(lambda: table.sample(1, timeout=0)) == 20
+    for ratio in (1, 3):
+        job.table("replay", 1000, samples_per_insert=ratio)
+    with pytest.raises(rlshm.SchemaError, match="set_limits"):
+        job.table("replay", 1000, samples_per_insert=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"min_size": 11}, "more than the 10 rows"),
+        ({"samples_per_insert": 0}, "above 0"),
+        ({"samples_per_insert": float("inf")}, "finite"),
+        ({"tolerance": 5}, "without samples_per_insert"),
+        ({"samples_per_insert": 8, "tolerance": 7}, "too narrow"),
+    ],
+)
+def test_limits_that_cannot_work_are_refused(job, options, words):
+    for call in (lambda: job.table("new", 10, **options), lambda: job.table("old", 10).set_limits(**options)):
+        with pytest.raises(rlshm.SchemaError, match=words):
+            call()
+
+
+def test_a_sample_that_could_never_fit_the_band_is_refused(job):
+    table = job.table("replay", 100, samples_per_insert=2, tolerance=10)
+    table.extend(rows(1, 0, 5))
+    with pytest.raises(rlshm.SchemaError, match="make it at least 11"):
+        table.sample(19)

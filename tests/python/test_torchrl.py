@@ -1,0 +1,207 @@
+"""rlshm.torchrl, and the tables' distributions, against TorchRL itself."""
+
+import multiprocessing
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from model_table import assert_follows
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torchrl import data as trl
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.envs import GymEnv, SerialEnv
+
+import rlshm
+from rlshm.torchrl import ReplayBuffer, WeightSyncScheme
+
+LENGTHS = [2, 9, 4, 20, 5]
+
+
+def episodes(with_done=True):
+    ids = torch.arange(len(LENGTHS)).repeat_interleave(torch.tensor(LENGTHS))
+    done = (ids.diff(append=ids[:1]) != 0)[:, None] & with_done
+    outcome = {"done": done, "terminated": done.clone(), "reward": torch.ones(len(ids), 1)}
+    fields = {"x": torch.arange(len(ids)), "is_init": done.roll(1, 0), "next": outcome}
+    return TensorDict(fields | ({} if with_done else {"collector": {"traj_ids": ids}}), [len(ids)])
+
+
+def both(job, make_sampler, data, capacity=100, **options):
+    sampler = make_sampler()
+    ours = ReplayBuffer(
+        job.table("replay", capacity, alpha=getattr(sampler, "alpha", None)), sampler=sampler, **options
+    )
+    theirs = trl.TensorDictReplayBuffer(
+        storage=trl.LazyTensorStorage(capacity), sampler=make_sampler(), **options
+    )
+    for buffer in (ours, theirs):
+        for part in data.split(7):
+            buffer.extend(part.clone())
+    return ours, theirs
+
+
+def assert_alike(ours, theirs):
+    """Theirs is drawn ten times as often, so it stands for the distribution."""
+    assert_follows(ours, Counter(theirs.tolist()))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(1)
+
+
+@pytest.mark.parametrize("capacity", [100, 30], ids=["filling", "wrapped"])
+def test_prioritized_rows_and_weights(job, capacity):
+    data = episodes().set("td_error", torch.rand(40, 1) * 5)
+    ours, theirs = both(job, lambda: trl.PrioritizedSampler(capacity, 0.7, 0.5), data, capacity)
+    for buffer in (ours, theirs):
+        batch = buffer.sample(2000)
+        buffer.update_tensordict_priority(
+            batch[batch["x"] % 2 == 0].set("td_error", batch["x"][batch["x"] % 2 == 0] / 9 + 0.1)
+        )
+        buffer.sampler.beta = 0.9
+    got, wanted = ours.sample(10_000), theirs.sample(200_000)
+    assert_alike(got["x"], wanted["x"])
+    weights = torch.zeros(40).index_put((wanted["x"],), wanted["priority_weight"])
+    torch.testing.assert_close(got["priority_weight"], weights[got["x"]])
+
+
+@pytest.mark.parametrize("with_done", [True, False], ids=["done", "traj_ids"])
+@pytest.mark.parametrize(
+    "options", [{"slice_len": 4}, {"slice_len": 5, "strict_length": False}], ids=["strict", "short too"]
+)
+def test_slices(job, with_done, options):
+    ours, theirs = both(job, lambda: trl.SliceSampler(**options), episodes(with_done))
+    got, wanted = ours.sample(20_000), theirs.sample(400_000)
+    assert_alike(got["x"][got["is_init"][:, 0]], wanted["x"][wanted["is_init"][:, 0]])
+    assert set(got.keys(True, True)) == set(wanted.keys(True, True))
+
+    def kinds(batch):
+        flags = [
+            batch[key][:, 0]
+            for key in ("is_init", *(("next", name) for name in ("done", "truncated", "terminated")))
+        ]
+        return torch.stack([batch["x"], *flags], 1).unique(dim=0).tolist()
+
+    assert kinds(got) == kinds(wanted)
+
+
+def test_prioritized_slices(job):
+    data = episodes().set("td_error", torch.rand(40) + 0.1)
+    ours, theirs = both(job, lambda: trl.PrioritizedSliceSampler(100, 0.7, 0.5, slice_len=4), data)
+    got, wanted = ours.sample(20_000), theirs.sample(400_000)
+    assert_alike(got["x"][::4], wanted["x"][::4])
+    assert (got["x"].view(-1, 4).diff() == 1).all() and (got["priority_weight"].view(-1, 4).diff() == 0).all()
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_epochs_and_emptying(job, drop_last):
+    for buffer in both(job, lambda: trl.SamplerWithoutReplacement(drop_last), episodes(), batch_size=16):
+        for _ in range(2):
+            drawn = torch.cat([batch["x"] for batch in buffer])
+            assert len(drawn) == len(drawn.unique()) == (32 if drop_last else 40)
+        buffer.empty()
+        assert (len(buffer), buffer.write_count) == (0, 0)
+
+
+def test_the_rest_of_a_buffer(job):
+    def doubled(batch):
+        return batch.set("twice", 2 * batch["x"])
+
+    buffer = ReplayBuffer(
+        job.table("replay", 30), batch_size=8, transform=doubled, prefetch=2, n_step=2, gamma=0.5
+    )
+    assert not buffer.can_sample() and not buffer.wait_until_sampleable(timeout=0.01)
+    assert [buffer.add(step) for step in episodes()] == list(range(40))
+    assert (len(buffer), buffer.write_count, buffer[0]["x"], buffer[-2:]["twice"].tolist()) == (
+        30,
+        40,
+        10,
+        [76, 78],
+    )
+    batch = buffer.sample(wait=True)
+    assert (batch["twice"] == 2 * batch["index"]).all() and set(batch["gamma"][:, 0].tolist()) <= {0, 0.25}
+    assert "TableStorage" in repr(buffer) and buffer.stats()["utilization"] == 1
+    with pytest.raises(rlshm.SchemaError, match="never change"):
+        buffer[0] = batch[0]
+    buffer.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("sampler", "words"),
+    [
+        (trl.PrioritizedSampler(5, 0.5, 0.5), "alpha=0.5"),
+        (trl.SliceSampler(slice_len=2, span=True), "span="),
+        (trl.SliceSamplerWithoutReplacement(slice_len=2), "stands in for"),
+    ],
+)
+def test_a_sampler_that_cannot_be_followed_is_refused(job, sampler, words):
+    with pytest.raises(rlshm.SchemaError, match=words):
+        ReplayBuffer(job.table("replay", 5), sampler=sampler)
+
+
+def write_for_ever(buffer):
+    torch.set_num_threads(1)  # its threads hang after a fork
+    while True:
+        buffer.extend(episodes())
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_killed_writer_holds_no_lock_and_slices_mix_no_writers(job, start):
+    buffer = ReplayBuffer(job.table("replay", 1000), sampler=trl.SliceSampler(slice_len=4)).share()
+    writers = [
+        multiprocessing.get_context(start).Process(target=write_for_ever, args=(buffer,), daemon=True)
+        for _ in range(2)
+    ]
+    [writer.start() for writer in writers]
+    for writer in writers:
+        try:
+            for _ in range(50):
+                assert (buffer.sample(400, timeout=60)["x"].view(-1, 4).diff() == 1).all()
+        finally:
+            writer.kill()
+    assert len(pickle.loads(pickle.dumps(buffer)).sample(8)) == 8
+
+
+def cartpole():
+    return GymEnv("CartPole-v1", categorical_action_encoding=True)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_slices_of_a_collectors_batches_follow_one_environment(job, flatten):
+    buffer = ReplayBuffer(job.table("replay", 1000), sampler=trl.SliceSampler(slice_len=5))
+    for batch in Collector(SerialEnv(3, cartpole), frames_per_batch=21, total_frames=210):
+        buffer.extend(batch.reshape(-1) if flatten else batch)
+    slices = buffer.sample(5000).view(-1, 5)
+    assert len(buffer) == 210 and torch.equal(
+        slices["observation"][:, 1:], slices["next", "observation"][:, :-1]
+    )
+
+
+class Marker(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mark = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, observation):
+        return torch.tensor(0), self.mark.detach().clone()
+
+
+@pytest.mark.unsanitized
+def test_each_batch_of_a_multi_process_collector_has_the_latest_weights(job):
+    policy, weights = TensorDictModule(Marker(), ["observation"], ["action", "mark"]), job.weights("policy")
+    weights.publish({"of an earlier run": np.ones(1)})
+    schemes = {"policy": WeightSyncScheme(weights)}
+    collector = MultiSyncCollector(
+        [cartpole] * 2, policy, frames_per_batch=10, total_frames=40, weight_sync_schemes=schemes
+    )
+    try:
+        for number, batch in enumerate(collector):
+            assert batch["mark"].unique().tolist() == [number]
+            policy.module.mark.data += 1
+            collector.update_policy_weights_()
+    finally:
+        collector.shutdown()
+    assert weights.version == 6
