@@ -116,10 +116,8 @@ def learn(options: argparse.Namespace, actors: list[Any]) -> None:
         if update == options.updates or time.monotonic() - reported > 10:
             reported, held = time.monotonic(), job.status()["things"][0]["bytes"]
             mean = f"{returns.sample(1000)['total'].mean():.1f}" if len(returns) else "unknown"
-            print(
-                f"{update} updates, {replay.rows_written} steps, table of {held / 1e6:.0f} MB, mean return {mean}",
-                flush=True,
-            )
+            table = f"{replay.rows_written} steps, table of {held / 1e6:.0f} MB"
+            print(f"{update} updates, {table}, mean return {mean}", flush=True)
 
 
 def main() -> None:

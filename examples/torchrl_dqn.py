@@ -67,5 +67,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with rlshm.serve():
         print(
-            f"the workers' mean return is {learn(rlshm.attach('cartpole')):.0f}, where a random policy gets 22"
+            f"the workers' mean return is {learn(rlshm.attach('cartpole')):.0f}, and a random policy gets 22"
         )

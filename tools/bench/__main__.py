@@ -10,10 +10,18 @@ from pathlib import Path
 
 import rlshm
 
-from . import disk, memory, model, pixel, small
+from . import atari, disk, memory, model, pixel, replay, small
 from .measure import HEADER
 
-SUITES = {"small": small.run, "pixel": pixel.run, "model": model.run, "memory": memory.run, "disk": disk.run}
+SUITES = {
+    "small": small.run,
+    "pixel": pixel.run,
+    "replay": replay.run,
+    "atari": atari.run,
+    "model": model.run,
+    "memory": memory.run,
+    "disk": disk.run,
+}
 
 
 def describe_machine() -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import cpprb
 import numpy as np
 from torch.distributed import rpc
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
+from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
 
 from .rows import Rows, as_tensordict, flattened, small_rows
 
@@ -45,9 +45,9 @@ class NumpyBuffer:
         return {key: column.take(picks, axis=0) for key, column in self.columns.items()}
 
 
-def cpprb_buffer(rows: Rows, capacity: int) -> Any:
+def cpprb_buffer(rows: Rows, capacity: int, prioritized: bool = False) -> Any:
     flat = flattened(rows)
-    buffer = cpprb.ReplayBuffer(
+    buffer = (cpprb.PrioritizedReplayBuffer if prioritized else cpprb.ReplayBuffer)(
         capacity, {k: {"shape": v.shape[1:] or 1, "dtype": v.dtype} for k, v in flat.items()}
     )
     for _ in range(capacity // len(rows["action"])):
@@ -55,9 +55,10 @@ def cpprb_buffer(rows: Rows, capacity: int) -> Any:
     return buffer
 
 
-def torchrl_buffer(rows: Rows, capacity: int, slices: int | None = None) -> Any:
+def torchrl_buffer(rows: Rows, capacity: int, slices: int | None = None, prioritized: bool = False) -> Any:
     """The plain ReplayBuffer, which is faster than TensorDictReplayBuffer."""
     sampler = SliceSampler(num_slices=slices, end_key=("next", "done")) if slices else None
+    sampler = PrioritizedSampler(capacity, alpha=0.6, beta=0.4) if prioritized else sampler
     buffer = ReplayBuffer(storage=LazyTensorStorage(capacity), sampler=sampler)
     batch = as_tensordict(rows)
     for _ in range(capacity // len(batch)):

@@ -41,7 +41,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     """A `TensorDictReplayBuffer` whose rows are a table's. Any process can have it.
 
     `sampler` is a TorchRL sampler, whose settings are followed. `n_step`, `gamma` and `reward` are as for
-    `Table.sample`, and put the discounts under "gamma". Samples are delivered to `device`. "index" has row ids.
+    `Table.sample`, and put the discounts under "gamma". Samples go to `device`. "index" has row ids.
     """
 
     def __init__(
