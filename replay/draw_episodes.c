@@ -111,7 +111,7 @@ static int64_t propose(chooser *chooser) {
 static rlshm_result list_starts(chooser *chooser) {
     const atlas *atlas = chooser->atlas;
     will_block();
-    chooser->starts = malloc((atlas->end - atlas->first + 1) * sizeof(start));
+    chooser->starts = calloc(atlas->end - atlas->first + 1, sizeof(start));
     if (!chooser->starts)
         return fail_memory();
     double sum = 0;

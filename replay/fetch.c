@@ -86,7 +86,7 @@ static rlshm_result fetch_frames(rlshm_table *table, const window *rows, const f
 static rlshm_result fetch_shared(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                                  char *const *columns, bool *whole) {
     const table_layout *layout = &window->grip->layout;
-    AUTO_FREE char *frame_ids =
+    AUTO_FREE void *frame_ids =
         malloc(count * layout->frames.stacks * layout->frames.most_per_row * sizeof(int64_t));
     if (!frame_ids)
         return fail_memory();

@@ -72,6 +72,9 @@ static rlshm_result history_new(const table_grip *grip, size_t envs, history **o
         for (size_t i = 0; i < envs * each->frames; i++)
             own->last_ids[i] = NO_FRAME;
     }
+    for (size_t i = 0; i < made->count; i++)
+        if (!made->stacks[i].field)
+            return fail(RLSHM_E_CORRUPT, "a stack has no field");
     return RLSHM_OK;
 }
 
@@ -178,7 +181,7 @@ rlshm_result frames_store(rlshm_writer *writer, const table_grip *grip, const ba
     if ((uint64_t)count * grip->layout.frames.row_bytes >= LONG_COPY_BYTES)
         will_block();
 
-    int64_t picks[MAX_PIECE], envs[MAX_PIECE];
+    int64_t picks[MAX_PIECE] = {0}, envs[MAX_PIECE] = {0};
     window frames = window_now(rows.frames);
     row each = {grip->layout.fields, given, stored,
                 .oldest_usable =

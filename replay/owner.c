@@ -160,9 +160,6 @@ static rlshm_result table_create(owned_thing *table, const owner_call *call) {
     if (!ring_of(table) && (given.options.await_fields || given.tree_bytes > 0))
         return fail(RESULT_AGAIN, "the first write to table \"%s\"", table->record->name);
     publish_limits(table);
-    owned_thing *part = ring_of(table) ? owned_part(table) : NULL;
-    if (part)
-        part->settled = true;
     owned_segment *index = ring_of(table) ? owned_segment_at(table, SLOT_INDEX) : NULL;
     if (index) {
         TRY(spiller_start(table));

@@ -21,7 +21,7 @@ static rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, co
     uint64_t count = array_elements(given);
     if (count > INT32_MAX)
         return fail(RLSHM_E_SCHEMA, "one call takes at most %d %s", INT32_MAX, what);
-    *out = dense.data = malloc(array_bytes(&dense) + 1);
+    *out = dense.data = calloc(count + 1, rlshm_dtype_size(dtype));
     if (!*out)
         return fail_memory();
     if (count > 0 && (given->dtype == RLSHM_BOOL || !dtype_converts(dtype, given->dtype) ||
@@ -46,9 +46,15 @@ static uint64_t spread_of(const rlshm_array *priorities, const rlshm_array *like
     return MAX(spread, 1);
 }
 
-static float leaf_of(double priority, double alpha) {
-    double base = priority + PRIORITY_EPSILON;
-    return base <= FLT_MAX ? powf((float)base, (float)alpha) : (float)pow(base, alpha);
+void weights_of(float *leaves, size_t count, float least, float beta) {
+    for (size_t i = 0; i < count; i++)
+        least = leaves[i] > 0 && (leaves[i] < least || !(least > 0)) ? leaves[i] : least;
+    for (size_t i = 0; i < count; i++) {
+        float ratio = least / leaves[i];
+        leaves[i] = !(leaves[i] > 0)  ? 1
+                    : isnormal(ratio) ? powf(ratio, beta)
+                                      : (float)pow((double)least / leaves[i], beta);
+    }
 }
 
 rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,
@@ -64,17 +70,18 @@ rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities
     float *leaves = *out = malloc(count * sizeof *leaves + 1);
     if (!leaves)
         return fail_memory();
-    for (uint64_t i = 0, given = 0; i < count; given++) {
-        double value = values[given];
-        float leaf = leaf_of(value, layout->alpha);
-        for (uint64_t end = i + spread; i < end; leaves[i++] = leaf)
-            if (UNLIKELY(!(value >= 0 && value <= DBL_MAX && leaf <= MAX_LEAF)) && (!mask || mask[i]))
-                return fail(
-                    RLSHM_E_SCHEMA,
-                    "priority %" PRIu64
-                    " is %g, and a priority is not negative, is finite, and to the power alpha is at most %g",
-                    given, value, MAX_LEAF);
-    }
+    uint64_t given = count / spread;
+    for (uint64_t i = 0; i < given; i++)
+        leaves[i] = powf((float)(values[i] + PRIORITY_EPSILON), (float)layout->alpha);
+    for (uint64_t i = 0; i < given; i++)
+        if (UNLIKELY(!(values[i] >= 0 && values[i] <= FLT_MAX && leaves[i] <= MAX_LEAF)) &&
+            (!mask || spread > 1 || mask[i]))
+            return fail(RLSHM_E_SCHEMA,
+                        "priority %" PRIu64
+                        " is %g, and a priority is from 0 to %g, and to the power alpha at most %g",
+                        i, values[i], FLT_MAX, MAX_LEAF);
+    for (uint64_t i = count; spread > 1 && i-- > 0;)
+        leaves[i] = leaves[i / spread];
     return RLSHM_OK;
 }
 
@@ -112,7 +119,7 @@ static rlshm_result update(rlshm_table *table, const table_grip *grip, const rls
 static rlshm_result acquire(rlshm_table *table, double timeout_s, table_grip **grip) {
     waiter wait = waiter_start(timeout_s);
     TRY(table_acquire(table, UNDEFINED_PEEK, &wait, grip));
-    return *grip ? RLSHM_OK : thing_blame(&table->thing, fail(RLSHM_E_NOT_FOUND, "it has no rows yet"));
+    return *grip ? RLSHM_OK : fail(RLSHM_E_NOT_FOUND, "table \"%s\" has no rows yet", table->thing.name);
 }
 
 rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array *ids,

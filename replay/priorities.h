@@ -10,6 +10,10 @@ rlshm_result require_prioritized(const table_layout *layout, const char *what);
 rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,
                        const uint8_t *mask, float **out);
 
+/* Turns the leaves of a sample into its importance weights. `least` is the tree's, and may be a moment
+ * behind. */
+void weights_of(float *leaves, size_t count, float least, float beta);
+
 /* For a sampler that drew an id which will never be a row again. Only a death, damage or the loss of frames
  * leaves such a leaf. */
 void leaf_drop(const rlshm_table *table, const table_grip *grip, int64_t id);

@@ -6,6 +6,7 @@
 
 /* Ids whose cache misses overlap, and whose common ancestors are refreshed once. */
 #define BLOCK 256
+#define NODES_AT_ONCE 32
 
 typedef float floats __attribute__((vector_size(16), may_alias));
 typedef int32_t words __attribute__((vector_size(16), may_alias));
@@ -96,18 +97,38 @@ ALWAYS_INLINE floats total_of_nodes(const floats *nodes) {
     return total;
 }
 
-ALWAYS_INLINE void refresh(priority_tree tree, int level, uint64_t index) {
-    node *own = node_at(tree, level, index);
+typedef struct {
+    node seen, fresh;
+} attempt;
+
+ALWAYS_INLINE attempt attempt_prepare(priority_tree tree, int level, uint64_t index) {
     const floats *children = children_of(tree, level, index);
-    for (int attempt = 0; attempt < 2; attempt++) {
-        node seen = {.bits = *(volatile words *)own}, fresh;
-        atomic_thread_fence(memory_order_acquire); /* the children are read after it */
-        fresh.lanes = level == 0 ? total_of_leaves(children) : total_of_nodes(children);
-        /* It goes through the sums above as a float, so it stays an ordinary one. */
-        fresh.bits[COUNTER] = (int32_t)(((uint32_t)seen.bits[COUNTER] + 1) % (1U << 29) | 1U << 29);
-        fault_point("priorities.summed");
-        if (LIKELY(__sync_bool_compare_and_swap(&own->whole, seen.whole, fresh.whole)))
-            return;
+    attempt made = {{.bits = *(volatile words *)node_at(tree, level, index)}};
+    atomic_thread_fence(memory_order_acquire); /* the children are read after it */
+    made.fresh.lanes = level == 0 ? total_of_leaves(children) : total_of_nodes(children);
+    /* It goes through the sums above as a float, so it stays an ordinary one. */
+    made.fresh.bits[COUNTER] = (int32_t)(((uint32_t)made.seen.bits[COUNTER] + 1) % (1U << 29) | 1U << 29);
+    return made;
+}
+
+ALWAYS_INLINE bool attempt_make(priority_tree tree, int level, uint64_t index, const attempt *prepared) {
+    fault_point("priorities.summed");
+    return __sync_bool_compare_and_swap(&node_at(tree, level, index)->whole, prepared->seen.whole,
+                                        prepared->fresh.whole);
+}
+
+/* Nothing overlaps with a CAS, so several nodes are worked out first. */
+VECTORISED static void refresh(priority_tree tree, int level, const uint32_t *indexes, size_t count) {
+    attempt attempts[NODES_AT_ONCE];
+    for (size_t at = 0; at < count; at += NODES_AT_ONCE) {
+        size_t size = MIN(NODES_AT_ONCE, count - at);
+        for (size_t i = 0; i < size; i++)
+            attempts[i] = attempt_prepare(tree, level, indexes[at + i]);
+        for (size_t i = 0; i < size; i++)
+            if (UNLIKELY(!attempt_make(tree, level, indexes[at + i], &attempts[i]))) {
+                attempts[i] = attempt_prepare(tree, level, indexes[at + i]);
+                attempt_make(tree, level, indexes[at + i], &attempts[i]);
+            }
     }
 }
 
@@ -139,6 +160,7 @@ void tree_change(priority_tree tree, const int64_t *ids, const float *values, si
             laps[i] = lap_of(tree, (uint64_t)ids[at + i]);
             __builtin_prefetch(leaf_at(tree, places[i]), 1);
             __builtin_prefetch(leaf_at(tree, places[i] ^ FAN_OUT / 2));
+            __builtin_prefetch(node_at(tree, 0, places[i] / FAN_OUT), 1);
         }
         for (size_t i = 0; i < size; i++) {
             _Atomic uint64_t *word = leaf_at(tree, places[i]);
@@ -152,15 +174,21 @@ void tree_change(priority_tree tree, const int64_t *ids, const float *values, si
 }
 
 /* Turns each index into its parent's, and drops most repeats. */
-static size_t move_up(uint32_t *indexes, size_t count) {
-    uint32_t seen[2 * BLOCK];
+static size_t move_up(uint32_t *restrict indexes, size_t count, uint64_t parents) {
+    uint32_t seen[2 * BLOCK], moved[BLOCK];
     size_t kept = 0;
-    memset(seen, 0xff, sizeof seen);
+    if (parents > 8 * count) { /* there are hardly any */
+        for (size_t i = 0; i < count; i++)
+            indexes[i] /= FAN_OUT;
+        return count;
+    }
+    memset(seen, 0xff, MIN(parents, COUNT_OF(seen)) * sizeof *seen);
     for (size_t i = 0; i < count; i++) {
-        uint32_t parent = indexes[kept] = indexes[i] / FAN_OUT;
+        uint32_t parent = moved[kept] = indexes[i] / FAN_OUT;
         kept += seen[parent % COUNT_OF(seen)] != parent;
         seen[parent % COUNT_OF(seen)] = parent;
     }
+    memcpy(indexes, moved, kept * sizeof *moved);
     return kept;
 }
 
@@ -171,11 +199,8 @@ void tree_refresh_ids(priority_tree tree, const int64_t *ids, size_t count) {
         for (size_t i = 0; i < size; i++)
             indexes[i] = (uint32_t)((uint64_t)ids[at + i] % tree.layout->capacity);
         for (int level = 0; level < tree.layout->levels; level++) {
-            size = move_up(indexes, size);
-            for (size_t i = 0; level == 0 && i < size; i++)
-                __builtin_prefetch(node_at(tree, 0, indexes[i]), 1);
-            for (size_t i = 0; i < size; i++)
-                refresh(tree, level, indexes[i]);
+            size = move_up(indexes, size, tree.layout->nodes[level]);
+            refresh(tree, level, indexes, size);
         }
     }
 }
@@ -184,7 +209,7 @@ static void refresh_between(priority_tree tree, uint64_t first, uint64_t last) {
     for (int level = 0; level < tree.layout->levels; level++) {
         first /= FAN_OUT, last /= FAN_OUT;
         for (uint64_t index = first; index <= last; index++)
-            refresh(tree, level, index);
+            refresh(tree, level, &(uint32_t){(uint32_t)index}, 1);
     }
 }
 
@@ -196,63 +221,105 @@ void tree_refresh_run(priority_tree tree, uint64_t first, uint64_t count) {
         refresh_between(tree, 0, end - capacity - 1);
 }
 
-/* One of 16 children, in proportion to its weight; -1 if none has any. Each level has a random number of its
- * own, since what is left of one number after a few levels has too few digits. The children count down the
- * columns. */
-ALWAYS_INLINE int choose(const floats weights[4], generator *random) {
-    floats down[4] = {weights[0]};
-    for (int i = 1; i < 4; i++)
-        down[i] = down[i - 1] + weights[i];
-    float one = down[3][0], two = one + down[3][1], three = two + down[3][2], total = three + down[3][3];
-    float point = (float)(int32_t)(random_next(random) >> 40) * 0x1p-24F * total;
-    floats before = {0, one, two, three};
-    words passed = (before + down[0] <= point) + (before + down[1] <= point) + (before + down[2] <= point) +
-                   (before + down[3] <= point);
-    int place = -(passed[0] + passed[1] + passed[2] + passed[3]);
-    return place < FAN_OUT ? place % 4 * 4 + place / 4 : -1;
-}
+/* The sum of a node's children up to each. They count down the columns. */
+typedef struct {
+    floats up_to[4];
+} ladder;
 
-ALWAYS_INLINE int choose_child(const floats *children, bool are_leaves, generator *random) {
-    floats weights[4];
-    for (int i = 0; i < 4; i++)
-        weights[i] = are_leaves ? evens(children[2 * i], children[2 * i + 1])
-                                : evens(evens(children[4 * i], children[4 * i + 1]),
-                                        evens(children[4 * i + 2], children[4 * i + 3]));
-    return choose(weights, random);
-}
-
-/* A block goes down one level at a time, so that its cache misses overlap. */
-ALWAYS_INLINE void descend(priority_tree tree, int level, generator *random, int64_t *places, size_t count) {
-    uint64_t limit = level == 0 ? tree.layout->capacity : tree.layout->nodes[level - 1];
-    for (size_t i = 0; i < count; i++) {
-        int child = places[i] < 0
-                        ? -1
-                        : choose_child(children_of(tree, level, (uint64_t)places[i]), level == 0, random);
-        uint64_t below = (uint64_t)places[i] * FAN_OUT + (uint64_t)child;
-        places[i] = child < 0 || below >= limit ? -1 : (int64_t)below;
-        for (int line = 0; places[i] >= 0 && (level == 1 || level == 2) && line < 2 * level; line++)
-            __builtin_prefetch((const char *)children_of(tree, level - 1, below) + line * CACHE_LINE, 0, 2);
+ALWAYS_INLINE ladder ladder_of(const floats *children, bool are_leaves) {
+    floats down[4];
+    for (int i = 0; i < 4; i++) {
+        down[i] = are_leaves ? evens(children[2 * i], children[2 * i + 1])
+                             : evens(evens(children[4 * i], children[4 * i + 1]),
+                                     evens(children[4 * i + 2], children[4 * i + 3]));
+        if (i > 0)
+            down[i] += down[i - 1];
     }
+    float one = down[3][0], two = one + down[3][1], three = two + down[3][2];
+    floats before = {0, one, two, three};
+    return (ladder){{before + down[0], before + down[1], before + down[2], before + down[3]}};
+}
+
+/* A child in proportion to its weight; FAN_OUT if none has any. Each level has random bits of its own, since
+ * what is left of one number after a few levels has too few digits. */
+ALWAYS_INLINE uint32_t choose(const ladder *steps, float fraction) {
+    float point = fraction * steps->up_to[3][3];
+    words passed = (steps->up_to[0] <= point) + (steps->up_to[1] <= point) + (steps->up_to[2] <= point) +
+                   (steps->up_to[3] <= point);
+    passed += (words){passed[2], passed[3], passed[0], passed[1]};
+    passed += (words){passed[1], passed[0], passed[3], passed[2]};
+    static const uint8_t children[] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15, FAN_OUT};
+    return children[-passed[0]];
+}
+
+/* A block of draws. They go down one level at a time, so that their cache misses overlap. */
+typedef struct {
+    size_t count;
+    uint32_t places[BLOCK];
+    bool lost[BLOCK];
+    float fractions[BLOCK];
+} descent;
+
+ALWAYS_INLINE void draw_fractions(descent *draws, generator *random) {
+    for (size_t i = 0; i < draws->count; i += 2) {
+        uint64_t bits = random_next(random);
+        draws->fractions[i] = (float)(int32_t)(bits >> 40) * 0x1p-24F;
+        draws->fractions[i + 1] = (float)(int32_t)(bits & 0xffffff) * 0x1p-24F;
+    }
+}
+
+/* `known` has the ladder of each node of this level, or is NULL. */
+ALWAYS_INLINE void descend(priority_tree tree, int level, bool are_leaves, const ladder *known,
+                           descent *draws) {
+    uint64_t limit = are_leaves ? tree.layout->capacity : tree.layout->nodes[level - 1];
+    const char *here = (const char *)children_of(tree, level, 0),
+               *next = are_leaves ? NULL : (const char *)children_of(tree, level - 1, 0);
+    size_t here_bytes = FAN_OUT * (are_leaves ? sizeof(leaf) : sizeof(node)),
+           next_bytes = FAN_OUT * (level == 1 ? sizeof(leaf) : sizeof(node));
+    for (size_t i = 0; i < draws->count; i++) {
+        ladder steps = known ? known[draws->places[i]]
+                             : ladder_of((const floats *)(here + draws->places[i] * here_bytes), are_leaves);
+        uint32_t child = choose(&steps, draws->fractions[i]);
+        uint64_t below = (uint64_t)draws->places[i] * FAN_OUT + child;
+        if (UNLIKELY(child == FAN_OUT || below >= limit))
+            draws->lost[i] = true, below = 0;
+        draws->places[i] = (uint32_t)below;
+        for (size_t offset = 0; !known && !are_leaves && offset < next_bytes; offset += CACHE_LINE)
+            __builtin_prefetch(next + below * next_bytes + offset, 0, 2);
+    }
+}
+
+VECTORISED static void descend_all(priority_tree tree, generator *random, descent *draws) {
+    for (int level = tree.layout->levels - 1; level > 0; level--) {
+        ladder known[FAN_OUT];
+        bool few = tree.layout->nodes[level] <= MIN(FAN_OUT, draws->count);
+        for (uint64_t i = 0; few && i < tree.layout->nodes[level]; i++)
+            known[i] = ladder_of(children_of(tree, level, i), false);
+        draw_fractions(draws, random);
+        if (few)
+            descend(tree, level, false, known, draws);
+        else
+            descend(tree, level, false, NULL, draws);
+    }
+    draw_fractions(draws, random);
+    descend(tree, 0, true, NULL, draws);
 }
 
 void tree_draw(priority_tree tree, uint64_t head, generator *random, size_t count, int64_t *ids,
                float *values) {
     uint64_t capacity = tree.layout->capacity, lap = head / capacity;
     generator own = *random;
-    memset(ids, 0, count * sizeof *ids);
     for (size_t at = 0; at < count; at += BLOCK) {
-        for (int level = tree.layout->levels - 1; level > 0; level--)
-            descend(tree, level, &own, ids + at, MIN(BLOCK, count - at));
-        descend(tree, 0, &own, ids + at, MIN(BLOCK, count - at));
-    }
-    for (size_t i = 0; i < count; i++) {
-        leaf found = {
-            .whole =
-                ids[i] < 0 ? 0 : atomic_load_explicit(leaf_at(tree, (uint64_t)ids[i]), memory_order_relaxed)};
-        int64_t id = (int64_t)((lap + (uint64_t)(int32_t)(found.lap - (uint32_t)(lap + 1))) * capacity +
-                               (uint64_t)ids[i]);
-        values[i] = found.value;
-        ids[i] = found.value > 0 && id >= 0 ? id : -1;
+        descent draws = {MIN(BLOCK, count - at)};
+        descend_all(tree, &own, &draws);
+        for (size_t i = 0; i < draws.count; i++) {
+            leaf found = {.whole =
+                              atomic_load_explicit(leaf_at(tree, draws.places[i]), memory_order_relaxed)};
+            int64_t id = (int64_t)((lap + (uint64_t)(int32_t)(found.lap - (uint32_t)(lap + 1))) * capacity +
+                                   draws.places[i]);
+            values[at + i] = found.value;
+            ids[at + i] = !draws.lost[i] && found.value > 0 && id >= 0 ? id : -1;
+        }
     }
     *random = own;
 }

@@ -96,19 +96,6 @@ static void finish_padding(const sample *sample, const table_layout *layout, boo
     }
 }
 
-static void finish_weights(const sample *sample, const table_grip *grip) {
-    float least = tree_root(grip_tree(grip)).least, beta = (float)sample->options->beta,
-          *leaves = sample->leaves;
-    for (size_t i = 0; i < sample->slices; i++) /* the root may be a moment behind */
-        least = leaves[i] > 0 && (leaves[i] < least || !(least > 0)) ? leaves[i] : least;
-    for (size_t i = 0; i < sample->slices; i++) {
-        float ratio = least / leaves[i];
-        leaves[i] = !(leaves[i] > 0)  ? 1
-                    : isnormal(ratio) ? powf(ratio, beta)
-                                      : (float)pow((double)least / leaves[i], beta);
-    }
-}
-
 static rlshm_result check_options(sample *sample, const table_layout *layout, const rlshm_batch *batch) {
     const rlshm_sample_options *options = sample->options;
     if (options->slice_len < 0 ||
@@ -184,7 +171,7 @@ static rlshm_result deliver(sample *sample, table_grip *grip, rlshm_batch *batch
     work.discounts = batch->discounts ? parcel.on_host[fields + DISCOUNTS].data : NULL;
     TRY(draw_counted(&work, grip, wait));
     if (batch->weights)
-        finish_weights(&work, grip);
+        weights_of(work.leaves, work.slices, tree_root(grip_tree(grip)).least, (float)work.options->beta);
     if (work.options->pad || batch->mask)
         finish_padding(&work, layout, batch->mask ? parcel.on_host[fields + MASK].data : NULL);
     batch->count = (int64_t)work.slices;

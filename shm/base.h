@@ -26,6 +26,11 @@
 #define LIKELY(x) __builtin_expect(!!(x), 1)
 #define UNLIKELY(x) __builtin_expect(!!(x), 0)
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+#ifdef __x86_64__
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
 #define PRINTF(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
 
 /* Returns from the calling function unless `call` gives RLSHM_OK. */

@@ -4,9 +4,6 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define VECTORISED
 #endif
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "narrow values are the low bytes of a word");

@@ -81,21 +81,30 @@ static const manifest_entry *base_of(const checkpoint *self, uint64_t lineage) {
     return NULL;
 }
 
+static rlshm_result take_snapshot(checkpoint *self, owned_thing *thing) {
+    const thing_record *record = thing->record;
+    snapshot **taken = &self->snapshots[self->count];
+    rlshm_result result = owners[record->kind]->snapshot(thing, base_of(self, record->lineage), taken);
+    self->count += *taken != NULL;
+    TRY(result);
+    entry_head *head = &(*taken)->entry.head;
+    head->kind = record->kind;
+    head->lineage = record->lineage;
+    snprintf(head->name, sizeof head->name, "%s", record->name);
+    for (size_t i = (*taken)->kept; i < head->chunk_count; i++)
+        self->errand.total_bytes += chunk_file_bytes(&(*taken)->entry.chunks[i]);
+    return RLSHM_OK;
+}
+
 static rlshm_result take_snapshots(checkpoint *self) {
     CATALOGUE_EACH(record, things) {
-        if (!thing_is_in(record, self->errand.job) || !thing_at(record)->settled)
+        if (!thing_is_in(record, self->errand.job) || !thing_at(record)->settled ||
+            kind_is_part(record->kind))
             continue;
-        snapshot **taken = &self->snapshots[self->count];
-        rlshm_result result =
-            owners[record->kind]->snapshot(thing_at(record), base_of(self, record->lineage), taken);
-        self->count += *taken != NULL;
-        TRY(result);
-        entry_head *head = &(*taken)->entry.head;
-        head->kind = record->kind;
-        head->lineage = record->lineage;
-        snprintf(head->name, sizeof head->name, "%s", record->name);
-        for (size_t i = (*taken)->kept; i < head->chunk_count; i++)
-            self->errand.total_bytes += chunk_file_bytes(&(*taken)->entry.chunks[i]);
+        owned_thing *part = owned_part(thing_at(record));
+        TRY(take_snapshot(self, thing_at(record)));
+        if (part)
+            TRY(take_snapshot(self, part));
     }
     return RLSHM_OK;
 }

@@ -48,6 +48,7 @@ static bool copy_rows(export *job, size_t first, size_t count) {
 }
 
 static void copy_all(export *job, size_t piece_rows) {
+    size_t each_bytes = PIECE_BYTES / piece_rows;
     bool skipped = false;
     for (size_t first = 0, count = piece_rows; first < job->count;) {
         count = count < job->count - first ? count : job->count - first;
@@ -62,7 +63,7 @@ static void copy_all(export *job, size_t piece_rows) {
             skipped = true;
             first++;
         }
-        progress_show("export", first * (PIECE_BYTES / piece_rows), job->count * (PIECE_BYTES / piece_rows));
+        progress_show("export", first * each_bytes, job->count * each_bytes);
     }
     progress_clear();
 }

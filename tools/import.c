@@ -78,7 +78,7 @@ static bool time_is_first(const source *from, const char *time_axis) {
     if (time_axis ? strcmp(time_axis, "0") != 0 && strcmp(time_axis, "1") != 0 : from->folder.batch_axes == 2)
         die("say which batch axis is time with --time-axis: it is 0 in a TorchRL storage with ndim=2, and 1 "
             "in a collector's batch or a storage of whole sequences");
-    return from->folder.batch_axes == 1 || strcmp(time_axis, "0") == 0;
+    return !time_axis || from->folder.batch_axes == 1 || strcmp(time_axis, "0") == 0;
 }
 
 /* Rows lie in the order of their slots. In a full ring the oldest is at the writer's cursor. */

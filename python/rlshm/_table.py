@@ -10,7 +10,7 @@ from . import _core
 from ._common import Framework, Shared, to_tensordict, whole_number
 from ._devices import HOST, device_code, empty_batch, on_host, prefetched
 from ._errors import SchemaError
-from ._options import USUAL_BETA, FieldName, How, Weighting, how_to_sample, rate_limits
+from ._options import USUAL_BETA, FieldName, How, Weighting, how_to_sample, number, rate_limits
 from ._results import as_batch, labels_of, map_tree, with_labels
 
 _ALL_ENVS = -1
@@ -106,8 +106,10 @@ class Table(Shared):
         """
         how = None
         beta = self._usual_beta if beta is None else beta
-        if not (beta is None and n_step is None and gamma is None and reward is None):
+        if n_step is not None or gamma is not None or reward is not None:
             how = how_to_sample(beta, n_step, gamma, reward)
+        elif beta is not None:
+            how = (beta if type(beta) is float else number(beta, "beta="), 0, 0.0, None, False, False, None)
         if device is not None or self._is_tensordict:
             return self._draw(batch_size, None, how, out, device, timeout)
         return _core.table_sample(self._capsule, batch_size, None, out, how, self._is_torch, timeout)

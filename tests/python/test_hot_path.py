@@ -18,12 +18,14 @@ envs = table.writer(envs=128)
 table.extend(rows(1, 0, 100_000))
 weights.publish(state)
 out = table.sample(256)
+tuned = job.table("tuned", 5000, alpha=0.6, frame_stack={{"payload": 2}}, min_size=10)
 
 def steps(count):
     for _ in range(count):
         table.append(one), table.extend(many), table.extend(wide), envs.append(many)
         batch = table.sample(256)
         table.sample(256, out=out), table.sample_slices(4, 4), len(table)
+        tuned.extend(many), tuned.update_priorities(tuned.sample(256).ids, 2.0)
         weights.version, weights.pull(state, newer_than=1)
 
 steps(1000)

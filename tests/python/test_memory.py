@@ -188,3 +188,13 @@ def test_work_that_could_not_be_kept_across_a_restart_is_refused(start_service):
     rlshm.attach("test").remove("0")
     service.crash()
     assert made > 20 and [len(job.table(str(n))) for n in range(1, made)] == [1] * (made - 1)
+
+
+@pytest.mark.unsanitized
+def test_drawing_slices_does_not_look_at_the_whole_table(job, remote):
+    table = job.table("replay", 1_000_000, backing="file")
+    table.extend(rows(1, 0, 1_000_000, 32))
+    sampler = remote(table=table)
+    before = int(process_status(sampler.pid, "RssFile"))
+    sampler.run("table.sample_slices(4, 5).ids")
+    assert int(process_status(sampler.pid, "RssFile")) - before < 100_000  # of 300,000 KiB

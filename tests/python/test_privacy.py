@@ -64,10 +64,11 @@ def test_the_supervisor_has_only_unix_sockets(service, job):
 def test_scribbling_over_shared_memory_stays_within_the_job(service, job, remote, share):
     job.table("replay", capacity=500).extend(rows(1, 0, 500))
     job.weights("policy").publish(model(1))
+    tuned = {"alpha": 0.5, "frame_stack": {"payload": 2}, "min_size": 5}
     for seed in range(4):
-        client = remote(seed=seed, share=share)
+        client = remote(seed=seed, share=share, options=tuned if seed % 2 else {})
         client.run("job = rlshm.attach('scribbled')")
-        client.run("table, weights = job.table('replay', 500), job.weights('policy')")
+        client.run("table, weights = job.table('replay', 500, **options), job.weights('policy')")
         client.run("table.extend(rows(1, 0, 600)); weights.publish(model(1))")
         for _ in range(3):
             client.run(SCRIBBLE)

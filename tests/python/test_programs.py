@@ -53,7 +53,9 @@ def test_the_c_client_shares_its_data_with_python(service):
     assert job.weights("policy").view()["bias"].tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/checkpoints.md", "docs/replay.md", "docs/adapters.md"]
+)
 def test_the_python_samples_of_a_page_run_in_order(start_service, tmp_path, page):
     start_service("--state-dir", tmp_path / "state")
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -41,3 +41,18 @@ def test_format_1(boot, state):
     assert stored(spilled)["next"]["serial"].tolist() == list(range(1200, 2700))
     job.restore("first")
     assert stored(replay).ids.tolist() == list(range(10, 60))
+
+
+def test_format_1_with_priorities_frames_and_limits(boot, state):
+    shutil.copytree(Path(__file__).parent / "stored" / "format-1", state)
+    boot()
+    table = rlshm.attach("replay options").table(
+        "replay", 20, frame_stack={"obs": 2}, next_of={"obs": "next.obs"}
+    )
+    batch = table.read(ids := table.ids())
+    assert (
+        ids.tolist() == list(range(5, 25)) and np.allclose(table.priorities(ids), ids) and table.alpha == 0.5
+    )
+    assert (batch["obs"] == ids[:, None] + [0, 1]).all() and (batch["next"]["obs"] == batch["obs"] + 1).all()
+    assert table.limits() == {"min_size": 3, "samples_per_insert": 2, "tolerance": 50}
+    assert sorted(next(table.epoch(20, n_step=3)).ids) == ids.tolist()
