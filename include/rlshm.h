@@ -370,6 +370,8 @@ rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64
 typedef struct rlshm_epoch rlshm_epoch;
 /* Waits for the table's min_size. */
 rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double timeout_s);
+/* At most this many of its rows are still to come. */
+int64_t rlshm_epoch_left(const rlshm_epoch *epoch);
 void rlshm_epoch_close(rlshm_epoch *epoch);
 
 typedef struct {

@@ -78,33 +78,22 @@ rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids
     return RLSHM_OK;
 }
 
-/* An empty window if the table has no fields yet. */
-static rlshm_result look(rlshm_table *table, double timeout_s, table_grip **grip, window *out) {
-    waiter wait = waiter_start(timeout_s);
-    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, grip));
-    *out = (window){0};
-    return *grip ? window_open(table, *grip, &wait, out) : RLSHM_OK;
-}
-
 rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s) {
-    table_grip *grip;
     window window;
-    TRY(look(table, timeout_s, &grip, &window));
+    TRY(table_look(table, timeout_s, &window));
     return window_count(table, &window, NULL, size);
 }
 
 rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s) {
-    table_grip *grip;
     window window;
-    TRY(look(table, timeout_s, &grip, &window));
+    TRY(table_look(table, timeout_s, &window));
     *written = (int64_t)(window.first + window.count);
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
-    table_grip *grip;
     window window;
-    TRY(look(table, timeout_s, &grip, &window));
+    TRY(table_look(table, timeout_s, &window));
     AUTO_FREE int64_t *list = malloc((window.count + 1) * sizeof *list);
     if (!list)
         return fail_memory();
@@ -116,16 +105,15 @@ rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, 
 
 rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
                                   double timeout_s) {
-    table_grip *grip;
     window window;
-    TRY(look(table, timeout_s, &grip, &window));
+    TRY(table_look(table, timeout_s, &window));
     AUTO_FREE int64_t *rows = malloc((window.count + 1) * sizeof *rows),
                       *firsts = malloc((window.count + 1) * sizeof *rows);
     AUTO(atlas_leave) turn *held = NULL;
     waiter wait = waiter_start(timeout_s);
     if (!rows || !firsts)
         return fail_memory();
-    if (grip)
+    if (window.grip)
         TRY(atlas_enter(table, &window, &wait, &held));
     *count = 0;
     for (uint64_t id = window.first; id < window.first + window.count; id++) {
@@ -169,17 +157,17 @@ static rlshm_result read_rows(rlshm_table *table, const window *window, const in
 
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s) {
-    table_grip *grip;
     window window;
-    TRY(look(table, timeout_s, &grip, &window));
-    if (grip)
-        TRY(thing_blame(&table->thing, columns_check_output(&grip->layout, fields, &(leading){1, {count}})));
+    TRY(table_look(table, timeout_s, &window));
+    if (window.grip)
+        TRY(thing_blame(&table->thing,
+                        columns_check_output(&window.grip->layout, fields, &(leading){1, {count}})));
     if (count <= 0)
         return RLSHM_OK;
-    if (!grip)
+    if (!window.grip)
         return fail_missing(table, ids[0]);
     AUTO(parcel_deinit) parcel parcel = {0};
-    TRY(parcel_open(&table->courier, fields, grip->layout.field_count, &parcel));
+    TRY(parcel_open(&table->courier, fields, window.grip->layout.field_count, &parcel));
     TRY(read_rows(table, &window, ids, (size_t)count, parcel.on_host));
     return parcel_send(&parcel);
 }

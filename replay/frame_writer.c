@@ -171,8 +171,8 @@ static rlshm_result write_fresh(rlshm_table *frames, const history *known, int64
 
 rlshm_result frames_store(rlshm_writer *writer, const table_grip *grip, const batch *batch, int64_t count,
                           const column *given, const column *stored, waiter *wait) {
-    window rows;
-    TRY(window_open(writer->table, grip, wait, &rows));
+    window rows = window_now(grip);
+    TRY(window_add_frames(writer->table, wait, &rows));
     AUTO(history_free_at) history *known = atomic_exchange(&writer->history, NULL);
     if (known && known->grip != grip)
         history_free(TAKE(known));
@@ -200,7 +200,8 @@ rlshm_result frames_store(rlshm_writer *writer, const table_grip *grip, const ba
     AUTO_FREE int64_t *written = malloc(each.first_fresh * sizeof *written + 1);
     if (!written)
         return fail_memory();
-    TRY(write_fresh(writer->table->frames, known, (int64_t)each.first_fresh, written, wait));
+    TRY(unless_cleared(grip->shared,
+                       write_fresh(writer->table->frames, known, (int64_t)each.first_fresh, written, wait)));
     fault_point("frames.written");
     for (int64_t i = 0; i < count; i++) {
         each.pick = picks[i];

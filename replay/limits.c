@@ -2,6 +2,8 @@
 
 /* Credit is a difference of large doubles. */
 #define ROUNDING 1e-3
+/* The most that goes past the band at once, for a sampler that has nothing to draw. */
+#define STARVED_ROWS 1024
 
 /* How many rows the table lacks of its min_size. Once the ring has turned, gaps are no reason to wait. */
 static rlshm_result shortfall(rlshm_table *table, table_grip *grip, uint64_t min_size, waiter *wait,
@@ -32,15 +34,27 @@ static int64_t rows_allowed(table_shared *shared, const rate_rule *rule, int64_t
     return !(room < (double)rows) ? rows : room >= certain ? (int64_t)room : 0;
 }
 
+/* Counts as sampled whatever these rows would make samplers owe. */
+static void write_off(table_shared *shared, const rate_rule *rule, int64_t rows) {
+    double owed = rate_credit(rule, atomic_load(&shared->head) + (uint64_t)rows, shared->rate.sampled);
+    atomic_fetch_add(&shared->rate.sampled,
+                     (uint64_t)fmax(fmin(owed, (double)rows * rule->limits.samples_per_insert), 0));
+}
+
 rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t rows, waiter *wait,
                                 int64_t *admitted) {
     for (table_shared *shared = grip->shared; segment_is_live(shared);) {
         rate_rule rule = rate_rule_now(&shared->rate);
         uint64_t lacking = 0;
-        *admitted = rule.limits.samples_per_insert > 0 ? rows_allowed(shared, &rule, rows) : rows;
+        bool is_free = rule.limits.samples_per_insert == 0 || table->is_importing;
+        *admitted = is_free ? rows : rows_allowed(shared, &rule, rows);
+        if (table->is_importing)
+            write_off(shared, &rule, rows);
         if (*admitted == 0)
             TRY(shortfall(table, grip, rule.limits.min_size, wait, &lacking));
         *admitted += (int64_t)MIN(lacking, (uint64_t)rows);
+        if (*admitted == 0 && atomic_load(&shared->head) < atomic_load(&shared->rate.starved_head))
+            *admitted = MIN(rows, STARVED_ROWS);
         if (*admitted > 0)
             return RLSHM_OK;
         TRY(waiter_sleep(wait, &shared->room,
@@ -97,6 +111,14 @@ rlshm_result limits_admit_sample(rlshm_table *table, table_grip *grip, uint64_t 
 void limits_give_back(const table_grip *grip, uint64_t rows) {
     atomic_fetch_sub(&grip->shared->rate.sampled, rows);
     event_signal(&grip->shared->committed);
+}
+
+void limits_starve(const table_grip *grip) {
+    table_shared *shared = grip->shared;
+    if (!atomic_load(&shared->rate.edition))
+        return;
+    atomic_store(&shared->rate.starved_head, atomic_load(&shared->head) + 1);
+    event_signal(&shared->room);
 }
 
 static rlshm_result ask(rlshm_table *table, const rlshm_limits *wanted, rlshm_limits *current,

@@ -12,3 +12,5 @@ rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t ro
 rlshm_result limits_admit_sample(rlshm_table *table, table_grip *grip, uint64_t rows, waiter *wait,
                                  uint64_t *counted);
 void limits_give_back(const table_grip *grip, uint64_t rows);
+/* For a sampler that found nothing to draw: one more write goes in, however far ahead the writers are. */
+void limits_starve(const table_grip *grip);

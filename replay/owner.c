@@ -221,7 +221,7 @@ static uint64_t reap_run(const table_layout *layout, table_shared *shared, uint6
         fault_point("supervisor.reaping");
         uint64_t stamp = atomic_load(&row->stamp); /* with a newer id, this one may have been spilled */
         if (layout_is_prioritized(layout) && stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_COMMITTED))
-            tree_claim(layout_tree(layout, shared), id, 0);
+            tree_claim(layout_tree(layout, shared), id, 0, false);
     }
     if (layout_is_prioritized(layout))
         tree_refresh_run(layout_tree(layout, shared), first, count);

@@ -38,7 +38,11 @@ static void build_tree(const table_image *table, priority_tree tree) {
         most = fmaxf(most, priority_at(table, id));
     for (uint64_t id = table->first; id < table->head; id++)
         if (table->priorities[id - table->first] & HAS_ROW)
-            tree_claim(tree, id, priority_at(table, id) > 0 ? priority_at(table, id) : most > 0 ? most : 1);
+            tree_claim(tree, id,
+                       priority_at(table, id) > 0 ? priority_at(table, id)
+                       : most > 0                 ? most
+                                                  : 1,
+                       !(priority_at(table, id) > 0));
     tree_refresh_run(tree, 0, table->layout.capacity);
 }
 

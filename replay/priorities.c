@@ -3,7 +3,10 @@
 #include <float.h>
 
 #include "gpu/transfer.h"
+#include "replay/fetch.h"
 #include "shm/copy.h"
+
+#define SURVEYED_AT_ONCE 256
 
 rlshm_result require_prioritized(const table_layout *layout, const char *what) {
     return layout_is_prioritized(layout)
@@ -100,6 +103,33 @@ void leaf_drop(const rlshm_table *table, const table_grip *grip, int64_t id) {
         change(grip, &id, &(float){0}, 1); /* if it fails, the next to draw that id tries */
 }
 
+static bool has_its_frames(const window *window, const wanted_row *row) {
+    return row->stored && row->oldest_frame >= window->first_frame;
+}
+
+rlshm_result leaves_sweep(rlshm_table *table, const window *window) {
+    table_grip *grip = (table_grip *)window->grip;
+    uint64_t next = MAX(grip->swept, window->first), end = window->first + window->count;
+    for (size_t count = 1; next < end && !table->thing.job->line.read_only; count = SURVEYED_AT_ONCE) {
+        wanted_row rows[SURVEYED_AT_ONCE];
+        int64_t gone[SURVEYED_AT_ONCE];
+        size_t passed = 0, dropped = 0;
+        count = MIN(count, end - next);
+        for (size_t i = 0; i < count; i++)
+            rows[i] = (wanted_row){.id = next + i};
+        TRY(thing_blame(&table->thing, table_survey(table, window, rows, count)));
+        for (; passed < count && !has_its_frames(window, &rows[passed]); passed++)
+            if (rows[passed].stored)
+                gone[dropped++] = (int64_t)rows[passed].id;
+        if (dropped)
+            TRY(change(grip, gone, (float[SURVEYED_AT_ONCE]){0}, dropped));
+        grip->swept = next += passed;
+        if (passed < count)
+            break;
+    }
+    return RLSHM_OK;
+}
+
 static rlshm_result update(rlshm_table *table, const table_grip *grip, const rlshm_array *ids,
                            const rlshm_array *priorities) {
     AUTO_FREE int64_t *wanted = NULL;
@@ -109,38 +139,42 @@ static rlshm_result update(rlshm_table *table, const table_grip *grip, const rls
     if (count * CACHE_LINE >= LONG_COPY_BYTES)
         will_block();
     TRY(leaves_of(&grip->layout, priorities, ids, NULL, &leaves));
-    /* A lap has only 32 bits, so ids from afar are kept out here. */
+    /* A lap has only 31 bits, so ids from afar are kept out here. */
     window window = window_now(grip);
     for (size_t i = 0; i < count; i++)
         wanted[i] = window_has(&window, (uint64_t)wanted[i]) ? wanted[i] : -1;
     return table->ids_are_stale ? RLSHM_OK : change(grip, wanted, leaves, count);
 }
 
-static rlshm_result acquire(rlshm_table *table, double timeout_s, table_grip **grip) {
-    waiter wait = waiter_start(timeout_s);
-    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, grip));
-    return *grip ? RLSHM_OK : fail(RLSHM_E_NOT_FOUND, "table \"%s\" has no rows yet", table->thing.name);
+/* Without fields, as after a clear, every row is gone. */
+static rlshm_result look(rlshm_table *table, double timeout_s, window *out) {
+    TRY(table_look(table, timeout_s, out));
+    return table->alpha >= 0
+               ? RLSHM_OK
+               : thing_blame(&table->thing, require_prioritized(&(table_layout){0}, "a priority"));
 }
 
 rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array *ids,
                                            const rlshm_array *priorities, double timeout_s) {
-    table_grip *grip;
+    window window;
     TRY(job_require_writable(table->thing.job));
-    TRY(acquire(table, timeout_s, &grip));
-    return thing_blame(&table->thing, update(table, grip, ids, priorities));
+    TRY(look(table, timeout_s, &window));
+    return window.grip ? thing_blame(&table->thing, update(table, window.grip, ids, priorities)) : RLSHM_OK;
 }
 
 rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
                                     double timeout_s) {
-    table_grip *grip;
-    TRY(acquire(table, timeout_s, &grip));
-    TRY(thing_blame(&table->thing, require_prioritized(&grip->layout, "a priority")));
-    window window = window_now(grip);
+    window window;
+    TRY(look(table, timeout_s, &window));
     for (int64_t i = 0; i < count; i++) {
-        double leaf =
-                   window_has(&window, (uint64_t)ids[i]) ? tree_leaf(grip_tree(grip), (uint64_t)ids[i]) : 0,
-               alpha = grip->layout.alpha;
-        priorities[i] = !(leaf > 0) ? NAN : alpha == 0 ? 1 : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);
+        wanted_row row = {.id = (uint64_t)ids[i]};
+        double leaf = window_has(&window, row.id) ? tree_leaf(grip_tree(window.grip), row.id) : 0,
+               alpha = table->alpha;
+        if (leaf > 0 && window.frames)
+            TRY(thing_blame(&table->thing, table_survey(table, &window, &row, 1)));
+        priorities[i] = !(leaf > 0) || (window.frames && !has_its_frames(&window, &row)) ? NAN
+                        : alpha == 0                                                     ? 1
+                                     : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);
     }
     return RLSHM_OK;
 }

@@ -17,3 +17,6 @@ void weights_of(float *leaves, size_t count, float least, float beta);
 /* For a sampler that drew an id which will never be a row again. Only a death, damage or the loss of frames
  * leaves such a leaf. */
 void leaf_drop(const rlshm_table *table, const table_grip *grip, int64_t id);
+
+/* Drops the leaves of the oldest rows if their frames are gone, so that they scale no weight. */
+rlshm_result leaves_sweep(rlshm_table *table, const window *window);

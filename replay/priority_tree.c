@@ -21,10 +21,12 @@ typedef union {
     __uint128_t whole;
 } node;
 
+#define IS_DEFAULT 1
+
 typedef union {
     struct {
         float value;
-        uint32_t lap; /* from 1 */
+        uint32_t lap; /* in steps of 2, from 2, plus IS_DEFAULT */
     };
     uint64_t whole;
 } leaf;
@@ -54,8 +56,12 @@ static const floats *children_of(priority_tree tree, int level, uint64_t index) 
                       : (floats *)node_at(tree, level - 1, index * FAN_OUT);
 }
 
+static uint32_t lap_in(leaf leaf) {
+    return leaf.lap & ~(uint32_t)IS_DEFAULT;
+}
+
 static uint32_t lap_of(priority_tree tree, uint64_t id) {
-    return (uint32_t)(id / tree.layout->capacity + 1);
+    return 2 * (uint32_t)(id / tree.layout->capacity + 1);
 }
 
 ALWAYS_INLINE floats larger(floats a, floats b) {
@@ -80,8 +86,9 @@ ALWAYS_INLINE floats total_of_leaves(const floats *leaves) {
     for (int i = 0; i < FAN_OUT / 2; i += 2) {
         floats values = evens(leaves[i], leaves[i + 1]);
         sum += values;
-        most = larger(most, values);
-        mirrored = larger(mirrored, (floats)((MIRROR - (words)values) & (values > 0)));
+        words laps = (words)(floats){leaves[i][1], leaves[i][3], leaves[i + 1][1], leaves[i + 1][3]};
+        most = larger(most, (floats)((words)values & ((laps & IS_DEFAULT) - 1)));
+        mirrored = larger(mirrored, (floats)((MIRROR - ((words)values & INT32_MAX)) & (values > 0)));
     }
     return (floats){(sum[0] + sum[2]) + (sum[1] + sum[3]), largest(most), largest(mirrored)};
 }
@@ -140,13 +147,13 @@ tree_totals tree_root(priority_tree tree) {
 
 float tree_leaf(priority_tree tree, uint64_t id) {
     leaf found = {.whole = atomic_load(leaf_at(tree, id % tree.layout->capacity))};
-    return found.lap == lap_of(tree, id) ? found.value : 0;
+    return lap_in(found) == lap_of(tree, id) ? found.value : 0;
 }
 
-void tree_claim(priority_tree tree, uint64_t id, float value) {
+void tree_claim(priority_tree tree, uint64_t id, float value, bool is_default) {
     _Atomic uint64_t *word = leaf_at(tree, id % tree.layout->capacity);
-    leaf seen = {.whole = atomic_load(word)}, fresh = {{value, lap_of(tree, id)}};
-    while ((seen.whole == 0 || (int32_t)(fresh.lap - seen.lap) >= 0) &&
+    leaf seen = {.whole = atomic_load(word)}, fresh = {{value, lap_of(tree, id) + is_default}};
+    while ((seen.whole == 0 || (int32_t)(fresh.lap - lap_in(seen)) >= 0) &&
            !atomic_compare_exchange_weak(word, &seen.whole, fresh.whole))
         continue;
 }
@@ -165,7 +172,7 @@ void tree_change(priority_tree tree, const int64_t *ids, const float *values, si
         for (size_t i = 0; i < size; i++) {
             _Atomic uint64_t *word = leaf_at(tree, places[i]);
             leaf seen = {.whole = atomic_load(word)}, fresh = {{values[at + i], laps[i]}};
-            while (ids[at + i] >= 0 && seen.lap == fresh.lap && seen.value != 0 &&
+            while (ids[at + i] >= 0 && lap_in(seen) == fresh.lap && seen.value != 0 &&
                    !atomic_compare_exchange_weak(word, &seen.whole, fresh.whole))
                 continue;
             fault_point("priorities.changed");
@@ -315,8 +322,10 @@ void tree_draw(priority_tree tree, uint64_t head, generator *random, size_t coun
         for (size_t i = 0; i < draws.count; i++) {
             leaf found = {.whole =
                               atomic_load_explicit(leaf_at(tree, draws.places[i]), memory_order_relaxed)};
-            int64_t id = (int64_t)((lap + (uint64_t)(int32_t)(found.lap - (uint32_t)(lap + 1))) * capacity +
-                                   draws.places[i]);
+            int64_t id =
+                (int64_t)((lap + (uint64_t)((int32_t)(lap_in(found) - 2 * (uint32_t)(lap + 1)) / 2)) *
+                              capacity +
+                          draws.places[i]);
             values[at + i] = found.value;
             ids[at + i] = !draws.lost[i] && found.value > 0 && id >= 0 ? id : -1;
         }

@@ -34,7 +34,8 @@ typedef struct {
     char *base;
 } priority_tree;
 
-/* All are 0 if there is no row. */
+/* All are 0 if there is no row. `most` leaves out the values that rows got by default: rows that cannot be
+ * drawn yet would hand an outlier on for ever. */
 typedef struct {
     float sum, most, least;
 } tree_totals;
@@ -45,7 +46,7 @@ tree_totals tree_root(priority_tree tree);
 float tree_leaf(priority_tree tree, uint64_t id);
 
 /* These two leave the nodes to a refresh. The first gives the leaf to the id, unless a newer one has it. */
-void tree_claim(priority_tree tree, uint64_t id, float value);
+void tree_claim(priority_tree tree, uint64_t id, float value, bool is_default);
 /* Changes the values of those ids that have a leaf with a row. Negative ids are skipped. */
 void tree_change(priority_tree tree, const int64_t *ids, const float *values, size_t count);
 

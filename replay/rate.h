@@ -19,6 +19,7 @@ typedef struct {
     rate_rule rules[2];
     _Alignas(CACHE_LINE) _Atomic uint64_t sampled;
     _Atomic uint64_t largest_sample; /* since the rule was set; writers leave room for one */
+    _Atomic uint64_t starved_head;   /* writers may pass the band while the head is below this */
 } rate_shared;
 
 static inline rate_rule rate_rule_now(const rate_shared *rate) {

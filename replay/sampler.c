@@ -35,6 +35,7 @@ static rlshm_result await_rows(const sample *sample, table_grip *grip, int64_t s
     else
         snprintf(what, sizeof what, "%zu rows of one episode in table \"%s\"", needed,
                  sample->table->thing.name);
+    limits_starve(grip);
     TRY(waiter_sleep(wait, &grip->shared->committed, "%s", what));
     /* With no time left the next round is the last, and deserves its chance. */
     if (spent_ns > 100 * MICROSECOND_NS && waiter_left_ns(wait) > REST_FACTOR * spent_ns)
@@ -63,6 +64,8 @@ static rlshm_result draw(sample *sample, table_grip *grip, waiter *wait) {
         window window;
         int64_t began_ns = round > 0 ? clock_ns() : 0;
         TRY(window_open(table, grip, wait, &window));
+        if (UNLIKELY(window.frames) && layout_is_prioritized(&grip->layout))
+            TRY(leaves_sweep(table, &window));
         rlshm_result result = draw_once(sample, &window, fruitless, wait);
         if (LIKELY(result == RLSHM_OK ? sample->complete : result != RESULT_AGAIN))
             return result;
@@ -249,6 +252,10 @@ rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double t
     made->thing_id = grip ? grip->grip.thing_id : 0;
     *epoch = TAKE(made);
     return RLSHM_OK;
+}
+
+int64_t rlshm_epoch_left(const rlshm_epoch *epoch) {
+    return epoch->count - epoch->next;
 }
 
 void rlshm_epoch_close(rlshm_epoch *epoch) {

@@ -98,7 +98,7 @@ static void shed_frames(thing *thing) {
 rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window) {
     const frames_layout *wanted = &window->grip->layout.frames;
     table_grip *frames;
-    TRY(table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames));
+    TRY(unless_cleared(window->grip->shared, table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames)));
     bool fits = frames->layout.field_count == wanted->stacks;
     for (size_t i = 0; fits && i < wanted->stacks; i++)
         fits = frames->layout.fields[i].bytes == wanted->frame_bytes[i];
@@ -108,6 +108,17 @@ rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window)
     window->frames = frames;
     window->first_frame = window_now(frames).first;
     return RLSHM_OK;
+}
+
+rlshm_result table_look(rlshm_table *table, double timeout_s, window *out) {
+    for (waiter wait = waiter_start(timeout_s);;) {
+        table_grip *grip;
+        TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
+        *out = (window){0};
+        rlshm_result result = grip ? window_open(table, grip, &wait, out) : RLSHM_OK;
+        if (result != RESULT_STALE)
+            return result;
+    }
 }
 
 static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree *like, waiter *wait) {
@@ -120,7 +131,7 @@ static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree 
     if (!opened->segment)
         return RLSHM_OK;
     if (spec.stack_count)
-        TRY(open_frames(table, wait));
+        TRY(unless_cleared(opened->segment->base, open_frames(table, wait)));
     TRY(thing_blame(&table->thing, grip_new(table, &spec, like, &grip)));
     rlshm_result result = layout_spills(&grip->layout) ? open_spill(table, opened, grip, wait) : RLSHM_OK;
     if (result != RLSHM_OK) {

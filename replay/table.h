@@ -22,6 +22,7 @@ typedef struct {
     const spill_index *index; /* NULL unless it spills */
     size_t census_blocks;
     _Atomic uint64_t size_reached; /* a min_size that the table has had */
+    _Atomic uint64_t swept;        /* the id up to which leaves_sweep() has come */
     whole_block whole_blocks[];    /* by block number, in a ring */
 } table_grip;
 
@@ -36,6 +37,7 @@ struct rlshm_table {
     rlshm_table *_Atomic frames; /* its part, once it has had one */
     /* It has followed its name to other contents, and has given out no id of those yet. */
     _Atomic bool ids_are_stale;
+    bool is_importing; /* its rows wait for no sampler, and none is owed anything for them */
 
     turn atlas_turn;
     struct atlas *atlas;
@@ -81,6 +83,11 @@ static inline priority_tree grip_tree(const table_grip *grip) {
     return layout_tree(&grip->layout, grip->shared);
 }
 
+/* For a call on a table's frames. They go when it is cleared, which is no reason to fail. */
+static inline rlshm_result unless_cleared(void *table_segment, rlshm_result result) {
+    return result == RLSHM_E_NOT_FOUND && !segment_is_live(table_segment) ? RESULT_STALE : result;
+}
+
 /* The ids that a table held at one moment. */
 typedef struct {
     const table_grip *grip;
@@ -96,6 +103,7 @@ static inline window window_now(const table_grip *grip) {
     return (window){grip, head - count, count, (head - count) % grip->layout.slots};
 }
 
+/* RESULT_STALE if the grip is no longer live. */
 rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window);
 
 static inline rlshm_result window_open(rlshm_table *table, const table_grip *grip, waiter *wait,
@@ -103,6 +111,9 @@ static inline rlshm_result window_open(rlshm_table *table, const table_grip *gri
     *out = window_now(grip);
     return UNLIKELY(grip->layout.frames.stacks) ? window_add_frames(table, wait, out) : RLSHM_OK;
 }
+
+/* An empty window, with no grip, if the table has no fields yet. */
+rlshm_result table_look(rlshm_table *table, double timeout_s, window *out);
 
 static inline bool window_has(const window *window, uint64_t id) {
     return id - window->first < window->count;

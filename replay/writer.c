@@ -157,7 +157,7 @@ static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *ru
 static void set_leaves(priority_tree tree, const batch *batch, const run *run) {
     float most = tree_root(tree).most, usual = most > 0 && most <= MAX_LEAF ? most : 1;
     for (size_t i = 0; i < run->count; i++)
-        tree_claim(tree, run->ids[i], batch->leaves ? batch->leaves[run->picks[i]] : usual);
+        tree_claim(tree, run->ids[i], batch->leaves ? batch->leaves[run->picks[i]] : usual, !batch->leaves);
 }
 
 /* An id that got no row still ends the row that it pushes out of the table. */
@@ -166,7 +166,7 @@ static void settle_leaves(priority_tree tree, uint64_t first, uint64_t count, co
         if (i < stored && run->ids[i] == id)
             i++;
         else
-            tree_claim(tree, id, 0);
+            tree_claim(tree, id, 0, false);
     tree_refresh_run(tree, first, count);
 }
 

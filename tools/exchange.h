@@ -12,7 +12,8 @@
 /* Rows are moved about this much at a time. */
 #define PIECE_BYTES ((size_t)16 << 20)
 
-/* Beside a tensordict folder's own files: for each row, an int64 that is the same within an episode. */
+/* Beside a tensordict folder's own files: for each row, an int64 that is the same within an episode. The top
+ * meta.json has a key of this name too. */
 #define EPISODES_FILE "rlshm-episodes"
 
 /* In storage_metadata.json: the field "episode" was added for TorchRL, and is no part of the rows. */

@@ -108,12 +108,38 @@ static size_t export_tensordict(rlshm_table *table, const char *path) {
     return job.written;
 }
 
-/* Whether TorchRL would take two episodes for one. */
+static bool has_episodes(const export *job) {
+    piece_resize(job->piece, job->fields, 0);
+    rlshm_sample_options by_episode = {.by_episode = true};
+    return rlshm_table_draw(job->table, &by_episode, &(rlshm_batch){job->piece}, RLSHM_FOREVER) == RLSHM_OK;
+}
+
+/* Whether TorchRL would take two episodes for one, where it has no trajectory ids to go by. */
 static bool needs_episode_field(const export *job) {
     bool unmarked = false;
     for (size_t i = 1; i < job->written; i++)
         unmarked |= job->episodes[i] != job->episodes[i - 1] && !job->is_done[i - 1];
-    return unmarked && job->done_field != SIZE_MAX && !trajectory_node(job->row);
+    return unmarked && !trajectory_node(job->row) && has_episodes(job);
+}
+
+/* Each writer numbers its own trajectories. One that follows another with its id gets an unused id. */
+static void separate_trajectories(const export *job) {
+    size_t node = trajectory_node(job->row), count = job->written;
+    const rlshm_array *like = &job->row->nodes[node].array;
+    if (!node || !count || like->dtype != RLSHM_INT64 || element_count(like) != 1)
+        return;
+    int64_t *ids = allocate(count, sizeof *ids), unused = 0;
+    memcpy(ids, map_file(job->files[node], count * sizeof *ids, &(size_t){0}), count * sizeof *ids);
+    for (size_t i = 0; i < count; i++)
+        unused = ids[i] > unused ? ids[i] : unused;
+    for (size_t i = 1; i < count; i++) {
+        if (job->episodes[i] == job->episodes[i - 1] || ids[i] != ids[i - 1])
+            continue;
+        unused = (int64_t)((uint64_t)unused + 1);
+        for (size_t j = i; j < count && job->episodes[j] == job->episodes[i] && ids[j] == ids[i - 1]; j++)
+            ids[j] = unused;
+    }
+    write_at(job->files[node], ids, count * sizeof *ids, 0, 0);
 }
 
 /* As a PrioritizedSampler saves its leaves. */
@@ -147,6 +173,7 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
     export job = export_rows(table, storage, true);
     for (size_t f = 0; f < job.fields; f++)
         write_at(job.files[job.nodes[f]], "", 0, 0, capacity * row_bytes(&job.piece[f]));
+    separate_trajectories(&job);
     bool adds_field = needs_episode_field(&job);
     if (adds_field)
         write_at(text_of("%s/episode.memmap", storage), job.episodes, job.written * sizeof *job.episodes, 0,

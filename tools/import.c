@@ -1,6 +1,7 @@
 /* `rlshm import`. All files are checked before anything is made or written. */
 #include <sys/stat.h>
 
+#include "replay/table.h"
 #include "tools/exchange.h"
 #include "tools/progress.h"
 
@@ -129,8 +130,8 @@ static size_t width_of(const rlshm_array *like) {
 static void find_episodes(source *from, const char *directory) {
     const char *path = text_of("%s/" EPISODES_FILE, directory);
     size_t node = trajectory_node(&from->row), bytes = 0;
-    const int64_t *numbers = exists(path) ? (const int64_t *)map_file(path, 0, &bytes) : NULL;
-    if (numbers && from->is_as_exported) {
+    if (from->is_as_exported) {
+        const int64_t *numbers = (const int64_t *)map_file(path, 0, &bytes);
         if (bytes != from->count * sizeof *numbers)
             die("%s has %zu bytes, and should have %zu", path, bytes, from->count * sizeof *numbers);
         from->order = order_by_episode(numbers, from->count);
@@ -182,6 +183,7 @@ static rlshm_table *open_table(const subject *into, const source *from, const ar
         options.episode_end = ends_episodes(&from->row) ? NULL : endless;
     }
     must(rlshm_table_open(into->job, into->name, &options, &table, RLSHM_FOREVER));
+    table->is_importing = true;
     return table;
 }
 
@@ -207,7 +209,7 @@ static void write_rows(rlshm_table *table, const source *from) {
         must(rlshm_table_extend(table, piece, (int64_t)count, priorities ? &given : NULL, NULL,
                                 RLSHM_FOREVER));
         /* It is refused only by a table that has no episodes to keep apart. */
-        if (first + count < from->count && from->episodes[first + count] != from->episodes[first])
+        if (first + count == from->count || from->episodes[first + count] != from->episodes[first])
             rlshm_table_end_episode(table, RLSHM_FOREVER);
         if ((first + count) / most != first / most)
             progress_show("import", (first + count) * (PIECE_BYTES / most),
@@ -217,7 +219,7 @@ static void write_rows(rlshm_table *table, const source *from) {
 }
 
 static size_t import_table(const arguments *given, const char *path) {
-    source from = {.is_as_exported = true};
+    source from = {0};
     if (!exists(text_of("%s/meta.json", path)) &&
         (exists(text_of("%s/storage", path)) || exists(text_of("%s/writer", path)))) {
         path = read_dumps(&from, path, given->time_axis);
@@ -226,6 +228,8 @@ static size_t import_table(const arguments *given, const char *path) {
     } else {
         from.folder = folder_read(path);
         take_row(&from, NULL, 0);
+        from.is_as_exported =
+            json_object_get(json_of_file(text_of("%s/meta.json", path)), EPISODES_FILE) != NULL;
     }
     order_rows(&from, given->time_axis);
     find_episodes(&from, path);

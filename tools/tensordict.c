@@ -149,6 +149,8 @@ static size_t describe_level(const char *directory, const rlshm_tree *row, size_
                     ? child + 1
                     : describe_level(text_of("%s/%s", directory, name_of(own->key)), row, child, rows, NULL);
     }
+    if (node == 0)
+        json_object_set_new(meta, EPISODES_FILE, json_true());
     if (extra)
         json_object_set_new(meta, extra, describe_tensor(&(rlshm_array){.dtype = RLSHM_INT64}, rows));
     json_object_update_new(meta, json_pack("{s[I] ss ss}", "shape", (json_int_t)rows, "device", "cpu",

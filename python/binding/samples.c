@@ -118,7 +118,9 @@ static FUNCTION(table_sample) {
         !CALL(rlshm_table_draw(state->table, &options, &into, timeout_s)) ||
         (!is_new && !leaves_changed(columns.leaves, columns.count)))
         return NULL;
-    return options.epoch ? Py_BuildValue("OL", batch, (long long)into.count) : Py_NewRef(batch);
+    return options.epoch ? Py_BuildValue("OLL", batch, (long long)into.count,
+                                         (long long)rlshm_epoch_left(options.epoch))
+                         : Py_NewRef(batch);
 }
 
 static void drop_epoch(PyObject *capsule) {

@@ -69,7 +69,7 @@ class Table(Shared):
     def append(self, row: Any, *, priority: Any = None, timeout: float | None = None) -> int:
         """Stores one row, a tree of arrays and numbers, and returns its id.
 
-        In a prioritized table, `priority` is by default the largest that the table has.
+        In a prioritized table, `priority` is by default the largest that any of its rows was given.
         """
         return _core.table_append(self._capsule, row, priority, timeout)
 
@@ -202,24 +202,13 @@ class Table(Shared):
 
         The last batch may be smaller. Priorities play no part. The options are as for `sample`.
         """
-        count, options = (
-            whole_number(batch_size, "batch_size=", 1),
-            how_to_sample(None, n_step, gamma, reward),
-        )
-        count = min(count, self.capacity)
-        epoch = _core.table_epoch(self._capsule, timeout)
-        how = (*options[:6], epoch)
+        count = whole_number(batch_size, "batch_size=", 1)
+        how = how_to_sample(None, n_step, gamma, reward)
+        epoch = Epoch(self, timeout)
 
         def each_batch() -> Iterator[Any]:
-            drawn = count
-            while epoch is not None and drawn == count:
-                out = self._batch_on(device, (count,), how, timeout)
-                batch, drawn = _core.table_sample(
-                    self._capsule, count, None, out, how, self._is_torch, timeout
-                )
-                if drawn:
-                    batch = batch if drawn == count else _first_rows(batch, drawn)
-                    yield _batch_as_tensordict(batch) if self._is_tensordict else batch
+            while (batch := epoch.draw(count, how, device, timeout)) is not None:
+                yield batch
 
         return each_batch()
 
@@ -277,6 +266,30 @@ class Table(Shared):
     def seed(self, seed: int) -> None:
         """Makes this object's samples repeatable. A forked child is unseeded."""
         _core.table_seed(self._capsule, operator.index(seed))
+
+
+class Epoch:
+    """The rows that a table has now, in random order."""
+
+    def __init__(self, table: Table, timeout: float | None) -> None:
+        self._table = table
+        self._capsule = _core.table_epoch(table._capsule, timeout)
+        self.left = 0 if self._capsule is None else table.capacity  # at most
+
+    def draw(self, count: int, how: How, device: Any, timeout: float | None) -> Any:
+        """Its next rows, or None."""
+        if not self.left:
+            return None
+        table, count, how = self._table, min(count, self._table.capacity), (*how[:6], self._capsule)
+        out = table._batch_on(device, (count,), how, timeout)
+        batch, drawn, left = _core.table_sample(
+            table._capsule, count, None, out, how, table._is_torch, timeout
+        )
+        self.left = left if drawn == count else 0
+        if not drawn:
+            return None
+        batch = batch if drawn == count else _first_rows(batch, drawn)
+        return _batch_as_tensordict(batch) if table._is_tensordict else batch
 
 
 class Writer:

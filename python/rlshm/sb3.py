@@ -1,6 +1,7 @@
 """A replay buffer for Stable-Baselines3: `SAC(..., replay_buffer_class=rlshm.sb3.ReplayBuffer)`."""
 
 import contextlib
+import inspect
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from . import _job
-from ._errors import NotFound, SchemaError
+from ._errors import NotFound, SchemaError, Timeout
 from ._options import USUAL_GAMMA
 from ._results import map_tree
 from ._supervisor import private_job
@@ -22,13 +24,21 @@ __all__ = ["ReplayBuffer"]
 _PIECE_ROWS = 4096
 
 
+def _maker() -> Any:
+    """The algorithm that is making a buffer. It gives its `gamma` to no class but its own."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not OffPolicyAlgorithm._setup_model.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """Keeps an off-policy algorithm's steps in a table. Dict observations work too.
 
     Through `replay_buffer_kwargs`, `job` (a Job or a name) and `name` say where the table is, or `table` is
-    one that exists. With neither, it is private and ends with this object. `n_steps` and `gamma` give n-step
-    returns. `frame_stack=4`, or the algorithm's `optimize_memory_usage`, stores each frame once. Other
-    options go to `Job.table`.
+    one that exists. With neither, it is private and ends with this object. `n_steps` gives n-step returns,
+    by the algorithm's `gamma`. `frame_stack=4`, or the algorithm's `optimize_memory_usage`, stores each
+    frame once. Other options go to `Job.table`.
 
     It pickles as its rows, as `save_replay_buffer` needs. What is unpickled has them in a private table.
     """
@@ -47,7 +57,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         name: str = "replay",
         table: Table | str | None = None,
         n_steps: int = 1,
-        gamma: float = USUAL_GAMMA,
+        gamma: float | None = None,
         frame_stack: int | None = None,
         **options: Any,
     ) -> None:
@@ -59,7 +69,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             optimize_memory_usage,
             handle_timeout_termination,
         )
-        self.n_steps, self.gamma = n_steps, gamma
+        self.n_steps = n_steps
+        self.gamma = getattr(_maker(), "gamma", USUAL_GAMMA) if gamma is None else gamma
         self._options = options | self._sharing(frame_stack)
         if table is not None and (job is not None or options or frame_stack):
             raise SchemaError("table= exists already, so it takes no job= and no options")
@@ -80,6 +91,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.table: Table = _job.open(table if isinstance(table, str) else table.handle)
         self.table.seed(int(np.random.randint(2**31)))  # so the algorithm's seed holds here too
         self._writer = self.table.writer(self.n_envs)
+        self._steps_added = 0
         self._streams = secrets.randbits(62) + np.arange(self.n_envs)
 
     def _observations(self, obs: Any) -> Any:
@@ -98,6 +110,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         ]
         truncated = done & np.asarray(timed_out, bool)
         action = np.asarray(action, self._maybe_cast_dtype(self.action_space.dtype))
+        self._steps_added += 1
         self._writer.append(
             {
                 "observation": self._observations(obs),
@@ -115,7 +128,14 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def sample(self, batch_size: int, env: Any = None) -> Any:
         if self.n_steps == 1:
             return self._as_samples(self.table.sample(batch_size), env)
-        return self._as_samples(self.table.sample(batch_size, n_step=self.n_steps, gamma=self.gamma), env)
+        steps = self.n_steps
+        if 0 < self._steps_added < steps:  # to wait for more steps would be to wait for this very process
+            with contextlib.suppress(Timeout):
+                return self._as_samples(
+                    self.table.sample(batch_size, n_step=steps, gamma=self.gamma, timeout=0), env
+                )
+            steps = self._steps_added
+        return self._as_samples(self.table.sample(batch_size, n_step=steps, gamma=self.gamma), env)
 
     def _get_samples(self, batch_inds: Any, env: Any = None) -> Any:
         return self._as_samples(self.table.read(self.table.ids()[batch_inds]), env)
@@ -140,6 +160,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def reset(self) -> None:
         self.table.clear()
+        self._steps_added = 0
 
     @property
     def pos(self) -> int:

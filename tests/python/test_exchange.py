@@ -219,3 +219,36 @@ def test_weights_go_both_ways_as_safetensors(job, tmp_path):
     job.weights("policy").publish({"step": 3})
     assert "step is a plain value" in refusal("export", "test", "policy", tmp_path / "more")
     assert sorted(os.listdir(tmp_path)) == ["ours", "theirs"]
+
+
+@pytest.mark.parametrize("format", ["tensordict", "torchrl"])
+def test_the_file_that_keeps_episodes_apart_is_missed(job, tmp_path, format):
+    run("export", interleaved(job).handle, tmp_path / "out", "--format", format)
+    next(tmp_path.rglob("rlshm-episodes")).unlink()
+    assert "rlshm-episodes" in refusal("import", job.name, "copy", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "label", [{"collector": {"traj_ids": np.zeros((2, 10), int)}}, {}], ids=["same", "none"]
+)
+def test_torchrl_tells_two_writers_apart_whatever_their_trajectory_ids(job, tmp_path, label):
+    table = job.table("replay", 20)
+    table.writer(2).extend({"x": np.arange(20).reshape(2, 10), "done": np.zeros((2, 10), bool)} | label)
+    run("export", table.handle, tmp_path / "out", "--format", "torchrl")
+    buffer = trl.TensorDictReplayBuffer(
+        storage=trl.LazyTensorStorage(20), sampler=trl.SliceSampler(slice_len=4)
+    )
+    buffer.loads(tmp_path / "out")
+    slices = buffer.sample(2000)["x"].reshape(-1, 4)
+    assert (slices[:, 0] // 10 == slices[:, -1] // 10).all()
+
+
+def test_an_import_waits_for_no_sampler_and_ends_its_last_episode(job, tmp_path):
+    table = job.table("replay", 2000)
+    table.extend({"reward": np.ones(2000), "done": np.zeros(2000, bool)})
+    run("export", table.handle, tmp_path / "out")
+    copy = job.table("copy", 2000, samples_per_insert=4, min_size=10)
+    run("import", copy.handle, tmp_path / "out")
+    copy.append({"reward": 1.0, "done": True}, timeout=0)
+    copy.set_limits(samples_per_insert=None)
+    assert sum(len(batch.ids) for batch in copy.epoch(500, n_step=3)) == 2000

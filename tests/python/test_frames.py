@@ -1,5 +1,7 @@
 """A table that shares frames returns what a plain one does."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ale_py
 import gymnasium
 import numpy as np
@@ -209,3 +211,32 @@ def test_other_options_than_the_tables_are_refused(job):
     for options in ({"alpha": 0.6}, {"frame_stack": {"obs": 4}}):
         with pytest.raises(rlshm.SchemaError, match="it exists with"):
             job.table("replay", 10, **options)
+
+
+def test_rows_that_lost_their_frames_have_no_priority(job):
+    table, chance = job.table("short", 2000, alpha=1.0, next_of={"o": "next_o"}), np.random.default_rng(1)
+    for count, priority in (1, 1e-6), (1, 1e6), (1500, 1.0):
+        first, second = chance.integers(256, size=(2, count, 20_000), dtype=np.uint8)
+        table.extend({"o": first, "next_o": second}, priority=priority)
+    assert np.isnan(table.priorities([0, 1])).all()
+    assert table.sample(100).weights == pytest.approx(1)
+
+
+def test_a_clear_fails_no_other_client(job):
+    table, frames = job.table("cleared", 500, next_of={"o": "next_o"}), np.zeros((8, 4096), np.uint8)
+    writer, reader, clears = rlshm.open(table.handle), rlshm.open(table.handle), iter(range(60))
+
+    def until_cleared(call):
+        while clears.__length_hint__():
+            call()
+
+    with ThreadPoolExecutor() as pool:
+        calls = (
+            lambda: writer.extend({"o": frames, "next_o": frames}),
+            lambda: len(reader) + len(reader.ids()),
+        )
+        loops = [pool.submit(until_cleared, call) for call in calls]
+        for _ in clears:
+            eventually(lambda: table.rows_written or any(loop.done() for loop in loops))
+            table.clear()
+        assert [loop.exception() for loop in loops] == [None, None]

@@ -1,5 +1,8 @@
 """Rate limits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 from rows import row, rows
 
@@ -105,3 +108,21 @@ def test_a_sample_that_could_never_fit_the_band_is_refused(job):
     table.extend(rows(1, 0, 5))
     with pytest.raises(rlshm.SchemaError, match="make it at least 11"):
         table.sample(19)
+
+
+@pytest.mark.parametrize(
+    ("envs", "draw"),
+    [
+        (16, lambda t: t.sample_slices(16, 64, timeout=20)),
+        (1024, lambda t: t.sample(256, n_step=3, timeout=20)),
+    ],
+    ids=["slices", "n_step"],
+)
+def test_writers_go_on_until_there_is_something_to_draw(job, envs, draw):
+    table = job.table("replay", 100_000, samples_per_insert=32, min_size=100)
+    writer, step = table.writer(envs), {"reward": np.ones(envs), "done": np.zeros(envs, bool)}
+    with ThreadPoolExecutor() as pool, pytest.raises(rlshm.Timeout):
+        drawn = pool.submit(draw, table)
+        while True:
+            writer.append(step, timeout=1)
+    assert drawn.result().ids.min() >= 0 and len(table) <= 70 * envs

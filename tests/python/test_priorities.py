@@ -138,3 +138,23 @@ def test_rows_that_never_came_are_not_drawn_however_high_their_priority(
         writer.kill()
         service.status()
     assert_drawn_by_priority(sampler)
+
+
+def test_rows_that_cannot_be_drawn_yet_pass_no_outlier_on(job):
+    table = job.table("tail", 200, alpha=0.6)
+    writer = table.writer(4)
+    for step in range(200):
+        ids = writer.append({"reward": np.ones(4), "done": np.zeros(4, bool)})
+        if step == 5:
+            table.update_priorities(ids[:1], 1e6)
+        elif step > 5:
+            table.update_priorities(table.sample(64, n_step=3).ids, 0.5)
+    assert table.priorities(ids) == pytest.approx(0.5)
+
+
+def test_after_a_clear_every_row_is_gone(job):
+    table = job.table("cleared", 10, alpha=0.5)
+    ids = table.extend({"x": np.ones(4)})
+    table.clear()
+    table.update_priorities(ids, 1.0)
+    assert np.isnan(table.priorities(ids)).all()

@@ -51,13 +51,13 @@ def test_another_user_is_turned_away(service, directory, remote, socket_mode):
 
 
 def test_the_supervisor_has_only_unix_sockets(service, job):
-    unix = Path("/proc/net/unix").read_text().split()
-    for pid in (service.pid, service.keeper.pid):
-        links = [
-            os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if int(fd.name) > 2 and fd.exists()
-        ]
-        inodes = [link[len("socket:[") : -1] for link in links if link.startswith("socket:")]
-        assert inodes and set(inodes) <= set(unix)
+    def has_only_unix_sockets(pid):  # one that it is closing can be missed in either list
+        links = [os.path.realpath(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if int(fd.name) > 2]
+        inodes = {link.rpartition("[")[2][:-1] for link in links if "socket:[" in link}
+        return inodes and inodes <= set(Path("/proc/net/unix").read_text().split())
+
+    pids = service.pid, service.keeper.pid
+    assert eventually(lambda: all(map(has_only_unix_sockets, pids)))
 
 
 @pytest.mark.parametrize("share", [0.001, 0.05, 1.0])

@@ -97,3 +97,18 @@ def test_saving_it_saves_the_rows_and_a_private_table_ends_with_its_buffer(tmp_p
         and len(torch.cat([before, after]).unique(dim=0)) == len(after) <= len(before) + 2
     )
     assert model.learn(200).replay_buffer.table.rows_written == 5200
+
+
+def test_gamma_is_the_algorithms_and_learning_may_start_at_once():
+    model = DQN(
+        "MlpPolicy",
+        "CartPole-v1",
+        buffer_size=100,
+        learning_starts=0,
+        train_freq=1,
+        replay_buffer_kwargs={"n_steps": 3},
+        gamma=0.5,
+        replay_buffer_class=ReplayBuffer,
+    )
+    samples = model.learn(7).replay_buffer.sample(50)
+    assert samples.rewards.unique().tolist() == [1.75] and samples.discounts.unique().tolist() == [0.125]

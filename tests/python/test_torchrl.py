@@ -12,7 +12,8 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl import data as trl
 from torchrl.collectors import Collector, MultiSyncCollector
-from torchrl.envs import GymEnv, SerialEnv
+from torchrl.envs import GymEnv, ObservationNorm, SerialEnv
+from torchrl.objectives.value import TD0Estimator
 
 import rlshm
 from rlshm.torchrl import ReplayBuffer, WeightSyncScheme
@@ -118,8 +119,8 @@ def test_the_rest_of_a_buffer(job):
     assert (len(buffer), buffer.write_count, buffer[0]["x"], buffer[-2:]["twice"].tolist()) == (
         30,
         40,
-        10,
-        [76, 78],
+        30,
+        [56, 58],
     )
     batch = buffer.sample(wait=True)
     assert (batch["twice"] == 2 * batch["index"]).all() and set(batch["gamma"][:, 0].tolist()) <= {0, 0.25}
@@ -205,3 +206,73 @@ def test_each_batch_of_a_multi_process_collector_has_the_latest_weights(job):
     finally:
         collector.shutdown()
     assert weights.version == 6
+
+
+def test_an_estimator_bootstraps_from_the_last_of_n_steps(job):
+    buffer = ReplayBuffer(job.table("replay", 100), n_step=3, gamma=0.5)
+    data = episodes().set(("next", "x"), torch.zeros(40))
+    data["next", "terminated"][:] = False
+    buffer.extend(data)
+    batch, value = (
+        buffer.sample(500),
+        TensorDictModule(lambda x: x[:, None] * 0 + 10.0, ["x"], ["state_value"]),
+    )
+    targets = TD0Estimator(gamma=0.5, value_network=value).value_estimate(batch)
+    assert targets.unique().tolist() == [1.75 + 1.25, 1.5 + 2.5, 1 + 5]
+
+
+def test_an_epoch_follows_the_batch_size_and_serves_no_overwritten_row(job):
+    buffer = ReplayBuffer(
+        job.table("replay", 100), sampler=trl.SamplerWithoutReplacement(), batch_size=32, prefetch=2
+    )
+    for round in range(4):
+        buffer.extend(TensorDict({"round": torch.full((100,), round)}, [100]))
+        assert [buffer.sample()["round"].tolist() for _ in range(3)] == [[round] * 32] * 3
+    assert [len(batch) for batch in buffer] == [4] and [len(batch) for batch in buffer] == [32, 32, 32, 4]
+
+
+def test_ids_and_places_index_a_wrapped_ring_and_nested_batch_sizes_stay(job, tmp_path):
+    data = episodes().set("agents", TensorDict({"seen": torch.randn(40, 3, 2)}, [40, 3]))
+    ours, theirs = both(job, trl.RandomSampler, data, 30)
+    batch = pickle.loads(pickle.dumps(ours)).sample(8)
+    assert batch["agents"].shape == (8, 3) and set(batch["agents"].keys()) == {"seen"}
+    assert torch.equal(ours[batch["index"]]["x"], batch["x"])
+    for index in 3, slice(None), torch.arange(30):
+        assert torch.equal(ours[index]["x"], theirs[index]["x"])
+    ours.dumps(tmp_path / "dump")
+    theirs = trl.TensorDictReplayBuffer(storage=trl.LazyTensorStorage(30))
+    theirs.loads(tmp_path / "dump")
+    assert theirs[:]["x"].tolist() == list(range(10, 40))
+
+
+def test_writing_goes_on_after_torchrls_dump_and_a_transform_is_saved(job, tmp_path):
+    def normalising(loc):
+        return ObservationNorm(loc, 1.0, in_keys=[("next", "reward")])
+
+    data = episodes().set("td_error", torch.ones(40))
+    theirs = trl.TensorDictPrioritizedReplayBuffer(
+        alpha=0.5, beta=1, storage=trl.LazyTensorStorage(200), transform=normalising(5.0)
+    )
+    theirs.extend(data.clone())
+    theirs.dumps(tmp_path / "theirs")
+    for source, target in ("theirs", "ours"), ("ours", "again"):
+        ours = ReplayBuffer(job.table(target, 200, alpha=0.5), transform=normalising(0.0))
+        ours.loads(tmp_path / source)
+        ours.extend(data.clone())
+        ours.extend(episodes())
+        assert ours.sample(9)["next", "reward"].unique().tolist() == [6]
+        ours.dumps(tmp_path / target)
+    assert len(ours) == 200
+
+
+def test_a_single_process_collector_takes_the_weights_too(job):
+    def policy():
+        return TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+
+    schemes = {"policy": WeightSyncScheme(job.weights("policy"))}
+    collector = Collector(
+        GymEnv("Pendulum-v1"), policy_factory=policy, frames_per_batch=4, weight_sync_schemes=schemes
+    )
+    collector.update_policy_weights_(TensorDict.from_module(policy()).data.zero_())
+    assert not next(iter(collector))["action"].any()
+    collector.shutdown()

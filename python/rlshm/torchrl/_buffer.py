@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.data import TensorDictReplayBuffer
 
 from .. import _job
@@ -18,10 +18,12 @@ from .._errors import Error, SchemaError
 from .._options import FieldName
 from .._supervisor import EXECUTABLE
 from .._table import Table
+from ._nesting import markers
 from ._sampler import TableSampler
 from ._storage import TableStorage, TableWriter
 
 _POLL_S = 0.005
+_TRANSFORM_FILE = "transform.t"
 _REDUCTIONS = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}
 # What a sample has that its rows did not.
 _LABELS = ("index", "priority_weight")
@@ -70,6 +72,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         sampler.table = self.table
         self._made_in, self._seeded_in = os.getpid(), 0
         self._timeout = threading.local()
+        self._fields: set[Any] = set()
         super().__init__(
             storage=TableStorage(self.table),
             sampler=sampler,
@@ -78,7 +81,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             batch_size=batch_size,
             priority_key=priority_key,
             transform=transform,
-            prefetch=prefetch,
+            prefetch=None if sampler.is_epoch else prefetch,  # which would run past an epoch's end
             generator=generator,
         )
 
@@ -104,6 +107,21 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             return values
         return _REDUCTIONS[self._sampler.reduction](values.detach().flatten(data.ndim), -1)
 
+    def _as_stored(self, rows: Any) -> Any:
+        """A table that TorchRL's dump made may have a field for priorities, and has none for batch sizes."""
+        if not self._fields and self.table.rows_written:
+            self._fields = set(TensorDict(dict(self.table.read([]))).keys(True, True))
+        stored = rows.exclude(*_LABELS)
+        if self.table.alpha is not None and self.priority_key not in self._fields:
+            stored = stored.exclude(self.priority_key)
+        elif self.priority_key in self._fields and self.priority_key not in stored.keys(True):
+            like = TensorDict(dict(self.table.read([]))).get(self.priority_key)
+            stored.set(self.priority_key, like.new_zeros(*rows.shape, *like.shape[1:]))
+        sizes = {
+            key: value for key, value in markers(rows).items() if not self._fields or key in self._fields
+        }
+        return stored.clone(False).update(sizes) if sizes else stored
+
     def _write(self, data: Any, is_step: bool, update_priority: bool = True) -> Any:
         if not isinstance(data, TensorDictBase) or (data.ndim == 0 and not is_step):
             raise SchemaError(
@@ -113,8 +131,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         if len(self._transform) and (rows := self._transform.inv(rows)) is None:
             return torch.zeros(0, dtype=torch.int64)
         priorities = self._priorities_of(rows) if update_priority else None
-        unwanted = _LABELS if self.table.alpha is None else (*_LABELS, self.priority_key)
-        ids = self._writer.write(rows.exclude(*unwanted), priorities)
+        ids = self._writer.write(self._as_stored(rows), priorities)
         ids = ids.squeeze(-1) if is_step and rows.shape[-1] == 1 else ids
         if ids.shape == data.shape and not data.is_locked:
             data.set("index", ids)
@@ -182,16 +199,21 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             raise SchemaError(f"{target} has other files than a buffer's dump")
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
             _command("export", "--format", "torchrl", self.table.handle, f"{scratch}/new")
+            if state := self._transform.state_dict():
+                torch.save(state, f"{scratch}/new/{_TRANSFORM_FILE}")
             target.mkdir(exist_ok=True)
             for entry in Path(scratch, "new").iterdir():
                 if (target / entry.name).exists():
                     (target / entry.name).rename(Path(scratch, entry.name))
                 entry.rename(target / entry.name)
 
-    def loads(self, path: str | os.PathLike[str]) -> None:
-        """Fills an empty table from a dump."""
+    def loads(self, path: str | os.PathLike[str], *, time_axis: int | None = None) -> None:
+        """Fills an empty table from a dump. `time_axis` is 0 for that of a storage with `ndim=2`."""
         if len(self):
             raise SchemaError(
                 f'table "{self.table.name}" has rows, which others may need: call empty() first'
             )
-        _command("import", self.table.handle, Path(path).absolute())
+        if (saved := Path(path, _TRANSFORM_FILE)).exists():
+            self._transform.load_state_dict(torch.load(saved, weights_only=True))
+        axis = () if time_axis is None else (f"--time-axis={time_axis}",)
+        _command("import", self.table.handle, Path(path).absolute(), *axis)

@@ -1,17 +1,17 @@
 """Drawing from a table what one of TorchRL's samplers would."""
 
-from collections.abc import Iterator
+import math
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torchrl.data.replay_buffers import samplers
 
 from .._errors import SchemaError
-from .._options import USUAL_BETA
+from .._options import USUAL_BETA, USUAL_GAMMA, how_to_sample
 from .._results import map_tree
-from .._table import Table
+from .._table import Epoch, Table
+from ._nesting import as_tensordict
 
 _KNOWN = (
     samplers.RandomSampler,
@@ -73,16 +73,18 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
         if not getattr(source, "_fetch_traj", True):
             self.traj_keys = []
         self._ran_out = False
-        self._epoch: Iterator[Any] = iter(())
-        self._upcoming: Any = None
+        self._epoch: Epoch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {
             "source": SimpleNamespace(beta=self.beta),
-            "_epoch": iter(()),
-            "_upcoming": None,
+            "_epoch": None,
             "_rng": None,
         }
+
+    @property
+    def alpha(self) -> float | None:
+        return self.table.alpha
 
     @property
     def beta(self) -> float:
@@ -111,23 +113,30 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
         if hasattr(batch, "weights"):
             info["priority_weight"] = batch.weights
         if hasattr(batch, "discounts"):
-            info["gamma"] = batch.discounts[:, None]
-        return TensorDict(dict(batch), batch.ids.shape, device=device), info
+            info |= self._horizons(batch.discounts)
+        return as_tensordict(batch, batch.ids.shape, device), info
+
+    def _horizons(self, discounts: Any) -> dict[str, Any]:
+        """Estimators raise their gamma to "steps_to_next_obs". After termination any will do."""
+        gamma = USUAL_GAMMA if self.returns["gamma"] is None else self.returns["gamma"]
+        steps = torch.full_like(discounts, self.returns["n_step"])
+        if 0 < gamma < 1:
+            steps = torch.where(discounts > 0, discounts.log() / math.log(gamma), steps)
+        return {"gamma": discounts[:, None], "steps_to_next_obs": steps.round().long()}
 
     def _next_of_epoch(self, size: int, options: dict[str, Any]) -> Any:
-        """One batch ahead, because TorchRL asks with each whether it is the last."""
-        batch = self._upcoming
-        if batch is None:
-            self._epoch = (
-                each
-                for each in self.table.epoch(size, **options)
-                if not self.drop_last or len(each.ids) == size
-            )
-            if (batch := next(self._epoch, None)) is None:
-                raise SchemaError(f'table "{self.table.name}" has too few rows for a batch')
-        self._upcoming = next(self._epoch, None)
-        self._ran_out = self._upcoming is None
-        return batch
+        how = how_to_sample(None, **self.returns)
+        least = size if self.drop_last else 1
+        for is_fresh in (False, True):
+            if is_fresh or self._epoch is None:
+                self._epoch = Epoch(self.table, options["timeout"])
+            elif self._epoch.left < least:
+                continue
+            batch = self._epoch.draw(size, how, options["device"], options["timeout"])
+            if batch is not None and len(batch.ids) >= least:
+                self._ran_out = self._epoch.left < least
+                return batch
+        raise SchemaError(f'table "{self.table.name}" has too few rows for a batch')
 
     def _draw_slices(self, size: int, options: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
         given = int(self.num_slices or self.slice_len or 1)
@@ -146,11 +155,11 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
             return leaf.flatten(0, 1) if rows is None else leaf.flatten(0, 1)[rows]
 
         info: dict[Any, Any] = {"index": flat(batch.ids)}
-        data = TensorDict(map_tree(flat, batch), info["index"].shape, device=options["device"])
+        data = as_tensordict(map_tree(flat, batch), info["index"].shape, options["device"])
         if hasattr(batch, "weights"):
             info["priority_weight"] = flat(batch.weights[:, None].expand(count, length))
         if hasattr(batch, "discounts"):
-            info["gamma"] = flat(batch.discounts)[:, None]
+            info |= self._horizons(flat(batch.discounts))
         is_first = flat((torch.arange(length, device=options["device"]) == 0).expand(count, length))[:, None]
         return data, info | self._markers(data, is_first)
 
@@ -175,7 +184,7 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
         raise SchemaError("a table chooses and copies rows in one step: call the buffer's sample()")
 
     def _empty(self) -> None:
-        self._upcoming = None
+        self._epoch = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"beta": self.beta}

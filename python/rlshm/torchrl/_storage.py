@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 from torchrl.data.replay_buffers import storages, writers
 
 from .._devices import on_host
 from .._errors import SchemaError
 from .._table import Table, Writer
+from ._nesting import as_tensordict
 from ._sampler import TableSampler
 
 
 class TableStorage(storages.Storage):  # type: ignore[misc]
-    """Position 0 is the oldest row."""
+    """Rows lie by id modulo the capacity, as in a ring of TorchRL's, so an id serves as an index too."""
 
     initialized = True  # or a collector would write a row of its own, and then empty the buffer
 
@@ -28,8 +28,17 @@ class TableStorage(storages.Storage):  # type: ignore[misc]
         return len(self.table)
 
     def get(self, index: Any) -> Any:
-        batch = self.table.read(self.table.ids()[index])
-        return TensorDict({**batch, "index": batch.ids}, batch.ids.shape)
+        capacity, written = self.table.capacity, self.table.rows_written
+        index = index[0] if isinstance(index, tuple) and len(index) == 1 else index
+        index = torch.as_tensor(index) if isinstance(index, np.ndarray | list) else index
+        if torch.is_tensor(index) and index.dtype != torch.bool and not (index < 0).any():
+            ids = index.cpu().long()
+            ids = torch.where(ids < capacity, ids + (written - 1 - ids).clamp(0) // capacity * capacity, ids)
+        else:
+            ids = self.table.ids()
+            ids = ids.roll(int((ids >= written - written % capacity).sum()))[index]
+        batch = self.table.read(ids)
+        return as_tensordict({**batch, "index": batch.ids}, batch.ids.shape)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         raise SchemaError("the rows of a table never change: extend it with new ones")

@@ -4,6 +4,7 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from torchrl import weight_update
+from torchrl.collectors import Collector
 
 from .. import _job
 from .._errors import SchemaError
@@ -74,6 +75,8 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
         if prepared is None:
             raise SchemaError("the collector has no model of its own: pass the weights to send")
         self.shared_transport.send_weights(prepared)
+        if isinstance(self.context, Collector):  # which is its own worker
+            self.receive()
 
     def _init_on_receiver_impl(
         self, *, model_id: str, context: Any = None, model: Any = None, **options: Any
