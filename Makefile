@@ -7,7 +7,7 @@ PYTHON ?= /usr/bin/python3
 # OFF leaves out the GPU plug-ins even where the toolkit is installed.
 CUDA ?= ON
 
-PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file \
+PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file iproute2 \
 	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev
 CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python

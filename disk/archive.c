@@ -1,6 +1,7 @@
 #include "disk/archive.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/stat.h>
 
 #include "shm/error.h"
@@ -45,7 +46,8 @@ rlshm_result archive_enter(const archive *archive, uint64_t number, directory *o
 static rlshm_result add_item(void *context, const char *name) {
     archive *found = context;
     const char *first_dash = strchr(name, '-');
-    if (!first_dash)
+    found->journals += journal_is_named(name);
+    if (!first_dash || strncmp(name, JOURNAL_PREFIX, strlen(JOURNAL_PREFIX)) == 0)
         return RLSHM_OK;
     archived item = {.number = strtoull(first_dash + 1, NULL, 10),
                      .is_marker = first_dash != strrchr(name, '-')};
@@ -98,16 +100,27 @@ rlshm_result archive_job_name(const directory *jobs, const char *entry, char nam
     return RLSHM_OK;
 }
 
+/* A checkpoint and a journal may both be the first. */
+static rlshm_result write_name(const directory *jobs, const char *job, const directory *inside) {
+    static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&naming);
+    rlshm_result result = archive_job_name(jobs, job_entry(job).text, (char[NAME_FIELD]){0});
+    if (result != RLSHM_OK) {
+        directory_remove(inside, NAME_FILE);
+        result = file_write(inside, NAME_FILE, job, strlen(job));
+    }
+    pthread_mutex_unlock(&naming);
+    return result;
+}
+
 rlshm_result archive_open(const directory *jobs, const char *job, bool create, archive *out) {
     entry own = job_entry(job);
     *out = ARCHIVE_NONE;
     rlshm_result result = (create ? directory_make : directory_open)(jobs, own.text, &out->directory);
     if (result != RLSHM_OK)
         return result == RLSHM_E_NOT_FOUND && !create ? RLSHM_OK : result;
-    if (create && archive_job_name(jobs, own.text, (char[NAME_FIELD]){0}) != RLSHM_OK) {
-        directory_remove(&out->directory, NAME_FILE);
-        TRY(file_write(&out->directory, NAME_FILE, job, strlen(job)));
-    }
+    if (create)
+        TRY(write_name(jobs, job, &out->directory));
     TRY(directory_each(&out->directory, add_item, out));
     if (out->count > 1)
         qsort(out->items, out->count, sizeof *out->items, compare_items);
@@ -216,6 +229,34 @@ rlshm_result archive_mark(const archive *archive, uint64_t target) {
                           &marker);
 }
 
+typedef struct {
+    directory inside;
+    const char *only;
+    bool any;
+} dropping;
+
+static rlshm_result drop_journal(void *context, const char *name) {
+    dropping *job = context;
+    if (!journal_is_named(name) || (job->only && strcmp(name, job->only) != 0))
+        return RLSHM_OK;
+    job->any = true;
+    return unlinkat(job->inside.fd, name, 0) < 0 ? fail_errno("cannot delete %s/%s", job->inside.path, name)
+                                                 : RLSHM_OK;
+}
+
+rlshm_result archive_drop_journals(const directory *jobs, const char *job, const char *name) {
+    journal_name only = journal_name_of(name ? name : "");
+    dropping found = {.only = name ? only.text : NULL};
+    rlshm_result result = directory_open(jobs, job_entry(job).text, &found.inside);
+    if (result != RLSHM_OK)
+        return result == RLSHM_E_NOT_FOUND ? RLSHM_OK : result;
+    result = directory_each(&found.inside, drop_journal, &found);
+    if (result == RLSHM_OK && found.any)
+        result = directory_sync(&found.inside);
+    directory_close(&found.inside);
+    return result;
+}
+
 rlshm_result archive_destroy(const directory *jobs, const char *job) {
     AUTO_ARCHIVE found = ARCHIVE_NONE;
     TRY(archive_open(jobs, job, false, &found));
@@ -225,6 +266,7 @@ rlshm_result archive_destroy(const directory *jobs, const char *job) {
     if (named == 0)
         return found.directory.fd < 0 ? RLSHM_OK : discard(jobs, job_entry(job).text);
     TRY(archive_mark(&found, 0));
+    TRY(archive_drop_journals(jobs, job, NULL));
     for (const archived *item = found.items; item < found.items + found.count; item++)
         if (item->is_marker || item->head.automatic)
             TRY(discard(&found.directory, item_entry(item->number, item->is_marker, item->target).text));
@@ -244,8 +286,15 @@ static rlshm_result weigh(void *context, const char *name) {
     return RLSHM_OK;
 }
 
+static rlshm_result weigh_journal(void *context, const char *name) {
+    return journal_is_named(name) ? weigh(context, name) : RLSHM_OK;
+}
+
 uint64_t archive_disk_bytes(const archive *archive) {
-    double bytes = 0;
+    weighing journals = {&archive->directory, 0};
+    if (archive->journals)
+        directory_each(&archive->directory, weigh_journal, &journals);
+    double bytes = journals.bytes;
     for (const archived *item = archive->items; item < archive->items + archive->count; item++) {
         AUTO_DIRECTORY inside = DIRECTORY_NONE;
         weighing scale = {&inside, 0};
@@ -256,11 +305,17 @@ uint64_t archive_disk_bytes(const archive *archive) {
     return (uint64_t)(bytes + 0.5);
 }
 
+static rlshm_result sweep_unfinished(void *parent, const char *name) {
+    if (strncmp(name, JOURNAL_PREFIX, strlen(JOURNAL_PREFIX)) == 0 && !journal_is_named(name))
+        directory_remove(parent, name);
+    return sweep_partial(parent, name);
+}
+
 static rlshm_result sweep_job(void *jobs, const char *name) {
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     sweep_partial(jobs, name);
     if (directory_open(jobs, name, &inside) == RLSHM_OK)
-        directory_each(&inside, sweep_partial, &inside);
+        directory_each(&inside, sweep_unfinished, &inside);
     return RLSHM_OK;
 }
 

@@ -3,6 +3,7 @@
  *     name                  the job's name
  *     checkpoint-<n>/       a manifest and its chunks. Checkpoints share chunks as hard links
  *     resume-<n>-<m>/       empty: at <n>, the job was restored to checkpoint <m>, or destroyed if that is 0
+ *     journal-<key>         a durable queue, and with another suffix its successor in the making
  *     partial-<random>/     a checkpoint being written or deleted
  *
  * The numbers <n> count up. A checkpoint appears and disappears by one rename, and the file system frees a
@@ -10,6 +11,7 @@
  */
 #pragma once
 
+#include "disk/journal.h"
 #include "disk/manifest.h"
 
 #define CHECKPOINT_PREFIX "checkpoint-"
@@ -27,7 +29,7 @@ typedef struct {
 typedef struct {
     directory directory;
     archived *items;
-    size_t count;
+    size_t count, journals;
 } archive;
 
 #define ARCHIVE_NONE ((archive){.directory.fd = -1})
@@ -44,6 +46,10 @@ const archived *archive_at(const archive *archive, uint64_t number);
 rlshm_result archive_find(const archive *archive, const char *name, const archived **out);
 /* The checkpoint that the job goes on from, damaged or not; NULL if it starts empty. */
 const archived *archive_resume_point(const archive *archive);
+/* Whether the job has anything to come back from. */
+static inline bool archive_resumes(const archive *archive) {
+    return archive->journals || archive_resume_point(archive);
+}
 uint64_t archive_next_number(const archive *archive);
 rlshm_result archive_enter(const archive *archive, uint64_t number, directory *out);
 
@@ -57,10 +63,12 @@ void archive_abandon(const archive *archive, const directory *partial);
 rlshm_result archive_delete(const archive *archive, uint64_t number);
 /* Durably says that the job goes on from checkpoint `target` or, with 0, from nothing. */
 rlshm_result archive_mark(const archive *archive, uint64_t target);
+/* Durably deletes the journal of one thing or, with NULL, all. */
+rlshm_result archive_drop_journals(const directory *jobs, const char *job, const char *name);
 /* Marks the job as destroyed, and deletes all but its named checkpoints. */
 rlshm_result archive_destroy(const directory *jobs, const char *job);
 
 /* The bytes that a job's checkpoints take, with each shared chunk counted once. */
 uint64_t archive_disk_bytes(const archive *archive);
-/* Removes the partial directories of every job. None may be in use. */
+/* Removes the partial directories and unfinished journals of every job. None may be in use. */
 void archive_sweep(const directory *jobs);

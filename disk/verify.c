@@ -81,23 +81,38 @@ static rlshm_result read_entries(verifying *all, const directory *checkpoint, ma
     return RLSHM_OK;
 }
 
-static void verify_checkpoint(verifying *all, const directory *checkpoint) {
-    AUTO(manifest_deinit) manifest manifest = {0};
-    rlshm_result result = manifest_read(checkpoint, &manifest);
-    bool named = result == RLSHM_OK;
-    if (result == RLSHM_OK)
-        result = read_entries(all, checkpoint, &manifest);
+static void judge(verifying *all, rlshm_result result, rlshm_verdict verdict) {
     all->found++;
     if (result != RLSHM_OK && all->damaged++ == 0)
         snprintf(all->first_damage, sizeof all->first_damage, "%s", rlshm_last_error());
     char path[PATH_MAX], job[4 * NAME_FIELD], name[4 * NAME_FIELD];
-    text_escape(checkpoint->path, path, sizeof path);
-    text_escape(named ? manifest.head.job : "", job, sizeof job);
-    text_escape(named ? manifest.head.name : "", name, sizeof name);
-    rlshm_verdict verdict = {path, job, name, named ? manifest.head.data_bytes : 0,
-                             result == RLSHM_OK ? NULL : rlshm_last_error()};
+    text_escape(verdict.path, path, sizeof path);
+    text_escape(verdict.job, job, sizeof job);
+    text_escape(verdict.name, name, sizeof name);
     if (all->hooks->checked)
-        all->hooks->checked(all->hooks->context, &verdict);
+        all->hooks->checked(
+            all->hooks->context,
+            &(rlshm_verdict){path, job, name, verdict.bytes, result == RLSHM_OK ? NULL : rlshm_last_error()});
+}
+
+static void verify_checkpoint(verifying *all, const directory *checkpoint) {
+    AUTO(manifest_deinit) manifest manifest = {0};
+    rlshm_verdict verdict = {checkpoint->path, "", ""};
+    rlshm_result result = manifest_read(checkpoint, &manifest);
+    if (result == RLSHM_OK) {
+        verdict = (rlshm_verdict){checkpoint->path, manifest.head.job, manifest.head.name,
+                                  manifest.head.data_bytes};
+        result = read_entries(all, checkpoint, &manifest);
+    }
+    judge(all, result, verdict);
+}
+
+static void verify_journal(verifying *all, const directory *job, const char *file) {
+    AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", job->path, file);
+    rlshm_result result = journal_reader_open(job, file, &reader);
+    judge(all, result, (rlshm_verdict){path, "", "", reader.end});
 }
 
 static rlshm_result search(verifying *all, const directory *directory, int depth);
@@ -107,6 +122,8 @@ static rlshm_result search_entry(void *context, const char *name) {
     struct stat status;
     bool skipped =
         strncmp(name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)) == 0 || strcmp(name, "lost+found") == 0;
+    if (journal_is_named(name))
+        verify_journal(from->all, from->directory, name);
     if (skipped || fstatat(from->directory->fd, name, &status, 0) < 0 || !S_ISDIR(status.st_mode))
         return RLSHM_OK;
     AUTO_DIRECTORY inside = DIRECTORY_NONE;

@@ -10,7 +10,7 @@
 
 #include "gpu/piece.h"
 
-#define GPU_PLUGIN_VERSION 1
+#define GPU_PLUGIN_VERSION 2
 
 typedef struct {
     uint8_t bytes[16];
@@ -75,8 +75,26 @@ typedef struct {
     /* An event after what the stream holds now. Awaiting it destroys it. */
     rlshm_result (*mark)(int device, void *stream, void **event);
     rlshm_result (*await_mark)(int device, void *event);
+    rlshm_result (*poll_stream)(int device, void *stream, bool *is_done);
+    /* Makes a device's context current, for NCCL, and then the one before again. */
+    rlshm_result (*enter)(int device);
+    rlshm_result (*leave)(void);
 } gpu_plugin;
 
-/* The NCCL plug-in's one function. It queues a copy of the first buffer to the others on the devices' default
- * streams, and returns NULL or an error's text. It may hang. */
+/* The NCCL plug-in's function for the supervisor's helper. It queues a copy of the first buffer to the others
+ * on the devices' default streams, and returns NULL or an error's text. It may hang. */
 typedef const char *nccl_broadcast(const int *devices, void *const *buffers, int count, uint64_t bytes);
+
+/* And those for a rank of a group, on the current device. None waits for another rank. Each returns NULL or
+ * an error's text. */
+typedef struct {
+    bool (*takes)(rlshm_dtype dtype);
+    const char *(*make_id)(void *id);
+    const char *(*connect)(const void *id, int rank, int ranks, void **communicator);
+    /* A broadcast from `root` or, if that is negative, a reduction. */
+    const char *(*start)(void *communicator, const rlshm_array *arrays, size_t count, int root,
+                         rlshm_reduction how, void *stream);
+    /* Done means that the last call is in the stream. */
+    const char *(*poll)(void *communicator, bool *is_done);
+    void (*abort)(void *communicator);
+} nccl_ranks;

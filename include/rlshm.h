@@ -1,4 +1,4 @@
-/* rlshm: shared-memory replay tables and weights for reinforcement learning.
+/* rlshm: shared-memory replay tables, weights and rollouts for reinforcement learning.
  *
  * Caveats:
  *
@@ -27,7 +27,8 @@ extern "C" {
 #define RLSHM_VERSION "0.1.0"
 #define RLSHM_FOREVER HUGE_VAL
 
-#define RLSHM_MAX_NAME 200        /* bytes in the name of a job, table or weights */
+#define RLSHM_MAX_NAME 200        /* bytes in the name of a job, or of a thing in it */
+#define RLSHM_MAX_KEY 1024        /* bytes in a key of the store, or in the name of a queue's group */
 #define RLSHM_MAX_DIMS 12         /* axes of an array, the leading axes of a batch included */
 #define RLSHM_MAX_DEPTH 32        /* nesting of a tree */
 #define RLSHM_MAX_NODES (1 << 20) /* containers and leaves in a tree */
@@ -40,12 +41,14 @@ typedef enum {
     RLSHM_E_SCHEMA,      /* a wrong name, field, shape, type, option or argument */
     RLSHM_E_NO_SPACE,    /* out of memory or disk, or past a limit */
     RLSHM_E_TIMEOUT,     /* what the call waited for did not happen in time */
-    RLSHM_E_NOT_FOUND,   /* no such job, table, weights, row or checkpoint */
+    RLSHM_E_NOT_FOUND,   /* no such job, thing, row, key or checkpoint */
     RLSHM_E_DENIED,      /* another user's supervisor, or a write through a read-only attachment */
     RLSHM_E_GONE,        /* no supervisor answers */
     RLSHM_E_CORRUPT,     /* a file or shared memory holds what rlshm did not write */
     RLSHM_E_INTERRUPTED, /* the `interrupted` hook ended a wait */
     RLSHM_E_SYSTEM,      /* the kernel refused for another reason */
+    RLSHM_E_PEER_DIED,   /* a rank has died or left: form the group again */
+    RLSHM_E_STAGE,       /* some rank reported an error */
 } rlshm_result;
 
 /* The message of this thread's latest failure. */
@@ -59,6 +62,10 @@ typedef struct {
     bool (*interrupted)(void);
     /* Told once what a call waits for, after ten seconds. May call into rlshm. */
     void (*log)(const char *message);
+    /* Memory for a copy of a megabyte or more, aligned to a page, or NULL. `*owner` is what release() gets,
+     * on any thread. Memory that is used again saves the page faults, which cost more than the copy. */
+    void *(*allocate)(size_t bytes, void **owner);
+    void (*release)(void *owner);
 } rlshm_hooks;
 
 /* Call this before other threads use the library. */
@@ -336,7 +343,7 @@ rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, d
  * that the disk still needs; if that wait fails, its first rows may have been stored.
  *
  * `priority` has one number, or one for each row. If it is NULL, the rows of a prioritized table get the
- * largest priority that it has, or 1. `id` and `ids` may be NULL. */
+ * largest priority that any of its rows was given, or 1. `id` and `ids` may be NULL. */
 rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
                                 int64_t *id, double timeout_s);
 /* Each array has one more, leading axis: time. */
@@ -428,10 +435,61 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s);
 
+/* ---- Views ---- */
+
+/* A tree with its data, which lasts until the view is closed. */
+typedef struct rlshm_view rlshm_view;
+
+const rlshm_tree *rlshm_view_tree(const rlshm_view *view);
+uint64_t rlshm_view_version(const rlshm_view *view); /* of weights */
+void rlshm_view_close(rlshm_view *view);
+
+/* ---- Rank groups ----
+ *
+ * Every rank makes the same calls in the same order, from one thread at a time. If ranks disagree on a call,
+ * a type or a shape, or one has a bad argument, all get an error, and the group goes on. Once a rank has
+ * died, closed the group or given up a wait, all get RLSHM_E_PEER_DIED until they join again; arrays may then
+ * be half done. */
+
+typedef struct rlshm_group rlshm_group;
+
+/* Does not wait for the others. A negative rank or size is that in $RANK or $WORLD_SIZE, or where there are
+ * several machines in $LOCAL_RANK or $LOCAL_WORLD_SIZE. */
+rlshm_result rlshm_group_join(rlshm_job *job, const char *name, int rank, int world_size, rlshm_group **group,
+                              double timeout_s);
+void rlshm_group_close(rlshm_group *group);
+int rlshm_group_rank(const rlshm_group *group);
+int rlshm_group_size(const rlshm_group *group);
+/* How many of `count` members are this rank's: those from its rank on, in steps of the group's size. */
+int64_t rlshm_group_shard(const rlshm_group *group, int64_t count);
+
+rlshm_result rlshm_group_barrier(rlshm_group *group, double timeout_s);
+
+/* These two work in place on the arrays of a tree. If each rank's are dense and on a GPU of its own, they go
+ * through NCCL. Otherwise terms are taken in rank order, so every rank gets the same bits on every run. */
+typedef enum { RLSHM_SUM, RLSHM_MEAN, RLSHM_MIN, RLSHM_MAX } rlshm_reduction;
+rlshm_result rlshm_group_broadcast(rlshm_group *group, const rlshm_tree *tree, int root, double timeout_s);
+rlshm_result rlshm_group_all_reduce(rlshm_group *group, const rlshm_tree *tree, rlshm_reduction how,
+                                    double timeout_s);
+
+/* Sums those gradients that some rank has, and marks them as present. One that this rank lacks holds zeros.
+ */
+rlshm_result rlshm_group_sum_gradients(rlshm_group *group, const rlshm_array *gradients, bool *is_present,
+                                       size_t count, double timeout_s);
+
+/* Any trees. `values` gets a copy of each rank's; close each. */
+rlshm_result rlshm_group_all_gather(rlshm_group *group, const rlshm_tree *value, rlshm_view **values,
+                                    double timeout_s);
+/* The same, unless some rank has an `error`: all then get RLSHM_E_STAGE, with one text. */
+rlshm_result rlshm_group_gather_stage(rlshm_group *group, const char *stage, const rlshm_tree *value,
+                                      const char *error, rlshm_view **values, double timeout_s);
+
+/* In place of a call that this rank cannot make: the others' fails as RLSHM_E_SCHEMA, with this reason. */
+rlshm_result rlshm_group_abstain(rlshm_group *group, const char *reason, double timeout_s);
+
 /* ---- Weights ---- */
 
 typedef struct rlshm_weights rlshm_weights;
-typedef struct rlshm_view rlshm_view;
 
 typedef struct {
     int device; /* a GPU to keep the versions on. It can be chosen until the first is published */
@@ -453,6 +511,26 @@ const char *rlshm_weights_handle(const rlshm_weights *weights);
 rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tree, rlshm_dtype dtype,
                                    uint64_t *version, double timeout_s);
 
+/* Where an array lies in a larger one. Both have its number of axes, or are NULL if it is whole. */
+typedef struct {
+    const int64_t *whole_shape, *offset;
+} rlshm_shard;
+
+typedef enum { RLSHM_DIGEST_ON_HOST, RLSHM_DIGEST_ALWAYS, RLSHM_DIGEST_NEVER } rlshm_digest;
+
+typedef struct {
+    rlshm_dtype dtype;
+    const rlshm_shard *shards; /* NULL, or one for each node */
+    /* All its ranks call this, and each writes its shards. The lowest rank writes what several have. */
+    rlshm_group *group;
+    uint64_t version;    /* its number, which must be above the newest; 0 for the next */
+    rlshm_digest digest; /* by default there is one unless the version is kept on a GPU */
+} rlshm_publish_options;
+
+rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,
+                                        const rlshm_publish_options *options, uint64_t *version,
+                                        double timeout_s);
+
 /* The newest version; 0 before the first. */
 rlshm_result rlshm_weights_version(rlshm_weights *weights, uint64_t *version, double timeout_s);
 /* Waits for `version` or a later one. `newest` may be NULL. */
@@ -473,6 +551,16 @@ rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version
 rlshm_result rlshm_weights_pull(rlshm_weights *weights, const rlshm_tree *into, uint64_t *version,
                                 rlshm_view **values, double timeout_s);
 
+typedef struct {
+    const rlshm_shard *shards; /* NULL, or one for each node */
+    rlshm_group *group;        /* all its ranks call this, and get one version */
+    bool check;                /* RLSHM_E_CORRUPT, with nothing copied, unless the version has its digest */
+} rlshm_pull_options;
+
+rlshm_result rlshm_weights_pull_with(rlshm_weights *weights, const rlshm_tree *into,
+                                     const rlshm_pull_options *options, uint64_t *version,
+                                     rlshm_view **values, double timeout_s);
+
 /* The newest version on a device, kept until the view is closed. There is no copy if the version is kept
  * there or, on a GPU, can be replicated there. A write through a view stays in this process; on a GPU it
  * is a CUDA error. Closing a view on a GPU waits for all that this process has queued there. */
@@ -489,9 +577,141 @@ rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model,
 /* Counts this attachment as having `version`, as pull and view do by themselves. */
 void rlshm_weights_adopt(rlshm_weights *weights, uint64_t version);
 
-const rlshm_tree *rlshm_view_tree(const rlshm_view *view);
-uint64_t rlshm_view_version(const rlshm_view *view);
-void rlshm_view_close(rlshm_view *view);
+/* ---- The keyed store ----
+ *
+ * Objects are any trees. They spill to disk when memory is short, and are never evicted. */
+
+/* Replaces what the key had, atomically. */
+rlshm_result rlshm_job_put(rlshm_job *job, const char *key, const rlshm_tree *value, double timeout_s);
+/* Keeps what the key has, if anything. */
+rlshm_result rlshm_job_add(rlshm_job *job, const char *key, const rlshm_tree *value, bool *added,
+                           double timeout_s);
+
+/* These two wait for the key, or with a timeout of 0 give RLSHM_E_NOT_FOUND.
+ *
+ * get gives a copy that is the caller's to change. With `into`, it fills the arrays of that, as a pull does,
+ * and the view has only the plain values. */
+rlshm_result rlshm_job_get(rlshm_job *job, const char *key, const rlshm_tree *into, rlshm_view **value,
+                           double timeout_s);
+/* There is no copy, unless the object is small or on disk. A write through it stays in this process. */
+rlshm_result rlshm_job_view(rlshm_job *job, const char *key, rlshm_view **value, double timeout_s);
+
+rlshm_result rlshm_job_contains(rlshm_job *job, const char *key, bool *found, double timeout_s);
+rlshm_result rlshm_job_delete(rlshm_job *job, const char *key, double timeout_s);
+
+/* Texts one after another, each with its NUL. Release `text` with free(). */
+typedef struct {
+    char *text;
+    size_t count;
+} rlshm_names;
+
+/* In the order of their bytes. */
+rlshm_result rlshm_job_keys(rlshm_job *job, const char *prefix, rlshm_names *keys, double timeout_s);
+
+/* ---- Shared trees ---- */
+
+typedef struct rlshm_shared rlshm_shared;
+
+/* Members left at zero take the default in a new one, and accept whatever an existing one has. */
+typedef struct {
+    const rlshm_tree *like; /* its arrays and their first values; without it, it is opened, never created */
+    int64_t count;          /* stacks so many, along a new first axis */
+    const char *backing;    /* "memory" or "file" */
+    int device;
+} rlshm_shared_options;
+
+/* Waits until it has its first values. `options` may be NULL. */
+rlshm_result rlshm_shared_open(rlshm_job *job, const char *name, const rlshm_shared_options *options,
+                               rlshm_shared **shared, double timeout_s);
+void rlshm_shared_close(rlshm_shared *shared);
+const char *rlshm_shared_name(const rlshm_shared *shared);
+const char *rlshm_shared_handle(const rlshm_shared *shared);
+int64_t rlshm_shared_count(const rlshm_shared *shared); /* 0 unless it is a stack */
+
+/* Its arrays, to be written in place. A forked child shares them too. The view's version is the edition. */
+rlshm_result rlshm_shared_map(rlshm_shared *shared, rlshm_view **view, double timeout_s);
+/* It changes when the name comes to mean other memory, as after a restore. */
+rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *edition, double timeout_s);
+
+/* ---- Rollout queues ---- */
+
+typedef struct rlshm_queue rlshm_queue;
+typedef struct rlshm_lease rlshm_lease;
+
+/* Members left at zero take the default in a new queue, and accept whatever an existing one has. */
+typedef struct {
+    int64_t group_size;   /* default: 1 */
+    const char *weights;  /* their name. A group is dropped once its oldest sample is more than... */
+    int64_t max_lag;      /* ...so many versions behind them */
+    bool durable;         /* every change that has returned survives power loss */
+    int64_t capacity;     /* a new group waits while so many whole ones are unacknowledged */
+    int64_t max_attempts; /* a group is set aside once so many leases of it have failed */
+    double expire_s;      /* or once it has been incomplete so long */
+} rlshm_queue_options;
+
+/* Creates or opens. `options` may be NULL, and can still be chosen until the first put. */
+rlshm_result rlshm_queue_open(rlshm_job *job, const char *name, const rlshm_queue_options *options,
+                              rlshm_queue **queue, double timeout_s);
+void rlshm_queue_close(rlshm_queue *queue);
+const char *rlshm_queue_name(const rlshm_queue *queue);
+const char *rlshm_queue_handle(const rlshm_queue *queue);
+
+/* A repeat of a group and an index adds nothing, also once the group is finished. A NULL `group` is a new
+ * one. A negative version is none. `added` may be NULL. */
+rlshm_result rlshm_queue_put(rlshm_queue *queue, const rlshm_tree *sample, const char *group, int64_t index,
+                             int64_t version, bool *added, double timeout_s);
+
+/* Waits for so many whole groups; from a queue that has ended, there may be fewer. With `ranks`, all of those
+ * call this and rlshm_lease_finish(), and get the same groups. */
+rlshm_result rlshm_queue_take(rlshm_queue *queue, int64_t count, rlshm_group *ranks, rlshm_lease **lease,
+                              double timeout_s);
+
+typedef struct {
+    const char *name;
+    int64_t size;
+    const int64_t *versions;
+} rlshm_rollouts;
+
+int64_t rlshm_lease_count(const rlshm_lease *lease);
+const rlshm_rollouts *rlshm_lease_group(const rlshm_lease *lease, int64_t group);
+/* A copy. */
+rlshm_result rlshm_lease_sample(rlshm_lease *lease, int64_t group, int64_t index, rlshm_view **sample,
+                                double timeout_s);
+/* Acknowledges its groups or, with an `error`, has them handed out again. If another rank has one, this gives
+ * RLSHM_E_STAGE. */
+rlshm_result rlshm_lease_finish(rlshm_lease *lease, const char *error, double timeout_s);
+/* Unless it was finished, its groups are handed out again. */
+void rlshm_lease_close(rlshm_lease *lease);
+
+/* Groups that are acknowledged after a mark are kept until it is released. A rewind hands them out again,
+ * however stale, and releases later marks. */
+rlshm_result rlshm_queue_mark(rlshm_queue *queue, int64_t *mark, double timeout_s);
+rlshm_result rlshm_queue_rewind(rlshm_queue *queue, int64_t mark, double timeout_s);
+rlshm_result rlshm_queue_release(rlshm_queue *queue, int64_t mark, double timeout_s);
+
+/* While it has ended, puts are refused and takers do not wait. */
+rlshm_result rlshm_queue_set_ended(rlshm_queue *queue, bool ended, double timeout_s);
+
+/* Groups that were set aside are kept until they are put back or discarded. */
+rlshm_result rlshm_queue_aside(rlshm_queue *queue, rlshm_names *groups, double timeout_s);
+rlshm_result rlshm_queue_requeue(rlshm_queue *queue, const char *group, double timeout_s);
+rlshm_result rlshm_queue_discard(rlshm_queue *queue, const char *group, double timeout_s);
+
+typedef struct {
+    uint64_t group_size;
+    uint64_t incomplete, ready, leased, retained, aside;                  /* groups now */
+    uint64_t puts, duplicates;                                            /* samples ever */
+    uint64_t acknowledged, redelivered, replayed, stale, failed, expired; /* groups ever */
+    uint64_t marks, closed;
+} rlshm_queue_stats;
+
+#define RLSHM_QUEUE_STATS                                                                                    \
+    {                                                                                                        \
+        "group_size", "incomplete", "ready", "leased", "retained", "aside", "puts", "duplicates",            \
+            "acknowledged", "redelivered", "replayed", "stale", "failed", "expired", "marks", "closed"       \
+    }
+
+rlshm_result rlshm_queue_read_stats(rlshm_queue *queue, rlshm_queue_stats *stats, double timeout_s);
 
 /* ---- Handles ---- */
 
@@ -500,6 +720,8 @@ typedef struct {
     rlshm_job *job;
     rlshm_table *table;
     rlshm_weights *weights;
+    rlshm_shared *shared;
+    rlshm_queue *queue;
 } rlshm_opened;
 
 /* Opens what "rlshm:<socket>#<job>" or "rlshm:<socket>#<job>/<name>" names. It creates nothing, and

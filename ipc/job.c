@@ -35,6 +35,8 @@ void rlshm_job_close(rlshm_job *job) {
         }
     fork_guard_leave();
     if (last) {
+        for (size_t i = 0; i < KEPT_MAPPINGS; i++)
+            mapping_unref(job->kept[i].mapping);
         connection_deinit(&job->line);
         free(job);
     }

@@ -4,6 +4,8 @@
 #include "ipc/connection.h"
 #include "shm/turn.h"
 
+#define KEPT_MAPPINGS 64
+
 struct rlshm_job {
     _Atomic unsigned references;
     rlshm_job *next; /* among this process's attachments, inside the fork guard */
@@ -11,6 +13,14 @@ struct rlshm_job {
 
     turn things_turn;
     struct thing *things;
+
+    /* Slabs stay mapped from one call to the next, which saves their page faults. */
+    turn kept_turn;
+    size_t next_victim;
+    struct {
+        uint64_t segment_id;
+        mapping *mapping;
+    } kept[KEPT_MAPPINGS];
 
     turn line_turn;
     connection line;

@@ -40,3 +40,11 @@ uint64_t ledger_next(const ledger *ledger, uint64_t thing_id, size_t *cursor) {
     }
     return 0;
 }
+
+bool ledger_has(const ledger *ledger, uint64_t thing_id, uint64_t value) {
+    uint64_t found;
+    for (size_t at = 0; (found = ledger_next(ledger, thing_id, &at));)
+        if (found == value)
+            return true;
+    return false;
+}

@@ -21,5 +21,6 @@ rlshm_result ledger_take(ledger *ledger, uint64_t thing_id, note **out);
 void note_release(note *note);
 void note_release_at(note **note);
 
+bool ledger_has(const ledger *ledger, uint64_t thing_id, uint64_t value);
 /* The next value noted for a thing, or 0 after the last. `*cursor` starts at 0. */
 uint64_t ledger_next(const ledger *ledger, uint64_t thing_id, size_t *cursor);

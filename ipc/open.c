@@ -5,10 +5,19 @@
 static rlshm_result open_thing(rlshm_job *job, const char *name, rlshm_opened *opened, waiter *wait) {
     AUTO(reply_deinit) reply found = {0};
     TRY(job_call(job, &(request){.head.op = OP_FIND, .name = name}, &found, wait));
-    double left_s = (double)waiter_left_ns(wait) / 1e9;
-    if (found.head.values[0] == KIND_TABLE)
+    double left_s = waiter_left_s(wait);
+    switch (found.head.values[0]) {
+    case KIND_TABLE:
         return rlshm_table_open(job, name, NULL, &opened->table, left_s);
-    return rlshm_weights_open(job, name, NULL, &opened->weights, left_s);
+    case KIND_WEIGHTS:
+        return rlshm_weights_open(job, name, NULL, &opened->weights, left_s);
+    case KIND_SHARED:
+        return rlshm_shared_open(job, name, NULL, &opened->shared, left_s);
+    case KIND_QUEUE:
+        return rlshm_queue_open(job, name, NULL, &opened->queue, left_s);
+    default:
+        return fail(RLSHM_E_SCHEMA, "\"%s\" is a group, which is joined with a rank", name);
+    }
 }
 
 rlshm_result rlshm_open(const char *handle, bool read_only, rlshm_opened *opened, double timeout_s) {

@@ -13,7 +13,7 @@
 #include "ipc/protocol.h"
 #include "shm/segment.h"
 
-#define SEGMENT_NOTES 4
+#define SEGMENT_NOTES 5
 
 /* A record exists from the store of its id, which comes last. Ids are never reused. */
 typedef struct {
@@ -34,7 +34,7 @@ typedef struct {
     uint64_t job_id;
     uint64_t bytes, huge_bytes;
     uint32_t backing;
-    bool read_only;                        /* to clients */
+    bool read_only, is_private;
     uint32_t slot;                         /* its place in the thing; the first segment has 0 */
     _Atomic uint64_t notes[SEGMENT_NOTES]; /* the kind's; they start at 0 */
     gpu_handle gpu;                        /* memory that goes with it, if this has bytes */
@@ -81,6 +81,7 @@ typedef struct snapshot {
     manifest_entry entry;     /* the kind fills in the spec, the values and the chunks, all from malloc() */
     size_t kept;              /* this many of the first chunks exist already */
     const directory *kept_in; /* NULL: in the base checkpoint */
+    size_t kept_in_base;      /* so many of the last of those are there anyway */
     void (*relax)(struct snapshot *snapshot);  /* may be NULL */
     void (*linked)(struct snapshot *snapshot); /* `kept_in` is no longer needed. May be NULL */
     record_source copy;                        /* for the other chunks; its context is the snapshot */
@@ -106,6 +107,8 @@ typedef struct image {
                    const manifest_entry *entry); /* the segments are whole. May be NULL */
 } image;
 
+typedef enum { YIELDED_NOTHING, YIELDS_SOON, YIELDED } yielding;
+
 typedef struct {
     /* Answers OP_OPEN, both for a new thing (whose spec is empty) and an existing one. */
     rlshm_result (*create)(owned_thing *thing, const owner_call *call);
@@ -116,16 +119,23 @@ typedef struct {
     uint64_t (*reap)(owned_thing *thing, const holder *client);
     /* Retires segments that have fallen out of use with no request or death to say so. May be NULL. */
     void (*tidy)(owned_thing *thing);
-    /* Brings shared memory in line with the records, after a restart or a restore. */
+    /* Brings shared memory in line with the records, after a restart or a restore. May be NULL. */
     void (*recover)(owned_thing *thing);
     /* The thing is being removed. May be NULL. */
     void (*close)(owned_thing *thing);
     /* `base`, if not NULL, is the thing in an earlier checkpoint, whose chunks it may keep. `*out` is
-     * released also after a failure. */
+     * released also after a failure, and stays NULL if there is nothing to save. With no function, the kind
+     * is never saved. */
     rlshm_result (*snapshot)(owned_thing *thing, const manifest_entry *base, snapshot **out);
     /* Trusts nothing in `entry`, which outlives the image. The supervisor takes over the spec. */
     rlshm_result (*load)(const manifest_entry *entry, image **out);
     void (*describe)(owned_thing *thing, json_t *into);
+    /* These three may be NULL. At most how much memory it could do without. */
+    uint64_t (*yieldable)(owned_thing *thing);
+    /* Gives back some of that. If it takes time, there is news afterwards. */
+    yielding (*yield)(owned_thing *thing);
+    /* It is of no more use, and its name is free. */
+    bool (*is_spent)(const owned_thing *thing);
 } owner;
 
 /* ---- Provided by the supervisor ---- */
@@ -143,6 +153,15 @@ rlshm_result owned_grow_gpu(owned_thing *thing, const holder *client, uint32_t s
 rlshm_result owned_check_size(const segment_spec *spec, const char *advice);
 /* Its memory counts until the last client has unmapped it. */
 void owned_retire(owned_thing *thing, owned_segment *segment);
+
+/* For a segment that nobody will touch again: its memory comes back now, whoever maps it. */
+void owned_discard(owned_thing *thing, owned_segment *segment);
+/* The whole budget, and what is free of it. */
+uint64_t owned_budget(void);
+uint64_t owned_room(void);
+
+/* Another thing of its job, or NULL. */
+owned_thing *owned_sibling(const owned_thing *thing, thing_kind kind, const char *name);
 
 /* The thing's part, or NULL. It has at most one. */
 owned_thing *owned_part(const owned_thing *thing);
@@ -162,6 +181,8 @@ typedef struct task {
 rlshm_result task_start(task *task);
 /* Tells those who got RESULT_AGAIN to ask again. */
 void clients_send_news(void);
+/* The same in a few milliseconds, for a change that nothing announces. */
+void clients_send_news_soon(void);
 
 typedef struct {
     gpu_handle handle;
@@ -181,6 +202,9 @@ rlshm_result owned_gpu_broadcast(const gpu_memory *buffers, size_t count, uint64
 
 /* Holds a directory for each thing that spills. An error if the supervisor has no state directory. */
 rlshm_result owned_spill_root(const directory **out);
+
+/* The directory of its job's checkpoints and journals, which it creates if need be. */
+rlshm_result owned_job_directory(const owned_thing *thing, directory *out);
 
 #define SPILL_NAME_BYTES 20
 static inline const char *spill_name(uint64_t thing_id, char name[SPILL_NAME_BYTES]) {

@@ -15,7 +15,7 @@
 #include "shm/wait.h"
 
 /* Covers the messages and every shared layout. Both sides must have the same. */
-#define LAYOUT_VERSION 4
+#define LAYOUT_VERSION 5
 #define SEGMENT_MAGIC 0x6d68736cU
 
 #define MAX_CLIENTS 1024
@@ -25,15 +25,29 @@
 #define RESULT_STALE ((rlshm_result)101) /* the subject is gone: open it again by name */
 
 /* Manifests store these numbers. */
-typedef enum { KIND_ANY, KIND_TABLE, KIND_WEIGHTS, KIND_FRAMES, KIND_COUNT } thing_kind;
+typedef enum {
+    KIND_ANY,
+    KIND_TABLE,
+    KIND_WEIGHTS,
+    KIND_FRAMES,
+    KIND_STORE,
+    KIND_QUEUE,
+    KIND_SHARED,
+    KIND_GROUP,
+    KIND_COUNT
+} thing_kind;
 
 /* A part has the name of the thing that it belongs to, whose owner makes it, and is removed with it. */
 static inline bool kind_is_part(uint64_t kind) {
     return kind == KIND_FRAMES;
 }
 
+/* A job's one store has this name, which other things may have too. It is made when it is first asked for. */
+#define STORE_NAME "objects"
+
 static inline const char *thing_kind_name(thing_kind kind) {
-    static const char *const names[] = {"table or weights", "table", "weights", "frames of table"};
+    static const char *const names[] = {"thing", "table", "weights",     "frames of table",
+                                        "store", "queue", "shared tree", "group"};
     return names[kind];
 }
 
@@ -61,7 +75,8 @@ typedef enum {
     OP_FIND_CHECKPOINT,   /* name. Reply: subject is its number */
     OP_DELETE_CHECKPOINT, /* name; subject: the highest number that it may have; values: a token */
     OP_RESTORE,           /* name, if any; values: a token */
-    OP_KIND,              /* this and above: for the subject's kind */
+    OP_KIND, /* this and above: for the subject's kind. With no subject: for the thing of that name, whose
+                kind is the last value */
 } operation;
 
 typedef enum { HELLO_READ_ONLY = 1, HELLO_DEFER_LOAD = 2 } hello_flags;

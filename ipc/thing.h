@@ -1,4 +1,4 @@
-/* The client side of anything with a name in a job: what tables and weights have in common.
+/* The client side of anything with a name in a job: what tables, weights and shared trees have in common.
  *
  * A thing is a name and, once it has been opened, a grip on its first segment. Each call asks whether
  * that segment is live. If it is not (after a fork, a removal or the loss of the supervisor), the call

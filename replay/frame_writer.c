@@ -166,7 +166,7 @@ static rlshm_result write_fresh(rlshm_table *frames, const history *known, int64
         shapes[i][1] = (int64_t)known->stacks[i].frame_bytes;
         arrays[i] = (rlshm_array){known->stacks[i].fresh, RLSHM_UINT8, 2, shapes[i]};
     }
-    return rlshm_table_extend(frames, arrays, count, NULL, written, (double)waiter_left_ns(wait) / 1e9);
+    return rlshm_table_extend(frames, arrays, count, NULL, written, waiter_left_s(wait));
 }
 
 rlshm_result frames_store(rlshm_writer *writer, const table_grip *grip, const batch *batch, int64_t count,

@@ -132,9 +132,11 @@ typedef struct {
     size_t count;
     uint64_t *pieces_before; /* for each pair */
     bool stream;
+    piece_visitor *visit;
+    void *context;
 } bulk;
 
-static void copy_piece(void *context, size_t piece) {
+static void visit_piece(void *context, size_t piece) {
     const bulk *job = context;
     size_t low = 0;
     for (size_t high = job->count; high - low > 1;) {
@@ -144,11 +146,10 @@ static void copy_piece(void *context, size_t piece) {
     const array_pair *pair = &job->pairs[low];
     uint64_t each = POOL_PIECE_BYTES / rlshm_dtype_size(pair->to.dtype);
     uint64_t first = (piece - job->pieces_before[low]) * each;
-    array_copy_range(&pair->to, &pair->from, first, MIN(first + each, array_elements(&pair->to)),
-                     job->stream);
+    job->visit(job->context, low, first, MIN(first + each, array_elements(&pair->to)), job->stream);
 }
 
-rlshm_result array_copy_all(const array_pair *pairs, size_t count) {
+rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context) {
     AUTO_FREE uint64_t *pieces_before = malloc((count + 1) * sizeof *pieces_before);
     if (!pieces_before)
         return fail_memory();
@@ -160,6 +161,31 @@ rlshm_result array_copy_all(const array_pair *pairs, size_t count) {
     }
     if (bytes >= LONG_COPY_BYTES)
         will_block();
-    pool_run(copy_piece, &(bulk){pairs, count, pieces_before, bytes >= STREAM_WORTH_BYTES}, pieces, bytes);
+    pool_run(visit_piece, &(bulk){pairs, count, pieces_before, bytes >= STREAM_WORTH_BYTES, visit, context},
+             pieces, bytes);
     return RLSHM_OK;
+}
+
+static void copy_piece(void *pairs, size_t index, uint64_t first, uint64_t end, bool stream) {
+    const array_pair *pair = (array_pair *)pairs + index;
+    array_copy_range(&pair->to, &pair->from, first, end, stream);
+}
+
+rlshm_result array_copy_all(const array_pair *pairs, size_t count) {
+    return array_each_piece(pairs, count, copy_piece, (void *)pairs);
+}
+
+rlshm_result bytes_copy(void *to, const void *from, uint64_t bytes) {
+    int64_t size = (int64_t)bytes;
+    return array_copy_all(&(array_pair){{to, RLSHM_UINT8, 1, &size}, {(void *)from, RLSHM_UINT8, 1, &size}},
+                          1);
+}
+
+rlshm_array array_narrow(const rlshm_array *whole, const int64_t *offset, const int64_t *shape,
+                         int64_t *strides) {
+    rlshm_array part = {whole->data, whole->dtype, whole->ndim, shape, strides, whole->device};
+    array_strides(whole, strides);
+    for (int axis = 0; axis < whole->ndim && array_elements(&part) > 0; axis++)
+        part.data = (char *)part.data + offset[axis] * strides[axis];
+    return part;
 }

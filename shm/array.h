@@ -55,5 +55,17 @@ typedef struct {
     rlshm_array to, from;
 } array_pair;
 
+/* Calls visit() for pieces of each pair's elements, on several threads if they are large. A piece starts at a
+ * multiple of POOL_PIECE_BYTES in `to`. With `stream`, there is enough to copy around the cache. */
+typedef void piece_visitor(void *context, size_t pair, uint64_t first, uint64_t end, bool stream);
+rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context);
+
+/* The part of `whole` that has this shape and starts at `offset`. `strides` is filled in for it. */
+rlshm_array array_narrow(const rlshm_array *whole, const int64_t *offset, const int64_t *shape,
+                         int64_t *strides);
+
+/* As memcpy(), by array_copy_all(). */
+rlshm_result bytes_copy(void *to, const void *from, uint64_t bytes);
+
 /* Copies whole arrays, on several threads and around the cache if they are large. */
 rlshm_result array_copy_all(const array_pair *pairs, size_t count);

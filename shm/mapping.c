@@ -106,7 +106,7 @@ void mapping_sever_all(const void *owner) {
 
 static void leave_in_child(void) {
     for (mapping *each = mappings; each; each = each->next)
-        if (each->mode != MAPPING_VIEW)
+        if (each->mode != MAPPING_VIEW && each->mode != MAPPING_KEPT)
             mapping_sever(each);
     fork_guard_leave();
 }

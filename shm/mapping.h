@@ -2,7 +2,7 @@
  *
  * A mapping is never unmapped under a running call. It is severed instead: replaced in place by private
  * zeros. Pointers into it stay valid, the segment is let go, and every shared structure reads as "not
- * live", which sends its user to open it again. A forked child severs all but its views.
+ * live", which sends its user to open it again. A forked child severs all but views and shared trees.
  */
 #pragma once
 
@@ -12,6 +12,7 @@ typedef enum {
     MAPPING_SHARED,
     MAPPING_READ_ONLY,
     MAPPING_VIEW, /* copy-on-write, and kept by a forked child */
+    MAPPING_KEPT, /* shared, also with a forked child */
 } mapping_mode;
 
 typedef struct mapping {

@@ -22,7 +22,7 @@ typedef struct {
     backing backing;
     const char *directory; /* for a file */
     char numa[PLACEMENT_TEXT];
-    bool read_only; /* to clients */
+    bool read_only, is_private; /* to clients, and from them */
 } segment_spec;
 
 typedef struct {

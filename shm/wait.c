@@ -24,6 +24,22 @@ void will_block(void) {
         installed.will_block();
 }
 
+rlshm_result result_memory_new(size_t bytes, result_memory *out) {
+    *out = (result_memory){0};
+    out->data = installed.allocate && bytes >= MIB
+                    ? installed.allocate(bytes, &out->owner)
+                    : aligned_alloc(CACHE_LINE, round_up(bytes + 1, CACHE_LINE));
+    return out->data ? RLSHM_OK : fail_memory();
+}
+
+void result_memory_free(result_memory *memory) {
+    if (memory->owner)
+        installed.release(memory->owner);
+    else
+        free(memory->data);
+    *memory = (result_memory){0};
+}
+
 int64_t clock_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -54,11 +54,24 @@ static inline waiter waiter_start(double timeout_s) {
 int64_t clock_ns(void);
 int64_t waiter_left_ns(waiter *wait);
 
+static inline double waiter_left_s(waiter *wait) {
+    return (double)waiter_left_ns(wait) / 1e9;
+}
+
 /* The format says what the call waits for. All three fail when the caller is interrupted, and the last
  * two when time is up. Hold no turn: they run the caller's hooks. */
 rlshm_result waiter_tick(waiter *wait, const char *format, ...) PRINTF(2, 3);
 rlshm_result waiter_sleep(waiter *wait, event *event, const char *format, ...) PRINTF(3, 4);
 rlshm_result waiter_pause(waiter *wait, int64_t pause_ns, const char *format, ...) PRINTF(3, 4);
+
+/* For a result, from the caller's hook if it is large. */
+typedef struct {
+    char *data;
+    void *owner;
+} result_memory;
+
+rlshm_result result_memory_new(size_t bytes, result_memory *out);
+void result_memory_free(result_memory *memory);
 
 /* Runs the will_block hook. */
 void will_block(void);

@@ -6,7 +6,9 @@
 
 /* A buffer's notes in the catalogue. The newest version is the highest there, and its buffer is never
  * granted, so a commit is the one store of NOTE_VERSION. */
-enum { NOTE_VERSION, NOTE_CLIENT, NOTE_TICKET, NOTE_BYTES };
+enum { NOTE_VERSION, NOTE_CLIENT, NOTE_TICKET, NOTE_BYTES, NOTE_DIGEST };
+/* The control segment of a shared tree has until when others leave the filling to the last to ask. */
+enum { NOTE_FILLED_BY_NS = NOTE_BYTES };
 /* A replica's are these. It is ready once it has a version, and tainted while its writer may be unaccounted
  * for. */
 enum { NOTE_REPLICA_OF = NOTE_CLIENT, NOTE_TAINTED = NOTE_BYTES };
@@ -16,12 +18,24 @@ static inline segment_spec weights_spec(uint64_t bytes) {
     return (segment_spec){.bytes = bytes, .backing = BACKING_MEMORY};
 }
 
+static inline shared_options spec_of(const char *spec, size_t bytes) {
+    shared_options options = {0};
+    memcpy(&options, spec, MIN(bytes, sizeof options));
+    return options;
+}
+
+static inline segment_spec buffer_spec(const shared_options *options, uint64_t bytes) {
+    return (segment_spec){.bytes = bytes,
+                          .backing = options->backing == BACKING_FILE ? BACKING_FILE : BACKING_MEMORY};
+}
+
 /* As `newest` in the control segment. */
 uint64_t newest_recorded(const owned_thing *weights);
 
 /* NULL for weights in host memory. */
 static inline const weights_options *options_of(const owned_thing *weights) {
-    return weights->record->spec_bytes ? (const weights_options *)weights->record->spec : NULL;
+    const weights_options *options = (const weights_options *)weights->record->spec;
+    return weights->record->spec_bytes && !gpu_uuid_equal(&options->gpu, &(gpu_uuid){0}) ? options : NULL;
 }
 
 static inline bool is_replica(const owned_thing *weights, const owned_segment *buffer) {
@@ -38,6 +52,7 @@ static inline bool size_suits(uint64_t size, uint64_t bytes, uint64_t unit) {
 typedef struct {
     owned_segment *buffers[MAX_SLOTS];
     bool busy[MAX_SLOTS];
+    bool has_publisher;
     char holders[512];
 } survey;
 

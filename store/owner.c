@@ -28,7 +28,7 @@ static void announce(owned_thing *weights) {
         return;
     for (const owned_segment *each = weights->segments; each; each = each->next)
         ids[each->record->slot] = each->record->id;
-    shared->options = options_of(weights) ? *options_of(weights) : (weights_options){0};
+    shared->options = spec_of(weights->record->spec, weights->record->spec_bytes);
     bool changed = false;
     for (size_t slot = 1; slot < MAX_SLOTS; slot++)
         if (atomic_load(&shared->segment_ids[slot]) != ids[slot]) {
@@ -96,13 +96,34 @@ static void refresh(owned_thing *weights) {
     announce(weights);
 }
 
+static rlshm_result check_version(const owned_thing *weights, uint64_t wanted) {
+    uint64_t newest = newest_version(newest_recorded(weights));
+    if (wanted && (wanted <= newest || wanted >= TICKET_BIT / MAX_SLOTS / 2))
+        return fail(RLSHM_E_SCHEMA,
+                    "version=%" PRIu64 " must be above the newest, %" PRIu64 ", and below 2^54", wanted,
+                    newest);
+    return RLSHM_OK;
+}
+
+/* Many may bring a shared tree's first values at once. One that is slow holds up the others only so long. */
+static rlshm_result await_filler(const owned_thing *shared, const survey *slots) {
+    const segment_record *control = owned_segment_at(shared, 0)->record;
+    if (shared->record->kind != KIND_SHARED || !slots->has_publisher ||
+        (uint64_t)clock_ns() > control->notes[NOTE_FILLED_BY_NS])
+        return RLSHM_OK;
+    clients_send_news_soon();
+    return fail(RESULT_AGAIN, "the first values of \"%s\"", shared->record->name);
+}
+
 static rlshm_result grant(owned_thing *weights, const holder *client, const message_head *head,
                           owned_segment **out) {
     survey slots;
     uint64_t ticket = head->values[0], bytes = head->values[1], head_bytes = head->values[2];
     if (head_bytes <= OBJECT_OFFSET || head_bytes > bytes || bytes > (uint64_t)1 << 60)
         return fail(RLSHM_E_SCHEMA, "a version cannot have %" PRIu64 " bytes", bytes);
+    TRY(check_version(weights, head->values[3]));
     survey_slots(weights, &slots);
+    TRY(await_filler(weights, &slots));
     const weights_options *options = options_of(weights);
     need need = {.host_bytes = options ? head_bytes : bytes};
     if (options)
@@ -116,21 +137,15 @@ static rlshm_result grant(owned_thing *weights, const holder *client, const mess
     atomic_store(&record->notes[NOTE_BYTES], bytes);
     atomic_store(&record->notes[NOTE_CLIENT], client->id);
     atomic_store(&record->notes[NOTE_TICKET], ticket);
+    owned_segment_at(weights, 0)->record->notes[NOTE_FILLED_BY_NS] =
+        (uint64_t)clock_ns() + SECOND_NS + 4 * bytes;
     fault_point("supervisor.granted");
     return RLSHM_OK;
 }
 
-static bool holds_ticket(const owned_thing *weights, const holder *client, uint64_t ticket) {
-    uint64_t value;
-    for (size_t at = 0; (value = ledger_next(client->ledger, weights->record->id, &at));)
-        if (value == ticket)
-            return (ticket & TICKET_BIT) != 0;
-    return false;
-}
-
 static rlshm_result serve_ticket(owned_thing *weights, const owner_call *call) {
     uint64_t ticket = call->head->values[0], *answer = call->reply->head.values;
-    if (!holds_ticket(weights, call->client, ticket))
+    if (!(ticket & TICKET_BIT) || !ledger_has(call->client->ledger, weights->record->id, ticket))
         return fail(RESULT_STALE, "the publisher has given up");
     owned_segment *buffer = granted_to(weights, call->client, ticket);
     if (call->head->op == OP_GRANT) {
@@ -142,14 +157,33 @@ static rlshm_result serve_ticket(owned_thing *weights, const owner_call *call) {
     }
     if (call->head->op != OP_COMMIT || !buffer)
         return fail(RESULT_STALE, "the buffer is gone");
-    if (buffer->record->notes[NOTE_VERSION] == 0)
-        atomic_store(&buffer->record->notes[NOTE_VERSION], newest_version(newest_recorded(weights)) + 1);
+    if (buffer->record->notes[NOTE_VERSION] == 0) {
+        uint64_t wanted = call->head->values[3];
+        TRY(check_version(weights, wanted));
+        buffer->record->notes[NOTE_DIGEST] = call->head->values[1];
+        atomic_store(&buffer->record->notes[NOTE_VERSION],
+                     wanted ? wanted : newest_version(newest_recorded(weights)) + 1);
+    }
     fault_point("supervisor.committed");
     answer[0] = buffer->record->notes[NOTE_VERSION];
     return RLSHM_OK;
 }
 
+static rlshm_result serve_buffer(owned_thing *weights, const owner_call *call) {
+    bool joins = call->head->op == OP_JOIN;
+    const owned_segment *buffer = weights->segments;
+    while (buffer && buffer->record->id != call->head->values[joins])
+        buffer = buffer->next;
+    if (!buffer || (joins && (buffer->record->notes[NOTE_TICKET] != call->head->values[0] ||
+                              buffer->record->notes[NOTE_VERSION])))
+        return fail(RESULT_STALE, "the buffer is gone");
+    call->reply->head.values[0] = buffer->record->notes[NOTE_DIGEST];
+    return RLSHM_OK;
+}
+
 static rlshm_result weights_request(owned_thing *weights, const owner_call *call) {
+    if (call->head->op == OP_JOIN || call->head->op == OP_DIGEST)
+        return serve_buffer(weights, call);
     bool publishes = call->head->op != OP_REPLICA;
     if ((publishes && call->client->read_only) || !shared_of(weights))
         return fail(RLSHM_E_DENIED, "this attachment cannot publish");
@@ -178,8 +212,31 @@ static rlshm_result choose_gpu(owned_thing *weights, const owner_call *call) {
     return RLSHM_OK;
 }
 
+static rlshm_result choose_layout(owned_thing *shared, const owner_call *call) {
+    shared_options wanted = spec_of(call->payload, call->head->payload_bytes),
+                   own = spec_of(shared->record->spec, shared->record->spec_bytes);
+    bool creates = call->head->values[1] & OPEN_CREATE && !call->client->read_only;
+    if (creates && !shared->growing && !(shared->segments && shared->segments->next)) {
+        memcpy(shared->record->spec, &wanted, sizeof wanted);
+        atomic_store(&shared->record->spec_bytes, sizeof wanted);
+        return RLSHM_OK;
+    }
+    const char *option = (creates || wanted.count) && wanted.count != own.count ? "count"
+                         : wanted.backing && (wanted.backing == BACKING_FILE) != (own.backing == BACKING_FILE)
+                             ? "backing"
+                         : !gpu_uuid_equal(&wanted.place.gpu, &(gpu_uuid){0}) &&
+                                 !gpu_uuid_equal(&wanted.place.gpu, &own.place.gpu)
+                             ? "device"
+                             : NULL;
+    return option ? fail(RLSHM_E_SCHEMA,
+                         "it exists with another %s=: open it without options, or remove it first", option)
+                  : RLSHM_OK;
+}
+
 static rlshm_result weights_create(owned_thing *weights, const owner_call *call) {
-    if (call->head->payload_bytes == sizeof(weights_options))
+    if (weights->record->kind == KIND_SHARED)
+        TRY(choose_layout(weights, call));
+    else if (call->head->payload_bytes == sizeof(weights_options))
         TRY(choose_gpu(weights, call));
     segment_spec control = weights_spec(sizeof(weights_shared));
     if (!weights->segments)
@@ -193,7 +250,8 @@ static void weights_tidy(owned_thing *weights) {
     survey slots;
     drop_lost(weights);
     survey_slots(weights, &slots);
-    trim(weights, &slots, NULL, SPARE_BUFFERS);
+    trim(weights, &slots, NULL,
+         weights->record->kind == KIND_SHARED && newest_recorded(weights) ? 0 : SPARE_BUFFERS);
     announce(weights);
 }
 
@@ -209,7 +267,18 @@ static uint64_t weights_reap(owned_thing *weights, const holder *client) {
     return released;
 }
 
+static void shared_describe(const owned_thing *shared, json_t *into) {
+    shared_options options = spec_of(shared->record->spec, shared->record->spec_bytes);
+    json_object_update_new(into, json_pack("{sI ss ss?}", "count", (json_int_t)(options.count & INT64_MAX),
+                                           "backing", backing_name(buffer_spec(&options, 0).backing), "gpu",
+                                           options_of(shared) ? GPU_UUID_TEXT(&options.place.gpu) : NULL));
+}
+
 static void weights_describe(owned_thing *weights, json_t *into) {
+    if (weights->record->kind == KIND_SHARED) {
+        shared_describe(weights, into);
+        return;
+    }
     json_t *readers = json_array();
     const weights_shared *shared = shared_of(weights);
     const holder *client;

@@ -1,4 +1,4 @@
-/* Weights in a checkpoint: the object of the newest version, cut into records. */
+/* Weights or a shared tree in a checkpoint: the object of the newest version, cut into records. */
 #include "shm/error.h"
 #include "shm/presence.h"
 #include "shm/random.h"
@@ -8,7 +8,7 @@
 #define CHUNK_RECORDS 512
 
 /* The values of their entry in a manifest. */
-enum { VALUE_VERSION, VALUE_BYTES };
+enum { VALUE_VERSION, VALUE_BYTES, VALUE_DIGEST };
 
 /* How an object of `bytes` is cut. The last record is filled up with zeros. */
 typedef struct {
@@ -126,6 +126,7 @@ rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, 
     if (newest_slot(newest) == 0 || owned_gpu_is_lost(&buffer->record->gpu)) {
         bool was_saved = base && base->head.values[VALUE_VERSION] == newest_version(newest);
         made->object = cut(was_saved ? base->head.values[VALUE_BYTES] : 1);
+        entry->head.values[VALUE_DIGEST] = was_saved ? base->head.values[VALUE_DIGEST] : 0;
         made->snapshot.copy = copy_lost;
         made->snapshot.is_fragile = true;
         return plan_chunks(made, base);
@@ -138,8 +139,9 @@ rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, 
     memcpy(&tree_bytes, made->data, sizeof tree_bytes);
     made->host_bytes = sizeof tree_bytes + MIN(tree_bytes, room);
 
+    entry->head.values[VALUE_DIGEST] = buffer->record->notes[NOTE_DIGEST];
     made->snapshot.is_fragile = made->gpu.handle.bytes != 0;
-    return plan_chunks(made, base);
+    return plan_chunks(made, weights->record->kind == KIND_SHARED ? NULL : base);
 }
 
 typedef struct {
@@ -167,14 +169,18 @@ rlshm_result weights_load(const manifest_entry *entry, image **out) {
         return fail_memory();
     *out = &made->image;
     made->object = cut(MIN(bytes, (uint64_t)1 << 60));
-    if (entry->head.spec_bytes != 0 && entry->head.spec_bytes != sizeof(weights_options))
+    if (entry->head.spec_bytes != 0 &&
+        entry->head.spec_bytes !=
+            (entry->head.kind == KIND_SHARED ? sizeof(shared_options) : sizeof(weights_options)))
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
     if (version >= TICKET_BIT / MAX_SLOTS || (version == 0) != (bytes == 0) || made->object.bytes != bytes ||
         !chunks_cover(entry, &made->object))
         return fail(RLSHM_E_CORRUPT, "its chunks do not fit its size");
     made->image.store = store_records;
     made->image.parts[0].spec = weights_spec(sizeof(weights_shared));
-    made->image.parts[1].spec = weights_spec(version ? OBJECT_OFFSET + bytes : 0);
+    shared_options options = spec_of(entry->spec, entry->head.spec_bytes);
+    made->image.parts[1].notes[NOTE_DIGEST] = entry->head.values[VALUE_DIGEST];
+    made->image.parts[1].spec = buffer_spec(&options, version ? OBJECT_OFFSET + bytes : 0);
     made->image.parts[1].notes[NOTE_VERSION] = version;
     made->image.parts[1].notes[NOTE_BYTES] = OBJECT_OFFSET + bytes;
     return RLSHM_OK;

@@ -20,6 +20,7 @@ static void mark_held(survey *slots, const owned_segment *buffer, const char *wh
     else if (!slots->busy[slot])
         snprintf(slots->holders + used, sizeof slots->holders - used, "%s is publishing, ", who);
     slots->busy[slot] = true;
+    slots->has_publisher |= !version;
 }
 
 void survey_slots(const owned_thing *weights, survey *slots) {
@@ -61,7 +62,8 @@ rlshm_result add_buffer(owned_thing *weights, const holder *client, survey *slot
         slot++;
     if (slot == MAX_SLOTS)
         return fail(RLSHM_E_NO_SPACE, "all %d buffers are in use: %s", MAX_SLOTS - 1, slots->holders);
-    segment_spec wanted = weights_spec(bytes);
+    shared_options options = spec_of(weights->record->spec, weights->record->spec_bytes);
+    segment_spec wanted = buffer_spec(&options, bytes);
     TRY(owned_grow_gpu(weights, client, slot, &wanted, gpu, advice));
     *out = slots->buffers[slot] = owned_segment_at(weights, slot);
     return RLSHM_OK;

@@ -1,28 +1,21 @@
 /* Publishing a version: the publisher's half of the protocol in versions.h. */
-#include "shm/error.h"
-#include "store/object.h"
+#include "shm/random.h"
 #include "store/weights.h"
 
 #define UNMAP_PATIENCE_NS SECOND_NS
 
-static _Atomic uint64_t tickets;
-
-static rlshm_result ask(rlshm_weights *weights, const grip *grip, uint32_t op, uint64_t ticket,
-                        const object_plan *plan, reply *out, waiter *wait) {
-    request asking = {
-        .head = {.op = op,
-                 .subject = grip->thing_id,
-                 .values = {ticket, OBJECT_OFFSET + plan->bytes, OBJECT_OFFSET + object_head_bytes(plan)}}};
-    return job_call(weights->thing.job, &asking, out, wait);
+void draft_deinit(draft *draft) {
+    mapping_unref(TAKE(draft->buffer));
+    note_release(TAKE(draft->note));
 }
 
 /* The supervisor may have retired buffers to make room. Their memory is free only once this process and
  * the readers have unmapped them, which each does at its next call, or at once if it is waiting. */
-static rlshm_result ask_for_buffer(rlshm_weights *weights, grip *held, uint64_t ticket,
-                                   const object_plan *plan, reply *out, waiter *wait) {
+static rlshm_result ask_for_buffer(rlshm_weights *weights, const grip *held, const request *ask, reply *out,
+                                   waiter *wait) {
     uint64_t changes = atomic_load(&weights_shared_of(held)->slot_changes);
     for (int64_t asked_ns = clock_ns();; reply_deinit(out)) {
-        rlshm_result result = ask(weights, held, OP_GRANT, ticket, plan, out, wait);
+        rlshm_result result = job_call(weights->thing.job, ask, out, wait);
         if (result != RLSHM_E_NO_SPACE || atomic_load(&weights_shared_of(held)->slot_changes) == changes ||
             clock_ns() - asked_ns > UNMAP_PATIENCE_NS)
             return result;
@@ -32,46 +25,100 @@ static rlshm_result ask_for_buffer(rlshm_weights *weights, grip *held, uint64_t 
     }
 }
 
-static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan, uint64_t *version,
-                                waiter *wait) {
-    grip *grip;
-    AUTO(note_release_at) note *note = NULL;
-    TRY(weights_acquire(weights, wait, &grip));
-    TRY(grip_take_note(grip, &note));
-    uint64_t ticket = TICKET_BIT | atomic_fetch_add(&tickets, 1);
-    atomic_store(&note->value, ticket);
-
-    AUTO(reply_deinit) reply granted = {0}, committed = {0};
-    AUTO(mapping_unref_at) mapping *buffer = NULL;
-    TRY(ask_for_buffer(weights, grip, ticket, plan, &granted, wait));
-    fault_point("weights.granted");
-    TRY(weights_map(weights, grip, granted.head.values[0] % MAX_SLOTS, granted.head.values[1], false, wait,
-                    &buffer));
-    object_data data;
-    TRY(buffer_data(weights, grip, granted.head.values[1], buffer, wait, &data));
-    if (data.bytes < plan->bytes || buffer->bytes < OBJECT_OFFSET + object_head_bytes(plan))
+rlshm_result draft_map(rlshm_weights *weights, draft *draft, uint64_t head_bytes, uint64_t bytes,
+                       waiter *wait) {
+    TRY(weights_map(weights, draft->grip, draft->slot % MAX_SLOTS, draft->segment_id, MAPPING_SHARED, wait,
+                    &draft->buffer));
+    TRY(buffer_data(weights, draft->grip, draft->segment_id, draft->buffer, wait, &draft->data));
+    if (draft->data.bytes < bytes || draft->buffer->bytes < OBJECT_OFFSET + head_bytes)
         return thing_blame(&weights->thing,
                            fail(RLSHM_E_CORRUPT, "the buffer is smaller than was asked for"));
-    TRY(thing_blame(&weights->thing, object_write(plan, buffer->base + OBJECT_OFFSET, data)));
+    return RLSHM_OK;
+}
+
+rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, waiter *wait,
+                         draft *out) {
+    AUTO(reply_deinit) reply granted = {0};
+    TRY(weights_acquire(weights, wait, &out->grip));
+    TRY(grip_take_note(out->grip, &out->note));
+    atomic_store(&out->note->value, out->ticket = TICKET_BIT | random_entropy());
+    request ask = {.head = {.op = OP_GRANT,
+                            .subject = out->grip->thing_id,
+                            .values = {out->ticket, OBJECT_OFFSET + plan->bytes,
+                                       OBJECT_OFFSET + object_head_bytes(plan), version}}};
+    TRY(ask_for_buffer(weights, out->grip, &ask, &granted, wait));
+    fault_point("weights.granted");
+    out->slot = granted.head.values[0];
+    out->segment_id = granted.head.values[1];
+    return draft_map(weights, out, object_head_bytes(plan), plan->bytes, wait);
+}
+
+rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
+                          uint64_t *version, waiter *wait) {
+    AUTO(reply_deinit) reply committed = {0};
+    request ask = {.head = {.op = OP_COMMIT,
+                            .subject = draft->grip->thing_id,
+                            .values = {draft->ticket, digest ? MAX(*digest, 1) : 0, 0, *version}}};
     fault_point("weights.filled");
-    TRY(ask(weights, grip, OP_COMMIT, ticket, plan, &committed, wait));
+    TRY(job_call(weights->thing.job, &ask, &committed, wait));
     fault_point("weights.committed");
+    *version = committed.head.values[0];
+    return RLSHM_OK;
+}
+
+static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan, rlshm_digest wish,
+                                uint64_t *version, waiter *wait) {
+    AUTO(draft_deinit) draft draft = {0};
+    TRY(draft_begin(weights, plan, *version, wait, &draft));
+    uint64_t sum, *digest = wants_digest(wish, &draft) ? &sum : NULL;
+    TRY(thing_blame(&weights->thing,
+                    object_write(plan, draft.buffer->base + OBJECT_OFFSET, draft.data, digest)));
+    return draft_commit(weights, &draft, digest, version, wait);
+}
+
+rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan, rlshm_digest digest,
+                                  uint64_t *version, waiter *wait) {
+    rlshm_result result;
+    while ((result = try_publish(weights, plan, digest, version, wait)) == RESULT_STALE)
+        TRY(weights_refresh(weights, wait));
+    return result;
+}
+
+static rlshm_result plan_version(rlshm_weights *weights, const rlshm_tree *tree,
+                                 const rlshm_publish_options *options, object_plan *plan) {
+    TRY(job_require_writable(weights->thing.job));
+    TRY(thing_blame(&weights->thing,
+                    object_plan_init(plan, tree, (object_style){options->dtype, .shards = options->shards})));
+    if (!kind_is_container(tree->nodes[0].kind))
+        return thing_blame(&weights->thing, fail(RLSHM_E_SCHEMA, "a version is a dict, list or tuple, not %s",
+                                                 kind_name(tree->nodes[0].kind)));
+    for (size_t i = 0; options->shards && !options->group && i < tree->count; i++)
+        if (tree->nodes[i].kind == RLSHM_ARRAY &&
+            !array_has_shape(&tree->nodes[i].array, 0, &plan->stored.nodes[i].array))
+            return thing_blame(&weights->thing,
+                               fail(RLSHM_E_SCHEMA,
+                                    "%s is a shard, so group= must name the ranks that have the rest",
+                                    PATH_TEXT(tree, i)));
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,
+                                        const rlshm_publish_options *options, uint64_t *version,
+                                        double timeout_s) {
+    AUTO(object_plan_deinit) object_plan plan = {0};
+    waiter wait = waiter_start(timeout_s);
+    uint64_t number = options->version;
+    rlshm_result planned = plan_version(weights, tree, options, &plan);
+    if (!options->group)
+        TRY(planned);
+    TRY(options->group ? publish_shards(weights, &plan, planned, options, &number, &wait)
+                       : weights_publish_plan(weights, &plan, options->digest, &number, &wait));
     if (version)
-        *version = committed.head.values[0];
+        *version = number;
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tree, rlshm_dtype dtype,
                                    uint64_t *version, double timeout_s) {
-    TRY(job_require_writable(weights->thing.job));
-    AUTO(object_plan_deinit) object_plan plan = {0};
-    TRY(thing_blame(&weights->thing, object_plan_init(&plan, tree, dtype)));
-    if (!kind_is_container(tree->nodes[0].kind))
-        return thing_blame(&weights->thing, fail(RLSHM_E_SCHEMA, "a version is a dict, list or tuple, not %s",
-                                                 kind_name(tree->nodes[0].kind)));
-    waiter wait = waiter_start(timeout_s);
-    rlshm_result result;
-    while ((result = try_publish(weights, &plan, version, &wait)) == RESULT_STALE)
-        TRY(weights_refresh(weights, &wait));
-    return result;
+    return rlshm_weights_publish_with(weights, tree, &(rlshm_publish_options){dtype}, version, timeout_s);
 }

@@ -22,11 +22,19 @@ typedef struct {
 } weights_options;
 static_assert(sizeof(weights_options) == 24, "weights_options is part of the format");
 
+/* A shared tree is weights whose one version is written in place. This is its payload and its spec. */
+typedef struct {
+    weights_options place;
+    uint64_t count;
+    uint64_t backing; /* 0 if it was not given */
+} shared_options;
+static_assert(sizeof(shared_options) == 40, "shared_options is part of the format");
+
 #define MAX_SLOTS 256 /* slot 0 is the control segment */
 
 typedef struct {
     segment_header header;
-    weights_options options; /* zero for the host. The supervisor writes them before the first version */
+    shared_options options;  /* zero for the host. The supervisor writes them before the first version */
     _Atomic uint64_t newest; /* a version and its slot; 0 before the first. The supervisor writes it */
     _Atomic uint64_t slot_changes; /* grows with each change to `segment_ids` */
     event published;               /* also for such a change */
@@ -54,9 +62,11 @@ static inline uint32_t newest_slot(uint64_t newest) {
 #define OBJECT_OFFSET sizeof(segment_header)
 
 enum {
-    OP_GRANT = OP_KIND, /* values: a ticket, bytes, the bytes before the arrays. Reply values: the slot, its
-                           segment's id */
-    OP_COMMIT,          /* values: the ticket. Reply values: the version */
+    OP_GRANT = OP_KIND, /* values: a ticket, bytes, the bytes before the arrays, a version or 0. Reply values:
+                           the slot, its segment's id */
+    OP_COMMIT,  /* values: the ticket, the digest or 0, nothing, a version or 0. Reply values: the version */
+    OP_JOIN,    /* values: another rank's ticket, its buffer's id, which this one has pinned by its slot */
+    OP_DIGEST,  /* values: the id of a pinned buffer. Reply values: its digest, or 0 */
     OP_REPLICA, /* values: a pinned value of `newest`; payload: a gpu_uuid. Reply: as for OP_GRANT, of the
                    replica there or else the version's own buffer */
 };

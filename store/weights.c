@@ -19,7 +19,8 @@ static void shed(thing *thing) {
 }
 
 rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot, uint64_t segment_id,
-                         bool as_view, waiter *wait, mapping **out) {
+                         mapping_mode mode, waiter *wait, mapping **out) {
+    bool as_view = mode != MAPPING_SHARED;
     turn_take(&weights->cache_turn);
     bool cached = !as_view && weights->cache[slot].mapping && !weights->cache[slot].mapping->severed &&
                   weights->cache[slot].segment_id == segment_id;
@@ -32,18 +33,20 @@ rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot
     request map = {.head = {.op = OP_MAP,
                             .subject = grip->thing_id,
                             .values = {segment_id, as_view ? PRESENCE_VIEWED : PRESENCE_MAPPED}},
-                   .map_as = as_view               ? MAPPING_VIEW
-                             : job->line.read_only ? MAPPING_READ_ONLY
-                                                   : MAPPING_SHARED};
+                   .map_as = !job->line.read_only ? mode
+                             : as_view            ? MAPPING_VIEW
+                                                  : MAPPING_READ_ONLY};
     AUTO(reply_deinit) reply mapped = {0};
     TRY(job_call(job, &map, &mapped, wait));
     /* A pin or a ticket in the ledger of an attachment that was lost protects nothing. */
     if (!mapped.segment || mapped.area != grip->area)
         return RESULT_STALE;
-    mapping_prefault(mapped.segment);
+    if (mode != MAPPING_KEPT) /* of which a process may use only a little */
+        mapping_prefault(mapped.segment);
     if (mapped.head.payload_bytes == sizeof(gpu_handle)) {
         mapped.segment->release_annex = gpu_import_free;
-        TRY(gpu_import_new((gpu_handle *)mapped.payload, map.map_as == MAPPING_SHARED,
+        TRY(gpu_import_new((gpu_handle *)mapped.payload,
+                           map.map_as == MAPPING_SHARED || map.map_as == MAPPING_KEPT,
                            (gpu_import **)&mapped.segment->annex));
     }
     *out = TAKE(mapped.segment);
@@ -93,22 +96,22 @@ rlshm_result buffer_confirm(rlshm_weights *weights, const grip *grip, uint64_t s
     return handle && handle->is_legacy ? ask_gpu(weights, grip, segment_id, wait, NULL) : RLSHM_OK;
 }
 
-static rlshm_result open_by_name(rlshm_weights *weights, open_flags flags, const weights_options *options,
+static rlshm_result open_by_name(rlshm_weights *weights, open_flags flags, const void *options, size_t size,
                                  waiter *wait) {
     AUTO(reply_deinit) reply opened = {0};
-    TRY(thing_open(&weights->thing, flags, options, options ? sizeof *options : 0, &opened, wait));
+    TRY(thing_open(&weights->thing, flags, options, size, &opened, wait));
     grip *block = calloc(1, sizeof *block);
     return block ? thing_install(&weights->thing, &opened, block, sizeof(weights_shared)) : fail_memory();
 }
 
 rlshm_result weights_refresh(rlshm_weights *weights, waiter *wait) {
-    TRY(open_by_name(weights, 0, NULL, wait));
+    TRY(open_by_name(weights, 0, NULL, 0, wait));
     return waiter_pause(wait, MILLISECOND_NS, "weights \"%s\"", weights->thing.name);
 }
 
 rlshm_result weights_acquire(rlshm_weights *weights, waiter *wait, grip **out) {
     for (bool again = false; UNLIKELY(!(*out = thing_live_grip(&weights->thing))); again = true)
-        TRY(again ? weights_refresh(weights, wait) : open_by_name(weights, 0, NULL, wait));
+        TRY(again ? weights_refresh(weights, wait) : open_by_name(weights, 0, NULL, 0, wait));
     const weights_shared *shared = weights_shared_of(*out);
     uint64_t changes = atomic_load(&shared->slot_changes);
     if (UNLIKELY(atomic_load(&weights->swept_at) != changes)) {
@@ -128,22 +131,36 @@ static void weights_close_at(rlshm_weights **weights) {
     rlshm_weights_close(*weights);
 }
 
+rlshm_result weights_init(rlshm_weights *weights, rlshm_job *job, thing_kind kind, const char *name,
+                          open_flags flags, const void *options, size_t size, waiter *wait) {
+    weights->thing.shed = shed;
+    TRY(thing_init(&weights->thing, job, kind, name));
+    return open_by_name(weights, flags, options, options ? size : 0, wait);
+}
+
+rlshm_result weights_place(int device, bool legacy_ipc, weights_options *out) {
+    gpu_identity gpu;
+    *out = (weights_options){0};
+    if (device == RLSHM_HOST)
+        return legacy_ipc ? fail(RLSHM_E_SCHEMA, "legacy_ipc= needs a device=") : RLSHM_OK;
+    TRY(GPU(identify, device, &gpu));
+    *out = (weights_options){gpu.uuid, legacy_ipc || !gpu.shares_by_fd};
+    return RLSHM_OK;
+}
+
 rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, const rlshm_weights_options *options,
                                 rlshm_weights **weights, double timeout_s) {
     AUTO(weights_close_at) rlshm_weights *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    made->thing.shed = shed;
-    TRY(thing_init(&made->thing, job, KIND_WEIGHTS, name));
     waiter wait = waiter_start(timeout_s);
-    gpu_identity gpu = {0};
-    bool on_gpu = options && options->device != RLSHM_HOST;
-    if (on_gpu)
-        TRY(thing_blame(&made->thing, GPU(identify, options->device, &gpu)));
-    else if (options && options->legacy_ipc)
-        return thing_blame(&made->thing, fail(RLSHM_E_SCHEMA, "legacy_ipc= needs a device="));
-    weights_options wanted = {gpu.uuid, on_gpu && (options->legacy_ipc || !gpu.shares_by_fd)};
-    TRY(open_by_name(made, OPEN_CREATE | OPEN_AWAIT, on_gpu ? &wanted : NULL, &wait));
+    rlshm_weights_options chosen = options ? *options : (rlshm_weights_options){0};
+    weights_options wanted;
+    rlshm_result result = weights_place(chosen.device, chosen.legacy_ipc, &wanted);
+    if (result != RLSHM_OK)
+        return fail_within(result, "weights \"%s\"", name);
+    TRY(weights_init(made, job, KIND_WEIGHTS, name, OPEN_CREATE | OPEN_AWAIT, chosen.device ? &wanted : NULL,
+                     sizeof wanted, &wait));
     *weights = TAKE(made);
     return RLSHM_OK;
 }
@@ -165,8 +182,8 @@ rlshm_result weights_await(rlshm_weights *weights, uint64_t version, waiter *wai
         if (LIKELY(newest_version(*newest) >= version))
             return RLSHM_OK;
         TRY(job_require_supervisor(weights->thing.job, wait));
-        TRY(waiter_sleep(wait, &shared->published, "version %" PRIu64 " of weights \"%s\"", version,
-                         weights->thing.name));
+        TRY(waiter_sleep(wait, &shared->published, "version %" PRIu64 " of %s \"%s\"", version,
+                         thing_kind_name(weights->thing.kind), weights->thing.name));
     }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ipc/thing.h"
-#include "store/object.h"
+#include "ipc/view.h"
 #include "store/versions.h"
 
 struct rlshm_weights {
@@ -21,6 +21,12 @@ static inline weights_shared *weights_shared_of(const grip *grip) {
     return (weights_shared *)grip->segment->base;
 }
 
+/* Of weights or a shared tree, which starts zeroed. `options` may be NULL. Close it also after a failure. */
+rlshm_result weights_init(rlshm_weights *weights, rlshm_job *job, thing_kind kind, const char *name,
+                          open_flags flags, const void *options, size_t size, waiter *wait);
+/* `device` may be the host. */
+rlshm_result weights_place(int device, bool legacy_ipc, weights_options *out);
+
 /* Also unmaps the buffers that have been retired since the last call. */
 rlshm_result weights_acquire(rlshm_weights *weights, waiter *wait, grip **out);
 
@@ -28,9 +34,10 @@ rlshm_result weights_acquire(rlshm_weights *weights, waiter *wait, grip **out);
 rlshm_result weights_await(rlshm_weights *weights, uint64_t version, waiter *wait, grip **grip,
                            uint64_t *newest);
 
-/* Maps a buffer that the caller has pinned or been granted. Release it with mapping_unref(). */
+/* Maps a buffer that the caller has pinned or been granted. Only with MAPPING_SHARED is it the cached
+ * mapping. Release it with mapping_unref(). */
 rlshm_result weights_map(rlshm_weights *weights, const grip *grip, uint32_t slot, uint64_t segment_id,
-                         bool as_view, waiter *wait, mapping **out);
+                         mapping_mode mode, waiter *wait, mapping **out);
 
 /* NULL for a buffer with its arrays in host memory. */
 const gpu_handle *buffer_gpu(const mapping *buffer);
@@ -43,3 +50,37 @@ rlshm_result buffer_confirm(rlshm_weights *weights, const grip *grip, uint64_t s
 
 /* After RESULT_STALE: opens the name again, so that the call can start over. */
 rlshm_result weights_refresh(rlshm_weights *weights, waiter *wait);
+
+/* ---- publisher.c ---- */
+
+/* A buffer that is being filled. */
+typedef struct {
+    grip *grip;
+    note *note;
+    uint64_t ticket, slot, segment_id;
+    mapping *buffer;
+    object_data data;
+} draft;
+
+void draft_deinit(draft *draft);
+rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, waiter *wait,
+                         draft *out);
+/* For one that has its grip, slot and segment. */
+rlshm_result draft_map(rlshm_weights *weights, draft *draft, uint64_t head_bytes, uint64_t bytes,
+                       waiter *wait);
+/* `*version` is the one that is wanted, or 0. */
+rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
+                          uint64_t *version, waiter *wait);
+
+static inline bool wants_digest(rlshm_digest wish, const draft *draft) {
+    return wish == RLSHM_DIGEST_ALWAYS || (wish == RLSHM_DIGEST_ON_HOST && draft->data.device == RLSHM_HOST);
+}
+
+rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan, rlshm_digest digest,
+                                  uint64_t *version, waiter *wait);
+
+/* ---- shards.c ---- */
+
+/* `planned` is how making the plan went. */
+rlshm_result publish_shards(rlshm_weights *weights, const object_plan *plan, rlshm_result planned,
+                            const rlshm_publish_options *options, uint64_t *version, waiter *wait);

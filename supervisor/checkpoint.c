@@ -86,7 +86,8 @@ static rlshm_result take_snapshot(checkpoint *self, owned_thing *thing) {
     snapshot **taken = &self->snapshots[self->count];
     rlshm_result result = owners[record->kind]->snapshot(thing, base_of(self, record->lineage), taken);
     self->count += *taken != NULL;
-    TRY(result);
+    if (result != RLSHM_OK || !*taken)
+        return result;
     entry_head *head = &(*taken)->entry.head;
     head->kind = record->kind;
     head->lineage = record->lineage;
@@ -99,7 +100,7 @@ static rlshm_result take_snapshot(checkpoint *self, owned_thing *thing) {
 static rlshm_result take_snapshots(checkpoint *self) {
     CATALOGUE_EACH(record, things) {
         if (!thing_is_in(record, self->errand.job) || !thing_at(record)->settled ||
-            kind_is_part(record->kind))
+            kind_is_part(record->kind) || !owners[record->kind]->snapshot)
             continue;
         owned_thing *part = owned_part(thing_at(record));
         TRY(take_snapshot(self, thing_at(record)));
@@ -145,9 +146,10 @@ static rlshm_result keep_chunk(checkpoint *self, snapshot *of, const directory *
 static rlshm_result link_chunks(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
-        const directory *from = (*each)->kept_in ? (*each)->kept_in : &self->base_directory;
+        size_t own = (*each)->kept_in ? (*each)->kept - (*each)->kept_in_base : 0;
         for (size_t i = 0; i < (*each)->kept; i++)
-            TRY(keep_chunk(self, *each, from, &(*each)->entry.chunks[i]));
+            TRY(keep_chunk(self, *each, i < own ? (*each)->kept_in : &self->base_directory,
+                           &(*each)->entry.chunks[i]));
         if ((*each)->linked)
             (*each)->linked(*each);
     }

@@ -4,7 +4,10 @@
 #include "supervisor/manager.h"
 #include "supervisor/state.h"
 
+#define SOON_NS (5 * MILLISECOND_NS)
+
 static client clients[MAX_CLIENTS];
+static int64_t news_due_ns = INT64_MAX;
 
 client *client_at(const client_record *record) {
     return &clients[record - book->clients];
@@ -36,6 +39,19 @@ void clients_send_news(void) {
         if (client_at(record)->wants_news)
             tell(client_at(record));
     }
+}
+
+void clients_send_news_soon(void) {
+    int64_t due_ns = clock_ns() + SOON_NS;
+    news_due_ns = MIN(news_due_ns, due_ns);
+}
+
+int64_t clients_attend(void) {
+    if (news_due_ns != INT64_MAX && clock_ns() >= news_due_ns) {
+        news_due_ns = INT64_MAX;
+        clients_send_news();
+    }
+    return news_due_ns;
 }
 
 void clients_lose_job(uint64_t job_id) {

@@ -40,8 +40,10 @@ static rlshm_result destroy_on_disk(errand *errand) {
 }
 
 static void destroyed_on_disk(errand *errand) {
-    if (errand->result == RLSHM_OK)
-        job_drop(errand->job);
+    if (errand->result != RLSHM_OK)
+        return;
+    job_drop(errand->job);
+    state_dir_drop_journals(errand->job_name, NULL); /* one may have been replaced meanwhile */
 }
 
 static const errand_step deleting[] = {{delete_checkpoint, true}, {0}},

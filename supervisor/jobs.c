@@ -23,7 +23,7 @@ static rlshm_result look_on_disk(const char *name, bool *resumes, bool *has_chec
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     if (state_dir_jobs())
         TRY(state_dir_archive(name, false, &stored));
-    *resumes = archive_resume_point(&stored) != NULL;
+    *resumes = archive_resumes(&stored);
     *has_checkpoints = stored.count > 0;
     return RLSHM_OK;
 }

@@ -51,9 +51,10 @@ static rlshm_result recover(void) {
     memory_recover();
     TRY(clients_recover());
     manager_drop_unclaimed();
+    state_dir_sweep_jobs(); /* before any journal is begun */
     things_recover();
     clients_sweep();
-    state_dir_sweep();
+    state_dir_sweep_spill();
     fault_point("supervisor.recovered");
     return RLSHM_OK;
 }
@@ -78,10 +79,11 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     manager_ready();
 
     for (rlshm_result result;;) {
-        int64_t jobs_due_ns = jobs_attend(), manager_due_ns = manager_attend();
+        int64_t jobs_due_ns = jobs_attend(), manager_due_ns = manager_attend(),
+                news_due_ns = clients_attend();
         if (jobs_have_stopped(&result))
             return result;
-        int64_t due_ns = MIN(jobs_due_ns, manager_due_ns);
+        int64_t due_ns = MIN(MIN(jobs_due_ns, manager_due_ns), news_due_ns);
         int64_t wait_ms = (due_ns - clock_ns()) / MILLISECOND_NS + 1;
         /* One event at a time, since handling one may free the watch of another. */
         struct epoll_event event;

@@ -39,7 +39,7 @@ void memory_init(const serve_settings *settings) {
     budget = settings->memory_bytes ? settings->memory_bytes : headroom_total() / 5 * 4;
 }
 
-uint64_t memory_budget(void) {
+uint64_t owned_budget(void) {
     return budget;
 }
 
@@ -124,12 +124,23 @@ static void retire(held_segment *each) {
         release_done(&each->release);
 }
 
-void owned_retire(owned_thing *thing, owned_segment *segment) {
+static held_segment *take_from(owned_thing *thing, owned_segment *segment) {
     owned_segment **link = &thing->segments;
     while (*link != segment)
         link = &(*link)->next;
     *link = segment->next;
-    retire(held_at(segment->record));
+    return held_at(segment->record);
+}
+
+void owned_retire(owned_thing *thing, owned_segment *segment) {
+    retire(take_from(thing, segment));
+}
+
+void owned_discard(owned_thing *thing, owned_segment *segment) {
+    held_segment *gone = take_from(thing, segment);
+    atomic_store(&segment->record->thing_id, 0);
+    segment_discard(&segment->segment);
+    release_done(&gone->release);
 }
 
 void memory_recover(void) {
@@ -177,6 +188,7 @@ rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec 
                                .huge_bytes = made->huge_bytes,
                                .backing = made->backing,
                                .read_only = spec->read_only,
+                               .is_private = spec->is_private,
                                .slot = slot,
                                .gpu = gpu ? gpu->handle : (gpu_handle){.bytes = 0}};
     for (size_t i = 0; notes && i < SEGMENT_NOTES; i++)
@@ -256,7 +268,7 @@ static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char
                 SIZE_TEXT(free_bytes), SIZE_TEXT(budget), remark, advice);
 }
 
-static uint64_t budget_free(void) {
+uint64_t owned_room(void) {
     uint64_t used = memory_usage(0).memory_bytes + reserved;
     for (const build *each = builds; each; each = each->next)
         if (!each->failed && each->spec.backing != BACKING_FILE)
@@ -266,14 +278,23 @@ static uint64_t budget_free(void) {
 
 rlshm_result owned_check_size(const segment_spec *spec, const char *advice) {
     bool fits = spec->backing == BACKING_FILE || spec->bytes <= budget;
-    return fits ? RLSHM_OK : fail_budget(spec->bytes, budget_free(), advice);
+    return fits ? RLSHM_OK : fail_budget(spec->bytes, owned_room(), advice);
+}
+
+/* Frees what it can towards `bytes`, and spills only if that could be enough. */
+static rlshm_result make_room(uint64_t bytes, const owned_thing *for_thing) {
+    if (bytes > owned_room())
+        things_tidy(for_thing);
+    yielding how = YIELDED;
+    while (how == YIELDED && bytes > owned_room() && bytes <= owned_room() + things_yieldable())
+        how = things_yield();
+    return how == YIELDS_SOON ? fail(RESULT_AGAIN, "objects to spill to disk") : RLSHM_OK;
 }
 
 rlshm_result memory_reserve(uint64_t bytes, const char *advice) {
-    if (bytes > budget_free())
-        things_tidy(NULL);
-    if (bytes > budget_free())
-        return fail_budget(bytes, budget_free(), advice);
+    TRY(make_room(bytes, NULL));
+    if (bytes > owned_room())
+        return fail_budget(bytes, owned_room(), advice);
     reserved += bytes;
     return RLSHM_OK;
 }
@@ -294,7 +315,7 @@ bool memory_is_coming_back(void) {
 }
 
 static rlshm_result check_budget(const segment_spec *spec, const char *advice) {
-    uint64_t needed = segment_size(spec->bytes), free_bytes = budget_free();
+    uint64_t needed = segment_size(spec->bytes), free_bytes = owned_room();
     bool fits = spec->backing == BACKING_FILE || needed <= free_bytes;
     /* Even where the budget has room, the machine has it only once those pages are really free. */
     if ((!fits || spec->bytes > QUICK_BYTES) && memory_is_coming_back())
@@ -330,8 +351,7 @@ rlshm_result owned_grow_gpu(owned_thing *thing, const holder *client, uint32_t s
         TRY(result);
     }
     if (!thing->growing) {
-        if (segment_size(spec->bytes) > budget_free())
-            things_tidy(thing);
+        TRY(make_room(spec->backing == BACKING_FILE ? 0 : segment_size(spec->bytes), thing));
         TRY(check_budget(spec, advice));
         if (gpu->bytes && memory_is_coming_back())
             return fail(RESULT_AGAIN, "removed memory to be freed");

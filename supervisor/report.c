@@ -40,8 +40,9 @@ static json_t *describe_job(const job_record *job) {
     usage used = memory_usage(job->id);
     used.disk_bytes += job->checkpoint_bytes;
     CATALOGUE_EACH(record, things) {
-        json_t *thing =
-            thing_is_in(record, job) && !kind_is_part(record->kind) ? describe_thing(thing_at(record)) : NULL;
+        bool is_shown =
+            !kind_is_part(record->kind) && (record->kind != KIND_STORE || thing_at(record)->segments);
+        json_t *thing = thing_is_in(record, job) && is_shown ? describe_thing(thing_at(record)) : NULL;
         used.disk_bytes += (uint64_t)json_integer_value(json_object_get(thing, "spilled_bytes"));
         json_array_append_new(things, thing);
     }
@@ -62,7 +63,7 @@ static rlshm_result add_if_unloaded(void *names, const char *entry) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     if (archive_job_name(state_dir_jobs(), entry, name) == RLSHM_OK && !catalogue_job_named(name) &&
         job_name_check(name) == RLSHM_OK && state_dir_archive(name, false, &stored) == RLSHM_OK &&
-        archive_resume_point(&stored))
+        archive_resumes(&stored))
         json_array_append_new(names, json_string(name));
     return RLSHM_OK;
 }
@@ -81,7 +82,7 @@ static json_t *describe_all(void) {
         directory_each(state_dir_jobs(), add_if_unloaded, unloaded);
     return json_pack("{ss si ss? sI sI sI sI sI sI so so}", "version", RLSHM_VERSION, "pid", getpid(),
                      "state_dir", state_dir_jobs() ? state_dir : NULL, "budget_bytes",
-                     (json_int_t)memory_budget(), "memory_bytes", (json_int_t)memory_usage(0).memory_bytes,
+                     (json_int_t)owned_budget(), "memory_bytes", (json_int_t)memory_usage(0).memory_bytes,
                      "disk_bytes", disk_bytes, "restarts", (json_int_t)book->restarts, "clients_reaped",
                      (json_int_t)book->clients_reaped, "repairs", (json_int_t)book->repairs, "jobs", jobs,
                      "unloaded_jobs", unloaded);

@@ -3,6 +3,7 @@
 
 #include "shm/presence.h"
 #include "supervisor/errand.h"
+#include "supervisor/state_dir.h"
 
 static rlshm_result open_thing(job_record *job, const char *name, const owner_call *call) {
     owned_thing *thing;
@@ -28,7 +29,7 @@ static rlshm_result map_segment(const owned_thing *thing, const owner_call *call
     const owned_segment *found = thing->segments;
     while (found && found->record->id != call->head->values[0])
         found = found->next;
-    if (!found || owned_gpu_is_lost(&found->record->gpu))
+    if (!found || found->record->is_private || owned_gpu_is_lost(&found->record->gpu))
         return fail(RESULT_STALE, "the segment is gone");
     const segment_record *record = found->record;
     if (call->head->op == OP_MAP_GPU) {
@@ -50,9 +51,18 @@ static rlshm_result serve_subject(owned_thing *thing, const owner_call *call) {
     if (call->head->op < OP_KIND || !owners[record->kind]->request)
         return fail(RLSHM_E_SCHEMA, "the request is unknown");
     rlshm_result result = owners[record->kind]->request(thing, call);
-    if (result != RLSHM_OK && result != RESULT_AGAIN)
+    if (result != RLSHM_OK && result != RESULT_AGAIN && record->kind != KIND_STORE)
         error_prefix("%s \"%s\"", thing_kind_name(record->kind), record->name);
     return result;
+}
+
+/* Its journal goes first, in case of a death, and again in case it was being replaced just then. */
+static void remove_for_good(const job_record *job, owned_thing *thing) {
+    char name[sizeof thing->record->name];
+    memcpy(name, thing->record->name, sizeof name);
+    state_dir_drop_journals(job->name, name);
+    thing_remove(thing);
+    state_dir_drop_journals(job->name, name);
 }
 
 static rlshm_result serve_contents(job_record *job, const char *name, const owner_call *call) {
@@ -69,11 +79,13 @@ static rlshm_result serve_contents(job_record *job, const char *name, const owne
         return checkpoint_serve(job, name, call);
     case OP_REMOVE:
         if (subject) /* else the request may be a repeat */
-            thing_remove(subject);
+            remove_for_good(job, subject);
         return RLSHM_OK;
     case OP_RENEW:
         return subject ? thing_renew(job, subject) : fail(RESULT_STALE, "the thing is gone");
     default:
+        if (!call->head->subject && call->head->op >= OP_KIND)
+            TRY(thing_addressed(job, call->head->values[3], name, &subject));
         return serve_subject(subject, call);
     }
 }

@@ -2,10 +2,13 @@
  * the old under another edition, and replace them by one store once every byte has been checked. */
 #include "disk/chunk_reader.h"
 #include "shm/random.h"
+#include "store/owner.h"
 #include "supervisor/errand.h"
 #include "supervisor/state_dir.h"
 
 typedef struct {
+    manifest_entry entry;
+    const directory *directory; /* with its chunks */
     image *image;
     uint64_t thing_id;
 } arrival;
@@ -14,9 +17,10 @@ typedef struct {
     errand errand;
     bool requested; /* else the job is coming back */
     uint64_t edition, number, reserved_bytes;
-    directory directory;
+    directory directory, revived; /* the checkpoint, and the chunks that were made of journals */
     manifest manifest;
-    arrival *arrivals; /* for each entry */
+    arrival *arrivals;
+    size_t count;
 } restore;
 
 static rlshm_result read_manifest(errand *errand) {
@@ -36,8 +40,42 @@ static rlshm_result read_manifest(errand *errand) {
     return result;
 }
 
+static rlshm_result revive(void *context, const char *file) {
+    restore *self = context;
+    if (!journal_is_named(file) || self->count == self->errand.archive.journals)
+        return RLSHM_OK;
+    arrival *added = &self->arrivals[self->count++];
+    added->directory = &self->revived;
+    return queue_revive(&self->errand.archive.directory, file, &self->revived, &added->entry);
+}
+
+static bool is_superseded(const restore *self, const entry_head *saved) {
+    for (const arrival *each = self->arrivals; each < self->arrivals + self->count; each++)
+        if (each->directory == &self->revived && saved->kind != KIND_STORE &&
+            strcmp(each->entry.head.name, saved->name) == 0)
+            return true;
+    return false;
+}
+
+/* A job that comes back has its journals in place of what the checkpoint has of those names. */
+static rlshm_result list_arrivals(errand *errand) {
+    restore *self = (restore *)errand;
+    self->arrivals =
+        calloc(self->manifest.head.entry_count + errand->archive.journals + 1, sizeof *self->arrivals);
+    if (!self->arrivals)
+        return fail_memory();
+    if (!self->requested && errand->archive.journals) {
+        TRY(archive_begin(&errand->archive, &self->revived));
+        TRY(directory_each(&errand->archive.directory, revive, self));
+    }
+    for (size_t i = 0; i < self->manifest.head.entry_count; i++)
+        if (!is_superseded(self, &self->manifest.entries[i].head))
+            self->arrivals[self->count++] = (arrival){self->manifest.entries[i], &self->directory};
+    return RLSHM_OK;
+}
+
 static rlshm_result plan_one(const manifest_entry *entry, image **out) {
-    if (entry->head.kind == KIND_ANY || entry->head.kind >= KIND_COUNT ||
+    if (entry->head.kind == KIND_ANY || entry->head.kind >= KIND_COUNT || !owners[entry->head.kind]->load ||
         entry->head.spec_bytes > MAX_PAYLOAD)
         return fail(RLSHM_E_CORRUPT, "it is of a kind that this rlshm does not know");
     TRY(thing_name_check("stored", entry->head.name));
@@ -47,11 +85,8 @@ static rlshm_result plan_one(const manifest_entry *entry, image **out) {
 static rlshm_result plan(errand *errand) {
     restore *self = (restore *)errand;
     uint64_t bytes = 0;
-    self->arrivals = calloc(self->manifest.head.entry_count + 1, sizeof *self->arrivals);
-    if (!self->arrivals)
-        return fail_memory();
-    for (size_t i = 0; i < self->manifest.head.entry_count; i++) {
-        const manifest_entry *entry = &self->manifest.entries[i];
+    for (size_t i = 0; i < self->count; i++) {
+        const manifest_entry *entry = &self->arrivals[i].entry;
         rlshm_result result = plan_one(entry, &self->arrivals[i].image);
         for (size_t slot = 0; self->arrivals[i].image && slot < IMAGE_PARTS; slot++) {
             typeof(self->arrivals[i].image->parts[0]) *part = &self->arrivals[i].image->parts[slot];
@@ -63,7 +98,7 @@ static rlshm_result plan(errand *errand) {
         }
         if (result != RLSHM_OK)
             return fail_within(RLSHM_E_CORRUPT, "\"%s\" in %s/" MANIFEST_NAME, entry->head.name,
-                               self->directory.path);
+                               self->arrivals[i].directory->path);
         self->arrivals[i].thing_id = catalogue_next_id();
     }
     TRY(memory_reserve(bytes, errand->job->edition
@@ -79,36 +114,37 @@ static rlshm_result store_span(void *context, const span *span, const char *reco
     return into->store(into, span->first, span->count, records);
 }
 
-static rlshm_result link_spilled(const restore *self, const manifest_entry *entry, const arrival *arrival) {
+static rlshm_result link_spilled(const arrival *arrival) {
     const directory *root;
     AUTO_DIRECTORY spilled = DIRECTORY_NONE;
     TRY(owned_spill_root(&root));
     TRY(directory_make(root, SPILL_NAME(arrival->thing_id), &spilled));
     for (size_t i = 0; i < arrival->image->kept; i++)
-        TRY(chunk_link(&self->directory, &spilled, entry->chunks[i].id));
+        TRY(chunk_link(arrival->directory, &spilled, arrival->entry.chunks[i].id));
     return RLSHM_OK;
 }
 
-static rlshm_result build_one(restore *self, const manifest_entry *entry, const arrival *arrival) {
+static rlshm_result build_one(restore *self, const arrival *arrival) {
+    const manifest_entry *entry = &arrival->entry;
     image *image = arrival->image;
     for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
         if (image->parts[slot].spec.bytes)
             TRY(segment_begin(&image->parts[slot].spec, &image->parts[slot].segment));
-    TRY(chunks_read(&(reading){&self->directory, store_span, NULL, image}, entry->chunks,
+    TRY(chunks_read(&(reading){arrival->directory, store_span, NULL, image}, entry->chunks,
                     entry->head.chunk_count, &self->errand.done_bytes));
     for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
         TRY(segment_finish(&image->parts[slot].segment));
     if (image->finish)
         image->finish(image, entry);
     fault_point("restore.built");
-    return image->kept ? link_spilled(self, entry, arrival) : RLSHM_OK;
+    return image->kept ? link_spilled(arrival) : RLSHM_OK;
 }
 
 static rlshm_result build(errand *errand) {
     restore *self = (restore *)errand;
-    for (size_t i = 0; i < self->manifest.head.entry_count; i++) {
-        const entry_head *head = &self->manifest.entries[i].head;
-        rlshm_result result = build_one(self, &self->manifest.entries[i], &self->arrivals[i]);
+    for (size_t i = 0; i < self->count; i++) {
+        const entry_head *head = &self->arrivals[i].entry.head;
+        rlshm_result result = build_one(self, &self->arrivals[i]);
         if (result != RLSHM_OK)
             return fail_within(result, "%s \"%s\"", thing_kind_name(head->kind), head->name);
     }
@@ -119,8 +155,8 @@ static rlshm_result enrol(errand *errand) {
     restore *self = (restore *)errand;
     memory_unreserve(self->reserved_bytes);
     self->reserved_bytes = 0;
-    for (size_t i = 0; i < self->manifest.head.entry_count; i++) {
-        const manifest_entry *entry = &self->manifest.entries[i];
+    for (size_t i = 0; i < self->count; i++) {
+        const manifest_entry *entry = &self->arrivals[i].entry;
         image *image = self->arrivals[i].image;
         owned_thing *thing;
         TRY(thing_add(errand->job, self->edition, &entry->head, self->arrivals[i].thing_id, &thing));
@@ -151,10 +187,12 @@ static rlshm_result replace(errand *errand) {
     atomic_store(&job->edition, self->edition);
     fault_point("restore.replaced");
     job->origin = self->number;
-    job->saved_changes = self->number ? job_changes_saved_now(job) : job->changes - 1;
+    job->saved_changes = self->number && self->revived.fd < 0 ? job_changes_saved_now(job) : job->changes - 1;
     things_keep_edition(job->id, self->edition);
+    if (self->requested)
+        state_dir_drop_journals(job->name, NULL);
     CATALOGUE_EACH(record, things) {
-        if (thing_is_in(record, job))
+        if (thing_is_in(record, job) && owners[record->kind]->recover)
             owners[record->kind]->recover(thing_at(record));
     }
     things_mark();
@@ -171,7 +209,14 @@ static void clean_up(errand *errand) {
             directory_remove(root, SPILL_NAME(each->thing_id));
         free(each->image);
     }
+    for (size_t i = 0; self->arrivals && i < self->count && self->arrivals[i].directory == &self->revived;
+         i++) {
+        free(self->arrivals[i].entry.spec);
+        free(self->arrivals[i].entry.chunks);
+    }
     free(self->arrivals);
+    archive_abandon(&errand->archive, &self->revived);
+    directory_close(&self->revived);
     manifest_deinit(&self->manifest);
     directory_close(&self->directory);
 }
@@ -181,12 +226,15 @@ static void ended(errand *errand) {
     memory_unreserve(self->reserved_bytes);
     things_keep_edition(errand->job->id, errand->job->edition);
     job_state_of(errand->job)->distrusts_disk |= errand->result == RLSHM_E_CORRUPT && errand->job->edition;
-    if (errand->result != RLSHM_OK && !self->requested)
+    if (errand->result == RESULT_AGAIN) /* for memory, so its request begins another */
+        errand_forget(errand->token);
+    else if (errand->result != RLSHM_OK && !self->requested)
         log_line("job \"%s\" cannot be loaded: %s", errand->job_name, errand->error);
 }
 
 static const errand_step steps[] = {
-    {read_manifest, true}, {plan, false}, {build, true}, {enrol, false}, {mark, true}, {replace, false}, {0}};
+    {read_manifest, true}, {list_arrivals, true}, {plan, false},    {build, true},
+    {enrol, false},        {mark, true},          {replace, false}, {0}};
 static const errand_kind kind = {"restore", true, steps, clean_up, ended};
 
 static rlshm_result start(job_record *job, const char *name, uint64_t token, bool requested) {
@@ -196,8 +244,10 @@ static rlshm_result start(job_record *job, const char *name, uint64_t token, boo
     restore *self = malloc(sizeof *self);
     if (!self)
         return fail_memory();
-    *self = (restore){
-        .requested = requested, .edition = requested ? token : random_entropy(), .directory.fd = -1};
+    *self = (restore){.requested = requested,
+                      .edition = requested ? token : random_entropy(),
+                      .directory.fd = -1,
+                      .revived.fd = -1};
     return errand_start(&self->errand, &kind, job, name, token);
 }
 

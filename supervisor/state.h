@@ -27,12 +27,12 @@ typedef struct {
 } usage;
 
 void memory_init(const serve_settings *settings);
-uint64_t memory_budget(void);
 /* Of one job or, with 0, of all. */
 usage memory_usage(uint64_t job_id);
 /* Takes over the parked segments, and gives each to its thing or retires it. */
 void memory_recover(void);
-/* For segments that are made elsewhere: takes their bytes out of the budget until memory_unreserve(). */
+/* For segments that are made elsewhere: takes their bytes out of the budget until memory_unreserve(). May
+ * give RESULT_AGAIN. */
 rlshm_result memory_reserve(uint64_t bytes, const char *advice);
 void memory_unreserve(uint64_t bytes);
 /* Whether it is worth waiting for news before asking for memory. */
@@ -101,11 +101,15 @@ rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head
                        owned_thing **out);
 /* Removes those of a job's things that are not of this edition. */
 void things_keep_edition(uint64_t job_id, uint64_t edition);
+/* The subject of a request that has a name in place of one. */
+rlshm_result thing_addressed(const job_record *job, uint64_t kind, const char *name, owned_thing **out);
 /* Answers OP_OPEN. */
 rlshm_result thing_open_for(job_record *job, const char *name, const owner_call *call, owned_thing **out);
 void thing_remove(owned_thing *thing);
 /* Gives back what can be, before memory is reported or refused. `spared` may be NULL. */
 void things_tidy(const owned_thing *spared);
+uint64_t things_yieldable(void);
+yielding things_yield(void);
 rlshm_result thing_renew(const job_record *job, owned_thing *thing);
 void things_recover(void);
 /* Live, or paused if the supervisor is stopping. */
@@ -130,6 +134,8 @@ rlshm_result clients_recover(void);
 /* Reaps now those whose death the loop has not been told of yet. */
 void clients_sweep(void);
 void clients_lose_job(uint64_t job_id);
+/* Sends the news that is due. Returns when to call it again, or INT64_MAX. */
+int64_t clients_attend(void);
 
 /* ---- peers.c: sockets and rings ---- */
 

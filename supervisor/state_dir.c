@@ -83,11 +83,14 @@ static rlshm_result sweep_spill(void *unused, const char *name) {
     return RLSHM_OK;
 }
 
-void state_dir_sweep(void) {
-    if (top.fd < 0)
-        return;
-    archive_sweep(&jobs);
-    directory_each(&spill, sweep_spill, NULL);
+void state_dir_sweep_jobs(void) {
+    if (top.fd >= 0)
+        archive_sweep(&jobs);
+}
+
+void state_dir_sweep_spill(void) {
+    if (top.fd >= 0)
+        directory_each(&spill, sweep_spill, NULL);
 }
 
 static rlshm_result require_one(void) {
@@ -105,6 +108,19 @@ const directory *state_dir_jobs(void) {
 rlshm_result state_dir_archive(const char *job, bool create, archive *out) {
     TRY(require_one());
     return archive_open(&jobs, job, create, out);
+}
+
+rlshm_result owned_job_directory(const owned_thing *thing, directory *out) {
+    AUTO_ARCHIVE stored = ARCHIVE_NONE;
+    TRY(state_dir_archive(catalogue_job(thing->record->job_id)->name, true, &stored));
+    *out = stored.directory;
+    stored.directory.fd = -1;
+    return RLSHM_OK;
+}
+
+void state_dir_drop_journals(const char *job, const char *name) {
+    if (top.fd >= 0 && archive_drop_journals(&jobs, job, name) != RLSHM_OK)
+        log_line("job \"%s\": %s", job, rlshm_last_error());
 }
 
 rlshm_result owned_spill_root(const directory **out) {

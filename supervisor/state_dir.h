@@ -11,7 +11,8 @@ rlshm_result state_dir_open(const char *path);
 /* The next supervisor then waits for the directory, where it would be refused. */
 void state_dir_announce_stop(void);
 /* Removes what an earlier supervisor left unfinished, and the spilled rows of tables that are gone. */
-void state_dir_sweep(void);
+void state_dir_sweep_jobs(void);
+void state_dir_sweep_spill(void);
 
 /* NULL without a state directory. */
 const directory *state_dir_jobs(void);
@@ -19,3 +20,6 @@ const directory *state_dir_jobs(void);
 rlshm_result state_dir_archive(const char *job, bool create, archive *out);
 /* Where segments that are files go. */
 const char *state_dir_for_files(void);
+
+/* That of one thing or, with NULL, all. */
+void state_dir_drop_journals(const char *job, const char *name);

@@ -1,11 +1,14 @@
 /* The things in jobs. The supervisor knows no kind's insides: it goes through `owners`. */
+#include "ipc/group_owner.h"
 #include "replay/owner.h"
 #include "shm/random.h"
 #include "store/owner.h"
 #include "supervisor/state.h"
 
 const owner *const owners[KIND_COUNT] = {
-    [KIND_TABLE] = &table_owner, [KIND_WEIGHTS] = &weights_owner, [KIND_FRAMES] = &table_owner};
+    [KIND_TABLE] = &table_owner, [KIND_WEIGHTS] = &weights_owner, [KIND_FRAMES] = &table_owner,
+    [KIND_STORE] = &store_owner, [KIND_QUEUE] = &queue_owner,     [KIND_SHARED] = &weights_owner,
+    [KIND_GROUP] = &group_owner};
 
 static owned_thing things[MAX_THINGS];
 
@@ -23,22 +26,31 @@ owned_thing *thing_by_id(const job_record *job, uint64_t id) {
     return NULL;
 }
 
-static owned_thing *find(uint64_t job_id, uint64_t edition, const char *name, bool part) {
+/* Kinds that give the same here cannot share a name. */
+static thing_kind namespace_of(thing_kind kind) {
+    return kind_is_part(kind) || kind == KIND_STORE ? kind : KIND_ANY;
+}
+
+static owned_thing *find(uint64_t job_id, uint64_t edition, const char *name, thing_kind kind) {
     CATALOGUE_EACH(record, things) {
-        if (record->job_id == job_id && record->edition == edition && kind_is_part(record->kind) == part &&
-            strcmp(record->name, name) == 0)
+        if (record->job_id == job_id && record->edition == edition &&
+            namespace_of(record->kind) == namespace_of(kind) && strcmp(record->name, name) == 0)
             return thing_at(record);
     }
     return NULL;
 }
 
 owned_thing *thing_by_name(const job_record *job, const char *name) {
-    return find(job->id, job->edition, name, false);
+    return find(job->id, job->edition, name, KIND_ANY);
+}
+
+owned_thing *owned_sibling(const owned_thing *thing, thing_kind kind, const char *name) {
+    owned_thing *found = find(thing->record->job_id, thing->record->edition, name, kind);
+    return found && found->record->kind == kind ? found : NULL;
 }
 
 owned_thing *owned_part(const owned_thing *thing) {
-    const thing_record *record = thing->record;
-    return kind_is_part(record->kind) ? NULL : find(record->job_id, record->edition, record->name, true);
+    return thing->record->kind == KIND_TABLE ? owned_sibling(thing, KIND_FRAMES, thing->record->name) : NULL;
 }
 
 void owned_remove_part(const owned_thing *thing) {
@@ -95,7 +107,8 @@ rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head
                        owned_thing **out) {
     thing_record *record = CATALOGUE_VACANCY(things);
     if (!record)
-        return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d tables and weights: remove some",
+        return fail(RLSHM_E_NO_SPACE,
+                    "the supervisor already has %d tables, weights and other things: remove some",
                     MAX_THINGS);
     record->job_id = job->id;
     record->edition = edition;
@@ -109,13 +122,36 @@ rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head
     return RLSHM_OK;
 }
 
+rlshm_result thing_addressed(const job_record *job, uint64_t kind, const char *name, owned_thing **out) {
+    if (kind >= KIND_COUNT)
+        return fail(RLSHM_E_SCHEMA, "the request names an unknown kind of thing");
+    *out = find(job->id, job->edition, kind == KIND_STORE ? STORE_NAME : name, kind);
+    if (!*out && kind == KIND_STORE) {
+        TRY(add_new(job, KIND_STORE, STORE_NAME, out));
+        (*out)->settled = true;
+    }
+    if (!*out || (*out)->record->kind != kind || !(*out)->settled)
+        return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has no %s \"%s\": it was removed", job->name,
+                    thing_kind_name(kind), name);
+    return RLSHM_OK;
+}
+
+static bool remove_if_spent(owned_thing *thing) {
+    bool is_spent = owners[thing->record->kind]->is_spent && owners[thing->record->kind]->is_spent(thing);
+    if (is_spent)
+        thing_remove(thing);
+    return is_spent;
+}
+
 rlshm_result thing_open_for(job_record *job, const char *name, const owner_call *call, owned_thing **out) {
     uint64_t kind = call->head->values[0], flags = call->head->values[1];
-    if (kind == KIND_ANY || kind >= KIND_COUNT)
+    if (kind == KIND_ANY || kind == KIND_STORE || kind >= KIND_COUNT)
         return fail(RLSHM_E_SCHEMA, "the request names an unknown kind of thing");
     const char *kind_name = thing_kind_name(kind);
     TRY(thing_name_check(kind_name, name));
-    owned_thing *thing = find(job->id, job->edition, name, kind_is_part(kind));
+    owned_thing *thing = find(job->id, job->edition, name, kind);
+    if (thing && remove_if_spent(thing))
+        thing = NULL;
     if (!thing && flags & OPEN_CREATE && !call->client->read_only && !kind_is_part(kind))
         TRY(add_new(job, kind, name, &thing));
     if (!thing && flags & OPEN_AWAIT)
@@ -142,11 +178,43 @@ rlshm_result thing_open_for(job_record *job, const char *name, const owner_call 
     return result;
 }
 
+/* Tidying may take memory. That does not tidy again, or it would come round to the one that is spared. */
 void things_tidy(const owned_thing *spared) {
+    static bool is_under_way;
+    if (is_under_way)
+        return;
+    is_under_way = true;
     CATALOGUE_EACH(record, things) {
-        if (owners[record->kind]->tidy && thing_at(record) != spared)
+        if (thing_at(record) != spared && !remove_if_spent(thing_at(record)) && owners[record->kind]->tidy)
             owners[record->kind]->tidy(thing_at(record));
     }
+    is_under_way = false;
+}
+
+uint64_t things_yieldable(void) {
+    uint64_t bytes = 0;
+    CATALOGUE_EACH(record, things) {
+        bytes += owners[record->kind]->yieldable ? owners[record->kind]->yieldable(thing_at(record)) : 0;
+    }
+    return bytes;
+}
+
+/* The one with the most goes first, and the others only if it cannot. */
+yielding things_yield(void) {
+    owned_thing *largest = NULL;
+    uint64_t most = 0;
+    CATALOGUE_EACH(record, things) {
+        uint64_t bytes =
+            owners[record->kind]->yieldable ? owners[record->kind]->yieldable(thing_at(record)) : 0;
+        largest = bytes > most ? thing_at(record) : largest;
+        most = MAX(most, bytes);
+    }
+    yielding how = largest ? owners[largest->record->kind]->yield(largest) : YIELDED_NOTHING;
+    CATALOGUE_EACH(record, things) {
+        if (how == YIELDED_NOTHING && owners[record->kind]->yield)
+            how = owners[record->kind]->yield(thing_at(record));
+    }
+    return how;
 }
 
 void things_mark(void) {
@@ -164,12 +232,12 @@ void things_recover(void) {
         const job_record *job = catalogue_job(record->job_id);
         if (!job || !thing_is_in(record, job) || (record->spec_bytes == 0 && !thing->segments))
             thing_remove(thing);
-        else
+        else if (owners[record->kind]->recover)
             owners[record->kind]->recover(thing);
     }
     /* A death may have come between the removal of a thing and that of its part. */
     CATALOGUE_EACH(record, things) {
-        if (kind_is_part(record->kind) && !find(record->job_id, record->edition, record->name, false))
+        if (kind_is_part(record->kind) && !find(record->job_id, record->edition, record->name, KIND_ANY))
             thing_remove(thing_at(record));
     }
     things_mark();

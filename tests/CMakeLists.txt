@@ -18,7 +18,7 @@ add_dependencies(c_tests rlshm_command)
 
 if(TARGET rlshm_nccl)
   add_library(fake_cuda SHARED doubles/devices.c doubles/memory.c doubles/streams.c)
-  add_library(fake_nccl SHARED doubles/nccl.c)
+  add_library(fake_nccl SHARED doubles/nccl.c doubles/nccl_ranks.c)
   target_include_directories(fake_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
   target_link_libraries(fake_nccl PRIVATE fake_cuda)
   set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)

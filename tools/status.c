@@ -8,22 +8,33 @@
 
 static const char usage[] = "usage: rlshm status [--socket PATH] [--json]\n"
                             "\n"
-                            "Shows a supervisor's jobs, tables, weights and clients.\n"
+                            "Shows a supervisor's jobs, what is in them, and their clients.\n"
                             "\n" SOCKET_HELP JSON_HELP;
 
 #define SIZE(object, key) AS_SIZE(json_number(object, key))
 
 static void print_thing(const json_t *thing) {
-    printf("  %-8s%-20s %10s  ", json_text(thing, "kind"), json_text(thing, "name"), SIZE(thing, "bytes"));
-    if (strcmp(json_text(thing, "kind"), "weights") == 0)
+    const char *kind = json_text(thing, "kind");
+    printf("  %-12s%-20s %10s  ", kind, json_text(thing, "name"), SIZE(thing, "bytes"));
+    if (strcmp(kind, "weights") == 0)
         printf("version %lld, readers: %zu\n", json_number(thing, "version"),
                json_array_size(json_object_get(thing, "readers")));
+    else if (strcmp(kind, "store") == 0)
+        printf("%lld keys\n", json_number(thing, "keys"));
+    else if (strcmp(kind, "queue") == 0)
+        printf("groups: %lld ready, %lld leased, %lld incomplete, %lld set aside\n",
+               json_number(thing, "ready"), json_number(thing, "leased"), json_number(thing, "incomplete"),
+               json_number(thing, "aside"));
+    else if (strcmp(kind, "group") == 0)
+        printf("%lld of %lld ranks\n", json_number(thing, "joined"), json_number(thing, "world_size"));
+    else if (strcmp(kind, "table") != 0)
+        printf("%s\n", *json_text(thing, "gpu") ? json_text(thing, "gpu") : json_text(thing, "backing"));
     else if (json_number(thing, "row_bytes") == 0)
         printf("0 of %lld rows, no fields yet\n", json_number(thing, "capacity"));
     else
         printf("%lld of %lld rows, %s\n", json_number(thing, "rows"), json_number(thing, "capacity"),
                json_text(thing, "backing"));
-    if (json_object_get(thing, "spilled_bytes"))
+    if (json_number(thing, "spilled_bytes"))
         printf("    %s spilled to disk\n", SIZE(thing, "spilled_bytes"));
     if (json_number(thing, "lost_rows"))
         printf("    %lld rows lost to damaged files\n", json_number(thing, "lost_rows"));

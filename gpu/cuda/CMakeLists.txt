@@ -26,7 +26,7 @@ target_link_libraries(rlshm_cuda PRIVATE CUDA::cuda_driver Threads::Threads)
 find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 if(NCCL_LIBRARY AND NCCL_INCLUDE_DIR)
-  add_plugin(rlshm_nccl nccl.c)
+  add_plugin(rlshm_nccl nccl.c nccl_ranks.c)
   target_include_directories(rlshm_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_link_libraries(rlshm_nccl PRIVATE ${NCCL_LIBRARY})
   if(SKBUILD) # where PyTorch's wheels put it

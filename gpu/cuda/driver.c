@@ -108,6 +108,15 @@ void context_leave(const bool *entered) {
         cuCtxPopCurrent(&(CUcontext){NULL}); /* fails only with nothing pushed */
 }
 
+static rlshm_result enter(int device) {
+    return context_enter(device, &(bool){false});
+}
+
+static rlshm_result leave(void) {
+    context_leave(&(bool){true});
+    return RLSHM_OK;
+}
+
 __attribute__((visibility("default"))) const gpu_plugin rlshm_gpu_plugin = {
     GPU_PLUGIN_VERSION,
     last_error,
@@ -127,4 +136,7 @@ __attribute__((visibility("default"))) const gpu_plugin rlshm_gpu_plugin = {
     work_await_device,
     work_mark,
     work_await_mark,
+    work_poll_stream,
+    enter,
+    leave,
 };

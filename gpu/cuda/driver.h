@@ -50,6 +50,7 @@ rlshm_result work_copy(int to_device, void *to, int from_device, const void *fro
                        void *stream);
 rlshm_result work_convert(int device, const gpu_piece *pieces, uint32_t count, uint32_t blocks, void *stream);
 rlshm_result work_await_stream(int device, void *stream);
+rlshm_result work_poll_stream(int device, void *stream, bool *is_done);
 rlshm_result work_await_device(int device);
 rlshm_result work_mark(int device, void *stream, void **event);
 rlshm_result work_await_mark(int device, void *event);

@@ -1,4 +1,4 @@
-/* The NCCL plug-in. Only a helper of the supervisor loads it, and that process is every rank, so no client
+/* NCCL for a helper of the supervisor. That process is every rank, so no client
  * can hang a broadcast. After an error the helper is killed, which is the one abort that cannot hang. */
 #include <nccl.h>
 

@@ -73,6 +73,13 @@ rlshm_result work_await_stream(int device, void *stream) {
     return RLSHM_OK;
 }
 
+rlshm_result work_poll_stream(int device, void *stream, bool *is_done) {
+    ON_DEVICE(device);
+    CUresult state = cuStreamQuery(stream);
+    *is_done = state != CUDA_ERROR_NOT_READY;
+    return *is_done ? work_await_stream(device, stream) : RLSHM_OK; /* which tells of an error */
+}
+
 rlshm_result work_await_device(int device) {
     ON_DEVICE(device);
     CHECK(cuCtxSynchronize());

@@ -179,7 +179,7 @@ PyObject *array_new(framework framework, rlshm_array *array, spares *spares) {
     array->data = NULL;
     if ((size_t)bytes >= RECYCLED_BYTES) {
         block *owner = recycler_take((size_t)bytes, &array->data);
-        PyObject *made = owner ? array_wrap(framework, array, owner, true) : NULL;
+        PyObject *made = owner ? array_wrap(framework, array, owner, true) : PyErr_NoMemory();
         block_unref(owner);
         return made;
     }

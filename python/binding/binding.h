@@ -73,6 +73,17 @@ bool read_text(PyObject *object, const char **text);
 /* Of such text; None leaves `*bytes` alone. */
 bool read_size(PyObject *object, uint64_t *bytes);
 void *read_capsule(PyObject *object, const char *name);
+/* Defines <name>_capsule(), which takes over an rlshm_<name>. */
+#define DEFINE_CAPSULE(name)                                                                                 \
+    static void drop_##name(PyObject *capsule) {                                                             \
+        rlshm_##name##_close(PyCapsule_GetPointer(capsule, #name));                                          \
+    }                                                                                                        \
+    PyObject *name##_capsule(rlshm_##name *object) {                                                         \
+        PyObject *capsule = PyCapsule_New(object, #name, drop_##name);                                       \
+        if (!capsule)                                                                                        \
+            rlshm_##name##_close(object);                                                                    \
+        return capsule;                                                                                      \
+    }
 /* For functions whose first argument is a capsule and whose last is the timeout. */
 void *begin_timed(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, const char *name,
                   double *timeout_s);
@@ -98,6 +109,8 @@ bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
 bool leaves_changed(const leaf *leaves, size_t count);
 /* The dict, list or tuple that `object` is or stands for, as a new reference; else None. */
 PyObject *container_of(PyObject *object, use use);
+/* Whether it is an array that needs no conversion. */
+bool is_plain_array(PyObject *object);
 /* Puts "<prefix><path> " in front of the pending error, if that is a SchemaError. Returns false. */
 bool blame(const char *prefix, const rlshm_tree *tree, size_t node);
 /* The same with the name of an argument. */
@@ -142,7 +155,7 @@ PyObject *array_new(framework framework, rlshm_array *array, spares *spares);
 
 /* ---- recycler.c: memory for large results ---- */
 
-/* The block has one reference. */
+/* The block has one reference. It sets no error, and needs no GIL. */
 block *recycler_take(size_t bytes, void **data);
 
 /* ---- trees.c: whole trees, in both directions ---- */
@@ -155,11 +168,13 @@ typedef struct {
     bool has_values; /* some leaf is a plain value */
     PyObject *held;  /* a list that keeps keys and strings alive */
     struct leaf_page *leaves;
+    bool takes_shards;   /* set by the caller */
+    rlshm_shard *shards; /* NULL unless some leaf is one */
 } flat_tree;
 
 #define FLAT_TREE __attribute__((cleanup(flat_tree_deinit))) flat_tree
 
-/* `out` starts zeroed. */
+/* `out` starts zeroed, but for `takes_shards`. */
 bool flat_tree_read(PyObject *object, use use, flat_tree *out);
 /* As leaves_changed(). */
 bool flat_tree_changed(const flat_tree *flat);
@@ -178,6 +193,17 @@ typedef struct builder {
 } builder;
 
 PyObject *tree_build(builder *builder);
+
+/* ---- views.c ---- */
+
+typedef enum { NO_ARRAYS, READ_ONLY_ARRAYS, WRITABLE_ARRAYS } arrays_as;
+
+/* Takes over the view, which lasts as long as any array made from it. With NO_ARRAYS, each is None. */
+PyObject *view_tree(rlshm_view *view, framework framework, arrays_as how);
+/* Gives (version, tree). */
+PyObject *view_result(rlshm_view *view, framework framework, arrays_as how);
+/* A list of str. Frees the text. */
+PyObject *names_result(rlshm_names names);
 
 /* ---- rows.c: rows and batches, against a table's schema ---- */
 
@@ -216,9 +242,10 @@ bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields 
 PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out);
 bool batches_init(void);
 
-/* ---- jobs.c, tables.c, samples.c and weights.c: the module's functions ---- */
+/* ---- The other files: the module's functions ---- */
 
-extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[];
+extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[],
+    store_functions[], queue_functions[], group_functions[];
 
 typedef struct {
     rlshm_table *table;
@@ -232,4 +259,10 @@ bool await_plan(table_state *state, double *timeout_s);
 
 PyObject *table_capsule(rlshm_table *table);
 PyObject *weights_capsule(rlshm_weights *weights);
+PyObject *shared_capsule(rlshm_shared *shared);
+PyObject *queue_capsule(rlshm_queue *queue);
+/* None is no group. */
+bool read_group(PyObject *object, rlshm_group **group);
+/* With an error set: has the other ranks fail too, unless `group` is NULL. Returns NULL. */
+PyObject *abstain(rlshm_group *group, double timeout_s);
 #define JOB_CAPSULE "job"

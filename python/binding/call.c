@@ -49,16 +49,26 @@ static void log_wait(const char *message) {
     run_python(message);
 }
 
+static void *allocate(size_t bytes, void **owner) {
+    void *data = NULL;
+    *owner = recycler_take(bytes, &data);
+    return data;
+}
+
+static void release(void *owner) {
+    block_unref(owner);
+}
+
 bool calls_init(void) {
     OWNED *errors = PyImport_ImportModule("rlshm._errors");
     error_classes = errors ? PyObject_GetAttrString(errors, "BY_CODE") : NULL;
     helpers = error_classes ? PyImport_ImportModule("rlshm._convert") : NULL;
-    rlshm_set_hooks(&(rlshm_hooks){will_block, interrupted, log_wait});
+    rlshm_set_hooks(&(rlshm_hooks){will_block, interrupted, log_wait, allocate, release});
     return helpers != NULL;
 }
 
 PyObject *error_class(rlshm_result code) {
-    return PyTuple_GetItem(error_classes, code < RLSHM_E_SYSTEM ? code : RLSHM_E_SYSTEM);
+    return PyTuple_GetItem(error_classes, (unsigned)code <= RLSHM_E_STAGE ? code : RLSHM_E_SYSTEM);
 }
 
 bool raise_error(rlshm_result code, const char *format, ...) {

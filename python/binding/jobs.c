@@ -2,16 +2,7 @@
 
 #define SUPERVISOR_CAPSULE "supervisor"
 
-static void drop_job(PyObject *capsule) {
-    rlshm_job_close(PyCapsule_GetPointer(capsule, JOB_CAPSULE));
-}
-
-static PyObject *job_capsule(rlshm_job *job) {
-    PyObject *capsule = PyCapsule_New(job, JOB_CAPSULE, drop_job);
-    if (!capsule)
-        rlshm_job_close(job);
-    return capsule;
-}
+DEFINE_CAPSULE(job)
 
 static PyObject *take_text(char *text) {
     PyObject *result = PyUnicode_FromString(text);
@@ -32,7 +23,7 @@ static FUNCTION(attach) {
     return CALL(rlshm_attach(name, &options, &job, timeout_s)) ? job_capsule(job) : NULL;
 }
 
-/* (handle, read_only, timeout) -> (job, table or None, weights or None) */
+/* (handle, read_only, timeout) -> (which of job, table, weights, shared tree and queue it is, that) */
 static FUNCTION(open_handle) {
     const char *handle;
     double timeout_s;
@@ -40,9 +31,13 @@ static FUNCTION(open_handle) {
     if (!expect_arguments(count, 3) || !read_text(args[0], &handle) || !read_timeout(args[2], &timeout_s) ||
         !CALL(rlshm_open(handle, args[1] == Py_True, &opened, timeout_s)))
         return NULL;
-    return Py_BuildValue("NNN", job_capsule(opened.job),
-                         opened.table ? table_capsule(opened.table) : Py_NewRef(Py_None),
-                         opened.weights ? weights_capsule(opened.weights) : Py_NewRef(Py_None));
+    if (!opened.table && !opened.weights && !opened.shared && !opened.queue)
+        return Py_BuildValue("iN", 0, job_capsule(opened.job));
+    rlshm_job_close(opened.job);
+    return opened.table     ? Py_BuildValue("iN", 1, table_capsule(opened.table))
+           : opened.weights ? Py_BuildValue("iN", 2, weights_capsule(opened.weights))
+           : opened.shared  ? Py_BuildValue("iN", 3, shared_capsule(opened.shared))
+                            : Py_BuildValue("iN", 4, queue_capsule(opened.queue));
 }
 
 /* (job) -> (name, handle, resumed) */
@@ -85,6 +80,10 @@ static FUNCTION(job_remove) {
 
 static FUNCTION(job_delete_checkpoint) {
     return act_on_name(args, count, rlshm_job_delete_checkpoint);
+}
+
+static FUNCTION(job_delete) {
+    return act_on_name(args, count, rlshm_job_delete);
 }
 
 static FUNCTION(job_restore) {
@@ -168,6 +167,7 @@ PyMethodDef job_functions[] = {
     METHOD(job_describe),
     METHOD(job_status),
     METHOD(job_remove),
+    METHOD(job_delete),
     METHOD(job_destroy),
     METHOD(job_checkpoint),
     METHOD(job_checkpoint_result),

@@ -185,11 +185,15 @@ bool leaves_changed(const leaf *leaves, size_t count) {
     return told || !tensors;
 }
 
+bool is_plain_array(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return PyArray_CheckExact(object) || type == tensor_type || type == parameter_type;
+}
+
 PyObject *container_of(PyObject *object, use use) {
     if (PyDict_Check(object) || PyList_Check(object) || PyTuple_Check(object))
         return Py_NewRef(object);
-    PyObject *type = (PyObject *)Py_TYPE(object);
-    if (PyArray_CheckExact(object) || type == tensor_type || type == parameter_type)
+    if (is_plain_array(object))
         Py_RETURN_NONE;
     return helper("as_dict", "(OO)", object, use == USE_TARGET ? Py_True : Py_False);
 }

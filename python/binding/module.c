@@ -27,11 +27,12 @@ PyMODINIT_FUNC PyInit__core(void) {
     OWNED *module = PyModule_Create(&definition);
     OWNED *codes = module ? dtype_codes() : NULL;
     if (!codes || PyModule_AddObjectRef(module, "DTYPES", codes) < 0 ||
-        PyModule_AddStringConstant(module, "VERSION", RLSHM_VERSION) < 0 ||
-        PyModule_AddFunctions(module, job_functions) < 0 ||
-        PyModule_AddFunctions(module, table_functions) < 0 ||
-        PyModule_AddFunctions(module, sample_functions) < 0 ||
-        PyModule_AddFunctions(module, weights_functions) < 0)
+        PyModule_AddStringConstant(module, "VERSION", RLSHM_VERSION) < 0)
         return NULL;
+    PyMethodDef *const lists[] = {job_functions,   table_functions, sample_functions, weights_functions,
+                                  store_functions, queue_functions, group_functions,  NULL};
+    for (PyMethodDef *const *each = lists; *each; each++)
+        if (PyModule_AddFunctions(module, *each) < 0)
+            return NULL;
     return Py_NewRef(module);
 }

@@ -76,7 +76,7 @@ block *recycler_take(size_t bytes, void **data) {
     }
     found = found ? found : allocate(bytes);
     if (!found)
-        return (block *)PyErr_NoMemory();
+        return NULL;
     found->block.references = 1;
     *data = found->data;
     return &found->block;

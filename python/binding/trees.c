@@ -18,6 +18,7 @@ void flat_tree_deinit(flat_tree *flat) {
     }
     Py_XDECREF(flat->held);
     free(flat->nodes);
+    free(flat->shards);
 }
 
 bool flat_tree_changed(const flat_tree *flat) {
@@ -39,6 +40,26 @@ static bool add_array(flat_tree *flat, PyObject *object, rlshm_node *node) {
     bool read = leaf_read(object, flat->use, &flat->leaves->leaves[flat->leaves->used], &node->array);
     flat->leaves->used += read;
     return read;
+}
+
+/* The helper gives None, or the local array and the int64s of the whole shape and the offset. */
+static bool add_array_or_shard(flat_tree *flat, PyObject *object, rlshm_node *node) {
+    OWNED *shard = flat->takes_shards && !is_plain_array(object) ? helper("as_shard", "(O)", object)
+                                                                 : Py_NewRef(Py_None);
+    if (!shard || shard == Py_None)
+        return shard && add_array(flat, object, node);
+    flat->shards = flat->shards ? flat->shards : calloc(flat->room, sizeof *flat->shards);
+    if (!flat->shards)
+        return PyErr_NoMemory();
+    if (PyList_Append(flat->held, shard) < 0 || !add_array(flat, PyTuple_GetItem(shard, 0), node))
+        return false;
+    PyArrayObject *box = (PyArrayObject *)PyTuple_GetItem(shard, 1);
+    if (PyArray_DIM(box, 0) != 2 * (npy_intp)node->array.ndim)
+        return raise_error(RLSHM_E_SCHEMA,
+                           "is a shard whose shape= and offset= do not have its number of axes");
+    flat->shards[node - flat->nodes] =
+        (rlshm_shard){PyArray_DATA(box), (int64_t *)PyArray_DATA(box) + node->array.ndim};
+    return true;
 }
 
 static bool read_utf8(PyObject *text, const char **data, size_t *size) {
@@ -131,10 +152,16 @@ static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) 
         if (!nodes)
             return PyErr_NoMemory();
         flat->tree.nodes = flat->nodes = nodes;
+        rlshm_shard *shards = flat->shards ? realloc(flat->shards, flat->room * sizeof *shards) : NULL;
+        if (flat->shards && !shards)
+            return PyErr_NoMemory();
+        flat->shards = shards;
     }
     size_t index = flat->tree.count++;
     rlshm_node *node = &flat->nodes[index];
     *node = keyed;
+    if (flat->shards)
+        flat->shards[index] = (rlshm_shard){0};
     rlshm_kind plain = plain_kind(object);
     if (plain != RLSHM_ARRAY && flat->use != USE_ROW) {
         node->kind = plain;
@@ -144,7 +171,7 @@ static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) 
     OWNED *container = is_leaf ? Py_NewRef(Py_None) : container_of(object, flat->use);
     if (container && container != Py_None)
         return add_children(flat, container, index, depth);
-    return (container && add_array(flat, object, node)) || blame("", &flat->tree, index);
+    return (container && add_array_or_shard(flat, object, node)) || blame("", &flat->tree, index);
 }
 
 bool flat_tree_read(PyObject *object, use use, flat_tree *out) {

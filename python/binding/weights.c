@@ -2,58 +2,10 @@
 
 #define WEIGHTS_CAPSULE "weights"
 
-static void drop_weights(PyObject *capsule) {
-    rlshm_weights_close(PyCapsule_GetPointer(capsule, WEIGHTS_CAPSULE));
-}
-
-PyObject *weights_capsule(rlshm_weights *weights) {
-    PyObject *capsule = PyCapsule_New(weights, WEIGHTS_CAPSULE, drop_weights);
-    if (!capsule)
-        rlshm_weights_close(weights);
-    return capsule;
-}
+DEFINE_CAPSULE(weights)
 
 static rlshm_weights *begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s) {
     return begin_timed(args, count, wanted, WEIGHTS_CAPSULE, timeout_s);
-}
-
-/* The view lasts as long as any array made from it. */
-typedef struct {
-    block block;
-    rlshm_view *view;
-} view_block;
-
-typedef struct {
-    builder builder;
-    framework framework;
-    block *owner; /* NULL: arrays become None */
-} viewing;
-
-static void release_view(block *block) {
-    rlshm_view_close(((view_block *)block)->view);
-    free(block);
-}
-
-static PyObject *view_array(builder *builder, const rlshm_array *array) {
-    const viewing *job = (viewing *)builder;
-    return job->owner ? array_wrap(job->framework, array, job->owner, false) : Py_NewRef(Py_None);
-}
-
-/* Gives (version, tree), and takes over the view. */
-static PyObject *view_result(rlshm_view *view, framework framework, bool with_arrays) {
-    view_block *owner = malloc(sizeof *owner);
-    if (!owner) {
-        rlshm_view_close(view);
-        return PyErr_NoMemory();
-    }
-    *owner = (view_block){{1, release_view}, view};
-    viewing job = {{.tree = rlshm_view_tree(view), .make_array = view_array},
-                   framework,
-                   with_arrays ? &owner->block : NULL};
-    PyObject *result =
-        Py_BuildValue("KN", (unsigned long long)rlshm_view_version(view), tree_build(&job.builder));
-    block_unref(&owner->block);
-    return result;
 }
 
 /* (job, name, device, legacy_ipc, timeout) */
@@ -76,31 +28,44 @@ static FUNCTION(weights_describe) {
     return weights ? Py_BuildValue("sy", rlshm_weights_name(weights), rlshm_weights_handle(weights)) : NULL;
 }
 
-/* (weights, tree, dtype code or 0, timeout) -> version */
+/* (weights, tree, dtype code or 0, group or None, version or 0, rlshm_digest, timeout) -> version */
 static FUNCTION(weights_publish) {
     double timeout_s;
-    int64_t dtype;
+    int64_t dtype, wanted, digest;
     uint64_t version;
-    FLAT_TREE flat = {0};
-    rlshm_weights *weights = begin(args, count, 4, &timeout_s);
-    if (!weights || !read_integer(args[2], &dtype) || !flat_tree_read(args[1], USE_SOURCE, &flat) ||
-        !CALL(rlshm_weights_publish(weights, &flat.tree, (rlshm_dtype)dtype, &version, timeout_s)))
+    rlshm_group *group;
+    FLAT_TREE flat = {.takes_shards = true};
+    rlshm_weights *weights = begin(args, count, 7, &timeout_s);
+    if (!weights || !read_group(args[3], &group))
         return NULL;
-    return PyLong_FromUnsignedLongLong(version);
+    if (!read_integer(args[2], &dtype) || !read_integer(args[4], &wanted) ||
+        !read_integer(args[5], &digest) || !flat_tree_read(args[1], USE_SOURCE, &flat))
+        return abstain(group, timeout_s);
+    rlshm_publish_options options = {(rlshm_dtype)dtype, flat.shards, group, (uint64_t)wanted,
+                                     (rlshm_digest)digest};
+    return CALL(rlshm_weights_publish_with(weights, &flat.tree, &options, &version, timeout_s))
+               ? PyLong_FromUnsignedLongLong(version)
+               : NULL;
 }
 
-/* (weights, tree, timeout) -> (version, the plain values in a tree of the same shape, or None if there are
- * none) */
+/* (weights, tree, group or None, check, timeout) -> (version, the plain values in a tree of the same shape,
+ * or None if there are none) */
 static FUNCTION(weights_pull) {
     double timeout_s;
     uint64_t version;
     rlshm_view *values = NULL;
-    FLAT_TREE flat = {0};
-    rlshm_weights *weights = begin(args, count, 3, &timeout_s);
-    if (!weights || !flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat) ||
-        !CALL(rlshm_weights_pull(weights, &flat.tree, &version, flat.has_values ? &values : NULL, timeout_s)))
+    rlshm_group *group;
+    FLAT_TREE flat = {.takes_shards = true};
+    rlshm_weights *weights = begin(args, count, 5, &timeout_s);
+    if (!weights || !read_group(args[2], &group))
         return NULL;
-    return values ? view_result(values, AS_NUMPY, false)
+    if (!flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat))
+        return abstain(group, timeout_s);
+    rlshm_pull_options options = {flat.shards, group, args[3] == Py_True};
+    if (!CALL(rlshm_weights_pull_with(weights, &flat.tree, &options, &version,
+                                      flat.has_values ? &values : NULL, timeout_s)))
+        return NULL;
+    return values ? view_result(values, AS_NUMPY, NO_ARRAYS)
                   : Py_BuildValue("KO", (unsigned long long)version, Py_None);
 }
 
@@ -112,7 +77,7 @@ static FUNCTION(weights_view) {
     rlshm_weights *weights = begin(args, count, 4, &timeout_s);
     bool viewed = weights && read_integer(args[2], &device) &&
                   CALL(rlshm_weights_view(weights, (int)device, &view, timeout_s));
-    return viewed ? view_result(view, framework_of(args[1]), true) : NULL;
+    return viewed ? view_result(view, framework_of(args[1]), READ_ONLY_ARRAYS) : NULL;
 }
 
 /* (weights, state dict, a byte for each entry: 1 to copy into it, timeout) -> (version, state dict of
@@ -138,7 +103,7 @@ static FUNCTION(weights_bind) {
     }
     bool bound = CALL(rlshm_weights_bind(weights, &flat.tree, copied, &view, timeout_s));
     free(copied);
-    return bound ? view_result(view, AS_TORCH, true) : NULL;
+    return bound ? view_result(view, AS_TORCH, READ_ONLY_ARRAYS) : NULL;
 }
 
 /* (weights, had, timeout) -> the newest version if there is nothing to take, else 0 */

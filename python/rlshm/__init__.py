@@ -1,11 +1,26 @@
-"""Shared-memory replay tables and weights for reinforcement learning on one machine."""
+"""Shared-memory replay tables, weights and rollouts for reinforcement learning on one machine."""
 
 from . import _core
 from ._convert import DeviceArray
 from ._devices import gpu_count
-from ._errors import Corrupt, Denied, Error, NoSpace, NotFound, SchemaError, SupervisorGone, Timeout
+from ._errors import (
+    Corrupt,
+    Denied,
+    Error,
+    NoSpace,
+    NotFound,
+    PeerDied,
+    SchemaError,
+    StageError,
+    SupervisorGone,
+    Timeout,
+)
+from ._group import Group
 from ._job import Job, PendingCheckpoint, attach, open
+from ._queue import Lease, Queue, Rollouts
 from ._results import Batch, View
+from ._shards import Shard
+from ._shared import SharedTree
 from ._supervisor import Supervisor, jobs, serve, status
 from ._table import Table, Writer
 from ._weights import Weights
@@ -18,11 +33,19 @@ __all__ = [
     "Denied",
     "DeviceArray",
     "Error",
+    "Group",
     "Job",
+    "Lease",
     "NoSpace",
     "NotFound",
+    "PeerDied",
     "PendingCheckpoint",
+    "Queue",
+    "Rollouts",
     "SchemaError",
+    "Shard",
+    "SharedTree",
+    "StageError",
     "Supervisor",
     "SupervisorGone",
     "Table",

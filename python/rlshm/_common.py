@@ -1,4 +1,4 @@
-"""What jobs, tables and weights share: options, handles, pickling and closing."""
+"""What jobs and the things in them share: options, handles, pickling and closing."""
 
 import operator
 import os
@@ -62,6 +62,22 @@ def to_tensordict(tree: Any, batch_size: Any) -> Any:
 
     check(tree)
     return TensorDict(dict(tree), batch_size=batch_size)
+
+
+def as_result(tree: Any, framework: Framework) -> Any:
+    """With "tensordict", a tree that is only dicts of tensors becomes one."""
+
+    def fits(node: Any) -> bool:
+        return all(
+            isinstance(key, str) and (fits(child) if isinstance(child, dict) else hasattr(child, "shape"))
+            for key, child in node.items()
+        )
+
+    return (
+        to_tensordict(tree, ())
+        if framework == "tensordict" and isinstance(tree, dict) and fits(tree)
+        else tree
+    )
 
 
 def _reopen(handle: str, framework: Framework, read_only: bool) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ._errors import SchemaError
 from ._results import LabelledList, LabelledTuple
+from ._shards import as_shard as as_shard
 
 _DL_CUDA = 2
 
@@ -39,6 +40,12 @@ def current_stream(ordinal: int) -> int:
 
 def log(message: bytes) -> None:
     logging.getLogger("rlshm").warning("%s", message.decode(errors="backslashreplace"))
+
+
+def error_text(error: object) -> bytes:
+    """For other ranks."""
+    text = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else str(error)
+    return text.replace("\0", r"\x00").encode(errors="backslashreplace")
 
 
 def labelled(sequence: list[Any] | tuple[Any, ...]) -> Any:

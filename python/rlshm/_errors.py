@@ -23,7 +23,7 @@ class Timeout(Error, TimeoutError):
 
 
 class NotFound(Error, KeyError):
-    """There is no such job, table, weights, row or checkpoint."""
+    """There is no such job, thing, row, key or checkpoint."""
 
 
 class Denied(Error, PermissionError):
@@ -38,5 +38,26 @@ class Corrupt(Error, RuntimeError):
     """A file or shared memory holds something that rlshm did not write."""
 
 
+class PeerDied(Error, RuntimeError):
+    """A rank of a group has died, left or given up a call. Every rank must join the group again."""
+
+
+class StageError(Error, RuntimeError):
+    """Some rank of a group reported an error."""
+
+
 # In the order of rlshm_result.
-BY_CODE = (Error, SchemaError, NoSpace, Timeout, NotFound, Denied, SupervisorGone, Corrupt, Error, Error)
+BY_CODE = (
+    Error,
+    SchemaError,
+    NoSpace,
+    Timeout,
+    NotFound,
+    Denied,
+    SupervisorGone,
+    Corrupt,
+    Error,
+    Error,
+    PeerDied,
+    StageError,
+)

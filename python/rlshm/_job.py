@@ -6,10 +6,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, overload
 
 from . import _core
-from ._common import Framework, Shared, check_framework, encode, encode_optional, spell, whole_number
+from ._common import (
+    Framework,
+    Shared,
+    as_result,
+    check_framework,
+    encode,
+    encode_optional,
+    spell,
+    whole_number,
+)
 from ._devices import HOST, device_code
 from ._errors import SchemaError
+from ._group import Group, join
+from ._models import as_module, finish_loading, merge_values, state_of
 from ._options import FieldName, episode_ends, frame_stacks, number, rate_limits
+from ._queue import Queue
+from ._shared import SharedTree
 from ._table import Table
 from ._weights import Weights
 
@@ -28,7 +41,7 @@ class PendingCheckpoint:
 
 
 class Job(Shared):
-    """An attachment to a named set of tables and weights. See `attach`."""
+    """An attachment to a named set of tables, weights, queues and objects. See `attach`."""
 
     resumed: bool
     """Whether the job existed before this attachment."""
@@ -99,12 +112,137 @@ class Job(Shared):
         )
         return Weights(capsule, self.framework, self.read_only)
 
+    def shared(
+        self,
+        name: str,
+        like: Any = None,
+        *,
+        count: int | None = None,
+        backing: Literal["memory", "file"] | None = None,
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> SharedTree:
+        """Creates or opens arrays that every process writes in place. Without `like`, waits for them.
+
+        `like` gives a new tree its arrays and their first values. `count` stacks that many of it.
+        """
+        capsule = _core.shared_open(
+            self._capsule,
+            encode(name, "a shared tree's name"),
+            like,
+            0 if count is None else whole_number(count, "count=", 1),
+            encode_optional(backing, "backing="),
+            HOST if device is None else device_code(device),
+            timeout,
+        )
+        return SharedTree(capsule, self.framework, self.read_only)
+
+    def queue(
+        self,
+        name: str,
+        *,
+        group_size: int | None = None,
+        max_lag: int | None = None,
+        weights: Weights | str | None = None,
+        durable: bool = False,
+        capacity: int | None = None,
+        max_attempts: int | None = None,
+        expire: float | None = None,
+        timeout: float | None = None,
+    ) -> Queue:
+        """Creates or opens a queue of groups of `group_size` (1) samples.
+
+        A group is dropped once its oldest sample is more than `max_lag` versions behind `weights`. With
+        `durable`, every change that has returned survives power loss. A new group waits while `capacity`
+        whole ones are unacknowledged. One is set aside after `max_attempts` failed leases, or if it is
+        incomplete after `expire` seconds. Options that are given must be those of the queue, if it exists.
+        """
+
+        def count(value: int | None, what: str, least: int = 1) -> int:
+            return 0 if value is None else min(whole_number(value, what, least), 2**62)
+
+        if max_lag is not None and weights is None:
+            raise SchemaError("max_lag= needs the weights= to measure it by")
+        if isinstance(weights, Weights) and weights.handle != f"{self.handle}/{weights.name}":
+            raise SchemaError("weights= must be of the same job")
+        if expire is not None and not number(expire, "expire=") > 0:
+            raise SchemaError(f"expire= is a number of seconds above 0, not {expire!r}")
+        options = (
+            count(group_size, "group_size="),
+            None if max_lag is None else encode(getattr(weights, "name", weights), "weights="),  # type: ignore[arg-type]
+            count(max_lag, "max_lag=", 0),
+            bool(durable),
+            count(capacity, "capacity="),
+            count(max_attempts, "max_attempts="),
+            float(expire or 0),
+        )
+        capsule = _core.queue_open(self._capsule, encode(name, "a queue's name"), options, timeout)
+        return Queue(capsule, self.framework, self.read_only)
+
+    def group(
+        self,
+        name: str,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Group:
+        """Joins a group of ranks, without waiting for the others. The defaults are torchrun's.
+
+        After PeerDied, every rank calls this again.
+        """
+        return join(self, name, rank, world_size, timeout)
+
+    def put(self, key: str, value: Any, *, replace: bool = True, timeout: float | None = None) -> bool:
+        """Stores a copy of any tree, atomically. It spills to disk when memory is short, and is never
+        evicted.
+
+        With `replace=False`, a key that has a value keeps it, and the result is False.
+        """
+        return _core.job_put(self._capsule, encode(key, "a key"), value, bool(replace), timeout)
+
+    def get(self, key: str, *, into: Any = None, timeout: float | None = 0) -> Any:
+        """Your own copy of a key's value. If it has none: NotFound, or with a `timeout` a wait.
+
+        `into`, a module or a tree of the same keys and shapes, is filled and returned instead.
+        """
+        if into is None:
+            return as_result(
+                _core.job_get(self._capsule, encode(key, "a key"), None, self._is_torch, timeout),
+                self.framework,
+            )
+        module = as_module(into)
+        state = into if module is None else state_of(module)
+        filled = merge_values(
+            state, _core.job_get(self._capsule, encode(key, "a key"), state, False, timeout)
+        )
+        if module is not None:
+            finish_loading(module, filled)
+        return filled if module is None else into
+
+    def view(self, key: str, *, timeout: float | None = 0) -> Any:
+        """As `get` with no copy, and read-only. It keeps its value when the key is replaced or deleted."""
+        return as_result(
+            _core.job_view(self._capsule, encode(key, "a key"), self._is_torch, timeout), self.framework
+        )
+
+    def delete(self, key: str, *, timeout: float | None = None) -> None:
+        """Frees a key's value. NotFound if it has none."""
+        _core.job_delete(self._capsule, encode(key, "a key"), timeout)
+
+    def keys(self, prefix: str = "", *, timeout: float | None = None) -> list[str]:
+        """The keys that start with `prefix`, sorted."""
+        return _core.job_keys(self._capsule, encode(prefix, "a prefix"), timeout)
+
+    def __contains__(self, key: str) -> bool:
+        return _core.job_contains(self._capsule, encode(key, "a key"), None)
+
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The job's `memory_bytes`, `disk_bytes`, `clients` and `things`."""
         return dict(json.loads(_core.job_status(self._capsule, timeout)))
 
     def remove(self, name: str, *, timeout: float | None = None) -> None:
-        """Frees one table or set of weights."""
+        """Frees one table, set of weights, queue or shared tree."""
         _core.job_remove(self._capsule, encode(name, "a name"), timeout)
 
     def destroy(self, *, timeout: float | None = None) -> None:
@@ -185,14 +323,10 @@ def attach(
 def open(
     handle: str, *, framework: Framework = "numpy", read_only: bool = False, timeout: float | None = None
 ) -> Any:
-    """Opens the Job, Table or Weights that a handle names. Creates nothing."""
+    """Opens the Job, Table, Weights, SharedTree or Queue that a handle names. Creates nothing."""
     check_framework(framework)
-    read_only = bool(read_only)
-    job, table, weights = _core.open_handle(encode(handle, "a handle"), read_only, timeout)
-    if table is not None:
-        return Table(table, framework, read_only)
-    if weights is not None:
-        return Weights(weights, framework, read_only)
-    opened = Job(job, framework, read_only)
-    opened.resumed = True
+    kind, capsule = _core.open_handle(encode(handle, "a handle"), bool(read_only), timeout)
+    opened = (Job, Table, Weights, SharedTree, Queue)[kind](capsule, framework, bool(read_only))
+    if isinstance(opened, Job):
+        opened.resumed = True
     return opened

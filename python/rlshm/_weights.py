@@ -1,14 +1,22 @@
 """Versioned weights."""
 
+import sys
+import zlib
 from typing import Any
 
+import numpy as np
+
 from . import _core
-from ._common import Framework, Shared, to_tensordict
+from ._common import Framework, Shared, to_tensordict, whole_number
 from ._convert import labelled, stored_dtype, torch_exchanges
 from ._devices import HOST, WHERE_KEPT, device_code
-from ._errors import SchemaError
+from ._errors import PeerDied, SchemaError
+from ._group import Group, capsule_of, join
 from ._models import as_module, finish_loading, merge_values, state_of
 from ._results import View
+from ._shards import mesh_ranks
+
+_DIGESTS = {None: 0, True: 1, False: 2}
 
 
 class Weights(Shared):
@@ -16,36 +24,80 @@ class Weights(Shared):
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
         super().__init__(capsule, *_core.weights_describe(capsule), framework, read_only)
+        self._mesh_groups: dict[tuple[int, ...], Group] = {}
 
     @property
     def version(self) -> int:
         """The newest version; 0 before the first."""
         return _core.weights_wait(self._capsule, 0, None)
 
-    def publish(self, model: Any, *, dtype: Any = None, timeout: float | None = None) -> int:
-        """Stores a module or a state dict as the next version, and returns its number.
+    def publish(
+        self,
+        model: Any,
+        *,
+        dtype: Any = None,
+        group: Group | None = None,
+        version: int | None = None,
+        digest: bool | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Stores a module or a state dict as the next version, or as `version`, and returns its number.
 
-        `dtype` is what floating-point entries are cast to. Tied parameters are stored once.
+        `dtype` is what floating-point entries are cast to. Tied parameters are stored once. With shards,
+        every rank of `group`, or else of the DTensors' mesh, calls this. A `digest` for `pull(check=True)` is
+        made by default unless the weights are kept on a GPU.
         """
         try:
             code = 0 if dtype is None else stored_dtype(dtype)
         except SchemaError:
             raise SchemaError(f"dtype={dtype!r} is not a floating-point type that rlshm stores") from None
         module = as_module(model)
-        return _core.weights_publish(
-            self._capsule, model if module is None else state_of(module), code, timeout
-        )
+        state = model if module is None else state_of(module)
+        wanted = 0 if version is None else whole_number(version, "version=", 1)
+        how = _DIGESTS[None if digest is None else bool(digest)]
+        ranks = capsule_of(self._group_of(state, timeout) if group is None else group, "group=")
+        try:
+            return _core.weights_publish(self._capsule, state, code, ranks, wanted, how, timeout)
+        except (PeerDied, TimeoutError):
+            self._mesh_groups.clear()
+            raise
 
-    def pull(self, model: Any, *, newer_than: int | None = None, timeout: float | None = None) -> int:
+    def _group_of(self, state: Any, timeout: float | None) -> Group | None:
+        from ._job import open
+
+        ranks = tuple(sorted(mesh_ranks(state)))
+        if len(ranks) > 1 and ranks not in self._mesh_groups:
+            job = open(self.handle.removesuffix(f"/{self.name}"), read_only=self.read_only, timeout=timeout)
+            name = f"ranks-{zlib.crc32(repr((self.name, ranks)).encode()):08x}"
+            own = ranks.index(sys.modules["torch.distributed"].get_rank())
+            self._mesh_groups[ranks] = join(job, name, own, len(ranks), timeout)
+        return self._mesh_groups.get(ranks)
+
+    def pull(
+        self,
+        model: Any,
+        *,
+        newer_than: int | None = None,
+        group: Group | None = None,
+        check: bool = False,
+        timeout: float | None = None,
+    ) -> int:
         """Copies the newest version into a module or a state dict, and returns its number.
 
-        Waits for a first version. With `newer_than`, copies nothing unless the newest is above it.
+        Waits for a first version. With `newer_than`, copies nothing unless the newest is above it. Shards get
+        their parts. With `group`, each of its ranks calls this and all get one version. `check` first
+        verifies the version's digest.
         """
-        if newer_than is not None and (newest := _core.weights_check(self._capsule, newer_than, timeout)):
-            return newest
+        ranks = None if group is None else capsule_of(group, "group=")
+        if newer_than is not None:
+            newest = _core.weights_check(self._capsule, newer_than, timeout)
+            if group is not None:
+                newest = int(group.all_reduce(np.array(newest), "min", timeout=timeout))
+            if newest:
+                return newest
         module = as_module(model)
         state = model if module is None else state_of(module)
-        version, values = _core.weights_pull(self._capsule, state, timeout)
+        version, values = _core.weights_pull(self._capsule, state, ranks, bool(check), timeout)
         if values is not None:
             merge_values(state, values)
         if module is not None:

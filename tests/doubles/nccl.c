@@ -3,11 +3,7 @@
 #include <limits.h>
 #include <nccl.h>
 
-#include "tests/doubles/double.h"
-
-struct ncclComm {
-    int ordinal, rank, ranks;
-};
+#include "tests/doubles/nccl_double.h"
 
 static struct {
     ncclComm_t comm;
@@ -45,6 +41,8 @@ ncclResult_t ncclGroupStart(void) {
 
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            int root, ncclComm_t comm, cudaStream_t stream) {
+    if (comm->id[0])
+        return rank_queue(comm, (rank_call){recvbuff, count, datatype, root}, sendbuff, stream);
     REQUIRE(call_count == comm->rank && sendbuff == recvbuff && datatype == ncclUint8 && root == 0 &&
             !stream);
     calls[call_count++] = (typeof(calls[0])){comm, recvbuff, count};
@@ -53,6 +51,8 @@ ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, n
 
 ncclResult_t ncclGroupEnd(void) {
     char path[PATH_MAX];
+    if (call_count == 0) /* they were a rank's */
+        return ncclInProgress;
     REQUIRE(call_count > 0 && call_count == calls[0].comm->ranks);
     snprintf(path, sizeof path, "%s/nccl.log", getenv("FAKE_GPU"));
     FILE *log = fopen(path, "a");

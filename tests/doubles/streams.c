@@ -134,6 +134,16 @@ CUresult cuStreamSynchronize(CUstream hStream) {
     return CUDA_SUCCESS;
 }
 
+/* Asking makes one more piece of work run. */
+CUresult cuStreamQuery(CUstream hStream) {
+    LOCKED;
+    CUstream stream = stream_of(hStream);
+    if (stream->done == stream->queued)
+        return CUDA_SUCCESS;
+    run_until(stream, stream->done + 1);
+    return CUDA_ERROR_NOT_READY;
+}
+
 CUresult cuCtxSynchronize(void) {
     LOCKED;
     for (CUstream each = streams; each < streams + stream_count; each++)

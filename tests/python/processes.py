@@ -15,6 +15,8 @@ import rlshm
 BUILD = Path(rlshm.__file__).parents[2]
 ROOT = Path(__file__).parents[2]
 COMMAND = BUILD / "bin" / "rlshm"
+# Runs the rest of a command line as the same user, in a network of its own.
+LOOPBACK_ONLY = [ROOT / "tools" / "loopback-only"]
 
 
 def eventually(condition, seconds=10):

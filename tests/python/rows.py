@@ -55,6 +55,14 @@ def value_of(state):
     return value
 
 
+def blob(number, size):
+    return {"number": number, "data": np.arange(size) + number}
+
+
+def is_blob(value, number):
+    return value["number"] == number and np.array_equal(value["data"], np.arange(len(value["data"])) + number)
+
+
 def contents(job):
     """All that a job has, in a form that can be compared."""
     found = {}

@@ -419,3 +419,62 @@ def test_priorities_come_from_a_gpu_and_weights_go_to_one(client):
     )
     ids, weights = process.run("table.sample(64, beta=1.0, out=out).ids, to_host(out.weights)")
     np.testing.assert_allclose(weights, 0.5**ids)
+
+
+def gpu_ranks(client, *visible):
+    ranks = [client(own, faults=True) for own in visible]
+    for rank, each in enumerate(ranks):
+        each.run(f"rank = {rank}; group = job.group('ranks', rank, {len(ranks)})")
+        each.run("own = place({'x': np.full(9, rank + 1, 'f')}, 0)")
+    return ranks
+
+
+@pytest.mark.parametrize(
+    ("visible", "by_nccl"), [(("0", "1,0", "2"), True), (("0", "1", "0,1"), False)], ids=["apart", "together"]
+)
+def test_ranks_use_nccl_only_if_each_has_its_own_gpu(client, switches, visible, by_nccl):
+    ranks = gpu_ranks(client, *visible)
+    for code, expected in ("group.broadcast(own, root=1)", 2), ("group.all_reduce(own)", 6):
+        for each in ranks:
+            each.start(f"to_host({code})['x'].tolist()")
+        assert [each.result() for each in ranks] == [[expected] * 9] * 3
+    assert any(switches.glob("terms-*")) == by_nccl
+
+
+@pytest.mark.parametrize("fault", ["death", "hang"])
+def test_nccl_is_aborted_when_a_rank_dies_or_the_time_is_up(client, switches, fault):
+    survivor, other = gpu_ranks(client, "0", "1")
+    if fault == "hang":
+        (switches / "nccl-hangs").touch()
+    survivor.start(
+        "group.all_reduce(own, timeout=1) and None" if fault == "hang" else "group.all_reduce(own) and None"
+    )
+    other.start("group.all_reduce(own)") if fault == "hang" else other.die_at(
+        "group.nccl", "group.all_reduce(own)"
+    )
+    with pytest.raises(rlshm.Timeout if fault == "hang" else rlshm.PeerDied):
+        survivor.result()
+    assert any(switches.glob("aborted-*-0"))
+
+
+def test_ranks_on_other_gpus_write_their_shards_into_one_version(client, job):
+    publisher_on_gpu(client)
+    ranks = gpu_ranks(client, "0,1", "1,0")
+    for each in ranks:
+        each.run("own = rlshm.Shard(place(np.full((3, 2), rank, 'f'), 0), (3, 4), (0, 2 * rank))")
+        each.start("weights.publish({'w': own}, group=group, digest=True)")
+    assert [each.result() for each in ranks] == [1, 1]
+    ranks[1].run("part = place(np.zeros((1, 4), 'f'), 0)")
+    ranks[1].run("weights.pull({'w': rlshm.Shard(part, (3, 4), (2, 0))}, check=True)")
+    assert ranks[1].run("to_host(part).tolist()") == [[0, 0, 1, 1]]
+
+
+def test_a_shared_tree_on_a_gpu_is_written_in_place_and_goes_back_there_after_a_restore(client, job):
+    first, second = client(), client("1,0")
+    first.run("tree = job.shared('tree', {'x': np.ones(4, 'f')}, count=2, device='cuda:0')")
+    second.run("job.put('values', np.full((2, 4), 5, 'f')); job.get('values', into=job.shared('tree')['x'])")
+    assert first.run("to_host(tree['x']).min()") == 5
+    first.kill()
+    second.kill()
+    job.restore(job.checkpoint())
+    assert client().run("to_host((x := job.shared('tree')['x'])).min(), x.__dlpack_device__()") == (5, (2, 0))

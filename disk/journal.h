@@ -1,0 +1,69 @@
+/* A journal: changes to keyed entries, appended in batches that each count wholly or not at all.
+ *
+ * A batch ends with a commit record at the end of a block, so a torn write harms no earlier one. The first
+ * batch has the whole state, and the file gets its name only once that is durable. docs/format.md specifies
+ * the bytes.
+ */
+#pragma once
+
+#include "disk/files.h"
+
+#define JOURNAL_PREFIX "journal-"
+
+typedef struct {
+    char text[64];
+} journal_name;
+
+journal_name journal_name_of(const char *thing_name);
+/* False also for one that is still in the making. */
+bool journal_is_named(const char *file);
+
+typedef enum { JOURNAL_START = 1, JOURNAL_SET, JOURNAL_ERASE, JOURNAL_PAD, JOURNAL_COMMIT } journal_change;
+
+typedef struct {
+    journal_change change;
+    const char *key;
+    const void *value;
+    size_t value_bytes;
+    uint64_t object_bytes; /* with 0, an entry keeps the object that it has */
+    uint64_t object_at;    /* in the file, once it has been read */
+} journal_record;
+
+typedef struct {
+    const directory *directory;
+    journal_name name;
+    int fd;
+    uint64_t committed, written; /* offsets */
+    char *buffer;                /* what follows `written` */
+    size_t buffered, room;
+} journal_writer;
+
+#define JOURNAL_WRITER_NONE ((journal_writer){.fd = -1})
+
+/* Begins a file that is to replace the thing's journal. After any failure, a writer can only be closed. */
+rlshm_result journal_begin(const directory *directory, const char *thing_name, journal_writer *out);
+/* `*object` is where to put its object, before the next call. */
+rlshm_result journal_add(journal_writer *writer, const journal_record *record, char **object);
+/* All so far is durable on return. */
+rlshm_result journal_commit(journal_writer *writer);
+/* Gives it its name, which is durable once the directory is synced. */
+rlshm_result journal_install(journal_writer *writer, const char *thing_name);
+/* Removes the file unless it was installed. */
+void journal_writer_close(journal_writer *writer);
+
+typedef struct {
+    const directory *directory;
+    const char *file;
+    int fd;
+    uint64_t at, end; /* the end of the last whole batch */
+    char *buffer;
+} journal_reader;
+
+#define JOURNAL_READER_NONE ((journal_reader){.fd = -1})
+
+/* Checks the whole file. An unfinished last batch is left out; anything else that is wrong is damage. */
+rlshm_result journal_reader_open(const directory *directory, const char *file, journal_reader *out);
+/* The record lasts until the next call. Its change is 0 after the last. */
+rlshm_result journal_next(journal_reader *reader, journal_record *out);
+rlshm_result journal_read_object(const journal_reader *reader, uint64_t at, uint64_t bytes, char *to);
+void journal_reader_close(journal_reader *reader);

@@ -1,0 +1,86 @@
+#include "disk/chunk.h"
+#include "gpu/transfer.h"
+#include "ipc/object.h"
+#include "shm/pool.h"
+
+/* It is still in the cache once it has been copied. */
+#define DIGEST_BLOCK (32 * KIB)
+static_assert(POOL_PIECE_BYTES % DIGEST_BLOCK == 0, "a piece is whole blocks");
+
+typedef struct {
+    const array_pair *pairs; /* one with no source has its data already */
+    const uint32_t *nodes;
+    uint64_t share, shares;
+    _Atomic uint64_t sum;
+} digesting;
+
+static void digest_piece(void *context, size_t index, uint64_t first, uint64_t end, bool stream) {
+    digesting *job = context;
+    const array_pair *pair = &job->pairs[index];
+    uint64_t size = rlshm_dtype_size(pair->to.dtype), sum = 0;
+    if ((job->nodes[index] + first * size / POOL_PIECE_BYTES) % job->shares != job->share)
+        return;
+    bool is_plain = pair->from.data && pair->from.dtype == pair->to.dtype && array_is_dense(&pair->from);
+    for (uint64_t at = first, count; at < end; at += count) {
+        count = MIN(DIGEST_BLOCK / size, end - at);
+        if (pair->from.data)
+            array_copy_range(&pair->to, &pair->from, at, at + count, stream && is_plain);
+        const char *block = (char *)(is_plain ? pair->from.data : pair->to.data) + at * size;
+        sum += checksum(block, count * size, ((uint64_t)job->nodes[index] << 43) + at * size);
+    }
+    job->sum += sum;
+}
+
+static rlshm_result digest_pairs(digesting *job, size_t count, uint64_t *sum) {
+    TRY(array_each_piece(job->pairs, count, digest_piece, job));
+    *sum += job->sum;
+    return RLSHM_OK;
+}
+
+/* One array at a time comes from a GPU, so that the host needs room only for the largest. */
+static rlshm_result digest_in_place(const array_pair *pairs, const uint32_t *nodes, size_t count, int share,
+                                    int shares, uint64_t *sum) {
+    if (count == 0 || !pairs[0].to.device)
+        return digest_pairs(&(digesting){pairs, nodes, (uint64_t)share, (uint64_t)shares}, count, sum);
+    for (size_t i = 0; i < count; i++) {
+        AUTO_FREE rlshm_array *fetched = NULL;
+        TRY(fetch_to_host(&pairs[i].to, 1, &fetched));
+        TRY(digest_in_place(&(array_pair){*fetched}, &nodes[i], 1, share, shares, sum));
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result digest_copy(array_pair *pairs, const uint32_t *nodes, size_t count, uint64_t *sum) {
+    int devices = RLSHM_HOST;
+    for (size_t i = 0; i < count; i++)
+        devices |= pairs[i].to.device | pairs[i].from.device;
+    if (devices == RLSHM_HOST)
+        return digest_pairs(&(digesting){pairs, nodes, 0, 1}, count, sum);
+    TRY(transfer_all(pairs, count));
+    for (size_t i = 0; i < count; i++)
+        pairs[i].from.data = NULL;
+    return digest_in_place(pairs, nodes, count, 0, 1, sum);
+}
+
+uint64_t digest_of_head(const char *extent, uint64_t bytes) {
+    uint64_t tree_bytes;
+    memcpy(&tree_bytes, extent, sizeof tree_bytes);
+    return checksum(extent + sizeof tree_bytes, MIN(tree_bytes, bytes - sizeof tree_bytes), 0);
+}
+
+rlshm_result digest_object(const char *extent, uint64_t bytes, const rlshm_tree *stored, int share,
+                           int shares, uint64_t *sum) {
+    AUTO_FREE array_pair *pairs = malloc(stored->count * sizeof *pairs);
+    AUTO_FREE uint32_t *nodes = malloc(stored->count * sizeof *nodes);
+    size_t count = 0;
+    if (!pairs || !nodes)
+        return fail_memory();
+    TRY(tree_find_ties(stored, nodes));
+    for (uint32_t i = 0; i < stored->count; i++)
+        if (stored->nodes[i].kind == RLSHM_ARRAY && nodes[i] == i) {
+            pairs[count] = (array_pair){stored->nodes[i].array};
+            nodes[count++] = i;
+        }
+    *sum = share == 0 ? digest_of_head(extent, bytes) : 0;
+    return digest_in_place(pairs, nodes, count, share, shares, sum);
+}

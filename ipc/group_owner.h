@@ -1,0 +1,5 @@
+#pragma once
+
+#include "ipc/owner.h"
+
+extern const owner group_owner;

@@ -1,0 +1,194 @@
+#include "ipc/object.h"
+
+#include "gpu/import.h"
+#include "gpu/transfer.h"
+#include "shm/codec.h"
+#include "shm/error.h"
+
+#define ARRAY_ALIGNMENT 256 /* what cudaMalloc gives, and cuBLAS is fastest with */
+#define MAX_OBJECT_BYTES ((uint64_t)1 << 50)
+
+static bool is_shard(const rlshm_shard *shards, size_t node) {
+    return shards && shards[node].whole_shape;
+}
+
+/* The nodes with each shard's whole shape. */
+static rlshm_result widen(const rlshm_tree *tree, const rlshm_shard *shards, rlshm_node *nodes) {
+    memcpy(nodes, tree->nodes, tree->count * sizeof *nodes);
+    for (size_t i = 0; shards && i < tree->count; i++) {
+        rlshm_array *whole = &nodes[i].array;
+        if (nodes[i].kind != RLSHM_ARRAY || !is_shard(shards, i))
+            continue;
+        const int64_t *shape = whole->shape;
+        whole->shape = shards[i].whole_shape;
+        bool fits = array_check(whole) == RLSHM_OK && shards[i].offset;
+        for (int axis = 0; fits && axis < whole->ndim; axis++)
+            fits = shards[i].offset[axis] >= 0 && shards[i].offset[axis] <= whole->shape[axis] - shape[axis];
+        if (!fits)
+            return fail(RLSHM_E_SCHEMA, "%s is a shard of %s that does not lie within %s", PATH_TEXT(tree, i),
+                        ARRAY_TEXT(&tree->nodes[i].array), ARRAY_TEXT(whole));
+    }
+    return RLSHM_OK;
+}
+
+/* The same memory may be shards of different arrays, and empty shards have no memory to tell by. */
+static rlshm_result find_ties(const rlshm_tree *tree, const rlshm_shard *shards, uint32_t *first) {
+    TRY(tree_find_ties(tree, first));
+    for (uint32_t i = 0; shards && i < tree->count; i++) {
+        const rlshm_shard *own = &shards[i], *other = &shards[first[i]];
+        if (first[i] == i || (!own->whole_shape && !other->whole_shape))
+            continue;
+        size_t size = (size_t)tree->nodes[i].array.ndim * sizeof(int64_t);
+        if (!own->whole_shape || !other->whole_shape || array_elements(&tree->nodes[i].array) == 0 ||
+            memcmp(own->whole_shape, other->whole_shape, size) != 0 ||
+            memcmp(own->offset, other->offset, size) != 0)
+            first[i] = i;
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, object_style style) {
+    TRY(tree_check(source));
+    if (style.floats && !dtype_is_float(style.floats))
+        return fail(RLSHM_E_SCHEMA, "dtype= must be a floating-point type");
+    rlshm_node *nodes = malloc(source->count * sizeof *nodes);
+    *plan = (object_plan){source,
+                          {nodes, source->count},
+                          malloc(source->count * sizeof *plan->first_tied),
+                          calloc(source->count, sizeof *plan->offsets),
+                          tree_encoded_size(source),
+                          0};
+    if (!nodes || !plan->first_tied || !plan->offsets)
+        return fail_memory();
+    TRY(widen(source, style.shards, nodes));
+    TRY(find_ties(source, style.shards, plan->first_tied));
+    plan->bytes = object_head_bytes(plan);
+    for (uint32_t i = 0; i < source->count; i++) {
+        rlshm_array *array = &nodes[i].array;
+        if (nodes[i].kind != RLSHM_ARRAY)
+            continue;
+        if (!array->data && array_elements(&source->nodes[i].array) > 0)
+            return fail(RLSHM_E_SCHEMA, "%s has no data", PATH_TEXT(source, i));
+        array->strides = NULL;
+        array->dtype = style.floats && dtype_is_float(array->dtype) ? style.floats : array->dtype;
+        plan->first_tied[i] = style.is_untied ? i : plan->first_tied[i];
+        if (plan->first_tied[i] != i) {
+            plan->offsets[i] = plan->offsets[plan->first_tied[i]];
+            continue;
+        }
+        plan->offsets[i] = round_up(plan->bytes, !style.is_packed           ? ARRAY_ALIGNMENT
+                                                 : array_bytes(array) < KIB ? 16
+                                                                            : CACHE_LINE);
+        plan->bytes = plan->offsets[i] + array_bytes(array);
+        if (plan->bytes > MAX_OBJECT_BYTES)
+            return fail(RLSHM_E_NO_SPACE, "it is larger than any memory from %s on", PATH_TEXT(source, i));
+    }
+    return RLSHM_OK;
+}
+
+uint64_t object_largest(const object_plan *plan, size_t *node) {
+    uint64_t most = 0;
+    *node = 0;
+    for (size_t i = 0; i < plan->stored.count; i++) {
+        const rlshm_node *each = &plan->stored.nodes[i];
+        uint64_t bytes = each->kind == RLSHM_ARRAY  ? array_bytes(&each->array)
+                         : each->kind >= RLSHM_TEXT ? each->bytes.size
+                                                    : 0;
+        *node = bytes > most ? i : *node;
+        most = MAX(most, bytes);
+    }
+    return most;
+}
+
+void object_plan_deinit(object_plan *plan) {
+    free((void *)plan->stored.nodes);
+    free(plan->first_tied);
+    free(plan->offsets);
+}
+
+void object_write_head(const object_plan *plan, char *extent) {
+    memcpy(extent, &plan->tree_bytes, sizeof plan->tree_bytes);
+    tree_encode(&plan->stored, plan->offsets, extent + sizeof plan->tree_bytes);
+}
+
+rlshm_result object_write(const object_plan *plan, char *extent, object_data data, uint64_t *digest) {
+    AUTO_FREE array_pair *pairs = malloc(plan->stored.count * (sizeof *pairs + sizeof(uint32_t)));
+    if (!pairs)
+        return fail_memory();
+    uint32_t *nodes = (uint32_t *)(pairs + plan->stored.count);
+    object_write_head(plan, extent);
+    size_t count = 0;
+    for (uint32_t i = 0; i < plan->stored.count; i++)
+        if (plan->stored.nodes[i].kind == RLSHM_ARRAY && plan->first_tied[i] == i) {
+            pairs[count] = (array_pair){plan->stored.nodes[i].array, plan->source->nodes[i].array};
+            pairs[count].to.device = data.device;
+            pairs[count].to.data = data.base + plan->offsets[i];
+            nodes[count++] = i;
+        }
+    fault_point("object.writing");
+    if (!digest)
+        return transfer_all(pairs, count);
+    *digest = digest_of_head(extent, object_head_bytes(plan));
+    return digest_copy(pairs, nodes, count, digest);
+}
+
+rlshm_result object_read(const char *extent, uint64_t bytes, object_data data, rlshm_tree **out) {
+    uint64_t tree_bytes = 0;
+    memcpy(&tree_bytes, extent, MIN(bytes, sizeof tree_bytes));
+    if (bytes < sizeof tree_bytes || tree_bytes > bytes - sizeof tree_bytes)
+        return fail(RLSHM_E_CORRUPT, "its header is damaged");
+    TRY(tree_decode(extent + sizeof tree_bytes, tree_bytes, data.base, data.bytes, out));
+    for (rlshm_node *node = (rlshm_node *)(*out)->nodes; node < (*out)->nodes + (*out)->count; node++)
+        if (node->kind == RLSHM_ARRAY)
+            node->array.device = data.device;
+    return RLSHM_OK;
+}
+
+static rlshm_result check_tie(const rlshm_tree *model, size_t first, size_t second, const rlshm_array *a,
+                              const rlshm_array *b) {
+    if (a->data == b->data && a->dtype == b->dtype)
+        return RLSHM_OK;
+    AUTO_FREE rlshm_array *fetched = NULL;
+    TRY(fetch_to_host((rlshm_array[]){*a, *b}, 2, &fetched));
+    if (a->dtype == b->dtype && memcmp(fetched[0].data, fetched[1].data, array_bytes(a)) == 0)
+        return RLSHM_OK;
+    return fail(RLSHM_E_SCHEMA, "%s and %s are tied in this model, but have different values",
+                PATH_TEXT(model, first), PATH_TEXT(model, second));
+}
+
+rlshm_result object_load(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
+                         const rlshm_shard *shards, uint32_t *partner) {
+    AUTO_FREE uint32_t *first_tied = malloc(model->count * sizeof *first_tied);
+    AUTO_FREE array_pair *pairs = malloc(model->count * sizeof *pairs);
+    AUTO_FREE rlshm_node *whole = malloc(model->count * sizeof *whole);
+    AUTO_FREE int64_t *strides = malloc((shards ? model->count : 1) * RLSHM_MAX_DIMS * sizeof *strides);
+    if (!first_tied || !pairs || !whole || !strides)
+        return fail_memory();
+    TRY(widen(model, shards, whole));
+    TRY(tree_match(&(rlshm_tree){whole, model->count}, stored, "this model", partner));
+    TRY(find_ties(model, shards, first_tied));
+    size_t count = 0;
+    for (size_t i = 0; i < model->count; i++) {
+        const rlshm_array *to = &model->nodes[i].array, *from = &stored->nodes[partner[i]].array;
+        if (model->nodes[i].kind != RLSHM_ARRAY)
+            continue;
+        bool copies = !copied || copied[i], casts = dtype_is_float(to->dtype) && dtype_is_float(from->dtype);
+        if (to->dtype != from->dtype && !(copies && casts))
+            return fail(RLSHM_E_SCHEMA, "field %s is %s, but this model has %s%s", PATH_TEXT(model, i),
+                        ARRAY_TEXT(from), ARRAY_TEXT(to),
+                        casts ? ": convert the model, or pull instead" : "");
+        if (copies && !to->data && array_elements(to) > 0)
+            return fail(RLSHM_E_SCHEMA, "%s has no memory to copy into", PATH_TEXT(model, i));
+        if (copies && first_tied[i] == i)
+            pairs[count++] =
+                (array_pair){*to, is_shard(shards, i) ? array_narrow(from, shards[i].offset, to->shape,
+                                                                     strides + i * RLSHM_MAX_DIMS)
+                                                      : *from};
+        if (copies && to->device && gpu_is_read_only(to->data))
+            return fail(RLSHM_E_SCHEMA,
+                        "%s is bound to a version on a GPU, which cannot be written: bind again instead",
+                        PATH_TEXT(model, i));
+        TRY(check_tie(model, first_tied[i], i, from, &stored->nodes[partner[first_tied[i]]].array));
+    }
+    return transfer_all(pairs, count);
+}

@@ -1,0 +1,119 @@
+"""Rank groups."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from . import _core
+from ._common import Framework, as_result, encode, whole_number
+from ._convert import error_text
+from ._errors import SchemaError
+
+Tree = TypeVar("Tree")
+_REDUCTIONS = {"sum": 0, "mean": 1, "min": 2, "max": 3}
+
+
+class Group:
+    """One rank's place among several processes. See `Job.group`.
+
+    Every rank makes the same calls in the same order. If they disagree on a call, a type or a shape, all get
+    a SchemaError and the group goes on. Once one has died, left or timed out, all get PeerDied.
+    """
+
+    def __init__(self, name: str, capsule: Any, rank: int, world_size: int, framework: Framework) -> None:
+        self.name, self._capsule, self.rank, self.world_size = name, capsule, rank, world_size
+        self.framework = framework
+
+    def barrier(self, *, timeout: float | None = None) -> None:
+        """Waits until every rank has called it."""
+        _core.group_barrier(self._capsule, timeout)
+
+    def broadcast(self, tree: Tree, root: int = 0, *, timeout: float | None = None) -> Tree:
+        """Overwrites an array, or each array of a tree, with that of rank `root`. Returns it."""
+        return _core.group_broadcast(self._capsule, tree, root, timeout)
+
+    def all_reduce(
+        self, tree: Tree, op: Literal["sum", "mean", "min", "max"] = "sum", *, timeout: float | None = None
+    ) -> Tree:
+        """Reduces an array, or each array of a tree, in place over all ranks. Returns it.
+
+        On the host, terms are taken in rank order, so every rank gets the same bits on every run.
+        """
+        if type(op) is not str or op not in _REDUCTIONS:
+            self._refuse(SchemaError(f'op={op!r} is not "sum", "mean", "min" or "max"'), timeout)
+        return _core.group_all_reduce(self._capsule, tree, _REDUCTIONS[op], timeout)
+
+    def all_gather(self, tree: Any, *, timeout: float | None = None) -> list[Any]:
+        """A copy of each rank's tree, on the host. They may differ in any way."""
+        return self._gather(tree, None, None, timeout)
+
+    def gather_stage(
+        self,
+        value: Any,
+        error: str | BaseException | None = None,
+        stage: str = "stage",
+        *,
+        timeout: float | None = None,
+    ) -> list[Any]:
+        """Each rank's value or, if any has an `error`, the same StageError on all."""
+        if error is None:
+            return self._gather(value, error_text(stage), None, timeout)
+        return self._gather(None, error_text(stage), error_text(error), timeout)
+
+    def shard(self, count: int) -> tuple[int, ...]:
+        """This rank's share of `range(count)`, dealt round-robin."""
+        return tuple(range(self.rank, whole_number(count, "count", 0), self.world_size))
+
+    def sum_gradients(self, parameters: Iterable[Any], *, timeout: float | None = None) -> None:
+        """Sums each `.grad` in place. One that some ranks lack counts as zero; if all do, it stays None."""
+        listed = list(parameters)
+        present = self.all_reduce(np.array([each.grad is not None for each in listed], bool), timeout=timeout)
+        summed = [each for each, is_present in zip(listed, present, strict=True) if is_present]
+        for each in summed:
+            if each.grad is None:
+                each.grad = each.new_zeros(each.shape)
+        self.all_reduce([each.grad for each in summed], timeout=timeout)
+
+    def _gather(
+        self, tree: Any, stage: bytes | None, error: bytes | None, timeout: float | None
+    ) -> list[Any]:
+        trees = _core.group_gather(self._capsule, tree, stage, error, self.framework != "numpy", timeout)
+        return [as_result(each, self.framework) for each in trees]
+
+    def _refuse(self, error: Exception, timeout: float | None) -> NoReturn:
+        _core.group_abstain(self._capsule, error_text(error), timeout)
+        raise error
+
+    def close(self) -> None:
+        """Leaves it, as dropping the last reference does. Ranks that wait for this one get PeerDied."""
+        self._capsule = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise SchemaError("a group is one process's own rank: call job.group() in the other process")
+
+    def __repr__(self) -> str:
+        return f"<rlshm.Group {self.name!r}, rank {self.rank} of {self.world_size}>"
+
+
+def join(job: Any, name: str, rank: int | None, world_size: int | None, timeout: float | None) -> Group:
+    joined = _core.group_join(
+        job._capsule,
+        encode(name, "a group's name"),
+        -1 if rank is None else whole_number(rank, "rank=", 0),
+        -1 if world_size is None else whole_number(world_size, "world_size=", 1),
+        timeout,
+    )
+    return Group(name, *joined, job.framework)
+
+
+def capsule_of(group: Group | None, argument: str) -> Any:
+    if group is not None and (not isinstance(group, Group) or group._capsule is None):
+        raise SchemaError(f"{argument} must be a group from job.group() that is still open, not {group!r}")
+    return None if group is None else group._capsule

@@ -1,0 +1,93 @@
+"""Parts of arrays that several ranks have together."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._errors import SchemaError
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """For `publish` and `pull`: `local` is the part at `offset` of an array of `shape`. DTensors need none."""
+
+    local: Any
+    shape: Sequence[int]
+    offset: Sequence[int]
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def _chunk(indexes: range, count: int, which: int) -> range:
+    size = -(-len(indexes) // count)  # as torch.chunk, so the last may be short or empty
+    return indexes[which * size : (which + 1) * size]
+
+
+def _runs_of(runs: list[range], wanted: range) -> list[range]:
+    """The places `wanted` of the runs laid end to end."""
+    found, passed = [], 0
+    for run in runs:
+        if part := run[max(wanted.start - passed, 0) : max(wanted.stop - passed, 0)]:
+            found.append(part)
+        passed += len(run)
+    return found
+
+
+def _shard_of(tensor: Any) -> Shard:
+    mesh, local = tensor.device_mesh, tensor.detach().to_local()
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise SchemaError("is a DTensor of a mesh that this rank is not in")
+    axes = [[range(extent)] for extent in tensor.shape]
+    for count, which, placement in zip(mesh.shape, coordinate, tensor.placements, strict=True):
+        if placement.is_replicate():
+            continue
+        if not hasattr(placement, "dim"):
+            raise SchemaError(f"is a DTensor that is {placement!r}: redistribute it first")
+        runs, pieces = axes[placement.dim], int(getattr(placement, "split_factor", 1))
+        own = (
+            _chunk(_chunk(range(sum(map(len, runs))), pieces, piece), count, which) for piece in range(pieces)
+        )
+        axes[placement.dim] = [run for wanted in own for run in _runs_of(runs, wanted)]
+    spans = [runs[-1].stop - runs[0].start if runs else 0 for runs in axes]
+    if spans != [sum(map(len, runs)) for runs in axes] or spans != list(local.shape):
+        raise SchemaError(
+            f"is a DTensor whose shard by {tensor.placements} is not one block: redistribute it first"
+        )
+    return Shard(local, tensor.shape, [runs[0].start if runs else 0 for runs in axes])
+
+
+def shard_of(value: Any) -> Shard | None:
+    return _shard_of(value) if is_dtensor(value) else value if isinstance(value, Shard) else None
+
+
+def as_shard(value: Any) -> tuple[Any, Any] | None:
+    """For the extension."""
+    if (shard := shard_of(value)) is None:
+        return None
+    try:
+        return shard.local, np.array([*shard.shape, *shard.offset] or np.zeros(0, np.int64)).astype(
+            np.int64, casting="safe"
+        )
+    except (TypeError, ValueError):
+        raise SchemaError("is a shard whose shape= or offset= is not whole numbers") from None
+
+
+def mesh_ranks(tree: Any) -> set[int]:
+    """The ranks of all DTensors in a tree."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return set()
+    meshes, waiting, seen = {}, [tree], set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, Mapping | list | tuple) and id(node) not in seen:
+            seen.add(id(node))
+            waiting.extend(node.values() if isinstance(node, Mapping) else node)
+        elif is_dtensor(node):
+            meshes[id(node.device_mesh)] = node.device_mesh
+    return {rank for mesh in meshes.values() for rank in mesh.mesh.flatten().tolist()}

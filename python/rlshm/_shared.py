@@ -1,0 +1,171 @@
+"""Shared trees."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _core
+from ._common import Framework, Shared, to_tensordict
+from ._devices import on_host
+from ._errors import Denied, NotFound, SchemaError
+from ._results import map_tree
+
+_CONTAINERS = dict, list, tuple
+
+
+def _pairs(target: Any, value: Any, path: str) -> Iterator[tuple[Any, Any]]:
+    """Each array with what to copy into it, checked."""
+    value = value.arrays() if isinstance(value, SharedTree) else value
+    if isinstance(target, _CONTAINERS):
+        keys = list(target) if isinstance(target, dict) else range(len(target))
+        given = (
+            list(value.keys())
+            if isinstance(value, Mapping)
+            else range(len(value))
+            if isinstance(value, list | tuple)
+            else None
+        )
+        if given is None or set(given) != set(keys):
+            raise SchemaError(f"{path} has the keys {list(keys)}, so the value must too")
+        for key in keys:
+            yield from _pairs(target[key], value[key], f"{path}.{key}")
+        return
+    source: Any
+    try:
+        if isinstance(target, np.ndarray):
+            source = (
+                value
+                if isinstance(value, int | float)
+                else on_host(value.detach() if hasattr(value, "detach") else value)
+            )
+            np.copyto(
+                np.empty(0, target.dtype),
+                source if isinstance(source, int | float) else np.empty(0, source.dtype),
+            )
+        else:
+            source = (
+                sys.modules["torch"]
+                .as_tensor(
+                    value, dtype=target.dtype if type(value) is float and target.is_floating_point() else None
+                )
+                .detach()
+            )
+            if not sys.modules["torch"].can_cast(source.dtype, target.dtype):
+                raise TypeError(f"{source.dtype} does not convert to {target.dtype}")
+        if np.broadcast_shapes(np.shape(source), target.shape) != tuple(target.shape):
+            raise ValueError(f"it has the shape {tuple(np.shape(source))}")
+    except (TypeError, ValueError, RuntimeError, OverflowError, AttributeError, KeyError) as error:
+        raise SchemaError(f"{path} cannot take that value: {error}") from None
+    yield target, source
+
+
+def _part(root: "SharedTree", member: int | None, path: tuple[Any, ...]) -> "SharedTree":
+    part = object.__new__(SharedTree)
+    vars(part).update(vars(root), _member=member, _path=path, _root=root)
+    return part
+
+
+class SharedTree(Shared, Mapping[Any, Any]):
+    """Arrays that every process writes in place. See `Job.shared`.
+
+    Assignment copies in place. Of a stack, `stack["a"]` has all members' and `stack[1]` is one member's tree.
+    """
+
+    def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
+        name, handle, _ = _core.shared_describe(capsule)
+        super().__init__(capsule, name, handle, framework, read_only)
+        self._mapped: list[Any] = [0, None]  # the edition and its arrays, which its parts have too
+        self._member: int | None = None
+        self._path: tuple[Any, ...] = ()
+        self._root: SharedTree | None = None
+
+    @property
+    def count(self) -> int | None:
+        """How many members it stacks; None if it is no stack, or is one member."""
+        return None if self._member is not None else _core.shared_describe(self._capsule)[2] or None
+
+    def _node(self, path: tuple[Any, ...]) -> Any:
+        if mapped := _core.shared_map(
+            self._capsule, self._mapped[0], self._is_torch, not self.read_only, None
+        ):
+            self._mapped[:] = mapped
+        node = self._mapped[1]
+        for key in path:
+            try:
+                node = node[key] if isinstance(node, _CONTAINERS) else {}[key]
+            except (LookupError, TypeError):
+                raise NotFound(f'shared tree "{self.name}" has no {".".join(map(str, path))}') from None
+        return node
+
+    def arrays(self) -> Any:
+        """The same memory as plain dicts, lists and tuples of arrays."""
+        return map_tree(self._own, self._node(self._path))
+
+    def to_tensordict(self) -> Any:
+        """The same memory as a locked TensorDict. It needs `framework="torch"` or `"tensordict"`."""
+        if not self._is_torch:
+            raise SchemaError('a TensorDict has tensors: open it with framework="torch"')
+        return to_tensordict(self.arrays(), () if self.count is None else (self.count,)).lock_()
+
+    def _own(self, array: Any) -> Any:
+        return array if self._member is None else array[self._member, ...]
+
+    def __getitem__(self, key: Any) -> Any:
+        if hasattr(key, "__index__") and self._member is None and (count := self.count):
+            if not -count <= key < count:
+                raise IndexError(f'shared tree "{self.name}" stacks {count} members, so it has no {key}')
+            return _part(self._root or self, operator.index(key) % count, self._path)
+        path = self._path + (key if isinstance(key, tuple) else (key,))
+        node = self._node(path)
+        return (
+            _part(self._root or self, self._member, path)
+            if isinstance(node, _CONTAINERS)
+            else self._own(node)
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, values: Any) -> None:
+        """Copies each entry in place. All are checked first."""
+        if self.read_only:
+            raise Denied(f'shared tree "{self.name}" is opened read-only')
+        pairs: list[tuple[Any, Any]] = []
+        for key, value in values.items():
+            target = self[key]
+            if target is not value:  # as it is after +=
+                pairs += _pairs(
+                    target.arrays() if isinstance(target, SharedTree) else target, value, str(key)
+                )
+        for target, source in pairs:
+            if isinstance(target, np.ndarray):
+                np.copyto(target, source)
+            else:
+                target.copy_(source)
+
+    def __iter__(self) -> Iterator[Any]:
+        node = self._node(self._path)
+        return iter(node if isinstance(node, dict) else range(len(node)))
+
+    def __len__(self) -> int:
+        return len(self._node(self._path))
+
+    def __bool__(self) -> bool:
+        return True
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def close(self) -> None:
+        super().close()
+        self._mapped, self._root = [0, None], None
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return super().__reduce__() if self._root is None else (_part, (self._root, self._member, self._path))
+
+    def __repr__(self) -> str:
+        steps = self._path if self._member is None else (self._member, *self._path)
+        return super().__repr__() + "".join(f"[{step!r}]" for step in steps)

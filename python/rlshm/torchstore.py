@@ -1,0 +1,220 @@
+"""torchstore's calls, on a job's store: `import rlshm.torchstore as ts`.
+
+A `store_name` is a job, at $RLSHM_SOCKET or at this user's supervisor. Where there is none, `initialize()`
+starts a private one. Values with DTensors go through weights, so every rank of their mesh puts them, and any
+layout gets them.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from . import _job
+from ._errors import Error, NotFound, SchemaError, SupervisorGone
+from ._shards import mesh_ranks, shard_of
+from ._supervisor import Supervisor, serve
+from ._weights import Weights
+
+__all__ = [
+    "delete",
+    "exists",
+    "get",
+    "get_batch",
+    "get_state_dict",
+    "initialize",
+    "keys",
+    "put",
+    "put_batch",
+    "put_state_dict",
+    "shutdown",
+]
+
+DEFAULT_TORCHSTORE_NAME = "TorchStore"
+# The only key of the value that stands for weights in the store.
+_IN_WEIGHTS = "rlshm.torchstore.weights"
+
+_jobs: dict[str, _job.Job] = {}
+_weights: dict[tuple[str, str], Weights] = {}
+_started: list[Supervisor] = []
+
+
+class _NoStateDict(Error, RuntimeError):
+    pass
+
+
+def _store(name: str) -> _job.Job:
+    if name not in _jobs:
+        _jobs[name] = _job.attach(name, framework="torch")
+    return _jobs[name]
+
+
+def _weights_name(key: str) -> str:
+    return f"torchstore-{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}"
+
+
+def _weights_of(store_name: str, key: str) -> Weights:
+    if (store_name, key) not in _weights:
+        _weights[store_name, key] = _store(store_name).weights(_weights_name(key))
+    return _weights[store_name, key]
+
+
+def _put(key: str, value: Any, store_name: str) -> None:
+    if mesh_ranks(value):
+        try:
+            _weights_of(store_name, key).publish([value])
+        except NotFound:  # another process has deleted the key
+            del _weights[store_name, key]
+            _weights_of(store_name, key).publish([value])
+        value = {_IN_WEIGHTS: None}
+    _store(store_name).put(key, value)
+
+
+def _view(key: str, store_name: str) -> Any:
+    value = _store(store_name).view(key)
+    is_sharded = isinstance(value, dict) and _IN_WEIGHTS in value
+    return _store(store_name).weights(_weights_name(key)).view()[0] if is_sharded else value
+
+
+def _merged(target: Any, stored: Any, strict: bool, path: str, copies: list[tuple[Any, Any]]) -> Any:
+    """The stored tree, with the target's tensors where it has them. Those are left to `copies`."""
+    if isinstance(stored, torch.Tensor):
+        if not isinstance(target, torch.Tensor):
+            return stored.clone()
+        if target.shape != stored.shape:
+            raise SchemaError(f"{path} has the shape {list(stored.shape)}, not {list(target.shape)}")
+        if shard := shard_of(target):
+            box = tuple(
+                slice(at, at + size) for at, size in zip(shard.offset, shard.local.shape, strict=True)
+            )
+            stored = stored[box]
+        copies.append((shard.local if shard else target.detach(), stored))
+        return target
+    if isinstance(stored, dict):
+        given = target if isinstance(target, Mapping) else {}
+        if strict and given and (odd := given.keys() ^ stored.keys()):
+            raise SchemaError(f"{path} and the state dict to fill differ in the keys {sorted(map(str, odd))}")
+        return dict(given) | {
+            key: _merged(given.get(key), each, strict, f"{path}.{key}", copies)
+            for key, each in stored.items()
+        }
+    if isinstance(stored, list | tuple):
+        listed = (
+            target
+            if isinstance(target, list | tuple) and len(target) == len(stored)
+            else [None] * len(stored)
+        )
+        return type(stored)(_merged(*pair, strict, path, copies) for pair in zip(listed, stored, strict=True))
+    return stored
+
+
+def _get(key: str, target: Any, strict: bool, store_name: str) -> Any:
+    if target is None or (isinstance(target, torch.Tensor) and not shard_of(target)):
+        with contextlib.suppress(SchemaError):  # it may be in weights
+            value = _store(store_name).get(key, into=target)
+            if not (isinstance(value, dict) and _IN_WEIGHTS in value):
+                return value
+    copies: list[tuple[Any, Any]] = []
+    value = _merged(target, _view(key, store_name), strict, key, copies)
+    for into, stored in copies:
+        into.copy_(stored)
+    return value
+
+
+def _is_brief(value: Any) -> bool:
+    """A thread would cost more than such a call."""
+    return type(value) is torch.Tensor and value.nbytes <= 1 << 20 and value.is_cpu
+
+
+async def initialize(
+    num_storage_volumes: int = 1,
+    strategy: Any = None,
+    store_name: str = DEFAULT_TORCHSTORE_NAME,
+    mesh: Any = None,
+) -> None:
+    """One machine has one volume, so only `store_name` matters."""
+    try:
+        _store(store_name)
+    except SupervisorGone:
+        if "RLSHM_SOCKET" in os.environ:
+            raise
+        _started.append(serve())
+        _store(store_name)
+
+
+async def shutdown(store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    """Frees all that the store has, as torchstore does."""
+    _store(store_name).destroy()
+    del _jobs[store_name]
+    for opened in [each for each in _weights if each[0] == store_name]:
+        del _weights[opened]
+    if _started and not _jobs:
+        _started.pop().close()
+
+
+async def put(key: str, value: Any, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    if _is_brief(value):
+        _store(store_name).put(key, value)
+    else:
+        await asyncio.to_thread(_put, key, value, store_name)
+
+
+async def get(
+    key: str,
+    inplace_tensor: Any = None,
+    tensor_slice_spec: Any = None,
+    store_name: str = DEFAULT_TORCHSTORE_NAME,
+) -> Any:
+    """KeyError if it is missing. `tensor_slice_spec` has the `offsets` and `local_shape` of a part."""
+    if tensor_slice_spec is None:
+        return _get(key, inplace_tensor, True, store_name)
+    box = zip(tensor_slice_spec.offsets, tensor_slice_spec.local_shape, strict=True)
+    part = _view(key, store_name)[tuple(slice(at, at + size) for at, size in box)]
+    return part.clone() if inplace_tensor is None else inplace_tensor.copy_(part)
+
+
+async def put_batch(entries: Mapping[str, Any], store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    for key, value in dict(entries).items():
+        await put(key, value, store_name)
+
+
+async def get_batch(
+    keys: list[str] | Mapping[str, Any], store_name: str = DEFAULT_TORCHSTORE_NAME
+) -> dict[str, Any]:
+    """Of a list of keys, or of a dict of the tensors to fill."""
+    targets = keys if isinstance(keys, Mapping) else dict.fromkeys(keys)
+    return {key: await get(key, target, store_name=store_name) for key, target in targets.items()}
+
+
+async def delete(key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    _store(store_name).delete(key)
+    _weights.pop((store_name, key), None)
+    with contextlib.suppress(NotFound):
+        _store(store_name).remove(_weights_name(key))
+
+
+async def exists(key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> bool:
+    return key in _store(store_name)
+
+
+async def keys(prefix: str | None = None, store_name: str = DEFAULT_TORCHSTORE_NAME) -> list[str]:
+    return _store(store_name).keys(prefix or "")
+
+
+async def put_state_dict(state_dict: Any, key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    """No reader gets a mix of two."""
+    await put(key, state_dict, store_name)
+
+
+async def get_state_dict(
+    key: str, user_state_dict: Any = None, strict: bool = True, store_name: str = DEFAULT_TORCHSTORE_NAME
+) -> Any:
+    """Fills the tensors of `user_state_dict` in place. RuntimeError if it is missing."""
+    try:
+        return await asyncio.to_thread(_get, key, user_state_dict, strict, store_name)
+    except NotFound as error:
+        raise _NoStateDict(str(error)) from None

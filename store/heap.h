@@ -1,0 +1,228 @@
+/* The supervisor's side of a heap: an index of entries, and the slabs that their objects lie in.
+ *
+ * The index is in segments that no client gets. An entry comes, goes and moves by one store each, and all
+ * else here is worked out from the entries, the segments' notes and the spill directory.
+ */
+#pragma once
+
+#include "ipc/owner.h"
+#include "shm/error.h"
+#include "store/slabs.h"
+
+/* Where an object is. Offsets are multiples of PLACE_UNIT. */
+typedef union {
+    struct {
+        uint64_t slab_id; /* 0 for no object */
+        uint64_t extent;  /* the offset in units, above 42 bits of size */
+    };
+    __uint128_t whole;
+} place;
+
+#define PLACE_UNIT 64
+#define PLACE_SIZE_BITS 42
+#define MAX_SLAB_BYTES (256 * MIB) /* of one that objects share */
+
+static inline place place_of(uint64_t slab_id, uint64_t offset, uint64_t bytes) {
+    return (place){{slab_id, offset / PLACE_UNIT << PLACE_SIZE_BITS | bytes}};
+}
+
+static inline uint64_t place_offset(place place) {
+    return (place.extent >> PLACE_SIZE_BITS) * PLACE_UNIT;
+}
+
+static inline uint64_t place_bytes(place place) {
+    return place.extent & (((uint64_t)1 << PLACE_SIZE_BITS) - 1);
+}
+
+/* After the key come zeros, and at the end the words, which are the kind's. */
+typedef struct {
+    place place;
+    uint16_t size; /* a multiple of 16 */
+    uint8_t word_count;
+    _Atomic bool is_live;
+    char key[];
+} entry;
+
+#define MAX_WORDS 16
+#define MAX_ENTRY_KEY (MAX_KEY + 8)
+#define MAX_ENTRY_BYTES 1184
+
+static inline size_t entry_size(const char *key, size_t words) {
+    return round_up(offsetof(entry, key) + strlen(key) + 1 + words * sizeof(uint64_t), 16);
+}
+
+static inline _Atomic uint64_t *entry_words(const entry *entry) {
+    return (_Atomic uint64_t *)((char *)entry + entry->size) - entry->word_count;
+}
+
+/* A segment's slot says what it is. A slab's segment with no id is a spare. Once a slab is frozen, a copy of
+ * it may be on disk, so no object is added to it. */
+enum { SLOT_INDEX = 1, SLOT_SLAB };
+enum { NOTE_USED, NOTE_SLAB_ID, NOTE_FROZEN, NOTE_SPARE_SINCE };
+
+typedef struct slab {
+    uint64_t id;
+    owned_segment *segment; /* NULL if it is only on disk */
+    uint64_t used, live_bytes, objects;
+    int64_t touched_ns;
+    uint32_t writers; /* that got a place and have not come back */
+    bool on_disk, is_busy, is_wanted, is_damaged;
+    uint64_t hold_number; /* of the last hold that took it */
+    struct slab *next;
+} slab;
+
+typedef struct heap {
+    _Atomic unsigned references;
+    owned_thing *thing; /* NULL once it is closed */
+    uint64_t thing_id;
+    void *kind;              /* the kind's */
+    bool has_waiters;        /* somebody got RESULT_AGAIN about its entries */
+    struct journal *journal; /* hears of each change, unless it is NULL */
+
+    void *keys; /* a search tree of the entries' keys */
+    uint64_t entries, entry_bytes;
+    owned_segment *page; /* that entries are appended to */
+    entry *vacant[MAX_ENTRY_BYTES / 16 + 1];
+
+    void *by_id; /* a search tree of the slabs */
+    slab *slabs, *open;
+    uint64_t live_bytes;
+    int64_t tend_after_ns; /* INT64_MAX while nothing needs it */
+
+    directory directory; /* opened when it is first needed */
+    bool is_working;     /* a slab is on its way to or from the disk */
+    _Atomic unsigned holds, file_holds;
+    uint64_t *doomed; /* files to delete once nothing holds them */
+    size_t doomed_count;
+    int64_t retry_after_ns;
+    char spill_error[ERROR_BYTES];
+} heap;
+
+static inline void heap_wake(heap *heap) {
+    if (heap->has_waiters)
+        clients_send_news();
+    heap->has_waiters = false;
+}
+
+/* ---- owner_heap.c: its life, and what the kinds share ---- */
+
+/* The thing's heap, which is built on first use. */
+rlshm_result heap_of(owned_thing *thing, heap **out);
+void heap_unref(heap *heap); /* on any thread */
+/* These are members of an `owner`. */
+void heap_close(owned_thing *thing);
+void heap_tidy(owned_thing *thing);
+uint64_t heap_yieldable(owned_thing *thing);
+yielding heap_yield(owned_thing *thing);
+void heap_describe(owned_thing *thing, json_t *into);
+
+/* ---- owner_index.c ---- */
+
+rlshm_result index_rebuild(heap *heap);
+void index_close(heap *heap);
+/* Retires the index if it has no entries. */
+void index_tidy(heap *heap);
+/* After this, a few entries can be added without waiting. */
+rlshm_result index_prepare(heap *heap, const holder *client);
+
+entry *index_find(const heap *heap, const char *key);
+/* The first entry whose key is above `key` or, with `or_equal`, not below it. */
+entry *index_after(const heap *heap, const char *key, bool or_equal);
+/* Each live entry, in no order. `visit` may change or remove the one that it gets. */
+void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *context);
+
+rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_t count, place object,
+                       entry **out);
+void index_remove(heap *heap, entry *entry);
+void index_set_word(heap *heap, entry *entry, size_t word, uint64_t value);
+/* To another object, or to a copy of the same. */
+void index_point(heap *heap, entry *entry, place object);
+
+/* ---- owner_slabs.c ---- */
+
+rlshm_result slabs_rebuild(heap *heap);
+void slabs_forget(heap *heap);
+slab *slab_find(const heap *heap, uint64_t id);
+/* Finds it, or adds it as one that is on disk. */
+rlshm_result slab_require(heap *heap, uint64_t id, slab **out);
+/* An entry has come to point at an object, or has ceased to. */
+void slab_count(heap *heap, place object, bool is_added);
+
+rlshm_result slab_reserve(heap *heap, const holder *client, uint64_t bytes, slab **in, place *out);
+/* A spare of `least` to about `wanted` bytes, or else a new one of `wanted`. */
+rlshm_result slab_spare(heap *heap, const holder *client, uint64_t least, uint64_t wanted,
+                        owned_segment **out);
+void slab_freeze(heap *heap, slab *slab);
+/* Lets clients find it in its segment. */
+void slab_announce(const slab *slab);
+/* Whether a client may be using it. */
+bool slab_is_pinned(const heap *heap, const slab *slab);
+/* Makes a spare of its segment, unless that is pinned. */
+bool slab_vacate(heap *heap, slab *slab);
+/* Gives back all but `keep` spares, of those that have been idle so long. True if there were any. */
+bool spares_trim(heap *heap, int keep, int64_t idle_ns);
+/* Frees slabs that are empty, and empties those that nearly are, as far as that takes no waiting. */
+void slabs_tend(heap *heap);
+
+/* ---- owner_spill.c ---- */
+
+/* Keeps slabs as they are for a thread. */
+typedef struct {
+    heap *heap;
+    uint64_t number;
+    int *lent;
+    size_t count;
+    _Atomic bool has_files;
+} hold;
+
+void hold_begin(heap *heap, hold *hold);
+rlshm_result hold_slab(hold *hold, slab *slab);
+/* These two are for any thread. */
+void hold_release_files(hold *hold);
+void hold_release(hold *hold);
+
+bool spill_is_possible(void);
+rlshm_result spill_rebuild(heap *heap);
+/* Each sends news when it is done. */
+rlshm_result spill_write(heap *heap, slab *slab);
+rlshm_result spill_bring_back(heap *heap, slab *slab);
+void spill_doom(heap *heap, uint64_t slab_id);
+void spill_delete_doomed(heap *heap);
+/* Fills records with their part of `bytes` of data. */
+void records_fill(const char *data, uint64_t bytes, uint64_t first, uint64_t count, char *records);
+
+/* ---- owner_objects.c: the parts of requests that are about objects ---- */
+
+/* The key in the payload, and what follows it. */
+rlshm_result request_key(const owner_call *call, const char **key, const char **rest, size_t *rest_bytes);
+rlshm_result serve_reserve(heap *heap, const owner_call *call);
+/* The object of an OP_PUT, stored but in no entry yet. Nothing that waits may come between this and that. */
+rlshm_result receive_object(heap *heap, const owner_call *call, place *out);
+/* For an OP_PUT that adds nothing. */
+void decline_object(heap *heap, const owner_call *call);
+rlshm_result send_object(heap *heap, const entry *entry, const owner_call *call);
+/* Answers OP_KEYS with the keys that start with `tag`, less that, and pass `filter` unless it is NULL. */
+rlshm_result serve_keys(heap *heap, const owner_call *call, const char *tag,
+                        bool (*filter)(const entry *entry));
+
+/* ---- owner_heap_disk.c: a heap in a checkpoint ---- */
+
+#define INDEX_RECORDS ((uint64_t)1 << 62) /* the number of the index's first record */
+enum { VALUE_INDEX_BYTES };
+
+chunk index_chunk(uint64_t bytes);
+rlshm_result heap_snapshot(owned_thing *thing, const manifest_entry *base, snapshot **out);
+rlshm_result heap_load(const manifest_entry *entry, image **out);
+
+/* ---- owner_journal.c ---- */
+
+typedef struct journal journal;
+
+/* Begins to write the whole heap. */
+rlshm_result journal_start(heap *heap);
+void journal_stop(heap *heap);
+void journal_note(journal *journal, const char *key, bool with_object);
+/* Starts a batch if there is anything for one, and none is under way. */
+void journal_kick(journal *journal);
+/* Answers OP_FLUSH. */
+rlshm_result journal_flush(journal *journal, int64_t until_ns);

@@ -1,0 +1,210 @@
+/* Leases. A ticket in the taker's ledger stands for one, so dying and giving up need no message. Of several
+ * ranks, the first has it. */
+#include "ipc/group.h"
+#include "shm/random.h"
+#include "store/queue.h"
+
+/* The first rank waits for groups this long at a time, and then looks after the others. */
+#define SLICE_S 0.2
+/* And they give it this much longer than their timeout to say that it is up. */
+#define GRACE_S 2
+
+struct rlshm_lease {
+    rlshm_queue queue;
+    rlshm_group *ranks;
+    mapping *area;
+    note *note;
+    uint32_t taken_in; /* a process generation */
+    uint64_t ticket;
+    bool is_finished;
+    int64_t count;
+    rlshm_rollouts *groups; /* each name is one block with its versions */
+};
+
+static void drop_ticket(rlshm_lease *lease) {
+    note_release(TAKE(lease->note));
+    mapping_unref(TAKE(lease->area));
+}
+
+/* The request only spares other takers a wait for the next. */
+static void give_back(rlshm_lease *lease) {
+    char error[ERROR_BYTES];
+    snprintf(error, sizeof error, "%s", rlshm_last_error());
+    bool tells = lease->note && lease->count && lease->taken_in == process_generation;
+    drop_ticket(lease);
+    heap_request ask = queue_request(&lease->queue, OP_SETTLE, NULL, lease->ticket, false);
+    if (tells)
+        heap_call(&ask, NULL, (waiter[]){waiter_start(0)});
+    error_set("%s", error);
+}
+
+void rlshm_lease_close(rlshm_lease *lease) {
+    if (!lease)
+        return;
+    give_back(lease);
+    for (int64_t i = 0; lease->groups && i < lease->count; i++)
+        free((void *)lease->groups[i].name);
+    free(lease->groups);
+    group_unref(lease->ranks);
+    rlshm_job_close(lease->queue.job);
+    free(lease);
+}
+
+static void lease_close_at(rlshm_lease **lease) {
+    rlshm_lease_close(*lease);
+}
+
+static rlshm_result try_take(rlshm_lease *lease, int64_t count, waiter *wait) {
+    AUTO(reply_deinit) reply attached = {0}, taken = {0};
+    drop_ticket(lease);
+    TRY(job_call(lease->queue.job, &(request){.head.op = OP_LOAD}, &attached, wait));
+    lease->area = TAKE(attached.area);
+    TRY(ledger_take(&((client_area *)lease->area->base)->ledger, LEASE_NOTE, &lease->note));
+    atomic_store(&lease->note->value, lease->ticket = random_entropy() | 1);
+    heap_request ask = queue_request(&lease->queue, OP_TAKE, NULL, lease->ticket, (uint64_t)count);
+    TRY(heap_call(&ask, &taken, wait));
+    lease->count = (int64_t)taken.head.values[0];
+    fault_point("lease.taken");
+    return RLSHM_OK;
+}
+
+static rlshm_result take(rlshm_lease *lease, int64_t count, waiter *wait) {
+    rlshm_result result;
+    TRY(job_require_writable(lease->queue.job));
+    if (count < 1)
+        return fail(RLSHM_E_SCHEMA, "a lease has at least one group, not %" PRId64, count);
+    while ((result = try_take(lease, count, wait)) == RESULT_STALE)
+        TRY(waiter_tick(wait, "a lease"));
+    return result;
+}
+
+static rlshm_result take_together(rlshm_lease *lease, int64_t count, waiter *wait) {
+    for (;;) {
+        bool leads = rlshm_group_rank(lease->ranks) == 0, is_last = waiter_left_s(wait) <= SLICE_S;
+        waiter slice = waiter_start(MIN(waiter_left_s(wait), SLICE_S)),
+               patient = waiter_start(MAX(waiter_left_s(wait), 0) + GRACE_S);
+        group_call call = group_call_of("take(%" PRId64 ") from queue \"%s\"", count, lease->queue.name);
+        rlshm_result result = leads ? take(lease, count, &slice) : RLSHM_OK;
+        bool goes_on = !is_last && (result == RLSHM_E_TIMEOUT || result == RLSHM_E_GONE);
+        call.values[0] = goes_on ? 0 : lease->ticket;
+        call.values[1] = (uint64_t)lease->count;
+        TRY(group_meet(lease->ranks, &call, goes_on ? RLSHM_OK : result, &patient));
+        lease->ticket = group_values(lease->ranks, 0)[0];
+        lease->count = (int64_t)group_values(lease->ranks, 0)[1];
+        if (lease->ticket)
+            return RLSHM_OK;
+        TRY(waiter_tick(wait, "whole groups in queue \"%s\"", lease->queue.name));
+    }
+}
+
+static rlshm_result list_groups(rlshm_lease *lease) {
+    waiter wait = waiter_start(RLSHM_FOREVER);
+    lease->groups = calloc((size_t)lease->count + 1, sizeof *lease->groups);
+    if (!lease->groups)
+        return fail_memory();
+    for (int64_t i = 0; i < lease->count; i++) {
+        AUTO(reply_deinit) reply answer = {0};
+        heap_request ask =
+            queue_request(&lease->queue, OP_LEASED, i ? lease->groups[i - 1].name : NULL, lease->ticket, 0);
+        TRY(heap_call(&ask, &answer, &wait));
+        size_t size = answer.head.payload_bytes;
+        if (!size || !memchr(answer.payload, '\0', size) || key_field(answer.payload) > size)
+            return fail(RLSHM_E_CORRUPT, "the supervisor sent no group");
+        size_t name_bytes = key_field(answer.payload);
+        lease->groups[i] = (rlshm_rollouts){answer.payload, (int64_t)((size - name_bytes) / sizeof(int64_t)),
+                                            (int64_t *)(answer.payload + name_bytes)};
+        answer.payload = NULL;
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_queue_take(rlshm_queue *queue, int64_t count, rlshm_group *ranks, rlshm_lease **lease,
+                              double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    AUTO(lease_close_at) rlshm_lease *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory();
+    *made = (rlshm_lease){*queue, ranks ? group_ref(ranks) : NULL, .taken_in = process_generation};
+    job_ref(queue->job);
+    TRY(ranks ? take_together(made, count, &wait) : take(made, count, &wait));
+    rlshm_result result = list_groups(made);
+    TRY(ranks ? group_agree(ranks, "the end of take()", result, (waiter[]){waiter_start(RLSHM_FOREVER)})
+              : result);
+    *lease = TAKE(made);
+    return RLSHM_OK;
+}
+
+int64_t rlshm_lease_count(const rlshm_lease *lease) {
+    return lease->count;
+}
+
+const rlshm_rollouts *rlshm_lease_group(const rlshm_lease *lease, int64_t group) {
+    return group >= 0 && group < lease->count ? &lease->groups[group] : NULL;
+}
+
+rlshm_result rlshm_lease_sample(rlshm_lease *lease, int64_t group, int64_t index, rlshm_view **sample,
+                                double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    const rlshm_rollouts *of = rlshm_lease_group(lease, group);
+    if (!of || index < 0 || index >= of->size)
+        return fail(RLSHM_E_SCHEMA, "the lease has no sample %" PRId64 " in a group %" PRId64, index, group);
+    heap_request ask = queue_request(&lease->queue, OP_GET, of->name, (uint64_t)index, lease->ticket);
+    return heap_fetch(&ask, false, NULL, &wait, sample);
+}
+
+static rlshm_result settle(rlshm_lease *lease, bool acknowledges, waiter *wait) {
+    rlshm_result result = RLSHM_OK;
+    if (acknowledges && lease->note && lease->count) {
+        fault_point("lease.acknowledging");
+        result =
+            queue_change(queue_request(&lease->queue, OP_SETTLE, lease->groups[0].name, lease->ticket, true),
+                         NULL, NULL, wait);
+        if (result == RLSHM_OK)
+            drop_ticket(lease);
+    }
+    give_back(lease);
+    return result;
+}
+
+/* A rank with an error comes here while others may be in other calls. Those fail, since the ranks disagree,
+ * and it stays until all have come. */
+static rlshm_result finish_together(rlshm_lease *lease, const char *error, waiter *wait) {
+    char reason[ERROR_BYTES];
+    bool is_own = error != NULL;
+    for (;;) {
+        group_call call = group_call_of("the end of a lease");
+        call.values[0] = error != NULL;
+        if (error)
+            snprintf(call.text, sizeof call.text, "the end of a lease, after %.400s", error);
+        rlshm_result result = group_meet(lease->ranks, &call, RLSHM_OK, wait);
+        if (result == RLSHM_OK)
+            break;
+        if (!group_has_met(lease->ranks))
+            return result;
+        if (!error)
+            snprintf(reason, sizeof reason, "%s", rlshm_last_error());
+        error = error ? error : reason;
+    }
+    int failed = 0, size = rlshm_group_size(lease->ranks);
+    while (failed < size && !group_values(lease->ranks, failed)[0])
+        failed++;
+    if (failed < size)
+        snprintf(reason, sizeof reason, "%s", GROUP_TEXT(lease->ranks, failed));
+    rlshm_result result = settle(lease, failed == size, wait);
+    TRY(group_agree(lease->ranks, "the acknowledgement of a lease", result, wait));
+    return failed == size || is_own
+               ? RLSHM_OK
+               : fail(RLSHM_E_STAGE, "its groups are handed out again, as rank %d came to %s", failed,
+                      reason);
+}
+
+rlshm_result rlshm_lease_finish(rlshm_lease *lease, const char *error, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    if (lease->is_finished || lease->taken_in != process_generation)
+        return fail(RLSHM_E_SCHEMA,
+                    "the lease is finished already, or is that of the process that forked this one");
+    lease->is_finished = true;
+    rlshm_result result = lease->ranks ? finish_together(lease, error, &wait) : settle(lease, !error, &wait);
+    give_back(lease);
+    return result;
+}

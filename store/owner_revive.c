@@ -1,0 +1,155 @@
+/* Turning a journal into what a checkpoint would have of its queue. */
+#include <search.h>
+
+#include "disk/journal.h"
+#include "shm/random.h"
+#include "store/heap.h"
+#include "store/owner.h"
+
+#define SLAB_BYTES (16 * MIB)
+
+typedef struct {
+    const char *key; /* in `entry` */
+    uint64_t object_at;
+    _Alignas(16) char entry[];
+} survivor;
+
+typedef struct {
+    journal_reader reader;
+    void *survivors; /* a search tree */
+    uint64_t index_bytes, indexed;
+    char *index, *slab;
+    uint64_t slab_id, slab_used;
+    const char *source; /* of the chunk that is being written */
+    uint64_t source_bytes;
+    chunk_writer *writer;
+    manifest_entry *made;
+    rlshm_result result;
+} revival;
+
+static void revival_deinit(revival *work) {
+    journal_reader_close(&work->reader);
+    tdestroy(work->survivors, free);
+    chunk_writer_free(work->writer);
+    free(work->index);
+    free(work->slab);
+}
+
+static int compare_survivors(const void *a, const void *b) {
+    return strcmp(((const survivor *)a)->key, ((const survivor *)b)->key);
+}
+
+static rlshm_result apply(revival *work, const journal_record *record) {
+    size_t words = record->value_bytes / sizeof(uint64_t);
+    if (strlen(record->key) > MAX_ENTRY_KEY || words > MAX_WORDS || record->object_bytes >> PLACE_SIZE_BITS)
+        return fail_damaged(work->reader.directory, work->reader.file, "it has an entry that is too large");
+    survivor **found = tfind(&(survivor){record->key}, &work->survivors, compare_survivors);
+    AUTO_FREE survivor *old = found ? *found : NULL;
+    if (old) {
+        tdelete(old, &work->survivors, compare_survivors);
+        work->index_bytes -= ((entry *)old->entry)->size;
+    }
+    if (record->change != JOURNAL_SET)
+        return RLSHM_OK;
+    size_t size = entry_size(record->key, words);
+    AUTO_FREE survivor *fresh = calloc(1, sizeof *fresh + size);
+    if (!fresh)
+        return fail_memory();
+    entry *made = (entry *)fresh->entry;
+    bool keeps_object = old && !record->object_bytes;
+    made->place = keeps_object ? ((entry *)old->entry)->place : place_of(0, 0, record->object_bytes);
+    made->size = (uint16_t)size;
+    made->word_count = (uint8_t)words;
+    made->is_live = true;
+    fresh->key = memcpy(made->key, record->key, strlen(record->key));
+    fresh->object_at = keeps_object ? old->object_at : record->object_at;
+    memcpy((void *)entry_words(made), record->value, words * sizeof(uint64_t));
+    if (!tsearch(fresh, &work->survivors, compare_survivors))
+        return fail_memory();
+    fresh = NULL;
+    work->index_bytes += size;
+    return RLSHM_OK;
+}
+
+static rlshm_result copy_records(void *context, uint64_t first, uint64_t count, char *records) {
+    const revival *work = context;
+    records_fill(work->source, work->source_bytes, first % INDEX_RECORDS, count, records);
+    return RLSHM_OK;
+}
+
+static rlshm_result write_chunk(revival *work, chunk wanted, const char *data, uint64_t bytes) {
+    manifest_entry *made = work->made;
+    chunk *chunks = realloc(made->chunks, round_up(made->head.chunk_count + 1, 64) * sizeof *chunks);
+    if (!chunks)
+        return fail_memory();
+    made->chunks = chunks;
+    chunks[made->head.chunk_count++] = wanted;
+    work->source = data;
+    work->source_bytes = bytes;
+    return chunk_writer_add(work->writer, &wanted, copy_records, work);
+}
+
+static rlshm_result end_slab(revival *work) {
+    AUTO_FREE char *slab = TAKE(work->slab);
+    return slab ? write_chunk(work, slab_chunk(work->slab_id, work->slab_used), slab, work->slab_used)
+                : RLSHM_OK;
+}
+
+static rlshm_result place_object(revival *work, entry *made, uint64_t object_at) {
+    uint64_t bytes = place_bytes(made->place), size = round_up(bytes, SLAB_START);
+    if (!work->slab || work->slab_used + size > SLAB_BYTES) {
+        TRY(end_slab(work));
+        work->slab = calloc(1, MAX(SLAB_BYTES, SLAB_START + size));
+        work->slab_id = random_entropy() | 1;
+        work->slab_used = SLAB_START;
+    }
+    if (!work->slab)
+        return fail_memory();
+    made->place = place_of(work->slab_id, work->slab_used, bytes);
+    work->slab_used += size;
+    return journal_read_object(&work->reader, object_at, bytes, work->slab + place_offset(made->place));
+}
+
+static void store_survivor(const void *node, VISIT visit, void *context) {
+    revival *work = context;
+    const survivor *each = *(survivor *const *)node;
+    if ((visit != postorder && visit != leaf) || work->result != RLSHM_OK)
+        return;
+    entry *made = memcpy(work->index + work->indexed, each->entry, ((const entry *)each->entry)->size);
+    work->indexed += made->size;
+    if (place_bytes(made->place))
+        work->result = place_object(work, made, each->object_at);
+}
+
+rlshm_result queue_revive(const directory *job, const char *file, const directory *into,
+                          manifest_entry *out) {
+    AUTO(revival_deinit) revival work = {JOURNAL_READER_NONE, .made = out};
+    journal_record record;
+    TRY(journal_reader_open(job, file, &work.reader));
+    TRY(journal_next(&work.reader, &record));
+    if (record.change != JOURNAL_START || strcmp(journal_name_of(record.key).text, file) != 0)
+        return fail_damaged(job, file, "it is not the journal of that name");
+    out->head = (entry_head){KIND_QUEUE, (uint32_t)record.value_bytes, .lineage = random_entropy()};
+    snprintf(out->head.name, sizeof out->head.name, "%s", record.key);
+    out->spec = malloc(record.value_bytes + 1);
+    if (!out->spec)
+        return fail_memory();
+    memcpy(out->spec, record.value, record.value_bytes);
+    for (;;) {
+        TRY(journal_next(&work.reader, &record));
+        if (!record.change)
+            break;
+        TRY(apply(&work, &record));
+    }
+
+    work.index = malloc(work.index_bytes + 1);
+    if (!work.index)
+        return fail_memory();
+    TRY(chunk_writer_new(into, MIB, SLAB_RECORD_BYTES, &work.writer));
+    twalk_r(work.survivors, store_survivor, &work);
+    TRY(work.result);
+    TRY(end_slab(&work));
+    out->head.values[VALUE_INDEX_BYTES] = work.index_bytes;
+    TRY(write_chunk(&work, index_chunk(work.index_bytes), work.index, work.index_bytes));
+    return chunk_writer_sync(work.writer);
+}

@@ -1,0 +1,332 @@
+/* The states of a queue's groups. */
+#include <search.h>
+#include <time.h>
+
+#include "store/owned.h"
+#include "store/rollouts.h"
+
+/* How many names of finished groups are remembered. */
+#define KEPT_NAMES 65536
+#define INDEX_DIGITS 3
+static_assert(MAX_GROUP_SIZE <= 1 << 4 * INDEX_DIGITS, "");
+
+typedef struct {
+    char text[MAX_ENTRY_KEY + 1];
+} key;
+
+static key sample_key(const char *name, uint64_t index) {
+    key made;
+    snprintf(made.text, sizeof made.text, "s%0*" PRIx64 "%s", INDEX_DIGITS, index, name);
+    return made;
+}
+
+static key mark_key(uint64_t mark) {
+    key made;
+    snprintf(made.text, sizeof made.text, "m%016" PRIx64, mark);
+    return made;
+}
+
+/* A group outlives a reboot, so its age is by this clock. */
+static uint64_t wall_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)(now.tv_sec * SECOND_NS + now.tv_nsec);
+}
+
+uint64_t queue_count(queue *queue, size_t word, uint64_t more) {
+    index_set_word(queue->heap, queue->own, word, queue_word(queue, word) + more);
+    return queue_word(queue, word);
+}
+
+static void set(queue *queue, const rollouts *group, size_t word, uint64_t value) {
+    index_set_word(queue->heap, group->entry, word, value);
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const rollouts *)a)->name, ((const rollouts *)b)->name);
+}
+
+rollouts *group_find(const queue *queue, const char *name) {
+    rollouts **found = tfind(&(rollouts){name}, &queue->by_name, compare_names);
+    return found ? *found : NULL;
+}
+
+entry *group_sample(const queue *queue, const rollouts *group, uint64_t index) {
+    entry *found = index_find(queue->heap, sample_key(group->name, index).text);
+    return found && found->word_count == 1 ? found : NULL;
+}
+
+/* Each list is in this order, but for that of leased groups, which is as they were taken. */
+static uint64_t rank_of(const rollouts *group) {
+    uint64_t state = word_of(group, STATE);
+    return word_of(group, state == RETAINED || state == FINISHED ? ENDED : ARRIVED);
+}
+
+static void enlist(queue *queue, rollouts *group) {
+    typeof(&queue->lists[0]) list = &queue->lists[word_of(group, STATE)];
+    bool is_last = !list->last || word_of(group, STATE) == LEASED || rank_of(list->last) <= rank_of(group);
+    group->after = is_last ? NULL : list->first;
+    while (group->after && rank_of(group->after) <= rank_of(group))
+        group->after = group->after->after;
+    group->before = group->after ? group->after->before : list->last;
+    *(group->before ? &group->before->after : &list->first) = group;
+    *(group->after ? &group->after->before : &list->last) = group;
+    list->count++;
+}
+
+static void delist(queue *queue, const rollouts *group) {
+    typeof(&queue->lists[0]) list = &queue->lists[word_of(group, STATE)];
+    *(group->before ? &group->before->after : &list->first) = group->after;
+    *(group->after ? &group->after->before : &list->last) = group->before;
+    list->count--;
+}
+
+void group_move(queue *queue, rollouts *group, group_state state) {
+    delist(queue, group);
+    set(queue, group, STATE, state);
+    enlist(queue, group);
+    heap_wake(queue->heap);
+}
+
+static void drop_samples(queue *queue, rollouts *group) {
+    for (uint64_t index = 0; group->members && index < queue->spec.group_size; index++) {
+        entry *sample = group_sample(queue, group, index);
+        if (sample)
+            index_remove(queue->heap, sample);
+    }
+    group->members = 0;
+}
+
+static void forget_oldest_names(queue *queue) {
+    for (rollouts *oldest; queue->lists[FINISHED].count > KEPT_NAMES; free(oldest)) {
+        delist(queue, oldest = queue->lists[FINISHED].first);
+        tdelete(oldest, &queue->by_name, compare_names);
+        index_remove(queue->heap, oldest->entry);
+    }
+}
+
+void group_finish(queue *queue, rollouts *group) {
+    uint64_t now = queue_count(queue, CLOCK, 1);
+    delist(queue, group);
+    set(queue, group, STATE, FINISHED);
+    set(queue, group, ENDED, now);
+    enlist(queue, group);
+    drop_samples(queue, group);
+    forget_oldest_names(queue);
+    heap_wake(queue->heap);
+}
+
+static rlshm_result adopt(queue *queue, entry *entry, rollouts **out) {
+    AUTO_FREE rollouts *made = malloc(sizeof *made);
+    if (made)
+        *made = (rollouts){entry->key + 1, entry, .oldest_version = UINT64_MAX};
+    if (!made || !tsearch(made, &queue->by_name, compare_names))
+        return fail_memory();
+    *out = TAKE(made);
+    return RLSHM_OK;
+}
+
+static void count_sample(rollouts *group, const entry *sample) {
+    group->members++;
+    group->oldest_version = MIN(group->oldest_version, entry_words(sample)[0]);
+}
+
+static bool is_stale(const queue *queue, const rollouts *group) {
+    return queue->spec.lag_limit && !word_of(group, IS_REPLAY) && queue->judged_at >= queue->spec.lag_limit &&
+           group->oldest_version <= queue->judged_at - queue->spec.lag_limit;
+}
+
+static void drop_stale(queue *queue, rollouts *group) {
+    group_finish(queue, group);
+    queue_count(queue, STALE, 1);
+}
+
+static void complete(queue *queue, rollouts *group) {
+    if (word_of(group, STATE) != FILLING)
+        return;
+    if (is_stale(queue, group)) {
+        drop_stale(queue, group);
+    } else if (group->members == queue->spec.group_size) {
+        set(queue, group, ARRIVED, queue_count(queue, CLOCK, 1));
+        group_move(queue, group, READY);
+    }
+}
+
+rlshm_result group_add_sample(queue *queue, const char *name, uint64_t index, uint64_t version,
+                              place object) {
+    rollouts *group = group_find(queue, name);
+    entry *added;
+    if (!group) {
+        key own;
+        snprintf(own.text, sizeof own.text, "g%s", name);
+        uint64_t words[GROUP_WORDS] = {FILLING, queue_count(queue, CLOCK, 1), [BEGUN_NS] = wall_ns()};
+        TRY(index_add(queue->heap, own.text, words, GROUP_WORDS, (place){0}, &added));
+        if (adopt(queue, added, &group) != RLSHM_OK) {
+            index_remove(queue->heap, added);
+            return RLSHM_E_NO_SPACE;
+        }
+        enlist(queue, group);
+    }
+    TRY(index_add(queue->heap, sample_key(name, index).text, &version, 1, object, &added));
+    count_sample(group, added);
+    queue_count(queue, PUTS, 1);
+    complete(queue, group);
+    return RLSHM_OK;
+}
+
+void queue_judge(queue *queue) {
+    const owned_thing *weights =
+        queue->spec.lag_limit ? owned_sibling(queue->heap->thing, KIND_WEIGHTS, queue->spec.weights) : NULL;
+    uint64_t version = weights ? newest_version(newest_recorded(weights)) : 0;
+    bool is_newer = version > queue->judged_at;
+    queue->judged_at = version;
+    for (group_state state = FILLING; is_newer && state <= READY; state++)
+        for (rollouts *each = queue->lists[state].first, *next; each; each = next) {
+            next = each->after;
+            if (is_stale(queue, each))
+                drop_stale(queue, each);
+        }
+    for (rollouts *oldest; queue->spec.expire_ns && (oldest = queue->lists[FILLING].first) &&
+                           word_of(oldest, BEGUN_NS) + queue->spec.expire_ns <= wall_ns();) {
+        group_move(queue, oldest, ASIDE);
+        queue_count(queue, EXPIRED, 1);
+    }
+}
+
+static bool is_held(const queue *queue, uint64_t ticket) {
+    const holder *client;
+    for (size_t cursor = 0; (client = owned_next_holder(queue->heap->thing, &cursor));)
+        if (ledger_has(client->ledger, LEASE_NOTE, ticket))
+            return true;
+    return false;
+}
+
+uint64_t queue_return(queue *queue, uint64_t ticket) {
+    uint64_t count = 0, held = 0;
+    for (rollouts *each = queue->lists[LEASED].last, *next; each; each = next) {
+        next = each->before;
+        uint64_t own = word_of(each, TICKET);
+        if (ticket ? own != ticket : own == held || is_held(queue, own)) {
+            held = own;
+            continue;
+        }
+        bool has_failed = queue->spec.max_attempts && word_of(each, ATTEMPTS) >= queue->spec.max_attempts;
+        if (!has_failed && is_stale(queue, each)) {
+            drop_stale(queue, each);
+        } else {
+            group_move(queue, each, has_failed ? ASIDE : READY);
+            queue_count(queue, has_failed ? FAILED : REDELIVERED, 1);
+        }
+        count++;
+    }
+    return count;
+}
+
+entry *mark_after(const queue *queue, const entry *mark) {
+    entry *next = index_after(queue->heap, mark ? mark->key : "m", false);
+    return next && next->key[0] == 'm' && next->word_count == 1 ? next : NULL;
+}
+
+entry *mark_find(const queue *queue, uint64_t mark) {
+    return index_find(queue->heap, mark_key(mark).text);
+}
+
+uint64_t mark_number(const entry *mark) {
+    return strtoull(mark->key + 1, NULL, 16);
+}
+
+rlshm_result mark_add(queue *queue, uint64_t token, entry **out) {
+    return index_add(queue->heap, mark_key(queue_count(queue, CLOCK, 1)).text, &token, 1, (place){0}, out);
+}
+
+static void drop_unmarked(queue *queue) {
+    const entry *oldest = mark_after(queue, NULL);
+    for (rollouts *each;
+         (each = queue->lists[RETAINED].first) && (!oldest || word_of(each, ENDED) < mark_number(oldest));)
+        group_finish(queue, each);
+}
+
+void mark_release(queue *queue, entry *mark) {
+    index_remove(queue->heap, mark);
+    drop_unmarked(queue);
+}
+
+void queue_acknowledge(queue *queue, uint64_t ticket) {
+    index_set_word(queue->heap, queue->own, PENDING_TICKET, ticket);
+    for (rollouts *each = queue->lists[LEASED].first, *next; each; each = next) {
+        next = each->after;
+        if (word_of(each, TICKET) != ticket)
+            continue;
+        set(queue, each, ENDED, queue_count(queue, CLOCK, 1));
+        set(queue, each, ATTEMPTS, 0);
+        group_move(queue, each, RETAINED);
+        queue_count(queue, ACKNOWLEDGED, 1);
+    }
+    index_set_word(queue->heap, queue->own, PENDING_TICKET, 0);
+    drop_unmarked(queue);
+}
+
+/* Newest first, so that each goes in at the front. Later marks are of a run that is being done over. */
+void queue_rewind(queue *queue, uint64_t mark) {
+    index_set_word(queue->heap, queue->own, PENDING_MARK, mark);
+    for (rollouts *each; (each = queue->lists[RETAINED].last) && word_of(each, ENDED) > mark;) {
+        set(queue, each, IS_REPLAY, true);
+        group_move(queue, each, READY);
+        queue_count(queue, REPLAYED, 1);
+    }
+    for (entry *each = mark_after(queue, NULL), *next; each; each = next) {
+        next = mark_after(queue, each);
+        if (mark_number(each) > mark)
+            index_remove(queue->heap, each);
+    }
+    index_set_word(queue->heap, queue->own, PENDING_MARK, 0);
+}
+
+static int compare_ranks(const void *a, const void *b) {
+    return COMPARE(rank_of(*(rollouts *const *)a), rank_of(*(rollouts *const *)b));
+}
+
+static void recount(void *context, entry *sample) {
+    queue *queue = context;
+    if (sample->key[0] != 's')
+        return;
+    rollouts *group = strlen(sample->key) > INDEX_DIGITS && sample->word_count == 1
+                          ? group_find(queue, sample->key + 1 + INDEX_DIGITS)
+                          : NULL;
+    if (group && word_of(group, STATE) != FINISHED)
+        count_sample(group, sample);
+    else
+        index_remove(queue->heap, sample);
+}
+
+rlshm_result queue_rebuild(queue *queue) {
+    AUTO_FREE rollouts **all = (rollouts **)calloc(queue->heap->entries + 1, sizeof(rollouts *));
+    size_t count = 0;
+    if (!all)
+        return fail_memory();
+    for (entry *each = index_after(queue->heap, "g", true); each && each->key[0] == 'g';
+         each = index_after(queue->heap, each->key, false)) {
+        if (each->word_count != GROUP_WORDS || entry_words(each)[STATE] >= STATES ||
+            strlen(each->key) > MAX_KEY + 1)
+            return fail(RLSHM_E_CORRUPT, "a group's entry is damaged");
+        TRY(adopt(queue, each, &all[count++]));
+    }
+    index_each(queue->heap, recount, queue);
+    qsort((void *)all, count, sizeof(rollouts *), compare_ranks);
+    for (size_t i = 0; i < count; i++)
+        enlist(queue, all[i]);
+    for (rollouts *each = queue->lists[FILLING].first, *next; each; each = next) {
+        next = each->after;
+        complete(queue, each);
+    }
+    if (queue_word(queue, PENDING_TICKET))
+        queue_acknowledge(queue, queue_word(queue, PENDING_TICKET));
+    if (queue_word(queue, PENDING_MARK))
+        queue_rewind(queue, queue_word(queue, PENDING_MARK));
+    drop_unmarked(queue);
+    return RLSHM_OK;
+}
+
+void queue_forget(queue *queue) {
+    tdestroy(TAKE(queue->by_name), free);
+}

@@ -1,0 +1,87 @@
+/* The supervisor's side of a job's keyed store: a heap with an entry for each key. */
+#include "store/heap.h"
+#include "store/owner.h"
+
+static rlshm_result put(heap *heap, const char *key, entry *old, const owner_call *call) {
+    place object;
+    if (old && call->head->values[0]) {
+        decline_object(heap, call);
+        return RLSHM_OK;
+    }
+    if (!old)
+        TRY(index_prepare(heap, call->client));
+    TRY(receive_object(heap, call, &object));
+    call->reply->head.values[0] = true;
+    if (old) {
+        index_point(heap, old, object);
+        return RLSHM_OK;
+    }
+    TRY(index_add(heap, key, NULL, 0, object, &old));
+    heap_wake(heap);
+    return RLSHM_OK;
+}
+
+static rlshm_result serve_key(heap *heap, const owner_call *call) {
+    const char *key, *rest;
+    TRY(request_key(call, &key, &rest, &(size_t){0}));
+    entry *found = index_find(heap, key);
+    switch (call->head->op) {
+    case OP_PUT:
+        return put(heap, key, found, call);
+    case OP_GET:
+        if (found)
+            return send_object(heap, found, call);
+        if (!call->head->values[0])
+            return fail(RLSHM_E_NOT_FOUND, "nothing is stored under it");
+        heap->has_waiters = true;
+        return fail(RESULT_AGAIN, "key \"%s\" to be put", key);
+    case OP_HAS:
+        call->reply->head.values[0] = found != NULL;
+        return RLSHM_OK;
+    case OP_DELETE:
+        if (found)
+            index_remove(heap, found);
+        return RLSHM_OK;
+    default:
+        return fail(RLSHM_E_SCHEMA, "the request is unknown");
+    }
+}
+
+static rlshm_result store_request(owned_thing *thing, const owner_call *call) {
+    heap *heap;
+    uint32_t op = call->head->op;
+    if (call->client->read_only && op != OP_GET && op != OP_HAS && op != OP_KEYS)
+        return fail(RLSHM_E_DENIED, "a read-only attachment cannot change anything");
+    TRY(heap_of(thing, &heap));
+    rlshm_result result = op == OP_RESERVE ? serve_reserve(heap, call)
+                          : op == OP_KEYS  ? serve_keys(heap, call, "", NULL)
+                                           : serve_key(heap, call);
+    if (result == RLSHM_OK)
+        slabs_tend(heap);
+    return result;
+}
+
+static uint64_t store_reap(owned_thing *thing, const holder *client) {
+    uint64_t pins = 0;
+    for (size_t at = 0; ledger_next(client->ledger, PIN_NOTE, &at);)
+        pins++;
+    heap_tidy(thing);
+    return pins;
+}
+
+static void store_describe(owned_thing *thing, json_t *into) {
+    heap_describe(thing, into);
+    const heap *heap = thing->running;
+    json_object_set_new(into, "keys", json_integer(heap ? (json_int_t)heap->entries : 0));
+}
+
+const owner store_owner = {.request = store_request,
+                           .reap = store_reap,
+                           .tidy = heap_tidy,
+                           .recover = heap_tidy,
+                           .close = heap_close,
+                           .snapshot = heap_snapshot,
+                           .load = heap_load,
+                           .describe = store_describe,
+                           .yieldable = heap_yieldable,
+                           .yield = heap_yield};
