@@ -3,6 +3,7 @@
 # Outside the checkout, because PyTorch is several gigabytes and every checkout can share it.
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rlshm
 VENV ?= $(CACHE)/venv
+PEERS ?= $(CACHE)/peers
 PYTHON ?= /usr/bin/python3
 # OFF leaves out the GPU plug-ins even where the toolkit is installed.
 CUDA ?= ON
@@ -71,8 +72,11 @@ test-vm: build deb
 	GUEST_ROOT=$(CACHE)/guest.tar $(RUN) -m pytest -v tests/vm $(ARGS)
 
 bench: build
-	@tools/install-packages fio
-	$(RUN) -m bench $(ARGS)
+	@tools/install-packages fio ibverbs-providers
+	@cmp -s tools/requirements-peers.txt $(PEERS)/requirements-peers.txt || { \
+		$(PYTHON) -m venv $(PEERS) && $(PEERS)/bin/pip install -r tools/requirements-peers.txt && \
+		cp tools/requirements-peers.txt $(PEERS); }
+	PEERS_PYTHON=$(PEERS)/bin/python $(RUN) -m bench $(ARGS)
 
 lint: build
 	@tools/install-packages clang-format clang-tidy

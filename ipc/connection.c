@@ -201,7 +201,8 @@ static rlshm_result await_reply(connection *line, const request *request, reply 
     client_area *area = (client_area *)line->area->base;
     int64_t since_ns = clock_ns();
     atomic_store(&area->client_listens, true);
-    while (!ring_has_message(&area->replies) && clock_ns() - since_ns < SPIN_NS)
+    while (!ring_has_message(&area->replies) && atomic_load(&area->sent_by_socket) != line->unanswered &&
+           clock_ns() - since_ns < SPIN_NS)
         cpu_relax();
     /* Pairs with the supervisor's push: we see the reply, or it sees this and rings. */
     atomic_store(&area->client_listens, false);

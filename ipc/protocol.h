@@ -138,7 +138,8 @@ typedef struct {
     segment_header header;
     /* Whoever pushes a message and finds the other side not listening sends a byte on the socket. */
     _Atomic uint32_t supervisor_listens, client_listens;
-    _Atomic uint64_t news_count; /* grows when a request that got RESULT_AGAIN may now succeed */
+    _Atomic uint64_t sent_by_socket; /* the number of the last such reply, which ends the client's spin */
+    _Atomic uint64_t news_count;     /* grows when a request that got RESULT_AGAIN may now succeed */
     event news;
     ring requests, replies;
     ledger ledger;

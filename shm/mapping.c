@@ -21,6 +21,10 @@ void fork_guard_leave(void) {
 }
 
 void *map_aligned(size_t bytes, int protection, int flags, int fd) {
+    if (bytes < HUGE_PAGE) {
+        void *small = mmap(NULL, bytes, protection, flags, fd, 0);
+        return small == MAP_FAILED ? NULL : small;
+    }
     size_t length = round_up(bytes, (size_t)getpagesize());
     char *area = mmap(NULL, length + HUGE_PAGE, PROT_NONE, SCRATCH, -1, 0);
     if (area == MAP_FAILED)

@@ -64,8 +64,11 @@ static bool serve_next(client *client, bool *served) {
     fault_point("supervisor.served");
     if (!client->peer)
         return false; /* the request found its own sender dead */
-    if (fd >= 0)
-        return channel_send(client->peer->watch.fd, &reply, message_size(&reply), fd);
+    if (fd >= 0) {
+        bool sent = channel_send(client->peer->watch.fd, &reply, message_size(&reply), fd);
+        atomic_store(&area->sent_by_socket, reply.head.number);
+        return sent;
+    }
     /* Pairs with await_reply(): the client sees the push, or we see that it has stopped listening. */
     return ring_push(&area->replies, &reply, message_size(&reply)) &&
            (atomic_load(&area->client_listens) || channel_ring(client->peer->watch.fd));

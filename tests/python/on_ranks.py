@@ -19,11 +19,11 @@ def spread(tensor, mesh, placements):
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
-def gpt_2():
+def gpt_2(files):
     from transformers import AutoModelForCausalLM
 
     job, mesh = rlshm.attach("test", framework="torch"), init_device_mesh("cpu", (dist.get_world_size(),))
-    model, weights = AutoModelForCausalLM.from_pretrained("openai-community/gpt2"), job.weights("policy")
+    model, weights = AutoModelForCausalLM.from_pretrained(files), job.weights("policy")
     whole = {key: value.clone() for key, value in model.state_dict().items()}
     fully_shard(model, mesh=mesh)
     assert weights.publish(model) == 1

@@ -29,6 +29,49 @@ def test_collectors():
     assert text == "3 collectors took version 11; the buffer has 10000 rows\n"
 
 
+def example(name, *arguments):
+    return output(sys.executable, ROOT / "examples" / name, *arguments).splitlines()
+
+
+def test_weight_sync():
+    assert example("weight_sync.py") == [
+        "the generator had the learner's weights after each of 3 steps",
+        "rows from two ranks came back as columns",
+    ]
+
+
+@pytest.mark.parametrize("place", ["memory", "file"])
+def test_shared_tensors(place):
+    assert example("shared_tensors.py", place) == [
+        "a is [2, 32, 50, 3, 84, 84], and ranges over [[1, 1], [2, 2]]; b has 0 nonzero values"
+    ]
+
+
+def test_rollout_store():
+    found, missing, resumed = example("rollout_store.py")
+    assert found.startswith("rollout 3 has a mean reward of 0.") and missing.startswith(
+        'key "rollout/10": nothing'
+    )
+    assert resumed == "resumed from rollout 4; the same model: True"
+
+
+def test_rank_update():
+    assert example("rank_update.py") == [
+        "8 members over 4 ranks: 4 have one process's update",
+        "4 members over 3 ranks: 3 have one process's update",
+        "3 ranks: distributed rollout failed: rank 1: ValueError: no reward",
+    ]
+
+
+def test_grpo_learns_and_applies_each_group_once_though_each_process_is_killed():
+    *progress, rewards, groups = example("grpo.py", "--chaos")
+    first, last = map(float, re.findall(r"\d\.\d+", rewards))
+    assert sum(line.startswith("killed") for line in progress) == 3 and last > first + 0.2
+    assert re.fullmatch(
+        r"of 60 groups, 60 were applied, in 60 uses; 0 were stale, and [1-9]\d* were .*", groups
+    )
+
+
 def test_ape_x_keeps_its_ratio_and_stores_each_frame_once():
     text = output(sys.executable, ROOT / "examples/apex.py", "--capacity=10000", "--batch=32", "--updates=40")
     steps, megabytes = map(int, re.search(r"40 updates, (\d+) steps, table of (\d+) MB", text).groups())
@@ -54,7 +97,15 @@ def test_the_c_client_shares_its_data_with_python(service):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/checkpoints.md", "docs/replay.md", "docs/adapters.md"]
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/checkpoints.md",
+        "docs/replay.md",
+        "docs/rollouts.md",
+        "docs/moving.md",
+    ],
 )
 def test_the_python_samples_of_a_page_run_in_order(start_service, tmp_path, page):
     start_service("--state-dir", tmp_path / "state")

@@ -8,7 +8,7 @@ import time
 
 import pytest
 from power import Disk, read_trace
-from processes import command, eventually
+from processes import ROOT, command, eventually
 from rows import blob, is_blob, model
 
 import rlshm
@@ -348,3 +348,19 @@ def test_a_ranks_death_ends_the_others_wait_and_their_lease(queue, remote, victi
     with pytest.raises(rlshm.PeerDied):
         both[1 - victim].result()
     assert eventually(lambda: queue.stats()["ready"]) and drain(queue) == ["a"]
+
+
+def test_what_format_1_stored_of_objects_opens(boot, state):
+    shutil.copytree(ROOT / "tests/python/stored/format-1-objects", state)
+    boot()
+    job = rlshm.attach("fixture")
+    assert job.keys() == ["large", "é"] and is_blob(job.get("large"), 3) and job.get("é") == (1, None, "x")
+    assert (
+        job.shared("stack")["a"].tolist() == [[0, 0], [4, 4]]
+        and job.weights("policy").pull(model(0, 4), check=True) == 1
+    )
+    queue = job.queue("rollouts", group_size=2, max_lag=3, weights="policy", durable=True)
+    queue.rewind(job.view("large")["mark"])
+    assert drain(queue) == ["a", "b", "c"]
+    job.restore("saved")
+    assert counts(queue) == {"incomplete": 1, "ready": 1, "retained": 1, "acknowledged": 1, "marks": 1}

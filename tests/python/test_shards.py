@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 from processes import LOOPBACK_ONLY, ROOT, eventually
@@ -161,7 +162,10 @@ def torchrun(count, *arguments):
 @pytest.mark.parametrize("count", [2, 3])
 def test_gpt_2_from_fsdp_ranks_is_bit_identical_whole_and_in_other_layouts(start_service, count):
     start_service("--memory", "2G")
-    torchrun(count, "gpt_2")
+    files = huggingface_hub.snapshot_download(
+        "openai-community/gpt2", allow_patterns=["config.json", "model.safetensors"]
+    )
+    torchrun(count, "gpt_2", files)
 
 
 @pytest.mark.unsanitized

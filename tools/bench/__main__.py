@@ -10,7 +10,7 @@ from pathlib import Path
 
 import rlshm
 
-from . import atari, disk, memory, model, pixel, replay, small
+from . import atari, disk, memory, model, pixel, ranks, replay, shared, small, store
 from .measure import HEADER
 
 SUITES = {
@@ -19,6 +19,9 @@ SUITES = {
     "replay": replay.run,
     "atari": atari.run,
     "model": model.run,
+    "shared": shared.run,
+    "store": store.run,
+    "ranks": ranks.run,
     "memory": memory.run,
     "disk": disk.run,
 }
@@ -54,7 +57,7 @@ def main() -> int:
     for name in chosen:
         with (
             tempfile.TemporaryDirectory(dir=options.directory) as scratch,
-            rlshm.serve(state_dir=scratch if name == "disk" else None),
+            rlshm.serve(state_dir=scratch if name in ("disk", "store") else None),
         ):
             for line in SUITES[name]():
                 print(line, flush=True)

@@ -41,13 +41,17 @@ def race(contenders: Contenders) -> dict[str, float]:
     for name, action in contenders.items():
         _per_call(action, 3)
         calls[name] = max(2, int(ROUND_S / _per_call(action, 3)))
-    rounds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, action in contenders.items():
-            time.sleep(0.02)  # the last contender's threads stop spinning
-            action()
-            rounds[name].append(_per_call(action, calls[name]))
-    return {name: statistics.median(times) for name, times in rounds.items()}
+
+    def warmed(name: str) -> float:
+        time.sleep(0.02)  # the last contender's threads stop spinning
+        contenders[name]()
+        return _per_call(contenders[name], calls[name])
+
+    return medians([{name: warmed(name) for name in contenders} for _ in range(ROUNDS)])
+
+
+def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
 
 
 def duration(seconds: float) -> str:

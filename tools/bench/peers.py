@@ -77,7 +77,7 @@ def _sample(name: str, count: int) -> Any:
     return _served[name].sample(count)
 
 
-def _join(name: str, rank: int, directory: str) -> None:
+def join_rpc(name: str, rank: int, directory: str) -> None:
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{directory}/store", num_worker_threads=2)
     rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)
 
@@ -85,7 +85,7 @@ def _join(name: str, rank: int, directory: str) -> None:
 def _serve(directory: str, capacity: int) -> None:
     rows = small_rows(capacity)
     _served.update(rows=torchrl_buffer(rows, capacity), slices=torchrl_buffer(rows, capacity, slices=4))
-    _join("buffer", 1, directory)
+    join_rpc("buffer", 1, directory)
     rpc.shutdown()
 
 
@@ -110,7 +110,7 @@ def remote_buffers(capacity: int) -> Iterator[tuple[RemoteBuffer, RemoteBuffer]]
             target=_serve, args=(directory, capacity), daemon=True
         )
         server.start()
-        _join("trainer", 0, directory)
+        join_rpc("trainer", 0, directory)
         try:
             yield RemoteBuffer("rows"), RemoteBuffer("slices")
         finally:
