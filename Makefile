@@ -19,7 +19,7 @@ C_FILES = $(wildcard gpu/cuda/*.cu \
 BUILT = sed -n 's|^ *"file": "$(CURDIR)/\(.*\.c\)",*$$|\1|p' build/compile_commands.json | sort -u
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
-.PHONY: build environment wheel deb demo test test-sanitized test-gpu test-vm bench lint format clean
+.PHONY: build environment wheel deb demo test test-sanitized test-gpu test-vm chaos soak build-fuzzers fuzz bench lint format clean
 
 build: environment
 	$(CONFIGURE) -B build -DRLSHM_CUDA=$(CUDA)
@@ -70,6 +70,29 @@ test-vm: build deb
 	@tools/install-packages mmdebstrap qemu-system-x86 e2fsprogs fakeroot
 	@test $(CACHE)/guest.tar -nt tests/vm/make-root || tests/vm/make-root $(CACHE)/guest.tar
 	GUEST_ROOT=$(CACHE)/guest.tar $(RUN) -m pytest -v tests/vm $(ARGS)
+
+CAMPAIGN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tests/python $(VENV)/bin/python
+chaos: build
+	LD_LIBRARY_PATH=$(CURDIR)/build/faults/lib $(CAMPAIGN) tests/chaos/campaign.py $(ARGS)
+
+soak: build
+	$(CAMPAIGN) tests/chaos/soak.py $(ARGS)
+
+# What a target finds is kept in build/fuzz/<target>, and its corpus too. Leaks are looked for at its end.
+FUZZERS ?= requests manifest journal tree handle
+FUZZ_SECONDS ?= 600
+fuzz: $(FUZZERS:%=fuzz-%)
+
+build-fuzzers:
+	@tools/install-packages $(PACKAGES) clang libclang-rt-dev
+	cmake -G Ninja --log-level=WARNING -B build/fuzz -DCMAKE_C_COMPILER=clang -DRLSHM_TESTS=ON -DRLSHM_CUDA=OFF \
+		-DRLSHM_SANITIZE=address,undefined,fuzzer-no-link -DCMAKE_BUILD_TYPE=RelWithDebInfo
+	cmake --build build/fuzz --target $(FUZZERS:%=fuzz_%)
+
+fuzz-%: build-fuzzers
+	mkdir -p build/fuzz/$*/corpus
+	cd build/fuzz/$* && ASAN_OPTIONS=allocator_may_return_null=1 ../tests/fuzz/fuzz_$* \
+		-max_total_time=$(FUZZ_SECONDS) -timeout=60 -max_len=16384 -detect_leaks=0 -entropic=0 corpus 2>log; s=$$?; tail -n 1 log; exit $$s
 
 bench: build
 	@tools/install-packages fio ibverbs-providers

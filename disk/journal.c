@@ -9,24 +9,6 @@
 
 #define BUFFER_BYTES (4 * MIB)
 
-/* Then come the key with its NUL, the value and the object, and zeros up to a multiple of its own size. */
-typedef struct {
-    uint64_t checksum; /* of the rest of the record, seeded with its offset */
-    uint32_t change;
-    uint16_t key_bytes, value_bytes;
-    uint64_t object_bytes;
-    uint64_t detail; /* of a start, the format; of a commit, where its batch began */
-} record_head;
-static_assert(sizeof(record_head) == 32, "record_head is part of the format");
-
-static uint64_t label_bytes(const record_head *head) {
-    return sizeof *head + head->key_bytes + head->value_bytes;
-}
-
-static uint64_t size_of(const record_head *head) {
-    return round_up(label_bytes(head) + head->object_bytes, sizeof *head);
-}
-
 static uint64_t checksum_of(const char *record, uint64_t size, uint64_t offset) {
     return checksum(record + CHECKSUM_BYTES, size - CHECKSUM_BYTES, offset);
 }
@@ -51,9 +33,9 @@ rlshm_result journal_begin(const directory *directory, const char *thing_name, j
 }
 
 static rlshm_result drain(journal_writer *writer) {
-    for (size_t at = 0; at < writer->buffered; at += size_of((record_head *)(writer->buffer + at))) {
+    for (size_t at = 0; at < writer->buffered; at += record_size((record_head *)(writer->buffer + at))) {
         record_head *head = (record_head *)(writer->buffer + at);
-        head->checksum = checksum_of(writer->buffer + at, size_of(head), writer->written + at);
+        head->checksum = checksum_of(writer->buffer + at, record_size(head), writer->written + at);
     }
     for (size_t done = 0; done < writer->buffered;) {
         ssize_t count = pwrite(writer->fd, writer->buffer + done, writer->buffered - done,
@@ -68,7 +50,7 @@ static rlshm_result drain(journal_writer *writer) {
 }
 
 static rlshm_result append(journal_writer *writer, record_head head, char **body) {
-    uint64_t size = size_of(&head);
+    uint64_t size = record_size(&head);
     if (writer->buffered + size > writer->room) {
         TRY(drain(writer));
         free(writer->buffer);
@@ -145,14 +127,14 @@ static rlshm_result read_record(journal_reader *reader, uint64_t at, uint64_t fi
     if (file_bytes - at < sizeof head)
         return RLSHM_OK;
     TRY(journal_read_object(reader, at, sizeof head, (char *)&head));
-    if (head.object_bytes > file_bytes || size_of(&head) > file_bytes - at)
+    if (head.object_bytes > file_bytes || record_size(&head) > file_bytes - at)
         return RLSHM_OK;
     free(reader->buffer);
-    reader->buffer = malloc(size_of(&head));
+    reader->buffer = malloc(record_size(&head));
     if (!reader->buffer)
         return fail_memory();
-    TRY(journal_read_object(reader, at, size_of(&head), reader->buffer));
-    if (head.checksum == checksum_of(reader->buffer, size_of(&head), at) &&
+    TRY(journal_read_object(reader, at, record_size(&head), reader->buffer));
+    if (head.checksum == checksum_of(reader->buffer, record_size(&head), at) &&
         (!head.key_bytes || !reader->buffer[sizeof head + head.key_bytes - 1]))
         *out = head;
     return RLSHM_OK;
@@ -187,7 +169,7 @@ rlshm_result journal_reader_open(const directory *directory, const char *file, j
             return fail(RLSHM_E_CORRUPT,
                         "%s/%s has format %" PRIu64 ", and this rlshm reads format %d: upgrade it",
                         directory->path, file, head.detail, FORMAT_VERSION);
-        at += size_of(&head);
+        at += record_size(&head);
         out->end = head.change == JOURNAL_COMMIT ? at : out->end;
     }
 }
@@ -202,8 +184,8 @@ rlshm_result journal_next(journal_reader *reader, journal_record *out) {
         if (head.key_bytes)
             *out = (journal_record){head.change,          key,
                                     key + head.key_bytes, head.value_bytes,
-                                    head.object_bytes,    reader->at + label_bytes(&head)};
-        reader->at += size_of(&head);
+                                    head.object_bytes,    reader->at + record_label_bytes(&head)};
+        reader->at += record_size(&head);
     }
     return RLSHM_OK;
 }

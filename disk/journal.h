@@ -20,6 +20,24 @@ bool journal_is_named(const char *file);
 
 typedef enum { JOURNAL_START = 1, JOURNAL_SET, JOURNAL_ERASE, JOURNAL_PAD, JOURNAL_COMMIT } journal_change;
 
+/* Then come the key with its NUL, the value and the object, and zeros up to a multiple of its own size. */
+typedef struct {
+    uint64_t checksum; /* of the rest of the record, seeded with its offset */
+    uint32_t change;
+    uint16_t key_bytes, value_bytes;
+    uint64_t object_bytes;
+    uint64_t detail; /* of a start, the format; of a commit, where its batch began */
+} record_head;
+static_assert(sizeof(record_head) == 32, "record_head is part of the format");
+
+static inline uint64_t record_label_bytes(const record_head *head) {
+    return sizeof *head + head->key_bytes + head->value_bytes;
+}
+
+static inline uint64_t record_size(const record_head *head) {
+    return round_up(record_label_bytes(head) + head->object_bytes, sizeof *head);
+}
+
 typedef struct {
     journal_change change;
     const char *key;

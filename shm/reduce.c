@@ -1,10 +1,16 @@
 #include "shm/reduce.h"
 
 #define BLOCK 1024
+/* The target is one of the terms or apart from both, so no pass of a loop reads what another wrote. */
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): these are types */
 #define EACH(type, expression)                                                                               \
-    _Pragma("GCC ivdep") for (size_t i = 0; i < count; i++) {                                                \
+    INDEPENDENT for (size_t i = 0; i < count; i++) {                                                         \
         type x = ((const type *)a)[i], y = ((const type *)b)[i];                                             \
         ((type *)to)[i] = (type)(expression);                                                                \
     }

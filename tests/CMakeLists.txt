@@ -32,3 +32,5 @@ if(TARGET rlshm_nccl)
   target_link_options(c_tests PRIVATE LINKER:--disable-new-dtags,-rpath,${PROJECT_BINARY_DIR}/lib)
   add_dependencies(c_tests rlshm_cuda rlshm_nccl fake_nccl)
 endif()
+
+add_subdirectory(fuzz)

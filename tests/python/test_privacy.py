@@ -1,5 +1,6 @@
 """P7: one user, no port, and nothing that a client writes harms the supervisor or another job."""
 
+import contextlib
 import os
 import random
 import socket
@@ -13,27 +14,6 @@ from rows import model, rows, stored, value_of
 import rlshm
 
 NOBODY = 65534
-
-SCRIBBLE = """
-import ctypes
-chance = np.random.default_rng(seed)
-for line in open("/proc/self/maps").readlines():
-    if "memfd:rlshm" in line and " rw-s " in line:
-        first, end = (int(address, 16) for address in line.split()[0].split("-"))
-        words = np.ctypeslib.as_array((ctypes.c_uint64 * ((end - first) // 8)).from_address(first))
-        noise, shift = (chance.integers(end, size=len(words), dtype=np.uint64) for end in (2**64, 64))
-        np.copyto(words, noise >> shift, where=chance.random(len(words)) < share)
-"""
-
-CARRY_ON = """
-for call in (lambda: table.extend(rows(1, 0, 9), timeout=0), lambda: table.sample_slices(3, 3, timeout=0),
-             lambda: table.sample(9, timeout=0), table.ids, lambda: weights.publish(model(2), timeout=0),
-             lambda: weights.pull(model(0), timeout=0), lambda: job.status(timeout=0)):
-    try:
-        call()
-    except rlshm.Error:
-        pass
-"""
 
 
 @pytest.mark.root("to become another user")
@@ -61,24 +41,26 @@ def test_the_supervisor_has_only_unix_sockets(service, job):
 
 
 @pytest.mark.parametrize("share", [0.001, 0.05, 1.0])
-def test_scribbling_over_shared_memory_stays_within_the_job(service, job, remote, share):
+def test_scribbling_over_shared_memory_stays_within_the_job(boot, remote, share):
+    service, job = boot(), rlshm.attach("test")
     job.table("replay", capacity=500).extend(rows(1, 0, 500))
     job.weights("policy").publish(model(1))
-    tuned = {"alpha": 0.5, "frame_stack": {"payload": 2}, "min_size": 5}
     for seed in range(4):
-        client = remote(seed=seed, share=share, options=tuned if seed % 2 else {})
-        client.run("job = rlshm.attach('scribbled')")
-        client.run("table, weights = job.table('replay', 500, **options), job.weights('policy')")
-        client.run("table.extend(rows(1, 0, 600)); weights.publish(model(1))")
+        client = remote(seed=seed, share=share)
+        client.run("from scribble import *; chance = np.random.default_rng(seed)")
+        client.run("calls = open_everything(rlshm.attach('scribbled'), seed % 2)")
+        assert client.run("scribble(chance, share)") >= 8
         for _ in range(3):
-            client.run(SCRIBBLE)
             service.status()
-            client.run(CARRY_ON)
-        client.run(SCRIBBLE)
+            client.run("carry_on(calls); scribble(chance, share)")
         client.kill()
-        rlshm.attach("scribbled").destroy()
+        with rlshm.attach("scribbled") as scribbled:
+            with contextlib.suppress(rlshm.Error):  # one that hung would hold up the next call
+                scribbled.checkpoint(timeout=30)
+            scribbled.destroy(timeout=30)
     assert len(stored(job.table("replay")).ids) == 500 and value_of(job.weights("policy").view()) == 1
-    assert service.status()["memory_bytes"] == job.status()["memory_bytes"]
+    eventually(lambda: service.status()["memory_bytes"] == job.status()["memory_bytes"])
+    assert service.status()["restarts"] == 0
 
 
 def test_junk_and_silence_on_the_socket_cost_nothing(service, job):

@@ -1,0 +1,41 @@
+"""What rlshm has acknowledged, in memory that the campaign's processes share and that rlshm never sees.
+
+Each entry is one word, stored after the call that it tells of, so a death can only leave it behind the truth.
+"""
+
+import mmap
+
+import numpy as np
+
+RING = 4096
+KEYS = 24
+MOST_WORKERS = 512
+MOST_GROUPS = 1 << 22
+TAG_BITS = 24
+
+
+def _words(*shape, dtype=np.int64):
+    return np.frombuffer(mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+
+
+def tagged(number, value):
+    return number << TAG_BITS | value % (1 << TAG_BITS)
+
+
+class Board:
+    def __init__(self):
+        self.steps = _words(MOST_WORKERS)
+        self.rows = {"replay": _words(RING), "spilled": _words(RING)}  # each id with its row's first word
+        self.versions = _words(RING)  # each with its value
+        self.objects = _words(KEYS)
+        self.groups_put = _words(2)  # by each producer
+        self.groups_seen = _words(2, MOST_GROUPS, dtype=np.int8)
+        self.groups_done = _words(2, MOST_GROUPS, dtype=np.int8)
+        self.saved = _words(3 + KEYS)  # progress() before the last checkpoint that returned
+
+    def newest_version(self):
+        return int(self.versions.max()) >> TAG_BITS
+
+    def progress(self):
+        newest_ids = [int(words.max()) >> TAG_BITS for words in self.rows.values()]
+        return np.array([*newest_ids, self.newest_version(), *self.objects])

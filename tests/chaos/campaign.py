@@ -1,0 +1,206 @@
+"""Tables, weights, objects, a durable queue, ranks and checkpoints, while processes are killed and stopped.
+
+The seed fixes the faults, but not the instants at which they land. Half come at a named point in rlshm's
+code.
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import audit
+import roles
+from board import Board
+from crew import Crew
+from processes import ROOT, Faults, Service, command, eventually, has_ended, process_status
+from rows import contents, model, rows
+
+import rlshm
+
+MOST_STOPPED = 4
+POINT_PATIENCE_S = 0.15
+
+SOURCES = "".join(
+    path.read_text()
+    for folder in ("disk", "ipc", "replay", "store", "supervisor")
+    for path in (ROOT / folder).glob("*.c")
+)
+POINTS = sorted(set(re.findall(r'fault_point\("(.*?)"\)', SOURCES)))
+WRITING = r"table\.(reserved|noted|claimed|fill|committed)"
+POINTS_OF = {
+    roles.writer: rf"{WRITING}|priorities\.summed",
+    roles.spill_writer: WRITING,
+    roles.sampler: r"table\.(checked|copying)|priorities",
+    roles.spill_sampler: r"table\.copying|spill\.reading",
+    roles.publisher: r"weights\.(granted|filled|committed)|object\.writing|request",
+    roles.reader: r"weights\.(chosen|pinned|read)",
+    roles.putter: r"slab\.(chosen|pinned)|object|request",
+    roles.getter: r"slab\.(chosen|pinned)|request",
+    roles.producer: r"object|queue|request",
+    roles.taker: r"lease|request",
+    roles.rank: r"group\.arriv",
+    roles.checkpointer: r"request",
+    None: r"supervisor\.(served|granted|committed|closed)|checkpoint|journal|index"
+    r"|spill\.(wr|ind|drop)|slab\.(beg|vac|spi)",
+}
+
+
+class Campaign:
+    def __init__(self, directory, seed):
+        self.directory, self.state, self.chance = directory, directory / "state", random.Random(seed)
+        self.counts = collections.Counter()
+        self.log = (directory / "log").open("w")
+        os.environ["RLSHM_SOCKET"] = str(directory / "socket")
+        self.boot()
+        with rlshm.attach("bystander") as job:
+            job.table("replay", 100).extend(rows(1, 0, 100))
+            job.weights("policy").publish(model(1))
+            job.checkpoint()
+            self.bystander = contents(job)
+
+    def boot(self):
+        arguments = "--state-dir", self.state, "--memory", "64M", "--checkpoint-every", "2s"
+        faults = Faults(self.directory / "supervisor-faults")
+        self.service = Service(self.directory / "socket", arguments, faults, stderr=self.log)
+        self.restarts = 0
+
+    def strike(self, pid, faults, role, number):
+        """At a point, if it gets to one soon."""
+        if role in POINTS_OF and self.chance.random() < 0.5:
+            point = self.chance.choice([each for each in POINTS if re.match(POINTS_OF[role], each)])
+            faults.arm(point, number, self.chance.choice([0, 0, 1, 5]))
+            deadline = time.monotonic() + POINT_PATIENCE_S
+            while not faults.fired() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            try:
+                (faults.directory / point).unlink()
+            except FileNotFoundError:
+                self.counts["of which at a named point"] += 1
+                return
+        os.kill(pid, number)
+
+    def kill_client(self, crew):
+        worker = self.chance.choice(crew.workers)
+        if not worker.is_stopped:
+            self.strike(worker.pid, worker.faults, worker.role, signal.SIGKILL)
+        worker.kill()
+        worker.start()
+
+    def stop_client(self, crew):
+        """Never both of a pair, or the other side of a queue would wait by its own choice."""
+        stopped = [each for each in crew.workers if each.is_stopped]
+        if len(stopped) == MOST_STOPPED:
+            stopped.pop(self.chance.randrange(MOST_STOPPED)).resume()
+        spared = {each.role for each in stopped} | {roles.scribbler}
+        worker = self.chance.choice([each for each in crew.workers if each.role not in spared])
+        self.strike(worker.pid, worker.faults, worker.role, signal.SIGSTOP)
+        eventually(lambda: process_status(worker.pid, "State") in "TZ")
+        worker.is_stopped = True
+
+    def serving_pid(self):
+        status = self.service.status()
+        assert status["restarts"] == self.restarts, "the supervisor has crashed by itself"
+        assert status["memory_bytes"] <= status["budget_bytes"]
+        return status["pid"]
+
+    def kill_supervisor(self, _):
+        pid = self.serving_pid()
+        self.strike(pid, self.service.faults, None, signal.SIGKILL)
+        eventually(lambda: has_ended(pid))
+        self.restarts += 1
+
+    def keep_supervisor_down(self, crew):
+        crew.await_steps(crew.expected_to_move())
+        self.serving_pid()
+        self.service.go_down()
+        crew.await_steps(crew.playing(roles.writer, roles.sampler))
+        self.service.come_back()
+        self.restarts += 1
+
+    def stop_supervisor(self, crew):
+        crew.await_steps(crew.expected_to_move())
+        os.kill(pid := self.serving_pid(), signal.SIGSTOP)
+        crew.await_steps(crew.playing(roles.sampler))
+        os.kill(pid, signal.SIGCONT)
+
+    def make_trouble(self, board, count):
+        kinds = {
+            self.kill_client: 50,
+            self.stop_client: 35,
+            self.kill_supervisor: 11,
+            self.keep_supervisor_down: 2,
+            self.stop_supervisor: 2,
+        }
+        crew = Crew(roles.CAST | {roles.scribbler: 1}, board, self.directory, self.chance, 0.004)
+        try:
+            crew.await_steps(crew.expected_to_move())
+            for number, kind in enumerate(self.chance.choices(list(kinds), list(kinds.values()), k=count)):
+                kind(crew)
+                self.counts[kind.__name__.replace("_", " ")] += 1
+                if number % 8 == 7:
+                    crew.await_steps(crew.expected_to_move())
+            for worker in crew.workers:
+                worker.resume()
+            crew.await_steps(crew.expected_to_move())
+            self.serving_pid()
+        except BaseException:
+            with contextlib.suppress(rlshm.Error, subprocess.TimeoutExpired):
+                print(command("status").stdout, file=sys.stderr)
+            raise
+        finally:
+            crew.dismiss()
+
+    def run_round(self, count):
+        """Faults, the end of every process, as many faults again, and the removal of the job."""
+        assert contents(rlshm.attach("bystander", read_only=True)) == self.bystander, "another job was harmed"
+        time.sleep(0.1)
+        empty, board = audit.footprint(self.service), Board()
+        roles.create(rlshm.attach(roles.JOB))
+        self.make_trouble(board, count // 2)
+        self.service.kill()
+        verified = command("verify", self.state)
+        assert verified.returncode == 0, verified.stdout + verified.stderr
+        self.boot()
+        with rlshm.attach(roles.JOB) as job:
+            audit.forget_since_checkpoint(job, board)
+            audit.check_acknowledged(job, board)
+        self.make_trouble(board, count - count // 2)
+        audit.check_acknowledged(rlshm.attach(roles.JOB), board)
+        audit.check_all_comes_back(self.service, self.state, empty)
+        self.counts["steps checked"] += int(board.steps.sum())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--round", type=int, default=500, help="faults between two checks for leaks")
+    given, began = parser.parse_args(), time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="rlshm-chaos.", dir="/var/tmp") as directory:
+        campaign = Campaign(Path(directory), given.seed)
+        try:
+            for done in range(0, given.faults, given.round):
+                campaign.run_round(min(given.round, given.faults - done))
+                print(
+                    f"{min(done + given.round, given.faults)} faults in {time.monotonic() - began:.0f} s",
+                    flush=True,
+                )
+        except BaseException:
+            print(*Path(campaign.log.name).read_text().splitlines()[-20:], sep="\n", file=sys.stderr)
+            raise
+        finally:
+            campaign.service.stop()
+    print("passed:", ", ".join(f"{name} {count}" for name, count in sorted(campaign.counts.items())))
+
+
+if __name__ == "__main__":
+    main()

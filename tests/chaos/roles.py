@@ -1,0 +1,216 @@
+"""The campaign's clients. Each is a generator that checks what it gets, and yields after each step."""
+
+import contextlib
+import itertools
+import time
+
+import numpy as np
+from board import KEYS, RING, TAG_BITS, tagged
+from rows import assert_whole, assert_whole_slices, blob, is_blob, model, row, rows, value_of
+from scribble import open_everything, scribble
+
+import rlshm
+
+JOB = "chaos"
+WIDTH = 32
+GROUP_SIZE = 3
+RANKS = 3
+VERSION_WORDS = 20_000
+
+
+def create(job):
+    job.table("replay", 500, alpha=0.6, like=row(1, 0, WIDTH))
+    job.table("spilled", 20_000, memory="1M", like=row(1, 0, WIDTH))
+    job.weights("policy")
+    job.queue("rollouts", group_size=GROUP_SIZE, capacity=8, durable=True)
+
+
+def _write(name, job, board, chance):
+    table, writer, serial = job.table(name), int(chance.integers(1, 2**31)), 0
+    while True:
+        written = rows(writer, serial, int(chance.integers(1, 100)), WIDTH)
+        ids = table.extend(written)
+        board.rows[name][ids % RING] = tagged(ids, written["payload"][:, 0])
+        serial += len(ids)
+        yield
+
+
+def writer(job, board, _, chance):
+    return _write("replay", job, board, chance)
+
+
+def spill_writer(job, board, _, chance):
+    return _write("spilled", job, board, chance)
+
+
+def check_rows(table, acknowledged):
+    """Each of them that is among the table's newest is there, as it was written."""
+    ids = acknowledged >> TAG_BITS
+    while True:
+        oldest = table.rows_written - table.capacity
+        wanted = (acknowledged != 0) & (ids >= oldest)
+        try:
+            batch = table.read(ids[wanted])
+        except rlshm.NotFound:
+            assert table.rows_written - table.capacity > oldest, "an acknowledged row is lost"
+        else:
+            assert_whole(batch)
+            assert (tagged(ids[wanted], batch["payload"][:, 0]) == acknowledged[wanted]).all()
+            return
+
+
+def _sample(name, job, board, chance):
+    table = job.table(name)
+    while True:
+        batch = table.sample(32)
+        assert_whole(batch)
+        if table.alpha is not None:
+            table.update_priorities(batch.ids, chance.random(32))
+        assert_whole_slices(table.sample_slices(2, 3))
+        check_rows(table, chance.choice(board.rows[name], 64))
+        yield
+
+
+def sampler(job, board, _, chance):
+    return _sample("replay", job, board, chance)
+
+
+def spill_sampler(job, board, _, chance):
+    return _sample("spilled", job, board, chance)
+
+
+def publisher(job, board, _, chance):
+    weights = job.weights("policy")
+    while True:
+        value, before = int(chance.integers(2**20)), board.newest_version()
+        version = weights.publish(model(value, VERSION_WORDS))
+        assert version > before, "a version's number came twice"
+        board.versions[version % RING] = tagged(version, value)
+        yield
+
+
+def check_version(board, least, version, state):
+    known = board.versions[version % RING]
+    assert version >= least, "an acknowledged version is lost"
+    assert tagged(version, value_of(state)) == known or known >> TAG_BITS != version, (
+        "a version has another's values"
+    )
+
+
+def reader(job, board, _, chance):
+    weights, own = job.weights("policy"), model(0, VERSION_WORDS)
+    while True:
+        least = board.newest_version()
+        check_version(board, least, weights.pull(own, check=bool(chance.integers(2))), own)
+        view = weights.view()
+        value = value_of(view)
+        yield
+        assert value_of(view) == value, "a pinned version has changed"
+        check_version(board, least, view.version, view)
+
+
+def putter(job, board, _, chance):
+    while True:
+        key = int(chance.integers(KEYS))
+        number = int(board.objects[key]) + 1
+        job.put(str(key), blob(number, int(chance.choice([10, 1000, 30_000, 200_000]))))
+        board.objects[key] = number
+        yield
+
+
+def check_object(job, board, key, read):
+    if least := int(board.objects[key]):
+        found = read(job, str(key))
+        assert found["number"] >= least, "an acknowledged object is lost"
+        assert is_blob(found, found["number"])
+
+
+def getter(job, board, _, chance):
+    while True:
+        check_object(job, board, int(chance.integers(KEYS)), chance.choice([rlshm.Job.get, rlshm.Job.view]))
+        yield
+
+
+def producer(job, board, place, _):
+    queue = job.queue("rollouts")
+    while True:
+        number = int(board.groups_put[place])
+        for index in range(GROUP_SIZE):
+            queue.put(blob(number + index, 10 + 3000 * (index == 1)), f"{place} {number}", index, number)
+        board.groups_put[place] = number + 1
+        yield
+
+
+def take_one(queue, board, timeout=None):
+    with queue.take(1, timeout=timeout) as lease:
+        (group,) = lease.groups
+        place, number = map(int, group.name.split())
+        assert not board.groups_done[place, number], "an acknowledged group came again"
+        assert group.versions == [number] * GROUP_SIZE
+        assert all(is_blob(sample, number + index) for index, sample in enumerate(group.samples))
+        board.groups_seen[place, number] = True
+    board.groups_done[place, number] = True
+
+
+def taker(job, board, *_):
+    queue = job.queue("rollouts")
+    while True:
+        take_one(queue, board)
+        yield
+
+
+def rank(job, _, place, chance):
+    while True:
+        with contextlib.suppress(rlshm.PeerDied), job.group("ranks", rank=place, world_size=RANKS) as group:
+            while True:
+                values = group.all_gather(int(chance.integers(1000)))
+                terms = np.full(100_000 if values[0] % 4 == 0 else 3, values[place])
+                assert (group.all_reduce(terms) == sum(values)).all(), "a sum is wrong"
+                yield
+
+
+def checkpointer(job, board, *_):
+    for number in itertools.count():
+        progress = board.progress()
+        job.checkpoint(f"kept {number % 2}")
+        board.saved[:] = progress
+        yield
+        time.sleep(0.03)
+
+
+def scribbler(_, __, ___, chance):
+    """In a job of its own, where anything may happen to it."""
+    rlshm.attach("scribbled").destroy()
+    kept = open_everything(rlshm.attach("scribbled"), int(chance.integers(2)))
+    scribble(chance, float(chance.choice([0.001, 0.05, 1])))
+    yield kept
+    time.sleep(1000)
+
+
+def visitor(_, board, place, chance):
+    """Mostly idle, and attaches afresh for each visit."""
+    while True:
+        with rlshm.attach(JOB) as job:
+            visits = [each(job, board, place, chance) for each in (writer, sampler, reader, getter)]
+            for _ in range(3):
+                for visit in visits:
+                    next(visit)
+                visits[2] = reader(job, board, place, chance)  # so that it pins nothing while it sleeps
+                yield
+                time.sleep(chance.uniform(2, 6))
+
+
+CAST = {
+    writer: 2,
+    spill_writer: 2,
+    sampler: 2,
+    spill_sampler: 1,
+    publisher: 2,
+    reader: 2,
+    putter: 1,
+    getter: 1,
+    producer: 2,
+    taker: 2,
+    rank: RANKS,
+    checkpointer: 1,
+}

@@ -1,0 +1,98 @@
+"""The campaign's clients and a crowd of visitors, with no faults. Memory, descriptors and disk must stay
+flat.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import audit
+import roles
+from board import Board
+from crew import Crew
+from processes import Service, open_files, process_status
+
+import rlshm
+
+MIB = 1 << 20
+SAMPLES = 60
+# A queue remembers its last 65,536 names, and heaps grow in steps.
+SLACK = {"MiB": 12, "files": 12, "threads": 12}
+
+
+def private_mib(pid):
+    return int(process_status(pid, "RssAnon")) / 1024
+
+
+def measure(service, crew, state):
+    found, pid = audit.footprint(service), service.pid
+    busy = [worker.pid for worker in crew.workers if worker.role is not roles.visitor]
+    visitors = [worker.pid for worker in crew.playing(roles.visitor)]
+    return {
+        ("shared memory", "MiB"): found["memory"] / MIB,
+        ("supervisor", "MiB"): private_mib(pid),
+        ("supervisor", "files"): found["files"],
+        ("supervisor", "threads"): found["threads"],
+        ("keeper", "MiB"): private_mib(service.keeper.pid),
+        ("keeper", "files"): found["kept files"],
+        ("busy clients together", "MiB"): sum(map(private_mib, busy)),
+        ("busy clients together", "files"): sum(map(open_files, busy)),
+        ("largest visitor", "MiB"): max(map(private_mib, visitors)),
+        ("largest visitor", "files"): max(map(open_files, visitors)),
+        ("disk", "MiB"): service.status()["disk_bytes"] / MIB,
+        ("state directory", "files"): sum(len(files) for _, _, files in os.walk(state)),
+    }
+
+
+def soak(service, directory, clients, seconds):
+    empty, board, samples = audit.footprint(service), Board(), []
+    roles.create(rlshm.attach(roles.JOB))
+    cast = roles.CAST | {roles.visitor: clients - sum(roles.CAST.values())}
+    crew = Crew(cast, board, directory, random.Random(1), 0.02)
+    try:
+        crew.await_steps(crew.workers)
+        for _ in range(SAMPLES):
+            time.sleep(seconds / SAMPLES)
+            samples.append(measure(service, crew, directory / "state"))
+        crew.await_steps(crew.workers)
+    finally:
+        crew.dismiss()
+    audit.check_acknowledged(rlshm.attach(roles.JOB), board)
+    status = service.status()
+    assert status["restarts"] == 0
+    audit.check_all_comes_back(service, directory / "state", empty)
+    print(f"{clients} clients, {status['clients_reaped']} attachments, {board.steps.sum()} steps")
+    return samples
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=256)
+    parser.add_argument("--seconds", type=float, default=1800)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="rlshm-soak.", dir="/var/tmp") as name:
+        directory = Path(name)
+        os.environ["RLSHM_SOCKET"] = str(directory / "socket")
+        service = Service(directory / "socket", ("--state-dir", directory / "state", "--memory", "1G"))
+        try:
+            samples = soak(service, directory, given.clients, given.seconds)
+        finally:
+            service.stop()
+    grown = []
+    print(f"{'median of the':40}{'second quarter':>16}{'last quarter':>16}")
+    for what, unit in samples[0]:
+        values = [sample[what, unit] for sample in samples]
+        early, late = (
+            statistics.median(values[at : at + SAMPLES // 4]) for at in (SAMPLES // 4, SAMPLES * 3 // 4)
+        )
+        print(f"{what + ', ' + unit:40}{early:16.1f}{late:16.1f}")
+        grown += [what] * (late > early * 1.05 + SLACK[unit])
+    assert not grown, f"these have grown: {grown}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+/* Requests to a supervisor. An input is a list of steps: a message's head, some notes for the client's
+ * ledger, and the message's body. The seeds are recorded from the library.
+ *
+ * Ids are never reused, so an input has them relative to the last id before it began. */
+#include "ipc/job.h"
+#include "supervisor/state.h"
+#include "tests/fuzz/harness.h"
+
+#define NOTES 3
+#define MOST_STEPS 80
+#define RELATIVE ((uint64_t)0x1d1d << 32)
+#define ID_RANGE 1000
+
+typedef struct {
+    message_head head;
+    uint64_t notes[2 * NOTES];
+} step;
+
+static FILE *_Atomic recording;
+static uint64_t base_id;
+
+static void shift_ids(void *words, size_t bytes, uint64_t from, uint64_t to) {
+    for (uint64_t *word = words; word < (uint64_t *)words + bytes / sizeof *word; word++)
+        *word = *word - from < ID_RANGE ? *word - from + to : *word;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
+rlshm_result __real_request_serve(client *client, const message *request, message *reply, int *fd);
+
+rlshm_result __wrap_request_serve(client *client, const message *request, message *reply, int *fd) {
+    static message copy;
+    step taken = {request->head};
+    memcpy(taken.notes, (const void *)client->area->ledger.notes, sizeof taken.notes);
+    rlshm_result result = __real_request_serve(client, request, reply, fd);
+    if (recording && result != RESULT_AGAIN) {
+        size_t body_bytes = message_size(request) - sizeof request->head;
+        shift_ids(&taken, sizeof taken, base_id, RELATIVE);
+        shift_ids(memcpy(copy.body, request->body, body_bytes), body_bytes, base_id, RELATIVE);
+        fwrite(&taken, sizeof taken, 1, recording);
+        fwrite(copy.body, 1, body_bytes, recording);
+    }
+    return result;
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static rlshm_job *begin(void) {
+    rlshm_job *job = job_attach_now(false);
+    REQUIRE(job);
+    base_id = book->last_id;
+    return job;
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv) {
+    supervisor_start();
+    book->last_id = 1234567; /* unlike any other number in a request */
+    for (const scenario *each = scenarios; each < scenarios + SCENARIOS; each++) {
+        rlshm_job *job = begin();
+        recording = seed_open(*argc, *argv, each->name);
+        each->run(job);
+        OK(rlshm_job_checkpoint(job, &(rlshm_checkpoint_options){"saved"}, NULL, PATIENCE_S));
+        OK(rlshm_job_restore(job, "saved", PATIENCE_S));
+        fclose(atomic_exchange(&recording, NULL));
+        job_wipe(job);
+    }
+    return 0;
+}
+
+static rlshm_result ask(rlshm_job *job, const request *request) {
+    AUTO(reply_deinit) reply got = {0};
+    rlshm_result result;
+    for (uint64_t number = 0;
+         (result = connection_step(&job->line, request, &number, &got)) == RESULT_PENDING;)
+        continue;
+    return result;
+}
+
+static bool take_step(rlshm_job *job, FILE *input) {
+    static message sent;
+    step next;
+    if (!fread(&next, sizeof next, 1, input))
+        return false;
+    shift_ids(&next, sizeof next, RELATIVE, base_id);
+    sent.head = next.head;
+    size_t wanted = MIN(message_size(&sent) - sizeof sent.head, sizeof sent.body);
+    size_t body_bytes = fread(sent.body, 1, wanted, input);
+    if (!message_well_formed(&sent, (ssize_t)(sizeof sent.head + body_bytes)))
+        return false;
+    shift_ids(sent.body, body_bytes, RELATIVE, base_id);
+    sent.body[RLSHM_MAX_NAME] = sent.head.name_bytes > RLSHM_MAX_NAME ? 0 : sent.body[RLSHM_MAX_NAME];
+    ledger *ledger = &((client_area *)job->line.area->base)->ledger;
+    memcpy((void *)ledger->notes, next.notes, sizeof next.notes);
+    ledger->used = NOTES;
+    request asking = {sent.head, sent.head.name_bytes ? sent.body : NULL, sent.body + sent.head.name_bytes,
+                      .keeps_fd = true};
+    for (int tries = 0; tries < 8 && ask(job, &asking) == RESULT_AGAIN; tries++)
+        usleep(200);
+    return true;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    rlshm_job *job = begin();
+    AUTO_FREE char *text = NULL;
+    FILE *input = fmemopen((void *)data, size, "r");
+    for (int steps = 0; steps < MOST_STEPS && take_step(job, input); steps++)
+        continue;
+    fclose(input);
+    rlshm_job_close(job); /* which has its ledger reaped */
+    job = job_attach_now(true);
+    REQUIRE(job);
+    OK(rlshm_job_status(job, &text, PATIENCE_S));
+    job_wipe(job);
+    return 0;
+}
