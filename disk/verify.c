@@ -86,9 +86,9 @@ static void judge(verifying *all, rlshm_result result, rlshm_verdict verdict) {
     if (result != RLSHM_OK && all->damaged++ == 0)
         snprintf(all->first_damage, sizeof all->first_damage, "%s", rlshm_last_error());
     char path[PATH_MAX], job[4 * NAME_FIELD], name[4 * NAME_FIELD];
-    text_escape(verdict.path, path, sizeof path);
-    text_escape(verdict.job, job, sizeof job);
-    text_escape(verdict.name, name, sizeof name);
+    rlshm_escape(verdict.path, path, sizeof path);
+    rlshm_escape(verdict.job, job, sizeof job);
+    rlshm_escape(verdict.name, name, sizeof name);
     if (all->hooks->checked)
         all->hooks->checked(
             all->hooks->context,

@@ -81,6 +81,10 @@ rlshm_result rlshm_parse_duration(const char *text, double *seconds);
 /* Writes "56.5 GiB" or the like. Returns `text`. */
 const char *rlshm_format_size(uint64_t bytes, char text[RLSHM_SIZE_TEXT]);
 
+/* Copies as much of a key or other text as fits in `size`, which is at least 1, with control characters and
+ * bytes that are not UTF-8 written as \xNN. Returns `out`. */
+const char *rlshm_escape(const char *text, char *out, size_t size);
+
 /* ---- Arrays and trees ---- */
 
 typedef enum {
@@ -308,6 +312,8 @@ typedef struct {
     const rlshm_frame_stack *frame_stacks; /* ends with one whose field is NULL */
     int frame_axis;                        /* of the frames in those fields; -1 is the last */
     rlshm_limits limits;
+    /* Of this object alone: its writes wait for no sampler, and no sampler is owed anything for them. */
+    bool is_preloading;
 } rlshm_table_options;
 
 /* Creates or opens. With no capacity it waits for the table to be created. `options` may be NULL. */

@@ -46,9 +46,9 @@ rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t ro
     for (table_shared *shared = grip->shared; segment_is_live(shared);) {
         rate_rule rule = rate_rule_now(&shared->rate);
         uint64_t lacking = 0;
-        bool is_free = rule.limits.samples_per_insert == 0 || table->is_importing;
+        bool is_free = rule.limits.samples_per_insert == 0 || table->is_preloading;
         *admitted = is_free ? rows : rows_allowed(shared, &rule, rows);
-        if (table->is_importing)
+        if (table->is_preloading)
             write_off(shared, &rule, rows);
         if (*admitted == 0)
             TRY(shortfall(table, grip, rule.limits.min_size, wait, &lacking));

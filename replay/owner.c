@@ -257,6 +257,10 @@ static void table_describe(owned_thing *table, json_t *into) {
                                      "rows", (json_int_t)MIN(head, spec.options.capacity), "rows_written",
                                      (json_int_t)head, "row_bytes", (json_int_t)(defined ? layout.stride : 0),
                                      "numa", spec.options.numa[0] ? spec.options.numa : NULL));
+    uint64_t drawn = 0;
+    for (size_t i = 0; defined && i < DRAWN_COUNTERS; i++)
+        drawn += ring_of(table)->drawn[i].rows;
+    json_object_set_new(into, "rows_sampled", json_integer((json_int_t)(drawn & INT64_MAX)));
     const rlshm_limits *limits = &spec.options.limits;
     json_object_update_new(into, json_pack("{so? sI sf sf}", "alpha",
                                            spec.options.prioritized ? json_real(spec.options.alpha) : NULL,

@@ -56,6 +56,8 @@ static inline uint32_t end_mark_of(uint64_t id) {
     return (uint32_t)id | 1U << 31;
 }
 
+#define DRAWN_COUNTERS 32
+
 typedef struct {
     segment_header header;
     _Alignas(CACHE_LINE) _Atomic uint64_t head; /* the next id to reserve */
@@ -70,6 +72,10 @@ typedef struct {
     _Atomic uint32_t spill_result; /* of the last attempt */
     char spill_error[ERROR_BYTES];
     rate_shared rate;
+    /* Rows ever drawn, only to be shown. Samplers spread over several cache lines, by their client's slot. */
+    struct {
+        _Alignas(CACHE_LINE) _Atomic uint64_t rows;
+    } drawn[DRAWN_COUNTERS];
 } table_shared;
 
 static inline uint64_t hold_at(uint64_t first_waiting_id) {

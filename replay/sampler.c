@@ -142,6 +142,8 @@ static rlshm_result draw_counted(sample *sample, table_grip *grip, waiter *wait)
         TRY(limits_admit_sample(sample->table, grip, rows, wait, &counted));
     rlshm_result result = draw(sample, grip, wait);
     uint64_t drawn = result == RLSHM_OK ? sample->slices * sample->length : 0;
+    atomic_fetch_add_explicit(&grip->shared->drawn[grip->grip.client_slot % DRAWN_COUNTERS].rows, drawn,
+                              memory_order_relaxed);
     if (UNLIKELY(drawn < counted))
         limits_give_back(grip, counted - drawn);
     return result;

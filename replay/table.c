@@ -228,7 +228,9 @@ static rlshm_result table_open(rlshm_job *job, thing_kind kind, const char *name
 rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,
                               rlshm_table **table, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
-    return table_open(job, KIND_TABLE, name, options ? options : &(rlshm_table_options){0}, &wait, table);
+    TRY(table_open(job, KIND_TABLE, name, options ? options : &(rlshm_table_options){0}, &wait, table));
+    (*table)->is_preloading = options && options->is_preloading;
+    return RLSHM_OK;
 }
 
 rlshm_result table_ask(rlshm_table *table, request asking, reply *answer, double timeout_s) {

@@ -37,7 +37,7 @@ struct rlshm_table {
     rlshm_table *_Atomic frames; /* its part, once it has had one */
     /* It has followed its name to other contents, and has given out no id of those yet. */
     _Atomic bool ids_are_stale;
-    bool is_importing; /* its rows wait for no sampler, and none is owed anything for them */
+    bool is_preloading;
 
     turn atlas_turn;
     struct atlas *atlas;

@@ -16,7 +16,7 @@ static void compose(const char *format, va_list arguments, const char *cause) {
     vsnprintf(text, ERROR_BYTES, format, arguments);
     if (cause)
         snprintf(text + strlen(text), ERROR_BYTES, ": %s", cause);
-    text_escape(text, message, sizeof message);
+    rlshm_escape(text, message, sizeof message);
 }
 
 void error_set(const char *format, ...) {

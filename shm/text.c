@@ -25,7 +25,7 @@ static size_t printable_length(const char *text) {
     return printable && !surrogate && !moves_text ? length : 0;
 }
 
-void text_escape(const char *text, char *out, size_t size) {
+const char *rlshm_escape(const char *text, char *out, size_t size) {
     size_t used = 0;
     while (*text && used + 5 <= size) {
         size_t length = printable_length(text);
@@ -38,6 +38,7 @@ void text_escape(const char *text, char *out, size_t size) {
         }
     }
     out[used] = '\0';
+    return out;
 }
 
 rlshm_result name_check(const char *what, const char *name, const char *forbidden) {

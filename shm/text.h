@@ -3,9 +3,6 @@
 
 #include "shm/base.h"
 
-/* Copies `text`, with control characters and bytes that are not UTF-8 written as \xNN. */
-void text_escape(const char *text, char *out, size_t size);
-
 /* A name is printable UTF-8 with none of the characters in `forbidden`. `what` is "job" or the like. */
 rlshm_result name_check(const char *what, const char *name, const char *forbidden);
 

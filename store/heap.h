@@ -112,6 +112,7 @@ void heap_unref(heap *heap); /* on any thread */
 /* These are members of an `owner`. */
 void heap_close(owned_thing *thing);
 void heap_tidy(owned_thing *thing);
+uint64_t heap_reap(owned_thing *thing, const holder *client);
 uint64_t heap_yieldable(owned_thing *thing);
 yielding heap_yield(owned_thing *thing);
 void heap_describe(owned_thing *thing, json_t *into);

@@ -282,8 +282,10 @@ static void weights_describe(owned_thing *weights, json_t *into) {
     json_t *readers = json_array();
     const weights_shared *shared = shared_of(weights);
     const holder *client;
+    uint64_t newest = newest_version(newest_recorded(weights)), oldest = newest;
     for (size_t cursor = 0; shared && (client = owned_next_holder(weights, &cursor));) {
         uint64_t version = atomic_load(&shared->adopted_by[client->slot]) & INT64_MAX;
+        oldest = version ? MIN(oldest, version) : oldest;
         if (version)
             json_array_append_new(readers,
                                   json_pack("{si sI}", "pid", client->pid, "version", (json_int_t)version));
@@ -292,10 +294,10 @@ static void weights_describe(owned_thing *weights, json_t *into) {
     for (const owned_segment *each = weights->segments; each; each = each->next)
         *(is_replica(weights, each) ? &replicas : &buffers) += each->record->slot != 0;
     json_object_update_new(into,
-                           json_pack("{si ss? sI si so}", "replicas", replicas, "gpu",
+                           json_pack("{si ss? sI sI si so}", "replicas", replicas, "gpu",
                                      options_of(weights) ? GPU_UUID_TEXT(&options_of(weights)->gpu) : NULL,
-                                     "version", (json_int_t)newest_version(newest_recorded(weights)),
-                                     "buffers", buffers, "readers", readers));
+                                     "version", (json_int_t)newest, "largest_lag",
+                                     (json_int_t)(newest - oldest), "buffers", buffers, "readers", readers));
 }
 
 const owner weights_owner = {.create = weights_create,

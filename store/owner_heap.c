@@ -79,6 +79,14 @@ void heap_tidy(owned_thing *thing) {
     index_tidy(heap);
 }
 
+uint64_t heap_reap(owned_thing *thing, const holder *client) {
+    uint64_t pins = 0;
+    for (const owned_segment *each = thing->segments; each; each = each->next)
+        pins += ledger_has(client->ledger, PIN_NOTE, each->record->id);
+    heap_tidy(thing);
+    return pins;
+}
+
 uint64_t heap_yieldable(owned_thing *thing) {
     uint64_t bytes = 0;
     bool spills = spill_is_possible();

@@ -320,10 +320,8 @@ static rlshm_result queue_request(owned_thing *thing, const owner_call *call) {
 
 static uint64_t queue_reap(owned_thing *thing, const holder *client) {
     queue *queue;
-    (void)client;
     uint64_t returned = queue_of(thing, &queue) == RLSHM_OK ? queue_return(queue, 0) : 0;
-    heap_tidy(thing);
-    return returned;
+    return returned + heap_reap(thing, client);
 }
 
 static void queue_recover(owned_thing *thing) {

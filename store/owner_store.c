@@ -61,14 +61,6 @@ static rlshm_result store_request(owned_thing *thing, const owner_call *call) {
     return result;
 }
 
-static uint64_t store_reap(owned_thing *thing, const holder *client) {
-    uint64_t pins = 0;
-    for (size_t at = 0; ledger_next(client->ledger, PIN_NOTE, &at);)
-        pins++;
-    heap_tidy(thing);
-    return pins;
-}
-
 static void store_describe(owned_thing *thing, json_t *into) {
     heap_describe(thing, into);
     const heap *heap = thing->running;
@@ -76,7 +68,7 @@ static void store_describe(owned_thing *thing, json_t *into) {
 }
 
 const owner store_owner = {.request = store_request,
-                           .reap = store_reap,
+                           .reap = heap_reap,
                            .tidy = heap_tidy,
                            .recover = heap_tidy,
                            .close = heap_close,

@@ -24,6 +24,7 @@ typedef struct {
     /* It needs a checkpoint while these differ, or a client that can write is attached. */
     uint64_t changes, saved_changes;
     uint64_t checkpoint_bytes;
+    uint64_t checkpoint_time_ns; /* of the one that it would come back from, or 0 */
 } job_record;
 
 typedef struct {
@@ -37,7 +38,7 @@ typedef struct {
 typedef struct {
     uint32_t magic, layout_version;
     uint64_t last_id;
-    uint64_t restarts, clients_reaped, repairs;
+    uint64_t restarts, clients_reaped, repairs[KIND_COUNT];
     /* No record from here on was ever used. */
     uint32_t jobs_used, clients_used, things_used, segments_used;
     job_record jobs[MAX_JOBS];

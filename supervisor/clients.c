@@ -69,7 +69,8 @@ static void reap(client *client) {
     peer_close(client->peer);
     CATALOGUE_EACH(record, things) {
         if (record->job_id == client->record->job_id)
-            book->repairs += owners[record->kind]->reap(thing_at(record), &client->holder);
+            book->repairs[kind_is_part(record->kind) ? KIND_TABLE : record->kind] +=
+                owners[record->kind]->reap(thing_at(record), &client->holder);
     }
     jobs_changed();
     book->clients_reaped += client->record->job_id != 0;

@@ -28,8 +28,11 @@ static void clean_up(errand *errand) {
     if (errand->kind->clean_up)
         errand->kind->clean_up(errand);
     archive_close(&errand->archive);
-    if (state_dir_archive(errand->job_name, false, &errand->archive) == RLSHM_OK)
+    if (state_dir_archive(errand->job_name, false, &errand->archive) == RLSHM_OK) {
+        const archived *latest = archive_resume_point(&errand->archive);
         errand->checkpoint_bytes = archive_disk_bytes(&errand->archive);
+        errand->checkpoint_time_ns = latest ? latest->head.time_ns : 0;
+    }
     archive_close(&errand->archive);
     errand->cleaned = true;
 }
@@ -50,6 +53,7 @@ static void end(errand *errand) {
                              strdup(errand->result == RLSHM_OK ? errand->name : errand->error)};
     job_state_of(errand->job)->errand = NULL;
     errand->job->checkpoint_bytes = errand->checkpoint_bytes;
+    errand->job->checkpoint_time_ns = errand->checkpoint_time_ns;
     error_set("%s", errand->error);
     errand->kind->ended(errand);
     free(errand);

@@ -35,7 +35,7 @@ struct errand {
 
     const errand_step *step;
     bool cleaned;
-    uint64_t checkpoint_bytes;
+    uint64_t checkpoint_bytes, checkpoint_time_ns;
     rlshm_result result;
     char error[ERROR_BYTES];
 };

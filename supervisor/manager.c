@@ -106,6 +106,14 @@ void manager_unpark(const char *name) {
     manager.parked--;
 }
 
+long manager_parked(void) {
+    return manager.parked;
+}
+
+long manager_capacity(void) {
+    return manager.capacity;
+}
+
 void manager_ready(void) {
     notify("READY=1", -1);
 }

@@ -24,6 +24,9 @@ rlshm_result manager_park(const char *name, int fd);
 rlshm_result manager_park_data(const char *name, int fd);
 void manager_unpark(const char *name);
 
+long manager_parked(void);
+long manager_capacity(void);
+
 void manager_ready(void);
 void manager_stopping(void);
 /* Feeds the watchdog, and while stopping asks for more time. Returns when to call it again, or INT64_MAX. */

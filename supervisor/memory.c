@@ -66,6 +66,8 @@ usage memory_usage(uint64_t job_id) {
             continue;
         *(record->backing == BACKING_FILE ? &used.disk_bytes : &used.memory_bytes) += record->bytes;
         used.gpu_bytes += record->gpu.bytes;
+        used.hugetlb_bytes += record->backing == BACKING_HUGETLB ? record->bytes : 0;
+        used.huge_page_bytes += record->huge_bytes;
     }
     return used;
 }

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "supervisor/errand.h"
+#include "supervisor/manager.h"
 #include "supervisor/state_dir.h"
 
 /* Its part is counted in. */
@@ -52,10 +53,11 @@ static json_t *describe_job(const job_record *job) {
         busy ? json_pack("{ss sI sI}", "what", busy->kind->what, "done_bytes", (json_int_t)busy->done_bytes,
                          "total_bytes", (json_int_t)busy->total_bytes)
              : NULL;
-    return json_pack("{ss sI sI sI so so so? ss?}", "name", job->name, "gpu_bytes",
+    return json_pack("{ss sI sI sI so so so? ss? so?}", "name", job->name, "gpu_bytes",
                      (json_int_t)used.gpu_bytes, "memory_bytes", (json_int_t)used.memory_bytes, "disk_bytes",
                      (json_int_t)used.disk_bytes, "clients", clients, "things", things, "activity", activity,
-                     "checkpoint_error", state->checkpoint_error);
+                     "checkpoint_error", state->checkpoint_error, "checkpoint_time",
+                     job->checkpoint_time_ns ? json_real((double)job->checkpoint_time_ns / 1e9) : NULL);
 }
 
 static rlshm_result add_if_unloaded(void *names, const char *entry) {
@@ -68,6 +70,27 @@ static rlshm_result add_if_unloaded(void *names, const char *entry) {
     return RLSHM_OK;
 }
 
+static json_t *describe_memory(void) {
+    usage used = memory_usage(0);
+    return json_pack("{sI sI sI s{sI sI sI sI} sI sI}", "budget_bytes", (json_int_t)owned_budget(),
+                     "memory_bytes", (json_int_t)used.memory_bytes, "huge_page_bytes",
+                     (json_int_t)used.huge_page_bytes, "bytes_by_backing", "hugetlb",
+                     (json_int_t)used.hugetlb_bytes, "memory",
+                     (json_int_t)(used.memory_bytes - used.hugetlb_bytes), "file",
+                     (json_int_t)used.disk_bytes, "gpu", (json_int_t)used.gpu_bytes, "kept_descriptors",
+                     (json_int_t)manager_parked(), "kept_descriptors_limit", (json_int_t)manager_capacity());
+}
+
+static json_t *describe_repairs(void) {
+    json_t *by_kind = json_object();
+    json_int_t repairs = 0;
+    for (thing_kind kind = KIND_TABLE; kind < KIND_COUNT; repairs += (json_int_t)book->repairs[kind++])
+        if (!kind_is_part(kind))
+            json_object_set_new(by_kind, thing_kind_name(kind),
+                                json_integer((json_int_t)book->repairs[kind]));
+    return json_pack("{sI so}", "repairs", repairs, "repairs_by_kind", by_kind);
+}
+
 static json_t *describe_all(void) {
     json_t *jobs = json_array(), *unloaded = json_array();
     json_int_t disk_bytes = 0;
@@ -77,15 +100,16 @@ static json_t *describe_all(void) {
         json_array_append_new(jobs, described);
     }
     char state_dir[PATH_MAX];
-    text_escape(state_dir_for_files(), state_dir, sizeof state_dir);
+    rlshm_escape(state_dir_for_files(), state_dir, sizeof state_dir);
     if (state_dir_jobs())
         directory_each(state_dir_jobs(), add_if_unloaded, unloaded);
-    return json_pack("{ss si ss? sI sI sI sI sI sI so so}", "version", RLSHM_VERSION, "pid", getpid(),
-                     "state_dir", state_dir_jobs() ? state_dir : NULL, "budget_bytes",
-                     (json_int_t)owned_budget(), "memory_bytes", (json_int_t)memory_usage(0).memory_bytes,
-                     "disk_bytes", disk_bytes, "restarts", (json_int_t)book->restarts, "clients_reaped",
-                     (json_int_t)book->clients_reaped, "repairs", (json_int_t)book->repairs, "jobs", jobs,
-                     "unloaded_jobs", unloaded);
+    json_t *all = json_pack("{ss si ss? sI sI sI}", "version", RLSHM_VERSION, "pid", getpid(), "state_dir",
+                            state_dir_jobs() ? state_dir : NULL, "disk_bytes", disk_bytes, "restarts",
+                            (json_int_t)book->restarts, "clients_reaped", (json_int_t)book->clients_reaped);
+    json_object_update_new(all, describe_memory());
+    json_object_update_new(all, describe_repairs());
+    json_object_update_new(all, json_pack("{so so}", "jobs", jobs, "unloaded_jobs", unloaded));
+    return all;
 }
 
 /* Takes over `value`. */
@@ -115,7 +139,7 @@ rlshm_result report_checkpoints(const job_record *job, int *fd) {
         if (item->is_marker || archive_find(&stored, item->head.name, &newest) != RLSHM_OK || newest != item)
             continue;
         char name[4 * NAME_FIELD];
-        text_escape(item->head.name, name, sizeof name);
+        rlshm_escape(item->head.name, name, sizeof name);
         json_array_append_new(list, json_pack("{ss sb sf sI ss?}", "name", name, "automatic",
                                               item->head.automatic, "time", (double)item->head.time_ns / 1e9,
                                               "bytes", (json_int_t)(item->head.data_bytes & INT64_MAX),

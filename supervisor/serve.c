@@ -16,7 +16,7 @@ void log_line(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    text_escape(text, safe, sizeof safe);
+    rlshm_escape(text, safe, sizeof safe);
     fprintf(stderr, "rlshm: %s\n", safe);
 }
 

@@ -24,6 +24,7 @@ void loop_close(watch *watch);
 
 typedef struct {
     uint64_t memory_bytes, disk_bytes, gpu_bytes;
+    uint64_t hugetlb_bytes, huge_page_bytes; /* of the memory */
 } usage;
 
 void memory_init(const serve_settings *settings);

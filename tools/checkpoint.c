@@ -4,24 +4,6 @@
 #include "tools/commands.h"
 #include "tools/progress.h"
 
-static const char checkpoint_usage[] =
-    "usage: rlshm checkpoint JOB [NAME] [--full]\n"
-    "       rlshm checkpoint JOB --list\n"
-    "       rlshm checkpoint JOB NAME --delete\n"
-    "\n"
-    "Saves everything in a job while it runs, and prints the checkpoint's name once that is durable.\n"
-    "\n"
-    "  --full         also write what is on disk already\n"
-    "  --list         show the job's checkpoints, oldest first\n"
-    "  --delete       delete one\n" SOCKET_HELP JSON_HELP;
-
-static const char restore_usage[] =
-    "usage: rlshm restore JOB [NAME]\n"
-    "\n"
-    "Replaces a job's contents with a checkpoint's; by default the one that it would come back from.\n"
-    "No other client may be attached.\n"
-    "\n" SOCKET_HELP JSON_HELP;
-
 static const char *name_in(const arguments *given) {
     return given->word_count > 1 ? given->words[1] : NULL;
 }
@@ -97,22 +79,34 @@ static int with_job(const arguments *given, rlshm_result (*act)(rlshm_job *job, 
     return exit_status(result);
 }
 
-int command_checkpoint(int argc, char **argv) {
-    arguments given;
-    int ended = read_arguments(argc, argv, "sjfld", checkpoint_usage, &given);
-    if (ended != GO_ON)
-        return ended;
-    if (given.full + given.list + given.delete > 1 || given.word_count < 1 + given.delete ||
-        given.word_count > 2 - given.list)
-        return usage_exit('?', checkpoint_usage);
-    return with_job(&given, given.list ? list : given.delete ? delete_one : save);
+static int run_checkpoint(const arguments *given) {
+    if (given->full + given->list + given->delete > 1 || given->word_count < 1 + given->delete ||
+        given->word_count > 2 - given->list)
+        return EXIT_USAGE;
+    return with_job(given, given->list ? list : given->delete ? delete_one : save);
 }
 
-int command_restore(int argc, char **argv) {
-    arguments given;
-    int ended = read_arguments(argc, argv, "sj", restore_usage, &given);
-    if (ended != GO_ON)
-        return ended;
-    return given.word_count < 1 || given.word_count > 2 ? usage_exit('?', restore_usage)
-                                                        : with_job(&given, restore);
+const command checkpoint_command = {
+    "checkpoint",
+    "save a job to disk, or list or delete its checkpoints",
+    run_checkpoint,
+    {"JOB [CHECKPOINT] [--full]", "JOB --list", "JOB CHECKPOINT --delete"},
+    "Saves everything in a job while it runs, and prints the checkpoint's name once that is durable.",
+    {OPTION(full, "full", NULL, "also write what is on disk already"),
+     OPTION(list, "list", NULL, "show the job's checkpoints, oldest first"),
+     OPTION(delete, "delete", NULL, "delete one"), SOCKET_OPTION, JSON_OPTION},
+    {{"rlshm checkpoint run-7 step-1000", "it is kept until you delete it"}}};
+
+static int run_restore(const arguments *given) {
+    return given->word_count < 1 || given->word_count > 2 ? EXIT_USAGE : with_job(given, restore);
 }
+
+const command restore_command = {
+    "restore",
+    "put a job back as it was at a checkpoint",
+    run_restore,
+    {"JOB [CHECKPOINT]"},
+    "Replaces a job's contents with a checkpoint's; by default the one that it would come back from.\n"
+    "No other client may be attached.",
+    {SOCKET_OPTION, JSON_OPTION},
+    {{"rlshm restore run-7 step-1000", "go back to before the loss diverged"}}};

@@ -1,53 +1,64 @@
-/* The subcommands of `rlshm`. Each gets the whole command line and returns the exit status. */
+/* The subcommands of `rlshm`. One description of each serves for parsing, --help, the manual and completion.
+ */
 #pragma once
 
-#include <jansson.h>
+#include <stddef.h>
 
-#include "rlshm.h"
+#include "tools/output.h"
 
-enum { EXIT_USAGE = 2, GO_ON = -1 };
+enum { EXIT_USAGE = 2 };
 
-int command_serve(int argc, char **argv);
-int command_gpu_helper(int argc, char **argv);
-int command_status(int argc, char **argv);
-int command_checkpoint(int argc, char **argv);
-int command_restore(int argc, char **argv);
-int command_verify(int argc, char **argv);
-int command_export(int argc, char **argv);
-int command_import(int argc, char **argv);
-
-/* Prints the last error, unless `result` is RLSHM_OK. Returns the exit status. */
-int exit_status(rlshm_result result);
-
-/* After getopt_long() has returned `option`, which the command does not handle, or -1 with arguments left. */
-int usage_exit(int option, const char *text);
-
-/* What the commands other than `serve` take. */
 typedef struct {
-    const char *socket, *format, *capacity, *memory, *time_axis;
-    bool json, full, list, delete;
+    const char *socket, *state_dir, *memory, *gpu_memory, *checkpoint_every, *unload_after, *starter;
+    const char *format, *capacity, *time_axis, *interval, *count;
+    bool json, full, list, delete, keys, all, force;
     char **words;
     int word_count;
+    char **argv;
 } arguments;
 
-/* `allowed` has the first letter of each option, or F for --format. Returns GO_ON, or the exit status. */
-int read_arguments(int argc, char **argv, const char *allowed, const char *text, arguments *out);
+typedef struct {
+    const char *name;
+    const char *value; /* its placeholder, or its choices between bars; NULL for a flag */
+    const char *help;  /* NULL if users do not type it */
+    size_t field;      /* in `arguments` */
+} command_option;
 
-#define SOCKET_HELP "  --socket PATH  the supervisor (default: $RLSHM_SOCKET, else this user's)\n"
-#define JSON_HELP "  --json         print JSON\n"
+#define OPTION(field, name, value, help)                                                                     \
+    { name, value, help, offsetof(arguments, field) }
+#define SOCKET_OPTION                                                                                        \
+    OPTION(socket, "socket", "PATH", "the supervisor (default: $RLSHM_SOCKET, else this user's)")
+#define JSON_OPTION OPTION(json, "json", NULL, "print JSON")
 
-/* One line. Takes over `value`. */
-void print_json(json_t *value);
+#define MOST_OPTIONS 8
+#define MOST_FORMS 4
+#define MOST_EXAMPLES 4
 
-static inline json_int_t json_number(const json_t *object, const char *key) {
-    return json_integer_value(json_object_get(object, key));
-}
+/* Each list ends at its first empty member. */
+typedef struct {
+    const char *name;
+    const char *summary; /* NULL if users do not type it */
+    /* Returns the exit status. EXIT_USAGE has the usage printed. */
+    int (*run)(const arguments *given);
+    /* The first gives the words to complete: JOB, NAME (of a thing), CHECKPOINT, SHELL or a path. */
+    const char *forms[MOST_FORMS + 1];
+    const char *about;
+    command_option options[MOST_OPTIONS + 1];
+    struct {
+        const char *line, *meaning;
+    } examples[MOST_EXAMPLES + 1];
+} command;
 
-/* The supervisor sends only printable text. */
-static inline const char *json_text(const json_t *object, const char *key) {
-    const char *value = json_string_value(json_object_get(object, key));
-    return value ? value : "";
-}
+extern const command serve_command, gpu_helper_command, status_command, top_command, ls_command, rm_command,
+    metrics_command, doctor_command, checkpoint_command, restore_command, verify_command, export_command,
+    import_command, completion_command, complete_command, manual_command;
 
-/* Valid until the end of the enclosing block. */
-#define AS_SIZE(bytes) rlshm_format_size((uint64_t)(bytes), (char[RLSHM_SIZE_TEXT]){0})
+/* Then NULL. */
+extern const command *const commands[];
+const command *command_named(const char *name);
+
+/* ---- help.c ---- */
+
+void print_overview(FILE *to);
+void print_usage(FILE *to, const command *command);
+void print_help(const command *command);

@@ -25,11 +25,8 @@ void die(const char *format, ...) {
     va_start(values, format);
     vsnprintf(text, sizeof text, format, values);
     va_end(values);
-    for (unsigned char *c = (unsigned char *)text; *c; c++)
-        if (*c < ' ' || *c == 0x7f || (*c == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0 && (c[1] = '?')))
-            *c = '?';
     progress_clear();
-    fprintf(stderr, "rlshm: %s\n", text);
+    complain("%s", text);
     if (unfinished)
         nftw(unfinished, remove_entry, OPEN_DIRECTORIES, FTW_DEPTH | FTW_PHYS);
     exit(EXIT_FAILURE);

@@ -2,16 +2,6 @@
 #include "tools/exchange.h"
 #include "tools/progress.h"
 
-static const char usage[] =
-    "usage: rlshm export JOB NAME PATH [--format FORMAT]\n"
-    "       rlshm export HANDLE PATH [--format FORMAT]\n"
-    "\n"
-    "Writes a table or the newest version of some weights to PATH, which must not exist.\n"
-    "\n"
-    "  --format F     tensordict: a folder for TensorDict.load_memmap(), the default for a table\n"
-    "                 torchrl: a folder for ReplayBuffer.loads()\n"
-    "                 safetensors: a file, the default for weights\n" SOCKET_HELP JSON_HELP;
-
 typedef struct {
     rlshm_table *table;
     const rlshm_tree *row;
@@ -202,14 +192,12 @@ static size_t export_weights(rlshm_weights *weights, const char *path) {
     return safetensors_write(path, rlshm_view_tree(view), rlshm_view_version(view));
 }
 
-int command_export(int argc, char **argv) {
-    arguments given;
-    int status = read_arguments(argc, argv, "sjF", usage, &given);
-    if (status != GO_ON || !subject_is_given(&given))
-        return status != GO_ON ? status : usage_exit('?', usage);
-    subject what = subject_open(&given, true);
+static int run(const arguments *given) {
+    if (!subject_is_given(given))
+        return EXIT_USAGE;
+    subject what = subject_open(given, true);
     rlshm_table *table = what.found.table;
-    const char *format = given.format ? given.format : table ? "tensordict" : "safetensors";
+    const char *format = given->format ? given->format : table ? "tensordict" : "safetensors";
     bool for_torchrl = strcmp(format, "torchrl") == 0;
     if (table ? !for_torchrl && strcmp(format, "tensordict") != 0 : strcmp(format, "safetensors") != 0)
         die("--format is %s, not %s", table ? "tensordict or torchrl for a table" : "safetensors for weights",
@@ -218,5 +206,17 @@ int command_export(int argc, char **argv) {
     size_t count = table ? (for_torchrl ? export_torchrl : export_tensordict)(table, output)
                          : export_weights(what.found.weights, output);
     output_finish(what.path);
-    return report(&given, "exported", table ? "rows" : "arrays", count);
+    return report(given, "exported", table ? "rows" : "arrays", count);
 }
+
+const command export_command = {
+    "export",
+    "write a table for tensordict or TorchRL, or weights as safetensors",
+    run,
+    {"JOB NAME PATH [--format FORMAT]", "HANDLE PATH [--format FORMAT]"},
+    "Writes a table or the newest version of some weights to PATH, which must not exist. A table becomes a "
+    "folder\n"
+    "for TensorDict.load_memmap() or, as torchrl, for ReplayBuffer.loads(). Weights become a safetensors "
+    "file.",
+    {OPTION(format, "format", "tensordict|torchrl|safetensors", "what to write"), SOCKET_OPTION, JSON_OPTION},
+    {{"rlshm export run-7 policy policy.safetensors", "for safetensors.torch.load_file()"}}};

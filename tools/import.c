@@ -1,20 +1,8 @@
 /* `rlshm import`. All files are checked before anything is made or written. */
 #include <sys/stat.h>
 
-#include "replay/table.h"
 #include "tools/exchange.h"
 #include "tools/progress.h"
-
-static const char usage[] =
-    "usage: rlshm import JOB NAME PATH [--capacity ROWS] [--memory SIZE] [--time-axis 0|1]\n"
-    "       rlshm import HANDLE PATH [--time-axis 0|1]\n"
-    "\n"
-    "Appends a tensordict memmap folder or a TorchRL dumps folder to a table, which is made if need be.\n"
-    "Publishes a safetensors file as the next version of some weights.\n"
-    "\n"
-    "  --capacity N   of a new table (default: that of the TorchRL buffer, or the number of rows)\n"
-    "  --memory SIZE  of a new table: spill the rest to disk\n"
-    "  --time-axis A  which of two batch axes is time\n" SOCKET_HELP JSON_HELP;
 
 typedef struct {
     folder folder;
@@ -182,8 +170,8 @@ static rlshm_table *open_table(const subject *into, const source *from, const ar
         options.alpha = from->alpha;
         options.episode_end = ends_episodes(&from->row) ? NULL : endless;
     }
+    options.is_preloading = true;
     must(rlshm_table_open(into->job, into->name, &options, &table, RLSHM_FOREVER));
-    table->is_importing = true;
     return table;
 }
 
@@ -250,14 +238,25 @@ static size_t import_weights(const arguments *given, const char *path) {
     return count;
 }
 
-int command_import(int argc, char **argv) {
-    arguments given;
+static int run(const arguments *given) {
     struct stat found;
-    int status = read_arguments(argc, argv, "sjcmt", usage, &given);
-    if (status != GO_ON || !subject_is_given(&given))
-        return status != GO_ON ? status : usage_exit('?', usage);
-    const char *path = given.words[given.word_count - 1];
+    if (!subject_is_given(given))
+        return EXIT_USAGE;
+    const char *path = given->words[given->word_count - 1];
     if (stat(path, &found) == 0 && S_ISDIR(found.st_mode))
-        return report(&given, "imported", "rows", import_table(&given, path));
-    return report(&given, "imported", "arrays", import_weights(&given, path));
+        return report(given, "imported", "rows", import_table(given, path));
+    return report(given, "imported", "arrays", import_weights(given, path));
 }
+
+const command import_command = {
+    "import",
+    "read those",
+    run,
+    {"JOB NAME PATH [OPTION...]", "HANDLE PATH [--time-axis 0|1]"},
+    "Appends a tensordict memmap folder or a TorchRL dumps folder to a table, which is made if need be.\n"
+    "Publishes a safetensors file as the next version of some weights.",
+    {OPTION(capacity, "capacity", "ROWS",
+            "of a new table (default: that of the TorchRL buffer, or the number of rows)"),
+     OPTION(memory, "memory", "SIZE", "of a new table: spill the rest to disk"),
+     OPTION(time_axis, "time-axis", "0|1", "which of two batch axes is time"), SOCKET_OPTION, JSON_OPTION},
+    {{"rlshm import run-8 policy policy.safetensors", "start a run from those weights"}}};

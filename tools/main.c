@@ -1,91 +1,80 @@
-/* The `rlshm` command. */
+/* The `rlshm` command: finding the subcommand, and reading its arguments. */
 #include <getopt.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include <locale.h>
 
 #include "tools/commands.h"
 
-static const char usage[] =
-    "usage: rlshm COMMAND [OPTION...]\n"
-    "\n"
-    "  serve       run a supervisor\n"
-    "  status      show its jobs, tables, weights and clients\n"
-    "  checkpoint  save a job to disk, or list or delete its checkpoints\n"
-    "  restore     put a job back as it was at a checkpoint\n"
-    "  verify      check checkpoints on disk\n"
-    "  export      write a table for tensordict or TorchRL, or weights as safetensors\n"
-    "  import      read those\n"
-    "\n"
-    "`rlshm COMMAND --help` lists a command's options; `rlshm --version` gives the version.\n";
+const command *const commands[] = {&serve_command,
+                                   &status_command,
+                                   &top_command,
+                                   &ls_command,
+                                   &rm_command,
+                                   &metrics_command,
+                                   &doctor_command,
+                                   &checkpoint_command,
+                                   &restore_command,
+                                   &verify_command,
+                                   &export_command,
+                                   &import_command,
+                                   &completion_command,
+                                   &complete_command,
+                                   &manual_command,
+                                   &gpu_helper_command,
+                                   NULL};
 
-static const struct {
-    const char *name;
-    int (*run)(int argc, char **argv);
-} commands[] = {{"serve", command_serve},           {"status", command_status},
-                {"checkpoint", command_checkpoint}, {"restore", command_restore},
-                {"verify", command_verify},         {"export", command_export},
-                {"import", command_import},         {"gpu-helper", command_gpu_helper}};
-
-int exit_status(rlshm_result result) {
-    if (result == RLSHM_OK)
-        return EXIT_SUCCESS;
-    fprintf(stderr, "rlshm: %s\n", rlshm_last_error());
-    return EXIT_FAILURE;
+const command *command_named(const char *name) {
+    const command *const *each = commands;
+    while (*each && strcmp((*each)->name, name) != 0)
+        each++;
+    return *each;
 }
 
-int usage_exit(int option, const char *text) {
-    fputs(text, option == 'h' ? stdout : stderr);
-    return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
-}
-
-int read_arguments(int argc, char **argv, const char *allowed, const char *text, arguments *out) {
-    static const struct option options[] = {{"socket", required_argument, NULL, 's'},
-                                            {"json", no_argument, NULL, 'j'},
-                                            {"full", no_argument, NULL, 'f'},
-                                            {"list", no_argument, NULL, 'l'},
-                                            {"delete", no_argument, NULL, 'd'},
-                                            {"format", required_argument, NULL, 'F'},
-                                            {"capacity", required_argument, NULL, 'c'},
-                                            {"memory", required_argument, NULL, 'm'},
-                                            {"time-axis", required_argument, NULL, 't'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {0}};
-    *out = (arguments){0};
-    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
-        if (!strchr(allowed, option))
-            return usage_exit(option, text);
-        out->socket = option == 's' ? optarg : out->socket;
-        out->format = option == 'F' ? optarg : out->format;
-        out->capacity = option == 'c' ? optarg : out->capacity;
-        out->memory = option == 'm' ? optarg : out->memory;
-        out->time_axis = option == 't' ? optarg : out->time_axis;
-        out->json |= option == 'j';
-        out->full |= option == 'f';
-        out->list |= option == 'l';
-        out->delete |= option == 'd';
+static int run(const command *command, int argc, char **argv) {
+    struct option known[MOST_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (int i = 0; command->options[i].name; i++)
+        known[i + 1] = (struct option){command->options[i].name, command->options[i].value != NULL, NULL, i};
+    arguments given = {.argv = argv};
+    optind = 2;
+    for (int found; (found = getopt_long(argc, argv, "h", known, NULL)) != -1;) {
+        if (found == 'h')
+            return print_help(command), EXIT_SUCCESS;
+        if (found == '?')
+            return EXIT_USAGE;
+        void *field = (char *)&given + command->options[found].field;
+        if (command->options[found].value)
+            *(const char **)field = optarg;
+        else
+            *(bool *)field = true;
     }
-    out->words = argv + optind;
-    out->word_count = argc - optind;
-    return GO_ON;
+    given.words = argv + optind;
+    given.word_count = argc - optind;
+    return command->run(&given);
 }
 
-void print_json(json_t *value) {
-    json_dumpf(value, stdout, JSON_COMPACT);
-    json_decref(value);
-    putchar('\n');
+static int without_command(const char *word, const char *topic) {
+    const command *asked = topic ? command_named(topic) : NULL;
+    if (strcmp(word, "--version") == 0)
+        return puts("rlshm " RLSHM_VERSION) < 0;
+    if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0) {
+        asked ? print_help(asked) : print_overview(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (*word)
+        complain("\"%s\" is not a command", word);
+    print_overview(stderr);
+    return EXIT_USAGE;
 }
 
 int main(int argc, char **argv) {
-    const char *name = argc > 1 ? argv[1] : "";
+    const command *command = argc > 1 ? command_named(argv[1]) : NULL;
     argv[0] = "rlshm"; /* for getopt's messages and for ps */
-    optind = 2;
-    for (size_t i = 0; i < sizeof commands / sizeof commands[0]; i++)
-        if (strcmp(name, commands[i].name) == 0)
-            return commands[i].run(argc, argv);
-    if (strcmp(name, "--version") == 0)
-        return puts("rlshm " RLSHM_VERSION) < 0;
-    return usage_exit(
-        strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0 ? 'h' : '?',
-        usage);
+    if (command != &serve_command)
+        setlocale(LC_CTYPE, "C.UTF-8"); /* names are UTF-8, whatever the user's locale */
+    int status = command ? run(command, argc, argv)
+                         : without_command(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : NULL);
+    if (command && status == EXIT_USAGE) {
+        print_usage(stderr, command);
+        fprintf(stderr, "`rlshm %s --help` says more.\n", command->name);
+    }
+    return fflush(stdout) == 0 && !ferror(stdout) ? status : complain("cannot write the output: %m");
 }

@@ -8,6 +8,20 @@ install(FILES include/rlshm.h TYPE INCLUDE)
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 
+# The command describes itself.
+function(install_output file destination)
+  add_custom_command(OUTPUT described/${file} DEPENDS rlshm_command
+    COMMAND mkdir -p described && $<TARGET_FILE:rlshm_command> ${ARGN} > described/${file})
+  add_custom_target(described_${file} ALL DEPENDS described/${file})
+  install(FILES ${PROJECT_BINARY_DIR}/described/${file} DESTINATION ${destination})
+endfunction()
+if(NOT CMAKE_CROSSCOMPILING)
+  install_output(rlshm.1 ${CMAKE_INSTALL_MANDIR}/man1 manual)
+  install_output(rlshm ${CMAKE_INSTALL_DATADIR}/bash-completion/completions completion bash)
+  install_output(_rlshm ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions completion zsh)
+  install_output(rlshm.fish ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d completion fish)
+endif()
+
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/rlshm)
 install(EXPORT rlshm NAMESPACE rlshm:: FILE rlshm-config.cmake DESTINATION ${package_directory})
 write_basic_package_version_file(rlshm-config-version.cmake COMPATIBILITY SameMinorVersion)

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "tools/commands.h"
+#include "tools/status.h"
 
 #define BAR "##############################"
 #define POLL_US 100000
@@ -33,18 +33,12 @@ void progress_clear(void) {
 }
 
 static void *follow(void *unused) {
-    for (char *text; follower.running; usleep(POLL_US)) {
-        if (rlshm_status(follower.socket, &text, 1) != RLSHM_OK)
-            continue;
-        json_auto_t *status = json_loads(text, 0, NULL);
-        free(text);
-        const json_t *jobs = json_object_get(status, "jobs");
-        for (size_t i = 0; i < json_array_size(jobs); i++) {
-            const json_t *job = json_array_get(jobs, i), *activity = json_object_get(job, "activity");
-            if (strcmp(json_text(job, "name"), follower.job) == 0)
-                progress_show(json_text(activity, "what"), (uint64_t)json_number(activity, "done_bytes"),
-                              (uint64_t)json_number(activity, "total_bytes"));
-        }
+    for (; follower.running; usleep(POLL_US)) {
+        json_auto_t *status = NULL;
+        fetch_status(follower.socket, 1, &status);
+        const json_t *activity = json_object_get(job_in(status, follower.job), "activity");
+        progress_show(json_text(activity, "what"), (uint64_t)json_number(activity, "done_bytes"),
+                      (uint64_t)json_number(activity, "total_bytes"));
     }
     return unused;
 }

@@ -1,94 +1,122 @@
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "tools/status.h"
 
-#include "tools/commands.h"
-
-#define TIMEOUT_S 10
-
-static const char usage[] = "usage: rlshm status [--socket PATH] [--json]\n"
-                            "\n"
-                            "Shows a supervisor's jobs, what is in them, and their clients.\n"
-                            "\n" SOCKET_HELP JSON_HELP;
-
-#define SIZE(object, key) AS_SIZE(json_number(object, key))
-
-static void print_thing(const json_t *thing) {
-    const char *kind = json_text(thing, "kind");
-    printf("  %-12s%-20s %10s  ", kind, json_text(thing, "name"), SIZE(thing, "bytes"));
-    if (strcmp(kind, "weights") == 0)
-        printf("version %lld, readers: %zu\n", json_number(thing, "version"),
-               json_array_size(json_object_get(thing, "readers")));
-    else if (strcmp(kind, "store") == 0)
-        printf("%lld keys\n", json_number(thing, "keys"));
-    else if (strcmp(kind, "queue") == 0)
-        printf("groups: %lld ready, %lld leased, %lld incomplete, %lld set aside\n",
-               json_number(thing, "ready"), json_number(thing, "leased"), json_number(thing, "incomplete"),
-               json_number(thing, "aside"));
-    else if (strcmp(kind, "group") == 0)
-        printf("%lld of %lld ranks\n", json_number(thing, "joined"), json_number(thing, "world_size"));
-    else if (strcmp(kind, "table") != 0)
-        printf("%s\n", *json_text(thing, "gpu") ? json_text(thing, "gpu") : json_text(thing, "backing"));
-    else if (json_number(thing, "row_bytes") == 0)
-        printf("0 of %lld rows, no fields yet\n", json_number(thing, "capacity"));
-    else
-        printf("%lld of %lld rows, %s\n", json_number(thing, "rows"), json_number(thing, "capacity"),
-               json_text(thing, "backing"));
-    if (json_number(thing, "spilled_bytes"))
-        printf("    %s spilled to disk\n", SIZE(thing, "spilled_bytes"));
-    if (json_number(thing, "lost_rows"))
-        printf("    %lld rows lost to damaged files\n", json_number(thing, "lost_rows"));
-    if (*json_text(thing, "spill_error"))
-        printf("    it %s\n", json_text(thing, "spill_error"));
+rlshm_result fetch_status(const char *socket, double timeout_s, json_t **out) {
+    char *text;
+    rlshm_result result = rlshm_status(socket, &text, timeout_s);
+    if (result != RLSHM_OK)
+        return result;
+    *out = json_loads(text, 0, NULL);
+    free(text);
+    return RLSHM_OK;
 }
 
-static void print_job(const json_t *job) {
-    const json_t *clients = json_object_get(job, "clients"), *things = json_object_get(job, "things");
-    printf("\njob %s: %s in memory, %s on disk, clients:", json_text(job, "name"), SIZE(job, "memory_bytes"),
-           SIZE(job, "disk_bytes"));
-    for (size_t i = 0; i < json_array_size(clients); i++)
-        printf(" %lld", json_number(json_array_get(clients, i), "pid"));
-    puts(json_array_size(clients) ? "" : " none");
-    if (json_number(job, "gpu_bytes"))
-        printf("  %s on GPUs\n", SIZE(job, "gpu_bytes"));
+json_t *job_in(const json_t *status, const char *name) {
+    EACH_IN(job, status, "jobs") {
+        if (json_says(job, "name", name))
+            return job;
+    }
+    return NULL;
+}
+
+const char *thing_contents(const json_t *thing) {
+    static char text[200];
+    if (json_says(thing, "kind", "weights"))
+        snprintf(text, sizeof text, "version %lld, readers: %zu", json_number(thing, "version"),
+                 json_count(thing, "readers"));
+    else if (json_says(thing, "kind", "store"))
+        snprintf(text, sizeof text, "%lld keys", json_number(thing, "keys"));
+    else if (json_says(thing, "kind", "queue"))
+        snprintf(text, sizeof text, "groups: %lld ready, %lld leased, %lld incomplete, %lld set aside",
+                 json_number(thing, "ready"), json_number(thing, "leased"), json_number(thing, "incomplete"),
+                 json_number(thing, "aside"));
+    else if (json_says(thing, "kind", "group"))
+        snprintf(text, sizeof text, "%lld of %lld ranks", json_number(thing, "joined"),
+                 json_number(thing, "world_size"));
+    else if (json_says(thing, "kind", "table"))
+        snprintf(text, sizeof text, "%lld of %lld rows%s", json_number(thing, "rows"),
+                 json_number(thing, "capacity"), json_number(thing, "row_bytes") ? "" : ", no fields yet");
+    else
+        snprintf(text, sizeof text, json_number(thing, "count") ? "a stack of %lld" : "one tree",
+                 json_number(thing, "count"));
+    if (json_number(thing, "spilled_bytes"))
+        snprintf(text + strlen(text), sizeof text - strlen(text), ", %s spilled to disk",
+                 SIZE_OF(thing, "spilled_bytes"));
+    return text;
+}
+
+void print_job_notes(FILE *to, const json_t *job) {
     const json_t *activity = json_object_get(job, "activity");
     if (json_is_object(activity))
-        printf("  %s under way: %s of %s\n", json_text(activity, "what"), SIZE(activity, "done_bytes"),
-               SIZE(activity, "total_bytes"));
+        fprintf(to, "  %s under way: %s of %s\n", json_text(activity, "what"),
+                SIZE_OF(activity, "done_bytes"), SIZE_OF(activity, "total_bytes"));
     if (*json_text(job, "checkpoint_error"))
-        printf("  the last automatic checkpoint failed: %s\n", json_text(job, "checkpoint_error"));
-    for (size_t i = 0; i < json_array_size(things); i++)
-        print_thing(json_array_get(things, i));
+        fprintf(to, "  the last automatic checkpoint failed: %s\n", json_text(job, "checkpoint_error"));
+    EACH_IN(thing, job, "things") {
+        if (json_number(thing, "lost_rows"))
+            fprintf(to, "  \"%s\": %lld rows lost to damaged files\n", json_text(thing, "name"),
+                    json_number(thing, "lost_rows"));
+        if (*json_text(thing, "spill_error"))
+            fprintf(to, "  \"%s\": it %s\n", json_text(thing, "name"), json_text(thing, "spill_error"));
+    }
 }
 
-static void print_status(const json_t *status) {
-    const json_t *jobs = json_object_get(status, "jobs"),
-                 *unloaded = json_object_get(status, "unloaded_jobs");
-    printf("rlshm %s, pid %lld: %s of %s used, restarts: %lld, repairs: %lld\n", json_text(status, "version"),
-           json_number(status, "pid"), SIZE(status, "memory_bytes"), SIZE(status, "budget_bytes"),
-           json_number(status, "restarts"), json_number(status, "repairs"));
-    if (json_array_size(jobs) + json_array_size(unloaded) == 0)
-        puts("no jobs");
-    for (size_t i = 0; i < json_array_size(jobs); i++)
-        print_job(json_array_get(jobs, i));
-    for (size_t i = 0; i < json_array_size(unloaded); i++)
-        printf("\njob %s: on disk until it is attached\n", json_string_value(json_array_get(unloaded, i)));
+void print_things(const json_t *job, const char *indent) {
+    columns table;
+    columns_begin(&table);
+    EACH_IN(thing, job, "things")
+        fprintf(table.lines, "%s%s\t%s\t%s\t%s\t%s\n", indent, json_text(thing, "kind"),
+                json_text(thing, "name"), SIZE_OF(thing, "bytes"), thing_place(thing), thing_contents(thing));
+    columns_print(&table, "llrl", stdout);
 }
 
-int command_status(int argc, char **argv) {
-    arguments given;
-    int ended = read_arguments(argc, argv, "sj", usage, &given);
-    if (ended != GO_ON || given.word_count > 0)
-        return ended == GO_ON ? usage_exit('?', usage) : ended;
-    char *json;
-    rlshm_result result = rlshm_status(given.socket, &json, TIMEOUT_S);
-    if (result != RLSHM_OK)
-        return exit_status(result);
-    json_auto_t *status = json_loads(json, 0, NULL);
-    if (given.json)
-        puts(json);
-    else
-        print_status(status);
-    free(json);
-    return EXIT_SUCCESS;
+static void print_job(const json_t *job, bool has_disk) {
+    printf("\njob %s: %s in memory, %s on disk, clients:", json_text(job, "name"),
+           SIZE_OF(job, "memory_bytes"), SIZE_OF(job, "disk_bytes"));
+    EACH_IN(client, job, "clients")
+        printf(" %lld", json_number(client, "pid"));
+    puts(json_count(job, "clients") ? "" : " none");
+    if (json_number(job, "gpu_bytes"))
+        printf("  %s on GPUs\n", SIZE_OF(job, "gpu_bytes"));
+    if (has_disk)
+        printf("  last checkpoint: %s\n", AS_AGE(json_object_get(job, "checkpoint_time")));
+    print_job_notes(stdout, job);
+    print_things(job, "  ");
 }
+
+void print_headline(FILE *to, const json_t *status) {
+    fprintf(to, "rlshm %s, pid %lld: %s of %s used, restarts: %lld, repairs: %lld\n",
+            json_text(status, "version"), json_number(status, "pid"), SIZE_OF(status, "memory_bytes"),
+            SIZE_OF(status, "budget_bytes"), json_number(status, "restarts"), json_number(status, "repairs"));
+}
+
+void print_other_jobs(FILE *to, const json_t *status) {
+    if (json_count(status, "jobs") + json_count(status, "unloaded_jobs") == 0)
+        fputs("no jobs\n", to);
+    EACH_IN(name, status, "unloaded_jobs")
+        fprintf(to, "\njob %s: on disk until it is attached\n", json_string_value(name));
+}
+
+static int run(const arguments *given) {
+    json_auto_t *status = NULL;
+    if (given->word_count > 0)
+        return EXIT_USAGE;
+    rlshm_result result = fetch_status(given->socket, STATUS_TIMEOUT_S, &status);
+    if (result == RLSHM_OK && given->json) {
+        print_json(json_incref(status));
+    } else if (result == RLSHM_OK) {
+        print_headline(stdout, status);
+        EACH_IN(job, status, "jobs")
+            print_job(job, *json_text(status, "state_dir"));
+        print_other_jobs(stdout, status);
+    }
+    return exit_status(result);
+}
+
+const command status_command = {
+    "status",
+    "show its jobs, what is in them, and their clients",
+    run,
+    {"[--json]"},
+    "Shows a supervisor's jobs, what is in them, and their clients.",
+    {SOCKET_OPTION, JSON_OPTION},
+    {{"rlshm status --json", "everything that the supervisor knows, for a program"}}};

@@ -1,13 +1,6 @@
 #include "tools/commands.h"
 #include "tools/progress.h"
 
-static const char usage[] = "usage: rlshm verify DIR\n"
-                            "\n"
-                            "Reads every byte of the checkpoints in DIR, which is a state directory, a job's "
-                            "directory in one, or one\n"
-                            "checkpoint. It needs no supervisor, and fails if any could not be loaded.\n"
-                            "\n" JSON_HELP;
-
 static void show_progress(void *context, uint64_t done_bytes, uint64_t total_bytes) {
     (void)context;
     progress_show("verify", done_bytes, total_bytes);
@@ -27,16 +20,25 @@ static void report(void *verdicts, const rlshm_verdict *verdict) {
                AS_SIZE(verdict->bytes), verdict->path);
 }
 
-int command_verify(int argc, char **argv) {
-    arguments given;
-    int ended = read_arguments(argc, argv, "j", usage, &given);
-    if (ended != GO_ON || given.word_count != 1)
-        return ended == GO_ON ? usage_exit('?', usage) : ended;
-    json_t *verdicts = given.json ? json_array() : NULL;
+static int run(const arguments *given) {
+    if (given->word_count != 1)
+        return EXIT_USAGE;
+    json_t *verdicts = given->json ? json_array() : NULL;
     rlshm_result result =
-        rlshm_verify(given.words[0], &(rlshm_verify_hooks){show_progress, report, verdicts});
+        rlshm_verify(given->words[0], &(rlshm_verify_hooks){show_progress, report, verdicts});
     if (verdicts)
         print_json(verdicts);
     fflush(stdout);
     return exit_status(result);
 }
+
+const command verify_command = {
+    "verify",
+    "check checkpoints on disk",
+    run,
+    {"DIR"},
+    "Reads every byte of the checkpoints and journals in DIR, which is a state directory, a job's directory "
+    "in one,\n"
+    "or one checkpoint. It needs no supervisor, and fails if any could not be loaded.",
+    {JSON_OPTION},
+    {{"rlshm verify ./state", "before you rely on a copy"}}};

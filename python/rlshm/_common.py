@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
 from ._convert import torch_exchanges
-from ._errors import SchemaError
+from ._errors import Error, SchemaError
 
 Framework = Literal["numpy", "torch", "tensordict"]
 
@@ -117,4 +117,13 @@ class Shared:
         return _reopen, (self.handle, self.framework, self.read_only)
 
     def __repr__(self) -> str:
-        return f"<rlshm.{type(self).__name__} {self.handle!r}>"
+        try:
+            state = "closed" if self._capsule is None else self._state()
+        except Error as error:
+            state = type(error).__name__
+        words = ", ".join(filter(None, [state, "read-only" * self.read_only]))
+        return f"<rlshm.{type(self).__name__} {self.handle!r}{': ' * bool(words)}{words}>"
+
+    def _state(self) -> str:
+        """For `repr`, so it does not wait."""
+        return ""

@@ -50,6 +50,10 @@ class Job(Shared):
         name, handle, self.resumed = _core.job_describe(capsule)
         super().__init__(capsule, name, handle, framework, read_only)
 
+    def _state(self) -> str:
+        things = [thing["name"] for thing in self.status(timeout=0)["things"]]
+        return ", ".join([*map(repr, things[:8]), *["..."] * (len(things) > 8)]) or "empty"
+
     def table(
         self,
         name: str,

@@ -132,6 +132,11 @@ class Queue(Shared):
         """How many groups are in each state now, and what has become of the others."""
         return _core.queue_stats(self._capsule, timeout)
 
+    def _state(self) -> str:
+        return "{ready} groups ready, {leased} leased, {incomplete} incomplete".format(
+            **self.stats(timeout=0)
+        )
+
     def close(self, *, timeout: float | None = None) -> None:
         """Says to all its clients that no more samples come, which ends the takers' wait."""
         _core.queue_set_ended(self._capsule, True, timeout)

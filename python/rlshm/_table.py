@@ -47,6 +47,7 @@ class Table(Shared):
 
     @property
     def capacity(self) -> int:
+        """The most rows that it holds."""
         return _core.table_describe(self._capsule)[2]
 
     @property
@@ -65,6 +66,10 @@ class Table(Shared):
 
     def __bool__(self) -> bool:
         return True  # also when empty
+
+    def _state(self) -> str:
+        priorities = "" if self.alpha is None else f", alpha={self.alpha:g}"
+        return f"{_core.table_size(self._capsule, 0):,} of {self.capacity:,} rows{priorities}"
 
     def append(self, row: Any, *, priority: Any = None, timeout: float | None = None) -> int:
         """Stores one row, a tree of arrays and numbers, and returns its id.

@@ -31,6 +31,9 @@ class Weights(Shared):
         """The newest version; 0 before the first."""
         return _core.weights_wait(self._capsule, 0, None)
 
+    def _state(self) -> str:
+        return f"version {_core.weights_wait(self._capsule, 0, 0)}"
+
     def publish(
         self,
         model: Any,

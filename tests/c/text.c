@@ -49,7 +49,7 @@ Test(text, sizes_are_printed_in_the_largest_unit) {
 
 Test(text, only_printable_text_passes_unescaped) {
     char out[64];
-    text_escape("é\x1b[2J\xff\xc2\x9b\xc0\x80日", out, sizeof out);
+    rlshm_escape("é\x1b[2J\xff\xc2\x9b\xc0\x80日", out, sizeof out);
     cr_assert_str_eq(out, "é\\x1b[2J\\xff\\xc2\\x9b\\xc0\\x80日");
 }
 

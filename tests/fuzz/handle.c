@@ -25,8 +25,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                 !strcmp(first.name, second.name));
     }
     REQUIRE(!strpbrk(rlshm_last_error(), "\n\033"));
-    text_escape(text, once, sizeof once);
-    text_escape(once, twice, sizeof twice);
+    rlshm_escape(text, once, sizeof once);
+    rlshm_escape(once, twice, sizeof twice);
     REQUIRE(strcmp(once, twice) == 0 && !strpbrk(once, "\n\r\033"));
     uint64_t bytes;
     double seconds;

@@ -1,0 +1,28 @@
+/* Reading the status, and the parts of `rlshm status` that other commands show too. */
+#pragma once
+
+#include "tools/commands.h"
+
+/* As rlshm_status(), parsed. */
+rlshm_result fetch_status(const char *socket, double timeout_s, json_t **out);
+#define STATUS_TIMEOUT_S 10
+/* NULL unless it is in memory. */
+json_t *job_in(const json_t *status, const char *name);
+/* What it holds, in a few words. The text lasts until the next call. */
+const char *thing_contents(const json_t *thing);
+/* Prints what is under way or has gone wrong in it, a line each. */
+void print_job_notes(FILE *to, const json_t *job);
+void print_things(const json_t *job, const char *indent);
+void print_headline(FILE *to, const json_t *status);
+/* Those that are only on disk, or that there is none at all. */
+void print_other_jobs(FILE *to, const json_t *status);
+
+static inline const char *thing_place(const json_t *thing) {
+    return *json_text(thing, "gpu")       ? "gpu"
+           : *json_text(thing, "backing") ? json_text(thing, "backing")
+                                          : "-";
+}
+
+static inline int complain_of_job(const char *name) {
+    return complain("there is no job \"%s\" in memory: `rlshm ls` lists those there are", name);
+}
