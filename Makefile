@@ -8,7 +8,7 @@ PYTHON ?= /usr/bin/python3
 # OFF leaves out the GPU plug-ins even where the toolkit is installed.
 CUDA ?= ON
 
-PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file iproute2 \
+PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file iproute2 groff-base \
 	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev
 CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
@@ -19,7 +19,8 @@ C_FILES = $(wildcard gpu/cuda/*.cu \
 BUILT = sed -n 's|^ *"file": "$(CURDIR)/\(.*\.c\)",*$$|\1|p' build/compile_commands.json | sort -u
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
-.PHONY: build environment wheel deb demo test test-sanitized test-gpu test-vm chaos soak build-fuzzers fuzz bench lint format clean
+.PHONY: build environment wheel deb demo test test-sanitized test-threads test-models test-mutations test-packages \
+	test-gpu test-vm chaos soak build-fuzzers fuzz bench lint format clean
 
 build: environment
 	$(CONFIGURE) -B build -DRLSHM_CUDA=$(CUDA)
@@ -45,6 +46,30 @@ test-sanitized: environment
 	ASAN_OPTIONS=leak_check_at_exit=0 build/sanitized/tests/c_tests
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest -m "not unsanitized" $(ARGS)
+
+# Any report fails it, also one from a supervisor. ThreadSanitizer needs its own layout of addresses.
+THREAD_TESTS := checkpoints checkpoint_faults groups jobs queues restart spill store tables weights
+test-threads: export TSAN_OPTIONS := suppressions=$(CURDIR)/tests/races.supp log_path=$(CURDIR)/build/threads/report \
+	die_after_fork=0 report_thread_leaks=0 exitcode=0
+test-threads: environment
+	$(CONFIGURE) -B build/threads -DRLSHM_CUDA=OFF -DRLSHM_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS=-Wno-tsan
+	setarch -R cmake --build build/threads
+	rm -f build/threads/report.*
+	setarch -R build/threads/tests/c_tests --filter '@(api|copy|protocol|rollouts)/*'
+	setarch -R env LD_PRELOAD=$$(gcc -print-file-name=libtsan.so) PYTHONPATH=$(CURDIR)/build/threads/python \
+		$(VENV)/bin/python -m pytest -m "not unsanitized" $(THREAD_TESTS:%=tests/python/test_%.py) $(ARGS)
+	! grep -s SUMMARY build/threads/report.* | sort -k2 | uniq -f1 | grep .
+
+test-models: environment
+	@tools/install-packages spin
+	$(VENV)/bin/python -m pytest -v tests/models $(ARGS)
+
+test-mutations: environment
+	$(VENV)/bin/python tests/mutations.py
+
+test-packages: build wheel deb
+	@tools/install-packages mmdebstrap git
+	$(VENV)/bin/python -m pytest -v tests/packages $(ARGS)
 
 # It carries every library that it needs, but for the driver's and NCCL.
 DIST ?= dist

@@ -490,6 +490,8 @@ rlshm_result rlshm_group_all_gather(rlshm_group *group, const rlshm_tree *value,
 rlshm_result rlshm_group_gather_stage(rlshm_group *group, const char *stage, const rlshm_tree *value,
                                       const char *error, rlshm_view **values, double timeout_s);
 
+/* How many steps this rank has taken. A call that failed before it took one is unknown to the others. */
+uint64_t rlshm_group_steps(const rlshm_group *group);
 /* In place of a call that this rank cannot make: the others' fails as RLSHM_E_SCHEMA, with this reason. */
 rlshm_result rlshm_group_abstain(rlshm_group *group, const char *reason, double timeout_s);
 

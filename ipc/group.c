@@ -98,6 +98,10 @@ int rlshm_group_size(const rlshm_group *group) {
     return group->size;
 }
 
+uint64_t rlshm_group_steps(const rlshm_group *group) {
+    return group->step;
+}
+
 int64_t rlshm_group_shard(const rlshm_group *group, int64_t count) {
     return count > group->rank ? (count - group->rank - 1) / group->size + 1 : 0;
 }
@@ -206,19 +210,26 @@ void group_call_add_tree(group_call *call, const rlshm_tree *tree) {
                  arrays, elements);
 }
 
+int group_dissenter(const rlshm_group *group) {
+    for (int rank = 1; rank < group->size; rank++)
+        if (group_call_by(group, rank)->signature != group_call_by(group, 0)->signature)
+            return rank;
+    return 0;
+}
+
 static rlshm_result compare_calls(const rlshm_group *group) {
     for (int rank = 0; rank < group->size; rank++)
         if (UNLIKELY(group_call_by(group, rank)->result))
             return fail(group_call_by(group, rank)->result, "rank %d of group \"%s\": %s", rank, group->name,
                         GROUP_TEXT(group, rank));
-    for (int rank = 1; rank < group->size; rank++)
-        if (UNLIKELY(group_call_by(group, rank)->signature != group_call_by(group, 0)->signature))
-            return fail(RLSHM_E_SCHEMA,
-                        "the ranks of group \"%s\" disagree: rank 0 is at %s, and rank %d at %s%s",
-                        group->name, GROUP_TEXT(group, 0), rank, GROUP_TEXT(group, rank),
-                        strcmp(GROUP_TEXT(group, 0), GROUP_TEXT(group, rank))
-                            ? ""
-                            : ", with other keys, types, shapes or ties");
+    int rank = group_dissenter(group);
+    if (UNLIKELY(rank))
+        return fail(RLSHM_E_SCHEMA,
+                    "the ranks of group \"%s\" disagree: rank 0 is at %s, and rank %d at %s%s", group->name,
+                    GROUP_TEXT(group, 0), rank, GROUP_TEXT(group, rank),
+                    strcmp(GROUP_TEXT(group, 0), GROUP_TEXT(group, rank))
+                        ? ""
+                        : ", with other keys, types, shapes or ties");
     return RLSHM_OK;
 }
 

@@ -38,6 +38,9 @@ rlshm_result group_give_up(rlshm_group *group, rlshm_result result);
 /* RLSHM_E_PEER_DIED if the next step is bound to fail. */
 rlshm_result group_check(const rlshm_group *group);
 
+/* The first rank that was at another call than rank 0 in the last step, or 0. */
+int group_dissenter(const rlshm_group *group);
+
 /* Whether the last step was passed, whatever was found there. */
 static inline bool group_has_met(const rlshm_group *group) {
     return group->has_met;

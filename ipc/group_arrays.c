@@ -225,8 +225,10 @@ rlshm_result rlshm_group_all_reduce(rlshm_group *group, const rlshm_tree *tree, 
 rlshm_result rlshm_group_sum_gradients(rlshm_group *group, const rlshm_array *gradients, bool *is_present,
                                        size_t count, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
-    rlshm_node flags = {.array = {is_present, RLSHM_BOOL, 1, &(int64_t){(int64_t)count}}};
-    TRY(rlshm_group_all_reduce(group, &(rlshm_tree){&flags, 1}, RLSHM_MAX, waiter_left_s(&wait)));
+    rlshm_node flags[] = {
+        {.kind = RLSHM_DICT, .children = 1},
+        {.key = "has a gradient", .array = {is_present, RLSHM_BOOL, 1, &(int64_t){(int64_t)count}}}};
+    TRY(rlshm_group_all_reduce(group, &(rlshm_tree){flags, 2}, RLSHM_MAX, waiter_left_s(&wait)));
     AUTO_FREE rlshm_node *nodes = calloc(count + 1, sizeof *nodes);
     if (!nodes)
         return group_give_up(group, fail_memory());

@@ -86,6 +86,9 @@ static rlshm_result take_together(rlshm_lease *lease, int64_t count, waiter *wai
         group_call call = group_call_of("take(%" PRId64 ") from queue \"%s\"", count, lease->queue.name);
         rlshm_result result = leads ? take(lease, count, &slice) : RLSHM_OK;
         bool goes_on = !is_last && (result == RLSHM_E_TIMEOUT || result == RLSHM_E_GONE);
+        if (is_last && result == RLSHM_E_TIMEOUT)
+            error_set("timed out after %g s waiting for %" PRId64 " whole groups in queue \"%s\"",
+                      MAX(wait->timeout_s, 0), count, lease->queue.name);
         call.values[0] = goes_on ? 0 : lease->ticket;
         call.values[1] = (uint64_t)lease->count;
         TRY(group_meet(lease->ranks, &call, goes_on ? RLSHM_OK : result, &patient));
@@ -166,18 +169,17 @@ static rlshm_result settle(rlshm_lease *lease, bool acknowledges, waiter *wait) 
     return result;
 }
 
-/* A rank with an error comes here while others may be in other calls. Those fail, since the ranks disagree,
+/* A rank with an error comes here while others may be in other calls. Those fail,
  * and it stays until all have come. */
 static rlshm_result finish_together(rlshm_lease *lease, const char *error, waiter *wait) {
     char reason[ERROR_BYTES];
     bool is_own = error != NULL;
     for (;;) {
         group_call call = group_call_of("the end of a lease");
+        rlshm_result own = error ? fail(RLSHM_E_STAGE, "the end of a lease, after %.400s", error) : RLSHM_OK;
         call.values[0] = error != NULL;
-        if (error)
-            snprintf(call.text, sizeof call.text, "the end of a lease, after %.400s", error);
-        rlshm_result result = group_meet(lease->ranks, &call, RLSHM_OK, wait);
-        if (result == RLSHM_OK)
+        rlshm_result result = group_meet(lease->ranks, &call, own, wait);
+        if (group_has_met(lease->ranks) && group_dissenter(lease->ranks) == 0)
             break;
         if (!group_has_met(lease->ranks))
             return result;

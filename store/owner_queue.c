@@ -102,6 +102,10 @@ static rlshm_result put(queue *queue, const char *name, const owner_call *call) 
         return fail(RLSHM_E_SCHEMA, "its groups have several samples, so each needs its group= and index=");
     if (queue->spec.lag_limit && version > INT64_MAX)
         return fail(RLSHM_E_SCHEMA, "it has a max_lag, so a sample needs its version=");
+    if (queue->spec.lag_limit && !owned_sibling(queue->heap->thing, KIND_WEIGHTS, queue->spec.weights))
+        return fail(RLSHM_E_NOT_FOUND,
+                    "its max_lag is measured by weights \"%s\", and the job has none of that name",
+                    queue->spec.weights);
     if (group && (word_of(group, STATE) == FINISHED || group_sample(queue, group, index))) {
         decline_object(queue->heap, call);
         queue_count(queue, DUPLICATES, 1);

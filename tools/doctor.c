@@ -8,6 +8,7 @@
 #include <liburing.h>
 #include <limits.h>
 #include <linux/magic.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -248,6 +249,7 @@ static int run(const arguments *given) {
         return EXIT_USAGE;
     json_auto_t *all = json_pack("{so}", "findings", findings = json_array());
     bool has_problem = false;
+    signal(SIGXFSZ, SIG_IGN); /* the checks make files */
     check_all(given);
     EACH_IN(finding, all, "findings") {
         has_problem |= json_says(finding, "verdict", "problem");

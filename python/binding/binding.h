@@ -263,6 +263,4 @@ PyObject *shared_capsule(rlshm_shared *shared);
 PyObject *queue_capsule(rlshm_queue *queue);
 /* None is no group. */
 bool read_group(PyObject *object, rlshm_group **group);
-/* With an error set: has the other ranks fail too, unless `group` is NULL. Returns NULL. */
-PyObject *abstain(rlshm_group *group, double timeout_s);
 #define JOB_CAPSULE "job"

@@ -11,24 +11,6 @@ bool read_group(PyObject *object, rlshm_group **group) {
     return *group || object == Py_None;
 }
 
-PyObject *abstain(rlshm_group *group, double timeout_s) {
-    PyObject *type, *value, *traceback;
-    if (!group || !PyErr_ExceptionMatches(PyExc_Exception))
-        return NULL;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    OWNED *text = helper("error_text", "(O)", value);
-    if (text &&
-        ATTEMPT(rlshm_group_abstain(group, PyBytes_AsString(text), timeout_s)) != RLSHM_E_INTERRUPTED) {
-        PyErr_Restore(type, value, traceback);
-        return NULL;
-    }
-    Py_XDECREF(type);
-    Py_XDECREF(value);
-    Py_XDECREF(traceback);
-    return NULL;
-}
-
 /* (job, name, rank or -1, world_size or -1, timeout) -> (group, rank, world_size) */
 static FUNCTION(group_join) {
     double timeout_s;
@@ -52,6 +34,12 @@ static FUNCTION(group_barrier) {
     return group && CALL(rlshm_group_barrier(group, timeout_s)) ? Py_NewRef(Py_None) : NULL;
 }
 
+/* (group) */
+static FUNCTION(group_steps) {
+    rlshm_group *group = count == 1 ? read_capsule(args[0], "group") : NULL;
+    return group ? PyLong_FromUnsignedLongLong(rlshm_group_steps(group)) : NULL;
+}
+
 /* (group, reason, timeout). It raises nothing, since the caller has an error of its own. */
 static FUNCTION(group_abstain) {
     double timeout_s;
@@ -70,7 +58,7 @@ static PyObject *in_place(PyObject *const *args, Py_ssize_t count, bool reduces)
     rlshm_group *group = begin(args, count, 4, &timeout_s);
     if (!group || !read_integer(args[2], &how) || !flat_tree_read(args[1], USE_TARGET, &flat) ||
         !flat_tree_changed(&flat))
-        return abstain(group, timeout_s);
+        return NULL;
     how = how == (int)how ? how : -1;
     return CALL(reduces ? rlshm_group_all_reduce(group, &flat.tree, (rlshm_reduction)how, timeout_s)
                         : rlshm_group_broadcast(group, &flat.tree, (int)how, timeout_s))
@@ -96,7 +84,7 @@ static FUNCTION(group_gather) {
     rlshm_group *group = begin(args, count, 6, &timeout_s);
     if (!group || !read_text(args[2], &stage) || !read_text(args[3], &error) ||
         !flat_tree_read(args[1], USE_SOURCE, &flat))
-        return abstain(group, timeout_s);
+        return NULL;
     int size = rlshm_group_size(group);
     rlshm_view **views = (rlshm_view **)calloc((size_t)size, sizeof(rlshm_view *));
     PyObject *trees = views ? PyList_New(size) : PyErr_NoMemory();
@@ -114,10 +102,6 @@ static FUNCTION(group_gather) {
     return trees;
 }
 
-PyMethodDef group_functions[] = {METHOD(group_join),
-                                 METHOD(group_barrier),
-                                 METHOD(group_abstain),
-                                 METHOD(group_broadcast),
-                                 METHOD(group_all_reduce),
-                                 METHOD(group_gather),
-                                 {0}};
+PyMethodDef group_functions[] = {
+    METHOD(group_join),      METHOD(group_barrier),    METHOD(group_steps),  METHOD(group_abstain),
+    METHOD(group_broadcast), METHOD(group_all_reduce), METHOD(group_gather), {0}};

@@ -91,7 +91,7 @@ static bool add_value(flat_tree *flat, PyObject *object, rlshm_node *node) {
     } else if (node->kind != RLSHM_NONE) {
         node->integer = PyLong_AsLongLong(object);
     }
-    return !PyErr_Occurred() || raise_error(RLSHM_E_SCHEMA, "is an integer of more than 64 bits");
+    return !PyErr_Occurred() || raise_error(RLSHM_E_SCHEMA, "is an integer that does not fit an int64");
 }
 
 static bool read_key(PyObject *key, rlshm_node *node) {
@@ -131,7 +131,7 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
     Py_ssize_t count = PyList_Size(items);
     if (count > 0 && depth == RLSHM_MAX_DEPTH)
         raise_error(RLSHM_E_SCHEMA, "is nested deeper than %d levels", RLSHM_MAX_DEPTH);
-    else if ((size_t)count > RLSHM_MAX_NODES - flat->tree.count)
+    else if ((size_t)count + flat->tree.count > RLSHM_MAX_NODES)
         raise_error(RLSHM_E_SCHEMA, "takes the tree past %d nodes", RLSHM_MAX_NODES);
     flat->nodes[parent].kind = is_dict ? RLSHM_DICT : PyList_Check(container) ? RLSHM_LIST : RLSHM_TUPLE;
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {

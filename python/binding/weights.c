@@ -36,11 +36,10 @@ static FUNCTION(weights_publish) {
     rlshm_group *group;
     FLAT_TREE flat = {.takes_shards = true};
     rlshm_weights *weights = begin(args, count, 7, &timeout_s);
-    if (!weights || !read_group(args[3], &group))
+    if (!weights || !read_group(args[3], &group) || !read_integer(args[2], &dtype) ||
+        !read_integer(args[4], &wanted) || !read_integer(args[5], &digest) ||
+        !flat_tree_read(args[1], USE_SOURCE, &flat))
         return NULL;
-    if (!read_integer(args[2], &dtype) || !read_integer(args[4], &wanted) ||
-        !read_integer(args[5], &digest) || !flat_tree_read(args[1], USE_SOURCE, &flat))
-        return abstain(group, timeout_s);
     rlshm_publish_options options = {(rlshm_dtype)dtype, flat.shards, group, (uint64_t)wanted,
                                      (rlshm_digest)digest};
     return CALL(rlshm_weights_publish_with(weights, &flat.tree, &options, &version, timeout_s))
@@ -57,10 +56,9 @@ static FUNCTION(weights_pull) {
     rlshm_group *group;
     FLAT_TREE flat = {.takes_shards = true};
     rlshm_weights *weights = begin(args, count, 5, &timeout_s);
-    if (!weights || !read_group(args[2], &group))
+    if (!weights || !read_group(args[2], &group) || !flat_tree_read(args[1], USE_TARGET, &flat) ||
+        !flat_tree_changed(&flat))
         return NULL;
-    if (!flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat))
-        return abstain(group, timeout_s);
     rlshm_pull_options options = {flat.shards, group, args[3] == Py_True};
     if (!CALL(rlshm_weights_pull_with(weights, &flat.tree, &options, &version,
                                       flat.has_values ? &values : NULL, timeout_s)))

@@ -14,6 +14,7 @@ import numpy as np
 from ._errors import SchemaError
 from ._results import LabelledList, LabelledTuple
 from ._shards import as_shard as as_shard
+from ._shards import is_dtensor
 
 _DL_CUDA = 2
 
@@ -107,6 +108,10 @@ def as_dict(value: Any, in_place: bool) -> dict[Any, Any] | None:
 def as_array(value: Any, in_place: bool) -> Any:
     """A plain NumPy array, a plain tensor or a DLPack capsule. With `in_place`, of the same memory."""
     torch = sys.modules.get("torch")
+    if is_dtensor(value):
+        raise SchemaError(
+            "is a DTensor, which only publish() and pull() take: pass its to_local() or full_tensor()"
+        )
     if torch is not None and isinstance(value, torch.Tensor):
         return _plain_tensor(torch, value, in_place)
     if isinstance(value, np.ndarray):
@@ -122,7 +127,7 @@ def as_array(value: Any, in_place: bool) -> Any:
             raise SchemaError(f"is not a regular array: {error}") from None
     if torch is not None and isinstance(value, torch.nn.Module):
         raise SchemaError("is a module inside a tree: pass its state_dict(), or put it in a ModuleDict")
-    wanted = "arrays that can be written in place" if in_place else "arrays and numbers"
+    wanted = "arrays that can be written in place" if in_place else "arrays and plain values"
     raise SchemaError(f"is of type {type(value).__name__}, and a tree is dicts, lists and tuples of {wanted}")
 
 

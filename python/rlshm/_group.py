@@ -1,6 +1,7 @@
 """Rank groups."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from ._convert import error_text
 from ._errors import SchemaError
 
 Tree = TypeVar("Tree")
+Result = TypeVar("Result")
 _REDUCTIONS = {"sum": 0, "mean": 1, "min": 2, "max": 3}
 
 
@@ -27,11 +29,12 @@ class Group:
 
     def barrier(self, *, timeout: float | None = None) -> None:
         """Waits until every rank has called it."""
-        _core.group_barrier(self._capsule, timeout)
+        self._together(timeout, _core.group_barrier, self._capsule)
 
     def broadcast(self, tree: Tree, root: int = 0, *, timeout: float | None = None) -> Tree:
         """Overwrites an array, or each array of a tree, with that of rank `root`. Returns it."""
-        return _core.group_broadcast(self._capsule, tree, root, timeout)
+        self._together(timeout, _core.group_broadcast, self._capsule, tree, root)
+        return tree
 
     def all_reduce(
         self, tree: Tree, op: Literal["sum", "mean", "min", "max"] = "sum", *, timeout: float | None = None
@@ -40,13 +43,17 @@ class Group:
 
         On the host, terms are taken in rank order, so every rank gets the same bits on every run.
         """
+        self._together(timeout, self._reduce, tree, op)
+        return tree
+
+    def _reduce(self, tree: Tree, op: str, timeout: float | None) -> Tree:
         if type(op) is not str or op not in _REDUCTIONS:
-            self._refuse(SchemaError(f'op={op!r} is not "sum", "mean", "min" or "max"'), timeout)
+            raise SchemaError(f'op={op!r} is not "sum", "mean", "min" or "max"')
         return _core.group_all_reduce(self._capsule, tree, _REDUCTIONS[op], timeout)
 
     def all_gather(self, tree: Any, *, timeout: float | None = None) -> list[Any]:
         """A copy of each rank's tree, on the host. They may differ in any way."""
-        return self._gather(tree, None, None, timeout)
+        return self._together(timeout, self._gather, tree, None, None)
 
     def gather_stage(
         self,
@@ -57,9 +64,7 @@ class Group:
         timeout: float | None = None,
     ) -> list[Any]:
         """Each rank's value or, if any has an `error`, the same StageError on all."""
-        if error is None:
-            return self._gather(value, error_text(stage), None, timeout)
-        return self._gather(None, error_text(stage), error_text(error), timeout)
+        return self._together(timeout, self._gather, value if error is None else None, str(stage), error)
 
     def shard(self, count: int) -> tuple[int, ...]:
         """This rank's share of `range(count)`, dealt round-robin."""
@@ -67,23 +72,41 @@ class Group:
 
     def sum_gradients(self, parameters: Iterable[Any], *, timeout: float | None = None) -> None:
         """Sums each `.grad` in place. One that some ranks lack counts as zero; if all do, it stays None."""
-        listed = list(parameters)
-        present = self.all_reduce(np.array([each.grad is not None for each in listed], bool), timeout=timeout)
-        summed = [each for each, is_present in zip(listed, present, strict=True) if is_present]
+        summed = self._together(timeout, self._find_gradients, parameters)
+        self._together(timeout, self._sum_gradients, summed)
+
+    def _find_gradients(self, parameters: Iterable[Any], timeout: float | None) -> list[Any]:
+        try:
+            listed = list(parameters)
+            present = np.array([each.grad is not None for each in listed], bool)
+        except (TypeError, AttributeError):
+            raise SchemaError("sum_gradients() takes tensors, as from model.parameters()") from None
+        self._reduce({"has a gradient": present}, "max", timeout)
+        return list(itertools.compress(listed, present))
+
+    def _sum_gradients(self, summed: list[Any], timeout: float | None) -> None:
         for each in summed:
             if each.grad is None:
                 each.grad = each.new_zeros(each.shape)
-        self.all_reduce([each.grad for each in summed], timeout=timeout)
+        self._reduce([each.grad for each in summed], "sum", timeout)
 
-    def _gather(
-        self, tree: Any, stage: bytes | None, error: bytes | None, timeout: float | None
-    ) -> list[Any]:
-        trees = _core.group_gather(self._capsule, tree, stage, error, self.framework != "numpy", timeout)
+    def _gather(self, tree: Any, stage: str | None, error: object, timeout: float | None) -> list[Any]:
+        label, cause = (None if text is None else error_text(text) for text in (stage, error))
+        trees = _core.group_gather(self._capsule, tree, label, cause, self.framework != "numpy", timeout)
         return [as_result(each, self.framework) for each in trees]
 
-    def _refuse(self, error: Exception, timeout: float | None) -> NoReturn:
-        _core.group_abstain(self._capsule, error_text(error), timeout)
-        raise error
+    def _together(self, timeout: float | None, call: Callable[..., Result], *arguments: Any) -> Result:
+        """Makes `call(*arguments, timeout)`. If that fails before the other ranks hear of it, their call
+        fails too, or it would pair with this rank's next.
+        """
+        steps = _core.group_steps(self._capsule)
+        try:
+            return call(*arguments, timeout)
+        except Exception as error:
+            if self._capsule is not None and _core.group_steps(self._capsule) == steps:
+                is_usable = isinstance(timeout, int | float) and timeout >= 0
+                _core.group_abstain(self._capsule, error_text(error), timeout if is_usable else None)
+            raise
 
     def close(self) -> None:
         """Leaves it, as dropping the last reference does. Ranks that wait for this one get PeerDied."""
@@ -113,7 +136,12 @@ def join(job: Any, name: str, rank: int | None, world_size: int | None, timeout:
     return Group(name, *joined, job.framework)
 
 
-def capsule_of(group: Group | None, argument: str) -> Any:
-    if group is not None and (not isinstance(group, Group) or group._capsule is None):
+def together(
+    group: Group | None, argument: str, timeout: float | None, call: Callable[..., Result], *arguments: Any
+) -> Result:
+    """Makes `call(*arguments, the group's capsule or None, timeout)`."""
+    if group is None:
+        return call(*arguments, None, timeout)
+    if not isinstance(group, Group) or group._capsule is None:
         raise SchemaError(f"{argument} must be a group from job.group() that is still open, not {group!r}")
-    return None if group is None else group._capsule
+    return group._together(timeout, call, *arguments, group._capsule)

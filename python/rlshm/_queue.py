@@ -8,7 +8,7 @@ from . import _core
 from ._common import Framework, Shared, as_result, encode, whole_number
 from ._convert import error_text
 from ._errors import Error
-from ._group import Group, capsule_of
+from ._group import Group, together
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +65,11 @@ class Lease:
         return f"<rlshm.Lease of {[group.name for group in self.groups]}>"
 
 
-def _name(group: str | int) -> bytes:
-    return encode(str(group) if isinstance(group, int) else group, "a group's name")
+def _name(group: Any) -> bytes:
+    return encode(
+        group if isinstance(group, str) or not hasattr(group, "__index__") else str(int(group)),
+        "a group's name",
+    )
 
 
 class Queue(Shared):
@@ -101,7 +104,7 @@ class Queue(Shared):
         a death. With `ranks`, each of those calls this and gets the same groups, and all must exit cleanly.
         """
         return Lease(
-            _core.queue_take(self._capsule, count, capsule_of(ranks, "ranks="), timeout), self.framework
+            together(ranks, "ranks=", timeout, _core.queue_take, self._capsule, count), self.framework
         )
 
     def mark(self, *, timeout: float | None = None) -> int:

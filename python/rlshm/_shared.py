@@ -53,6 +53,8 @@ def _pairs(target: Any, value: Any, path: str) -> Iterator[tuple[Any, Any]]:
                 )
                 .detach()
             )
+            if type(value) is int and source.to(target.dtype) != source and not target.is_floating_point():
+                raise OverflowError(f"{value} does not fit {target.dtype}")
             if not sys.modules["torch"].can_cast(source.dtype, target.dtype):
                 raise TypeError(f"{source.dtype} does not convert to {target.dtype}")
         if np.broadcast_shapes(np.shape(source), target.shape) != tuple(target.shape):
@@ -146,6 +148,13 @@ class SharedTree(Shared, Mapping[Any, Any]):
             else:
                 target.copy_(source)
 
+    def __contains__(self, key: object) -> bool:
+        try:
+            self[key]
+        except LookupError:
+            return False
+        return True
+
     def __iter__(self) -> Iterator[Any]:
         node = self._node(self._path)
         return iter(node if isinstance(node, dict) else range(len(node)))
@@ -165,6 +174,10 @@ class SharedTree(Shared, Mapping[Any, Any]):
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return super().__reduce__() if self._root is None else (_part, (self._root, self._member, self._path))
+
+    def _state(self) -> str:
+        count = _core.shared_describe(self._capsule)[2]
+        return f"a stack of {count}" if count else ""
 
     def __repr__(self) -> str:
         steps = self._path if self._member is None else (self._member, *self._path)

@@ -1,7 +1,5 @@
 """Versioned weights."""
 
-import sys
-import zlib
 from typing import Any
 
 import numpy as np
@@ -10,13 +8,18 @@ from . import _core
 from ._common import Framework, Shared, to_tensordict, whole_number
 from ._convert import labelled, stored_dtype, torch_exchanges
 from ._devices import HOST, WHERE_KEPT, device_code
-from ._errors import PeerDied, SchemaError
-from ._group import Group, capsule_of, join
+from ._errors import SchemaError
+from ._group import Group, together
+from ._meshes import MeshGroups
 from ._models import as_module, finish_loading, merge_values, state_of
 from ._results import View
-from ._shards import mesh_ranks
 
 _DIGESTS = {None: 0, True: 1, False: 2}
+
+
+def _state_in(model: Any) -> Any:
+    module = as_module(model)
+    return model if module is None else state_of(module)
 
 
 class Weights(Shared):
@@ -24,7 +27,7 @@ class Weights(Shared):
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
         super().__init__(capsule, *_core.weights_describe(capsule), framework, read_only)
-        self._mesh_groups: dict[tuple[int, ...], Group] = {}
+        self._meshes = MeshGroups(self.handle.removesuffix(f"/{self.name}"), self.name)
 
     @property
     def version(self) -> int:
@@ -50,31 +53,21 @@ class Weights(Shared):
         every rank of `group`, or else of the DTensors' mesh, calls this. A `digest` for `pull(check=True)` is
         made by default unless the weights are kept on a GPU.
         """
-        try:
-            code = 0 if dtype is None else stored_dtype(dtype)
-        except SchemaError:
-            raise SchemaError(f"dtype={dtype!r} is not a floating-point type that rlshm stores") from None
-        module = as_module(model)
-        state = model if module is None else state_of(module)
-        wanted = 0 if version is None else whole_number(version, "version=", 1)
-        how = _DIGESTS[None if digest is None else bool(digest)]
-        ranks = capsule_of(self._group_of(state, timeout) if group is None else group, "group=")
-        try:
-            return _core.weights_publish(self._capsule, state, code, ranks, wanted, how, timeout)
-        except (PeerDied, TimeoutError):
-            self._mesh_groups.clear()
-            raise
 
-    def _group_of(self, state: Any, timeout: float | None) -> Group | None:
-        from ._job import open
+        def store(state: Any, ranks: Any, timeout: float | None) -> int:
+            try:
+                code = 0 if dtype is None else stored_dtype(dtype)
+            except SchemaError:
+                raise SchemaError(f"dtype={dtype!r} is not a floating-point type that rlshm stores") from None
+            wanted = 0 if version is None else whole_number(version, "version=", 1)
+            how = _DIGESTS[None if digest is None else bool(digest)]
+            return _core.weights_publish(self._capsule, _state_in(state), code, ranks, wanted, how, timeout)
 
-        ranks = tuple(sorted(mesh_ranks(state)))
-        if len(ranks) > 1 and ranks not in self._mesh_groups:
-            job = open(self.handle.removesuffix(f"/{self.name}"), read_only=self.read_only, timeout=timeout)
-            name = f"ranks-{zlib.crc32(repr((self.name, ranks)).encode()):08x}"
-            own = ranks.index(sys.modules["torch.distributed"].get_rank())
-            self._mesh_groups[ranks] = join(job, name, own, len(ranks), timeout)
-        return self._mesh_groups.get(ranks)
+        if group is not None or self.read_only:
+            return together(group, "group=", timeout, store, model)
+        state = _state_in(model)
+        with self._meshes.of(state, timeout) as ranks:
+            return together(ranks, "group=", timeout, store, state)
 
     def pull(
         self,
@@ -91,13 +84,22 @@ class Weights(Shared):
         their parts. With `group`, each of its ranks calls this and all get one version. `check` first
         verifies the version's digest.
         """
-        ranks = None if group is None else capsule_of(group, "group=")
-        if newer_than is not None:
-            newest = _core.weights_check(self._capsule, newer_than, timeout)
-            if group is not None:
-                newest = int(group.all_reduce(np.array(newest), "min", timeout=timeout))
-            if newest:
+        if newer_than is not None and group is None:
+            if newest := _core.weights_check(self._capsule, newer_than, timeout):
                 return newest
+        elif newer_than is not None and (
+            newest := together(group, "group=", timeout, self._check, newer_than, group)
+        ):
+            return newest
+        return together(group, "group=", timeout, self._pull, model, check)
+
+    def _check(self, had: int, group: Group, _: object, timeout: float | None) -> int:
+        """0 if any rank has something to take."""
+        newest = np.array(_core.weights_check(self._capsule, had, timeout))
+        group.all_reduce({"newest version": newest}, "min", timeout=timeout)
+        return int(newest)
+
+    def _pull(self, model: Any, check: bool, ranks: Any, timeout: float | None) -> int:
         module = as_module(model)
         state = model if module is None else state_of(module)
         version, values = _core.weights_pull(self._capsule, state, ranks, bool(check), timeout)

@@ -18,14 +18,17 @@ _CODES = {NoSpace: -200, SchemaError: -600, NotFound: -704}
 _INTERNAL_ERROR = -1
 
 
-def _code(call: Callable[[], Any]) -> int:
+def _or_code(call: Callable[[], Any]) -> Any:
     try:
-        call()
+        return call()
     except Error as error:
         if not isinstance(error, NotFound):
             logging.getLogger("rlshm").error("%s", error)
         return _CODES.get(type(error), _INTERNAL_ERROR)
-    return 0
+
+
+def _code(call: Callable[[], Any]) -> int:
+    return int(_or_code(lambda: (call(), 0)[1]))
 
 
 def _as_array(value: Any) -> Any:
@@ -69,7 +72,7 @@ class MooncakeDistributedStore:
         return _code(lambda: self.job.put(key, _as_array(value)))
 
     def put_parts(self, key: str, *parts: Any, config: Any = None) -> int:
-        return self.put(key, b"".join(parts))
+        return _code(lambda: self.job.put(key, _as_array(b"".join(map(_as_array, parts))), replace=False))
 
     def put_batch(self, keys: Sequence[str], values: Sequence[Any], config: Any = None) -> int:
         """The first code that is not 0."""
@@ -82,20 +85,15 @@ class MooncakeDistributedStore:
         return value
 
     def get(self, key: str) -> bytes:
-        """Empty if it is missing."""
-        try:
-            return bytes(self._bytes(key).tobytes())
-        except NotFound:
-            return b""
+        """Empty if it is missing, or after an error."""
+        found = _or_code(lambda: self._bytes(key).tobytes())
+        return found if isinstance(found, bytes) else b""
 
     def get_batch(self, keys: Sequence[str]) -> list[bytes]:
         return [self.get(key) for key in keys]
 
     def get_size(self, key: str) -> int:
-        try:
-            return int(self._bytes(key).nbytes)
-        except NotFound:
-            return _CODES[NotFound]
+        return int(_or_code(lambda: self._bytes(key).nbytes))
 
     def put_tensor(self, key: str, tensor: Any, config: Any = None) -> int:
         """A tensor, or any tree."""
@@ -119,8 +117,8 @@ class MooncakeDistributedStore:
         return [self.get_tensor(key) for key in keys]
 
     def is_exist(self, key: str) -> int:
-        """1 or 0."""
-        return int(key in self.job)
+        """1, 0 or a code."""
+        return int(_or_code(lambda: key in self.job))
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
         return [self.is_exist(key) for key in keys]

@@ -10,15 +10,16 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from . import _job
 from ._errors import Error, NotFound, SchemaError, SupervisorGone
+from ._meshes import MeshGroups
 from ._shards import mesh_ranks, shard_of
 from ._supervisor import Supervisor, serve
-from ._weights import Weights
 
 __all__ = [
     "delete",
@@ -39,7 +40,9 @@ DEFAULT_TORCHSTORE_NAME = "TorchStore"
 _IN_WEIGHTS = "rlshm.torchstore.weights"
 
 _jobs: dict[str, _job.Job] = {}
-_weights: dict[tuple[str, str], Weights] = {}
+_meshes: dict[str, MeshGroups] = {}
+# One thread, so that all ranks put their DTensors in the order of their calls.
+_in_order = ThreadPoolExecutor(1, "rlshm.torchstore")
 _started: list[Supervisor] = []
 
 
@@ -50,6 +53,7 @@ class _NoStateDict(Error, RuntimeError):
 def _store(name: str) -> _job.Job:
     if name not in _jobs:
         _jobs[name] = _job.attach(name, framework="torch")
+        _meshes[name] = MeshGroups(_jobs[name].handle, "rlshm.torchstore")
     return _jobs[name]
 
 
@@ -57,41 +61,73 @@ def _weights_name(key: str) -> str:
     return f"torchstore-{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}"
 
 
-def _weights_of(store_name: str, key: str) -> Weights:
-    if (store_name, key) not in _weights:
-        _weights[store_name, key] = _store(store_name).weights(_weights_name(key))
-    return _weights[store_name, key]
+def _drop_weights(key: str, store_name: str) -> None:
+    with contextlib.suppress(NotFound):
+        _store(store_name).remove(_weights_name(key))
 
 
-def _put(key: str, value: Any, store_name: str) -> None:
-    if mesh_ranks(value):
-        try:
-            _weights_of(store_name, key).publish([value])
-        except NotFound:  # another process has deleted the key
-            del _weights[store_name, key]
-            _weights_of(store_name, key).publish([value])
-        value = {_IN_WEIGHTS: None}
+def _put_whole(key: str, value: Any, store_name: str) -> None:
     _store(store_name).put(key, value)
+    _drop_weights(key, store_name)
+
+
+def _put_sharded(key: str, value: Any, store_name: str) -> None:
+    job = _store(store_name)
+    with _meshes[store_name].of(value, None) as ranks:
+        if ranks is not None:
+            ranks.barrier()  # any rank's earlier delete is over
+        job.weights(_weights_name(key)).publish([value], group=ranks)
+        if ranks is None or ranks.rank == 0:
+            job.put(key, {_IN_WEIGHTS: None})
+        if ranks is not None:
+            ranks.barrier()
 
 
 def _view(key: str, store_name: str) -> Any:
-    value = _store(store_name).view(key)
-    is_sharded = isinstance(value, dict) and _IN_WEIGHTS in value
-    return _store(store_name).weights(_weights_name(key)).view()[0] if is_sharded else value
+    job = _store(store_name)
+    for _ in range(2):
+        value = job.view(key)
+        if not (isinstance(value, dict) and _IN_WEIGHTS in value):
+            return value
+        with contextlib.suppress(NotFound):  # it has just been replaced
+            weights: Any = _job.open(f"{job.handle}/{_weights_name(key)}", framework="torch")
+            return weights.view()[0]
+    raise NotFound(f'key "{key}" was deleted while it was put')
+
+
+def _check_fit(target: Any, stored: Any, path: str) -> None:
+    if target.shape != stored.shape:
+        raise SchemaError(f"{path} has the shape {list(stored.shape)}, not {list(target.shape)}")
+    if target.dtype != stored.dtype and not (target.is_floating_point() and stored.is_floating_point()):
+        raise SchemaError(f"{path} is {stored.dtype}, not {target.dtype}")
+
+
+def _part_of(stored: Any, offsets: Any, shape: Any, path: str) -> Any:
+    box = tuple(slice(at, at + size) for at, size in zip(offsets, shape, strict=False))
+    fits = isinstance(stored, torch.Tensor) and len(offsets) == len(shape) == stored.ndim
+    if not fits or min(offsets, default=0) < 0 or stored[box].shape != tuple(shape):
+        raise SchemaError(f"{path} has no part of the shape {list(shape)} at {list(offsets)}")
+    return stored[box]
+
+
+def _structure(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"a list of {len(value)}"
+    kinds = {torch.Tensor: "a tensor", Mapping: "a dict", torch.nn.Module: "a module"}
+    return next((words for kind, words in kinds.items() if isinstance(value, kind)), "a plain value")
 
 
 def _merged(target: Any, stored: Any, strict: bool, path: str, copies: list[tuple[Any, Any]]) -> Any:
     """The stored tree, with the target's tensors where it has them. Those are left to `copies`."""
+    wanted = _structure(target)
+    if wanted not in (_structure(stored), "a plain value") and (strict or wanted == "a module"):
+        raise SchemaError(f"{path} is {_structure(stored)}, and cannot fill {wanted}")
     if isinstance(stored, torch.Tensor):
         if not isinstance(target, torch.Tensor):
             return stored.clone()
-        if target.shape != stored.shape:
-            raise SchemaError(f"{path} has the shape {list(stored.shape)}, not {list(target.shape)}")
+        _check_fit(target, stored, path)
         if shard := shard_of(target):
-            box = tuple(
-                slice(at, at + size) for at, size in zip(shard.offset, shard.local.shape, strict=True)
-            )
-            stored = stored[box]
+            stored = _part_of(stored, shard.offset, shard.local.shape, path)
         copies.append((shard.local if shard else target.detach(), stored))
         return target
     if isinstance(stored, dict):
@@ -149,18 +185,18 @@ async def initialize(
 async def shutdown(store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
     """Frees all that the store has, as torchstore does."""
     _store(store_name).destroy()
-    del _jobs[store_name]
-    for opened in [each for each in _weights if each[0] == store_name]:
-        del _weights[opened]
+    del _jobs[store_name], _meshes[store_name]
     if _started and not _jobs:
         _started.pop().close()
 
 
 async def put(key: str, value: Any, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
     if _is_brief(value):
-        _store(store_name).put(key, value)
+        _put_whole(key, value, store_name)
+    elif mesh_ranks(value):
+        await asyncio.wrap_future(_in_order.submit(_put_sharded, key, value, store_name))
     else:
-        await asyncio.to_thread(_put, key, value, store_name)
+        await asyncio.to_thread(_put_whole, key, value, store_name)
 
 
 async def get(
@@ -172,9 +208,11 @@ async def get(
     """KeyError if it is missing. `tensor_slice_spec` has the `offsets` and `local_shape` of a part."""
     if tensor_slice_spec is None:
         return _get(key, inplace_tensor, True, store_name)
-    box = zip(tensor_slice_spec.offsets, tensor_slice_spec.local_shape, strict=True)
-    part = _view(key, store_name)[tuple(slice(at, at + size) for at, size in box)]
-    return part.clone() if inplace_tensor is None else inplace_tensor.copy_(part)
+    part = _part_of(_view(key, store_name), tensor_slice_spec.offsets, tensor_slice_spec.local_shape, key)
+    if inplace_tensor is None:
+        return part.clone()
+    _check_fit(inplace_tensor, part, f"that part of {key}")
+    return inplace_tensor.copy_(part)
 
 
 async def put_batch(entries: Mapping[str, Any], store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
@@ -192,9 +230,7 @@ async def get_batch(
 
 async def delete(key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
     _store(store_name).delete(key)
-    _weights.pop((store_name, key), None)
-    with contextlib.suppress(NotFound):
-        _store(store_name).remove(_weights_name(key))
+    _drop_weights(key, store_name)
 
 
 async def exists(key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> bool:

@@ -1,6 +1,7 @@
 """The checks that need a job at rest."""
 
 import contextlib
+import time
 
 import roles
 from board import KEYS, TAG_BITS
@@ -45,6 +46,7 @@ def forget_since_checkpoint(job, board):
 
 def footprint(service):
     status = service.status()
+    time.sleep(0.05)  # until that attachment is gone
     return {
         "memory": status["memory_bytes"],
         "files": open_files(status["pid"]),
@@ -60,8 +62,8 @@ def check_all_comes_back(service, state, empty):
             for checkpoint in job.checkpoints():
                 job.delete_checkpoint(checkpoint)
             job.destroy()
-    with contextlib.suppress(AssertionError):
-        eventually(lambda: all(value <= empty[key] for key, value in footprint(service).items()))
-    left = footprint(service)
-    assert all(left[key] <= empty[key] for key in left), f"a leak: {left} after {empty}"
+    left, deadline = footprint(service), time.monotonic() + 10
+    while any(left[key] > empty[key] for key in left):
+        assert time.monotonic() < deadline, f"a leak: {left} after {empty}"
+        left = footprint(service)
     assert not list((state / "spill").iterdir()) and not list(state.rglob("journal-*")), "files are left"

@@ -159,10 +159,12 @@ class Campaign:
         finally:
             crew.dismiss()
 
+    def check_bystander(self):
+        assert contents(rlshm.attach("bystander", read_only=True)) == self.bystander, "another job was harmed"
+
     def run_round(self, count):
         """Faults, the end of every process, as many faults again, and the removal of the job."""
-        assert contents(rlshm.attach("bystander", read_only=True)) == self.bystander, "another job was harmed"
-        time.sleep(0.1)
+        self.check_bystander()
         empty, board = audit.footprint(self.service), Board()
         roles.create(rlshm.attach(roles.JOB))
         self.make_trouble(board, count // 2)
@@ -175,6 +177,7 @@ class Campaign:
             audit.check_acknowledged(job, board)
         self.make_trouble(board, count - count // 2)
         audit.check_acknowledged(rlshm.attach(roles.JOB), board)
+        self.check_bystander()
         audit.check_all_comes_back(self.service, self.state, empty)
         self.counts["steps checked"] += int(board.steps.sum())
 

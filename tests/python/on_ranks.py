@@ -70,6 +70,20 @@ def meshes():
     )
     assert torch.equal(asyncio.run(ts.get_state_dict("policy"))["w"], whole)
 
+    async def replace_and_delete():
+        await asyncio.gather(*(ts.put(key, spread(whole, mesh, layouts[0])) for key in "abc"))
+        if dist.get_rank() == 0:
+            await ts.delete("a"), await ts.put("b", 1), await ts.delete("c"), await ts.delete("policy")
+            assert "weights" not in [thing["kind"] for thing in rlshm.attach("TorchStore").status()["things"]]
+        await ts.put("a", spread(whole + 1, mesh, layouts[0]))
+        assert torch.equal(await ts.get("a"), whole + 1)
+
+    dist.barrier()
+    asyncio.run(replace_and_delete())
+    assert rlshm.attach("test").weights("policy").publish([spread(whole, mesh, layouts[0])]) == 13
+    with pytest.raises(rlshm.SchemaError, match="only publish"):
+        rlshm.attach("test").put("key", spread(whole, mesh, layouts[0]))
+
 
 def between_supervisors(first, second):
     weights = rlshm.attach("test", socket=second if dist.get_rank() else first, framework="torch").weights(

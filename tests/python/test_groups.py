@@ -10,6 +10,8 @@ import torch
 
 import rlshm
 
+STATE = {"w": np.zeros(2)}
+
 
 def on_ranks(size, call, name="ranks"):
     """Each rank's result or error, with threads for ranks."""
@@ -197,3 +199,45 @@ def test_joining(job, monkeypatch):
             job.group("ranks", *arguments, timeout=0.05)
     with pytest.raises(rlshm.SchemaError, match="own rank"):
         pickle.dumps(group)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        (lambda g, w, q: w.publish(STATE, group=g, dtype="bf16"), lambda g, w, q: w.publish(STATE, group=g)),
+        (lambda g, w, q: w.publish(STATE, group=g, version=0), lambda g, w, q: w.publish(STATE, group=g)),
+        (
+            lambda g, w, q: w.pull(STATE, group=g, newer_than="1"),
+            lambda g, w, q: w.pull(STATE, group=g, newer_than=1),
+        ),
+        (lambda g, w, q: g.sum_gradients(torch.nn.Linear(1, 1)), lambda g, w, q: g.sum_gradients([])),
+        (lambda g, w, q: g.all_reduce(np.zeros(0, bool), "max"), lambda g, w, q: g.sum_gradients([])),
+        (lambda g, w, q: q.take("one", ranks=g), lambda g, w, q: q.take(ranks=g)),
+        (lambda g, w, q: g.barrier(timeout="long"), lambda g, w, q: g.barrier()),
+        (lambda g, w, q: g.broadcast(STATE, root=None), lambda g, w, q: g.broadcast(STATE)),
+    ],
+)
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_no_bad_argument_puts_the_ranks_out_of_step(job, wrong, right, culprit):
+    weights, queue = job.weights("policy"), job.queue("rollouts")
+    weights.publish(STATE)
+
+    def call(group):
+        with pytest.raises((TypeError, rlshm.SchemaError) if group.rank == culprit else rlshm.SchemaError):
+            (wrong if group.rank == culprit else right)(group, weights, queue)
+        return group.all_gather(group.rank, timeout=10)
+
+    assert on_ranks(2, call) == [[0, 1]] * 2 and weights.version == 1
+
+
+def test_a_rank_that_fails_in_a_lease_reaches_the_others_in_any_call(job):
+    queue = job.queue("rollouts")
+    queue.put(1, group=np.int64(3))
+
+    def call(group):
+        with queue.take(ranks=group):
+            group.all_reduce(np.array(1 / group.rank))
+
+    first, second = on_ranks(2, call)
+    assert isinstance(first, ZeroDivisionError) and isinstance(second, rlshm.StageError)
+    assert "division by zero" in str(second) and queue.take().groups[0].name == "3"

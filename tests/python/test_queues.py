@@ -309,20 +309,16 @@ def ranks(remote, queue, count=2):
     return started
 
 
-@pytest.mark.parametrize(
-    ("body", "error"),
-    [("pass", rlshm.StageError), ("group.barrier()", rlshm.SchemaError)],
-    ids=["at the end", "in a call"],
-)
+@pytest.mark.parametrize("body", ["pass", "group.barrier()"], ids=["at the end", "in a call"])
 @pytest.mark.parametrize("culprit", [0, 1])
-def test_ranks_acknowledge_only_if_all_exit_cleanly(queue, remote, body, error, culprit):
+def test_ranks_acknowledge_only_if_all_exit_cleanly(queue, remote, body, culprit):
     fill(queue, "a", "b")
     both = ranks(remote, queue)
     for rank, each in enumerate(both):
         each.start(f"with queue.take(2, ranks=group) as lease: {'1 / 0' if rank == culprit else body}")
     with pytest.raises(ZeroDivisionError):
         both[culprit].result()
-    with pytest.raises(error, match="ZeroDivisionError"):
+    with pytest.raises(rlshm.StageError, match="ZeroDivisionError"):
         both[1 - culprit].result()
     for each in both:
         each.start("with queue.take(2, ranks=group) as lease: pass")
@@ -364,3 +360,9 @@ def test_what_format_1_stored_of_objects_opens(boot, state):
     assert drain(queue) == ["a", "b", "c"]
     job.restore("saved")
     assert counts(queue) == {"incomplete": 1, "ready": 1, "retained": 1, "acknowledged": 1, "marks": 1}
+
+
+def test_a_lag_cannot_be_measured_by_weights_that_are_not_there(job):
+    job.weights("policy")
+    with pytest.raises(rlshm.NotFound, match='weights "polcy"'):
+        job.queue("misspelt", max_lag=1, weights="polcy").put(1, version=1)

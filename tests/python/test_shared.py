@@ -109,3 +109,11 @@ def test_it_survives_a_restart_and_each_checkpoint_has_its_values_then(boot, bac
     for value in 1, 2:
         job.restore(f"at-{value}")
         assert member["a"].min() == value and job.status()["things"][0]["backing"] == backing
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_number_that_does_not_fit_is_refused(service, framework):
+    stack = rlshm.attach("test", framework=framework).shared("s", like={"a": np.zeros(1, np.int8)}, count=2)
+    with pytest.raises(rlshm.SchemaError, match="300"):
+        stack["a"] = 300
+    assert not stack["a"].any() and 1 in stack and 5 not in stack and "b" not in stack

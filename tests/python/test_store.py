@@ -280,3 +280,11 @@ def test_the_supervisor_may_die_at_any_point(start_service, state, point):
             expected[key] = number
     assert service.status()["restarts"] == 1 and job.keys() == sorted(expected)
     assert all(is_blob(job.get(key), number) for key, number in expected.items())
+
+
+def test_a_small_value_that_stands_for_a_vast_tree_is_refused_by_its_path(job):
+    value = [0]
+    for _ in range(30):
+        value = [value, value]
+    with pytest.raises(rlshm.SchemaError, match=r"0\.0.* takes the tree past 1048576 nodes"):
+        job.put("vast", value)

@@ -1,6 +1,7 @@
 """rlshm.torchstore and rlshm.mooncake."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,6 +45,38 @@ def test_torchstore(service):
     assert rlshm.jobs() == []
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (
+            lambda: ts.get("t", torch.zeros(2, 2), SimpleNamespace(offsets=(1, 2), local_shape=(2, 2))),
+            "no part",
+        ),
+        (
+            lambda: ts.get("t", torch.zeros(2, 2), SimpleNamespace(offsets=(0, 0), local_shape=(1, 2))),
+            "shape",
+        ),
+        (lambda: ts.get("t", torch.zeros(2, 3, dtype=torch.int8)), "not torch.int8"),
+        (lambda: ts.get_state_dict("d", {"list": [torch.zeros(1)], "step": 0}), "cannot fill a list of 1"),
+        (
+            lambda: ts.get_state_dict("d", {"list": [None, None], "step": torch.zeros(())}),
+            "cannot fill a tensor",
+        ),
+        (lambda: ts.get_state_dict("d", torch.nn.Linear(1, 1), strict=False), "cannot fill a module"),
+    ],
+)
+def test_torchstore_fills_only_what_fits(service, call, words):
+    async def main():
+        await ts.put_batch({"t": torch.ones(2, 3), "d": {"list": [torch.ones(1), torch.ones(1)], "step": 1}})
+        try:
+            await call()
+        finally:
+            await ts.shutdown()
+
+    with pytest.raises(rlshm.SchemaError, match=words):
+        asyncio.run(main())
+
+
 def test_mooncake(start_service):
     start_service("--memory", "8M")
     store = MooncakeDistributedStore()
@@ -63,6 +96,10 @@ def test_mooncake(start_service):
         -600,
         -704,
     )
+    assert [store.get(""), store.is_exist(""), store.get_size("tree"), store.put_parts("p", "x")] == [
+        b"",
+        *[-600] * 3,
+    ]
     assert (store.remove("a"), store.batch_is_exist(["a", "b"]), store.remove_all(), store.close()) == (
         0,
         [0, 1],

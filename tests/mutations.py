@@ -1,0 +1,71 @@
+"""Takes one safeguard at a time out of a copy of the source, and sees that a test then fails."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+# Each is a file, a text in it, its replacement, and the tests that must notice.
+MUTATIONS = {
+    "the stamp recheck": (
+        "replay/gather.c",
+        "!whole[i] || !row_is_committed((row_header *)rows[i], (uint64_t)ids[i])",
+        "!whole[i]",
+        "test_table_faults.py::test_a_sampler_that_is_overtaken_draws_again",
+    ),
+    "the pin recheck": (
+        "store/reader.c",
+        "LIKELY(now == newest)",
+        "LIKELY(newest)",
+        "test_weights_faults.py::test_a_reader_resumed_after_its_buffer_could_be_reused_gets_a_whole_version",
+    ),
+    "the manifest's sync": (
+        "disk/files.c",
+        'return fsync(fd) < 0 ? fail_errno("cannot sync %s/%s"',
+        'return strcmp(name, "manifest") && fsync(fd) < 0 ? fail_errno("cannot sync %s/%s"',
+        "test_power_cut.py::test_the_old_or_the_new_checkpoint_loads_whole[drop]",
+    ),
+    "the journal's sync": (
+        "disk/journal.c",
+        "fsync(writer->fd) < 0",
+        "!writer->committed && fsync(writer->fd) < 0",
+        "test_queues.py -k power",
+    ),
+}
+
+
+def exit_status(copy, tests):
+    subprocess.run(["cmake", "--build", "build"], cwd=copy, check=True, stdout=subprocess.DEVNULL)
+    environment = os.environ | {"PYTHONPATH": str(copy / "build/python")}
+    pytest = [sys.executable, "-m", "pytest", "-x", *f"tests/python/{tests}".split()]
+    return subprocess.run(pytest, cwd=copy, env=environment, stdout=subprocess.DEVNULL).returncode
+
+
+def main():
+    with tempfile.TemporaryDirectory(prefix="rlshm-mutations.") as directory:
+        copy = shutil.copytree(ROOT, Path(directory) / "source", ignore=shutil.ignore_patterns("build", ".*"))
+        options = [
+            "-DRLSHM_PYTHON=ON",
+            "-DRLSHM_TESTS=ON",
+            "-DRLSHM_CUDA=OFF",
+            f"-DPython_EXECUTABLE={sys.executable}",
+        ]
+        subprocess.run(
+            ["cmake", "-G", "Ninja", "--log-level=WARNING", "-B", "build", *options], cwd=copy, check=True
+        )
+        for name, (file, text, replacement, tests) in MUTATIONS.items():
+            source = (copy / file).read_text()
+            assert source.count(text) == 1, f"{file} no longer has {name} as it is listed here"
+            assert exit_status(copy, tests) == 0, f"{tests} fails even with {name}"
+            (copy / file).write_text(source.replace(text, replacement))
+            assert exit_status(copy, tests) == 1, f"{tests} passes without {name}"
+            (copy / file).write_text(source)
+            print(f"without {name}, {tests} fails", flush=True)
+
+
+if __name__ == "__main__":
+    main()
