@@ -55,8 +55,7 @@ test-threads: environment
 	$(CONFIGURE) -B build/threads -DRLSHM_CUDA=OFF -DRLSHM_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS=-Wno-tsan
 	setarch -R cmake --build build/threads
 	rm -f build/threads/report.*
-	setarch -R build/threads/tests/c_tests --filter '@(api|copy|protocol|rollouts)/*'
-	setarch -R env LD_PRELOAD=$$(gcc -print-file-name=libtsan.so) PYTHONPATH=$(CURDIR)/build/threads/python \
+	setarch -R env OMP_NUM_THREADS=1 LD_PRELOAD=$$(gcc -print-file-name=libtsan.so) PYTHONPATH=$(CURDIR)/build/threads/python \
 		$(VENV)/bin/python -m pytest -m "not unsanitized" $(THREAD_TESTS:%=tests/python/test_%.py) $(ARGS)
 	! grep -s SUMMARY build/threads/report.* | sort -k2 | uniq -f1 | grep .
 

@@ -54,6 +54,10 @@ def command(*arguments, **options):
     return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=100, **options)
 
 
+def output(*command, **options):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, **options).stdout
+
+
 class Faults:
     """The named points of one process that was built with them."""
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import rlshm
 
-from . import atari, disk, memory, model, pixel, ranks, replay, shared, small, store
+from . import atari, disk, memory, model, pixel, ranks, replay, scale, shared, small, store
 from .measure import HEADER
+from .publish import publish
 
 SUITES = {
     "small": small.run,
@@ -24,6 +25,7 @@ SUITES = {
     "ranks": ranks.run,
     "memory": memory.run,
     "disk": disk.run,
+    "scale": scale.run,
 }
 
 
@@ -47,22 +49,27 @@ def main() -> int:
     parser.add_argument(
         "--directory", default="/var/tmp", help="on the disk to measure (default: %(default)s)"
     )
+    parser.add_argument("--publish", action="store_true", help="put a whole run into docs/, with its chart")
     options = parser.parse_args()
+    if options.publish and options.suites:
+        parser.error("--publish takes all the suites")
     chosen = options.suites or list(SUITES)
     if unknown := set(chosen) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")  # peers listen on loopback only
     print(describe_machine(), HEADER, sep="\n\n")
-    missed = 0
+    lines = []
     for name in chosen:
         with (
             tempfile.TemporaryDirectory(dir=options.directory) as scratch,
-            rlshm.serve(state_dir=scratch if name in ("disk", "store") else None),
+            rlshm.serve(state_dir=scratch if name in ("disk", "store", "scale") else None),
         ):
             for line in SUITES[name]():
                 print(line, flush=True)
-                missed += line.met is False
-    return 1 if missed else 0
+                lines.append(line)
+    if options.publish:
+        publish(describe_machine(), lines)
+    return 1 if any(line.met is False for line in lines) else 0
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ class Line:
     result: str = ""
     target: str = ""
     met: bool | None = None
+    ratio: float | None = None  # how many times faster
 
     def __str__(self) -> str:
         verdict = {True: ": met", False: ": MISSED", None: ""}[self.met]
@@ -55,13 +56,16 @@ def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
 
 
 def duration(seconds: float) -> str:
-    value, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
+    scale, unit = (1e9, "ns") if seconds < 1e-7 else (1e6, "µs") if seconds < 1e-3 else (1e3, "ms")
+    value = seconds * scale
     return f"{value:.3g} {unit}" if value < 999 else f"{value:.0f} {unit}"
 
 
 def faster(operation: str, ours: float, peer: str, theirs: float, target: float | None = None) -> Line:
     ratio = theirs / ours
-    line = Line(operation, duration(ours), f"{peer}, {duration(theirs)}", f"{ratio:,.1f}x faster")
+    line = Line(
+        operation, duration(ours), f"{peer}, {duration(theirs)}", f"{ratio:,.1f}x faster", ratio=ratio
+    )
     if ratio < 1:
         line.result = f"{1 / ratio:.2f}x the time"
     if target is not None:
