@@ -191,6 +191,7 @@ static rlshm_result run(stream *arrays, const rlshm_tree *tree, group_call *call
         result = make_dense(arrays);
     uint64_t used = result == RLSHM_OK && !is_for_nccl ? fill_buffer(arrays, each) : 0;
     TRY(group_meet(group, call, result, &wait));
+    TRY(result);
     if (each_has_its_gpu(group))
         return nccl_run(group, arrays->given, arrays->count, arrays->root, arrays->how, &wait);
     if (any_is_for_nccl(group)) {

@@ -34,8 +34,8 @@ static rlshm_result pack(const rlshm_tree *value, rlshm_view **out, uint64_t *by
 
 static rlshm_result gather(rlshm_group *group, group_call *call, const rlshm_tree *value, rlshm_view **values,
                            waiter *wait) {
-    uint64_t sizes[MAX_RANKS];
-    char *all[MAX_RANKS];
+    uint64_t sizes[MAX_RANKS] = {0};
+    char *all[MAX_RANKS] = {0};
     TRY(group_meet(group, call, pack(value, &values[group->rank], &call->values[0]), wait));
     for (int rank = 0; rank < group->size; rank++) {
         sizes[rank] =

@@ -134,10 +134,10 @@ void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *co
 
 rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_t count, place object,
                        entry **out);
-void index_remove(heap *heap, entry *entry);
-void index_set_word(heap *heap, entry *entry, size_t word, uint64_t value);
+void index_remove(heap *heap, entry *gone);
+void index_set_word(heap *heap, entry *changed, size_t word, uint64_t value);
 /* To another object, or to a copy of the same. */
-void index_point(heap *heap, entry *entry, place object);
+void index_point(heap *heap, entry *changed, place object);
 
 /* ---- owner_slabs.c ---- */
 

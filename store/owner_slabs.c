@@ -66,8 +66,9 @@ void slab_count(heap *heap, place object, bool is_added) {
     heap->live_bytes += is_added ? bytes : -bytes;
     if (!slab->segment)
         slab->used = MAX(slab->used, place_offset(object) + place_bytes(object));
-    if (!is_added && (slab != heap->open || slab->segment->segment.bytes > 4 * MIN_SLAB_BYTES) &&
-        is_sparse(slab))
+    bool is_small_and_open =
+        slab == heap->open && slab->segment && slab->segment->segment.bytes <= 4 * MIN_SLAB_BYTES;
+    if (!is_added && !is_small_and_open && is_sparse(slab))
         heap->tend_after_ns =
             slab->objects || slab == heap->open ? MIN(heap->tend_after_ns, clock_ns() + TEND_AGAIN_NS) : 0;
 }

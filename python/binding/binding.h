@@ -258,9 +258,9 @@ table_state *table_begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wan
 bool await_plan(table_state *state, double *timeout_s);
 
 PyObject *table_capsule(rlshm_table *table);
-PyObject *weights_capsule(rlshm_weights *weights);
-PyObject *shared_capsule(rlshm_shared *shared);
-PyObject *queue_capsule(rlshm_queue *queue);
+PyObject *weights_capsule(rlshm_weights *object);
+PyObject *shared_capsule(rlshm_shared *object);
+PyObject *queue_capsule(rlshm_queue *object);
 /* None is no group. */
 bool read_group(PyObject *object, rlshm_group **group);
 #define JOB_CAPSULE "job"

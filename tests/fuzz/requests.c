@@ -86,7 +86,6 @@ static bool take_step(rlshm_job *job, FILE *input) {
     if (!message_well_formed(&sent, (ssize_t)(sizeof sent.head + body_bytes)))
         return false;
     shift_ids(sent.body, body_bytes, RELATIVE, base_id);
-    sent.body[RLSHM_MAX_NAME] = sent.head.name_bytes > RLSHM_MAX_NAME ? 0 : sent.body[RLSHM_MAX_NAME];
     ledger *ledger = &((client_area *)job->line.area->base)->ledger;
     memcpy((void *)ledger->notes, next.notes, sizeof next.notes);
     ledger->used = NOTES;
@@ -107,7 +106,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     rlshm_job_close(job); /* which has its ledger reaped */
     job = job_attach_now(true);
     REQUIRE(job);
-    OK(rlshm_job_status(job, &text, PATIENCE_S));
+    rlshm_result result = rlshm_job_status(job, &text, PATIENCE_S);
+    REQUIRE(result == RLSHM_OK || result == RLSHM_E_NOT_FOUND); /* the input may have begun to destroy it */
     job_wipe(job);
     return 0;
 }
