@@ -1,5 +1,6 @@
 #include "supervisor/serve.h"
 
+#include <malloc.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <sys/prctl.h>
@@ -46,6 +47,9 @@ rlshm_result serve(const serve_settings *settings) {
     signal(SIGXFSZ, SIG_IGN);
     sigprocmask(SIG_SETMASK, &signals, NULL);
     raise_file_limit();
+    /* Or each of many arenas would in time keep the largest buffers that a checkpoint ever had. */
+    mallopt(M_ARENA_MAX, 2);
+    mallopt(M_MMAP_THRESHOLD, 256 * KIB);
     /* They would load GPU drivers, and a second copy of hwloc beside a bundled one. */
     setenv("HWLOC_PLUGINS_PATH", "", 1);
     prctl(PR_SET_NAME, managed ? "rlshm" : "rlshm-keeper");

@@ -8,6 +8,7 @@ import random
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import audit
@@ -20,7 +21,8 @@ import rlshm
 
 MIB = 1 << 20
 SAMPLES = 60
-# A queue remembers its last 65,536 names, and heaps grow in steps.
+REMEMBERED_GROUPS = 65_536
+# Heaps grow in steps, and a journal until it is written anew.
 SLACK = {"MiB": 12, "files": 12, "threads": 12}
 
 
@@ -48,9 +50,25 @@ def measure(service, crew, state):
     }
 
 
+def age(queue):
+    """Fills its memory of finished groups, which would otherwise grow for much of the run."""
+
+    def finish(first):
+        own = rlshm.attach(roles.JOB).queue(queue)
+        for number in range(first, REMEMBERED_GROUPS, 32):
+            for index in range(roles.GROUP_SIZE):
+                own.put(0, f"old {number}", index)
+            own.take().acknowledge()
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(finish, range(32)))
+
+
 def soak(service, directory, clients, seconds):
     empty, board, samples = audit.footprint(service), Board(), []
     roles.create(rlshm.attach(roles.JOB))
+    if seconds >= 300:
+        age("rollouts")
     cast = roles.CAST | {roles.visitor: clients - sum(roles.CAST.values())}
     crew = Crew(cast, board, directory, random.Random(1), 0.02)
     try:
@@ -77,7 +95,17 @@ def main():
     with tempfile.TemporaryDirectory(prefix="rlshm-soak.", dir="/var/tmp") as name:
         directory = Path(name)
         os.environ["RLSHM_SOCKET"] = str(directory / "socket")
-        service = Service(directory / "socket", ("--state-dir", directory / "state", "--memory", "1G"))
+        service = Service(
+            directory / "socket",
+            (
+                "--state-dir",
+                directory / "state",
+                "--memory",
+                "1G",
+                "--checkpoint-every",
+                f"{given.seconds / 20}s",
+            ),
+        )
         try:
             samples = soak(service, directory, given.clients, given.seconds)
         finally:
