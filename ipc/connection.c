@@ -200,14 +200,14 @@ rlshm_result connection_check(connection *line) {
 static rlshm_result await_reply(connection *line, const request *request, reply *out) {
     client_area *area = (client_area *)line->area->base;
     int64_t since_ns = clock_ns();
-    atomic_store(&area->client_listens, true);
-    while (!ring_has_message(&area->replies) && atomic_load(&area->sent_by_socket) != line->unanswered &&
+    while (!mailbox_has_message(&area->replies) && atomic_load(&area->sent_by_socket) != line->unanswered &&
            clock_ns() - since_ns < SPIN_NS)
         cpu_relax();
-    /* Pairs with the supervisor's push: we see the reply, or it sees this and rings. */
-    atomic_store(&area->client_listens, false);
+    /* Pairs with serve_next(): we see the reply, or it sees this and rings. */
+    if (!mailbox_has_message(&area->replies))
+        atomic_store(&area->client_sleeps, true);
     for (;;) {
-        ssize_t size = ring_pop(&area->replies, &line->buffer);
+        ssize_t size = mailbox_take(&area->replies, &line->buffer);
         if (size != 0)
             return accept_reply(line, size, out);
         if (!readable_within(line, STEP_NS)) {
@@ -223,8 +223,9 @@ static rlshm_result await_reply(connection *line, const request *request, reply 
 static rlshm_result submit(connection *line, const request *request) {
     client_area *area = (client_area *)line->area->base;
     compose(line, request);
-    if (!ring_push(&area->requests, &line->buffer, message_size(&line->buffer)))
-        return hang_up(line, RESULT_PENDING);
+    if (atomic_load_explicit(&area->client_sleeps, memory_order_relaxed))
+        atomic_store(&area->client_sleeps, false);
+    mailbox_send(&area->requests, &line->buffer, message_size(&line->buffer));
     fault_point("request.pushed");
     if (!atomic_load(&area->supervisor_listens) && !channel_ring(line->fd))
         return hang_up(line, RESULT_PENDING);

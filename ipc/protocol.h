@@ -1,7 +1,7 @@
 /* What a client and the supervisor say to each other.
  *
  * The socket carries the greeting, doorbells, and the replies that come with a descriptor. All other
- * messages go through the two rings of the client's area. A client has one request under way at a time.
+ * messages go through the two mailboxes of the client's area. A client has one request under way at a time.
  *
  * No request makes the supervisor wait. It answers RESULT_AGAIN instead, and the client repeats the
  * request when there is news. A client also repeats a request that a restart left unanswered. Every
@@ -11,7 +11,7 @@
 #pragma once
 
 #include "ipc/ledger.h"
-#include "shm/ring.h"
+#include "shm/mailbox.h"
 #include "shm/wait.h"
 
 /* Covers the messages and every shared layout. Both sides must have the same. */
@@ -99,7 +99,7 @@ typedef struct {
 
 typedef struct {
     message_head head;
-    char body[RING_MAX_MESSAGE - sizeof(message_head)];
+    char body[MAX_MESSAGE - sizeof(message_head)];
 } message;
 
 static inline size_t message_size(const message *message) {
@@ -136,11 +136,12 @@ static inline bool segment_is_live(const void *base) {
 /* One client's segment. It is retired when the client's job is destroyed. */
 typedef struct {
     segment_header header;
-    /* Whoever pushes a message and finds the other side not listening sends a byte on the socket. */
-    _Atomic uint32_t supervisor_listens, client_listens;
+    /* Whoever sends a message that the other side will not look for sends a byte on the socket too. */
+    _Alignas(CACHE_LINE) _Atomic uint32_t client_sleeps;
+    _Alignas(CACHE_LINE) _Atomic uint32_t supervisor_listens;
     _Atomic uint64_t sent_by_socket; /* the number of the last such reply, which ends the client's spin */
     _Atomic uint64_t news_count;     /* grows when a request that got RESULT_AGAIN may now succeed */
     event news;
-    ring requests, replies;
+    mailbox requests, replies;
     ledger ledger;
 } client_area;

@@ -155,8 +155,8 @@ static client *resume(uint64_t id, uint64_t token) {
         if (record->id != id || record->token != token || client->dead)
             continue;
         peer_close(client->peer);
-        ring_reset(&client->area->requests);
-        ring_reset(&client->area->replies);
+        mailbox_reset(&client->area->requests);
+        mailbox_reset(&client->area->replies);
         return client;
     }
     return NULL;

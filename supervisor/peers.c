@@ -1,11 +1,11 @@
-/* Moving messages: accepting sockets, reading rings and sending replies. Every request is copied out of
+/* Moving messages: accepting sockets, reading mailboxes and sending replies. Every request is copied out of
  * shared memory before it is checked. A peer that breaks the protocol only loses its socket. */
 #include <fcntl.h>
 
 #include "ipc/channel.h"
 #include "supervisor/state.h"
 
-/* After a request, the ring is watched this long for the next, which then needs no doorbell. */
+/* After a request, the mailbox is watched this long for the next, which then needs no doorbell. */
 #define LINGER_NS (20 * MICROSECOND_NS)
 /* Then the other clients get their turn. */
 #define MAX_BURST 32
@@ -52,7 +52,7 @@ static void reply_finish(rlshm_result result, int *fd) {
 /* False if the peer has to go. */
 static bool serve_next(client *client, bool *served) {
     client_area *area = client->area;
-    ssize_t size = ring_pop(&area->requests, &request);
+    ssize_t size = mailbox_take(&area->requests, &request);
     *served = size != 0;
     if (size == 0)
         return true;
@@ -69,22 +69,22 @@ static bool serve_next(client *client, bool *served) {
         atomic_store(&area->sent_by_socket, reply.head.number);
         return sent;
     }
-    /* Pairs with await_reply(): the client sees the push, or we see that it has stopped listening. */
-    return ring_push(&area->replies, &reply, message_size(&reply)) &&
-           (atomic_load(&area->client_listens) || channel_ring(client->peer->watch.fd));
+    /* Pairs with await_reply(): the client sees the message, or we see that it sleeps. */
+    mailbox_send(&area->replies, &reply, message_size(&reply));
+    return !atomic_load(&area->client_sleeps) || channel_ring(client->peer->watch.fd);
 }
 
-static bool serve_ring(client *client) {
+static bool serve_mailbox(client *client) {
     client_area *area = client->area;
     bool sound = true, served = true;
     atomic_store(&area->supervisor_listens, true);
     for (int burst = 0; sound && served && burst < MAX_BURST; burst++) {
         for (int64_t since_ns = clock_ns();
-             !ring_has_message(&area->requests) && clock_ns() - since_ns < LINGER_NS;)
+             !mailbox_has_message(&area->requests) && clock_ns() - since_ns < LINGER_NS;)
             cpu_relax();
         sound = serve_next(client, &served);
     }
-    /* Pairs with submit(): we see its push below, or it sees this and rings. */
+    /* Pairs with submit(): we see its message below, or it sees this and rings. */
     atomic_store(&area->supervisor_listens, false);
     return sound && serve_next(client, &served);
 }
@@ -111,7 +111,7 @@ static void peer_ready(watch *watch) {
     ssize_t size = channel_receive(watch->fd, &request, sizeof request, &unwanted, NULL);
     if (size < 0 && errno == EAGAIN)
         return;
-    if (size <= 0 || !(client ? serve_ring(client) : greet(peer, size)))
+    if (size <= 0 || !(client ? serve_mailbox(client) : greet(peer, size)))
         peer_close(client ? client->peer : peer);
 }
 

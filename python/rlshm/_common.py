@@ -21,6 +21,8 @@ def check_framework(framework: Framework) -> None:
 
 def encode(text: str | os.PathLike[str], what: str) -> bytes:
     """A name or a path as C gets it."""
+    if type(text) is str and text.isascii() and "\0" not in text:
+        return text.encode()  # in a third of the time
     try:
         encoded = os.fsencode(text)
     except (TypeError, UnicodeError):
@@ -64,20 +66,18 @@ def to_tensordict(tree: Any, batch_size: Any) -> Any:
     return TensorDict(dict(tree), batch_size=batch_size)
 
 
+def _only_tensors(node: Any) -> bool:
+    return all(
+        isinstance(key, str)
+        and (_only_tensors(child) if isinstance(child, dict) else hasattr(child, "shape"))
+        for key, child in node.items()
+    )
+
+
 def as_result(tree: Any, framework: Framework) -> Any:
     """With "tensordict", a tree that is only dicts of tensors becomes one."""
-
-    def fits(node: Any) -> bool:
-        return all(
-            isinstance(key, str) and (fits(child) if isinstance(child, dict) else hasattr(child, "shape"))
-            for key, child in node.items()
-        )
-
-    return (
-        to_tensordict(tree, ())
-        if framework == "tensordict" and isinstance(tree, dict) and fits(tree)
-        else tree
-    )
+    fits = framework == "tensordict" and isinstance(tree, dict) and _only_tensors(tree)
+    return to_tensordict(tree, ()) if fits else tree
 
 
 def _reopen(handle: str, framework: Framework, read_only: bool) -> Any:

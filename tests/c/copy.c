@@ -1,7 +1,7 @@
 #include "shm/copy.h"
 #include "shm/array.h"
+#include "shm/mailbox.h"
 #include "shm/random.h"
-#include "shm/ring.h"
 #include "tests/c/support.h"
 
 TestSuite(copy, .timeout = 60);
@@ -51,17 +51,17 @@ Test(copy, a_large_transposed_array_is_copied_by_several_threads) {
     cr_assert_eq(wrong, 0);
 }
 
-Test(copy, a_ring_carries_messages_across_its_end_and_refuses_what_does_not_fit) {
-    static ring ring;
-    static char out[RING_MAX_MESSAGE];
-    AUTO_FREE char *message = noise(RING_MAX_MESSAGE);
-    for (size_t size = 1; size <= RING_MAX_MESSAGE; size += 997) {
-        cr_assert(ring_push(&ring, message, size));
-        cr_assert_not(ring_push(&ring, message, RING_MAX_MESSAGE - size + 1));
-        cr_assert_eq(ring_pop(&ring, out), (ssize_t)size);
-        cr_assert(memcmp(out, message, size) == 0);
-        cr_assert_eq(ring_pop(&ring, out), 0);
-    }
-    ring.written += RING_BYTES + 1;
-    cr_assert_eq(ring_pop(&ring, out), -1);
+Test(copy, a_mailbox_gives_each_message_once_and_refuses_a_size_that_does_not_fit) {
+    static mailbox box;
+    static char out[MAX_MESSAGE];
+    AUTO_FREE char *message = noise(MAX_MESSAGE);
+    for (size_t size = 1; size <= MAX_MESSAGE; size += size < 200 ? 1 : 997)
+        for (int again = 0; again < 2; again++) {
+            mailbox_send(&box, message, size);
+            cr_assert_eq(mailbox_take(&box, memset(out, 0, size)), (ssize_t)size);
+            cr_assert(memcmp(out, message, size) == 0);
+            cr_assert_eq(mailbox_take(&box, out), 0);
+        }
+    box.stamp = MAX_MESSAGE + 1;
+    cr_assert_eq(mailbox_take(&box, out), -1);
 }
