@@ -108,9 +108,14 @@ static void fill_run(run *run) {
         pool_run(fill_large_row, run, run->count, run->count * layout->stride);
         return;
     }
+    int64_t first = run->count ? run->picks[0] : 0, strays = 0;
+    for (size_t i = 0; i < run->count; i++)
+        strays |= run->picks[i] ^ (first + (int64_t)i);
     for (size_t f = 0; f < layout->field_count; f++) {
-        copy_scatter(run->rows, layout->fields[f].offset, run->columns[f].data, run->columns[f].stride,
-                     run->picks, layout->fields[f].stored_bytes, run->count);
+        const column *from = &run->columns[f];
+        copy_scatter(run->rows, layout->fields[f].offset,
+                     strays ? from->data : from->data + first * from->stride, from->stride,
+                     strays ? run->picks : NULL, layout->fields[f].stored_bytes, run->count);
         fault_point("table.filling");
     }
 }
@@ -122,8 +127,8 @@ static void find_ends(const run *run, uint8_t *ends) {
         if (!field->ends_episode)
             continue;
         if (field->like.dtype == RLSHM_BOOL && field->bytes == 1)
-            for (size_t i = 0; i < run->count; i++)
-                ends[i] |= (uint8_t)run->rows[i][field->offset];
+            for (size_t i = 0, count = run->count, offset = field->offset; i < count; i++)
+                ends[i] |= (uint8_t)run->rows[i][offset];
         else
             for (size_t i = 0; i < run->count; i++)
                 ends[i] |= dtype_any_nonzero(field->like.dtype, run->rows[i] + field->offset, field->bytes);

@@ -108,9 +108,15 @@ void copy_gather(char *restrict column, char *const *rows, size_t offset, size_t
 }
 
 void copy_scatter(char *const *rows, size_t offset, const char *column, int64_t stride, const int64_t *picks,
-                  size_t width, size_t count){
+                  size_t width, size_t count) {
 #define TO(i, width) (rows[i] + offset)
 #define FROM(i) (column + picks[i] * stride)
+    if (picks) {
+        BY_WIDTH(width, EACH_ROW)
+        return;
+    }
+#undef FROM
+#define FROM(i) (column + (int64_t)(i)*stride)
     BY_WIDTH(width, EACH_ROW)
 #undef TO
 #undef FROM

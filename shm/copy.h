@@ -14,7 +14,7 @@ void copy_stream(void *to, const void *from, size_t bytes);
 
 /* column[i] = rows[i][offset], for `count` fields of `width` bytes. */
 void copy_gather(char *column, char *const *rows, size_t offset, size_t width, size_t count);
-/* rows[i][offset] = column[picks[i] * stride]. */
+/* rows[i][offset] = column[picks[i] * stride]. With no `picks`, they are 0, 1, 2 and so on. */
 void copy_scatter(char *const *rows, size_t offset, const char *column, int64_t stride, const int64_t *picks,
                   size_t width, size_t count);
 
