@@ -17,6 +17,8 @@ C_FILES = $(wildcard gpu/cuda/*.cu \
 	$(addsuffix /*.[ch],include shm disk gpu gpu/cuda ipc replay store supervisor tools examples python/binding tests/*))
 # What the build has compiled, which without the CUDA toolkit is not all.
 BUILT = sed -n 's|^ *"file": "$(CURDIR)/\(.*\.c\)",*$$|\1|p' build/compile_commands.json | sort -u
+PARALLEL := -n 2 --dist worksteal
+OR_NONE_CHOSEN = $(if $(ARGS),|| test $$? = 5)
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
 .PHONY: build environment wheel deb demo test test-sanitized test-threads test-models test-mutations test-packages \
@@ -37,7 +39,8 @@ demo: build
 
 test: build
 	build/tests/c_tests
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest $(PARALLEL) -m "not alone" $(ARGS) $(OR_NONE_CHOSEN)
+	$(RUN) -m pytest -m alone $(ARGS) $(OR_NONE_CHOSEN)
 
 # Python is not built with ASan, so the runtime is preloaded, and leaks are looked for in the C tests only.
 test-sanitized: environment
@@ -45,7 +48,7 @@ test-sanitized: environment
 	cmake --build build/sanitized
 	ASAN_OPTIONS=leak_check_at_exit=0 build/sanitized/tests/c_tests
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest -m "not unsanitized" $(ARGS)
+		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest $(PARALLEL) -m "not unsanitized and not alone" $(ARGS)
 
 # Any report fails it, also one from a supervisor. ThreadSanitizer needs its own layout of addresses.
 THREAD_TESTS := checkpoints checkpoint_faults groups jobs queues restart spill store tables weights

@@ -1,4 +1,4 @@
-"""Engines put rollouts under their ids for trainers and an evaluator, as with Mooncake. The run then resumes."""
+"""Engines put rollouts under their ids for trainers and an evaluator, as with Mooncake, then resume."""
 
 import multiprocessing
 import random

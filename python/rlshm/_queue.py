@@ -108,11 +108,11 @@ class Queue(Shared):
         )
 
     def mark(self, *, timeout: float | None = None) -> int:
-        """A number to save with the optimizer. Groups that are acknowledged later are kept until its release."""
+        """A number to save with the optimizer. Groups acknowledged later are kept until its release."""
         return _core.queue_mark(self._capsule, timeout)
 
     def rewind(self, mark: int, *, timeout: float | None = None) -> None:
-        """Hands out again all that was acknowledged since the mark, however stale. Later marks are released."""
+        """Hands out again all acknowledged since the mark, however stale, and releases later marks."""
         _core.queue_use_mark(self._capsule, mark, True, timeout)
 
     def release(self, mark: int, *, timeout: float | None = None) -> None:

@@ -12,7 +12,7 @@ from ._errors import SchemaError
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """For `publish` and `pull`: `local` is the part at `offset` of an array of `shape`. DTensors need none."""
+    """For `publish` and `pull`: `local` is the part at `offset` of an array of `shape`. Not for DTensors."""
 
     local: Any
     shape: Sequence[int]

@@ -1,8 +1,7 @@
-"""The campaign's clients and a crowd of visitors, with no faults. Memory, descriptors and disk must stay
-flat.
-"""
+"""The campaign's clients and many visitors, with no faults. Memory, descriptors and disk must stay flat."""
 
 import argparse
+import contextlib
 import os
 import random
 import statistics
@@ -22,15 +21,29 @@ import rlshm
 MIB = 1 << 20
 SAMPLES = 60
 REMEMBERED_GROUPS = 65_536
-# Heaps grow in steps, and a journal until it is written anew.
-SLACK = {"MiB": 12, "files": 12, "threads": 12}
+SLACK = {"MiB": 12, "files": 12, "threads": 12}  # heaps grow in steps
+# A journal is written anew at 32 MiB more than twice its contents, and the old one lasts until then.
+MAX_JOURNAL_MIB = 64
 
 
 def private_mib(pid):
     return int(process_status(pid, "RssAnon")) / 1024
 
 
+def disk_mib(state):
+    """Of the journal, and of all else. Checkpoints share files by hard links."""
+    journal, others = {}, {}
+    for folder, _, names in os.walk(state):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                found = os.stat(os.path.join(folder, name))
+                (journal if "journal-" in folder + name else others)[found.st_ino] = found.st_blocks * 512
+    return sum(journal.values()) / MIB, sum(others.values()) / MIB
+
+
 def measure(service, crew, state):
+    journal, disk = disk_mib(state)
+    assert journal < MAX_JOURNAL_MIB, f"the journal has grown to {journal:.0f} MiB"
     found, pid = audit.footprint(service), service.pid
     busy = [worker.pid for worker in crew.workers if worker.role is not roles.visitor]
     visitors = [worker.pid for worker in crew.playing(roles.visitor)]
@@ -45,7 +58,7 @@ def measure(service, crew, state):
         ("busy clients together", "files"): sum(map(open_files, busy)),
         ("largest visitor", "MiB"): max(map(private_mib, visitors)),
         ("largest visitor", "files"): max(map(open_files, visitors)),
-        ("disk", "MiB"): service.status()["disk_bytes"] / MIB,
+        ("disk without the journal", "MiB"): disk,
         ("state directory", "files"): sum(len(files) for _, _, files in os.walk(state)),
     }
 

@@ -12,7 +12,9 @@ import rlshm
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unsanitized: measures or builds something that a sanitizer disturbs")
-    config.addinivalue_line("markers", "alone: needs the machine to itself, so it does not run beside others")
+    config.addinivalue_line(
+        "markers", "alone: measures or changes the whole machine, so it runs beside no other"
+    )
     config.addinivalue_line("markers", "root: needs root, and says why")
 
 

@@ -1,4 +1,4 @@
-"""The library, pip, `cmake --install` and the wheel, on this machine. tests/packages/ has them on a bare one."""
+"""The library, pip, `cmake --install` and the wheel, on this machine. tests/packages/ uses a bare one."""
 
 import os
 import re

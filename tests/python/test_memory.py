@@ -16,6 +16,7 @@ MIB = 1 << 20
 WIDE = row(1, 0, width=1000)  # 8 KB
 
 
+@pytest.mark.alone
 def test_space_is_reserved_when_asked_for_and_freed_on_removal(service, job):
     before = shared_memory_bytes()
     table = job.table("replay", capacity=80_000, like=WIDE, backing="memory")
@@ -45,6 +46,7 @@ def test_a_removed_table_counts_until_its_last_client_has_gone(start_service, re
     assert job.table("second", capacity=80_000).append(WIDE) == 0
 
 
+@pytest.mark.alone
 def test_killed_clients_leave_nothing_behind(service, job, remote):
     job.table("replay", capacity=1000, like=WIDE)
     weights = job.weights("policy")
@@ -133,6 +135,7 @@ def pool():
 
 
 @pytest.mark.root("to fill the hugetlb pool")
+@pytest.mark.alone
 def test_hugetlb_is_used_while_the_pool_has_room(start_service, pool):
     service, job = start_service(), rlshm.attach("test")
     job.table("first", capacity=2500).extend(rows(1, 0, 3000, width=1000))

@@ -286,5 +286,5 @@ def test_a_small_value_that_stands_for_a_vast_tree_is_refused_by_its_path(job):
     value = [0]
     for _ in range(30):
         value = [value, value]
-    with pytest.raises(rlshm.SchemaError, match=r"0\.0.* takes the tree past 1048576 nodes"):
+    with pytest.raises(rlshm.SchemaError, match=r"\[0\]\[0\].* takes the tree past 1048576 nodes"):
         job.put("vast", value)
