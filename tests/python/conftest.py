@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import rlshm
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     config.addinivalue_line("markers", "unsanitized: measures or builds something that a sanitizer disturbs")
     config.addinivalue_line(
         "markers", "alone: measures or changes the whole machine, so it runs beside no other"
