@@ -4,29 +4,12 @@ import argparse
 import os
 import platform
 import sys
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-import rlshm
-
-from . import atari, disk, memory, model, pixel, ranks, replay, scale, shared, small, store
 from .measure import HEADER
 from .publish import publish
-
-SUITES = {
-    "small": small.run,
-    "pixel": pixel.run,
-    "replay": replay.run,
-    "atari": atari.run,
-    "model": model.run,
-    "shared": shared.run,
-    "store": store.run,
-    "ranks": ranks.run,
-    "memory": memory.run,
-    "disk": disk.run,
-    "scale": scale.run,
-}
+from .suites import SUITES, run_suite
 
 
 def describe_machine() -> str:
@@ -57,16 +40,8 @@ def main() -> int:
     if unknown := set(chosen) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")  # peers listen on loopback only
-    print(describe_machine(), HEADER, sep="\n\n")
-    lines = []
-    for name in chosen:
-        with (
-            tempfile.TemporaryDirectory(dir=options.directory) as scratch,
-            rlshm.serve(state_dir=scratch if name in ("disk", "store", "scale") else None),
-        ):
-            for line in SUITES[name]():
-                print(line, flush=True)
-                lines.append(line)
+    print(describe_machine(), HEADER, sep="\n\n", flush=True)
+    lines = [line for name in chosen for line in run_suite(name, options.directory)]
     if options.publish:
         publish(describe_machine(), lines)
     return 1 if any(line.met is False for line in lines) else 0
