@@ -1,9 +1,9 @@
 """Putting and getting objects of 1 KB and 100 MB, and a queue's rate."""
 
-import ctypes.util
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,12 +24,15 @@ def peer(name: str) -> dict[str, float] | str:
         return "$PEERS_PYTHON is not set"
     command: list[str | Path] = [TOOLS / "loopback-only", python, "-m", "bench.store_peers", name]
     with tempfile.TemporaryDirectory() as stubs:
-        if not ctypes.util.find_library("cuda"):  # torchstore links the driver, and makes do with a stub
+        if not Path("/proc/driver/nvidia").exists():  # torchstore links the driver, and makes do with a stub
             Path(stubs, "libcuda.so.1").symlink_to("/usr/local/cuda/lib64/stubs/libcuda.so")
         environment = os.environ | {"PYTHONPATH": str(TOOLS), "LD_LIBRARY_PATH": stubs}
         ended = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     found = [line for line in ended.stdout.splitlines() if line.startswith("{")]
-    return dict(json.loads(found[-1])) if found else f"it ended with status {ended.returncode}"
+    if not found:
+        print(ended.stderr, file=sys.stderr)
+        return f"it ended with status {ended.returncode}"
+    return dict(json.loads(found[-1]))
 
 
 def objects(job: rlshm.Job, size: int) -> dict[str, float]:
