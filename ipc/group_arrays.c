@@ -8,6 +8,7 @@
 
 /* With more than two ranks, a larger round is cut into slices, and each rank reduces one. */
 #define SLICED_BYTES (16 * KIB)
+#define FETCH_BYTES 512
 
 typedef struct {
     rlshm_group *group;
@@ -130,6 +131,18 @@ static void reduce(const stream *arrays, rlshm_dtype dtype, char *to, uint64_t a
         reduce_divide(dtype, to, group->size, count);
 }
 
+/* Meanwhile the next round's bytes come from memory, which would otherwise be idle. */
+static void reduce_piece(const stream *arrays, const piece *each) {
+    const rlshm_array *array = &arrays->dense[each->array];
+    char *data = data_of(arrays, each);
+    uint64_t left = array_bytes(array) - each->from, step = left > each->bytes ? FETCH_BYTES : each->bytes;
+    for (uint64_t done = 0; done < each->bytes; done += step) {
+        for (uint64_t at = each->bytes + done; at < MIN(each->bytes + done + step, left); at += CACHE_LINE)
+            __builtin_prefetch(data + at, 0, 2);
+        reduce(arrays, array->dtype, data + done, each->at + done, MIN(step, each->bytes - done));
+    }
+}
+
 static rlshm_result reduce_in_slices(const stream *arrays, piece *each, uint64_t used, waiter *wait) {
     rlshm_group *group = arrays->group;
     uint64_t slice = round_up(used / (uint64_t)group->size + 1, CACHE_LINE),
@@ -157,7 +170,7 @@ static rlshm_result finish_round(const stream *arrays, piece *each, uint64_t use
         return reduce_in_slices(arrays, each, used, wait);
     while (next_piece(arrays, each))
         if (arrays->root < 0)
-            reduce(arrays, arrays->dense[each->array].dtype, data_of(arrays, each), each->at, each->bytes);
+            reduce_piece(arrays, each);
         else if (arrays->root != group->rank)
             memcpy(data_of(arrays, each), group_buffer(group, arrays->root, 0) + each->at, each->bytes);
     return RLSHM_OK;
