@@ -2,6 +2,8 @@
 #include "store/owner.h"
 #include "store/rollouts.h"
 
+#define MAX_MARKS 4096
+
 static rlshm_result check_spec(const queue_spec *spec) {
     if (spec->group_size > MAX_GROUP_SIZE || spec->weights[sizeof spec->weights - 1] ||
         spec->expire_ns > INT64_MAX)
@@ -203,8 +205,11 @@ static rlshm_result settle(queue *queue, const char *name, const owner_call *cal
 
 static rlshm_result mark(queue *queue, const owner_call *call) {
     entry *found = mark_after(queue, NULL);
-    while (found && entry_words(found)[0] != call->head->values[0])
+    size_t count = 0;
+    for (; found && entry_words(found)[0] != call->head->values[0]; count++)
         found = mark_after(queue, found);
+    if (!found && count >= MAX_MARKS)
+        return fail(RLSHM_E_NO_SPACE, "it already has %d marks: release the older ones", MAX_MARKS);
     if (!found) {
         TRY(index_prepare(queue->heap, call->client));
         TRY(mark_add(queue, call->head->values[0], &found));

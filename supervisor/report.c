@@ -60,13 +60,19 @@ static json_t *describe_job(const job_record *job) {
                      job->checkpoint_time_ns ? json_real((double)job->checkpoint_time_ns / 1e9) : NULL);
 }
 
-static rlshm_result add_if_unloaded(void *names, const char *entry) {
+/* Lists a job that is only on disk. A destroyed one is there for its named checkpoints. */
+static rlshm_result add_if_on_disk(void *all, const char *entry) {
     char name[NAME_FIELD];
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
-    if (archive_job_name(state_dir_jobs(), entry, name) == RLSHM_OK && !catalogue_job_named(name) &&
-        job_name_check(name) == RLSHM_OK && state_dir_archive(name, false, &stored) == RLSHM_OK &&
-        archive_resumes(&stored))
-        json_array_append_new(names, json_string(name));
+    if (archive_job_name(state_dir_jobs(), entry, name) != RLSHM_OK || catalogue_job_named(name) ||
+        job_name_check(name) != RLSHM_OK || state_dir_archive(name, false, &stored) != RLSHM_OK)
+        return RLSHM_OK;
+    bool resumes = archive_resumes(&stored), has_any = resumes;
+    for (size_t i = 0; i < stored.count; i++)
+        has_any |= !stored.items[i].is_marker;
+    if (has_any)
+        json_array_append_new(json_object_get(all, resumes ? "unloaded_jobs" : "destroyed_jobs"),
+                              json_string(name));
     return RLSHM_OK;
 }
 
@@ -92,7 +98,7 @@ static json_t *describe_repairs(void) {
 }
 
 static json_t *describe_all(void) {
-    json_t *jobs = json_array(), *unloaded = json_array();
+    json_t *jobs = json_array();
     json_int_t disk_bytes = 0;
     CATALOGUE_EACH(job, jobs) {
         json_t *described = describe_job(job);
@@ -101,14 +107,14 @@ static json_t *describe_all(void) {
     }
     char state_dir[PATH_MAX];
     rlshm_escape(state_dir_for_files(), state_dir, sizeof state_dir);
-    if (state_dir_jobs())
-        directory_each(state_dir_jobs(), add_if_unloaded, unloaded);
     json_t *all = json_pack("{ss si ss? sI sI sI}", "version", RLSHM_VERSION, "pid", getpid(), "state_dir",
                             state_dir_jobs() ? state_dir : NULL, "disk_bytes", disk_bytes, "restarts",
                             (json_int_t)book->restarts, "clients_reaped", (json_int_t)book->clients_reaped);
     json_object_update_new(all, describe_memory());
     json_object_update_new(all, describe_repairs());
-    json_object_update_new(all, json_pack("{so so}", "jobs", jobs, "unloaded_jobs", unloaded));
+    json_object_update_new(all, json_pack("{so s[] s[]}", "jobs", jobs, "unloaded_jobs", "destroyed_jobs"));
+    if (state_dir_jobs())
+        directory_each(state_dir_jobs(), add_if_on_disk, all);
     return all;
 }
 

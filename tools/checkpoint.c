@@ -39,15 +39,15 @@ static rlshm_result restore(rlshm_job *job, const arguments *given) {
     return result;
 }
 
-static void print_checkpoint(const json_t *checkpoint) {
+static void print_checkpoint(FILE *to, const json_t *checkpoint) {
     time_t when = (time_t)json_number_value(json_object_get(checkpoint, "time"));
     char date[32];
     strftime(date, sizeof date, "%F %T", localtime(&when));
     if (*json_text(checkpoint, "damage"))
-        printf("%-24s %s\n", json_text(checkpoint, "name"), json_text(checkpoint, "damage"));
+        fprintf(to, "%s\t-\t-\t%s\n", json_text(checkpoint, "name"), json_text(checkpoint, "damage"));
     else
-        printf("%-24s %s %10s\n", json_text(checkpoint, "name"), date,
-               AS_SIZE(json_number(checkpoint, "bytes")));
+        fprintf(to, "%s\t%s\t%s\t\n", json_text(checkpoint, "name"), date,
+                AS_SIZE(json_number(checkpoint, "bytes")));
 }
 
 static rlshm_result list(rlshm_job *job, const arguments *given) {
@@ -59,8 +59,11 @@ static rlshm_result list(rlshm_job *job, const arguments *given) {
     progress_unfollow();
     if (given->json)
         puts(text);
+    columns table;
+    columns_begin(&table);
     for (size_t i = 0; !given->json && i < json_array_size(checkpoints); i++)
-        print_checkpoint(json_array_get(checkpoints, i));
+        print_checkpoint(table.lines, json_array_get(checkpoints, i));
+    columns_print(&table, "llr", stdout);
     free(text);
     return RLSHM_OK;
 }

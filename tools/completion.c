@@ -11,18 +11,28 @@ static const struct {
 } scripts[] = {
     {"bash",
      "_rlshm() {\n"
-     "    local words=() word found\n"
-     "    for word in \"${COMP_WORDS[@]:1:COMP_CWORD}\"; do\n"
-     "        [[ $word == [\\\"\\']* ]] && word=${word:1} && word=${word%[\\\"\\']} || IFS= read word "
-     "<<<\"$word\"\n"
-     "        [[ $word == = ]] || words+=(\"$word\")\n"
+     "    local line=${COMP_LINE:0:COMP_POINT} words=() word= quote= kept=0 i c found\n"
+     "    for ((i = 0; i < ${#line}; i++)); do\n"
+     "        c=${line:i:1}\n"
+     "        if [[ $c == \"$quote\" ]]; then quote=\n"
+     "        elif [[ $c == \\\\ && $quote != \\' ]]; then word+=${line:(++i):1}\n"
+     "        elif [[ $quote ]]; then word+=$c\n"
+     "        elif [[ $c == [\\\"\\'] ]]; then quote=$c\n"
+     "        elif [[ $c == [[:space:]] || $word$c == --*= ]]; then words+=(${word:+\"$word\"}) word=\n"
+     "        else word+=$c; fi\n"
+     "        ((i < ${#line} - ${#2})) && kept=${#word} # bash replaces only $2\n"
      "    done\n"
-     "    [[ $word == = ]] && words+=('')\n"
-     "    found=$(command rlshm complete -- \"${words[@]}\" 2>/dev/null)\n"
+     "    found=$(command rlshm complete -- \"${words[@]:1}\" \"$word\" 2>/dev/null)\n"
      "    [[ $? == 3 ]] && compopt -o default\n"
      "    [[ $found ]] && while IFS= read -r word; do\n"
-     "        [[ ${COMP_WORDS[COMP_CWORD]} == \\'* && $word != *\\'* ]] || printf -v word %q \"$word\"\n"
-     "        COMPREPLY+=(\"$word\")\n"
+     "        word=${word:kept}\n"
+     "        case $quote in\n"
+     "        \\') word=${word//\\'/\\'\\\\\\'\\'} ;;\n"
+     "        \\\") for c in \\\\ \\\" \\$ \\`; do word=${word//\"$c\"/\"\\\\$c\"}; done; "
+     "word=${word//!/'\"\\!\"'} ;;\n"
+     "        *) [[ $word ]] && printf -v word %q \"$word\" ;;\n"
+     "        esac\n"
+     "        COMPREPLY+=(\"$word$quote\")\n"
      "    done <<<\"$found\"\n"
      "}\n"
      "complete -F _rlshm rlshm\n"},
@@ -107,6 +117,7 @@ static int offer_values(const char *what, const char *socket, const char *job) {
     if (strncmp(what, "JOB", 3) == 0 && fetch_status(socket, TIMEOUT_S, &status) == RLSHM_OK) {
         offer_all(json_object_get(status, "jobs"));
         offer_all(json_object_get(status, "unloaded_jobs"));
+        offer_all(json_object_get(status, "destroyed_jobs"));
     }
     return EXIT_SUCCESS;
 }
@@ -120,12 +131,15 @@ static const command_option *option_named(const command *command, const char *wo
 
 static int complete_arguments(const command *command, char **word, char **last) {
     const char *socket = NULL, *job = "", *form = command->forms[0];
+    bool takes_keys = false;
     for (; word < last; word++) {
         const command_option *option = option_named(command, *word);
         if (option && option->value && ++word == last)
             return offer_values(option->value, socket, job);
         if (option && option->field == offsetof(arguments, socket))
             socket = *word;
+        if (option && option->field == offsetof(arguments, keys))
+            takes_keys = true;
         if (option || **word == '-')
             continue;
         job = *job ? job : *word;
@@ -134,7 +148,7 @@ static int complete_arguments(const command *command, char **word, char **last) 
             form += length + (form[length] == ' ');
     }
     if (*typed != '-')
-        return offer_values(form, socket, job);
+        return takes_keys && *job ? EXIT_SUCCESS : offer_values(form, socket, job);
     for (const command_option *each = command->options; each->name; each++)
         if (each->help)
             offer("--", each->name, -1);

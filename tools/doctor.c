@@ -33,14 +33,15 @@ static json_t *findings;
 __attribute__((format(printf, 4, 5))) static void report(const char *check, verdict verdict, const char *fix,
                                                          const char *format, ...) {
     static const char *const names[] = {"ok", "advice", "problem"};
-    char text[2048], safe[sizeof text];
+    char text[2048], safe[sizeof text], safe_fix[sizeof text];
     va_list values;
     va_start(values, format);
     vsnprintf(text, sizeof text, format, values);
     va_end(values);
-    json_array_append_new(findings, json_pack("{ss ss ss ss?}", "check", check, "verdict", names[verdict],
-                                              "found", rlshm_escape(text, safe, sizeof safe), "fix",
-                                              verdict == FINE ? NULL : fix));
+    json_array_append_new(findings,
+                          json_pack("{ss ss ss ss?}", "check", check, "verdict", names[verdict], "found",
+                                    rlshm_escape(text, safe, sizeof safe), "fix",
+                                    verdict == FINE ? NULL : rlshm_escape(fix, safe_fix, sizeof safe_fix)));
 }
 
 /* The first line of a file, or an empty one. It lasts until the next call. */
@@ -129,14 +130,30 @@ static void check_io_uring(void) {
            error ? "refused (%s), so disk work is slower" : "works", strerror(error));
 }
 
+/* As one word of a shell command. */
+static void print_quoted(FILE *to, const char *text) {
+    fputc('\'', to);
+    for (; *text; text++)
+        *text == '\'' ? fputs("'\\''", to) : fputc(*text, to);
+    fputc('\'', to);
+}
+
+static void report_unwritable(const char *path, int error) {
+    char fix[4 * PATH_MAX + 64];
+    FILE *to = fmemopen(fix, sizeof fix, "w");
+    fputs("sudo install -d -o $USER -m 700 -- ", to);
+    print_quoted(to, path);
+    fclose(to);
+    report("state disk", PROBLEM, fix, "cannot write in %s: %s", path, strerror(error));
+}
+
 static void check_state_disk(const char *path) {
     struct statfs disk;
     char name[PATH_MAX + 32], second[sizeof name + 1];
     snprintf(name, sizeof name, "%s/.doctor-XXXXXX", path);
     int fd = mkostemp(name, O_CLOEXEC);
     if (fd < 0 || fstatfs(fd, &disk) < 0)
-        return report("state disk", PROBLEM, "sudo install -d -o $USER -m 700 DIR", "cannot write in %s: %s",
-                      path, strerror(errno));
+        return report_unwritable(path, errno);
     snprintf(second, sizeof second, "%s2", name);
     bool links = link(name, second) == 0, is_direct = fcntl(fd, F_SETFL, O_DIRECT) == 0;
     unlink(second);
@@ -235,7 +252,10 @@ static void check_all(const arguments *given) {
     check_limits(status);
     check_io_uring();
     state_dir = given->state_dir ? given->state_dir : status ? json_text(status, "state_dir") : state_dir;
-    if (state_dir && *state_dir)
+    if (status && !given->state_dir && strstr(state_dir, "\\x"))
+        report("state disk", ADVICE, "rlshm doctor --state-dir DIR",
+               "not checked, since %s cannot be printed as it is", state_dir);
+    else if (state_dir && *state_dir)
         check_state_disk(state_dir);
     else
         report("state disk", ADVICE, STATE_DIR_FIX,

@@ -14,6 +14,9 @@ static int list_jobs(const arguments *given, const json_t *status) {
                                         json_object_get(job, "checkpoint_time")));
     EACH_IN(name, status, "unloaded_jobs")
         json_array_append_new(jobs, json_pack("{sO sb}", "name", name, "loaded", false));
+    EACH_IN(name, status, "destroyed_jobs")
+        json_array_append_new(jobs,
+                              json_pack("{sO sb sb}", "name", name, "loaded", false, "destroyed", true));
     if (given->json)
         return print_json(json_incref(jobs)), EXIT_SUCCESS;
     columns table;
@@ -25,7 +28,8 @@ static int list_jobs(const arguments *given, const json_t *status) {
                     SIZE_OF(job, "memory_bytes"), SIZE_OF(job, "disk_bytes"), json_number(job, "clients"),
                     AS_AGE(json_object_get(job, "checkpoint_time")));
         else
-            fprintf(table.lines, "%s\t-\t-\t0\ton disk until it is attached\n", json_text(job, "name"));
+            fprintf(table.lines, "%s\t-\t-\t0\t%s\n", json_text(job, "name"),
+                    json_object_get(job, "destroyed") ? DESTROYED_TEXT : UNLOADED_TEXT);
     }
     columns_print(&table, "lrrr", stdout);
     return EXIT_SUCCESS;
@@ -34,7 +38,7 @@ static int list_jobs(const arguments *given, const json_t *status) {
 static int list_things(const arguments *given, const json_t *status) {
     const json_t *job = job_in(status, given->words[0]);
     if (!job)
-        return complain_of_job(given->words[0]);
+        return complain_of_job(status, given->words[0]);
     if (given->json)
         print_json(json_incref(json_object_get(job, "things")));
     else

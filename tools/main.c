@@ -35,11 +35,15 @@ static int run(const command *command, int argc, char **argv) {
         known[i + 1] = (struct option){command->options[i].name, command->options[i].value != NULL, NULL, i};
     arguments given = {.argv = argv};
     optind = 2;
-    for (int found; (found = getopt_long(argc, argv, "h", known, NULL)) != -1;) {
+    for (int found; (found = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
         if (found == 'h')
             return print_help(command), EXIT_SUCCESS;
+        if (found == ':')
+            return complain("%s needs a value", argv[optind - 1]), EXIT_USAGE;
+        if (found == '?' && (optopt < 0 || optopt >= MOST_OPTIONS))
+            return complain("-%c is not an option", optopt), EXIT_USAGE;
         if (found == '?')
-            return EXIT_USAGE;
+            return complain("\"%s\" is not an option", argv[optind - 1]), EXIT_USAGE;
         void *field = (char *)&given + command->options[found].field;
         if (command->options[found].value)
             *(const char **)field = optarg;
@@ -67,7 +71,7 @@ static int without_command(const char *word, const char *topic) {
 
 int main(int argc, char **argv) {
     const command *command = argc > 1 ? command_named(argv[1]) : NULL;
-    argv[0] = "rlshm"; /* for getopt's messages and for ps */
+    argv[0] = "rlshm"; /* for ps */
     if (command != &serve_command)
         setlocale(LC_CTYPE, "C.UTF-8"); /* names are UTF-8, whatever the user's locale */
     int status = command ? run(command, argc, argv)

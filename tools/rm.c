@@ -1,9 +1,9 @@
 /* `rlshm rm`. Every name is checked before anything is removed. */
 #include "tools/commands.h"
 
-static bool has_thing(const json_t *status, const char *name) {
+static bool has_thing(const json_t *status, const char *name, bool is_store) {
     EACH_IN(thing, status, "things") {
-        if (json_says(thing, "name", name) && !json_says(thing, "kind", "store"))
+        if (json_says(thing, "name", name) && json_says(thing, "kind", "store") == is_store)
             return true;
     }
     return false;
@@ -20,7 +20,9 @@ static int check(const arguments *given, rlshm_job *job) {
     for (char **name = given->words + 1; *name; name++) {
         if (given->keys && (result = rlshm_job_contains(job, *name, &found, RLSHM_FOREVER)) != RLSHM_OK)
             return exit_status(result);
-        if (given->keys ? !found : !has_thing(status, *name))
+        if (!given->keys && !has_thing(status, *name, false) && has_thing(status, *name, true))
+            return complain("\"%s\" is the job's store, which stays: --keys removes what is in it", *name);
+        if (given->keys ? !found : !has_thing(status, *name, false))
             return complain("job \"%s\" has %s \"%s\", so nothing was removed", given->words[0],
                             given->keys ? "no key" : "nothing named", *name);
     }
@@ -31,7 +33,19 @@ static int check(const arguments *given, rlshm_job *job) {
                : EXIT_SUCCESS;
 }
 
+static size_t named_checkpoints(rlshm_job *job) {
+    char *text = NULL;
+    size_t count = 0;
+    json_auto_t *list =
+        rlshm_job_checkpoints(job, &text, RLSHM_FOREVER) == RLSHM_OK ? json_loads(text, 0, NULL) : NULL;
+    free(text);
+    for (size_t i = 0; i < json_array_size(list); i++)
+        count += json_is_false(json_object_get(json_array_get(list, i), "automatic"));
+    return count;
+}
+
 static int remove_from(const arguments *given, rlshm_job *job) {
+    size_t kept = given->all ? named_checkpoints(job) : 0;
     rlshm_result result = given->all ? rlshm_job_destroy(job, RLSHM_FOREVER) : RLSHM_OK;
     for (char **name = given->words + 1; *name && (result == RLSHM_OK || result == RLSHM_E_NOT_FOUND); name++)
         result = (given->keys ? rlshm_job_delete : rlshm_job_remove)(job, *name, RLSHM_FOREVER);
@@ -40,6 +54,9 @@ static int remove_from(const arguments *given, rlshm_job *job) {
     if (given->json)
         print_json(json_pack("{ss si sb}", "job", given->words[0], "removed", given->word_count - 1,
                              "destroyed", given->all));
+    else if (kept)
+        printf("named checkpoints that stay: %zu. `rlshm checkpoint JOB CHECKPOINT --delete` deletes one\n",
+               kept);
     return EXIT_SUCCESS;
 }
 

@@ -93,7 +93,24 @@ void print_other_jobs(FILE *to, const json_t *status) {
     if (json_count(status, "jobs") + json_count(status, "unloaded_jobs") == 0)
         fputs("no jobs\n", to);
     EACH_IN(name, status, "unloaded_jobs")
-        fprintf(to, "\njob %s: on disk until it is attached\n", json_string_value(name));
+        fprintf(to, "\njob %s: " UNLOADED_TEXT "\n", json_string_value(name));
+    EACH_IN(name, status, "destroyed_jobs")
+        fprintf(to, "\njob %s: " DESTROYED_TEXT "\n", json_string_value(name));
+}
+
+static bool lists(const json_t *status, const char *key, const char *name) {
+    EACH_IN(each, status, key) {
+        if (strcmp(json_string_value(each), name) == 0)
+            return true;
+    }
+    return false;
+}
+
+int complain_of_job(const json_t *status, const char *name) {
+    return lists(status, "unloaded_jobs", name) ? complain("job \"%s\" is " UNLOADED_TEXT, name)
+           : lists(status, "destroyed_jobs", name)
+               ? complain("job \"%s\" is " DESTROYED_TEXT ": `rlshm checkpoint JOB --list` shows them", name)
+               : complain("there is no job \"%s\": `rlshm ls` lists those there are", name);
 }
 
 static int run(const arguments *given) {

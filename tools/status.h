@@ -8,6 +8,10 @@ rlshm_result fetch_status(const char *socket, double timeout_s, json_t **out);
 #define STATUS_TIMEOUT_S 10
 /* NULL unless it is in memory. */
 json_t *job_in(const json_t *status, const char *name);
+/* Says why job_in() did not find it. Returns EXIT_FAILURE. */
+int complain_of_job(const json_t *status, const char *name);
+#define UNLOADED_TEXT "on disk until it is attached"
+#define DESTROYED_TEXT "destroyed, but for its named checkpoints"
 /* What it holds, in a few words. The text lasts until the next call. */
 const char *thing_contents(const json_t *thing);
 /* Prints what is under way or has gone wrong in it, a line each. */
@@ -21,8 +25,4 @@ static inline const char *thing_place(const json_t *thing) {
     return *json_text(thing, "gpu")       ? "gpu"
            : *json_text(thing, "backing") ? json_text(thing, "backing")
                                           : "-";
-}
-
-static inline int complain_of_job(const char *name) {
-    return complain("there is no job \"%s\" in memory: `rlshm ls` lists those there are", name);
 }

@@ -13,6 +13,7 @@
 #define LEAVE_SCREEN "\033[?7h\033[?25h\033[?1049l"
 #define BAR "##########"
 #define SHOWN_READERS 8
+#define MOST_INTERVAL_S 86400
 
 /* What goes in and out of each kind. */
 static const struct {
@@ -157,8 +158,7 @@ static bool pause_for(double seconds) {
     struct pollfd keys = {has_keys ? STDIN_FILENO : -1, POLLIN};
     char key = 0;
     fflush(stdout);
-    if (!last_signal && poll(&keys, 1, (int)(fmin(seconds, 86400) * 1000)) > 0 &&
-        read(STDIN_FILENO, &key, 1) != 1)
+    if (!last_signal && poll(&keys, 1, (int)(seconds * 1000)) > 0 && read(STDIN_FILENO, &key, 1) != 1)
         return false;
     int caught = last_signal;
     last_signal = 0;
@@ -175,6 +175,7 @@ static void keep_only(json_t *status, const char *name) {
     json_array_append(jobs, job_in(status, name));
     json_object_set_new(status, "jobs", jobs);
     json_object_set_new(status, "unloaded_jobs", json_array());
+    json_object_set_new(status, "destroyed_jobs", json_array());
 }
 
 /* Off a screen, the first look only starts the rates. */
@@ -212,14 +213,18 @@ static int run(const arguments *given) {
     if (given->word_count > 1)
         return EXIT_USAGE;
     if (*rest || (given->count && frames < 1))
-        return complain("--count is a whole number of at least 1, not \"%s\"", given->count);
-    rlshm_result result = rlshm_parse_duration(given->interval ? given->interval : "1s", &interval_s);
-    if (result == RLSHM_OK)
-        result = fetch_status(given->socket, STATUS_TIMEOUT_S, &status);
+        return complain("--count is a whole number of at least 1, not \"%s\"", given->count), EXIT_USAGE;
+    if (rlshm_parse_duration(given->interval ? given->interval : "1s", &interval_s) != RLSHM_OK ||
+        interval_s > MOST_INTERVAL_S)
+        return complain("--interval is a time of up to a day, like 0.5s or 2m, not \"%s\"", given->interval),
+               EXIT_USAGE;
+    rlshm_result result = fetch_status(given->socket, STATUS_TIMEOUT_S, &status);
     if (result != RLSHM_OK)
         return exit_status(result);
-    if (given->word_count && !job_in(status, given->words[0]))
-        return json_decref(status), complain_of_job(given->words[0]);
+    if (given->word_count && !job_in(status, given->words[0])) {
+        complain_of_job(status, given->words[0]);
+        return json_decref(status), EXIT_FAILURE;
+    }
     if (on_screen)
         enter_screen();
     int ended = watch(given, status, fmax(interval_s, 0.05), frames, on_screen);

@@ -175,11 +175,14 @@ PyObject *array_new(framework framework, rlshm_array *array, spares *spares) {
     int64_t bytes = (int64_t)rlshm_dtype_size(array->dtype);
     for (int axis = 0; axis < array->ndim; axis++)
         if (__builtin_mul_overflow(bytes, array->shape[axis], &bytes))
-            return PyErr_NoMemory();
+            return PyErr_Format(PyExc_MemoryError, "the result is larger than any memory");
     array->data = NULL;
     if ((size_t)bytes >= RECYCLED_BYTES) {
         block *owner = recycler_take((size_t)bytes, &array->data);
-        PyObject *made = owner ? array_wrap(framework, array, owner, true) : PyErr_NoMemory();
+        PyObject *made = owner ? array_wrap(framework, array, owner, true)
+                               : PyErr_Format(PyExc_MemoryError,
+                                              "this process cannot allocate %s for one array of the result",
+                                              rlshm_format_size((uint64_t)bytes, (char[RLSHM_SIZE_TEXT]){0}));
         block_unref(owner);
         return made;
     }

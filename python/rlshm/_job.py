@@ -17,7 +17,7 @@ from ._common import (
     whole_number,
 )
 from ._devices import HOST, device_code
-from ._errors import SchemaError
+from ._errors import Error, SchemaError, Timeout
 from ._group import Group, join
 from ._models import as_module, finish_loading, merge_values, state_of
 from ._options import FieldName, episode_ends, frame_stacks, number, rate_limits
@@ -38,6 +38,15 @@ class PendingCheckpoint:
     def result(self, timeout: float | None = None) -> str:
         """Waits until it is durable, and returns its name."""
         return _core.job_checkpoint_result(self._job, self._ticket, timeout)
+
+    def __repr__(self) -> str:
+        try:
+            state = f"saved as {self.result(0)!r}"
+        except Timeout:
+            state = "being written"
+        except (Error, ValueError) as error:
+            state = type(error).__name__
+        return f"<rlshm.PendingCheckpoint: {state}>"
 
 
 class Job(Shared):

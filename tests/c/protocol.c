@@ -1,4 +1,4 @@
-/* P7: what a client sends cannot crash the supervisor or reach another job. */
+/* What a client sends cannot crash the supervisor or reach another job. */
 #include "ipc/job.h"
 #include "replay/spec.h"
 #include "shm/codec.h"

@@ -132,7 +132,7 @@ class Campaign:
         crew.await_steps(crew.playing(roles.sampler))
         os.kill(pid, signal.SIGCONT)
 
-    def make_trouble(self, board, count):
+    def make_trouble(self, board, count, ends_all=False):
         kinds = {
             self.kill_client: 50,
             self.stop_client: 35,
@@ -152,6 +152,9 @@ class Campaign:
                 worker.resume()
             crew.await_steps(crew.expected_to_move())
             self.serving_pid()
+            if ends_all:  # with calls under way, and nobody left to repair them
+                crew.freeze()
+                self.service.kill()
         except BaseException:
             with contextlib.suppress(rlshm.Error, subprocess.TimeoutExpired):
                 print(command("status").stdout, file=sys.stderr)
@@ -167,8 +170,7 @@ class Campaign:
         self.check_bystander()
         empty, board = audit.footprint(self.service), Board()
         roles.create(rlshm.attach(roles.JOB))
-        self.make_trouble(board, count // 2)
-        self.service.kill()
+        self.make_trouble(board, count // 2, ends_all=True)
         verified = command("verify", self.state)
         assert verified.returncode == 0, verified.stdout + verified.stderr
         self.boot()

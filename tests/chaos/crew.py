@@ -86,8 +86,11 @@ class Crew:
             assert time.monotonic() < deadline, f"these hang: {[each.name for each in workers]}"
             time.sleep(0.002)
 
-    def dismiss(self):
+    def freeze(self):
         for worker in self.workers:
-            os.kill(worker.pid, signal.SIGSTOP)  # so that none sees the others go
+            os.kill(worker.pid, signal.SIGSTOP)
+
+    def dismiss(self):
+        self.freeze()  # so that none sees the others go
         for worker in self.workers:
             worker.kill()

@@ -1,12 +1,13 @@
 """Weights and batches through PyTorch's own tensors, streams and allocator."""
 
 import os
+import re
 import signal
 import time
 
 import pytest
 import torch
-from processes import eventually
+from processes import ROOT, eventually
 from rows import assert_whole, assert_whole_slices, model, rows, tree_map, value_of
 
 KINDS = pytest.mark.parametrize("legacy", [False, True], ids=["fd", "legacy"])
@@ -167,3 +168,25 @@ def test_priorities_returns_and_masks_on_the_gpu(job, gpus):
     assert {str(label.device) for label in (batch.weights, batch.discounts, batch.mask)} == {device}
     assert batch.discounts[0].tolist() == [0.25] * 8 + [0] * 4 and batch.mask.sum() == 640
     assert sum(len(part["obs"]) for part in table.epoch(4, device=device)) == 10
+
+
+def test_the_documented_samples_run(job, gpus):
+    def train(batch):
+        assert batch["x"].device == torch.device(gpus[0]) and len(batch["x"]) == 256
+        raise StopIteration
+
+    page = (ROOT / "docs/gpu.md").read_text()
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    if gpus == ["cpu"]:
+        code = code.replace(', numa="cuda:0"', "").replace("cuda:0", "cpu")
+    code = code.replace("batch = ", 'table.append({"x": 1.0}); batch = ', 1)
+    with pytest.raises(StopIteration):
+        exec(
+            code,
+            {
+                "job": job,
+                "torch": torch,
+                "train": train,
+                "model": torch.nn.Linear(3, 3).to(gpus[0], torch.bfloat16),
+            },
+        )

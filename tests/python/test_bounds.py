@@ -43,6 +43,14 @@ def test_things(job):
     assert count_until_refused(lambda name: job.table(name, 5, timeout=10).close()) == 4096
 
 
+def test_marks(job):
+    queue = job.queue("rollouts")
+    first = queue.mark()
+    assert count_until_refused(lambda _: queue.mark()) == 4095
+    queue.release(first)
+    assert queue.mark() > first
+
+
 def test_writers(job):
     table, one = job.table("replay", 5, like={"x": 0}), {"x": np.zeros(1, int)}
 

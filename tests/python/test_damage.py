@@ -1,4 +1,4 @@
-"""P5: damage is detected and named, and a failing disk costs neither a checkpoint nor the live job."""
+"""Damage is detected and named, and a failing disk costs neither a checkpoint nor the live job."""
 
 import errno
 import os

@@ -58,6 +58,7 @@ def things(boot):
         (["re"], ["restore"]),
         (["rm", ""], ["run 7"]),
         (["rm", "--force", "run 7", "replay", ""], ["replay", "$(touch x)"]),
+        (["rm", "run 7", "--keys", ""], []),
         (["restore", "run 7", "s"], ["step-1"]),
         (["export", "--format", "t"], ["tensordict", "torchrl"]),
         (["top", "--i"], ["--interval"]),
@@ -68,13 +69,40 @@ def test_what_is_offered(things, words, offered):
     assert command("complete", "--", *words).stdout.splitlines() == offered
 
 
-def test_bash_quotes_a_name_and_never_runs_it(things, tmp_path):
-    script = """eval "$(rlshm completion bash)"; COMP_WORDS=(rlshm rm 'run\\ 7' '\\$'); COMP_CWORD=3; _rlshm
-                eval "set -- ${COMPREPLY[*]}"; printf '%s\\n' "$@" """
-    found = subprocess.check_output(
-        ["bash", "-c", script], env=os.environ | WITH_COMMAND, cwd=tmp_path, text=True
-    )
-    assert found == "$(touch x)\n" and not (tmp_path / "x").exists()
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("a", "a b"),
+        ('"a ', "a b"),
+        ("a\\ ", "a b"),
+        ("'q", "q\"uo'te'"),
+        ('"q', 'q"u\\o`te!x $HOME"'),
+        ("\\$", "$(touch x)"),
+        ('"\\$', "$(touch x)"),
+        ("a:", "a:b c"),
+        ("a=", "a=b"),
+        ("a@", "a@b"),
+        ("学", "学习 1"),
+    ],
+)
+def test_bash_completes_a_name_and_never_runs_it(service, tmp_path, typed, name):
+    rlshm.attach("run:7").weights(name)
+    terminal, its_end = os.openpty()
+    environment = os.environ | WITH_COMMAND | {"LC_ALL": "C.UTF-8", "INPUTRC": os.devnull, "HISTFILE": ""}
+    keys = f"""eval "$(rlshm completion bash)"; rlshm() {{ printf '%s\\n' "$@"; exit; }}
+rlshm rm run:7 {typed}\t\n"""
+    with open(terminal, "wb", buffering=0) as keyboard, open(its_end) as stdin:
+        keyboard.write(keys.encode())
+        found = subprocess.check_output(
+            ["bash", "--norc", "-i"],
+            stdin=stdin,
+            stderr=stdin,
+            env=environment,
+            cwd=tmp_path,
+            start_new_session=True,
+            timeout=30,
+        )
+    assert found.decode().splitlines() == ["rm", "run:7", name] and not (tmp_path / "x").exists()
 
 
 def test_a_repr_tells_the_state_and_never_raises(start_service):
@@ -89,6 +117,13 @@ def test_a_repr_tells_the_state_and_never_raises(start_service):
     assert repr(weights).endswith("NotFound>") and repr(table).endswith("closed>")
     service.stop()
     assert repr(queue).endswith("SupervisorGone>")
+
+
+def test_a_pending_checkpoint_says_how_far_it_is(boot):
+    boot()
+    pending = rlshm.attach("test").checkpoint("first", wait=False)
+    assert re.search("being written|saved as", repr(pending)) and pending.result() == "first"
+    assert repr(pending) == "<rlshm.PendingCheckpoint: saved as 'first'>"
 
 
 def test_every_public_name_has_a_docstring():

@@ -1,4 +1,4 @@
-"""P3: in steady state, the hot path does not enter the kernel."""
+"""In steady state, the hot path does not enter the kernel."""
 
 import subprocess
 import sys

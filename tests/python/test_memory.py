@@ -1,4 +1,4 @@
-"""P6: memory is real, and comes back."""
+"""Memory is real, and comes back."""
 
 import os
 import re

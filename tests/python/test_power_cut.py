@@ -1,4 +1,4 @@
-"""P5: power is cut after each write and sync, and the job comes back as before the call or as after it."""
+"""Power is cut after each write and sync, and the job comes back as before the call or as after it."""
 
 import random
 import shutil

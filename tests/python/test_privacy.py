@@ -1,4 +1,4 @@
-"""P7: one user, no port, and nothing that a client writes harms the supervisor or another job."""
+"""One user, no port, and nothing that a client writes harms the supervisor or another job."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""P4: the supervisor can die."""
+"""The supervisor can die."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""P1 and P2 for tables: writers and samplers killed, and stopped and resumed."""
+"""Whole data and no hostages, for tables: writers and samplers killed, and stopped and resumed."""
 
 import random
 import time

@@ -142,6 +142,7 @@ def test_rm_removes_nothing_unless_all_is_in_order(job):
         (["test", "--all"], "is in use"),
         (["test", "replay", "polcy", "--force"], 'nothing named "polcy"'),
         (["test", "key", "other", "--keys"], 'no key "other"'),
+        (["test", "objects"], "is the job's store"),
         (["tset", "--all"], 'no job "tset"'),
     ]:
         result = command("rm", *arguments)
@@ -158,9 +159,36 @@ def test_a_job_that_is_only_on_disk_is_listed_and_removed_but_for_its_named_chec
     shown("checkpoint", "test", "kept")
     service.stop(), boot()
     assert "on disk until" in shown("ls") and samples()["unloaded_jobs",] == 1
+    assert all("on disk until" in command(name, "test").stderr for name in ("ls", "top"))
     assert 0 < time.time() - rlshm.attach("test", read_only=True).status()["checkpoint_time"] < 100
-    shown("rm", "test", "--all")
+    assert "named checkpoints that stay: 1." in shown("rm", "test", "--all")
     assert rlshm.jobs() == [] and "kept" in shown("checkpoint", "test", "--list")
+    assert all("destroyed" in text for text in (shown("ls"), shown("status"), command("ls", "test").stderr))
+    shown("checkpoint", "test", "kept", "--delete")
+    assert json.loads(shown("ls", "--json")) == []
+
+
+def test_checkpoints_are_listed_in_columns(job):
+    job.checkpoint("学习"), job.checkpoint("abcde")
+    wide, plain = shown("checkpoint", "test", "--list").splitlines()[-2:]
+    assert wide.index(":") + 2 == plain.index(":")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["ls", "--x\033[2J"], r'"--x\x1b[2J" is not an option'),
+        (["ls", "-\033x"], r"-\x1b is not an option"),
+        (["ls", "--json=1"], '"--json=1" is not an option'),
+        (["ls", "--socket"], "--socket needs a value"),
+        (["top", "--count", "0"], "at least 1"),
+        (["top", "--interval", "100ms"], "like 0.5s"),
+        (["top", "--interval", "never"], "up to a day"),
+    ],
+)
+def test_a_wrong_command_line_is_explained_in_plain_text(arguments, words):
+    result = command(*arguments)
+    assert result.returncode == 2 and words in result.stderr and "\033" not in result.stderr
 
 
 def test_metrics(job):

@@ -1,4 +1,4 @@
-"""P1 and P2 for weights: publishers and readers killed, and stopped and resumed."""
+"""Whole data and no hostages, for weights: publishers and readers killed, and stopped and resumed."""
 
 import random
 import time
