@@ -59,7 +59,7 @@ test-threads: environment
 	setarch -R cmake --build build/threads
 	rm -f build/threads/report.*
 	setarch -R env OMP_NUM_THREADS=1 LD_PRELOAD=$$(gcc -print-file-name=libtsan.so) PYTHONPATH=$(CURDIR)/build/threads/python \
-		$(VENV)/bin/python -m pytest -m "not unsanitized" $(THREAD_TESTS:%=tests/python/test_%.py) $(ARGS)
+		$(VENV)/bin/python -m pytest $(PARALLEL) -m "not unsanitized" $(THREAD_TESTS:%=tests/python/test_%.py) $(ARGS)
 	! grep -s SUMMARY build/threads/report.* | sort -k2 | uniq -f1 | grep .
 
 test-models: environment

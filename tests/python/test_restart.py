@@ -114,7 +114,8 @@ def test_it_can_die_at_random_times(service, job, remote):
     reader.start(
         "while True: view = weights.view(); table.append(row(1, 0)); assert value_of(view) == view.version"
     )
-    for _ in range(40):
+    for crashes in range(40):
+        eventually(lambda least=crashes // 3: weights.version >= least)
         time.sleep(chance.random() / 30)
         service.crash()
     job.weights("stop").publish({})
