@@ -21,7 +21,8 @@ import rlshm
 MIB = 1 << 20
 SAMPLES = 60
 REMEMBERED_GROUPS = 65_536
-SLACK = {"MiB": 12, "files": 12, "threads": 12}  # heaps grow in steps
+SLACK = {"MiB": 4, "files": 6, "threads": 4}  # what is in use comes and goes
+SETTLED_S = 300  # in a shorter run, heaps and tables are still filling
 # A journal is written anew at 32 MiB more than twice its contents, and the old one lasts until then.
 MAX_JOURNAL_MIB = 64
 
@@ -80,7 +81,7 @@ def age(queue):
 def soak(service, directory, clients, seconds):
     empty, board, samples = audit.footprint(service), Board(), []
     roles.create(rlshm.attach(roles.JOB))
-    if seconds >= 300:
+    if seconds >= SETTLED_S:
         age("rollouts")
     cast = roles.CAST | {roles.visitor: clients - sum(roles.CAST.values())}
     crew = Crew(cast, board, directory, random.Random(1), 0.02)
@@ -131,7 +132,8 @@ def main():
             statistics.median(values[at : at + SAMPLES // 4]) for at in (SAMPLES // 4, SAMPLES * 3 // 4)
         )
         print(f"{what + ', ' + unit:40}{early:16.1f}{late:16.1f}")
-        grown += [what] * (late > early * 1.05 + SLACK[unit])
+        slack = SLACK[unit] if given.seconds >= SETTLED_S else early * 0.05 + 12
+        grown += [what] * (late > early + slack)
     assert not grown, f"these have grown: {grown}"
 
 

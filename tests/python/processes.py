@@ -169,15 +169,16 @@ class Service:
     def pid(self):
         return self.status()["pid"]
 
-    def crash(self):
-        pid = self.pid
+    def crash(self, pid=None):
+        pid = pid or self.pid
         os.kill(pid, signal.SIGKILL)
         eventually(lambda: has_ended(pid))
 
     def go_down(self):
         """Kills the supervisor, and keeps its parent from starting another until come_back()."""
+        pid = self.pid  # first, since a supervisor soon waits for a keeper that is stopped
         self.keeper.send_signal(signal.SIGSTOP)
-        self.crash()
+        self.crash(pid)
 
     def come_back(self):
         self.keeper.send_signal(signal.SIGCONT)
