@@ -1,8 +1,8 @@
 /* `rlshm checkpoint` and `rlshm restore`. */
 #include <time.h>
 
-#include "tools/commands.h"
 #include "tools/progress.h"
+#include "tools/status.h"
 
 static const char *name_in(const arguments *given) {
     return given->word_count > 1 ? given->words[1] : NULL;
@@ -51,20 +51,18 @@ static void print_checkpoint(FILE *to, const json_t *checkpoint) {
 }
 
 static rlshm_result list(rlshm_job *job, const arguments *given) {
-    char *text;
-    rlshm_result result = rlshm_job_checkpoints(job, &text, RLSHM_FOREVER);
+    json_auto_t *checkpoints = NULL;
+    rlshm_result result = fetch_checkpoints(job, RLSHM_FOREVER, &checkpoints);
     if (result != RLSHM_OK)
         return result;
-    json_auto_t *checkpoints = json_loads(text, 0, NULL);
     progress_unfollow();
     if (given->json)
-        puts(text);
+        return print_json(json_incref(checkpoints)), RLSHM_OK;
     columns table;
     columns_begin(&table);
-    for (size_t i = 0; !given->json && i < json_array_size(checkpoints); i++)
+    for (size_t i = 0; i < json_array_size(checkpoints); i++)
         print_checkpoint(table.lines, json_array_get(checkpoints, i));
     columns_print(&table, "llr", stdout);
-    free(text);
     return RLSHM_OK;
 }
 

@@ -88,14 +88,11 @@ static void offer_all(const json_t *list) {
 
 static void offer_checkpoints(const char *socket, const char *name) {
     rlshm_job *job = NULL;
-    char *text = NULL;
+    json_auto_t *list = NULL;
     if (rlshm_attach(name, &(rlshm_attach_options){socket, RLSHM_OPEN, true, true}, &job, TIMEOUT_S) ==
             RLSHM_OK &&
-        rlshm_job_checkpoints(job, &text, TIMEOUT_S) == RLSHM_OK) {
-        json_auto_t *list = json_loads(text, 0, NULL);
+        fetch_checkpoints(job, TIMEOUT_S, &list) == RLSHM_OK)
         offer_all(list);
-    }
-    free(text);
     rlshm_job_close(job);
 }
 

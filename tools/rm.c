@@ -1,5 +1,5 @@
 /* `rlshm rm`. Every name is checked before anything is removed. */
-#include "tools/commands.h"
+#include "tools/status.h"
 
 static bool has_thing(const json_t *status, const char *name, bool is_store) {
     EACH_IN(thing, status, "things") {
@@ -34,11 +34,10 @@ static int check(const arguments *given, rlshm_job *job) {
 }
 
 static size_t named_checkpoints(rlshm_job *job) {
-    char *text = NULL;
+    json_auto_t *list = NULL;
     size_t count = 0;
-    json_auto_t *list =
-        rlshm_job_checkpoints(job, &text, RLSHM_FOREVER) == RLSHM_OK ? json_loads(text, 0, NULL) : NULL;
-    free(text);
+    fetch_checkpoints(job, RLSHM_FOREVER,
+                      &list); /* a list that cannot be read is no reason to keep the job */
     for (size_t i = 0; i < json_array_size(list); i++)
         count += json_is_false(json_object_get(json_array_get(list, i), "automatic"));
     return count;

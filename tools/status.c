@@ -10,6 +10,16 @@ rlshm_result fetch_status(const char *socket, double timeout_s, json_t **out) {
     return RLSHM_OK;
 }
 
+rlshm_result fetch_checkpoints(rlshm_job *job, double timeout_s, json_t **out) {
+    char *text;
+    rlshm_result result = rlshm_job_checkpoints(job, &text, timeout_s);
+    if (result == RLSHM_OK) {
+        *out = json_loads(text, 0, NULL);
+        free(text);
+    }
+    return result;
+}
+
 json_t *job_in(const json_t *status, const char *name) {
     EACH_IN(job, status, "jobs") {
         if (json_says(job, "name", name))

@@ -6,6 +6,8 @@
 /* As rlshm_status(), parsed. */
 rlshm_result fetch_status(const char *socket, double timeout_s, json_t **out);
 #define STATUS_TIMEOUT_S 10
+/* As rlshm_job_checkpoints(), parsed. */
+rlshm_result fetch_checkpoints(rlshm_job *job, double timeout_s, json_t **out);
 /* NULL unless it is in memory. */
 json_t *job_in(const json_t *status, const char *name);
 /* Says why job_in() did not find it. Returns EXIT_FAILURE. */
