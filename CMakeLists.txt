@@ -63,6 +63,9 @@ function(rlshm_build prefix directory)
   target_link_options(${prefix}_library PRIVATE
     "LINKER:--version-script=${PROJECT_SOURCE_DIR}/include/rlshm.map,-Bsymbolic,-z,nodelete")
   set_target_properties(${prefix}_library PROPERTIES OUTPUT_NAME rlshm LIBRARY_OUTPUT_DIRECTORY ${directory}/lib)
+  if(NOT SKBUILD) # public structs may grow with each minor version
+    set_target_properties(${prefix}_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  endif()
 
   add_executable(${prefix}_command ${host_sources})
   target_link_libraries(${prefix}_command PRIVATE ${prefix}_client PkgConfig::HOST)
@@ -90,7 +93,6 @@ if(CUDAToolkit_FOUND)
 endif()
 
 if(NOT SKBUILD)
-  set_target_properties(rlshm_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
   add_subdirectory(systemd)
   include(tools/packaging.cmake)
 endif()

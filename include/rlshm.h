@@ -24,7 +24,7 @@
 extern "C" {
 #endif
 
-#define RLSHM_VERSION "0.1.0"
+#define RLSHM_VERSION "0.2.0"
 #define RLSHM_FOREVER HUGE_VAL
 
 #define RLSHM_MAX_NAME 200        /* bytes in the name of a job, or of a thing in it */
@@ -157,6 +157,8 @@ typedef struct {
             size_t size;
         } bytes;
     };
+    /* Stored with the node. It tells a language binding which of its types the node was; C leaves it at 0. */
+    uint8_t form;
 } rlshm_node;
 
 typedef struct {
@@ -298,6 +300,15 @@ typedef struct {
     const char *next;  /* the path of the field that has its next value, or NULL */
 } rlshm_frame_stack;
 
+typedef enum { RLSHM_END_UNSPECIFIED, RLSHM_END_ANY, RLSHM_END_ALL } rlshm_end_rule;
+
+typedef enum {
+    RLSHM_MIN_SIZE = 1,
+    RLSHM_SAMPLES_PER_INSERT = 2,
+    RLSHM_TOLERANCE = 4,
+    RLSHM_ALPHA = 8,
+} rlshm_table_option;
+
 /* Members left at zero take the default in a new table, and accept whatever an existing one has. */
 typedef struct {
     uint64_t capacity;      /* rows; without it the table is opened, never created */
@@ -314,6 +325,14 @@ typedef struct {
     rlshm_limits limits;
     /* Of this object alone: its writes wait for no sampler, and no sampler is owed anything for them. */
     bool is_preloading;
+    /* For n-step returns, where the fields' names do not say: the paths of the field that is set when an
+     * episode terminates and of the one that is set at a time limit, each "" if there is none; and the paths
+     * of the fields that hold next values, then NULL. */
+    const char *terminated, *truncated;
+    const char *const *next_fields;
+    /* Whether any element of a field that ends episodes must be set, or all. Needed if they can differ. */
+    rlshm_end_rule end_rule;
+    unsigned absent; /* rlshm_table_option bits: an existing table must not have those */
 } rlshm_table_options;
 
 /* Creates or opens. With no capacity it waits for the table to be created. `options` may be NULL. */
@@ -329,6 +348,9 @@ double rlshm_table_alpha(const rlshm_table *table); /* negative unless it is pri
 rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s);
 /* For all its clients, from now on. */
 rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s);
+/* The same for only the members in `which`, a set of rlshm_table_option bits. The others stay as they are. */
+rlshm_result rlshm_table_change_limits(rlshm_table *table, const rlshm_limits *limits, unsigned which,
+                                       double timeout_s);
 
 /* Replaces it, for all its clients, with an empty table of the same options. */
 rlshm_result rlshm_table_clear(rlshm_table *table, double timeout_s);
@@ -533,6 +555,8 @@ typedef struct {
     rlshm_group *group;
     uint64_t version;    /* its number, which must be above the newest; 0 for the next */
     rlshm_digest digest; /* by default there is one unless the version is kept on a GPU */
+    /* NULL, or one for each node: the type to store that array as in place of `dtype`, or 0 for its own. */
+    const rlshm_dtype *dtypes;
 } rlshm_publish_options;
 
 rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,

@@ -15,7 +15,7 @@
 #include "shm/wait.h"
 
 /* Covers the messages and every shared layout. Both sides must have the same. */
-#define LAYOUT_VERSION 6
+#define LAYOUT_VERSION 7
 #define SEGMENT_MAGIC 0x6d68736cU
 
 #define MAX_CLIENTS 1024

@@ -28,6 +28,21 @@ static void grip_free(grip *grip) {
     free(grip);
 }
 
+static void free_grips_from(grip *newest) {
+    for (grip *each = newest, *older; each; each = older) {
+        older = each->older;
+        grip_free(each);
+    }
+}
+
+void thing_free_old_grips(thing *thing) {
+    turn_take(&thing->turn);
+    grip *current = atomic_load(&thing->grip);
+    grip *old = current ? TAKE(current->older) : NULL;
+    turn_give(&thing->turn);
+    free_grips_from(old);
+}
+
 void thing_deinit(thing *thing) {
     if (!thing->job)
         return;
@@ -39,10 +54,7 @@ void thing_deinit(thing *thing) {
     turn_give(&thing->job->things_turn);
     if (thing->shed)
         thing->shed(thing);
-    for (grip *each = thing->grip, *older; each; each = older) {
-        older = each->older;
-        grip_free(each);
-    }
+    free_grips_from(thing->grip);
     rlshm_job_close(TAKE(thing->job));
 }
 

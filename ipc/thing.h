@@ -41,6 +41,9 @@ static inline grip *thing_live_grip(thing *thing) {
     return LIKELY(current && segment_is_live(current->segment->base)) ? current : NULL;
 }
 
+/* Unmaps and frees every grip but the current one. No thread may be using those. */
+void thing_free_old_grips(thing *thing);
+
 /* Asks for the thing by name. */
 rlshm_result thing_open(thing *thing, open_flags flags, const void *options, size_t size, reply *out,
                         waiter *wait);

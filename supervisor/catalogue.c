@@ -3,6 +3,7 @@
 #include <time.h>
 
 #include "shm/error.h"
+#include "shm/random.h"
 #include "supervisor/manager.h"
 #include "supervisor/serve.h"
 
@@ -35,6 +36,7 @@ rlshm_result catalogue_open(void) {
     book = (catalogue *)memory.base;
     book->magic = SEGMENT_MAGIC;
     book->layout_version = LAYOUT_VERSION;
+    book->identity = random_entropy();
     /* Clients may still quote the ids of an earlier supervisor at this socket. */
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);

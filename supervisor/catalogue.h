@@ -37,6 +37,7 @@ typedef struct {
 
 typedef struct {
     uint32_t magic, layout_version;
+    uint64_t identity; /* random: it tells this supervisor from every other, and lasts across restarts */
     uint64_t last_id;
     uint64_t restarts, clients_reaped, repairs[KIND_COUNT];
     /* No record from here on was ever used. */

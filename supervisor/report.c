@@ -110,6 +110,7 @@ static json_t *describe_all(void) {
     json_t *all = json_pack("{ss si ss? sI sI sI}", "version", RLSHM_VERSION, "pid", getpid(), "state_dir",
                             state_dir_jobs() ? state_dir : NULL, "disk_bytes", disk_bytes, "restarts",
                             (json_int_t)book->restarts, "clients_reaped", (json_int_t)book->clients_reaped);
+    json_object_set_new(all, "id", json_sprintf("%016" PRIx64, book->identity));
     json_object_update_new(all, describe_memory());
     json_object_update_new(all, describe_repairs());
     json_object_update_new(all, json_pack("{so s[] s[]}", "jobs", jobs, "unloaded_jobs", "destroyed_jobs"));

@@ -2,7 +2,6 @@
 add_library(fault_points STATIC faults/points.c)
 target_compile_definitions(fault_points PUBLIC RLSHM_FAULT_POINTS)
 rlshm_build(faulty ${PROJECT_BINARY_DIR}/faults fault_points)
-set_target_properties(faulty_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 add_library(file_faults OBJECT faults/files.c)
 target_link_libraries(file_faults PRIVATE fault_points PkgConfig::DISK)
 target_link_libraries(faulty_command PRIVATE file_faults)

@@ -13,17 +13,16 @@ from ._common import (
     check_framework,
     encode,
     encode_optional,
-    spell,
     whole_number,
 )
 from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, Timeout
 from ._group import Group, join
 from ._models import as_module, finish_loading, merge_values, state_of
-from ._options import FieldName, episode_ends, frame_stacks, number, rate_limits
+from ._options import NOT_GIVEN, FieldName, number
 from ._queue import Queue
 from ._shared import SharedTree
-from ._table import Table
+from ._table import Table, open_table
 from ._weights import Weights
 
 _MODES = {None: 0, "new": 1, "open": 2}
@@ -70,13 +69,16 @@ class Job(Shared):
         *,
         like: Any = None,
         episode_end: FieldName | Iterable[FieldName] | None = None,
-        alpha: float | None = None,
+        terminated: FieldName | None = NOT_GIVEN,
+        truncated: FieldName | None = NOT_GIVEN,
+        next_fields: Iterable[FieldName] | None = None,
+        alpha: float | None = NOT_GIVEN,
         frame_stack: Mapping[Any, int] | None = None,
         next_of: Mapping[Any, FieldName] | None = None,
         frame_axis: int = 0,
-        min_size: int | None = None,
-        samples_per_insert: float | None = None,
-        tolerance: float | None = None,
+        min_size: int | None = NOT_GIVEN,
+        samples_per_insert: float | None = NOT_GIVEN,
+        tolerance: float | None = NOT_GIVEN,
         memory: int | str | None = None,
         backing: Literal["auto", "hugetlb", "memory", "file"] | None = None,
         numa: int | str | None = None,
@@ -86,28 +88,33 @@ class Job(Shared):
 
         The first write fixes its fields, unless `like` gives one row. With `memory`, such as "4G", the
         older rows spill to disk. `alpha` makes it prioritized. `frame_stack` and `next_of` store each frame
-        once. For the limits, see `Table.set_limits`.
+        once. `terminated`, `truncated` and `next_fields` name the fields that n-step returns need, where
+        their names do not say. For the limits, see `Table.set_limits`.
 
-        Options that are given must be those of the table, if it exists.
+        Options that are given must be those of the table, if it exists. That holds for `alpha=None`
+        and a limit of None too.
         """
-        capsule = _core.table_open(
-            self._capsule,
-            encode(name, "a table's name"),
-            0 if capacity is None else min(whole_number(capacity, "capacity=", 1), 2**63 - 1),
-            like,
-            encode_optional(backing, "backing="),
-            spell(numa, "numa="),
-            episode_ends(episode_end),
-            spell(memory, "memory="),
-            (
-                None if alpha is None else number(alpha, "alpha="),
-                frame_stacks(frame_stack, next_of),
-                min(whole_number(frame_axis, "frame_axis=", -100), 100),
-                rate_limits(min_size, samples_per_insert, tolerance),
-            ),
-            timeout,
+        return open_table(
+            self,
+            name,
+            capacity,
+            like=like,
+            episode_end=episode_end,
+            terminated=terminated,
+            truncated=truncated,
+            next_fields=next_fields,
+            alpha=alpha,
+            frame_stack=frame_stack,
+            next_of=next_of,
+            frame_axis=frame_axis,
+            min_size=min_size,
+            samples_per_insert=samples_per_insert,
+            tolerance=tolerance,
+            memory=memory,
+            backing=backing,
+            numa=numa,
+            timeout=timeout,
         )
-        return Table(capsule, self.framework, self.read_only)
 
     def weights(
         self, name: str, *, device: Any = None, legacy_ipc: bool = False, timeout: float | None = None

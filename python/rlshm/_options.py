@@ -16,6 +16,15 @@ USUAL_BETA, USUAL_GAMMA = 0.4, 0.99
 _LARGEST = 2**31 - 1
 
 
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "..."
+
+
+NOT_GIVEN: Any = _NotGiven()
+"""The default of an option for which None means "switched off"."""
+
+
 def number(value: Any, what: str) -> float:
     try:
         if not isinstance(value, str | bytes | bool) and math.isfinite(value):

@@ -7,10 +7,21 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._common import Framework, Shared, to_tensordict, whole_number
+from ._common import Framework, Shared, encode, encode_optional, spell, to_tensordict, whole_number
 from ._devices import HOST, device_code, empty_batch, on_host, prefetched
 from ._errors import SchemaError
-from ._options import USUAL_BETA, FieldName, How, Weighting, how_to_sample, number, rate_limits
+from ._options import (
+    NOT_GIVEN,
+    USUAL_BETA,
+    FieldName,
+    How,
+    Weighting,
+    episode_ends,
+    frame_stacks,
+    how_to_sample,
+    number,
+    rate_limits,
+)
 from ._results import as_batch, labels_of, map_tree, with_labels
 
 _ALL_ENVS = -1
@@ -271,6 +282,52 @@ class Table(Shared):
     def seed(self, seed: int) -> None:
         """Makes this object's samples repeatable. A forked child is unseeded."""
         _core.table_seed(self._capsule, operator.index(seed))
+
+
+def open_table(
+    job: Shared,
+    name: str,
+    capacity: int | None,
+    *,
+    like: Any,
+    episode_end: Any,
+    terminated: Any,
+    truncated: Any,
+    next_fields: Any,
+    alpha: Any,
+    frame_stack: Any,
+    next_of: Any,
+    frame_axis: int,
+    min_size: Any,
+    samples_per_insert: Any,
+    tolerance: Any,
+    memory: Any,
+    backing: Any,
+    numa: Any,
+    timeout: float | None,
+) -> Table:
+    """See `Job.table`."""
+    alpha, min_size, samples_per_insert, tolerance = (
+        None if each is NOT_GIVEN else each for each in (alpha, min_size, samples_per_insert, tolerance)
+    )
+    capsule = _core.table_open(
+        job._capsule,
+        encode(name, "a table's name"),
+        0 if capacity is None else min(whole_number(capacity, "capacity=", 1), 2**63 - 1),
+        like,
+        encode_optional(backing, "backing="),
+        spell(numa, "numa="),
+        episode_ends(episode_end),
+        spell(memory, "memory="),
+        (
+            None if alpha is None else number(alpha, "alpha="),
+            frame_stacks(frame_stack, next_of),
+            min(whole_number(frame_axis, "frame_axis=", -100), 100),
+            rate_limits(min_size, samples_per_insert, tolerance),
+        ),
+        timeout,
+    )
+    return Table(capsule, job.framework, job.read_only)
 
 
 class Epoch:
