@@ -4,10 +4,14 @@
 #include <pthread.h>
 #include <sys/stat.h>
 
+#include "disk/chunk_reader.h"
+#include "disk/chunk_repair.h"
 #include "shm/error.h"
 #include "shm/random.h"
 
 #define NAME_FILE "name"
+/* An empty file, by which an automatic checkpoint is known when its manifest is damaged. */
+#define AUTOMATIC_NAME "automatic"
 
 #define MARKER_PREFIX "resume-"
 #define ENTRY_BYTES 64
@@ -46,7 +50,7 @@ rlshm_result archive_enter(const archive *archive, uint64_t number, directory *o
 static rlshm_result add_item(void *context, const char *name) {
     archive *found = context;
     const char *first_dash = strchr(name, '-');
-    found->journals += journal_is_named(name);
+    found->journals += journal_is_listed(&found->directory, name, &(journal_name){0});
     if (!first_dash || strncmp(name, JOURNAL_PREFIX, strlen(JOURNAL_PREFIX)) == 0)
         return RLSHM_OK;
     archived item = {.number = strtoull(first_dash + 1, NULL, 10),
@@ -74,7 +78,7 @@ static rlshm_result add_item(void *context, const char *name) {
     if (result != RLSHM_OK && faccessat(found->directory.fd, name, F_OK, AT_SYMLINK_NOFOLLOW) < 0)
         return RLSHM_OK; /* deleted meanwhile */
     if (result != RLSHM_OK) {
-        item.head = (manifest_head){0};
+        item.head = (manifest_head){.automatic = faccessat(inside.fd, AUTOMATIC_NAME, F_OK, 0) == 0};
         snprintf(item.head.name, sizeof item.head.name, "%s", name);
         item.damage = strdup(rlshm_last_error());
         if (!item.damage)
@@ -88,29 +92,57 @@ static int compare_items(const void *a, const void *b) {
     return COMPARE(((const archived *)a)->number, ((const archived *)b)->number);
 }
 
-rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]) {
-    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+rlshm_result archive_read_name(const directory *job, char **out) {
+    return file_read(job, NAME_FILE, RLSHM_MAX_NAME, out, &(size_t){0});
+}
+
+static bool is_name_of(const directory *job, const char *name) {
+    return strcmp(job_entry(name).text, basename(job->path)) == 0;
+}
+
+static rlshm_result find_name(const directory *job, char name[NAME_FIELD]) {
     AUTO_FREE char *text = NULL;
-    size_t size;
-    TRY(directory_open(jobs, entry, &inside));
-    TRY(file_read(&inside, NAME_FILE, RLSHM_MAX_NAME, &text, &size));
-    if (strcmp(job_entry(text).text, entry) != 0)
-        return fail_damaged(&inside, NAME_FILE, "it is not the name of this directory's job");
-    snprintf(name, NAME_FIELD, "%s", text);
+    AUTO_ARCHIVE listed = {.directory = *job};
+    const char *found = archive_read_name(job, &text) == RLSHM_OK && is_name_of(job, text) ? text : NULL;
+    if (!found && archive_list(&listed) == RLSHM_OK)
+        for (const archived *item = listed.items; item < listed.items + listed.count; item++)
+            found = is_name_of(job, item->head.job) ? item->head.job : found;
+    listed.directory.fd = -1;
+    if (!found)
+        return fail_damaged(job, NAME_FILE, "it is not the name of this directory's job");
+    snprintf(name, NAME_FIELD, "%s", found);
     return RLSHM_OK;
 }
 
+rlshm_result archive_check_name(const directory *job) {
+    return find_name(job, (char[NAME_FIELD]){0});
+}
+
+rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]) {
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    TRY(directory_open(jobs, entry, &inside));
+    return find_name(&inside, name);
+}
+
 /* A checkpoint and a journal may both be the first. */
-static rlshm_result write_name(const directory *jobs, const char *job, const directory *inside) {
+static rlshm_result write_name(const char *job, const directory *inside) {
     static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&naming);
-    rlshm_result result = archive_job_name(jobs, job_entry(job).text, (char[NAME_FIELD]){0});
-    if (result != RLSHM_OK) {
+    AUTO_FREE char *written = NULL;
+    rlshm_result result = archive_read_name(inside, &written);
+    if (result != RLSHM_OK || strcmp(written, job) != 0) {
         directory_remove(inside, NAME_FILE);
         result = file_write(inside, NAME_FILE, job, strlen(job));
     }
     pthread_mutex_unlock(&naming);
     return result;
+}
+
+rlshm_result archive_list(archive *archive) {
+    TRY(directory_each(&archive->directory, add_item, archive));
+    if (archive->count > 1)
+        qsort(archive->items, archive->count, sizeof *archive->items, compare_items);
+    return RLSHM_OK;
 }
 
 rlshm_result archive_open(const directory *jobs, const char *job, bool create, archive *out) {
@@ -120,11 +152,8 @@ rlshm_result archive_open(const directory *jobs, const char *job, bool create, a
     if (result != RLSHM_OK)
         return result == RLSHM_E_NOT_FOUND && !create ? RLSHM_OK : result;
     if (create)
-        TRY(write_name(jobs, job, &out->directory));
-    TRY(directory_each(&out->directory, add_item, out));
-    if (out->count > 1)
-        qsort(out->items, out->count, sizeof *out->items, compare_items);
-    return RLSHM_OK;
+        TRY(write_name(job, &out->directory));
+    return archive_list(out);
 }
 
 void archive_close(archive *archive) {
@@ -179,24 +208,20 @@ static rlshm_result sweep_partial(void *parent, const char *name) {
 rlshm_result archive_begin(const archive *archive, directory *partial) {
     entry name = partial_entry();
     TRY(directory_each(&archive->directory, sweep_partial, (void *)&archive->directory));
-    if (mkdirat(archive->directory.fd, name.text, 0700) < 0)
+    if (WITH_ROOM(mkdirat(archive->directory.fd, name.text, 0700)) < 0)
         return fail_errno("cannot create %s/%s", archive->directory.path, name.text);
     return directory_open(&archive->directory, name.text, partial);
-}
-
-static rlshm_result rename_within(const directory *parent, const char *from, const char *to) {
-    if (renameat(parent->fd, from, parent->fd, to) < 0)
-        return fail_errno("cannot rename %s/%s", parent->path, from);
-    return RLSHM_OK;
 }
 
 rlshm_result archive_commit(const archive *archive, const directory *partial, manifest *manifest) {
     const char *from = basename(partial->path);
     entry to = item_entry(archive_next_number(archive), false, 0);
     TRY(manifest_write(partial, manifest));
+    if (manifest->head.automatic)
+        TRY(file_write(partial, AUTOMATIC_NAME, "", 0));
     TRY(directory_sync(partial));
     fault_point("checkpoint.written");
-    TRY(rename_within(&archive->directory, from, to.text));
+    TRY(file_rename(&archive->directory, from, to.text));
     rlshm_result result = directory_sync(&archive->directory);
     if (result != RLSHM_OK)
         renameat(archive->directory.fd, to.text, archive->directory.fd, from);
@@ -213,7 +238,7 @@ void archive_abandon(const archive *archive, const directory *partial) {
 /* The rename is durable first, so that no power cut leaves half a checkpoint under its name. */
 static rlshm_result discard(const directory *parent, const char *name) {
     entry doomed = partial_entry();
-    TRY(rename_within(parent, name, doomed.text));
+    TRY(file_rename(parent, name, doomed.text));
     TRY(directory_sync(parent));
     directory_remove(parent, doomed.text);
     return RLSHM_OK;
@@ -221,6 +246,44 @@ static rlshm_result discard(const directory *parent, const char *name) {
 
 rlshm_result archive_delete(const archive *archive, uint64_t number) {
     return discard(&archive->directory, item_entry(number, false, 0).text);
+}
+
+void archive_heal(const archive *archive, const directory *from, uint64_t id) {
+    for (const archived *item = archive->items; item < archive->items + archive->count; item++) {
+        AUTO_DIRECTORY inside = DIRECTORY_NONE;
+        if (!item->is_marker && archive_enter(archive, item->number, &inside) == RLSHM_OK &&
+            faccessat(inside.fd, CHUNK_NAME(id), F_OK, 0) == 0 &&
+            chunk_replace(from, &inside, id) == RLSHM_OK)
+            directory_sync(&inside);
+    }
+}
+
+rlshm_result archive_check(const archive *archive, uint64_t number, const directory *except) {
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    AUTO(manifest_deinit) manifest listed = {0};
+    TRY(archive_enter(archive, number, &inside));
+    TRY(manifest_read(&inside, &listed));
+    for (manifest_entry *entry = listed.entries; entry < listed.entries + listed.head.entry_count; entry++) {
+        size_t unread = 0; /* the chunks to read are moved to the front */
+        for (size_t i = 0; i < entry->head.chunk_count; i++) {
+            TRY(chunk_check_file(&inside, &entry->chunks[i]));
+            if (!except || faccessat(except->fd, CHUNK_NAME(entry->chunks[i].id), F_OK, 0) < 0)
+                entry->chunks[unread++] = entry->chunks[i];
+        }
+        TRY(chunks_check(&inside, entry->chunks, unread));
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result check_journal(void *job, const char *entry) {
+    AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
+    journal_name file;
+    return journal_is_listed(job, entry, &file) ? journal_reader_open(job, file.text, &reader) : RLSHM_OK;
+}
+
+rlshm_result archive_check_journals(const archive *archive) {
+    return archive->journals ? directory_each(&archive->directory, check_journal, (void *)&archive->directory)
+                             : RLSHM_OK;
 }
 
 rlshm_result archive_mark(const archive *archive, uint64_t target) {
@@ -237,11 +300,11 @@ typedef struct {
 
 static rlshm_result drop_journal(void *context, const char *name) {
     dropping *job = context;
-    if (!journal_is_named(name) || (job->only && strcmp(name, job->only) != 0))
+    journal_name file;
+    if (!journal_is_listed(&job->inside, name, &file) || (job->only && strcmp(file.text, job->only) != 0))
         return RLSHM_OK;
     job->any = true;
-    return unlinkat(job->inside.fd, name, 0) < 0 ? fail_errno("cannot delete %s/%s", job->inside.path, name)
-                                                 : RLSHM_OK;
+    return journal_delete(&job->inside, file.text);
 }
 
 rlshm_result archive_drop_journals(const directory *jobs, const char *job, const char *name) {

@@ -4,6 +4,7 @@
  *     checkpoint-<n>/       a manifest and its chunks. Checkpoints share chunks as hard links
  *     resume-<n>-<m>/       empty: at <n>, the job was restored to checkpoint <m>, or destroyed if that is 0
  *     journal-<key>         a durable queue, and with another suffix its successor in the making
+ *     length-<key>          how long that journal is at least
  *     partial-<random>/     a checkpoint being written or deleted
  *
  * The numbers <n> count up. A checkpoint appears and disappears by one rename, and the file system frees a
@@ -22,7 +23,7 @@ typedef struct {
     bool is_marker;
     uint64_t target;    /* of a marker */
     char *damage;       /* why the manifest's head cannot be read, or NULL */
-    manifest_head head; /* with damage, only the name: that of the directory */
+    manifest_head head; /* with damage, only `automatic` and the name: that of the directory */
 } archived;
 
 /* What the directory held when it was opened, oldest first. */
@@ -37,8 +38,14 @@ typedef struct {
 
 /* `jobs` has a directory for each job. One that has none is empty, unless `create` makes it. */
 rlshm_result archive_open(const directory *jobs, const char *job, bool create, archive *out);
+/* For one that has only its directory. */
+rlshm_result archive_list(archive *archive);
 void archive_close(archive *archive);
-/* The name of the job in a directory of `jobs`. */
+/* The text of a job's name file. Release it with free(). */
+rlshm_result archive_read_name(const directory *job, char **out);
+/* Whether the job's directory is where its name leads. */
+rlshm_result archive_check_name(const directory *job);
+/* The name of the job in a directory of `jobs`. It comes from a checkpoint if the name file is damaged. */
 rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]);
 
 const archived *archive_at(const archive *archive, uint64_t number);
@@ -61,6 +68,11 @@ rlshm_result archive_commit(const archive *archive, const directory *partial, ma
 void archive_abandon(const archive *archive, const directory *partial);
 
 rlshm_result archive_delete(const archive *archive, uint64_t number);
+/* Gives a repaired chunk to every checkpoint that has the damaged one, as far as it can. */
+void archive_heal(const archive *archive, const directory *from, uint64_t id);
+/* Reads a whole checkpoint, but for the files that `except` has too. That may be NULL. */
+rlshm_result archive_check(const archive *archive, uint64_t number, const directory *except);
+rlshm_result archive_check_journals(const archive *archive);
 /* Durably says that the job goes on from checkpoint `target` or, with 0, from nothing. */
 rlshm_result archive_mark(const archive *archive, uint64_t target);
 /* Durably deletes the journal of one thing or, with NULL, all. */

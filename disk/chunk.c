@@ -19,7 +19,7 @@ uint64_t checksum(const void *bytes, size_t size, uint64_t seed) {
 }
 
 int chunk_open(const directory *directory, uint64_t id, int flags) {
-    int fd = openat(directory->fd, CHUNK_NAME(id), flags | O_CLOEXEC, 0600);
+    int fd = WITH_ROOM(openat(directory->fd, CHUNK_NAME(id), flags | O_CLOEXEC, 0600));
     if (fd >= 0)
         fcntl(fd, F_SETFL, O_DIRECT);
     return fd;
@@ -40,7 +40,7 @@ rlshm_result chunk_check_file(const directory *directory, const chunk *chunk) {
 
 rlshm_result chunk_link(const directory *from, const directory *to, uint64_t id) {
     const char *name = CHUNK_NAME(id);
-    if (linkat(from->fd, name, to->fd, name, 0) < 0)
+    if (WITH_ROOM(linkat(from->fd, name, to->fd, name, 0)) < 0)
         return fail_errno("cannot link %s/%s into %s", from->path, name, to->path);
     return RLSHM_OK;
 }

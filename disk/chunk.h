@@ -35,6 +35,20 @@ static inline uint64_t record_checksum(const chunk *chunk, uint64_t number, cons
     return checksum(record + CHECKSUM_BYTES, chunk->record_bytes - CHECKSUM_BYTES, chunk->id + number);
 }
 
+/* A record that was found damaged, and could not be written again, has its checksum inverted and a payload of
+ * these bytes. */
+#define LOST_BYTE 0xff
+
+typedef enum { RECORD_WHOLE, RECORD_LOST, RECORD_DAMAGED } record_state;
+
+static inline record_state record_check(const chunk *chunk, uint64_t number, const char *record) {
+    uint64_t stored, computed = record_checksum(chunk, number, record);
+    memcpy(&stored, record, sizeof stored);
+    if (LIKELY(stored == computed))
+        return RECORD_WHOLE;
+    return stored == ~computed ? RECORD_LOST : RECORD_DAMAGED;
+}
+
 /* With O_DIRECT where the file system has it. -1 and errno on failure. */
 int chunk_open(const directory *directory, uint64_t id, int flags);
 /* Whether the file is there, and has its size. */

@@ -58,15 +58,15 @@ static rlshm_result deliver(const reading *job, const transfer *read, const span
     const chunk *chunk = &span->chunk;
     const char *name = CHUNK_NAME(chunk->id), *records = read->buffer + (offset_of(span, 0) - read->offset);
     errno = read->error;
+    if (read->error == EIO)
+        return fail_damaged(job->directory, name, "the disk cannot read it");
     if (read->error)
         return fail_errno("cannot read %s/%s", job->directory->path, name);
     if (read->done < read->bytes)
         return fail_damaged(job->directory, name, "it is truncated");
     for (uint64_t i = 0; i < span->count; i++) {
-        const char *record = records + i * chunk->record_bytes;
-        uint64_t stored;
-        memcpy(&stored, record, sizeof stored);
-        if (stored != record_checksum(chunk, span->first + i, record))
+        record_state state = record_check(chunk, span->first + i, records + i * chunk->record_bytes);
+        if (state == RECORD_DAMAGED || (state == RECORD_LOST && job->refuses_lost))
             return fail_damaged(job->directory, name, "the checksum at byte %" PRIu64 " is wrong",
                                 offset_of(span, i));
     }
@@ -170,4 +170,9 @@ rlshm_result chunks_read(const reading *job, const chunk *chunks, size_t count, 
     }
     pool_run(run_share, &all, MIN(count, BULK_THREADS), bytes);
     return all.result == RLSHM_OK ? RLSHM_OK : fail(all.result, "%s", all.error);
+}
+
+rlshm_result chunks_check(const directory *directory, const chunk *chunks, size_t count) {
+    _Atomic uint64_t progress = 0;
+    return chunks_read(&(reading){.directory = directory}, chunks, count, &progress);
 }

@@ -19,6 +19,7 @@ typedef struct {
     /* If not NULL: asked about a file that is not there. True says that it is no loss. */
     bool (*excuse)(void *context, const span *span);
     void *context;
+    bool refuses_lost; /* a lost record is an error, since its payload would pass for data */
 } reading;
 
 /* Each transfer is about `piece_bytes`, and at least one record of up to `record_bytes`. */
@@ -33,6 +34,9 @@ rlshm_result chunk_reader_finish(chunk_reader *reader, const reading *job);
 
 /* After chunk_reader_finish() has failed: the first record of the span that did. */
 uint64_t chunk_reader_failed_at(const chunk_reader *reader);
+
+/* Reads every byte, and gives RLSHM_E_CORRUPT if any is wrong. */
+rlshm_result chunks_check(const directory *directory, const chunk *chunks, size_t count);
 
 /* Checks and reads whole chunks, and adds their bytes to `*progress` along the way. `job->take` may be
  * NULL, and is called from several threads. */

@@ -82,7 +82,7 @@ static rlshm_result create(chunk_writer *writer, const chunk *chunk, int *fd) {
         return fail_file(writer, "create", chunk->id);
     writer->open[writer->open_count].fd = *fd;
     writer->open[writer->open_count++].id = chunk->id;
-    if (fallocate(*fd, 0, 0, (off_t)chunk_file_bytes(chunk)) < 0 && errno != EOPNOTSUPP)
+    if (WITH_ROOM(fallocate(*fd, 0, 0, (off_t)chunk_file_bytes(chunk))) < 0 && errno != EOPNOTSUPP)
         return fail_file(writer, "write", chunk->id);
     return RLSHM_OK;
 }

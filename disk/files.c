@@ -6,6 +6,15 @@
 
 #include "shm/error.h"
 
+bool (*disk_full_hook)(void);
+
+bool disk_gave_room(void) {
+    int saved = errno;
+    bool has_room = (saved == ENOSPC || saved == EDQUOT) && disk_full_hook && disk_full_hook();
+    errno = saved;
+    return has_room;
+}
+
 rlshm_result directory_open(const directory *parent, const char *name, directory *out) {
     out->fd = -1;
     if (snprintf(out->path, sizeof out->path, "%s%s%s", parent ? parent->path : "", parent ? "/" : "",
@@ -19,7 +28,7 @@ rlshm_result directory_open(const directory *parent, const char *name, directory
 
 rlshm_result directory_make(const directory *parent, const char *name, directory *out) {
     out->fd = -1;
-    if (mkdirat(parent->fd, name, 0700) < 0 && errno != EEXIST)
+    if (WITH_ROOM(mkdirat(parent->fd, name, 0700)) < 0 && errno != EEXIST)
         return fail_errno("cannot create %s/%s", parent->path, name);
     /* Also if it was there: whoever made it may have died before this. */
     TRY(directory_sync(parent));
@@ -71,12 +80,30 @@ void directory_remove(const directory *parent, const char *name) {
     unlinkat(parent->fd, name, AT_REMOVEDIR);
 }
 
-rlshm_result file_write(const directory *directory, const char *name, const void *bytes, size_t size) {
-    AUTO_CLOSE int fd = openat(directory->fd, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+bool file_is_in_place(const directory *directory, const char *name, int fd) {
+    char path[2 * PATH_MAX];
+    struct stat named, held;
+    snprintf(path, sizeof path, "%s/%s", directory->path, name);
+    return stat(path, &named) == 0 && fstat(fd, &held) == 0 && named.st_dev == held.st_dev &&
+           named.st_ino == held.st_ino;
+}
+
+bool file_write_at(int fd, const void *bytes, size_t size, uint64_t offset) {
     ssize_t written = 0;
-    for (size_t done = 0; fd >= 0 && written >= 0 && done < size; done += (size_t)written)
-        written = pwrite(fd, (const char *)bytes + done, size - done, (off_t)done);
-    if (fd < 0 || written < 0)
+    for (size_t done = 0; written >= 0 && done < size; done += (size_t)written)
+        written = WITH_ROOM(pwrite(fd, (const char *)bytes + done, size - done, (off_t)(offset + done)));
+    return written >= 0;
+}
+
+rlshm_result file_rename(const directory *directory, const char *from, const char *to) {
+    if (renameat(directory->fd, from, directory->fd, to) < 0)
+        return fail_errno("cannot rename %s/%s", directory->path, from);
+    return RLSHM_OK;
+}
+
+rlshm_result file_write(const directory *directory, const char *name, const void *bytes, size_t size) {
+    AUTO_CLOSE int fd = WITH_ROOM(openat(directory->fd, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (fd < 0 || !file_write_at(fd, bytes, size, 0))
         return fail_errno("cannot write %s/%s", directory->path, name);
     return fsync(fd) < 0 ? fail_errno("cannot sync %s/%s", directory->path, name) : RLSHM_OK;
 }

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "disk/manifest.h"
 #include "shm/error.h"
 #include "shm/random.h"
 
@@ -24,12 +23,88 @@ bool journal_is_named(const char *file) {
     return strncmp(file, JOURNAL_PREFIX, strlen(JOURNAL_PREFIX)) == 0 && !strchr(file, '.');
 }
 
-rlshm_result journal_begin(const directory *directory, const char *thing_name, journal_writer *out) {
-    *out = (journal_writer){.directory = directory};
+static journal_name with_prefix(const char *prefix, const char *file) {
+    journal_name out;
+    snprintf(out.text, sizeof out.text, "%s%.48s", prefix, strchr(file, '-') + 1);
+    return out;
+}
+
+static bool is_length_file(const char *file) {
+    return strncmp(file, LENGTH_PREFIX, strlen(LENGTH_PREFIX)) == 0;
+}
+
+bool journal_is_listed(const directory *directory, const char *entry, journal_name *out) {
+    if (!journal_is_named(entry) && !is_length_file(entry))
+        return false;
+    *out = with_prefix(JOURNAL_PREFIX, entry);
+    return !is_length_file(entry) || faccessat(directory->fd, out->text, F_OK, 0) < 0;
+}
+
+journal_length journal_read_length(const directory *directory, const char *file) {
+    journal_length found;
+    AUTO_CLOSE int fd =
+        openat(directory->fd, with_prefix(LENGTH_PREFIX, file).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool is_whole = fd >= 0 && read(fd, &found, sizeof found) == sizeof found &&
+                    found.checksum == checksum_of((char *)&found, sizeof found, 0) &&
+                    !found.name[RLSHM_MAX_NAME] && found.spec_bytes <= sizeof found.spec &&
+                    strcmp(journal_name_of(found.name).text, file) == 0;
+    return is_whole ? found : (journal_length){0};
+}
+
+static rlshm_result sync_length(void *context, const char *file) {
+    const directory *job = context;
+    AUTO_CLOSE int fd = is_length_file(file) ? openat(job->fd, file, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+    return fd >= 0 && fsync(fd) < 0 ? fail_errno("cannot sync %s/%s", job->path, file) : RLSHM_OK;
+}
+
+rlshm_result journal_sync_lengths(const directory *directory) {
+    return directory_each(directory, sync_length, (void *)directory);
+}
+
+rlshm_result journal_delete(const directory *directory, const char *file) {
+    if (unlinkat(directory->fd, with_prefix(LENGTH_PREFIX, file).text, 0) == 0)
+        TRY(directory_sync(directory));
+    if (unlinkat(directory->fd, file, 0) < 0 && errno != ENOENT)
+        return fail_errno("cannot delete %s/%s", directory->path, file);
+    return RLSHM_OK;
+}
+
+rlshm_result journal_begin(const directory *directory, const char *thing_name, const void *spec,
+                           size_t spec_bytes, journal_writer *out) {
+    *out = (journal_writer){.directory = directory,
+                            .length_fd = -1,
+                            .length = {.file_id = random_entropy() | 1, .spec_bytes = spec_bytes}};
+    journal_length *start = &out->length;
+    snprintf(start->name, sizeof start->name, "%s", thing_name);
+    memcpy(start->spec, spec, spec_bytes);
     snprintf(out->name.text, sizeof out->name.text, "%.40s.%016" PRIx64, journal_name_of(thing_name).text,
-             random_entropy());
-    out->fd = openat(directory->fd, out->name.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    return out->fd < 0 ? fail_errno("cannot create %s/%s", directory->path, out->name.text) : RLSHM_OK;
+             start->file_id);
+    out->fd = WITH_ROOM(openat(directory->fd, out->name.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (out->fd < 0)
+        return fail_errno("cannot create %s/%s", directory->path, out->name.text);
+    char *object;
+    TRY(journal_add(
+        out, &(journal_record){JOURNAL_START, thing_name, spec, spec_bytes, sizeof start->file_id}, &object));
+    memcpy(object, &start->file_id, sizeof start->file_id);
+    return RLSHM_OK;
+}
+
+rlshm_result journal_reserve(journal_writer *writer, uint64_t end) {
+    uint64_t from = MAX(writer->reserved, writer->written);
+    if (end > from &&
+        WITH_ROOM(fallocate(writer->fd, FALLOC_FL_KEEP_SIZE, (off_t)from, (off_t)(end - from))) < 0 &&
+        errno != EOPNOTSUPP)
+        return fail_errno("cannot extend %s/%s", writer->directory->path, writer->name.text);
+    writer->reserved = MAX(from, end);
+    return RLSHM_OK;
+}
+
+/* A length that is missing or too low only hides damage, so a failure here fails no change. */
+static void record_length(journal_writer *writer) {
+    writer->length.bytes = writer->committed;
+    writer->length.checksum = checksum_of((char *)&writer->length, sizeof writer->length, 0);
+    if (writer->length_fd >= 0)
+        file_write_at(writer->length_fd, &writer->length, sizeof writer->length, 0);
 }
 
 static rlshm_result drain(journal_writer *writer) {
@@ -37,13 +112,8 @@ static rlshm_result drain(journal_writer *writer) {
         record_head *head = (record_head *)(writer->buffer + at);
         head->checksum = checksum_of(writer->buffer + at, record_size(head), writer->written + at);
     }
-    for (size_t done = 0; done < writer->buffered;) {
-        ssize_t count = pwrite(writer->fd, writer->buffer + done, writer->buffered - done,
-                               (off_t)(writer->written + done));
-        if (count < 0)
-            return fail_errno("cannot write %s/%s", writer->directory->path, writer->name.text);
-        done += (size_t)count;
-    }
+    if (!file_write_at(writer->fd, writer->buffer, writer->buffered, writer->written))
+        return fail_errno("cannot write %s/%s", writer->directory->path, writer->name.text);
     writer->written += writer->buffered;
     writer->buffered = 0;
     return RLSHM_OK;
@@ -90,15 +160,23 @@ rlshm_result journal_commit(journal_writer *writer) {
     fault_point("journal.written");
     if (fsync(writer->fd) < 0)
         return fail_errno("cannot sync %s/%s", writer->directory->path, writer->name.text);
+    if (!file_is_in_place(writer->directory, writer->name.text, writer->fd))
+        return fail(RLSHM_E_CORRUPT, "%s/%s was deleted or replaced", writer->directory->path,
+                    writer->name.text);
     writer->committed = writer->written;
+    record_length(writer);
     return RLSHM_OK;
 }
 
-rlshm_result journal_install(journal_writer *writer, const char *thing_name) {
-    journal_name proper = journal_name_of(thing_name);
-    if (renameat(writer->directory->fd, writer->name.text, writer->directory->fd, proper.text) < 0)
-        return fail_errno("cannot rename %s/%s", writer->directory->path, writer->name.text);
+/* The journal's name is durable before the length file's, or a power cut could make it look deleted. */
+rlshm_result journal_install(journal_writer *writer) {
+    journal_name proper = journal_name_of(writer->length.name);
+    TRY(file_rename(writer->directory, writer->name.text, proper.text));
     writer->name = proper;
+    TRY(directory_sync(writer->directory));
+    writer->length_fd = openat(writer->directory->fd, with_prefix(LENGTH_PREFIX, proper.text).text,
+                               O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    record_length(writer);
     return RLSHM_OK;
 }
 
@@ -106,6 +184,7 @@ void journal_writer_close(journal_writer *writer) {
     if (writer->fd >= 0 && !journal_is_named(writer->name.text))
         directory_remove(writer->directory, writer->name.text);
     close_at(&writer->fd);
+    close_at(&writer->length_fd);
     free(TAKE(writer->buffer));
 }
 
@@ -127,7 +206,8 @@ static rlshm_result read_record(journal_reader *reader, uint64_t at, uint64_t fi
     if (file_bytes - at < sizeof head)
         return RLSHM_OK;
     TRY(journal_read_object(reader, at, sizeof head, (char *)&head));
-    if (head.object_bytes > file_bytes || record_size(&head) > file_bytes - at)
+    if (!head.change || head.change > JOURNAL_COMMIT || head.object_bytes > file_bytes ||
+        record_size(&head) > file_bytes - at)
         return RLSHM_OK;
     free(reader->buffer);
     reader->buffer = malloc(record_size(&head));
@@ -140,52 +220,100 @@ static rlshm_result read_record(journal_reader *reader, uint64_t at, uint64_t fi
     return RLSHM_OK;
 }
 
-/* A batch is begun only once the one before is durable, so a later commit shows that this one was whole. */
-static rlshm_result check_tail(const journal_reader *reader, uint64_t wrong_at, uint64_t file_bytes) {
-    bool is_damage = reader->end == 0;
-    for (uint64_t end = reader->end + BLOCK_BYTES; !is_damage && end <= file_bytes; end += BLOCK_BYTES) {
+/* The last commit after the reader's end: where it ends, and where its batch began. Zeros if there is none.
+ */
+static rlshm_result find_last_commit(const journal_reader *reader, uint64_t *end, uint64_t *began) {
+    *end = *began = 0;
+    for (uint64_t at = reader->file_bytes / BLOCK_BYTES * BLOCK_BYTES; at > reader->end; at -= BLOCK_BYTES) {
         record_head head;
-        TRY(journal_read_object(reader, end - sizeof head, sizeof head, (char *)&head));
-        is_damage = head.change == JOURNAL_COMMIT && head.detail > reader->end &&
-                    head.checksum == checksum_of((char *)&head, sizeof head, end - sizeof head);
+        TRY(journal_read_object(reader, at - sizeof head, sizeof head, (char *)&head));
+        if (head.change == JOURNAL_COMMIT &&
+            head.checksum == checksum_of((char *)&head, sizeof head, at - sizeof head)) {
+            *end = at;
+            *began = head.detail;
+            break;
+        }
     }
+    return RLSHM_OK;
+}
+
+/* A batch is begun only once the one before is durable, so a later commit shows that this one was whole. */
+static rlshm_result check_tail(const journal_reader *reader, uint64_t wrong_at) {
+    uint64_t last_end, last_began;
+    TRY(find_last_commit(reader, &last_end, &last_began));
+    bool is_damage = reader->end == 0 || last_began > reader->end || reader->end < reader->start.bytes;
     return is_damage
                ? fail_damaged(reader->directory, reader->file,
                               "the record at byte %" PRIu64 " is cut off, or its checksum is wrong", wrong_at)
                : RLSHM_OK;
 }
 
+/* The record is in the buffer. The recorded length counts only for the file that it was recorded of. */
+static rlshm_result read_start(journal_reader *reader, const record_head *head) {
+    const char *name = reader->buffer + sizeof *head;
+    if (head->detail == 0 || head->detail > FORMAT_VERSION)
+        return fail(RLSHM_E_CORRUPT,
+                    "%s/%s has format %" PRIu64 ", and this rlshm reads up to %d: upgrade it",
+                    reader->directory->path, reader->file, head->detail, FORMAT_VERSION);
+    if (!head->key_bytes || head->key_bytes > RLSHM_MAX_NAME + 1 || head->value_bytes > MAX_JOURNAL_SPEC ||
+        strcmp(journal_name_of(name).text, reader->file) != 0)
+        return fail_damaged(reader->directory, reader->file, "it is not the journal of that name");
+    journal_length start = {.spec_bytes = head->value_bytes};
+    memcpy(start.name, name, head->key_bytes);
+    memcpy(start.spec, name + head->key_bytes, head->value_bytes);
+    memcpy(&start.file_id, reader->buffer + record_label_bytes(head),
+           MIN(head->object_bytes, sizeof start.file_id));
+    start.bytes = start.file_id == reader->start.file_id ? reader->start.bytes : 0;
+    reader->start = start;
+    return RLSHM_OK;
+}
+
+/* The length is read first, since a journal that is in use grows. */
 rlshm_result journal_reader_open(const directory *directory, const char *file, journal_reader *out) {
     struct stat status;
-    *out = (journal_reader){directory, file, openat(directory->fd, file, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    *out =
+        (journal_reader){.directory = directory, .file = file, .start = journal_read_length(directory, file)};
+    out->fd = openat(directory->fd, file, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (out->fd < 0 && errno == ENOENT)
+        return fail(RLSHM_E_CORRUPT, "%s/%s is missing", directory->path, file);
     if (out->fd < 0 || fstat(out->fd, &status) < 0)
         return fail_errno("cannot read %s/%s", directory->path, file);
+    out->file_bytes = (uint64_t)status.st_size;
     for (uint64_t at = 0;;) {
         record_head head;
-        TRY(read_record(out, at, (uint64_t)status.st_size, &head));
+        TRY(read_record(out, at, out->file_bytes, &head));
         if (!head.change || (at == 0) != (head.change == JOURNAL_START))
-            return check_tail(out, at, (uint64_t)status.st_size);
-        if (at == 0 && head.detail != FORMAT_VERSION)
-            return fail(RLSHM_E_CORRUPT,
-                        "%s/%s has format %" PRIu64 ", and this rlshm reads format %d: upgrade it",
-                        directory->path, file, head.detail, FORMAT_VERSION);
+            return check_tail(out, at);
+        if (at == 0)
+            TRY(read_start(out, &head));
         at += record_size(&head);
         out->end = head.change == JOURNAL_COMMIT ? at : out->end;
     }
+}
+
+rlshm_result journal_salvage(journal_reader *reader) {
+    uint64_t last_end, last_began;
+    if (!reader->start.name[0] || reader->fd < 0)
+        return RLSHM_E_CORRUPT;
+    TRY(find_last_commit(reader, &last_end, &last_began));
+    reader->end = MAX(MAX(reader->end, last_end), MIN(reader->start.bytes, reader->file_bytes));
+    reader->skips_damage = true;
+    return RLSHM_OK;
 }
 
 rlshm_result journal_next(journal_reader *reader, journal_record *out) {
     for (*out = (journal_record){0}; !out->change && reader->at < reader->end;) {
         record_head head;
         TRY(read_record(reader, reader->at, reader->end, &head));
-        if (!head.change)
+        if (!head.change && !reader->skips_damage)
             return fail_damaged(reader->directory, reader->file, "it changed while it was read");
-        const char *key = reader->buffer + sizeof head;
-        if (head.key_bytes)
+        if (head.key_bytes && head.change != JOURNAL_START) {
+            const char *key = reader->buffer + sizeof head;
             *out = (journal_record){head.change,          key,
                                     key + head.key_bytes, head.value_bytes,
                                     head.object_bytes,    reader->at + record_label_bytes(&head)};
-        reader->at += record_size(&head);
+        }
+        reader->at += record_size(&head); /* after damage, to the next place where a record could begin */
     }
     return RLSHM_OK;
 }

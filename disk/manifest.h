@@ -3,7 +3,7 @@
 
 #include "disk/chunk.h"
 
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
 #define MANIFEST_NAME "manifest"
 #define NAME_FIELD 208
 

@@ -1,4 +1,6 @@
 /* Checking checkpoints where they lie, with no supervisor. */
+#include "disk/verify.h"
+
 #include <fcntl.h>
 #include <search.h>
 #include <sys/stat.h>
@@ -13,6 +15,8 @@
 #define MAX_DEPTH 3
 /* Progress is reported after about this much. */
 #define STEP_BYTES (512 * MIB)
+
+rlshm_result (*verify_entry_hook)(const manifest_entry *entry);
 
 /* A file that several checkpoints share is read once. */
 typedef struct {
@@ -45,8 +49,7 @@ static known_file identify(const directory *checkpoint, const chunk *chunk) {
 
 static rlshm_result read_step(verifying *all, const directory *checkpoint, const chunk *chunks,
                               size_t count) {
-    _Atomic uint64_t progress = 0;
-    TRY(chunks_read(&(reading){.directory = checkpoint}, chunks, count, &progress));
+    TRY(chunks_check(checkpoint, chunks, count));
     for (size_t i = 0; i < count; i++) {
         known_file *file = malloc(sizeof *file);
         if (file)
@@ -62,6 +65,9 @@ static rlshm_result read_entries(verifying *all, const directory *checkpoint, ma
     uint64_t done = 0;
     for (manifest_entry *entry = manifest->entries; entry < manifest->entries + manifest->head.entry_count;
          entry++) {
+        if (verify_entry_hook && verify_entry_hook(entry) != RLSHM_OK)
+            return fail_within(RLSHM_E_CORRUPT, "\"%s\" in %s/" MANIFEST_NAME, entry->head.name,
+                               checkpoint->path);
         uint64_t unread = 0, step_bytes = 0; /* the chunks to read are moved to the front */
         for (size_t i = 0; i < entry->head.chunk_count; i++) {
             known_file file = identify(checkpoint, &entry->chunks[i]);
@@ -90,9 +96,10 @@ static void judge(verifying *all, rlshm_result result, rlshm_verdict verdict) {
     rlshm_escape(verdict.job, job, sizeof job);
     rlshm_escape(verdict.name, name, sizeof name);
     if (all->hooks->checked)
-        all->hooks->checked(
-            all->hooks->context,
-            &(rlshm_verdict){path, job, name, verdict.bytes, result == RLSHM_OK ? NULL : rlshm_last_error()});
+        all->hooks->checked(all->hooks->context,
+                            &(rlshm_verdict){path, job, name, verdict.bytes,
+                                             result == RLSHM_OK ? NULL : rlshm_last_error(),
+                                             verdict.is_journal});
 }
 
 static void verify_checkpoint(verifying *all, const directory *checkpoint) {
@@ -111,8 +118,22 @@ static void verify_journal(verifying *all, const directory *job, const char *fil
     AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
     char path[2 * PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", job->path, file);
+    AUTO_FREE char *job_name = NULL;
+    archive_read_name(job, &job_name);
     rlshm_result result = journal_reader_open(job, file, &reader);
-    judge(all, result, (rlshm_verdict){path, "", "", reader.end});
+    judge(all, result,
+          (rlshm_verdict){path, job_name ? job_name : "", reader.start.name, reader.end, .is_journal = true});
+}
+
+/* A job does not load from a directory that is misnamed, or whose entries are. */
+static void verify_job_directory(verifying *all, const directory *job) {
+    AUTO_ARCHIVE listed = {.directory = *job};
+    rlshm_result result = archive_list(&listed);
+    listed.directory.fd = -1;
+    if (result == RLSHM_OK && archive_resumes(&listed))
+        result = archive_check_name(job);
+    if (result != RLSHM_OK)
+        judge(all, result, (rlshm_verdict){job->path, "", ""});
 }
 
 static rlshm_result search(verifying *all, const directory *directory, int depth);
@@ -122,12 +143,23 @@ static rlshm_result search_entry(void *context, const char *name) {
     struct stat status;
     bool skipped =
         strncmp(name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)) == 0 || strcmp(name, "lost+found") == 0;
-    if (journal_is_named(name))
-        verify_journal(from->all, from->directory, name);
-    if (skipped || fstatat(from->directory->fd, name, &status, 0) < 0 || !S_ISDIR(status.st_mode))
+    journal_name journal;
+    if (journal_is_listed(from->directory, name, &journal))
+        verify_journal(from->all, from->directory, journal.text);
+    bool is_directory = fstatat(from->directory->fd, name, &status, 0) == 0 && S_ISDIR(status.st_mode);
+    bool is_checkpoint =
+        strncmp(name, CHECKPOINT_PREFIX, strlen(CHECKPOINT_PREFIX)) == 0 && !strchr(name, '.');
+    if (skipped || (!is_directory && !is_checkpoint))
         return RLSHM_OK;
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
-    TRY(directory_open(from->directory, name, &inside));
+    rlshm_result result = directory_open(from->directory, name, &inside);
+    if (result != RLSHM_OK && is_checkpoint) {
+        judge(from->all, result, (rlshm_verdict){inside.path, "", ""});
+        return RLSHM_OK;
+    }
+    TRY(result);
+    if (strcmp(basename(from->directory->path), "jobs") == 0)
+        verify_job_directory(from->all, &inside);
     return search(from->all, &inside, from->depth + 1);
 }
 
@@ -151,7 +183,7 @@ rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks) {
     tdestroy(all.whole, free);
     TRY(result);
     if (all.damaged)
-        return fail(RLSHM_E_CORRUPT, "%zu of %zu checkpoints cannot be loaded: %s", all.damaged, all.found,
-                    all.first_damage);
+        return fail(RLSHM_E_CORRUPT, "%zu of %zu checkpoints and journals cannot be loaded: %s", all.damaged,
+                    all.found, all.first_damage);
     return all.found ? RLSHM_OK : fail(RLSHM_E_NOT_FOUND, "there is no checkpoint in %s", path);
 }

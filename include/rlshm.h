@@ -9,6 +9,8 @@
  *   use. Close an object only when no call on it is running. Objects may be closed in any order.
  * - Calls wait out a supervisor restart. RLSHM_E_GONE comes when none is back within 30 seconds or the
  *   call's timeout.
+ * - A change that the supervisor makes is made once, and a call that fails has made none. So once a change
+ * has begun, its call waits for the outcome, past its timeout if need be.
  * - The library never prints, exits or installs a signal handler. It starts threads for copies of
  *   several megabytes; RLSHM_THREADS=1 prevents that.
  */
@@ -60,7 +62,8 @@ typedef struct {
     void (*will_block)(void);
     /* Asked several times a second during a wait; true ends it. May call into rlshm. */
     bool (*interrupted)(void);
-    /* Told once what a call waits for, after ten seconds. May call into rlshm. */
+    /* Told once what a call waits for, after ten seconds, and of events such as the resuming of a job. May
+     * call into rlshm. */
     void (*log)(const char *message);
     /* Memory for a copy of a megabyte or more, aligned to a page, or NULL. `*owner` is what release() gets,
      * on any thread. Memory that is used again saves the page faults, which cost more than the copy. */
@@ -209,8 +212,11 @@ rlshm_result rlshm_status(const char *socket, char **json, double timeout_s);
 /* ---- Jobs ---- */
 
 typedef struct rlshm_job rlshm_job;
+/* A tree with its data, which lasts until the view is closed. */
+typedef struct rlshm_view rlshm_view;
 
-typedef enum { RLSHM_OPEN_OR_CREATE = 0, RLSHM_NEW, RLSHM_OPEN } rlshm_mode;
+/* RLSHM_REPLACE first destroys the job if it exists. */
+typedef enum { RLSHM_OPEN_OR_CREATE = 0, RLSHM_NEW, RLSHM_OPEN, RLSHM_REPLACE } rlshm_mode;
 
 typedef struct {
     const char *socket;
@@ -219,6 +225,9 @@ typedef struct {
     /* Does not bring the job back from its checkpoint until its contents are first used, so that another
      * checkpoint can be restored in place of a damaged one. */
     bool defer_load;
+    bool force; /* with RLSHM_REPLACE: even if another process is attached */
+    /* Stored with a job that has none. If the job has another, RLSHM_E_SCHEMA names what differs. */
+    const rlshm_tree *config;
 } rlshm_attach_options;
 
 /* A job that is only on disk comes back from its newest checkpoint. `options` may be NULL. */
@@ -233,9 +242,18 @@ bool rlshm_job_resumed(const rlshm_job *job); /* the job existed before this att
 
 /* This job as a JSON object. Release the text with free(). */
 rlshm_result rlshm_job_status(rlshm_job *job, char **json, double timeout_s);
+
+/* A copy of the job's config, or NULL if it has none. */
+rlshm_result rlshm_job_config(rlshm_job *job, rlshm_view **config, double timeout_s);
+rlshm_result rlshm_job_set_config(rlshm_job *job, const rlshm_tree *config, double timeout_s);
+
+/* RLSHM_E_DENIED while another process that can write has it open, unless it is forced. */
 rlshm_result rlshm_job_remove(rlshm_job *job, const char *name, double timeout_s);
-/* Frees all but the checkpoints that were asked for. The job then attaches empty. */
+rlshm_result rlshm_job_force_remove(rlshm_job *job, const char *name, double timeout_s);
+/* Frees all but the checkpoints that were asked for. The job then attaches empty. RLSHM_E_DENIED while
+ * another process that can write is attached, unless it is forced. */
 rlshm_result rlshm_job_destroy(rlshm_job *job, double timeout_s);
+rlshm_result rlshm_job_force_destroy(rlshm_job *job, double timeout_s);
 
 /* ---- Checkpoints ----
  *
@@ -247,7 +265,7 @@ typedef struct {
 } rlshm_checkpoint_options;
 
 /* Saves everything in the job as it is at one instant. It is durable on return. `options` and `name` may
- * be NULL. After a timeout, a checkpoint that has begun goes on. */
+ * be NULL. After a timeout there is no such checkpoint. */
 rlshm_result rlshm_job_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options,
                                   char name[RLSHM_MAX_NAME + 1], double timeout_s);
 /* The same in two calls. The first returns once the instant has passed. */
@@ -260,14 +278,18 @@ rlshm_result rlshm_job_checkpoint_result(rlshm_job *job, uint64_t ticket, char n
 rlshm_result rlshm_job_checkpoints(rlshm_job *job, char **json, double timeout_s);
 rlshm_result rlshm_job_delete_checkpoint(rlshm_job *job, const char *name, double timeout_s);
 /* Replaces the job's contents with a checkpoint's; NULL means the one that it would come back from. It is
- * refused while another process is attached. After a failure the job is as it was. */
+ * refused while another process that can write is attached. After a failure the job is as it was. */
 rlshm_result rlshm_job_restore(rlshm_job *job, const char *name, double timeout_s);
+/* The same for a damaged checkpoint or journal: loads all that is whole, and lists what is lost as a JSON
+ * array. Release the text with free(). */
+rlshm_result rlshm_job_salvage(rlshm_job *job, const char *name, char **json, double timeout_s);
 
 /* Its texts are printable, and last until the hook returns. */
 typedef struct {
-    const char *path, *job, *name; /* the last two are empty if the manifest cannot be read */
+    const char *path, *job, *name; /* the last two are empty if they cannot be read */
     uint64_t bytes;
     const char *damage; /* NULL if it is whole */
+    bool is_journal;    /* `name` is then that of its queue */
 } rlshm_verdict;
 
 /* Any member may be NULL. */
@@ -465,9 +487,6 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
 
 /* ---- Views ---- */
 
-/* A tree with its data, which lasts until the view is closed. */
-typedef struct rlshm_view rlshm_view;
-
 const rlshm_tree *rlshm_view_tree(const rlshm_view *view);
 uint64_t rlshm_view_version(const rlshm_view *view); /* of weights */
 void rlshm_view_close(rlshm_view *view);
@@ -528,7 +547,8 @@ typedef struct {
     bool legacy_ipc;
 } rlshm_weights_options;
 
-/* Creates or opens. A read-only attachment waits for the weights to be created. `options` may be NULL. */
+/* Creates or opens. A read-only attachment waits for the weights to be created, if it has a time limit.
+ * `options` may be NULL. */
 rlshm_result rlshm_weights_open(rlshm_job *job, const char *name, const rlshm_weights_options *options,
                                 rlshm_weights **weights, double timeout_s);
 void rlshm_weights_close(rlshm_weights *weights);
@@ -670,6 +690,20 @@ rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *edition, doubl
 typedef struct rlshm_queue rlshm_queue;
 typedef struct rlshm_lease rlshm_lease;
 
+/* What a put does whose group and index a writer that is still attached has used for other content. */
+typedef enum {
+    RLSHM_REPEATS_REFUSE = 1, /* the default: RLSHM_E_SCHEMA */
+    RLSHM_REPEATS_SKIP,       /* it adds nothing */
+    RLSHM_REPEATS_NEW,        /* it goes into a new group of that name */
+} rlshm_repeats;
+
+typedef enum {
+    RLSHM_MAX_LAG = 1,
+    RLSHM_CAPACITY = 2,
+    RLSHM_MAX_ATTEMPTS = 4,
+    RLSHM_EXPIRE = 8,
+} rlshm_queue_option;
+
 /* Members left at zero take the default in a new queue, and accept whatever an existing one has. */
 typedef struct {
     int64_t group_size;   /* default: 1 */
@@ -679,6 +713,8 @@ typedef struct {
     int64_t capacity;     /* a new group waits while so many whole ones are unacknowledged */
     int64_t max_attempts; /* a group is set aside once so many leases of it have failed */
     double expire_s;      /* or once it has been incomplete so long */
+    rlshm_repeats repeats;
+    unsigned absent; /* rlshm_queue_option bits: an existing queue must not have those */
 } rlshm_queue_options;
 
 /* Creates or opens. `options` may be NULL, and can still be chosen until the first put. */
@@ -688,8 +724,9 @@ void rlshm_queue_close(rlshm_queue *queue);
 const char *rlshm_queue_name(const rlshm_queue *queue);
 const char *rlshm_queue_handle(const rlshm_queue *queue);
 
-/* A repeat of a group and an index adds nothing, also once the group is finished. A NULL `group` is a new
- * one. A negative version is none. `added` may be NULL. */
+/* A repeat of a group and an index adds nothing, also once the group is finished, if it has the same content
+ * or its first writer is gone; otherwise see rlshm_repeats. A NULL `group` is a new one. A negative version
+ * is none. `added` may be NULL. */
 rlshm_result rlshm_queue_put(rlshm_queue *queue, const rlshm_tree *sample, const char *group, int64_t index,
                              int64_t version, bool *added, double timeout_s);
 
@@ -712,7 +749,9 @@ rlshm_result rlshm_lease_sample(rlshm_lease *lease, int64_t group, int64_t index
 /* Acknowledges its groups or, with an `error`, has them handed out again. If another rank has one, this gives
  * RLSHM_E_STAGE. */
 rlshm_result rlshm_lease_finish(rlshm_lease *lease, const char *error, double timeout_s);
-/* Unless it was finished, its groups are handed out again. */
+/* Has its groups handed out again, with no failure counted against them. */
+rlshm_result rlshm_lease_give_back(rlshm_lease *lease, double timeout_s);
+/* Unless it was finished, its groups are handed out again, as after a failure. */
 void rlshm_lease_close(rlshm_lease *lease);
 
 /* Groups that are acknowledged after a mark are kept until it is released. A rewind hands them out again,

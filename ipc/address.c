@@ -35,7 +35,9 @@ rlshm_result socket_locate(const char *named, char path[SOCKET_PATH_BYTES], bool
         return RLSHM_OK;
     if (!*named)
         return fail(RLSHM_E_SCHEMA, "the socket's path is empty");
-    char directory[PATH_MAX] = "";
+    char directory[PATH_MAX] = "", expanded[PATH_MAX];
+    TRY(path_expand(named, expanded));
+    named = expanded;
     if (named[0] != '/' && !getcwd(directory, sizeof directory))
         return fail_errno("cannot find the working directory");
     const char *separator = *directory ? "/" : "";

@@ -1,18 +1,59 @@
 /* The public calls on jobs and supervisors. */
+#include "ipc/config.h"
 #include "ipc/thing.h"
 #include "shm/random.h"
+
+static rlshm_result destroy(rlshm_job *job, bool force, waiter *wait) {
+    TRY(job_require_writable(job));
+    request ask = {.head = {.op = OP_DESTROY, .values = {random_entropy(), force}}};
+    TRY(job_call_with_ticket(job, &ask, NULL, wait));
+    things_shed(job);
+    return RLSHM_OK;
+}
+
+/* The old job is not loaded, since it may be large or damaged. */
+static rlshm_result destroy_by_name(const address *address, bool force, waiter *wait) {
+    AUTO(job_close_at) rlshm_job *old = NULL;
+    rlshm_result result =
+        job_attach(address, &(rlshm_attach_options){.mode = RLSHM_OPEN, .defer_load = true}, wait, &old);
+    if (result != RLSHM_OK)
+        return result == RLSHM_E_NOT_FOUND ? RLSHM_OK : result;
+    TRY(destroy(old, force, wait));
+    *wait = waiter_committed();
+    return RLSHM_OK;
+}
+
+static rlshm_result check_options(const rlshm_attach_options *options) {
+    bool creates = options->mode == RLSHM_NEW || options->mode == RLSHM_REPLACE;
+    if ((unsigned)options->mode > RLSHM_REPLACE || (options->read_only && creates))
+        return fail(RLSHM_E_SCHEMA, "the mode is unknown, or asks a read-only attachment to create a job");
+    if (options->force && options->mode != RLSHM_REPLACE)
+        return fail(RLSHM_E_SCHEMA, "force= means nothing without mode=\"replace\"");
+    return RLSHM_OK;
+}
 
 rlshm_result rlshm_attach(const char *name, const rlshm_attach_options *options, rlshm_job **job,
                           double timeout_s) {
     rlshm_attach_options chosen = options ? *options : (rlshm_attach_options){0};
+    AUTO(config_deinit) encoded_config config = {0};
     address address = {0};
     TRY(job_name_check(name));
-    if ((unsigned)chosen.mode > RLSHM_OPEN || (chosen.read_only && chosen.mode == RLSHM_NEW))
-        return fail(RLSHM_E_SCHEMA, "the mode is unknown, or asks a read-only attachment to create a job");
+    TRY(check_options(&chosen));
+    if (chosen.config)
+        TRY(config_encode(chosen.config, &config));
     TRY(socket_locate(chosen.socket, address.socket, NULL));
     snprintf(address.job, sizeof address.job, "%s", name);
     waiter wait = waiter_start(timeout_s);
-    return job_attach(&address, &chosen, &wait, job);
+    if (chosen.mode == RLSHM_REPLACE) {
+        TRY(destroy_by_name(&address, chosen.force, &wait));
+        chosen.mode = RLSHM_OPEN_OR_CREATE;
+    }
+    AUTO(job_close_at) rlshm_job *made = NULL;
+    TRY(job_attach(&address, &chosen, &wait, &made));
+    if (chosen.config)
+        TRY(config_agree(made, &config, &wait));
+    *job = TAKE(made);
+    return RLSHM_OK;
 }
 
 const char *rlshm_job_name(const rlshm_job *job) {
@@ -41,22 +82,33 @@ rlshm_result rlshm_status(const char *socket, char **json, double timeout_s) {
     return job_fetch_json(observer, OP_STATUS, json, &wait);
 }
 
-/* Removal goes by id, so that a repeated request cannot remove a newer thing of the same name. */
-rlshm_result rlshm_job_remove(rlshm_job *job, const char *name, double timeout_s) {
+/* Removal goes by id, so that a request that is served twice cannot remove a newer thing of the same name. */
+static rlshm_result remove_thing(rlshm_job *job, const char *name, bool force, double timeout_s) {
     TRY(job_require_writable(job));
     TRY(thing_name_check(thing_kind_name(KIND_ANY), name));
     waiter wait = waiter_start(timeout_s);
     AUTO(reply_deinit) reply found = {0};
-    TRY(job_call(job, &(request){.head.op = OP_FIND, .name = name}, &found, &wait));
-    TRY(job_call(job, &(request){.head = {.op = OP_REMOVE, .subject = found.head.subject}}, NULL, &wait));
+    TRY(job_call(job, &(request){.head.op = OP_FIND, .name = name, .is_query = true}, &found, &wait));
+    request ask = {.head = {.op = OP_REMOVE, .subject = found.head.subject, .values = {force}}};
+    TRY(job_call(job, &ask, NULL, &wait));
     things_shed(job);
     return RLSHM_OK;
 }
 
+rlshm_result rlshm_job_remove(rlshm_job *job, const char *name, double timeout_s) {
+    return remove_thing(job, name, false, timeout_s);
+}
+
+rlshm_result rlshm_job_force_remove(rlshm_job *job, const char *name, double timeout_s) {
+    return remove_thing(job, name, true, timeout_s);
+}
+
 rlshm_result rlshm_job_destroy(rlshm_job *job, double timeout_s) {
-    TRY(job_require_writable(job));
     waiter wait = waiter_start(timeout_s);
-    TRY(job_call(job, &(request){.head = {.op = OP_DESTROY, .values = {random_entropy()}}}, NULL, &wait));
-    things_shed(job);
-    return RLSHM_OK;
+    return destroy(job, false, &wait);
+}
+
+rlshm_result rlshm_job_force_destroy(rlshm_job *job, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    return destroy(job, true, &wait);
 }

@@ -4,7 +4,7 @@
 
 typedef union {
     struct cmsghdr aligned;
-    char bytes[CMSG_SPACE(sizeof(int)) + CMSG_SPACE(sizeof(struct ucred))];
+    char bytes[CMSG_SPACE(sizeof(int))];
 } control_buffer;
 
 rlshm_result channel_address(const char *path, struct sockaddr_un *address, socklen_t *length) {
@@ -47,7 +47,7 @@ static void keep_first_fd(struct cmsghdr *part, int *fd) {
     }
 }
 
-ssize_t channel_receive(int socket, void *packet, size_t size, int *fd, struct ucred *sender) {
+ssize_t channel_receive(int socket, void *packet, size_t size, int *fd) {
     control_buffer control;
     struct msghdr header = {.msg_iov = &(struct iovec){packet, size},
                             .msg_iovlen = 1,
@@ -60,8 +60,6 @@ ssize_t channel_receive(int socket, void *packet, size_t size, int *fd, struct u
     for (struct cmsghdr *part = CMSG_FIRSTHDR(&header); part; part = CMSG_NXTHDR(&header, part)) {
         if (part->cmsg_type == SCM_RIGHTS)
             keep_first_fd(part, fd);
-        else if (part->cmsg_type == SCM_CREDENTIALS && sender)
-            memcpy(sender, CMSG_DATA(part), sizeof *sender);
     }
     if (!(header.msg_flags & (MSG_CTRUNC | MSG_TRUNC)))
         return received;

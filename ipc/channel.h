@@ -16,8 +16,8 @@ bool channel_send(int socket, const void *packet, size_t size, int fd);
 bool channel_ring(int socket);
 
 /* Never blocks. Returns the size, 0 at the end, or -1 and errno; EMFILE means that a descriptor was lost.
- * `*fd` is -1 if none came. `sender` is filled on a socket with SO_PASSCRED, and may be NULL. */
-ssize_t channel_receive(int socket, void *packet, size_t size, int *fd, struct ucred *sender);
+ * `*fd` is -1 if none came. */
+ssize_t channel_receive(int socket, void *packet, size_t size, int *fd);
 
 /* Who is at the other end; uid is -1 if the kernel does not say. */
 struct ucred channel_peer(int socket);

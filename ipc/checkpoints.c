@@ -15,10 +15,10 @@ static rlshm_result ask_checkpoint(rlshm_job *job, const rlshm_checkpoint_option
         TRY(check_name(chosen.name));
     waiter wait = waiter_start(timeout_s);
     AUTO(reply_deinit) reply answer = {0};
-    TRY(job_call(
-        job,
-        &(request){.head = {.op = OP_CHECKPOINT, .values = {token, phase, chosen.full}}, .name = chosen.name},
-        &answer, &wait));
+    request ask = {.head = {.op = OP_CHECKPOINT, .values = {token, phase, chosen.full}},
+                   .name = chosen.name,
+                   .is_query = phase == CHECKPOINT_RESULT};
+    TRY((ask.is_query ? job_call : job_call_with_ticket)(job, &ask, &answer, &wait));
     if (name)
         snprintf(name, RLSHM_MAX_NAME + 1, "%.*s", (int)answer.head.payload_bytes,
                  answer.payload ? answer.payload : "");
@@ -52,20 +52,32 @@ rlshm_result rlshm_job_delete_checkpoint(rlshm_job *job, const char *name, doubl
     TRY(check_name(name));
     waiter wait = waiter_start(timeout_s);
     AUTO(reply_deinit) reply found = {0};
-    TRY(job_call(job, &(request){.head.op = OP_FIND_CHECKPOINT, .name = name}, &found, &wait));
+    TRY(job_call(job, &(request){.head.op = OP_FIND_CHECKPOINT, .name = name, .is_query = true}, &found,
+                 &wait));
     request delete = {
         .head = {.op = OP_DELETE_CHECKPOINT, .subject = found.head.subject, .values = {random_entropy()}},
         .name = name};
-    return job_call(job, &delete, NULL, &wait);
+    return job_call_with_ticket(job, &delete, NULL, &wait);
 }
 
-rlshm_result rlshm_job_restore(rlshm_job *job, const char *name, double timeout_s) {
+static rlshm_result restore(rlshm_job *job, const char *name, bool salvages, reply *out, double timeout_s) {
     TRY(job_require_writable(job));
     if (name)
         TRY(check_name(name));
     waiter wait = waiter_start(timeout_s);
-    TRY(job_call(job, &(request){.head = {.op = OP_RESTORE, .values = {random_entropy()}}, .name = name},
-                 NULL, &wait));
+    request ask = {.head = {.op = OP_RESTORE, .values = {random_entropy(), salvages}}, .name = name};
+    TRY(job_call_with_ticket(job, &ask, out, &wait));
     things_shed(job);
     return RLSHM_OK;
+}
+
+rlshm_result rlshm_job_restore(rlshm_job *job, const char *name, double timeout_s) {
+    return restore(job, name, false, NULL, timeout_s);
+}
+
+rlshm_result rlshm_job_salvage(rlshm_job *job, const char *name, char **json, double timeout_s) {
+    AUTO(reply_deinit) reply answer = {0};
+    TRY(restore(job, name, true, &answer, timeout_s));
+    *json = answer.payload ? strndup(answer.payload, answer.head.payload_bytes) : strdup("[]");
+    return *json ? RLSHM_OK : fail_memory();
 }

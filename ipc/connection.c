@@ -31,6 +31,12 @@ void connection_init(connection *line, const address *address, const rlshm_attac
 static void drop_socket(connection *line) {
     close_at(&line->fd);
     line->greeted = false;
+}
+
+/* The request has had no effect, or none that still stands. Its caller sends it again. */
+static void forget_request(connection *line) {
+    if (line->waiting)
+        TAKE(line->waiting)->state = EXCHANGE_UNSENT;
     line->unanswered = 0;
 }
 
@@ -44,33 +50,68 @@ static rlshm_result hang_up(connection *line, rlshm_result result) {
 void connection_deinit(connection *line) {
     hang_up(line, RLSHM_OK);
     mapping_unref(TAKE(line->area));
+    free(TAKE(line->open_hashes));
 }
 
 void connection_forget(connection *line) {
     drop_socket(line);
+    forget_request(line);
     line->client_id = 0;
     line->token = random_entropy();
 }
 
-static void compose(connection *line, const request *request) {
+static client_area *area_of(const connection *line) {
+    return (client_area *)line->area->base;
+}
+
+/* Shows the supervisor the hashes from `first` up to `end`. */
+static void publish_names(connection *line, size_t first, size_t end) {
+    open_names *shown = &area_of(line)->open_names;
+    for (size_t i = first; i < MIN(end, MAX_OPEN_NAMES); i++)
+        shown->hashes[i] = line->open_hashes[i];
+    shown->count = (uint32_t)line->open_count;
+}
+
+rlshm_result connection_add_name(connection *line, const char *name) {
+    uint32_t *hashes = realloc(line->open_hashes, round_up(line->open_count + 1, 64) * sizeof *hashes);
+    if (!hashes)
+        return fail_memory();
+    line->open_hashes = hashes;
+    hashes[line->open_count++] = name_hash(name);
+    publish_names(line, line->open_count - 1, line->open_count);
+    return RLSHM_OK;
+}
+
+void connection_drop_name(connection *line, const char *name) {
+    uint32_t hash = name_hash(name);
+    for (size_t i = line->open_count; i-- > 0;)
+        if (line->open_hashes[i] == hash) {
+            line->open_hashes[i] = line->open_hashes[--line->open_count];
+            publish_names(line, i, i + 1);
+            return;
+        }
+}
+
+/* Returns the request's number. */
+static uint64_t compose(connection *line, const request *request) {
     message *out = &line->buffer;
     out->head = request->head;
-    out->head.number = line->unanswered = ++line->last_number;
+    out->head.number = ++line->last_number;
     if (request->name) {
         out->head.name_bytes = (uint32_t)round_up(strlen(request->name) + 1, 8);
         strncpy(out->body, request->name, out->head.name_bytes);
     }
     if (request->head.payload_bytes)
         memcpy(out->body + out->head.name_bytes, request->payload, request->head.payload_bytes);
+    return out->head.number;
 }
 
 /* Takes the reply in the buffer, if it is the one that is due. */
-static rlshm_result accept_reply(connection *line, ssize_t size, reply *out) {
+static rlshm_result accept_reply(connection *line, uint64_t number, ssize_t size, reply *out) {
     const message *in = &line->buffer;
     bool turned_away = in->head.number == 0 && in->head.result != RLSHM_OK;
-    if (!message_well_formed(in, size) || (in->head.number != line->unanswered && !turned_away))
+    if (!message_well_formed(in, size) || (in->head.number != number && !turned_away))
         return hang_up(line, RESULT_PENDING);
-    line->unanswered = 0;
     out->head = in->head;
     if (in->head.result != RLSHM_OK)
         return fail(in->head.result, "%.*s", (int)in->head.payload_bytes, in->body);
@@ -92,11 +133,11 @@ static rlshm_result take_descriptor(connection *line, const request *request, in
 }
 
 /* One packet from the socket: a doorbell, or a reply. */
-static rlshm_result receive(connection *line, const request *request, reply *out) {
+static rlshm_result receive(connection *line, uint64_t number, const request *request, reply *out) {
     int fd;
     rlshm_result result = RLSHM_OK;
     fork_guard_enter();
-    ssize_t size = channel_receive(line->fd, &line->buffer, sizeof line->buffer, &fd, NULL);
+    ssize_t size = channel_receive(line->fd, &line->buffer, sizeof line->buffer, &fd);
     bool empty = size < 0 && errno == EAGAIN;
     if (size < 0 && errno == EMFILE)
         result = fail_errno("cannot receive a segment");
@@ -106,14 +147,14 @@ static rlshm_result receive(connection *line, const request *request, reply *out
     fork_guard_leave();
     if (result != RLSHM_OK)
         return hang_up(line, result);
-    return empty || size == 1 ? RESULT_PENDING : accept_reply(line, size, out);
+    return empty || size == 1 ? RESULT_PENDING : accept_reply(line, number, size, out);
 }
 
 static bool readable_within(const connection *line, int64_t wait_ns) {
     return poll(&(struct pollfd){line->fd, POLLIN, 0}, 1, (int)(wait_ns / MILLISECOND_NS)) > 0;
 }
 
-static rlshm_result open_socket(connection *line) {
+static rlshm_result open_socket(connection *line, int64_t wait_ns) {
     const char *path = line->address.socket;
     struct sockaddr_un target;
     socklen_t length;
@@ -125,7 +166,7 @@ static rlshm_result open_socket(connection *line) {
         return RLSHM_OK;
     bool absent = errno == ENOENT || errno == ECONNREFUSED || errno == ENOTDIR || errno == EPROTOTYPE;
     if (errno == EAGAIN || (absent && line->was_reached)) {
-        poll(NULL, 0, STEP_NS / MILLISECOND_NS);
+        poll(NULL, 0, (int)(wait_ns / MILLISECOND_NS));
         return RESULT_PENDING;
     }
     if (absent)
@@ -141,8 +182,8 @@ static rlshm_result open_socket(connection *line) {
     return fail_errno("cannot connect to %s", path);
 }
 
-static rlshm_result send_hello(connection *line) {
-    TRY(open_socket(line));
+static rlshm_result send_hello(connection *line, int64_t wait_ns) {
+    TRY(open_socket(line, wait_ns));
     /* A socket that a service manager made shows root as its owner. */
     uid_t owner = channel_peer(line->fd).uid;
     if (owner != geteuid() && owner != 0)
@@ -152,53 +193,98 @@ static rlshm_result send_hello(connection *line) {
                     line->address.socket, owner, geteuid());
     line->was_reached = true;
     hello_flags flags = (line->read_only ? HELLO_READ_ONLY : 0) | (line->defer_load ? HELLO_DEFER_LOAD : 0);
-    compose(line, &(request){.head = {.op = OP_HELLO,
-                                      .subject = line->client_id,
-                                      .values = {LAYOUT_VERSION, line->token, line->mode, flags}},
-                             .name = line->address.job});
+    line->hello_number =
+        compose(line, &(request){.head = {.op = OP_HELLO,
+                                          .subject = line->client_id,
+                                          .values = {LAYOUT_VERSION, line->token, line->mode, flags}},
+                                 .name = line->address.job});
     /* If this fails, the end of the socket or a refusal is there to be read. */
     channel_send(line->fd, &line->buffer, message_size(&line->buffer), -1);
     return RLSHM_OK;
 }
 
-static rlshm_result greet(connection *line) {
-    rlshm_result result = line->fd < 0 ? send_hello(line) : RLSHM_OK;
+/* Gives the reply that has come, if one has, to the caller that waits for it. It is in the mailbox or, with
+ * `from_socket`, on the socket. */
+static void deliver(connection *line, bool from_socket) {
+    static const request unwanted_request = {.keeps_fd = true};
+    AUTO(reply_deinit) reply unwanted = {0};
+    exchange *call = line->waiting;
+    reply *out = call ? call->reply : &unwanted;
+    ssize_t size = from_socket ? 0 : mailbox_take(&area_of(line)->replies, &line->buffer);
+    if (!from_socket && size == 0)
+        return;
+    rlshm_result result = from_socket
+                              ? receive(line, line->unanswered, call ? call->request : &unwanted_request, out)
+                              : accept_reply(line, line->unanswered, size, out);
+    if (result == RESULT_PENDING) {
+        reply_deinit(out);
+        return;
+    }
+    line->unanswered = 0;
+    line->waiting = NULL;
+    if (!call)
+        return;
+    out->area = mapping_ref(line->area);
+    out->client_slot = line->client_slot;
+    call->result = result;
+    if (result != RLSHM_OK)
+        snprintf(call->error, sizeof call->error, "%s", rlshm_last_error());
+    atomic_store_explicit(&call->state, EXCHANGE_ANSWERED, memory_order_release);
+}
+
+static void move_to_area(connection *line, reply *welcome) {
+    if (line->area)
+        mapping_sever(line->area);
+    else
+        line->job_existed = welcome->head.values[1];
+    line->came_back = line->client_id != 0;
+    fork_guard_enter();
+    mapping *old = line->area;
+    line->area = TAKE(welcome->segment);
+    publish_names(line, 0, line->open_count);
+    fork_guard_leave();
+    mapping_unref(old);
+    line->client_id = welcome->head.subject;
+    line->client_slot = (uint32_t)welcome->head.values[0] % MAX_CLIENTS;
+    line->mode = RLSHM_OPEN; /* to come back is never to create */
+}
+
+static rlshm_result greet(connection *line, int64_t wait_ns) {
+    rlshm_result result = line->fd < 0 ? send_hello(line, wait_ns) : RLSHM_OK;
     if (result != RLSHM_OK)
         return hang_up(line, result);
-    if (!readable_within(line, STEP_NS))
+    if (!readable_within(line, wait_ns))
         return RESULT_PENDING;
     AUTO(reply_deinit) reply welcome = {0};
-    result = receive(line, &(request){.map_as = MAPPING_SHARED}, &welcome);
+    result = receive(line, line->hello_number, &(request){.map_as = MAPPING_SHARED}, &welcome);
+    if (result == RESULT_PENDING)
+        return result;
+    /* Before it greets anybody, a supervisor answers the request that the one before it died with. */
+    if (line->unanswered)
+        deliver(line, false);
+    forget_request(line);
     if (welcome.segment || result == RLSHM_E_NOT_FOUND) {
         fork_guard_enter();
         mapping_sever_all(line);
         fork_guard_leave();
     }
     if (result != RLSHM_OK)
-        return result == RESULT_PENDING ? result : hang_up(line, result);
-    if (welcome.segment) {
-        if (line->area)
-            mapping_sever(line->area);
-        else
-            line->job_existed = welcome.head.values[1];
-        mapping_unref(line->area);
-        line->area = TAKE(welcome.segment);
-        line->client_id = welcome.head.subject;
-        line->client_slot = (uint32_t)welcome.head.values[0] % MAX_CLIENTS;
-        line->mode = RLSHM_OPEN; /* to come back is never to create */
-    }
-    line->greeted = true;
-    return RLSHM_OK;
+        return hang_up(line, result);
+    if (welcome.segment)
+        move_to_area(line, &welcome);
+    line->greeted = line->fd >= 0;
+    return line->greeted ? RLSHM_OK : RESULT_PENDING;
 }
 
-rlshm_result connection_check(connection *line) {
+rlshm_result connection_check(connection *line, int64_t wait_ns) {
     if (line->greeted && poll(&(struct pollfd){line->fd, POLLRDHUP, 0}, 1, 0) > 0)
         hang_up(line, RLSHM_OK);
-    return line->greeted ? RLSHM_OK : greet(line);
+    return line->greeted ? RLSHM_OK : greet(line, wait_ns);
 }
 
-static rlshm_result await_reply(connection *line, const request *request, reply *out) {
-    client_area *area = (client_area *)line->area->base;
+/* Until the reply is delivered, the socket breaks or a step has passed. */
+static void await_reply(connection *line) {
+    client_area *area = area_of(line);
     int64_t since_ns = clock_ns();
     while (!mailbox_has_message(&area->replies) && atomic_load(&area->sent_by_socket) != line->unanswered &&
            clock_ns() - since_ns < SPIN_NS)
@@ -206,52 +292,55 @@ static rlshm_result await_reply(connection *line, const request *request, reply 
     /* Pairs with serve_next(): we see the reply, or it sees this and rings. */
     if (!mailbox_has_message(&area->replies))
         atomic_store(&area->client_sleeps, true);
-    for (;;) {
-        ssize_t size = mailbox_take(&area->replies, &line->buffer);
-        if (size != 0)
-            return accept_reply(line, size, out);
+    for (deliver(line, false); line->unanswered && line->greeted;) {
         if (!readable_within(line, STEP_NS)) {
             channel_ring(line->fd); /* in case a stray write said that the supervisor listens */
-            return RESULT_PENDING;
+            return;
         }
-        rlshm_result result = receive(line, request, out);
-        if (result != RESULT_PENDING || !line->greeted)
-            return result;
+        deliver(line, true);
+        if (line->unanswered)
+            deliver(line, false);
     }
 }
 
-static rlshm_result submit(connection *line, const request *request) {
-    client_area *area = (client_area *)line->area->base;
-    compose(line, request);
+/* No request stays in the mailbox unclaimed between steps, when its caller may give up. */
+static void pursue_request(connection *line) {
+    if (line->greeted)
+        await_reply(line);
+    if (line->unanswered && mailbox_withdraw(&area_of(line)->requests))
+        forget_request(line);
+    if (line->unanswered)
+        deliver(line, false);
+}
+
+static void submit(connection *line, exchange *own) {
+    client_area *area = area_of(line);
+    line->unanswered = compose(line, own->request);
+    line->waiting = own;
+    atomic_store_explicit(&own->state, EXCHANGE_SENT, memory_order_relaxed);
     if (atomic_load_explicit(&area->client_sleeps, memory_order_relaxed))
         atomic_store(&area->client_sleeps, false);
     mailbox_send(&area->requests, &line->buffer, message_size(&line->buffer));
     fault_point("request.pushed");
     if (!atomic_load(&area->supervisor_listens) && !channel_ring(line->fd))
-        return hang_up(line, RESULT_PENDING);
-    return RLSHM_OK;
+        hang_up(line, RLSHM_OK);
 }
 
-rlshm_result connection_step(connection *line, const request *request, uint64_t *number, reply *out) {
-    if (!line->greeted)
-        TRY(greet(line));
-    if (line->unanswered && line->unanswered != *number) {
-        /* Its caller gave up, or is between steps and will ask again. */
-        AUTO(reply_deinit) reply unwanted = {0};
-        await_reply(line, &(const struct request){.keeps_fd = true}, &unwanted);
-        if (line->unanswered || !line->greeted)
-            return RESULT_PENDING;
+rlshm_result connection_step(connection *line, exchange *own) {
+    if (own->state != EXCHANGE_ANSWERED && line->unanswered)
+        pursue_request(line); /* its own, or another thread's */
+    rlshm_result greeting =
+        own->state == EXCHANGE_ANSWERED || line->greeted ? RLSHM_OK : greet(line, STEP_NS);
+    if (own->state == EXCHANGE_UNSENT && greeting == RLSHM_OK && !line->unanswered) {
+        submit(line, own);
+        pursue_request(line);
     }
-    if (!line->unanswered) {
-        TRY(submit(line, request));
-        *number = line->unanswered;
-    }
-    rlshm_result result = await_reply(line, request, out);
-    if (result == RESULT_PENDING) {
-        reply_deinit(out);
-        return result;
-    }
-    out->area = mapping_ref(line->area);
-    out->client_slot = line->client_slot;
-    return result;
+    if (own->state == EXCHANGE_ANSWERED)
+        return own->result == RLSHM_OK ? RLSHM_OK : fail(own->result, "%s", own->error);
+    return own->state == EXCHANGE_UNSENT && greeting != RLSHM_OK ? greeting : RESULT_PENDING;
+}
+
+void connection_abandon(connection *line, const exchange *own) {
+    if (line->waiting == own)
+        line->waiting = NULL;
 }

@@ -8,6 +8,7 @@
 
 #include "ipc/address.h"
 #include "ipc/protocol.h"
+#include "shm/error.h"
 #include "shm/mapping.h"
 
 #define STEP_NS (50 * MILLISECOND_NS)
@@ -21,6 +22,7 @@ typedef struct request {
     mapping_mode map_as; /* for a segment that comes with the reply */
     bool severable;      /* that mapping goes when the attachment is lost */
     bool keeps_fd;       /* what comes is no segment, but a directory or GPU memory */
+    bool is_query;       /* it changes nothing, so its caller may leave without the reply */
 } request;
 
 typedef struct {
@@ -36,6 +38,23 @@ typedef struct {
 
 void reply_deinit(reply *reply);
 
+typedef enum { EXCHANGE_UNSENT, EXCHANGE_SENT, EXCHANGE_ANSWERED } exchange_state;
+
+/* One caller's request and the place for its reply. Whichever thread works the line fills it in. */
+typedef struct {
+    const request *request;
+    reply *reply;
+    _Atomic exchange_state state;
+    rlshm_result result;
+    char error[ERROR_BYTES];
+} exchange;
+
+static inline void exchange_init(exchange *call, const request *request, reply *out) {
+    call->request = request;
+    call->reply = out;
+    atomic_init(&call->state, EXCHANGE_UNSENT);
+}
+
 typedef struct {
     address address;
     rlshm_mode mode;
@@ -48,7 +67,12 @@ typedef struct {
     uint64_t client_id, token;
     uint32_t client_slot;
     mapping *area;
-    uint64_t last_number, unanswered;
+    uint32_t *open_hashes; /* of the names that are open in this process, for each area that it gets */
+    size_t open_count;
+    _Atomic bool came_back; /* the attachment was lost, and this is a new one that nobody has been told of */
+    uint64_t last_number, hello_number;
+    uint64_t unanswered; /* the number of the request in the mailbox, or 0 */
+    exchange *waiting;   /* for its reply; NULL if the caller has left */
     message buffer;
 } connection;
 
@@ -57,8 +81,15 @@ void connection_deinit(connection *line);
 /* In a forked child. */
 void connection_forget(connection *line);
 
-/* Notices a broken socket, and works towards being greeted. */
-rlshm_result connection_check(connection *line);
+/* Notices a broken socket, and works towards being greeted, for up to `wait_ns`. */
+rlshm_result connection_check(connection *line, int64_t wait_ns);
 
-/* Works towards the reply to `request`. `*number` starts at 0 and is kept between steps. */
-rlshm_result connection_step(connection *line, const request *request, uint64_t *number, reply *out);
+/* Works towards the reply. After RESULT_PENDING the exchange is unsent, unless the supervisor has claimed it.
+ */
+rlshm_result connection_step(connection *line, exchange *own);
+/* For a caller that leaves with its exchange sent. */
+void connection_abandon(connection *line, const exchange *own);
+
+/* Inside the fork guard. Tells the supervisor that an object of that name is open, or no longer is. */
+rlshm_result connection_add_name(connection *line, const char *name);
+void connection_drop_name(connection *line, const char *name);

@@ -6,6 +6,9 @@
 /* However short a call's timeout, a supervisor that is there gets this long to answer. */
 #define GRACE_NS (500 * MILLISECOND_NS)
 
+/* While the supervisor is down, how often calls that do not need it ask whether it can still come back. */
+#define KEPT_CHECK_NS (100 * MILLISECOND_NS)
+
 static rlshm_job *attachments;
 
 static void forget_in_child(void) {
@@ -46,37 +49,75 @@ void job_close_at(rlshm_job **job) {
     rlshm_job_close(*job);
 }
 
-/* Takes steps until one has an answer. With no request, until the line is known to work. */
-static rlshm_result converse(rlshm_job *job, const request *request, reply *out, waiter *wait) {
+static void tell_if_came_back(rlshm_job *job) {
+    if (UNLIKELY(job->line.came_back) && atomic_exchange(&job->line.came_back, false) &&
+        job->line.address.job[0])
+        log_to_caller("job \"%s\" is at a new supervisor, and has only what was saved on disk",
+                      job->line.address.job);
+}
+
+/* Takes steps until one has an answer. With no exchange, until the line is known to work. */
+static rlshm_result take_steps(rlshm_job *job, exchange *own, waiter *wait) {
     const char *socket = job->line.address.socket;
-    uint64_t number = 0;
-    will_block();
+    waiter committed = waiter_committed();
     bool greeted = true;
     for (int64_t asked_ns = clock_ns(), heard_ns = asked_ns;;) {
         if (turn_try(&job->line_turn) || turn_await(&job->line_turn, STEP_NS)) {
             rlshm_result result =
-                request ? connection_step(&job->line, request, &number, out) : connection_check(&job->line);
+                own ? connection_step(&job->line, own) : connection_check(&job->line, STEP_NS);
             greeted = job->line.greeted;
             turn_give(&job->line_turn);
             if (result != RESULT_PENDING)
                 return result;
         }
+        bool must_stay = own && own->state != EXCHANGE_UNSENT && !own->request->is_query;
         int64_t now_ns = clock_ns();
-        bool late = waiter_left_ns(wait) <= 0 && now_ns - asked_ns >= GRACE_NS;
+        bool late = !must_stay && waiter_left_ns(wait) <= 0 && now_ns - asked_ns >= GRACE_NS;
         if (greeted)
             heard_ns = now_ns;
         if (!greeted && (late || now_ns - heard_ns >= GONE_AFTER_NS))
-            return fail(RLSHM_E_GONE, "the supervisor at %s has not answered for %.1f s: see that it runs",
-                        socket, (double)(now_ns - heard_ns) / 1e9);
+            return fail(RLSHM_E_GONE, "the supervisor at %s has not answered for %.1f s%s: see that it runs",
+                        socket, (double)(now_ns - heard_ns) / 1e9,
+                        must_stay ? ", and died during this change, which may have been made" : "");
         if (late)
             return fail(RLSHM_E_TIMEOUT, "timed out waiting for an answer from the supervisor at %s", socket);
-        TRY(waiter_tick(wait, "the supervisor at %s", socket));
+        TRY(waiter_tick(must_stay ? &committed : wait, "the supervisor at %s", socket));
         usleep(100); /* other threads get their turn */
     }
 }
 
+static rlshm_result converse(rlshm_job *job, const request *request, reply *out, waiter *wait) {
+    exchange own;
+    exchange_init(&own, request, out);
+    will_block();
+    rlshm_result result = take_steps(job, &own, wait);
+    if (UNLIKELY(own.state == EXCHANGE_SENT)) {
+        turn_take(&job->line_turn);
+        connection_abandon(&job->line, &own);
+        turn_give(&job->line_turn);
+    }
+    if (result == RLSHM_OK && !wait->is_committed)
+        tell_if_came_back(job);
+    return result;
+}
+
 rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait) {
-    return converse(job, NULL, NULL, wait);
+    will_block();
+    return take_steps(job, NULL, wait);
+}
+
+/* A supervisor that will come back has left its socket with its keeper, so a connection is queued there. */
+bool job_memory_is_kept(rlshm_job *job) {
+    int64_t now_ns = clock_ns(), checked_ns = job->kept_checked_ns;
+    if (now_ns - checked_ns < KEPT_CHECK_NS || !turn_try(&job->line_turn))
+        return !job->is_orphaned;
+    /* The first look waits for a greeting, since the socket may be that of a new supervisor. */
+    bool is_first = job->line.greeted;
+    rlshm_result result = connection_check(&job->line, is_first ? STEP_NS : 0);
+    job->is_orphaned = result != RLSHM_OK && job->line.fd < 0;
+    job->kept_checked_ns = result == RLSHM_OK || job->is_orphaned ? 0 : clock_ns();
+    turn_give(&job->line_turn);
+    return !job->is_orphaned;
 }
 
 /* A refusal carries the news count at which it was given. A new supervisor and a severed area both
@@ -103,9 +144,73 @@ rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter
     }
 }
 
+rlshm_result job_take_note(rlshm_job *job, uint64_t under, waiter *wait, job_note *out) {
+    TRY(job_require_supervisor(job, wait));
+    fork_guard_enter();
+    out->area = mapping_ref(job->line.area);
+    fork_guard_leave();
+    return ledger_take(&((client_area *)out->area->base)->ledger, under, &out->note);
+}
+
+void job_note_release(job_note *held) {
+    note_release(TAKE(held->note));
+    mapping_unref(TAKE(held->area));
+}
+
+static rlshm_result try_with_ticket(rlshm_job *job, const request *request, reply *out, waiter *wait) {
+    uint64_t token = request->head.values[0];
+    AUTO(job_note_release) job_note ticket = {0};
+    TRY(job_take_note(job, TICKET_NOTE, wait, &ticket));
+    ticket_issue(ticket.note, token);
+    rlshm_result result = job_call(job, request, out, wait);
+    bool gave_up = result == RLSHM_E_TIMEOUT || result == RLSHM_E_INTERRUPTED || result == RLSHM_E_GONE;
+    if (!gave_up || ticket_withdraw(ticket.note, token))
+        return result;
+    waiter committed = waiter_committed();
+    reply_deinit(out);
+    return job_call(job, request, out, &committed);
+}
+
+rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply *out, waiter *wait) {
+    AUTO(reply_deinit) reply unwanted = {0};
+    for (out = out ? out : &unwanted;; reply_deinit(out)) {
+        rlshm_result result = try_with_ticket(job, request, out, wait);
+        if (result != RESULT_STALE) /* the ticket was in the ledger of an attachment that was lost */
+            return result;
+        TRY(waiter_pause(wait, MILLISECOND_NS, "job \"%s\"", job->line.address.job));
+    }
+}
+
+rlshm_result job_add_name(rlshm_job *job, const char *name) {
+    fork_guard_enter();
+    rlshm_result result = connection_add_name(&job->line, name);
+    fork_guard_leave();
+    return result;
+}
+
+void job_drop_name(rlshm_job *job, const char *name) {
+    fork_guard_enter();
+    connection_drop_name(&job->line, name);
+    fork_guard_leave();
+}
+
+open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *wait) {
+    return job->line.read_only && isinf(wait->timeout_s) ? flags & ~OPEN_AWAIT : flags;
+}
+
+static rlshm_result load(rlshm_job *job, waiter *wait) {
+    AUTO(reply_deinit) reply loaded = {0};
+    request ask = {.head = {.op = OP_LOAD, .values = {!job->line.read_only}}, .is_query = true};
+    TRY(job_call(job, &ask, &loaded, wait));
+    if (loaded.payload)
+        log_to_caller("%.*s", (int)loaded.head.payload_bytes, loaded.payload);
+    return RLSHM_OK;
+}
+
 rlshm_result job_fetch_json(rlshm_job *job, operation op, char **json, waiter *wait) {
     AUTO(reply_deinit) reply answer = {0};
-    TRY(job_call(job, &(request){.head.op = op, .map_as = MAPPING_READ_ONLY}, &answer, wait));
+    TRY(job_call(job, &(request){.head.op = op, .map_as = MAPPING_READ_ONLY, .is_query = true}, &answer,
+                 wait));
     if (!answer.segment)
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no text");
     *json = strndup(answer.segment->base, answer.segment->bytes);
@@ -126,7 +231,7 @@ rlshm_result job_attach(const address *address, const rlshm_attach_options *opti
     fork_guard_leave();
     TRY(job_require_supervisor(job, wait));
     if (address->job[0] && !options->defer_load)
-        TRY(job_call(job, &(request){.head.op = OP_LOAD}, NULL, wait));
+        TRY(load(job, wait));
     *out = TAKE(job);
     return RLSHM_OK;
 }

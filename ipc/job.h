@@ -22,6 +22,10 @@ struct rlshm_job {
         mapping *mapping;
     } kept[KEPT_MAPPINGS];
 
+    /* What job_memory_is_kept() last found, and when. */
+    _Atomic bool is_orphaned;
+    _Atomic int64_t kept_checked_ns;
+
     turn line_turn;
     connection line;
 };
@@ -34,9 +38,32 @@ rlshm_job *job_share(const address *address, bool read_only);
 rlshm_job *job_ref(rlshm_job *job);
 void job_close_at(rlshm_job **job);
 
-/* Repeats the request across restarts and while the answer is RESULT_AGAIN. `out` may be NULL; else it
- * starts zeroed, and the caller releases it whatever the result. */
+/* Keeps the once-only rule of protocol.h, and repeats the request while the answer is RESULT_AGAIN. `out` may
+ * be NULL; else it starts zeroed, and the caller releases it whatever the result. */
 rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter *wait);
+
+/* The same for work on the disk. The request's first value is its token. */
+rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply *out, waiter *wait);
+
+/* A note in the attachment's ledger that belongs to no thing. */
+typedef struct {
+    mapping *area;
+    note *note;
+} job_note;
+
+/* `out` starts zeroed, and is released whatever the result. */
+rlshm_result job_take_note(rlshm_job *job, uint64_t under, waiter *wait, job_note *out);
+void job_note_release(job_note *held);
+
+/* While a name is added, other processes cannot remove the thing unless they force it. */
+rlshm_result job_add_name(rlshm_job *job, const char *name);
+void job_drop_name(rlshm_job *job, const char *name);
+/* A read-only client waits for a name to be created only if it gives a time limit. */
+open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *wait);
+
+/* For when the supervisor has died: false if no other will take over its memory. It does not block for long,
+ * and enters the kernel only now and then. */
+bool job_memory_is_kept(rlshm_job *job);
 
 /* For a request that is answered with JSON. Release the text with free(). */
 rlshm_result job_fetch_json(rlshm_job *job, operation op, char **json, waiter *wait);

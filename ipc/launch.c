@@ -12,6 +12,7 @@
 
 struct rlshm_supervisor {
     pid_t starter;
+    pid_t group; /* of the keeper, and of any that takes its place */
     int pidfd;
     char directory[32];
     char socket[SOCKET_PATH_BYTES];
@@ -19,6 +20,18 @@ struct rlshm_supervisor {
 
 const char *rlshm_supervisor_socket(const rlshm_supervisor *supervisor) {
     return supervisor->socket;
+}
+
+/* The keeper was killed, and the supervisor has taken its place. That one removes the socket last, and while
+ * it lives the group's number is nobody else's. */
+static void stop_successor(const rlshm_supervisor *supervisor) {
+    char *status = NULL;
+    if (rlshm_status(supervisor->socket, &status, 1) != RLSHM_OK)
+        return;
+    free(status);
+    kill(-supervisor->group, SIGTERM);
+    while (access(supervisor->socket, F_OK) == 0 && kill(-supervisor->group, 0) == 0)
+        usleep(10000);
 }
 
 rlshm_result rlshm_supervisor_stop(rlshm_supervisor *supervisor) {
@@ -31,6 +44,8 @@ rlshm_result rlshm_supervisor_stop(rlshm_supervisor *supervisor) {
             syscall(SYS_pidfd_send_signal, supervisor->pidfd, SIGTERM, NULL, 0);
             TEMP_FAILURE_RETRY(waitid(P_PIDFD, (id_t)supervisor->pidfd, &ending, WEXITED));
         }
+        if (ending.si_code == CLD_KILLED)
+            stop_successor(supervisor);
         unlink(supervisor->socket);
         rmdir(supervisor->directory);
     }
@@ -122,6 +137,7 @@ rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **
     pid_t pid;
     TRY(spawn(arguments, writing, &pid));
     close_at(&writing);
+    made->group = pid;
     made->pidfd = (int)syscall(SYS_pidfd_open, pid, 0); /* glibc's wrapper would rule out Ubuntu 22.04 */
     if (made->pidfd < 0) {
         rlshm_result result = fail_errno("cannot watch the supervisor");

@@ -48,3 +48,23 @@ bool ledger_has(const ledger *ledger, uint64_t thing_id, uint64_t value) {
             return true;
     return false;
 }
+
+void ticket_issue(note *ticket, uint64_t token) {
+    atomic_store(&ticket->value, token | 1);
+}
+
+bool ticket_withdraw(note *ticket, uint64_t token) {
+    uint64_t found = token | 1;
+    return atomic_compare_exchange_strong(&ticket->value, &found, 0) || found != (token & ~(uint64_t)1);
+}
+
+bool ticket_claim(ledger *ledger, uint64_t token) {
+    uint64_t claimed = token & ~(uint64_t)1;
+    for (note *each = ledger->notes; each < ledger->notes + LEDGER_NOTES; each++) {
+        uint64_t found = token | 1;
+        if (atomic_load(&each->thing_id) == TICKET_NOTE &&
+            (atomic_compare_exchange_strong(&each->value, &found, claimed) || found == claimed))
+            return true;
+    }
+    return false;
+}

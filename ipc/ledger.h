@@ -24,3 +24,13 @@ void note_release_at(note **note);
 bool ledger_has(const ledger *ledger, uint64_t thing_id, uint64_t value);
 /* The next value noted for a thing, or 0 after the last. `*cursor` starts at 0. */
 uint64_t ledger_next(const ledger *ledger, uint64_t thing_id, size_t *cursor);
+
+/* A ticket for work on the disk is a note under this in place of a thing's id. Its value is the request's
+ * token with the lowest bit set, until the supervisor claims the ticket by clearing that bit. */
+#define TICKET_NOTE (UINT64_MAX - 2)
+
+void ticket_issue(note *ticket, uint64_t token);
+/* False if the supervisor has claimed it. */
+bool ticket_withdraw(note *ticket, uint64_t token);
+/* False if it has been withdrawn. One that is claimed already can be claimed again. */
+bool ticket_claim(ledger *ledger, uint64_t token);

@@ -4,7 +4,7 @@
 
 static rlshm_result open_thing(rlshm_job *job, const char *name, rlshm_opened *opened, waiter *wait) {
     AUTO(reply_deinit) reply found = {0};
-    TRY(job_call(job, &(request){.head.op = OP_FIND, .name = name}, &found, wait));
+    TRY(job_call(job, &(request){.head.op = OP_FIND, .name = name, .is_query = true}, &found, wait));
     double left_s = waiter_left_s(wait);
     switch (found.head.values[0]) {
     case KIND_TABLE:

@@ -19,8 +19,9 @@
 typedef struct {
     _Atomic uint64_t id;
     uint64_t job_id;
-    uint64_t edition; /* it is in the job only while the job has this edition */
-    uint64_t lineage; /* the same in each of its checkpoints, and after a restore */
+    uint64_t edition;  /* it is in the job only while the job has this edition */
+    uint64_t lineage;  /* the same in each of its checkpoints, and after a restore */
+    uint64_t replaces; /* the id of a thing that no longer counts once this record exists, or 0 */
     uint32_t kind;
     char name[RLSHM_MAX_NAME + 1];
     /* The kind's: its options and schema. Changed only while the thing has no segment. */
@@ -65,13 +66,24 @@ typedef struct {
     const ledger *ledger;
 } holder;
 
+/* A client in another PID namespace has no pid here. */
+static inline bool holders_share_process(const holder *a, const holder *b) {
+    return a->id == b->id || (a->pid == b->pid && a->pid != 0);
+}
+
 typedef struct {
     const holder *client;
     const message_head *head;
     const char *payload;
     message *reply;
     int *fd; /* one to send with the reply, which then closes it */
+    /* Zeros that outlive the supervisor, for a handler that could not tell on its second run whether its
+     * first has made the change. It writes them just before the change. See the once-only rule in protocol.h.
+     */
+    _Atomic uint64_t *intent;
 } owner_call;
+
+#define INTENT_WORDS 2
 
 /* A thing at the instant of a checkpoint. A kind extends it by making it the first member of its own.
  *
@@ -85,11 +97,30 @@ typedef struct snapshot {
     void (*relax)(struct snapshot *snapshot);  /* may be NULL */
     void (*linked)(struct snapshot *snapshot); /* `kept_in` is no longer needed. May be NULL */
     record_source copy;                        /* for the other chunks; its context is the snapshot */
-    record_source lose; /* for a kept chunk that is damaged. If NULL, that fails the checkpoint */
+    /* For a damaged record of a kept chunk: writes its payload again from memory, or gives false. May be NULL
+     */
+    bool (*refill)(void *snapshot, const chunk *chunk, uint64_t number, char *record);
+    /* A kept chunk was damaged, and `from` has it repaired. If NULL, a record that cannot be refilled fails
+     * the checkpoint. */
+    void (*repaired)(struct snapshot *snapshot, const chunk *chunk, const directory *from);
+    /* Clients change its data in place, so it is copied before the checkpoint's instant is said to be over.
+     */
+    bool is_volatile;
     /* Its data is outside the supervisor. If `copy` fails, an automatic checkpoint still saves the rest. */
     bool is_fragile;
-    void (*release)(struct snapshot *snapshot); /* of all but `entry` and the block itself */
+    void (*release)(struct snapshot *snapshot); /* of all but `entry` and the block itself. May be NULL */
 } snapshot;
+
+/* Gives the snapshot's entry the thing's spec. */
+rlshm_result snapshot_copy_spec(snapshot *snapshot, const owned_thing *thing);
+
+/* Consecutive records that a salvage has had to give up. */
+typedef struct {
+    uint64_t chunk_id, first, count;
+} lost_records;
+
+/* A durable queue's entry has these values: how far its journal had come at the cut. */
+enum { VALUE_JOURNAL_ID = 1, VALUE_JOURNAL_BYTES };
 
 #define IMAGE_PARTS 2
 
@@ -105,6 +136,9 @@ typedef struct image {
     rlshm_result (*store)(struct image *image, uint64_t first, uint64_t count, const char *records);
     void (*finish)(struct image *image,
                    const manifest_entry *entry); /* the segments are whole. May be NULL */
+    /* After `finish`, in a salvage: makes the thing whole without these records, which `store` got as
+     * LOST_BYTE, and adds to `loss` what that costs. If NULL, a thing with any lost record is left out. */
+    void (*mend)(struct image *image, const lost_records *lost, size_t count, json_t *loss);
 } image;
 
 typedef enum { YIELDED_NOTHING, YIELDS_SOON, YIELDED } yielding;
@@ -121,6 +155,8 @@ typedef struct {
     void (*tidy)(owned_thing *thing);
     /* Brings shared memory in line with the records, after a restart or a restore. May be NULL. */
     void (*recover)(owned_thing *thing);
+    /* A journal of its job was found damaged, so its own is to be written anew. May be NULL. */
+    void (*rewrite_journal)(owned_thing *thing);
     /* The thing is being removed. May be NULL. */
     void (*close)(owned_thing *thing);
     /* `base`, if not NULL, is the thing in an earlier checkpoint, whose chunks it may keep. `*out` is
@@ -202,6 +238,18 @@ rlshm_result owned_gpu_broadcast(const gpu_memory *buffers, size_t count, uint64
 
 /* Holds a directory for each thing that spills. An error if the supervisor has no state directory. */
 rlshm_result owned_spill_root(const directory **out);
+
+/* For any thread: makes a thing's spill directory again if it has been deleted. The descriptor keeps its
+ * number. */
+rlshm_result owned_revive_spill_directory(uint64_t thing_id, directory *spilled);
+
+/* What is free on the state directory's disk. */
+uint64_t owned_disk_free(void);
+/* The same, with what automatic checkpoints would give up, and less what named ones will keep once the tables
+ * that share their files have moved on. */
+uint64_t owned_disk_room(void);
+/* For threads: has automatic checkpoints give way until so much is free, and waits for that. */
+void owned_make_disk_room(uint64_t wanted_bytes);
 
 /* The directory of its job's checkpoints and journals, which it creates if need be. */
 rlshm_result owned_job_directory(const owned_thing *thing, directory *out);

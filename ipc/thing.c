@@ -4,6 +4,7 @@
 
 rlshm_result thing_init(thing *thing, rlshm_job *job, thing_kind kind, const char *name) {
     TRY(thing_name_check(thing_kind_name(kind), name));
+    TRY(job_add_name(job, name));
     thing->job = job_ref(job);
     thing->kind = kind;
     snprintf(thing->name, sizeof thing->name, "%s", name);
@@ -55,6 +56,7 @@ void thing_deinit(thing *thing) {
     if (thing->shed)
         thing->shed(thing);
     free_grips_from(thing->grip);
+    job_drop_name(thing->job, thing->name);
     rlshm_job_close(TAKE(thing->job));
 }
 
@@ -76,7 +78,9 @@ void things_shed(rlshm_job *job) {
 
 rlshm_result thing_open(thing *thing, open_flags flags, const void *options, size_t size, reply *out,
                         waiter *wait) {
-    request open = {.head = {.op = OP_OPEN, .values = {thing->kind, flags}, .payload_bytes = (uint32_t)size},
+    request open = {.head = {.op = OP_OPEN,
+                             .values = {thing->kind, job_open_flags(thing->job, flags, wait)},
+                             .payload_bytes = (uint32_t)size},
                     .name = thing->name,
                     .payload = options,
                     .severable = true};
@@ -90,6 +94,7 @@ rlshm_result thing_install(thing *thing, reply *opened, grip *block, uint64_t by
     block->thing_id = opened->head.subject;
     block->segment = TAKE(opened->segment);
     block->area = TAKE(opened->area);
+    block->job = thing->job;
     block->client_slot = opened->client_slot;
     if (!block->segment || block->segment->bytes < bytes) {
         grip_free(block);

@@ -15,6 +15,7 @@ typedef struct grip {
     uint64_t thing_id;
     mapping *segment;
     mapping *area; /* of the attachment that it was opened under */
+    rlshm_job *job;
     uint32_t client_slot;
     struct grip *older;
     mapping *second_segment; /* the kind may set it before thing_install(), which takes it over */
@@ -36,9 +37,17 @@ typedef struct thing {
 rlshm_result thing_init(thing *thing, rlshm_job *job, thing_kind kind, const char *name);
 void thing_deinit(thing *thing);
 
+/* The supervisor may be down, if its memory is kept for the next. The state is read last, since the look at
+ * the supervisor severs the mappings of an attachment that turns out to be lost. */
+static inline bool grip_is_live(const grip *grip) {
+    return (LIKELY(area_has_supervisor((client_area *)grip->area->base)) ||
+            (segment_is_live(grip->segment->base) && job_memory_is_kept(grip->job))) &&
+           segment_is_live(grip->segment->base);
+}
+
 static inline grip *thing_live_grip(thing *thing) {
     grip *current = atomic_load_explicit(&thing->grip, memory_order_acquire);
-    return LIKELY(current && segment_is_live(current->segment->base)) ? current : NULL;
+    return LIKELY(current && grip_is_live(current)) ? current : NULL;
 }
 
 /* Unmaps and frees every grip but the current one. No thread may be using those. */

@@ -50,9 +50,10 @@ bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records
 /* Lets writers overwrite the rows below `id`. */
 void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id);
 
-/* Writes a gap for each id. */
-void export_gaps(const exporter *source, uint64_t count, char *records);
+/* Writes the row's record if the ring has the row. It needs no hold. */
+bool export_if_resident(const exporter *source, uint64_t id, char *record);
 
+/* A lost record is a gap too, since all its bits are set. */
 static inline bool record_is_gap(const char *record) {
     return ((const row_header *)record)->previous_id == GAP_LINK;
 }

@@ -45,10 +45,18 @@ static void settle(const exporter *source, row_header *row, uint64_t id) {
                                    stamp_of(id, ROW_REVOKED));
 }
 
-void export_gaps(const exporter *source, uint64_t count, char *records) {
-    memset(records, 0, count * source->layout.stride);
-    for (uint64_t i = 0; i < count; i++)
-        ((row_header *)(records + i * source->layout.stride))->previous_id = GAP_LINK;
+static inline bool copy_if_committed(const row_header *row, uint64_t id, uint64_t stride, char *record) {
+    if (UNLIKELY(!row_is_committed(row, id)))
+        return false;
+    memcpy(record, row, stride);
+    atomic_thread_fence(memory_order_acquire); /* as in gather_block() */
+    return row_is_committed(row, id);
+}
+
+bool export_if_resident(const exporter *source, uint64_t id, char *record) {
+    const table_layout *layout = &source->layout;
+    return copy_if_committed(layout_row(layout, source->shared, id % layout->slots), id, layout->stride,
+                             record);
 }
 
 bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records) {
@@ -60,14 +68,10 @@ bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records
         slot = slot + 1 == layout->slots ? 0 : slot + 1;
         if (UNLIKELY(!row_is_committed(row, id)))
             settle(source, row, id);
-        if (LIKELY(row_is_committed(row, id))) {
-            memcpy(records, row, layout->stride);
-            atomic_thread_fence(memory_order_acquire); /* as in gather_block() */
-            if (LIKELY(row_is_committed(row, id)))
-                continue;
-        }
+        if (LIKELY(copy_if_committed(row, id, layout->stride, records)))
+            continue;
         intact &= stamp_id(atomic_load(&row->stamp)) <= id;
-        export_gaps(source, 1, records);
+        ((row_header *)memset(records, 0, layout->stride))->previous_id = GAP_LINK;
     }
     return intact;
 }

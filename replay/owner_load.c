@@ -95,6 +95,18 @@ static void finish(image *image, const manifest_entry *entry) {
         index->words[(index->oldest + i) % spill->entries] = entry->chunks[i].id;
 }
 
+/* Lost rows are gaps already, and a row whose priority is lost has the largest. */
+static void mend(image *image, const lost_records *lost, size_t count, json_t *loss) {
+    const table_image *table = (table_image *)image;
+    uint64_t rows = 0;
+    for (const lost_records *run = lost; run < lost + count; run++)
+        if (run->first < PRIORITY_RECORDS && run->first + run->count > table->first)
+            rows += run->first + run->count - MAX(run->first, table->first);
+    bool only_priorities = count && lost->first >= PRIORITY_RECORDS;
+    json_object_update_new(loss, json_pack("{ss so?}", "lost", only_priorities ? "priorities" : "rows",
+                                           "count", only_priorities ? NULL : json_integer((json_int_t)rows)));
+}
+
 /* The chunks must follow one another, and cover the table's rows up to its head. */
 static bool chunks_fit(const table_image *table, const manifest_entry *entry) {
     const table_layout *layout = &table->layout;
@@ -137,6 +149,7 @@ rlshm_result table_load(const manifest_entry *entry, image **out) {
     table->image.parts[SLOT_RING].spec = ring_spec(&spec, layout->bytes);
     table->image.store = store_rows;
     table->image.finish = finish;
+    table->image.mend = mend;
     if (layout_spills(layout)) {
         table->spilled = table->head - table->head % layout->spill.chunk_rows;
         table->image.kept = row_chunks(entry) - (table->spilled != table->head);

@@ -51,12 +51,17 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
     return RLSHM_OK;
 }
 
-/* Only for a spilled chunk, whose rows are nowhere else. */
-static rlshm_result lose_rows(void *context, uint64_t first, uint64_t count, char *records) {
-    table_at_cut *table = context;
-    report_damage(table->source.shared, first);
-    export_gaps(&table->source, count, records);
-    return RLSHM_OK;
+static bool refill(void *context, const chunk *chunk, uint64_t id, char *record) {
+    (void)chunk;
+    return export_if_resident(&((table_at_cut *)context)->source, id, record);
+}
+
+/* The spiller repairs its own file. A row that is lost from any other has left the table since. */
+static void repaired(snapshot *snapshot, const chunk *chunk, const directory *from) {
+    const table_at_cut *table = (table_at_cut *)snapshot;
+    (void)from;
+    if (layout_spills(&table->source.layout))
+        report_damage(table->source.shared, chunk->first);
 }
 
 static void unpin(snapshot *snapshot) {
@@ -127,7 +132,6 @@ static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
 static void plan_spilled(table_at_cut *table, spiller *spiller) {
     const table_layout *layout = &table->source.layout;
     table->pinned = spiller;
-    table->snapshot.lose = lose_rows;
     table->snapshot.kept_in = spiller_directory(spiller);
     uint64_t spilled;
     size_t known = spiller_pin(spiller, table->snapshot.entry.chunks, &spilled);
@@ -198,5 +202,7 @@ rlshm_result table_snapshot(owned_thing *table, const manifest_entry *base, snap
     made->snapshot.relax = relax;
     made->snapshot.linked = unpin;
     made->snapshot.copy = copy_rows;
+    made->snapshot.refill = refill;
+    made->snapshot.repaired = repaired;
     return layout_is_prioritized(layout) && made->cut > 0 ? plan_priorities(made) : RLSHM_OK;
 }

@@ -1,6 +1,7 @@
-#include <sys/vfs.h>
+#include <sys/stat.h>
 
 #include "disk/chunk_reader.h"
+#include "disk/chunk_repair.h"
 #include "replay/spiller.h"
 #include "shm/presence.h"
 #include "shm/random.h"
@@ -18,6 +19,7 @@ struct spiller {
     const directory *root;
     directory directory;
     _Atomic bool stopping;
+    uint64_t kept_bytes; /* of the files that it has dropped and that checkpoints still have */
 
     pthread_mutex_t mutex; /* for what follows, and for raising `oldest` */
     unsigned pins;
@@ -26,17 +28,14 @@ struct spiller {
 
 rlshm_result spiller_check_disk(const table_layout *layout) {
     const directory *root;
-    struct statfs disk;
     TRY(owned_spill_root(&root));
-    if (fstatfs(root->fd, &disk) < 0)
-        return fail_errno("cannot measure %s", root->path);
     uint64_t needed =
         layout->spill.entries * round_up(layout->spill.chunk_rows * layout->stride, BLOCK_BYTES);
-    uint64_t room = disk.f_bavail * (uint64_t)disk.f_bsize;
+    uint64_t room = owned_disk_room();
     if (needed > room)
         return fail(RLSHM_E_NO_SPACE,
-                    "needs %s on disk and %s is free in %s: lower its capacity, or give the supervisor "
-                    "another --state-dir",
+                    "needs %s on disk and %s is free in %s, after what named checkpoints keep: lower its "
+                    "capacity, delete some, or give the supervisor another --state-dir",
                     SIZE_TEXT(needed), SIZE_TEXT(room), root->path);
     return RLSHM_OK;
 }
@@ -79,9 +78,14 @@ static bool drop_oldest(spiller *self, uint64_t head) {
         atomic_store(&self->index->oldest, oldest + 1);
     pthread_mutex_unlock(&self->mutex);
     fault_point("spill.dropping");
-    if (unpinned)
-        directory_remove(&self->directory, CHUNK_NAME(chunk_at(self, oldest).id));
-    return unpinned;
+    if (!unpinned)
+        return false;
+    struct stat status;
+    const char *name = CHUNK_NAME(chunk_at(self, oldest).id);
+    if (fstatat(self->directory.fd, name, &status, 0) == 0 && status.st_nlink > 1)
+        self->kept_bytes += (uint64_t)status.st_size;
+    directory_remove(&self->directory, name);
+    return true;
 }
 
 static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, char *records) {
@@ -101,15 +105,15 @@ static void publish_progress(spiller *self) {
 }
 
 /* The chunk is synced, so that a checkpoint need only link it. */
-static rlshm_result write_chunk(spiller *self, chunk_writer **writer, const chunk *next,
-                                record_source source) {
+static rlshm_result write_chunk(spiller *self, chunk_writer **writer, const chunk *next) {
     const table_layout *layout = &self->source.layout;
     rlshm_result result = RLSHM_OK;
+    self->source.patient_until_ns = clock_ns() + PATIENCE_NS;
     if (!*writer) /* its buffers are at most a few hundredths of the ring */
         result = chunk_writer_new(&self->directory, CLAMP(layout->bytes / 512, 16 * KIB, MIB), layout->stride,
                                   writer);
     if (result == RLSHM_OK)
-        result = chunk_writer_add(*writer, next, source, self);
+        result = chunk_writer_add(*writer, next, copy_rows, self);
     if (result == RLSHM_OK)
         result = chunk_writer_sync(*writer);
     if (result != RLSHM_OK) {
@@ -119,34 +123,54 @@ static rlshm_result write_chunk(spiller *self, chunk_writer **writer, const chun
     return result;
 }
 
-static rlshm_result copy_gaps(void *context, uint64_t first, uint64_t count, char *records) {
-    spiller *self = context;
-    export_gaps(&self->source, count, records);
-    for (uint64_t id = first; id < first + count; id++)
-        spill_mark_gap(self->index, &self->source.layout.spill, id, true);
-    return RLSHM_OK;
+static bool refill(void *context, const chunk *chunk, uint64_t id, char *record) {
+    (void)chunk;
+    return export_if_resident(&((spiller *)context)->source, id, record);
 }
 
-/* A damaged chunk's rows are given up, so that the table and its next checkpoints are whole without them. */
-static void examine(spiller *self, chunk_writer **writer, uint64_t id) {
-    const spill_layout *spill = &self->source.layout.spill;
-    uint64_t number = id / spill->chunk_rows;
-    if (number < self->index->oldest || number >= chunks_written(self))
+static void lose(void *context, const chunk *chunk, uint64_t id) {
+    spiller *self = context;
+    const table_layout *layout = &self->source.layout;
+    (void)chunk;
+    if (spill_has_row(self->index, &layout->spill, id) && id + layout->capacity >= self->source.shared->head)
+        atomic_fetch_add(&self->index->lost_rows, 1);
+    spill_mark_gap(self->index, &layout->spill, id, true);
+}
+
+/* Damaged rows that the ring no longer has are given up, so that the table and its next checkpoints are whole
+ * without them. The current error says what is wrong. */
+static void repair(spiller *self, const chunk *damaged) {
+    char damage[ERROR_BYTES];
+    uint64_t lost_before = self->index->lost_rows;
+    snprintf(damage, sizeof damage, "%s", rlshm_last_error());
+    if (chunk_rewrite(&self->directory, &self->directory, damaged, &(chunk_repair){refill, lose, self}) !=
+        RLSHM_OK)
+        log_line("table \"%s\" cannot repair a file: %s", self->name, rlshm_last_error());
+    log_line("table \"%s\" has lost %" PRIu64 " rows: %s", self->name, self->index->lost_rows - lost_before,
+             damage);
+}
+
+/* Reads the chunk with that id. One file that is missing is seldom alone, so it looks for all the others too.
+ */
+static void examine(spiller *self, uint64_t id) {
+    owned_revive_spill_directory(self->thing_id, &self->directory);
+    for (uint64_t number = self->index->oldest; number < chunks_written(self); number++) {
+        chunk each = chunk_at(self, number);
+        bool is_suspect = number == id / self->source.layout.spill.chunk_rows;
+        if ((is_suspect ? chunks_check(&self->directory, &each, 1)
+                        : chunk_check_file(&self->directory, &each)) == RLSHM_E_CORRUPT)
+            repair(self, &each);
+    }
+}
+
+/* Only a new checkpoint frees the files that the last one keeps, and it needs room for the rows in the ring.
+ * So it is asked for before the disk is quite full, once it would free a good part of what is left. */
+static void keep_room(spiller *self, const chunk *next, bool is_full) {
+    uint64_t wanted = 2 * self->source.layout.bytes + chunk_file_bytes(next), free_bytes = owned_disk_free();
+    if (!is_full && (!self->kept_bytes || free_bytes >= wanted || 4 * self->kept_bytes < free_bytes))
         return;
-    chunk old = chunk_at(self, number), blank = old;
-    _Atomic uint64_t progress = 0;
-    if (chunks_read(&(reading){.directory = &self->directory}, &old, 1, &progress) != RLSHM_E_CORRUPT)
-        return;
-    uint64_t head = atomic_load(&self->source.shared->head), end = old.first + old.count;
-    uint64_t first = CLAMP(head - MIN(head, self->source.layout.capacity), old.first, end);
-    log_line("table \"%s\" has lost the %" PRIu64 " rows from %" PRIu64 " on: %s", self->name, end - first,
-             first, rlshm_last_error());
-    blank.id = random_entropy();
-    if (write_chunk(self, writer, &blank, copy_gaps) != RLSHM_OK)
-        return;
-    atomic_store(&self->index->words[number % spill->entries], blank.id);
-    atomic_fetch_add(&self->index->lost_rows, end - first);
-    directory_remove(&self->directory, CHUNK_NAME(old.id));
+    owned_make_disk_room(MIN(wanted, free_bytes + MAX(self->kept_bytes, chunk_file_bytes(next))));
+    self->kept_bytes = 0;
 }
 
 static rlshm_result write_next(spiller *self, chunk_writer **writer) {
@@ -154,8 +178,14 @@ static rlshm_result write_next(spiller *self, chunk_writer **writer) {
     uint64_t number = chunks_written(self);
     chunk next = chunk_at(self, number);
     next.id = random_entropy();
-    self->source.patient_until_ns = clock_ns() + PATIENCE_NS;
-    TRY(write_chunk(self, writer, &next, copy_rows));
+    TRY(owned_revive_spill_directory(self->thing_id, &self->directory));
+    keep_room(self, &next, false);
+    rlshm_result result = write_chunk(self, writer, &next);
+    if (result == RLSHM_E_NO_SPACE) {
+        keep_room(self, &next, true);
+        result = write_chunk(self, writer, &next);
+    }
+    TRY(result);
     fault_point("spill.written");
     atomic_store(&self->index->words[number % layout->spill.entries], next.id);
     atomic_store(&self->index->spilled, next.first + next.count);
@@ -235,7 +265,7 @@ static void *run(void *argument) {
             break;
         uint64_t suspect_id = atomic_exchange(&shared->suspect_id, 0);
         if (suspect_id)
-            examine(self, &writer, suspect_id - 1);
+            examine(self, suspect_id - 1);
         /* Writers stop at the hold, so a head far beyond it is a stray write. */
         uint64_t spilled = self->index->spilled, head = atomic_load(&shared->head);
         if (head > spilled + 2 * layout->slots + MAX_CLIENTS * MAX_RUN)

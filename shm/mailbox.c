@@ -1,10 +1,5 @@
 #include "shm/mailbox.h"
 
-void mailbox_reset(mailbox *box) {
-    atomic_store(&box->stamp, 0);
-    atomic_store(&box->taken, 0);
-}
-
 void mailbox_send(mailbox *box, const void *message, size_t size) {
     uint64_t count = (atomic_load_explicit(&box->stamp, memory_order_relaxed) >> 32) + 1;
     /* The line that the consumer spins on comes last, so that it is taken away from it only once. */
@@ -16,14 +11,38 @@ void mailbox_send(mailbox *box, const void *message, size_t size) {
     atomic_store(&box->stamp, count << 32 | size);
 }
 
-ssize_t mailbox_take(mailbox *box, void *message) {
+bool mailbox_withdraw(mailbox *box) {
     uint64_t stamp = atomic_load(&box->stamp);
+    return !(stamp & MAILBOX_CLAIMED) &&
+           atomic_compare_exchange_strong(&box->stamp, &stamp, stamp | MAILBOX_WITHDRAWN);
+}
+
+static ssize_t copy_out(const mailbox *box, uint64_t stamp, void *message) {
     uint32_t size = (uint32_t)stamp;
-    if (stamp == atomic_load_explicit(&box->taken, memory_order_relaxed))
-        return 0;
     if (size == 0 || size > MAX_MESSAGE)
         return -1;
     memcpy(message, box->bytes, size);
-    atomic_store_explicit(&box->taken, stamp, memory_order_relaxed);
     return size;
+}
+
+ssize_t mailbox_take(mailbox *box, void *message) {
+    uint64_t stamp = atomic_load(&box->stamp);
+    if (stamp == atomic_load_explicit(&box->taken, memory_order_relaxed))
+        return 0;
+    atomic_store_explicit(&box->taken, stamp, memory_order_relaxed);
+    return copy_out(box, stamp, message);
+}
+
+/* The CAS also shows that no other message replaced this one during the copy. */
+ssize_t mailbox_claim(mailbox *box, void *message) {
+    uint64_t stamp = atomic_load(&box->stamp);
+    if (stamp == 0 || stamp & (MAILBOX_CLAIMED | MAILBOX_WITHDRAWN))
+        return 0;
+    ssize_t size = copy_out(box, stamp, message);
+    return atomic_compare_exchange_strong(&box->stamp, &stamp, stamp | MAILBOX_CLAIMED) ? size : 0;
+}
+
+ssize_t mailbox_read_claimed(const mailbox *box, void *message) {
+    uint64_t stamp = atomic_load(&box->stamp);
+    return stamp & MAILBOX_CLAIMED ? copy_out(box, stamp & ~MAILBOX_CLAIMED, message) : 0;
 }

@@ -41,6 +41,12 @@ static rlshm_result open_memfd(const char *label, unsigned flags, segment *segme
     return map_whole(segment);
 }
 
+/* Some kernels, such as gVisor's, do not know MADV_POPULATE_WRITE. */
+static bool populate(const segment *segment, uint64_t offset, uint64_t bytes) {
+    return madvise(segment->base + offset, bytes, MADV_POPULATE_WRITE) == 0 ||
+           (errno == EINVAL && fallocate(segment->fd, 0, (off_t)offset, (off_t)bytes) == 0);
+}
+
 static rlshm_result fill_hugetlb(const placement *where, segment *segment) {
     segment->backing = BACKING_HUGETLB;
     segment->huge_bytes = segment->bytes = round_up(segment->bytes, HUGE_PAGE);
@@ -48,7 +54,7 @@ static rlshm_result fill_hugetlb(const placement *where, segment *segment) {
     if (result == RLSHM_OK)
         TRY(placement_apply(where, segment->base, segment->bytes));
     /* A reservation ignores NUMA, so only populating shows whether the chosen nodes have the pages. */
-    if (result != RLSHM_OK || madvise(segment->base, segment->bytes, MADV_POPULATE_WRITE) < 0)
+    if (result != RLSHM_OK || !populate(segment, 0, segment->bytes))
         return fail(RLSHM_E_NO_SPACE,
                     "needs %s of hugetlb pages and the pool has less: raise vm.nr_hugepages by %" PRIu64
                     ", or pass backing=\"auto\"",
@@ -60,8 +66,7 @@ static rlshm_result fill_hugetlb(const placement *where, segment *segment) {
  * page lands on that page's node. */
 static bool fill_huge_page(const placement *where, segment *segment, uint64_t offset) {
     size_t page = (size_t)getpagesize();
-    char *seed = segment->base + offset + page * placement_seed_page(where, offset);
-    return madvise(seed, page, MADV_POPULATE_WRITE) == 0 &&
+    return populate(segment, offset + page * placement_seed_page(where, offset), page) &&
            madvise(segment->base + offset, HUGE_PAGE, MADV_COLLAPSE) == 0;
 }
 
@@ -93,7 +98,7 @@ static rlshm_result fill_page(segment *segment, uint64_t offset) {
         TRY(check_room(&filling->where, segment->bytes, filled));
     if (length == HUGE_PAGE && fill_huge_page(&filling->where, segment, offset))
         filling->huge_bytes += HUGE_PAGE;
-    else if (madvise(segment->base + offset, length, MADV_POPULATE_WRITE) < 0)
+    else if (!populate(segment, offset, length))
         return fail_errno("cannot reserve %s", SIZE_TEXT(segment->bytes));
     return RLSHM_OK;
 }

@@ -1,6 +1,7 @@
 #include "shm/text.h"
 
 #include <ctype.h>
+#include <pwd.h>
 
 #include "shm/error.h"
 
@@ -124,4 +125,22 @@ rlshm_result rlshm_parse_duration(const char *text, double *seconds) {
     return *seconds > 0 ? RLSHM_OK
                         : fail(RLSHM_E_SCHEMA,
                                "\"%s\" is not a duration: write it like 90s, 10m, 1.5h or never", text);
+}
+
+rlshm_result path_expand(const char *path, char out[PATH_MAX]) {
+    size_t prefix = path[0] == '~' ? strcspn(path, "/") : 0;
+    const char *home = prefix == 1 ? getenv("HOME") : NULL;
+    struct passwd entry, *user = NULL;
+    char name[256], strings[4 * KIB];
+    snprintf(name, sizeof name, "%.*s", (int)prefix - (prefix > 0), path + (prefix > 0));
+    if (prefix > 1)
+        getpwnam_r(name, &entry, strings, sizeof strings, &user);
+    else if (prefix == 1 && !(home && *home))
+        getpwuid_r(geteuid(), &entry, strings, sizeof strings, &user);
+    home = user ? user->pw_dir : home;
+    if (prefix && !(home && *home))
+        return fail(RLSHM_E_SCHEMA, "the path %s starts with a home directory that is not known", path);
+    if (snprintf(out, PATH_MAX, "%s%s", prefix ? home : "", path + prefix) >= PATH_MAX)
+        return fail(RLSHM_E_SCHEMA, "the path %.100s... is too long", path);
+    return RLSHM_OK;
 }

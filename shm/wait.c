@@ -46,6 +46,22 @@ int64_t clock_ns(void) {
     return now.tv_sec * SECOND_NS + now.tv_nsec;
 }
 
+uint64_t wall_clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)(now.tv_sec * SECOND_NS + now.tv_nsec);
+}
+
+void log_to_caller(const char *format, ...) {
+    char text[ERROR_BYTES + 32], safe[sizeof text];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (installed.log)
+        installed.log(rlshm_escape(text, safe, sizeof safe));
+}
+
 void event_wake_sleepers(event *event) {
     uint32_t word = atomic_load(&event->word);
     if (word & 1 && atomic_compare_exchange_strong(&event->word, &word, word + 1))
@@ -65,6 +81,10 @@ int64_t waiter_left_ns(waiter *wait) {
 }
 
 static rlshm_result tick(waiter *wait, bool may_expire, const char *format, va_list arguments) {
+    if (wait->is_committed && waited_ns(wait) < COMMITTED_PATIENCE_NS) {
+        will_block();
+        return RLSHM_OK;
+    }
     bool expired = may_expire && waiter_left_ns(wait) <= 0;
     if (expired || (!wait->logged && waited_ns(wait) >= LOG_AFTER_NS)) {
         char what[ERROR_BYTES];
@@ -73,10 +93,7 @@ static rlshm_result tick(waiter *wait, bool may_expire, const char *format, va_l
             return fail(RLSHM_E_TIMEOUT, "timed out after %g s waiting for %s", MAX(wait->timeout_s, 0),
                         what);
         wait->logged = true;
-        char line[ERROR_BYTES + 32];
-        snprintf(line, sizeof line, "still waiting for %s", what);
-        if (installed.log)
-            installed.log(line);
+        log_to_caller("still waiting for %s", what);
     }
     if (installed.interrupted && installed.interrupted())
         return fail(RLSHM_E_INTERRUPTED, "interrupted");

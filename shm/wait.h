@@ -45,13 +45,24 @@ typedef struct {
     const event *armed;
     uint32_t armed_word;
     bool logged;
+    bool is_committed;
 } waiter;
 
 static inline waiter waiter_start(double timeout_s) {
     return (waiter){.timeout_s = timeout_s};
 }
 
+#define COMMITTED_PATIENCE_NS (30 * SECOND_NS)
+
+/* For a call whose change may have been made, and which must learn whether it was. It has no time limit, and
+ * it cannot be interrupted during the first COMMITTED_PATIENCE_NS. */
+static inline waiter waiter_committed(void) {
+    return (waiter){.timeout_s = RLSHM_FOREVER, .is_committed = true};
+}
+
 int64_t clock_ns(void);
+/* Since 1970, for what outlives a reboot. */
+uint64_t wall_clock_ns(void);
 int64_t waiter_left_ns(waiter *wait);
 
 static inline double waiter_left_s(waiter *wait) {
@@ -72,6 +83,9 @@ typedef struct {
 
 rlshm_result result_memory_new(size_t bytes, result_memory *out);
 void result_memory_free(result_memory *memory);
+
+/* Gives a line to the log hook. Hold no turn. */
+void log_to_caller(const char *format, ...) PRINTF(1, 2);
 
 /* Runs the will_block hook. */
 void will_block(void);

@@ -65,7 +65,8 @@ typedef struct slab {
     owned_segment *segment; /* NULL if it is only on disk */
     uint64_t used, live_bytes, objects;
     int64_t touched_ns;
-    uint32_t writers; /* that got a place and have not come back */
+    uint32_t writers;   /* that got a place and have not come back */
+    int64_t checked_ns; /* when its file was last written or read whole */
     bool on_disk, is_busy, is_wanted, is_damaged;
     uint64_t hold_number; /* of the last hold that took it */
     struct slab *next;
@@ -119,6 +120,8 @@ void heap_describe(owned_thing *thing, json_t *into);
 
 /* ---- owner_index.c ---- */
 
+/* Whether an entry, live or vacant, lies within so many bytes. */
+bool entry_is_well_formed(const entry *found, uint64_t room);
 rlshm_result index_rebuild(heap *heap);
 void index_close(heap *heap);
 /* Retires the index if it has no entries. */
@@ -184,7 +187,7 @@ void hold_release(hold *hold);
 
 bool spill_is_possible(void);
 rlshm_result spill_rebuild(heap *heap);
-/* Each sends news when it is done. */
+/* Each sends news when it is done. The first only checks a file that is there, unless that is damaged. */
 rlshm_result spill_write(heap *heap, slab *slab);
 rlshm_result spill_bring_back(heap *heap, slab *slab);
 void spill_doom(heap *heap, uint64_t slab_id);
@@ -196,6 +199,8 @@ void records_fill(const char *data, uint64_t bytes, uint64_t first, uint64_t cou
 
 /* The key in the payload, and what follows it. */
 rlshm_result request_key(const owner_call *call, const char **key, const char **rest, size_t *rest_bytes);
+/* The size of the object of an OP_PUT. */
+rlshm_result object_size(const owner_call *call, uint64_t *bytes);
 rlshm_result serve_reserve(heap *heap, const owner_call *call);
 /* The object of an OP_PUT, stored but in no entry yet. Nothing that waits may come between this and that. */
 rlshm_result receive_object(heap *heap, const owner_call *call, place *out);
@@ -215,6 +220,13 @@ chunk index_chunk(uint64_t bytes);
 rlshm_result heap_snapshot(owned_thing *thing, const manifest_entry *base, snapshot **out);
 rlshm_result heap_load(const manifest_entry *entry, image **out);
 
+/* ---- owner_heap_salvage.c ---- */
+
+/* The `mend` of a heap's image: drops the entries that are lost, or whose objects are. */
+void heap_mend(image *image, const lost_records *lost, size_t count, json_t *loss);
+/* Then adds an entry with no object, unless the index has that key. There is room for one. */
+void heap_mend_entry(image *image, const char *key, const uint64_t *words, size_t count);
+
 /* ---- owner_journal.c ---- */
 
 typedef struct journal journal;
@@ -222,7 +234,13 @@ typedef struct journal journal;
 /* Begins to write the whole heap. */
 rlshm_result journal_start(heap *heap);
 void journal_stop(heap *heap);
-void journal_note(journal *journal, const char *key, bool with_object);
+/* Comes before each change that a client asks for. RESULT_AGAIN or an error, unless the change and an object
+ * of that size can be made durable. */
+rlshm_result journal_admit(journal *journal, uint64_t object_bytes);
+void journal_note(journal *journal, const entry *changed, bool with_object);
+void journal_rewrite(journal *journal);
+/* For a checkpoint: notes how much of the journal it has too, and sees that the file is still there. */
+void journal_describe_cut(journal *journal, entry_head *saved);
 /* Starts a batch if there is anything for one, and none is under way. */
 void journal_kick(journal *journal);
 /* Answers OP_FLUSH. */

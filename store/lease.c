@@ -12,27 +12,22 @@
 struct rlshm_lease {
     rlshm_queue queue;
     rlshm_group *ranks;
-    mapping *area;
-    note *note;
+    job_note held;
     uint32_t taken_in; /* a process generation */
     uint64_t ticket;
     bool is_finished;
     int64_t count;
-    rlshm_rollouts *groups; /* each name is one block with its versions */
+    rlshm_rollouts *groups;
+    char **keys; /* by which the supervisor knows each group; one block with its versions */
 };
-
-static void drop_ticket(rlshm_lease *lease) {
-    note_release(TAKE(lease->note));
-    mapping_unref(TAKE(lease->area));
-}
 
 /* The request only spares other takers a wait for the next. */
 static void give_back(rlshm_lease *lease) {
     char error[ERROR_BYTES];
     snprintf(error, sizeof error, "%s", rlshm_last_error());
-    bool tells = lease->note && lease->count && lease->taken_in == process_generation;
-    drop_ticket(lease);
-    heap_request ask = queue_request(&lease->queue, OP_SETTLE, NULL, lease->ticket, false);
+    bool tells = lease->held.note && lease->count && lease->taken_in == process_generation;
+    job_note_release(&lease->held);
+    heap_request ask = queue_request(&lease->queue, OP_SETTLE, NULL, lease->ticket, LEASE_FAILED);
     if (tells)
         heap_call(&ask, NULL, (waiter[]){waiter_start(0)});
     error_set("%s", error);
@@ -42,8 +37,11 @@ void rlshm_lease_close(rlshm_lease *lease) {
     if (!lease)
         return;
     give_back(lease);
-    for (int64_t i = 0; lease->groups && i < lease->count; i++)
+    for (int64_t i = 0; lease->groups && lease->keys && i < lease->count; i++) {
         free((void *)lease->groups[i].name);
+        free(lease->keys[i]);
+    }
+    free((void *)lease->keys);
     free(lease->groups);
     group_unref(lease->ranks);
     rlshm_job_close(lease->queue.job);
@@ -55,12 +53,10 @@ static void lease_close_at(rlshm_lease **lease) {
 }
 
 static rlshm_result try_take(rlshm_lease *lease, int64_t count, waiter *wait) {
-    AUTO(reply_deinit) reply attached = {0}, taken = {0};
-    drop_ticket(lease);
-    TRY(job_call(lease->queue.job, &(request){.head.op = OP_LOAD}, &attached, wait));
-    lease->area = TAKE(attached.area);
-    TRY(ledger_take(&((client_area *)lease->area->base)->ledger, LEASE_NOTE, &lease->note));
-    atomic_store(&lease->note->value, lease->ticket = random_entropy() | 1);
+    AUTO(reply_deinit) reply taken = {0};
+    job_note_release(&lease->held);
+    TRY(job_take_note(lease->queue.job, LEASE_NOTE, wait, &lease->held));
+    atomic_store(&lease->held.note->value, lease->ticket = random_entropy() | 1);
     heap_request ask = queue_request(&lease->queue, OP_TAKE, NULL, lease->ticket, (uint64_t)count);
     TRY(heap_call(&ask, &taken, wait));
     lease->count = (int64_t)taken.head.values[0];
@@ -103,20 +99,24 @@ static rlshm_result take_together(rlshm_lease *lease, int64_t count, waiter *wai
 static rlshm_result list_groups(rlshm_lease *lease) {
     waiter wait = waiter_start(RLSHM_FOREVER);
     lease->groups = calloc((size_t)lease->count + 1, sizeof *lease->groups);
-    if (!lease->groups)
+    lease->keys = (char **)calloc((size_t)lease->count + 1, sizeof *lease->keys);
+    if (!lease->groups || !lease->keys)
         return fail_memory();
     for (int64_t i = 0; i < lease->count; i++) {
         AUTO(reply_deinit) reply answer = {0};
         heap_request ask =
-            queue_request(&lease->queue, OP_LEASED, i ? lease->groups[i - 1].name : NULL, lease->ticket, 0);
+            queue_request(&lease->queue, OP_LEASED, i ? lease->keys[i - 1] : NULL, lease->ticket, 0);
         TRY(heap_call(&ask, &answer, &wait));
         size_t size = answer.head.payload_bytes;
         if (!size || !memchr(answer.payload, '\0', size) || key_field(answer.payload) > size)
             return fail(RLSHM_E_CORRUPT, "the supervisor sent no group");
         size_t name_bytes = key_field(answer.payload);
-        lease->groups[i] = (rlshm_rollouts){answer.payload, (int64_t)((size - name_bytes) / sizeof(int64_t)),
+        lease->groups[i] = (rlshm_rollouts){strndup(answer.payload, answer.head.values[0]),
+                                            (int64_t)((size - name_bytes) / sizeof(int64_t)),
                                             (int64_t *)(answer.payload + name_bytes)};
-        answer.payload = NULL;
+        lease->keys[i] = TAKE(answer.payload);
+        if (!lease->groups[i].name)
+            return fail_memory();
     }
     return RLSHM_OK;
 }
@@ -151,19 +151,20 @@ rlshm_result rlshm_lease_sample(rlshm_lease *lease, int64_t group, int64_t index
     const rlshm_rollouts *of = rlshm_lease_group(lease, group);
     if (!of || index < 0 || index >= of->size)
         return fail(RLSHM_E_SCHEMA, "the lease has no sample %" PRId64 " in a group %" PRId64, index, group);
-    heap_request ask = queue_request(&lease->queue, OP_GET, of->name, (uint64_t)index, lease->ticket);
+    heap_request ask =
+        queue_request(&lease->queue, OP_GET, lease->keys[group], (uint64_t)index, lease->ticket);
     return heap_fetch(&ask, false, NULL, &wait, sample);
 }
 
-static rlshm_result settle(rlshm_lease *lease, bool acknowledges, waiter *wait) {
+static rlshm_result settle(rlshm_lease *lease, lease_outcome outcome, waiter *wait) {
     rlshm_result result = RLSHM_OK;
-    if (acknowledges && lease->note && lease->count) {
+    if (outcome != LEASE_FAILED && lease->held.note && lease->count) {
+        heap_request ask = queue_request(&lease->queue, OP_SETTLE, lease->keys[0], lease->ticket, outcome);
         fault_point("lease.acknowledging");
         result =
-            queue_change(queue_request(&lease->queue, OP_SETTLE, lease->groups[0].name, lease->ticket, true),
-                         NULL, NULL, wait);
+            outcome == LEASE_ACKNOWLEDGED ? queue_change(ask, NULL, NULL, wait) : heap_call(&ask, NULL, wait);
         if (result == RLSHM_OK)
-            drop_ticket(lease);
+            job_note_release(&lease->held);
     }
     give_back(lease);
     return result;
@@ -171,13 +172,15 @@ static rlshm_result settle(rlshm_lease *lease, bool acknowledges, waiter *wait) 
 
 /* A rank with an error comes here while others may be in other calls. Those fail,
  * and it stays until all have come. */
-static rlshm_result finish_together(rlshm_lease *lease, const char *error, waiter *wait) {
+static rlshm_result finish_together(rlshm_lease *lease, lease_outcome outcome, const char *error,
+                                    waiter *wait) {
     char reason[ERROR_BYTES];
     bool is_own = error != NULL;
     for (;;) {
         group_call call = group_call_of("the end of a lease");
         rlshm_result own = error ? fail(RLSHM_E_STAGE, "the end of a lease, after %.400s", error) : RLSHM_OK;
         call.values[0] = error != NULL;
+        call.values[1] = is_own && outcome == LEASE_FAILED;
         rlshm_result result = group_meet(lease->ranks, &call, own, wait);
         if (group_has_met(lease->ranks) && group_dissenter(lease->ranks) == 0)
             break;
@@ -192,7 +195,10 @@ static rlshm_result finish_together(rlshm_lease *lease, const char *error, waite
         failed++;
     if (failed < size)
         snprintf(reason, sizeof reason, "%s", GROUP_TEXT(lease->ranks, failed));
-    rlshm_result result = settle(lease, failed == size, wait);
+    outcome = failed == size ? LEASE_ACKNOWLEDGED : LEASE_RETURNED;
+    for (int rank = 0; rank < size; rank++)
+        outcome = group_values(lease->ranks, rank)[1] ? LEASE_FAILED : outcome;
+    rlshm_result result = settle(lease, outcome, wait);
     TRY(group_agree(lease->ranks, "the acknowledgement of a lease", result, wait));
     return failed == size || is_own
                ? RLSHM_OK
@@ -200,13 +206,22 @@ static rlshm_result finish_together(rlshm_lease *lease, const char *error, waite
                       reason);
 }
 
-rlshm_result rlshm_lease_finish(rlshm_lease *lease, const char *error, double timeout_s) {
+static rlshm_result finish(rlshm_lease *lease, lease_outcome outcome, const char *error, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
     if (lease->is_finished || lease->taken_in != process_generation)
         return fail(RLSHM_E_SCHEMA,
                     "the lease is finished already, or is that of the process that forked this one");
     lease->is_finished = true;
-    rlshm_result result = lease->ranks ? finish_together(lease, error, &wait) : settle(lease, !error, &wait);
+    rlshm_result result =
+        lease->ranks ? finish_together(lease, outcome, error, &wait) : settle(lease, outcome, &wait);
     give_back(lease);
     return result;
+}
+
+rlshm_result rlshm_lease_finish(rlshm_lease *lease, const char *error, double timeout_s) {
+    return finish(lease, error ? LEASE_FAILED : LEASE_ACKNOWLEDGED, error, timeout_s);
+}
+
+rlshm_result rlshm_lease_give_back(rlshm_lease *lease, double timeout_s) {
+    return finish(lease, LEASE_RETURNED, "it was given back", timeout_s);
 }

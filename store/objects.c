@@ -29,7 +29,8 @@ static rlshm_result call(const heap_request *ask, const payload *payload, reply 
                                .payload_bytes = (uint32_t)payload->size},
                       .name = ask->name,
                       .payload = payload->bytes,
-                      .keeps_fd = true};
+                      .keeps_fd = true,
+                      .is_query = heap_op_is_query(ask->op)};
     return job_call(ask->job, &asking, out, wait);
 }
 
@@ -80,7 +81,8 @@ static rlshm_result map_slab(rlshm_job *job, const reply *answer, bool as_view, 
         .map_as = as_view               ? MAPPING_VIEW
                   : job->line.read_only ? MAPPING_READ_ONLY
                                         : MAPPING_SHARED,
-        .severable = !as_view};
+        .severable = !as_view,
+        .is_query = true};
     AUTO(reply_deinit) reply mapped = {0};
     TRY(job_call(job, &map, &mapped, wait));
     /* A pin in the ledger of an attachment that was lost protects nothing. */
@@ -141,13 +143,16 @@ static rlshm_result write_and_put(const heap_request *ask, const object_plan *pl
     } else {
         memset(extent, 0, plan->bytes);
     }
-    TRY(object_write(plan, extent, (object_data){extent, plan->bytes}, NULL));
+    heap_request put = *ask;
+    TRY(object_write(plan, extent, (object_data){extent, plan->bytes},
+                     ask->sends_digest ? &put.values[2] : NULL));
+    put.values[2] |= ask->sends_digest;
     fault_point("object.written");
     if (where.slab_id && !holds_slab(pinned, &where))
         return RESULT_STALE;
     memcpy(sent.bytes + sent.size, &where, sizeof where);
     sent.size += sizeof where + (where.slab_id ? 0 : plan->bytes);
-    return call(ask, &sent, out, wait);
+    return call(&put, &sent, out, wait);
 }
 
 rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, reply *out, waiter *wait) {

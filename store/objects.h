@@ -12,6 +12,7 @@ typedef struct {
     uint32_t op;
     const char *key; /* may be NULL */
     uint64_t values[3];
+    bool sends_digest; /* of its object, as the last of those values */
 } heap_request;
 
 rlshm_result key_check(const char *what, const char *key);

@@ -75,6 +75,13 @@ static rlshm_result copy_records(void *context, uint64_t first, uint64_t count, 
     return RLSHM_OK;
 }
 
+static bool refill(void *context, const chunk *chunk, uint64_t number, char *record) {
+    const weights_at_cut *weights = context;
+    (void)chunk;
+    return weights->data && !weights->gpu.handle.bytes &&
+           copy_records(context, number, 1, record) == RLSHM_OK;
+}
+
 static void release(snapshot *snapshot) {
     close_at(&((weights_at_cut *)snapshot)->lent_fd);
     free(((weights_at_cut *)snapshot)->window);
@@ -110,14 +117,11 @@ rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, 
     weights_at_cut *made = malloc(sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (weights_at_cut){.snapshot = {.copy = copy_records, .release = release}, .lent_fd = -1};
+    *made = (weights_at_cut){.snapshot = {.copy = copy_records, .refill = refill, .release = release},
+                             .lent_fd = -1};
     *out = &made->snapshot;
     manifest_entry *entry = &made->snapshot.entry;
-    entry->head.spec_bytes = (uint32_t)weights->record->spec_bytes;
-    entry->spec = malloc(entry->head.spec_bytes + 1);
-    if (!entry->spec)
-        return fail_memory();
-    memcpy(entry->spec, weights->record->spec, entry->head.spec_bytes);
+    TRY(snapshot_copy_spec(&made->snapshot, weights));
     uint64_t newest = newest_recorded(weights);
     const owned_segment *buffer = owned_segment_at(weights, newest_slot(newest));
     if (newest == 0)
@@ -141,7 +145,8 @@ rlshm_result weights_snapshot(owned_thing *weights, const manifest_entry *base, 
 
     entry->head.values[VALUE_DIGEST] = buffer->record->notes[NOTE_DIGEST];
     made->snapshot.is_fragile = made->gpu.handle.bytes != 0;
-    return plan_chunks(made, weights->record->kind == KIND_SHARED ? NULL : base);
+    made->snapshot.is_volatile = weights->record->kind == KIND_SHARED;
+    return plan_chunks(made, made->snapshot.is_volatile ? NULL : base);
 }
 
 typedef struct {

@@ -5,6 +5,8 @@
 #define IDLE_SPARE_NS (200 * MILLISECOND_NS)
 /* A slab that was touched this recently is probably pinned only for a copy, which is worth waiting for. */
 #define BRIEF_PIN_NS SECOND_NS
+/* A slab's memory is given up only this soon after its file was written or checked. */
+#define TRUSTED_NS SECOND_NS
 
 static void *remove_files(void *argument) {
     AUTO_FREE heap *gone = argument;
@@ -121,7 +123,7 @@ yielding heap_yield(owned_thing *thing) {
     if (heap->is_working || !spill_is_possible())
         return heap->is_working ? YIELDS_SOON : YIELDED_NOTHING;
     slab *victim = choose_victim(heap, &is_worth_waiting);
-    if (victim && victim->objects && !victim->on_disk)
+    if (victim && victim->objects && (!victim->on_disk || clock_ns() - victim->checked_ns > TRUSTED_NS))
         return clock_ns() >= heap->retry_after_ns && spill_write(heap, victim) == RLSHM_OK ? YIELDS_SOON
                                                                                            : YIELDED_NOTHING;
     if (victim && slab_vacate(heap, victim)) {

@@ -1,17 +1,20 @@
 /* A heap in a checkpoint: a chunk for each slab, and last one with the index. It is loaded with every slab
  * still on disk, so it may be larger than the memory. */
+#include "disk/chunk_repair.h"
 #include "shm/random.h"
 #include "store/heap.h"
 
 typedef struct {
     const char *data;
     uint64_t bytes;
+    uint64_t slab_id;
 } source;
 
 typedef struct {
     snapshot snapshot;
     hold hold;
     source *sources; /* for each chunk that is to be written */
+    source *saved;   /* for each that is kept from the base checkpoint */
     size_t count, begun;
     char *index;
     uint64_t index_bytes;
@@ -27,11 +30,23 @@ static rlshm_result copy_records(void *context, uint64_t first, uint64_t count, 
     return RLSHM_OK;
 }
 
-/* Its chunk gets another id, so its objects are found to be missing. */
-static rlshm_result lose_records(void *context, uint64_t first, uint64_t count, char *records) {
-    (void)context, (void)first;
-    memset(records, 0, count * SLAB_RECORD_BYTES);
-    return RLSHM_OK;
+static bool refill(void *context, const chunk *chunk, uint64_t number, char *record) {
+    const heap_at_cut *cut = context;
+    for (const source *each = cut->saved; each < cut->saved + cut->snapshot.kept_in_base; each++)
+        if (each->slab_id == chunk->id && number * SLAB_PAYLOAD < each->bytes) {
+            records_fill(each->data, each->bytes, number, 1, record);
+            return true;
+        }
+    return false;
+}
+
+/* A spilled slab gets the repaired file too, or the next checkpoint would share the damaged one again. */
+static void repaired(snapshot *snapshot, const chunk *chunk, const directory *from) {
+    heap *heap = ((heap_at_cut *)snapshot)->hold.heap;
+    for (size_t i = 0; i < snapshot->kept - snapshot->kept_in_base; i++)
+        if (snapshot->entry.chunks[i].id == chunk->id &&
+            owned_revive_spill_directory(heap->thing_id, &heap->directory) == RLSHM_OK)
+            chunk_replace(from, &heap->directory, chunk->id);
 }
 
 static void linked(snapshot *snapshot) {
@@ -42,6 +57,7 @@ static void release(snapshot *snapshot) {
     heap_at_cut *cut = (heap_at_cut *)snapshot;
     hold_release(&cut->hold);
     free(cut->sources);
+    free(cut->saved);
     free(cut->index);
 }
 
@@ -64,9 +80,10 @@ static rlshm_result plan_slabs(heap_at_cut *cut, heap *heap, const manifest_entr
     for (size_t i = 0; base && i < base->head.chunk_count; i++) {
         slab *saved = slab_find(heap, base->chunks[i].id);
         if (saved && saved->objects && saved->hold_number != cut->hold.number) {
-            saved->hold_number = cut->hold.number;
+            TRY(hold_slab(&cut->hold, saved));
             add_chunk(cut, base->chunks[i]);
-            cut->snapshot.kept_in_base++;
+            cut->saved[cut->snapshot.kept_in_base++] =
+                (source){saved->segment->segment.base, saved->used, saved->id};
         }
     }
     cut->snapshot.kept = cut->snapshot.entry.head.chunk_count;
@@ -95,18 +112,20 @@ rlshm_result heap_snapshot(owned_thing *thing, const manifest_entry *base, snaps
     cut->snapshot = (snapshot){.kept_in = &heap->directory,
                                .linked = linked,
                                .copy = copy_records,
-                               .lose = lose_records,
+                               .refill = refill,
+                               .repaired = repaired,
                                .release = release};
     manifest_entry *entry = &cut->snapshot.entry;
     hold_begin(heap, &cut->hold);
-    entry->head.spec_bytes = (uint32_t)thing->record->spec_bytes;
-    entry->spec = malloc(entry->head.spec_bytes + 1);
+    TRY(snapshot_copy_spec(&cut->snapshot, thing));
+    if (heap->journal)
+        journal_describe_cut(heap->journal, &entry->head);
+    cut->saved = calloc(slabs + 1, sizeof *cut->saved);
     entry->chunks = calloc(slabs + 1, sizeof *entry->chunks);
     cut->sources = calloc(slabs + 1, sizeof *cut->sources);
     cut->index = malloc(heap->entry_bytes);
-    if (!entry->spec || !entry->chunks || !cut->sources || !cut->index)
+    if (!cut->saved || !entry->chunks || !cut->sources || !cut->index)
         return fail_memory();
-    memcpy(entry->spec, thing->record->spec, entry->head.spec_bytes);
     TRY(plan_slabs(cut, heap, base));
     index_each(heap, copy_entry, cut);
     entry->head.values[VALUE_INDEX_BYTES] = cut->index_bytes;
@@ -145,8 +164,10 @@ rlshm_result heap_load(const manifest_entry *entry, image **out) {
         return fail(RLSHM_E_CORRUPT, "its chunks do not fit its index");
     made->kept = count - 1;
     made->store = store_records;
-    made->parts[SLOT_INDEX].spec = (segment_spec){sizeof(segment_header) + round_up(bytes, SLAB_PAYLOAD),
-                                                  BACKING_MEMORY, .is_private = true};
+    made->mend = heap_mend;
+    made->parts[SLOT_INDEX].spec =
+        (segment_spec){sizeof(segment_header) + round_up(bytes + MAX_ENTRY_BYTES, SLAB_PAYLOAD),
+                       BACKING_MEMORY, .is_private = true};
     made->parts[SLOT_INDEX].notes[NOTE_USED] = bytes;
     return RLSHM_OK;
 }

@@ -49,7 +49,7 @@ static void add_vacancy(heap *heap, entry *vacant) {
     *first = vacant;
 }
 
-static bool is_well_formed(const entry *found, uint64_t room) {
+bool entry_is_well_formed(const entry *found, uint64_t room) {
     if (room < sizeof *found || found->size % 16 || found->size < sizeof *found ||
         found->size > MIN(room, MAX_ENTRY_BYTES))
         return false;
@@ -76,8 +76,8 @@ rlshm_result index_rebuild(heap *heap) {
         if (page->record->slot != SLOT_INDEX)
             continue;
         uint64_t used = page->record->notes[NOTE_USED], at = 0;
-        for (entry *each;
-             at < used && is_well_formed(each = (entry *)(page->segment.base + PAGE_START + at), used - at);
+        for (entry *each; at < used && entry_is_well_formed(
+                                           each = (entry *)(page->segment.base + PAGE_START + at), used - at);
              at += each->size) {
             each->is_live = each->is_live && !index_find(heap, each->key);
             if (each->is_live)
@@ -141,7 +141,7 @@ rlshm_result index_prepare(heap *heap, const holder *client) {
 
 static void tell_journal(heap *heap, const entry *changed, bool with_object) {
     if (heap->journal)
-        journal_note(heap->journal, changed->key, with_object);
+        journal_note(heap->journal, changed, with_object);
 }
 
 rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_t count, place object,

@@ -45,6 +45,14 @@ static rlshm_result read_location(const owner_call *call, location *out, const c
     return RLSHM_OK;
 }
 
+rlshm_result object_size(const owner_call *call, uint64_t *bytes) {
+    location given;
+    const char *object;
+    TRY(read_location(call, &given, &object));
+    *bytes = MIN(given.bytes, (uint64_t)1 << PLACE_SIZE_BITS);
+    return RLSHM_OK;
+}
+
 static slab *end_writing(heap *heap, uint64_t slab_id) {
     slab *slab = slab_find(heap, slab_id);
     if (slab && slab->writers)

@@ -6,7 +6,7 @@
 
 static rlshm_result check_spec(const queue_spec *spec) {
     if (spec->group_size > MAX_GROUP_SIZE || spec->weights[sizeof spec->weights - 1] ||
-        spec->expire_ns > INT64_MAX)
+        spec->expire_ns > INT64_MAX || spec->repeats > RLSHM_REPEATS_NEW)
         return fail(RLSHM_E_SCHEMA, "its options are not valid");
     return RLSHM_OK;
 }
@@ -14,6 +14,7 @@ static rlshm_result check_spec(const queue_spec *spec) {
 static void take_spec(queue *queue) {
     memcpy(&queue->spec, queue->heap->thing->record->spec, sizeof queue->spec);
     queue->spec.group_size = MAX(queue->spec.group_size, 1);
+    queue->spec.repeats = MAX(queue->spec.repeats, RLSHM_REPEATS_REFUSE);
 }
 
 static rlshm_result queue_of(owned_thing *thing, queue **out) {
@@ -41,15 +42,22 @@ static rlshm_result keep_journal(queue *queue) {
     return queue->spec.durable && !queue->heap->journal ? journal_start(queue->heap) : RLSHM_OK;
 }
 
-static const char *first_difference(const queue_spec *given, const queue_spec *own) {
-    return given->group_size && given->group_size != own->group_size         ? "group_size"
-           : given->capacity && given->capacity != own->capacity             ? "capacity"
-           : given->max_attempts && given->max_attempts != own->max_attempts ? "max_attempts"
-           : given->lag_limit && given->lag_limit != own->lag_limit          ? "max_lag"
-           : given->expire_ns && given->expire_ns != own->expire_ns          ? "expire"
-           : given->durable && !own->durable                                 ? "durable"
-           : given->weights[0] && strcmp(given->weights, own->weights) != 0  ? "weights"
-                                                                             : NULL;
+static const char *first_difference(const queue_spec *given, uint64_t absent, const queue_spec *own) {
+    const struct {
+        const char *name;
+        uint64_t given, own;
+        bool must_be_absent;
+    } options[] = {{"group_size", given->group_size, own->group_size},
+                   {"capacity", given->capacity, own->capacity, absent & RLSHM_CAPACITY},
+                   {"max_attempts", given->max_attempts, own->max_attempts, absent & RLSHM_MAX_ATTEMPTS},
+                   {"max_lag", given->lag_limit, own->lag_limit, absent & RLSHM_MAX_LAG},
+                   {"expire", given->expire_ns, own->expire_ns, absent & RLSHM_EXPIRE},
+                   {"durable", given->durable, own->durable},
+                   {"repeats", given->repeats, own->repeats}};
+    for (size_t i = 0; i < COUNT_OF(options); i++)
+        if ((options[i].given || options[i].must_be_absent) && options[i].given != options[i].own)
+            return options[i].name;
+    return given->weights[0] && strcmp(given->weights, own->weights) != 0 ? "weights" : NULL;
 }
 
 /* Whoever opens it first with no options does not thereby choose them. */
@@ -76,7 +84,7 @@ static rlshm_result queue_create(owned_thing *thing, const owner_call *call) {
     }
     TRY(queue_of(thing, &queue));
     take_spec(queue);
-    const char *option = first_difference(&given, &queue->spec);
+    const char *option = first_difference(&given, call->head->values[2], &queue->spec);
     if (option)
         return fail(RLSHM_E_SCHEMA, "it exists with another %s=: open it without options, or remove it first",
                     option);
@@ -92,15 +100,29 @@ static rlshm_result await(queue *queue, const char *what) {
                 queue->lists[FILLING].count);
 }
 
+/* A change that may be half made is finished whatever the disk does. */
+static rlshm_result admit(const queue *queue, uint64_t object_bytes, const owner_call *call) {
+    journal *journal = queue->heap->journal;
+    return journal && !call->intent[0] ? journal_admit(journal, object_bytes) : RLSHM_OK;
+}
+
+static bool is_change(const owner_call *call) {
+    uint32_t op = call->head->op;
+    return op == OP_SETTLE ? call->head->values[1] == LEASE_ACKNOWLEDGED
+                           : op != OP_PUT && op != OP_TAKE && !heap_op_is_query(op);
+}
+
 /* Incomplete groups do not count as waiting, or their writers could wait for one another. */
 static rlshm_result put(queue *queue, const char *name, const owner_call *call) {
-    uint64_t index = call->head->values[0], version = call->head->values[1];
-    const rollouts *group = group_find(queue, name);
+    uint64_t index = call->head->values[0], version = call->head->values[1], digest = call->head->values[2];
+    uint64_t bytes;
+    put_outcome outcome;
+    key chosen;
     place object;
     if (index >= queue->spec.group_size)
         return fail(RLSHM_E_SCHEMA, "index=%" PRId64 " is not in a group of %" PRIu64, (int64_t)index,
                     queue->spec.group_size);
-    if (call->head->values[2] && queue->spec.group_size > 1)
+    if (!digest && queue->spec.group_size > 1)
         return fail(RLSHM_E_SCHEMA, "its groups have several samples, so each needs its group= and index=");
     if (queue->spec.lag_limit && version > INT64_MAX)
         return fail(RLSHM_E_SCHEMA, "it has a max_lag, so a sample needs its version=");
@@ -108,20 +130,35 @@ static rlshm_result put(queue *queue, const char *name, const owner_call *call) 
         return fail(RLSHM_E_NOT_FOUND,
                     "its max_lag is measured by weights \"%s\", and the job has none of that name",
                     queue->spec.weights);
-    if (group && (word_of(group, STATE) == FINISHED || group_sample(queue, group, index))) {
+    TRY(repeats_judge(queue, name, index, digest, &chosen, &outcome));
+    call->reply->head.values[0] = call->intent[0] ? PUT_ADDED : outcome;
+    if (call->intent[0] && outcome != PUT_ADDED) /* the supervisor before this one has added it */
+        return RLSHM_OK;
+    if (outcome != PUT_ADDED) {
+        if (outcome == PUT_AFTER_RESTART && !queue->told_of_restart)
+            log_line("queue \"%s\": pid %d repeats group \"%s\", whose first writer has gone",
+                     queue->heap->thing->record->name, call->client->pid, name);
+        queue->told_of_restart |= outcome == PUT_AFTER_RESTART;
         decline_object(queue->heap, call);
         queue_count(queue, DUPLICATES, 1);
         return RLSHM_OK;
     }
+    if (queue->spec.lag_limit && version > queue_weights_version(queue))
+        return fail(RLSHM_E_SCHEMA,
+                    "version=%" PRIu64 " is above the newest of weights \"%s\", which is %" PRIu64, version,
+                    queue->spec.weights, queue_weights_version(queue));
     if (queue_word(queue, IS_ENDED))
         return fail(RLSHM_E_SCHEMA, "it is closed: reopen it first");
-    if (!group && queue->spec.capacity &&
+    if (!group_find(queue, chosen.text) && queue->spec.capacity &&
         queue->lists[READY].count + queue->lists[LEASED].count >= queue->spec.capacity)
         return await(queue, "room");
+    TRY(object_size(call, &bytes));
+    TRY(admit(queue, bytes, call));
     TRY(index_prepare(queue->heap, call->client));
     TRY(receive_object(queue->heap, call, &object));
-    call->reply->head.values[0] = true;
-    return group_add_sample(queue, name, index, version, object);
+    TRY(repeats_note(queue, chosen.text, index, digest, call->client));
+    call->intent[0] = true;
+    return group_add_sample(queue, chosen.text, index, version, object);
 }
 
 /* The next group of a lease, or its first. */
@@ -139,11 +176,14 @@ static rlshm_result take(queue *queue, const owner_call *call) {
     if (queue->spec.capacity && wanted > queue->spec.capacity)
         return fail(RLSHM_E_SCHEMA, "its capacity of %" PRIu64 " groups is less than the %" PRIu64 " to take",
                     queue->spec.capacity, wanted);
-    queue_return(queue, 0);
+    queue_return(queue, 0, true);
     for (const rollouts *each = NULL; (each = leased_after(queue, each, ticket));)
         has++; /* the request is a repeat */
     if (has + queue->lists[READY].count < wanted && !queue_word(queue, IS_ENDED))
         return await(queue, "whole groups");
+    /* Two takers that each held a lease would wait for one another. */
+    if (!queue->lists[READY].count && queue->lists[LEASED].count && !queue_is_leased_to(queue, call->client))
+        return await(queue, "other takers to finish their leases");
     for (rollouts *each; has < wanted && (each = queue->lists[READY].first); has++) {
         index_set_word(queue->heap, each->entry, TICKET, ticket);
         group_move(queue, each, LEASED);
@@ -168,6 +208,7 @@ static rlshm_result describe_next(queue *queue, const char *name, const owner_ca
     const rollouts *next = !*name || is_leased(before, ticket) ? leased_after(queue, before, ticket) : NULL;
     if (!next)
         return fail_lease();
+    call->reply->head.values[0] = repeats_name_length(queue, next->name);
     uint64_t *versions = (uint64_t *)(call->reply->body + key_write(call->reply->body, next->name));
     for (uint64_t i = 0; i < queue->spec.group_size; i++) {
         const entry *sample = group_sample(queue, next, i);
@@ -189,8 +230,8 @@ static rlshm_result get(queue *queue, const char *name, const owner_call *call) 
 static rlshm_result settle(queue *queue, const char *name, const owner_call *call) {
     uint64_t ticket = call->head->values[0];
     const rollouts *group = group_find(queue, name);
-    if (!call->head->values[1]) {
-        queue_return(queue, ticket);
+    if (call->head->values[1] != LEASE_ACKNOWLEDGED) {
+        queue_return(queue, ticket, call->head->values[1] == LEASE_FAILED);
         return RLSHM_OK;
     }
     if (is_leased(group, ticket)) {
@@ -298,13 +339,14 @@ static rlshm_result serve(queue *queue, const owner_call *call) {
         heap_wake(queue->heap);
         return RLSHM_OK;
     case OP_STATS:
-        queue_return(queue, 0);
+        queue_return(queue, 0, true);
         memcpy(call->reply->body, (rlshm_queue_stats[]){stats_of(queue)}, sizeof(rlshm_queue_stats));
         call->reply->head.payload_bytes = sizeof(rlshm_queue_stats);
         return RLSHM_OK;
     case OP_FLUSH:
-        return queue->heap->journal ? journal_flush(queue->heap->journal, (int64_t)call->head->values[0])
-                                    : RLSHM_OK;
+        if (queue->heap->journal && call->head->values[0])
+            return journal_flush(queue->heap->journal, (int64_t)(call->head->values[0] & INT64_MAX));
+        return admit(queue, 0, call);
     default:
         return fail(RLSHM_E_SCHEMA, "the request is unknown");
     }
@@ -318,8 +360,12 @@ static rlshm_result queue_request(owned_thing *thing, const owner_call *call) {
     TRY(queue_of(thing, &queue));
     TRY(keep_journal(queue));
     queue_judge(queue);
+    if (is_change(call)) {
+        TRY(admit(queue, 0, call));
+        call->intent[0] = true;
+    }
     TRY(serve(queue, call));
-    if (queue->heap->journal && op != OP_GET && op != OP_RESERVE)
+    if (queue->heap->journal && !heap_op_is_query(op))
         call->reply->head.values[1] = (uint64_t)clock_ns();
     if (queue->heap->journal)
         journal_kick(queue->heap->journal);
@@ -329,7 +375,7 @@ static rlshm_result queue_request(owned_thing *thing, const owner_call *call) {
 
 static uint64_t queue_reap(owned_thing *thing, const holder *client) {
     queue *queue;
-    uint64_t returned = queue_of(thing, &queue) == RLSHM_OK ? queue_return(queue, 0) : 0;
+    uint64_t returned = queue_of(thing, &queue) == RLSHM_OK ? queue_return(queue, 0, true) : 0;
     return returned + heap_reap(thing, client);
 }
 
@@ -337,6 +383,26 @@ static void queue_recover(owned_thing *thing) {
     queue *queue;
     if (queue_of(thing, &queue) != RLSHM_OK || keep_journal(queue) != RLSHM_OK)
         log_line("queue \"%s\": %s", thing->record->name, rlshm_last_error());
+    else
+        queue_judge(queue); /* before its weights can move on */
+}
+
+static void queue_rewrite_journal(owned_thing *thing) {
+    const heap *heap = thing->running;
+    if (heap && heap->journal)
+        journal_rewrite(heap->journal);
+}
+
+/* A queue whose own entry is lost gets a clock that is ahead of any that it had. */
+static void queue_mend(image *image, const lost_records *lost, size_t count, json_t *loss) {
+    json_t *keys = json_object_get(loss, "keys");
+    heap_mend(image, lost, count, loss);
+    heap_mend_entry(image, "h", (uint64_t[QUEUE_WORDS]){[CLOCK] = wall_clock_ns()}, QUEUE_WORDS);
+    json_object_set_new(loss, "lost", json_string("samples"));
+    for (size_t i = 0; i < json_array_size(keys); i++) { /* from a sample's key to its group's name */
+        const char *sample = json_string_value(json_array_get(keys, i));
+        json_array_set_new(keys, i, json_string(sample + strnlen(sample, 1 + INDEX_DIGITS)));
+    }
 }
 
 static void queue_close(owned_thing *thing) {
@@ -350,6 +416,7 @@ static void queue_close(owned_thing *thing) {
 static rlshm_result queue_load(const manifest_entry *entry, image **out) {
     queue_spec spec;
     TRY(heap_load(entry, out));
+    (*out)->mend = queue_mend;
     if (entry->head.spec_bytes != sizeof spec)
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
     return check_spec(memcpy(&spec, entry->spec, sizeof spec));
@@ -374,6 +441,7 @@ const owner queue_owner = {.create = queue_create,
                            .reap = queue_reap,
                            .tidy = heap_tidy,
                            .recover = queue_recover,
+                           .rewrite_journal = queue_rewrite_journal,
                            .close = queue_close,
                            .snapshot = heap_snapshot,
                            .load = queue_load,

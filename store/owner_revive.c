@@ -15,7 +15,7 @@ typedef struct {
 } survivor;
 
 typedef struct {
-    journal_reader reader;
+    journal_reader *reader;
     void *survivors; /* a search tree */
     uint64_t index_bytes, indexed;
     char *index, *slab;
@@ -28,7 +28,6 @@ typedef struct {
 } revival;
 
 static void revival_deinit(revival *work) {
-    journal_reader_close(&work->reader);
     tdestroy(work->survivors, free);
     chunk_writer_free(work->writer);
     free(work->index);
@@ -42,7 +41,7 @@ static int compare_survivors(const void *a, const void *b) {
 static rlshm_result apply(revival *work, const journal_record *record) {
     size_t words = record->value_bytes / sizeof(uint64_t);
     if (strlen(record->key) > MAX_ENTRY_KEY || words > MAX_WORDS || record->object_bytes >> PLACE_SIZE_BITS)
-        return fail_damaged(work->reader.directory, work->reader.file, "it has an entry that is too large");
+        return fail_damaged(work->reader->directory, work->reader->file, "it has an entry that is too large");
     survivor **found = tfind(&(survivor){record->key}, &work->survivors, compare_survivors);
     AUTO_FREE survivor *old = found ? *found : NULL;
     if (old) {
@@ -107,7 +106,7 @@ static rlshm_result place_object(revival *work, entry *made, uint64_t object_at)
         return fail_memory();
     made->place = place_of(work->slab_id, work->slab_used, bytes);
     work->slab_used += size;
-    return journal_read_object(&work->reader, object_at, bytes, work->slab + place_offset(made->place));
+    return journal_read_object(work->reader, object_at, bytes, work->slab + place_offset(made->place));
 }
 
 static void store_survivor(const void *node, VISIT visit, void *context) {
@@ -121,28 +120,24 @@ static void store_survivor(const void *node, VISIT visit, void *context) {
         work->result = place_object(work, made, each->object_at);
 }
 
-rlshm_result queue_revive(const directory *job, const char *file, const directory *into,
-                          manifest_entry *out) {
-    AUTO(revival_deinit) revival work = {JOURNAL_READER_NONE, .made = out};
+rlshm_result queue_revive(journal_reader *reader, const directory *into, manifest_entry *out) {
+    AUTO(revival_deinit) revival work = {reader, .made = out};
+    const journal_length *start = &reader->start;
     journal_record record;
-    TRY(journal_reader_open(job, file, &work.reader));
-    TRY(journal_next(&work.reader, &record));
-    if (record.change != JOURNAL_START || strcmp(journal_name_of(record.key).text, file) != 0)
-        return fail_damaged(job, file, "it is not the journal of that name");
-    out->head = (entry_head){KIND_QUEUE, (uint32_t)record.value_bytes, .lineage = random_entropy()};
-    snprintf(out->head.name, sizeof out->head.name, "%s", record.key);
-    out->spec = malloc(record.value_bytes + 1);
+    out->head = (entry_head){KIND_QUEUE, (uint32_t)start->spec_bytes, .lineage = random_entropy()};
+    memcpy(out->head.name, start->name, sizeof out->head.name);
+    out->spec = malloc(start->spec_bytes + 1);
     if (!out->spec)
         return fail_memory();
-    memcpy(out->spec, record.value, record.value_bytes);
+    memcpy(out->spec, start->spec, start->spec_bytes);
     for (;;) {
-        TRY(journal_next(&work.reader, &record));
+        TRY(journal_next(reader, &record));
         if (!record.change)
             break;
         TRY(apply(&work, &record));
     }
 
-    work.index = malloc(work.index_bytes + 1);
+    work.index = calloc(1, work.index_bytes + sizeof(entry));
     if (!work.index)
         return fail_memory();
     TRY(chunk_writer_new(into, MIB, SLAB_RECORD_BYTES, &work.writer));
@@ -150,6 +145,8 @@ rlshm_result queue_revive(const directory *job, const char *file, const director
     TRY(work.result);
     TRY(end_slab(&work));
     out->head.values[VALUE_INDEX_BYTES] = work.index_bytes;
+    if (!work.index_bytes) /* a salvage may have found nothing, and a chunk is never empty */
+        out->head.values[VALUE_INDEX_BYTES] = work.index_bytes = sizeof(entry);
     TRY(write_chunk(&work, index_chunk(work.index_bytes), work.index, work.index_bytes));
     return chunk_writer_sync(work.writer);
 }

@@ -1,18 +1,14 @@
 /* The states of a queue's groups. */
 #include <search.h>
-#include <time.h>
 
 #include "store/owned.h"
 #include "store/rollouts.h"
 
 /* How many names of finished groups are remembered. */
 #define KEPT_NAMES 65536
-#define INDEX_DIGITS 3
+/* A group whose leases have failed this often goes behind the others. */
+#define FAILURES_AT_FRONT 2
 static_assert(MAX_GROUP_SIZE <= 1 << 4 * INDEX_DIGITS, "");
-
-typedef struct {
-    char text[MAX_ENTRY_KEY + 1];
-} key;
 
 static key sample_key(const char *name, uint64_t index) {
     key made;
@@ -24,13 +20,6 @@ static key mark_key(uint64_t mark) {
     key made;
     snprintf(made.text, sizeof made.text, "m%016" PRIx64, mark);
     return made;
-}
-
-/* A group outlives a reboot, so its age is by this clock. */
-static uint64_t wall_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (uint64_t)(now.tv_sec * SECOND_NS + now.tv_nsec);
 }
 
 uint64_t queue_count(queue *queue, size_t word, uint64_t more) {
@@ -101,6 +90,7 @@ static void forget_oldest_names(queue *queue) {
     for (rollouts *oldest; queue->lists[FINISHED].count > KEPT_NAMES; free(oldest)) {
         delist(queue, oldest = queue->lists[FINISHED].first);
         tdelete(oldest, &queue->by_name, compare_names);
+        repeats_forget(queue, oldest->name);
         index_remove(queue->heap, oldest->entry);
     }
 }
@@ -159,7 +149,7 @@ rlshm_result group_add_sample(queue *queue, const char *name, uint64_t index, ui
     if (!group) {
         key own;
         snprintf(own.text, sizeof own.text, "g%s", name);
-        uint64_t words[GROUP_WORDS] = {FILLING, queue_count(queue, CLOCK, 1), [BEGUN_NS] = wall_ns()};
+        uint64_t words[GROUP_WORDS] = {FILLING, queue_count(queue, CLOCK, 1), [BEGUN_NS] = wall_clock_ns()};
         TRY(index_add(queue->heap, own.text, words, GROUP_WORDS, (place){0}, &added));
         if (adopt(queue, added, &group) != RLSHM_OK) {
             index_remove(queue->heap, added);
@@ -174,10 +164,59 @@ rlshm_result group_add_sample(queue *queue, const char *name, uint64_t index, ui
     return RLSHM_OK;
 }
 
+/* The live client whose ledger has the ticket, or NULL. */
+static const holder *holder_of(const queue *queue, uint64_t ticket) {
+    const holder *client;
+    for (size_t cursor = 0; (client = owned_next_holder(queue->heap->thing, &cursor));)
+        if (ledger_has(client->ledger, LEASE_NOTE, ticket))
+            return client;
+    return NULL;
+}
+
+static const owned_thing *weights_of(const queue *queue) {
+    return queue->spec.lag_limit ? owned_sibling(queue->heap->thing, KIND_WEIGHTS, queue->spec.weights)
+                                 : NULL;
+}
+
+uint64_t queue_weights_version(const queue *queue) {
+    const owned_thing *weights = weights_of(queue);
+    return weights ? newest_version(newest_recorded(weights)) : 0;
+}
+
+static bool has_version_above(const queue *queue, const rollouts *group, uint64_t version) {
+    for (uint64_t index = 0; index < queue->spec.group_size; index++) {
+        const entry *sample = group_sample(queue, group, index);
+        if (sample && entry_words(sample)[0] > version)
+            return true;
+    }
+    return false;
+}
+
+/* After a power cut a durable queue may be newer than its weights, whose lost numbers will be used again. The
+ * lag of such a group cannot be measured, but it was acknowledged, so it is kept. */
+static void set_aside_lost_versions(queue *queue, uint64_t version) {
+    uint64_t count = 0;
+    for (group_state state = FILLING; state <= LEASED; state++)
+        for (rollouts *each = queue->lists[state].first, *next; each; each = next) {
+            next = each->after;
+            bool is_in_use = state == LEASED && holder_of(queue, word_of(each, TICKET));
+            if (is_in_use || word_of(each, IS_REPLAY) || !has_version_above(queue, each, version))
+                continue;
+            group_move(queue, each, ASIDE);
+            count++;
+        }
+    if (count)
+        log_line("queue \"%s\": %" PRIu64 " groups are set aside, since weights \"%s\" are back at version "
+                 "%" PRIu64 " and later ones made them",
+                 queue->heap->thing->record->name, count, queue->spec.weights, version);
+}
+
 void queue_judge(queue *queue) {
-    const owned_thing *weights =
-        queue->spec.lag_limit ? owned_sibling(queue->heap->thing, KIND_WEIGHTS, queue->spec.weights) : NULL;
-    uint64_t version = weights ? newest_version(newest_recorded(weights)) : 0;
+    const owned_thing *weights = weights_of(queue);
+    uint64_t version = queue_weights_version(queue), weights_id = weights ? weights->record->id : 1;
+    if (UNLIKELY(queue->spec.lag_limit && weights_id != queue->weights_id))
+        set_aside_lost_versions(queue, version);
+    queue->weights_id = weights_id;
     bool is_newer = version > queue->judged_at;
     queue->judged_at = version;
     for (group_state state = FILLING; is_newer && state <= READY; state++)
@@ -187,30 +226,43 @@ void queue_judge(queue *queue) {
                 drop_stale(queue, each);
         }
     for (rollouts *oldest; queue->spec.expire_ns && (oldest = queue->lists[FILLING].first) &&
-                           word_of(oldest, BEGUN_NS) + queue->spec.expire_ns <= wall_ns();) {
+                           word_of(oldest, BEGUN_NS) + queue->spec.expire_ns <= wall_clock_ns();) {
         group_move(queue, oldest, ASIDE);
         queue_count(queue, EXPIRED, 1);
     }
 }
 
-static bool is_held(const queue *queue, uint64_t ticket) {
-    const holder *client;
-    for (size_t cursor = 0; (client = owned_next_holder(queue->heap->thing, &cursor));)
-        if (ledger_has(client->ledger, LEASE_NOTE, ticket))
+bool queue_is_leased_to(const queue *queue, const holder *client) {
+    for (const rollouts *each = queue->lists[LEASED].first; each; each = each->after) {
+        const holder *taker = holder_of(queue, word_of(each, TICKET));
+        if (taker && holders_share_process(taker, client))
             return true;
+    }
     return false;
 }
 
-uint64_t queue_return(queue *queue, uint64_t ticket) {
+/* For a lease that ends with no failure. The ticket is cleared first, so that the group never looks
+ * acknowledged under it. */
+static void forgive(queue *queue, const rollouts *group) {
+    set(queue, group, TICKET, 0);
+    set(queue, group, ATTEMPTS, word_of(group, ATTEMPTS) - (word_of(group, ATTEMPTS) > 0));
+}
+
+uint64_t queue_return(queue *queue, uint64_t ticket, bool is_failure) {
     uint64_t count = 0, held = 0;
     for (rollouts *each = queue->lists[LEASED].last, *next; each; each = next) {
         next = each->before;
         uint64_t own = word_of(each, TICKET);
-        if (ticket ? own != ticket : own == held || is_held(queue, own)) {
+        if (ticket ? own != ticket : own && (own == held || holder_of(queue, own))) {
             held = own;
             continue;
         }
-        bool has_failed = queue->spec.max_attempts && word_of(each, ATTEMPTS) >= queue->spec.max_attempts;
+        if (!is_failure)
+            forgive(queue, each);
+        bool has_failed =
+            is_failure && queue->spec.max_attempts && word_of(each, ATTEMPTS) >= queue->spec.max_attempts;
+        if (is_failure && word_of(each, ATTEMPTS) >= FAILURES_AT_FRONT)
+            set(queue, each, ARRIVED, queue_count(queue, CLOCK, 1));
         if (!has_failed && is_stale(queue, each)) {
             drop_stale(queue, each);
         } else {
@@ -315,6 +367,11 @@ rlshm_result queue_rebuild(queue *queue) {
     qsort((void *)all, count, sizeof(rollouts *), compare_ranks);
     for (size_t i = 0; i < count; i++)
         enlist(queue, all[i]);
+    for (size_t i = 0; i < count; i++) { /* only a salvage leaves such a group without a sample */
+        uint64_t state = word_of(all[i], STATE);
+        if (state >= READY && state <= RETAINED && all[i]->members < queue->spec.group_size)
+            group_move(queue, all[i], ASIDE);
+    }
     for (rollouts *each = queue->lists[FILLING].first, *next; each; each = next) {
         next = each->after;
         complete(queue, each);

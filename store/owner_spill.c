@@ -70,7 +70,7 @@ static rlshm_result take_stock(void *context, const char *name) {
 static rlshm_result open_directory(heap *heap, bool create) {
     const directory *root;
     if (heap->directory.fd >= 0)
-        return RLSHM_OK;
+        return owned_revive_spill_directory(heap->thing_id, &heap->directory);
     TRY(owned_spill_root(&root));
     return (create ? directory_make : directory_open)(root, SPILL_NAME(heap->thing_id), &heap->directory);
 }
@@ -100,6 +100,7 @@ typedef struct {
     char *data;
     uint64_t bytes;
     chunk chunk;
+    bool has_file;
     rlshm_result result;
     char error[ERROR_BYTES];
 } journey;
@@ -120,10 +121,19 @@ static rlshm_result write_chunk(journey *work) {
 
 static void run_out(task *task) {
     journey *work = (journey *)task;
+    const directory *spilled = &work->hold.heap->directory;
+    if (work->has_file && chunks_check(spilled, &work->chunk, 1) == RLSHM_OK)
+        return;
+    directory_remove(spilled, CHUNK_NAME(work->chunk.id));
     work->result = write_chunk(work);
+    if (work->result == RLSHM_E_NO_SPACE) {
+        directory_remove(spilled, CHUNK_NAME(work->chunk.id));
+        owned_make_disk_room(chunk_file_bytes(&work->chunk));
+        work->result = write_chunk(work);
+    }
     snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
     if (work->result != RLSHM_OK)
-        directory_remove(&work->hold.heap->directory, CHUNK_NAME(work->chunk.id));
+        directory_remove(spilled, CHUNK_NAME(work->chunk.id));
 }
 
 static rlshm_result copy_in(void *context, const span *span, const char *records) {
@@ -140,7 +150,8 @@ static void run_in(task *task) {
     journey *work = (journey *)task;
     _Atomic uint64_t progress = 0;
     work->result =
-        chunks_read(&(reading){&work->hold.heap->directory, copy_in, NULL, work}, &work->chunk, 1, &progress);
+        chunks_read(&(reading){&work->hold.heap->directory, copy_in, NULL, work, .refuses_lost = true},
+                    &work->chunk, 1, &progress);
     snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
 }
 
@@ -156,6 +167,7 @@ static void settle(heap *heap, const journey *work) {
         log_line("%s", work->error);
     if (work->task.run == run_out) {
         slab->on_disk = work->result == RLSHM_OK;
+        slab->checked_ns = clock_ns();
         heap->spill_error[0] = '\0';
         if (!slab->on_disk)
             fail_spill(heap, work->error);
@@ -186,7 +198,8 @@ static rlshm_result set_out(heap *heap, slab *slab, owned_segment *segment, void
     if (!work)
         return fail_memory();
     *work = (journey){{run, arrived},        .slab = slab, segment,
-                      segment->segment.base, slab->used,   slab_chunk(slab->id, slab->used)};
+                      segment->segment.base, slab->used,   slab_chunk(slab->id, slab->used),
+                      slab->on_disk};
     hold_begin(heap, &work->hold);
     rlshm_result result = hold_segment(&work->hold, segment);
     if (result == RLSHM_OK)

@@ -4,6 +4,11 @@
 
 static rlshm_result put(heap *heap, const char *key, entry *old, const owner_call *call) {
     place object;
+    if (old && call->intent[0] && old->place.slab_id == call->intent[0] &&
+        old->place.extent == call->intent[1]) { /* the supervisor before this one has stored it */
+        call->reply->head.values[0] = true;
+        return RLSHM_OK;
+    }
     if (old && call->head->values[0]) {
         decline_object(heap, call);
         return RLSHM_OK;
@@ -11,6 +16,8 @@ static rlshm_result put(heap *heap, const char *key, entry *old, const owner_cal
     if (!old)
         TRY(index_prepare(heap, call->client));
     TRY(receive_object(heap, call, &object));
+    atomic_store_explicit(&call->intent[1], object.extent, memory_order_release);
+    atomic_store_explicit(&call->intent[0], object.slab_id, memory_order_release);
     call->reply->head.values[0] = true;
     if (old) {
         index_point(heap, old, object);
@@ -39,6 +46,9 @@ static rlshm_result serve_key(heap *heap, const owner_call *call) {
         call->reply->head.values[0] = found != NULL;
         return RLSHM_OK;
     case OP_DELETE:
+        if (!found && !call->intent[0])
+            return fail(RLSHM_E_NOT_FOUND, "nothing is stored under it");
+        call->intent[0] = true;
         if (found)
             index_remove(heap, found);
         return RLSHM_OK;
@@ -61,6 +71,11 @@ static rlshm_result store_request(owned_thing *thing, const owner_call *call) {
     return result;
 }
 
+/* It is not tidied here, since no object may move before an interrupted put is served again. */
+static void store_recover(owned_thing *thing) {
+    heap_of(thing, &(heap *){NULL});
+}
+
 static void store_describe(owned_thing *thing, json_t *into) {
     heap_describe(thing, into);
     const heap *heap = thing->running;
@@ -70,7 +85,7 @@ static void store_describe(owned_thing *thing, json_t *into) {
 const owner store_owner = {.request = store_request,
                            .reap = heap_reap,
                            .tidy = heap_tidy,
-                           .recover = heap_tidy,
+                           .recover = store_recover,
                            .close = heap_close,
                            .snapshot = heap_snapshot,
                            .load = heap_load,

@@ -7,6 +7,7 @@ struct rlshm_queue {
     rlshm_job *job;
     char name[RLSHM_MAX_NAME + 1];
     char handle[HANDLE_BYTES];
+    _Atomic bool told_of_restart;
 };
 
 static inline heap_request queue_request(const rlshm_queue *queue, uint32_t op, const char *key,

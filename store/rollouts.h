@@ -1,5 +1,6 @@
 /* The supervisor's state of a queue. Its heap has an entry for itself ("h"), for each group ("g" and the
- * name), for each sample ("s", the index and the group's name) and for each mark ("m" and its number).
+ * name), for each sample ("s", the index and the group's name) for each mark ("m" and its number), and for
+ * the fingerprints of a group's samples ("f"), which outlast the samples.
  *
  * A group changes its state by one store. An acknowledgement and a rewind change many, so each is first noted
  * in the queue's own entry, and is finished after a restart.
@@ -27,6 +28,8 @@ enum {
 /* Those of a group. A sample has its version, and a mark the token that asked for it. */
 enum { STATE, ARRIVED, ENDED, BEGUN_NS, TICKET, ATTEMPTS, IS_REPLAY, GROUP_WORDS };
 
+#define INDEX_DIGITS 3 /* in a sample's key */
+
 typedef enum {
     FILLING,
     READY,
@@ -53,7 +56,9 @@ typedef struct {
         rollouts *first, *last;
         uint64_t count;
     } lists[STATES];
-    uint64_t judged_at; /* the version of the weights at the last look for stale groups */
+    uint64_t judged_at;  /* the version of the weights at the last look for stale groups */
+    uint64_t weights_id; /* of those weights, or 1 if there were none; 0 before the first look */
+    bool told_of_restart;
 } queue;
 
 static inline uint64_t word_of(const rollouts *group, size_t word) {
@@ -75,6 +80,8 @@ rollouts *group_find(const queue *queue, const char *name);
 entry *group_sample(const queue *queue, const rollouts *group, uint64_t index);
 /* After index_prepare(). The group is made if there is none. */
 rlshm_result group_add_sample(queue *queue, const char *name, uint64_t index, uint64_t version, place object);
+/* The newest version of the weights that it measures lag by; 0 if there is none. */
+uint64_t queue_weights_version(const queue *queue);
 void group_move(queue *queue, rollouts *group, group_state state);
 /* Drops its samples. */
 void group_finish(queue *queue, rollouts *group);
@@ -82,8 +89,28 @@ void group_finish(queue *queue, rollouts *group);
 /* Drops stale groups, and sets aside those that have expired. */
 void queue_judge(queue *queue);
 /* Hands out again the groups of one lease or, with 0, of all that are in no live ledger. Returns how many. */
-uint64_t queue_return(queue *queue, uint64_t ticket);
+uint64_t queue_return(queue *queue, uint64_t ticket, bool is_failure);
+/* Whether a client of that one's process has a lease. */
+bool queue_is_leased_to(const queue *queue, const holder *client);
 void queue_acknowledge(queue *queue, uint64_t ticket);
+
+/* ---- owner_repeats.c: a put whose group and index have been used before ---- */
+
+typedef struct {
+    char text[MAX_ENTRY_KEY + 1];
+} key;
+
+/* Decides about a put. If it is to be added, `*out` is the key of its group. */
+rlshm_result repeats_judge(const queue *queue, const char *name, uint64_t index, uint64_t digest, key *out,
+                           put_outcome *outcome);
+/* After index_prepare(), and before the sample is added. */
+rlshm_result repeats_note(queue *queue, const char *group, uint64_t index, uint64_t digest,
+                          const holder *writer);
+void repeats_forget(queue *queue, const char *group);
+/* How much of a group's key is the name that its writers gave. */
+size_t repeats_name_length(const queue *queue, const char *group);
+
+/* ---- marks ---- */
 
 entry *mark_find(const queue *queue, uint64_t mark);
 /* The first mark, or the one after another. */

@@ -52,8 +52,8 @@ static inline size_t key_write(char *to, const char *key) {
 enum {
     OP_RESERVE = OP_KIND, /* values: bytes. Reply: a location */
     /* After the key: a location and, if that has no slab, the object. values: for the store, whether to keep
-     * an older one; for a queue, the index, the version and whether the group is unnamed. Reply values:
-     * whether it was added; for a queue, then what to wait for with OP_FLUSH */
+     * an older one; for a queue, the index, the version and the object's digest, which is 0 for an unnamed
+     * group. Reply values: a put_outcome; for a queue, then what to wait for with OP_FLUSH */
     OP_PUT,
     OP_GET, /* values: for the store, whether to wait; for a queue, the index and a ticket. Reply: a location
              */
@@ -63,24 +63,36 @@ enum {
     OP_DELETE, /* of a key, or of a group that was set aside */
     /* Only for queues. Those that change one reply with what to flush as their second value. */
     OP_TAKE,    /* values: a ticket, how many groups. Reply values: how many it has */
-    OP_LEASED,  /* values: a ticket; the key is the group before, or empty. Reply: its name, then its versions
+    OP_LEASED,  /* values: a ticket; the key is the group before, or empty. Reply: its key, then its versions.
+ Reply values: how much of the key is its name
                  */
-    OP_SETTLE,  /* values: a ticket, whether to acknowledge */
+    OP_SETTLE,  /* values: a ticket, a lease_outcome */
     OP_MARK,    /* values: a token. Reply values: the mark */
     OP_REWIND,  /* values: a mark */
     OP_RELEASE, /* values: a mark */
     OP_END,     /* values: whether no more puts come */
     OP_REQUEUE, /* of a group that was set aside */
     OP_STATS,   /* Reply: rlshm_queue_stats */
-    OP_FLUSH,   /* values: a time. Answers once all changes until then are durable */
+    OP_FLUSH, /* values: a time. Answers once all changes until then are durable or, with 0, once changes can
+                 be */
 };
 
-/* The payload of OP_OPEN for a queue, and its spec. Zero is an option that was not given. */
+static inline bool heap_op_is_query(uint32_t op) {
+    return op == OP_GET || op == OP_KEYS || op == OP_HAS || op == OP_LEASED || op == OP_STATS ||
+           op == OP_FLUSH || op == OP_RESERVE;
+}
+
+typedef enum { PUT_REPEAT, PUT_ADDED, PUT_AFTER_RESTART } put_outcome;
+typedef enum { LEASE_FAILED, LEASE_ACKNOWLEDGED, LEASE_RETURNED } lease_outcome;
+
+/* The payload of OP_OPEN for a queue, and its spec. Zero is an option that was not given. The request's third
+ * value has the rlshm_queue_option bits of those that must be absent. */
 typedef struct {
     uint64_t group_size, capacity, max_attempts;
     uint64_t lag_limit; /* one more than max_lag */
     uint64_t expire_ns, durable;
-    char weights[RLSHM_MAX_NAME + 8];
+    char weights[RLSHM_MAX_NAME + 4];
+    uint32_t repeats; /* an rlshm_repeats */
 } queue_spec;
 static_assert(sizeof(queue_spec) == 256, "queue_spec is part of the format");
 

@@ -24,7 +24,7 @@ static rlshm_result take(void *context, const span *span, const char *records) {
 rlshm_result spilled_read(const directory *directory, const location *object, char *to) {
     chunk so_far = slab_chunk(object->slab_id, object->offset + object->bytes);
     uint64_t first = object->offset / SLAB_PAYLOAD, bytes = (so_far.count - first) * SLAB_RECORD_BYTES;
-    reading job = {directory, take, NULL, &(target){object, to}};
+    reading job = {directory, take, NULL, &(target){object, to}, .refuses_lost = true};
     chunk_reader *reader;
     TRY(chunk_reader_new(MIN(bytes / PIECE_BYTES + 1, DEPTH), MIN(bytes, PIECE_BYTES), SLAB_RECORD_BYTES,
                          &reader));

@@ -60,15 +60,12 @@ rlshm_result rlshm_job_contains(rlshm_job *job, const char *key, bool *found, do
     return RLSHM_OK;
 }
 
-/* It looks first, since a deletion that is repeated finds nothing either. */
 rlshm_result rlshm_job_delete(rlshm_job *job, const char *key, double timeout_s) {
-    bool found;
     waiter wait = waiter_start(timeout_s);
     heap_request ask = about(job, OP_DELETE, key, 0);
     TRY(job_require_writable(job));
-    TRY(rlshm_job_contains(job, key, &found, waiter_left_s(&wait)));
-    return blame(key, found ? heap_call(&ask, NULL, &wait)
-                            : fail(RLSHM_E_NOT_FOUND, "nothing is stored under it"));
+    TRY(key_check("a key", key));
+    return blame(key, heap_call(&ask, NULL, &wait));
 }
 
 rlshm_result rlshm_job_keys(rlshm_job *job, const char *prefix, rlshm_names *keys, double timeout_s) {

@@ -1,7 +1,5 @@
 #include "supervisor/catalogue.h"
 
-#include <time.h>
-
 #include "shm/error.h"
 #include "shm/random.h"
 #include "supervisor/manager.h"
@@ -38,9 +36,7 @@ rlshm_result catalogue_open(void) {
     book->layout_version = LAYOUT_VERSION;
     book->identity = random_entropy();
     /* Clients may still quote the ids of an earlier supervisor at this socket. */
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    book->last_id = (uint64_t)(now.tv_sec * SECOND_NS + now.tv_nsec) / MICROSECOND_NS;
+    book->last_id = wall_clock_ns() / MICROSECOND_NS;
     return manager_park(CATALOGUE_NAME, memory.fd);
 }
 

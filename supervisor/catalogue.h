@@ -24,7 +24,9 @@ typedef struct {
     /* It needs a checkpoint while these differ, or a client that can write is attached. */
     uint64_t changes, saved_changes;
     uint64_t checkpoint_bytes;
-    uint64_t checkpoint_time_ns; /* of the one that it would come back from, or 0 */
+    uint64_t checkpoint_time_ns;  /* of the one that it would come back from, or 0 */
+    bool checkpoint_is_automatic; /* that one */
+    uint64_t last_writer_ns;      /* since 1970: when the last client that could write left, or 0 */
 } job_record;
 
 typedef struct {
@@ -35,11 +37,20 @@ typedef struct {
     bool read_only;
 } client_record;
 
+/* The request that is being served. */
+typedef struct {
+    _Atomic uint64_t client_id; /* 0 between requests */
+    _Atomic uint64_t intent[INTENT_WORDS];
+    uint64_t reply_stamp; /* of the client's mailbox of replies, until the reply is there */
+    uint32_t deaths;      /* of supervisors that were serving it again */
+} serving_record;
+
 typedef struct {
     uint32_t magic, layout_version;
     uint64_t identity; /* random: it tells this supervisor from every other, and lasts across restarts */
     uint64_t last_id;
     uint64_t restarts, clients_reaped, repairs[KIND_COUNT];
+    serving_record serving;
     /* No record from here on was ever used. */
     uint32_t jobs_used, clients_used, things_used, segments_used;
     job_record jobs[MAX_JOBS];

@@ -1,10 +1,7 @@
 /* Taking a checkpoint: find what is on disk already, cut the job at one instant, link the old chunks, write
- * the new ones, and commit. */
-#include <time.h>
-
-#include "disk/chunk_reader.h"
+ * the new ones, scrub the old, and commit. */
 #include "shm/random.h"
-#include "supervisor/errand.h"
+#include "supervisor/scrub.h"
 #include "supervisor/state_dir.h"
 
 #define KEPT_AUTOMATIC 2
@@ -13,8 +10,11 @@
 typedef struct {
     errand errand;
     bool automatic, full, only_look;
-    bool unchanged; /* so one is needed only if the last has come to harm */
-    bool is_cut, base_is_sound;
+    bool unchanged;     /* so one is needed only if the last has come to harm */
+    bool is_last;       /* the job's memory is about to be given up, so every file is read first */
+    bool returns_early; /* its caller waits only for the instant */
+    bool is_cut, instant_is_over, base_is_sound, journal_is_damaged;
+    uint64_t scrub_from; /* the chunk id at which the next scrub begins */
     uint64_t edition, origin, saved_changes;
     directory partial, base_directory;
     manifest base, made;
@@ -55,6 +55,15 @@ static bool read_base(checkpoint *self) {
     return sound;
 }
 
+/* Whether the disk has the job as it is, where nothing has changed since the last checkpoint. */
+static bool needs_none(const checkpoint *self) {
+    const archive *stored = &self->errand.archive;
+    if (!self->base_is_sound || !self->unchanged)
+        return false;
+    return !self->is_last || (archive_check(stored, choose_base(self)->number, NULL) == RLSHM_OK &&
+                              archive_check_journals(stored) == RLSHM_OK);
+}
+
 static rlshm_result prepare(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     TRY(state_dir_archive(errand->job_name, true, &errand->archive));
@@ -69,7 +78,7 @@ static rlshm_result prepare(errand *errand) {
         return fail(RLSHM_E_GONE,
                     "the supervisor restarted before that checkpoint was finished: take another");
     self->base_is_sound = read_base(self);
-    if (self->base_is_sound && self->unchanged)
+    if (needs_none(self))
         return RESULT_DONE;
     return archive_begin(&errand->archive, &self->partial);
 }
@@ -79,6 +88,16 @@ static const manifest_entry *base_of(const checkpoint *self, uint64_t lineage) {
         if (self->base.entries[i].head.lineage == lineage)
             return &self->base.entries[i];
     return NULL;
+}
+
+rlshm_result snapshot_copy_spec(snapshot *snapshot, const owned_thing *thing) {
+    manifest_entry *entry = &snapshot->entry;
+    entry->head.spec_bytes = (uint32_t)thing->record->spec_bytes;
+    entry->spec = malloc(entry->head.spec_bytes + 1);
+    if (!entry->spec)
+        return fail_memory();
+    memcpy(entry->spec, thing->record->spec, entry->head.spec_bytes);
+    return RLSHM_OK;
 }
 
 static rlshm_result take_snapshot(checkpoint *self, owned_thing *thing) {
@@ -116,9 +135,7 @@ static rlshm_result cut(errand *errand) {
     self->made.entries = calloc(book->things_used + 1, sizeof *self->made.entries);
     if (!self->snapshots || !self->made.entries)
         return fail_memory();
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    self->made.head.time_ns = (uint64_t)(now.tv_sec * SECOND_NS + now.tv_nsec);
+    self->made.head.time_ns = wall_clock_ns();
     self->saved_changes = job_changes_saved_now(errand->job);
     TRY(take_snapshots(self));
     for (size_t i = 0; i < self->count; i++)
@@ -128,28 +145,13 @@ static rlshm_result cut(errand *errand) {
     return RLSHM_OK;
 }
 
-static rlshm_result keep_chunk(checkpoint *self, snapshot *of, const directory *from, chunk *kept) {
-    _Atomic uint64_t progress = 0;
-    rlshm_result result = self->full ? chunks_read(&(reading){.directory = from}, kept, 1, &progress)
-                                     : chunk_check_file(from, kept);
-    if (result != RLSHM_E_CORRUPT || !of->lose)
-        return result == RLSHM_OK ? chunk_link(from, &self->partial, kept->id) : result;
-    log_line("job \"%s\": the checkpoint lacks part of \"%s\": %s", self->errand.job_name,
-             of->entry.head.name, rlshm_last_error());
-    AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
-    kept->id = random_entropy();
-    TRY(chunk_writer_new(&self->partial, PIECE_BYTES, kept->record_bytes, &writer));
-    TRY(chunk_writer_add(writer, kept, of->lose, of));
-    return chunk_writer_sync(writer);
-}
-
 static rlshm_result link_chunks(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
         size_t own = (*each)->kept_in ? (*each)->kept - (*each)->kept_in_base : 0;
         for (size_t i = 0; i < (*each)->kept; i++)
-            TRY(keep_chunk(self, *each, i < own ? (*each)->kept_in : &self->base_directory,
-                           &(*each)->entry.chunks[i]));
+            TRY(scrub_link(errand, *each, &(*each)->entry.chunks[i],
+                           i < own ? (*each)->kept_in : &self->base_directory, &self->partial));
         if ((*each)->linked)
             (*each)->linked(*each);
     }
@@ -169,7 +171,8 @@ static rlshm_result write_chunks(errand *errand) {
     TRY(chunk_writer_new(&self->partial, PIECE_BYTES, record_bytes, &writer));
     for (uint64_t round = 0; round < rounds; round++)
         for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
-            if ((*each)->is_fragile || (*each)->kept + round >= (*each)->entry.head.chunk_count)
+            if ((*each)->is_fragile || (*each)->is_volatile ||
+                (*each)->kept + round >= (*each)->entry.head.chunk_count)
                 continue;
             const chunk *next = &(*each)->entry.chunks[(*each)->kept + round];
             TRY(chunk_writer_add(writer, next, (*each)->copy, *each));
@@ -206,18 +209,67 @@ static rlshm_result stand_in(checkpoint *self, manifest_entry *entry) {
     return RLSHM_OK;
 }
 
-static rlshm_result write_fragile(errand *errand) {
-    checkpoint *self = (checkpoint *)errand;
+/* Writes the things that write_chunks() leaves out: the volatile ones, or the other fragile ones. */
+static rlshm_result write_each_alone(checkpoint *self, bool are_volatile) {
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
         manifest_entry *entry = &(*each)->entry;
-        rlshm_result result = (*each)->is_fragile ? write_alone(self, *each) : RLSHM_OK;
+        bool is_due = (*each)->is_volatile ? are_volatile : (*each)->is_fragile && !are_volatile;
+        rlshm_result result = is_due ? write_alone(self, *each) : RLSHM_OK;
         if (result == RLSHM_OK)
             continue;
         error_prefix("%s \"%s\"", thing_kind_name(entry->head.kind), entry->head.name);
-        if (!self->automatic)
+        if (!self->automatic || !(*each)->is_fragile)
             return result;
         snprintf(self->shortfall, sizeof self->shortfall, "%s", rlshm_last_error());
         TRY(stand_in(self, entry));
+        (*each)->kept = 0;
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result write_volatile(errand *errand) {
+    return write_each_alone((checkpoint *)errand, true);
+}
+
+static rlshm_result write_fragile(errand *errand) {
+    return write_each_alone((checkpoint *)errand, false);
+}
+
+static rlshm_result end_instant(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    if (self->returns_early)
+        TRY(errand_claim_ticket(errand));
+    self->instant_is_over = true;
+    return RLSHM_OK;
+}
+
+/* It comes after the new chunks, so that no writer waits for it. A checkpoint that somebody asked for is not
+ * slowed by it: a later scrub repairs that one's files too. */
+static rlshm_result scrub(errand *errand) {
+    checkpoint *self = (checkpoint *)errand;
+    uint64_t bytes = 0;
+    if (errand->archive.journals)
+        TRY(journal_sync_lengths(&errand->archive.directory));
+    if (!self->automatic && !self->full)
+        return RLSHM_OK;
+    for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++)
+        for (size_t i = 0; i < (*each)->kept; i++)
+            bytes += chunk_file_bytes(&(*each)->entry.chunks[i]);
+    scrub_range range = self->is_last || self->full ? SCRUB_ALL : scrub_next_range(self->scrub_from, bytes);
+    for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++)
+        TRY(scrub_snapshot(errand, *each, range, &self->partial));
+    self->scrub_from = range.first_id + range.last_offset + 1;
+    self->journal_is_damaged = archive_check_journals(&errand->archive) == RLSHM_E_CORRUPT;
+    if (self->journal_is_damaged)
+        log_line("job \"%s\": writing its journals anew: %s", errand->job_name, rlshm_last_error());
+    return RLSHM_OK;
+}
+
+static rlshm_result rewrite_journals(errand *errand) {
+    CATALOGUE_EACH(record, things) {
+        if (((checkpoint *)errand)->journal_is_damaged && thing_is_in(record, errand->job) &&
+            owners[record->kind]->rewrite_journal)
+            owners[record->kind]->rewrite_journal(thing_at(record));
     }
     return RLSHM_OK;
 }
@@ -238,7 +290,9 @@ static rlshm_result commit(errand *errand) {
         self->made.entries[i] = self->snapshots[i]->entry;
     TRY(archive_commit(&errand->archive, &self->partial, &self->made));
     directory_close(&self->partial);
-    return RLSHM_OK;
+    return file_is_in_place(&errand->archive.directory, "", errand->archive.directory.fd)
+               ? RLSHM_OK
+               : fail(RLSHM_E_CORRUPT, "%s was deleted or moved meanwhile", errand->archive.directory.path);
 }
 
 /* The archive's list is from before the commit. A failure here harms nothing. */
@@ -247,9 +301,10 @@ static rlshm_result delete_superseded(errand *errand) {
     int automatic = 1;
     for (size_t i = errand->archive.count; i-- > 0;) {
         const archived *item = &errand->archive.items[i];
-        bool superseded = self->automatic ? item->head.automatic && ++automatic > KEPT_AUTOMATIC
-                                          : strcmp(item->head.name, errand->name) == 0;
-        if (superseded && archive_delete(&errand->archive, item->number) != RLSHM_OK)
+        bool superseded = self->automatic
+                              ? item->head.automatic && (item->damage || ++automatic > KEPT_AUTOMATIC)
+                              : strcmp(item->head.name, errand->name) == 0;
+        if (superseded && archive_delete(&errand->archive, item->number) != RLSHM_OK && errno != ENOENT)
             log_line("job \"%s\": %s", errand->job_name, rlshm_last_error());
     }
     return RLSHM_OK;
@@ -266,7 +321,8 @@ static rlshm_result report_shortfall(errand *errand) {
 static void clean_up(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     for (snapshot **each = self->snapshots; each && each < self->snapshots + self->count; each++) {
-        (*each)->release(*each);
+        if ((*each)->release)
+            (*each)->release(*each);
         free((*each)->entry.spec);
         free((*each)->entry.chunks);
         free(*each);
@@ -283,18 +339,32 @@ static void ended(errand *errand) {
     const checkpoint *self = (checkpoint *)errand;
     if (errand->result == RLSHM_OK && !self->is_cut && !self->unchanged)
         return;
+    job_state *state = job_state_of(errand->job);
+    state->scrub_from = self->scrub_from;
+    if (errand->result == RLSHM_E_CORRUPT && !self->full) {
+        state->distrusts_disk = true;
+        state->had_last_checkpoint = false;
+        if (self->automatic) /* the next is due already, and shares no file */
+            return;
+    }
     if (errand->result == RLSHM_OK && self->is_cut) {
         errand->job->saved_changes = self->saved_changes;
-        job_state_of(errand->job)->distrusts_disk = false;
+        state->distrusts_disk = false;
     }
     job_checkpoint_ended(errand->job, errand->result, self->automatic);
+    state->just_saved = errand->result == RLSHM_OK && self->is_last;
 }
 
 static const errand_step steps[] = {{prepare, true},
                                     {cut, false},
                                     {link_chunks, true},
+                                    {write_volatile, true},
+                                    {end_instant, false},
                                     {write_chunks, true},
                                     {write_fragile, true},
+                                    {scrub, true},
+                                    {rewrite_journals, false},
+                                    {errand_claim_ticket, false},
                                     {commit, true},
                                     {delete_superseded, true},
                                     {report_shortfall, true},
@@ -307,15 +377,16 @@ static rlshm_result start(job_record *job, const char *name, uint64_t token, che
         return fail_memory();
     *self = wanted;
     self->full |= job_state_of(job)->distrusts_disk;
+    self->scrub_from = job_state_of(job)->scrub_from;
     self->edition = job->edition;
     self->origin = job->origin;
     self->partial = self->base_directory = DIRECTORY_NONE;
     return errand_start(&self->errand, &kind, job, name, token);
 }
 
-void checkpoint_automatically(job_record *job, bool unchanged) {
-    rlshm_result result =
-        start(job, "", random_entropy(), (checkpoint){.automatic = true, .unchanged = unchanged});
+void checkpoint_automatically(job_record *job, bool unchanged, bool is_last) {
+    rlshm_result result = start(job, "", random_entropy(),
+                                (checkpoint){.automatic = true, .unchanged = unchanged, .is_last = is_last});
     if (result != RLSHM_OK && result != RESULT_AGAIN)
         job_checkpoint_ended(job, result, true);
 }
@@ -336,7 +407,7 @@ rlshm_result checkpoint_serve(job_record *job, const char *name, const owner_cal
     uint64_t token = call->head->values[0], phase = call->head->values[1];
     const errand *busy = job_state_of(job)->errand;
     if (phase == CHECKPOINT_BEGIN && busy && busy->token == token && busy->kind == &kind &&
-        ((const checkpoint *)busy)->is_cut)
+        ((const checkpoint *)busy)->instant_is_over)
         return RLSHM_OK;
     rlshm_result result;
     if (errand_answer(job, token, call->reply, &result))
@@ -345,5 +416,8 @@ rlshm_result checkpoint_serve(job_record *job, const char *name, const owner_cal
         TRY(check_name(name));
     TRY(errand_await_none(job));
     return start(job, name, token,
-                 (checkpoint){.full = call->head->values[2], .only_look = phase == CHECKPOINT_RESULT});
+                 (checkpoint){.errand.client_id = call->client->id,
+                              .returns_early = phase == CHECKPOINT_BEGIN,
+                              .full = call->head->values[2],
+                              .only_look = phase == CHECKPOINT_RESULT});
 }

@@ -1,5 +1,7 @@
 /* Attached processes, from the greeting to the reaping. A client lives exactly as long as its area is
  * mapped (see shm/presence.h). Its socket says nothing about that, and no timeout does. */
+#include <sys/syscall.h>
+
 #include "shm/presence.h"
 #include "supervisor/manager.h"
 #include "supervisor/state.h"
@@ -26,6 +28,41 @@ const holder *owned_next_holder(const owned_thing *thing, size_t *cursor) {
             return &client_at(record)->holder;
     }
     return NULL;
+}
+
+client *client_by_id(uint64_t id) {
+    CATALOGUE_EACH(record, clients) {
+        if (record->id == id && !client_at(record)->dead)
+            return client_at(record);
+    }
+    return NULL;
+}
+
+static bool has_open(const client *client, const char *name) {
+    const open_names *names = &client->area->open_names;
+    uint32_t count = names->count, hash = name_hash(name);
+    bool found = count > MAX_OPEN_NAMES;
+    for (uint32_t i = 0; !found && i < count; i++)
+        found = names->hashes[i] == hash;
+    return found;
+}
+
+rlshm_result clients_require_no_other_writer(const job_record *job, const holder *caller, const char *name,
+                                             const char *advice) {
+    clients_sweep();
+    CATALOGUE_EACH(record, clients) {
+        const client *other = client_at(record);
+        if (record->job_id != job->id || other->dead || record->read_only ||
+            holders_share_process(&other->holder, caller))
+            continue;
+        if (!name)
+            return fail(RLSHM_E_DENIED, "job \"%s\" is in use while pid %d is attached to it: %s", job->name,
+                        record->pid, advice);
+        if (has_open(other, name))
+            return fail(RLSHM_E_DENIED, "\"%s\" is in use while pid %d has it open: %s", name, record->pid,
+                        advice);
+    }
+    return RLSHM_OK;
 }
 
 static void tell(client *client) {
@@ -72,6 +109,9 @@ static void reap(client *client) {
             book->repairs[kind_is_part(record->kind) ? KIND_TABLE : record->kind] +=
                 owners[record->kind]->reap(thing_at(record), &client->holder);
     }
+    job_record *job = catalogue_job(client->record->job_id);
+    if (job && !client->record->read_only && job->edition)
+        job->last_writer_ns = wall_clock_ns();
     jobs_changed();
     book->clients_reaped += client->record->job_id != 0;
 }
@@ -90,8 +130,19 @@ static void forget(client *client) {
     *client = (struct client){0};
 }
 
+/* The thread holds a robust futex in the client's area meanwhile, so the kernel tells the client of this
+ * process's death. The list is private: only the word is where the client can write. */
 static void vigil_run(task *vigil) {
-    presence_await_none(((client *)vigil)->segment.fd);
+    static const struct robust_list_head none = {.list = {(struct robust_list *)&none.list}};
+    const client *watched = (client *)vigil;
+    _Atomic uint32_t *word = &watched->area->supervisor_thread;
+    struct robust_list_head head;
+    struct robust_list entry = {&head.list};
+    head = (struct robust_list_head){{&entry}, (long)((uintptr_t)word - (uintptr_t)&entry)};
+    if (syscall(SYS_set_robust_list, &head, sizeof head) == 0)
+        atomic_store(word, (uint32_t)gettid());
+    presence_await_none(watched->segment.fd);
+    syscall(SYS_set_robust_list, &none, sizeof none);
 }
 
 static void vigil_done(task *vigil) {
@@ -150,16 +201,11 @@ static rlshm_result enrol(client_record *record, const client_record *wanted, in
 }
 
 static client *resume(uint64_t id, uint64_t token) {
-    CATALOGUE_EACH(record, clients) {
-        client *client = client_at(record);
-        if (record->id != id || record->token != token || client->dead)
-            continue;
-        peer_close(client->peer);
-        mailbox_reset(&client->area->requests);
-        mailbox_reset(&client->area->replies);
-        return client;
-    }
-    return NULL;
+    client *known = client_by_id(id);
+    if (!known || known->record->token != token)
+        return NULL;
+    peer_close(known->peer);
+    return known;
 }
 
 rlshm_result client_admit(const message *hello, pid_t pid, message *reply, int *area_fd, client **out) {

@@ -46,24 +46,27 @@ static void destroyed_on_disk(errand *errand) {
     state_dir_drop_journals(errand->job_name, NULL); /* one may have been replaced meanwhile */
 }
 
-static const errand_step deleting[] = {{delete_checkpoint, true}, {0}},
-                         destroying[] = {{destroy_on_disk, true}, {0}};
+static const errand_step deleting[] = {{errand_claim_ticket, false}, {delete_checkpoint, true}, {0}},
+                         destroying[] = {{errand_claim_ticket, false}, {destroy_on_disk, true}, {0}};
 static const errand_kind of_checkpoint = {"deletion", false, deleting, NULL, checkpoint_deleted};
 static const errand_kind of_job = {"deletion", true, destroying, NULL, destroyed_on_disk};
 
 rlshm_result deletion_serve(job_record *job, const char *name, const owner_call *call) {
     bool is_job = call->head->op == OP_DESTROY;
+    rlshm_result result;
+    if (errand_answer(job, call->head->values[0], NULL, &result))
+        return result;
+    if (is_job && !call->head->values[1])
+        TRY(clients_require_no_other_writer(job, call->client, NULL, "end that process, or pass force=True"));
     if (is_job && !state_dir_jobs()) {
         job_drop(job);
         return RLSHM_OK;
     }
-    rlshm_result result;
-    if (errand_answer(job, call->head->values[0], NULL, &result))
-        return result;
     TRY(errand_await_none(job));
     deletion *self = calloc(1, sizeof *self);
     if (!self)
         return fail_memory();
+    self->errand.client_id = call->client->id;
     self->up_to = call->head->subject;
     return errand_start(&self->errand, is_job ? &of_job : &of_checkpoint, job, name, call->head->values[0]);
 }

@@ -32,6 +32,7 @@ static void clean_up(errand *errand) {
         const archived *latest = archive_resume_point(&errand->archive);
         errand->checkpoint_bytes = archive_disk_bytes(&errand->archive);
         errand->checkpoint_time_ns = latest ? latest->head.time_ns : 0;
+        errand->checkpoint_is_automatic = latest && latest->head.automatic;
     }
     archive_close(&errand->archive);
     errand->cleaned = true;
@@ -49,13 +50,16 @@ static void end(errand *errand) {
     static size_t next;
     struct outcome *kept = &outcomes[next++ % KEPT_OUTCOMES];
     free(kept->text);
+    const char *answer = errand->answer ? errand->answer : errand->name;
     *kept = (struct outcome){errand->job->id, errand->token, errand->result,
-                             strdup(errand->result == RLSHM_OK ? errand->name : errand->error)};
+                             strdup(errand->result == RLSHM_OK ? answer : errand->error)};
     job_state_of(errand->job)->errand = NULL;
     errand->job->checkpoint_bytes = errand->checkpoint_bytes;
     errand->job->checkpoint_time_ns = errand->checkpoint_time_ns;
+    errand->job->checkpoint_is_automatic = errand->checkpoint_is_automatic;
     error_set("%s", errand->error);
     errand->kind->ended(errand);
+    free(errand->answer);
     free(errand);
     clients_send_news();
     jobs_changed();
@@ -77,6 +81,15 @@ static void run_on_loop(task *task) {
     end(self);
 }
 
+rlshm_result errand_claim_ticket(errand *errand) {
+    client *caller = client_by_id(errand->client_id);
+    if (errand->client_id && !(caller && ticket_claim(&caller->area->ledger, errand->token)))
+        return fail(RESULT_STALE, "its caller has given up");
+    errand->client_id = 0;
+    fault_point("errand.claimed");
+    return RLSHM_OK;
+}
+
 rlshm_result errand_start(errand *errand, const errand_kind *kind, job_record *job, const char *name,
                           uint64_t token) {
     errand->task = (task){run_on_thread, run_on_loop};
@@ -88,6 +101,7 @@ rlshm_result errand_start(errand *errand, const errand_kind *kind, job_record *j
     snprintf(errand->job_name, sizeof errand->job_name, "%s", job->name);
     snprintf(errand->name, sizeof errand->name, "%s", name);
     job_state_of(job)->errand = errand;
+    state_dir_refresh();
     run_on_loop(&errand->task);
     rlshm_result result = RLSHM_OK;
     errand_answer(job, token, NULL, &result);
@@ -100,13 +114,16 @@ bool errand_answer(const job_record *job, uint64_t token, message *reply, rlshm_
         *result = errand_await_none(job);
         return true;
     }
-    for (const struct outcome *each = outcomes; each < outcomes + KEPT_OUTCOMES; each++) {
+    for (struct outcome *each = outcomes; each < outcomes + KEPT_OUTCOMES; each++) {
         if (each->job_id != job->id || each->token != token)
             continue;
         const char *text = each->text ? each->text : "";
         *result = each->result == RLSHM_OK ? RLSHM_OK : fail(each->result, "job \"%s\": %s", job->name, text);
         if (reply && each->result == RLSHM_OK)
-            reply->head.payload_bytes = (uint32_t)snprintf(reply->body, NAME_FIELD, "%s", text);
+            reply->head.payload_bytes =
+                (uint32_t)MIN(snprintf(reply->body, MAX_PAYLOAD, "%s", text), (int)MAX_PAYLOAD - 1);
+        if (each->result == RESULT_STALE) /* the token comes again with a new ticket */
+            each->job_id = 0;
         return true;
     }
     return false;

@@ -30,18 +30,24 @@ struct errand {
     job_record *job;
     char job_name[NAME_FIELD], name[NAME_FIELD]; /* the name is also the answer */
     uint64_t token;
+    uint64_t client_id; /* whose ticket it must claim before it takes effect; 0 for none */
     archive archive;
     _Atomic uint64_t done_bytes, total_bytes;
 
     const errand_step *step;
     bool cleaned;
     uint64_t checkpoint_bytes, checkpoint_time_ns;
+    bool checkpoint_is_automatic;
+    char *answer; /* from malloc(), to give in place of the name; or NULL */
     rlshm_result result;
     char error[ERROR_BYTES];
 };
 
 /* A step gives this to end the errand well, there and then. */
 #define RESULT_DONE ((rlshm_result)103)
+
+/* A step on the loop, after which its caller can no longer give up. It fails if the caller has. */
+rlshm_result errand_claim_ticket(errand *errand);
 
 /* Returns the answer to give now. The errand is freed at its end, which may come before that. */
 rlshm_result errand_start(errand *errand, const errand_kind *kind, job_record *job, const char *name,
@@ -58,7 +64,8 @@ rlshm_result errand_await_none(const job_record *job);
 /* ---- checkpoint.c ---- */
 
 rlshm_result checkpoint_serve(job_record *job, const char *name, const owner_call *call);
-void checkpoint_automatically(job_record *job, bool unchanged);
+/* With `is_last`, the job's memory is about to be given up. */
+void checkpoint_automatically(job_record *job, bool unchanged, bool is_last);
 
 /* ---- restore.c ---- */
 

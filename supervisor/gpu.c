@@ -79,8 +79,7 @@ static rlshm_result command(helper *helper, helper_message *order, int fd, doubl
     bool sent = channel_send(helper->socket, order, sizeof *order, fd);
     bool late = sent && TEMP_FAILURE_RETRY(poll(&(struct pollfd){helper->socket, POLLIN, 0}, 1,
                                                 (int)(deadline_s * 1000))) == 0;
-    if (!sent || late ||
-        channel_receive(helper->socket, order, sizeof *order, &received, NULL) != sizeof *order) {
+    if (!sent || late || channel_receive(helper->socket, order, sizeof *order, &received) != sizeof *order) {
         dismiss(helper);
         return late ? fail(RLSHM_E_SYSTEM, "the GPU helper did not finish within %g s", deadline_s)
                     : fail(RLSHM_E_SYSTEM, "the GPU helper died");

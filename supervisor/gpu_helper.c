@@ -127,7 +127,7 @@ rlshm_result gpu_helper_run(void) {
     for (helper_message order;;) {
         AUTO_CLOSE int fd = -1, answer_fd = -1;
         TEMP_FAILURE_RETRY(poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, -1));
-        if (channel_receive(STDIN_FILENO, &order, sizeof order, &fd, NULL) != sizeof order)
+        if (channel_receive(STDIN_FILENO, &order, sizeof order, &fd) != sizeof order)
             return RLSHM_OK;
         order.result = obey(&order, fd, &answer_fd);
         snprintf(order.error, sizeof order.error, "%s", rlshm_last_error());

@@ -86,9 +86,9 @@ void job_checkpoint_ended(job_record *job, rlshm_result result, bool automatic) 
         return;
     free(TAKE(state->checkpoint_error));
     state->checkpoint_due_ns = 0;
-    state->just_saved = result == RLSHM_OK;
     if (result == RLSHM_OK)
         return;
+    state->must_unload = false;
     state->checkpoint_error = strdup(rlshm_last_error());
     state->retry_after_ns = clock_ns() + MIN(checkpoint_every_ns, LONGEST_RETRY_NS);
     unsaved |= state->had_last_checkpoint;
@@ -117,10 +117,17 @@ static int64_t attend(job_record *job, int64_t now_ns) {
     job_state *state = job_state_of(job);
     attendance present = count_clients(job);
     state->idle_since_ns = present.any ? 0 : state->idle_since_ns ? state->idle_since_ns : now_ns;
+    if (state->must_unload && present.any) {
+        state->must_unload = false;
+        clients_send_news();
+    }
     if (state->errand)
         return NEVER;
     bool changed = job->edition && job->changes != job->saved_changes;
-    int64_t unload_ns = present.any ? NEVER : later(state->idle_since_ns, job->edition ? unload_after_ns : 0);
+    bool stays = job->edition && !state->must_unload;
+    int64_t unload_ns = present.any ? NEVER : later(state->idle_since_ns, stays ? unload_after_ns : 0);
+    bool renews = state->must_renew && changed && job->checkpoint_is_automatic;
+    state->must_renew = state->is_renewing = false;
     /* Memory is given up only right after a look at the disk. */
     bool may_go = !job->edition || (!changed && state->just_saved);
     state->just_saved = false;
@@ -133,12 +140,15 @@ static int64_t attend(job_record *job, int64_t now_ns) {
     if (changed && !state->checkpoint_due_ns)
         state->checkpoint_due_ns = later(now_ns, checkpoint_every_ns);
     int64_t due_ns = MIN(changed ? state->checkpoint_due_ns : NEVER, MAX(unload_ns, state->retry_after_ns));
+    if (renews)
+        due_ns = now_ns;
     if (stopping)
         due_ns = state->had_last_checkpoint ? NEVER : now_ns;
     if (now_ns < due_ns)
         return due_ns;
     state->had_last_checkpoint = stopping;
-    checkpoint_automatically(job, !changed);
+    checkpoint_automatically(job, !changed, stopping || now_ns >= unload_ns);
+    state->is_renewing = renews && state->errand;
     return state->errand ? NEVER : state->retry_after_ns;
 }
 
@@ -149,11 +159,51 @@ int64_t jobs_attend(void) {
     if (now_ns < next_due_ns)
         return next_due_ns;
     next_due_ns = NEVER;
+    bool disk_is_new = state_dir_take_replacement();
+    bool round_begins = disk_room_begin_round(), round_goes_on = false;
     CATALOGUE_EACH(job, jobs) {
+        job_state *state = job_state_of(job);
+        state->must_renew |= round_begins;
+        job->changes += disk_is_new;
+        if (disk_is_new)
+            state->checkpoint_due_ns = now_ns;
         int64_t due_ns = attend(job, now_ns);
         next_due_ns = MIN(next_due_ns, due_ns);
+        round_goes_on |= state->must_renew || state->is_renewing;
     }
+    if (!round_goes_on)
+        disk_room_end_round();
     return next_due_ns;
+}
+
+static bool could_unload(const job_record *job) {
+    return state_dir_jobs() && job->edition && clock_ns() >= job_state_of(job)->retry_after_ns &&
+           !count_clients(job).any;
+}
+
+uint64_t jobs_idle_bytes(void) {
+    uint64_t bytes = 0;
+    CATALOGUE_EACH(job, jobs) {
+        bytes += could_unload(job) ? memory_usage(job->id).memory_bytes : 0;
+    }
+    return bytes;
+}
+
+void jobs_unload_one(void) {
+    job_state *oldest = NULL;
+    CATALOGUE_EACH(job, jobs) {
+        job_state *state = job_state_of(job);
+        if (!could_unload(job))
+            continue;
+        if (state->must_unload)
+            return;
+        state->idle_since_ns = state->idle_since_ns ? state->idle_since_ns : clock_ns();
+        if (!oldest || state->idle_since_ns < oldest->idle_since_ns)
+            oldest = state;
+    }
+    if (oldest)
+        oldest->must_unload = true;
+    jobs_changed();
 }
 
 void jobs_begin_stopping(void) {

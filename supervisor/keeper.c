@@ -18,19 +18,14 @@
 #include "supervisor/state_dir.h"
 
 typedef struct {
-    char name[FD_NAME_BYTES];
-    int fd;
-} kept_fd;
-
-typedef struct {
     const serve_settings *settings;
     char socket[SOCKET_PATH_BYTES];
-    int notify_fd;
+    int channel_fd; /* from the child; see manager.h */
     pid_t child;
     bool child_ready, ever_ready, stopping, stop_failed;
     int failed_starts;
     size_t count, capacity;
-    kept_fd kept[MAX_PARKED + 1]; /* the listener, then the store */
+    kept_fd kept[MAX_PARKED + 2]; /* the listener, then the store, and in the child its end of the channel */
 } keeper;
 
 static void set_number(const char *variable, long value) {
@@ -39,26 +34,13 @@ static void set_number(const char *variable, long value) {
     setenv(variable, text, 1);
 }
 
-/* An abstract socket with a name that the kernel picks. Only the child's messages count. */
-static rlshm_result open_notify_socket(keeper *self) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    self->notify_fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (self->notify_fd < 0 ||
-        setsockopt(self->notify_fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) < 0 ||
-        bind(self->notify_fd, (struct sockaddr *)&address, sizeof address.sun_family) < 0 ||
-        getsockname(self->notify_fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}) < 0)
-        return fail_errno("cannot open the keeper's socket");
-    address.sun_path[0] = '@';
-    setenv("NOTIFY_SOCKET", address.sun_path, 1);
-    return RLSHM_OK;
-}
-
 /* In the child: moves the descriptors to 3, 4 and so on, by way of numbers above all of those. */
-static void become_supervisor(keeper *self, pid_t parent) {
+static void become_supervisor(keeper *self, int channel_fd) {
     static char names[COUNT_OF(self->kept) * FD_NAME_BYTES];
     char *end = names;
-    if (prctl(PR_SET_PDEATHSIG, SIGTERM) < 0 || getppid() != parent)
+    if (prctl(PR_SET_PDEATHSIG, KEEPER_DIED_SIGNAL) < 0)
         return;
+    self->kept[self->count++] = (kept_fd){KEEPER_NAME, channel_fd};
     for (size_t i = 0; i < self->count; i++) {
         int moved = fcntl(self->kept[i].fd, F_DUPFD_CLOEXEC, FIRST_PASSED_FD + (int)self->count);
         close(self->kept[i].fd);
@@ -79,11 +61,15 @@ static void become_supervisor(keeper *self, pid_t parent) {
 }
 
 static void start_child(keeper *self) {
-    pid_t parent = getpid();
+    int ends[2] = {-1, -1};
+    bool has_channel = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends) == 0;
+    AUTO_CLOSE int childs_end = ends[1];
+    close_at(&self->channel_fd);
+    self->channel_fd = ends[0];
     self->child_ready = false;
-    self->child = fork();
+    self->child = has_channel ? fork() : -1;
     if (self->child == 0)
-        become_supervisor(self, parent);
+        become_supervisor(self, childs_end);
     if (self->child <= 0)
         log_line("cannot start the supervisor: %m");
     if (self->child == 0)
@@ -95,7 +81,9 @@ static void report_start(const keeper *self, rlshm_result result) {
         dprintf(STDOUT_FILENO, "%d%s", result, result == RLSHM_OK ? "" : rlshm_last_error());
         dup2(STDERR_FILENO, STDOUT_FILENO);
     } else if (result == RLSHM_OK) {
-        log_line("serving at %s", self->socket);
+        log_line("serving at %s, with %s%s", self->socket,
+                 self->settings->state_dir ? "its state in " : "no state directory: a stop ends its jobs",
+                 self->settings->state_dir ? self->settings->state_dir : "");
     }
 }
 
@@ -105,6 +93,12 @@ static void obey(keeper *self, const char *text, int *fd) {
         if (!self->ever_ready)
             report_start(self, RLSHM_OK);
         self->child_ready = self->ever_ready = true;
+    } else if (strcmp(text, NEXT_CHANNEL) == 0 && *fd >= 0) {
+        close(self->channel_fd);
+        self->channel_fd = take_fd(fd);
+    } else if (strcmp(name, LISTENER_NAME) == 0 && *fd >= 0) {
+        close(self->kept[0].fd);
+        self->kept[0].fd = take_fd(fd);
     } else if (strstr(text, "FDSTORE=1") && *fd >= 0 && self->count <= self->capacity) {
         snprintf(self->kept[self->count].name, FD_NAME_BYTES, "%s", name);
         self->kept[self->count++].fd = take_fd(fd);
@@ -118,22 +112,25 @@ static void obey(keeper *self, const char *text, int *fd) {
 }
 
 static void read_notifications(keeper *self) {
-    for (;;) {
+    while (self->channel_fd >= 0) {
         char text[512] = "";
-        struct ucred sender = {0};
         AUTO_CLOSE int fd = -1;
-        ssize_t size = channel_receive(self->notify_fd, text, sizeof text - 1, &fd, &sender);
+        ssize_t size = channel_receive(self->channel_fd, text, sizeof text - 1, &fd);
         if (size < 0 && errno != EMSGSIZE && errno != EMFILE)
             return;
-        if (size > 0 && sender.pid == self->child)
+        if (size == 0)
+            close_at(&self->channel_fd);
+        if (size > 0)
             obey(self, text, &fd);
     }
 }
 
 static void collect_child(keeper *self) {
     int status;
-    if (self->child <= 0 || waitpid(self->child, &status, WNOHANG) != self->child)
-        return;
+    pid_t ended; /* a keeper that was the supervisor has that one's helpers to collect too */
+    while ((ended = waitpid(-1, &status, WNOHANG)) != self->child)
+        if (ended <= 0)
+            return;
     read_notifications(self); /* all that it parked */
     self->child = -1;
     self->stop_failed = self->stopping && status != 0;
@@ -153,14 +150,15 @@ static void begin_stopping(keeper *self) {
 }
 
 static rlshm_result keep(keeper *self, int signal_fd, int starter_fd) {
-    struct pollfd watched[] = {{self->notify_fd, POLLIN, 0}, {signal_fd, POLLIN, 0}, {starter_fd, POLLIN, 0}};
+    struct pollfd watched[] = {{-1, POLLIN, 0}, {signal_fd, POLLIN, 0}, {starter_fd, POLLIN, 0}};
     for (start_child(self); self->child > 0 || (self->ever_ready && !self->stopping);) {
         int pause_ms = self->child > 0 ? -1 : MIN(self->failed_starts * 100, 1000);
+        watched[0].fd = self->channel_fd;
         int ready = poll(watched, COUNT_OF(watched), pause_ms);
         struct signalfd_siginfo signal;
         read_notifications(self);
         if (ready > 0 && watched[1].revents && read(signal_fd, &signal, sizeof signal) > 0 &&
-            signal.ssi_signo != SIGCHLD)
+            signal.ssi_signo != SIGCHLD && signal.ssi_signo != KEEPER_DIED_SIGNAL)
             begin_stopping(self);
         if (ready > 0 && watched[2].revents) {
             watched[2].fd = -1;
@@ -178,24 +176,53 @@ static rlshm_result keep(keeper *self, int signal_fd, int starter_fd) {
     return self->stop_failed ? fail(RLSHM_E_SYSTEM, "the supervisor did not stop cleanly") : RLSHM_OK;
 }
 
+/* A second supervisor at one socket has the first one's default directory too, and is told about the socket.
+ */
+static rlshm_result check_state_dir(const serve_settings *settings) {
+    char socket[SOCKET_PATH_BYTES];
+    rlshm_result result = settings->state_dir ? state_dir_check(settings->state_dir) : RLSHM_OK;
+    if (result == RLSHM_OK || !settings->state_dir_is_default)
+        return result;
+    error_set("%s. Choose another with --state-dir DIR, or keep nothing on disk with --state-dir none",
+              rlshm_last_error());
+    TRY(socket_locate(settings->socket, socket, NULL));
+    TRY(listener_remove_stale(socket));
+    return result;
+}
+
+/* For a supervisor that has become the keeper. */
+static void take_over(keeper *self, char *list) {
+    self->ever_ready = true;
+    for (char *name; (name = strsep(&list, "=")) && list && self->count <= MAX_PARKED;) {
+        kept_fd *added = &self->kept[strcmp(name, LISTENER_NAME) == 0 ? 0 : self->count++];
+        snprintf(added->name, sizeof added->name, "%s", name);
+        added->fd = (int)strtol(strsep(&list, ":"), NULL, 10);
+        fcntl(added->fd, F_SETFD, FD_CLOEXEC);
+    }
+    unsetenv(KEPT_VARIABLE);
+}
+
 static rlshm_result prepare_and_keep(keeper *self, int signal_fd) {
     const serve_settings *settings = self->settings;
     AUTO_CLOSE int starter_fd = settings->starter ? (int)syscall(SYS_pidfd_open, settings->starter, 0) : -1;
     if (settings->starter && starter_fd < 0)
         return fail_errno("cannot watch process %d", settings->starter);
-    if (settings->state_dir)
-        TRY(state_dir_check(settings->state_dir));
-    TRY(open_notify_socket(self));
-    self->kept[0] = (kept_fd){LISTENER_NAME, -1};
-    TRY(listener_open(settings->socket, self->socket, &self->kept[0].fd));
-    self->count = 1;
+    self->kept[self->count++] = (kept_fd){LISTENER_NAME, -1};
+    if (getenv(KEPT_VARIABLE)) {
+        take_over(self, getenv(KEPT_VARIABLE));
+        TRY(socket_locate(settings->socket, self->socket, NULL));
+    } else {
+        TRY(check_state_dir(settings));
+        TRY(listener_open(settings->socket, self->socket, &self->kept[0].fd));
+    }
 
     /* The supervisor has a socket for each client too, and handing over needs room to shuffle. */
     struct rlimit files = {0};
     getrlimit(RLIMIT_NOFILE, &files);
     self->capacity = MIN(files.rlim_cur > 64 ? (files.rlim_cur - 64) / 2 : 1, MAX_PARKED);
     rlshm_result result = keep(self, signal_fd, starter_fd);
-    unlink(self->socket);
+    close_at(&self->kept[0].fd);
+    listener_remove_stale(self->socket);
     if (settings->starter)
         rmdir(dirname(self->socket));
     return result;
@@ -204,6 +231,7 @@ static rlshm_result prepare_and_keep(keeper *self, int signal_fd) {
 rlshm_result keeper_run(const serve_settings *settings, int signal_fd) {
     static keeper self;
     self.settings = settings;
+    self.channel_fd = -1;
     rlshm_result result = prepare_and_keep(&self, signal_fd);
     if (result == RLSHM_OK || self.ever_ready || !settings->starter)
         return result;

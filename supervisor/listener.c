@@ -20,14 +20,17 @@ static rlshm_result make_own_directory(const char *path) {
     return RLSHM_OK;
 }
 
-static rlshm_result clear_stale(const char *path, const struct sockaddr_un *address, socklen_t length) {
+rlshm_result listener_remove_stale(const char *path) {
     struct stat status;
+    struct sockaddr_un address;
+    socklen_t length;
+    TRY(channel_address(path, &address, &length));
     if (lstat(path, &status) < 0)
         return RLSHM_OK;
     if (!S_ISSOCK(status.st_mode))
         return fail(RLSHM_E_SCHEMA, "%s exists and is not a socket: pass another --socket", path);
     AUTO_CLOSE int probe = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (connect(probe, (const struct sockaddr *)address, length) == 0 || errno != ECONNREFUSED)
+    if (connect(probe, (const struct sockaddr *)&address, length) == 0 || errno != ECONNREFUSED)
         return fail(RLSHM_E_SCHEMA, "something already listens at %s: use it, or pass another --socket",
                     path);
     unlink(path);
@@ -42,7 +45,7 @@ rlshm_result listener_open(const char *named, char path[SOCKET_PATH_BYTES], int 
     TRY(channel_address(path, &address, &length));
     if (own_directory)
         TRY(make_own_directory(path));
-    TRY(clear_stale(path, &address, length));
+    TRY(listener_remove_stale(path));
     AUTO_CLOSE int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     /* The socket's own mode becomes its file's, so there is no moment at which it is open to others. */
     if (made < 0 || fchmod(made, 0600) < 0 || bind(made, (struct sockaddr *)&address, length) < 0 ||

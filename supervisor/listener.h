@@ -5,3 +5,5 @@
 
 /* Only this user can connect. Replaces a socket that nothing listens on, and nothing else. */
 rlshm_result listener_open(const char *named, char path[SOCKET_PATH_BYTES], int *fd);
+/* Removes the socket's file if nothing listens there. Anything else at that path is an error. */
+rlshm_result listener_remove_stale(const char *path);

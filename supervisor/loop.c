@@ -1,6 +1,7 @@
 /* Starting, running and stopping the supervisor. */
 #include <fcntl.h>
 #include <sys/epoll.h>
+#include <sys/signalfd.h>
 
 #include "supervisor/manager.h"
 #include "supervisor/state.h"
@@ -38,7 +39,14 @@ static void finish_task(watch *finished) {
         ((task *)pointer)->done(pointer);
 }
 
-static void stop(watch *signals) {
+static char *const *own_argv;
+
+static void take_signal(watch *signals) {
+    struct signalfd_siginfo signal = {0};
+    if (read(signals->fd, &signal, sizeof signal) > 0 && signal.ssi_signo == KEEPER_DIED_SIGNAL) {
+        manager_succeed_keeper(own_argv);
+        return;
+    }
     loop_close(signals);
     peers_stop_listening();
     manager_stopping();
@@ -53,7 +61,9 @@ static rlshm_result recover(void) {
     manager_drop_unclaimed();
     state_dir_sweep_jobs(); /* before any journal is begun */
     things_recover();
+    peers_finish_interrupted();
     clients_sweep();
+    things_tidy(NULL);
     state_dir_sweep_spill();
     fault_point("supervisor.recovered");
     return RLSHM_OK;
@@ -66,24 +76,31 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     if (epoll_fd < 0 || pipe2(finished_tasks, O_CLOEXEC) < 0)
         return fail_errno("cannot set up the event loop");
-    watch signals = {fcntl(signal_fd, F_DUPFD_CLOEXEC, 0), stop}, finished = {finished_tasks[0], finish_task};
+    watch signals = {fcntl(signal_fd, F_DUPFD_CLOEXEC, 0), take_signal},
+          finished = {finished_tasks[0], finish_task};
     TRY(loop_watch(&signals));
     TRY(loop_watch(&finished));
-    if (settings->state_dir)
+    if (settings->state_dir) {
         TRY(state_dir_open(settings->state_dir));
+        TRY(disk_room_init());
+    }
     memory_init(settings);
     jobs_init(settings);
     gpu_helpers_init(settings);
     TRY(recover());
     TRY(peers_listen(listener_fd));
+    socket_watch_start(settings);
     manager_ready();
+    own_argv = settings->argv;
+    manager_succeed_keeper(own_argv); /* it may have died before its signal was asked for */
 
     for (rlshm_result result;;) {
         int64_t jobs_due_ns = jobs_attend(), manager_due_ns = manager_attend(),
                 news_due_ns = clients_attend();
+        int64_t socket_due_ns = socket_watch_attend();
         if (jobs_have_stopped(&result))
             return result;
-        int64_t due_ns = MIN(MIN(jobs_due_ns, manager_due_ns), news_due_ns);
+        int64_t due_ns = MIN(MIN(jobs_due_ns, manager_due_ns), MIN(news_due_ns, socket_due_ns));
         int64_t wait_ms = (due_ns - clock_ns()) / MILLISECOND_NS + 1;
         /* One event at a time, since handling one may free the watch of another. */
         struct epoll_event event;

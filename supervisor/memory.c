@@ -283,10 +283,16 @@ rlshm_result owned_check_size(const segment_spec *spec, const char *advice) {
     return fits ? RLSHM_OK : fail_budget(spec->bytes, owned_room(), advice);
 }
 
-/* Frees what it can towards `bytes`, and spills only if that could be enough. */
+/* Frees what it can towards `bytes`. It unloads idle jobs, and then spills, only if that could be enough. */
 static rlshm_result make_room(uint64_t bytes, const owned_thing *for_thing) {
     if (bytes > owned_room())
         things_tidy(for_thing);
+    uint64_t idle_bytes = bytes > owned_room() ? jobs_idle_bytes() : 0;
+    if (idle_bytes && bytes <= owned_room() + idle_bytes + things_yieldable()) {
+        if (!memory_is_coming_back())
+            jobs_unload_one();
+        return fail(RESULT_AGAIN, "a job with no client to be saved and unloaded");
+    }
     yielding how = YIELDED;
     while (how == YIELDED && bytes > owned_room() && bytes <= owned_room() + things_yieldable())
         how = things_yield();

@@ -11,6 +11,8 @@
 #define MAX_BURST 32
 /* Sockets that have not said hello. Past this, the oldest is closed; a real client connects again. */
 #define MAX_STRANGERS 32
+/* A request that has outlived this many supervisors may be what kills them, and is not served again. */
+#define MAX_DEATHS 8
 
 typedef struct peer {
     watch watch;
@@ -50,28 +52,61 @@ static void reply_finish(rlshm_result result, int *fd) {
 }
 
 /* False if the peer has to go. */
-static bool serve_next(client *client, bool *served) {
+static bool send_reply(client *client, int fd) {
     client_area *area = client->area;
-    ssize_t size = mailbox_take(&area->requests, &request);
-    *served = size != 0;
-    if (size == 0)
-        return true;
-    if (!message_well_formed(&request, size))
-        return false;
-    AUTO_CLOSE int fd = -1;
-    reply_begin(request.head.number);
-    reply_finish(request_serve(client, &request, &reply, &fd), &fd);
-    fault_point("supervisor.served");
-    if (!client->peer)
-        return false; /* the request found its own sender dead */
     if (fd >= 0) {
-        bool sent = channel_send(client->peer->watch.fd, &reply, message_size(&reply), fd);
+        bool sent = client->peer && channel_send(client->peer->watch.fd, &reply, message_size(&reply), fd);
         atomic_store(&area->sent_by_socket, reply.head.number);
         return sent;
     }
     /* Pairs with await_reply(): the client sees the message, or we see that it sleeps. */
     mailbox_send(&area->replies, &reply, message_size(&reply));
-    return !atomic_load(&area->client_sleeps) || channel_ring(client->peer->watch.fd);
+    /* With no peer, the request has found its own sender dead, or is being served again. */
+    return client->peer && (!atomic_load(&area->client_sleeps) || channel_ring(client->peer->watch.fd));
+}
+
+static bool serve_claimed(client *client, ssize_t size) {
+    if (!message_well_formed(&request, size))
+        return false;
+    AUTO_CLOSE int fd = -1;
+    reply_begin(request.head.number);
+    fault_point("supervisor.claimed");
+    reply_finish(request_serve(client, &request, &reply, &fd), &fd);
+    fault_point("supervisor.served");
+    return send_reply(client, fd);
+}
+
+/* Only this process's death can come between these stores, so they need no more than their order. */
+static void note_serving(uint64_t client_id) {
+    atomic_store_explicit(&book->serving.client_id, client_id, memory_order_release);
+    for (size_t i = 0; client_id == 0 && i < INTENT_WORDS; i++)
+        atomic_store_explicit(&book->serving.intent[i], 0, memory_order_release);
+}
+
+/* False if the peer has to go. */
+static bool serve_next(client *client, bool *served) {
+    *served = mailbox_has_message(&client->area->requests);
+    if (!*served)
+        return true;
+    book->serving.reply_stamp = atomic_load_explicit(&client->area->replies.stamp, memory_order_relaxed);
+    note_serving(client->holder.id);
+    ssize_t size = mailbox_claim(&client->area->requests, &request);
+    bool is_sound = size == 0 || serve_claimed(client, size);
+    note_serving(0);
+    return is_sound;
+}
+
+void peers_finish_interrupted(void) {
+    CATALOGUE_EACH(record, clients) {
+        client *client = client_at(record);
+        if (record->id != book->serving.client_id || book->serving.deaths++ == MAX_DEATHS)
+            continue;
+        ssize_t size = mailbox_read_claimed(&client->area->requests, &request);
+        if (size > 0 && atomic_load(&client->area->replies.stamp) == book->serving.reply_stamp)
+            serve_claimed(client, size);
+    }
+    note_serving(0);
+    book->serving.deaths = 0;
 }
 
 static bool serve_mailbox(client *client) {
@@ -108,7 +143,7 @@ static void peer_ready(watch *watch) {
     peer *peer = (struct peer *)watch;
     client *client = peer->client;
     AUTO_CLOSE int unwanted = -1;
-    ssize_t size = channel_receive(watch->fd, &request, sizeof request, &unwanted, NULL);
+    ssize_t size = channel_receive(watch->fd, &request, sizeof request, &unwanted);
     if (size < 0 && errno == EAGAIN)
         return;
     if (size <= 0 || !(client ? serve_mailbox(client) : greet(peer, size)))
@@ -119,7 +154,7 @@ static void peer_ready(watch *watch) {
 static void turn_away(int fd, rlshm_result result) {
     AUTO_CLOSE int unwanted = -1;
     shutdown(fd, SHUT_RD);
-    channel_receive(fd, &request, sizeof request, &unwanted, NULL);
+    channel_receive(fd, &request, sizeof request, &unwanted);
     reply_begin(0);
     reply_finish(result, &unwanted);
     channel_send(fd, &reply, message_size(&reply), -1);
@@ -153,9 +188,11 @@ static void accept_peer(watch *listener) {
     *place = TAKE(made);
 }
 
-static watch listening = {.ready = accept_peer};
+static watch listening = {-1, accept_peer};
 
 rlshm_result peers_listen(int listener_fd) {
+    if (listening.fd >= 0)
+        loop_close(&listening);
     listening.fd = listener_fd;
     fcntl(listener_fd, F_SETFL, O_NONBLOCK);
     return loop_watch(&listening);

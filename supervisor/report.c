@@ -42,7 +42,7 @@ static json_t *describe_job(const job_record *job) {
     used.disk_bytes += job->checkpoint_bytes;
     CATALOGUE_EACH(record, things) {
         bool is_shown =
-            !kind_is_part(record->kind) && (record->kind != KIND_STORE || thing_at(record)->segments);
+            !kind_is_part(record->kind) && (!kind_is_single(record->kind) || thing_at(record)->segments);
         json_t *thing = thing_is_in(record, job) && is_shown ? describe_thing(thing_at(record)) : NULL;
         used.disk_bytes += (uint64_t)json_integer_value(json_object_get(thing, "spilled_bytes"));
         json_array_append_new(things, thing);
@@ -91,7 +91,7 @@ static json_t *describe_repairs(void) {
     json_t *by_kind = json_object();
     json_int_t repairs = 0;
     for (thing_kind kind = KIND_TABLE; kind < KIND_COUNT; repairs += (json_int_t)book->repairs[kind++])
-        if (!kind_is_part(kind))
+        if (!kind_is_part(kind) && kind != KIND_CONFIG)
             json_object_set_new(by_kind, thing_kind_name(kind),
                                 json_integer((json_int_t)book->repairs[kind]));
     return json_pack("{sI so}", "repairs", repairs, "repairs_by_kind", by_kind);
@@ -111,6 +111,10 @@ static json_t *describe_all(void) {
                             state_dir_jobs() ? state_dir : NULL, "disk_bytes", disk_bytes, "restarts",
                             (json_int_t)book->restarts, "clients_reaped", (json_int_t)book->clients_reaped);
     json_object_set_new(all, "id", json_sprintf("%016" PRIx64, book->identity));
+    uint64_t replaced_ns = state_dir_replaced_ns();
+    json_object_update_new(
+        all, json_pack("{so? so?}", "keeper_pid", manager_keeper() ? json_integer(manager_keeper()) : NULL,
+                       "state_dir_replaced_time", replaced_ns ? json_real((double)replaced_ns / 1e9) : NULL));
     json_object_update_new(all, describe_memory());
     json_object_update_new(all, describe_repairs());
     json_object_update_new(all, json_pack("{so s[] s[]}", "jobs", jobs, "unloaded_jobs", "destroyed_jobs"));
@@ -134,7 +138,58 @@ static rlshm_result send_json(json_t *value, int *fd) {
 rlshm_result report_status(const job_record *job, int *fd) {
     clients_sweep();
     things_tidy(NULL);
+    state_dir_refresh();
     return send_json(job ? describe_job(job) : describe_all(), fd);
+}
+
+/* Writes "table \"replay\" (rows: 5)" or the like. False for a thing that has no data. */
+static bool print_contents(FILE *to, const json_t *thing, const char *separator) {
+    static const char *const measures[] = {"rows", "version", "keys", "puts"};
+    const char *kind = json_string_value(json_object_get(thing, "kind")),
+               *name = json_string_value(json_object_get(thing, "name"));
+    for (size_t i = 0; i < COUNT_OF(measures); i++) {
+        json_int_t amount = json_integer_value(json_object_get(thing, measures[i]));
+        if (amount)
+            return fprintf(to, "%s%s \"%s\" (%s: %lld)", separator, kind, name, measures[i], amount) > 0;
+    }
+    return strcmp(kind, thing_kind_name(KIND_SHARED)) == 0 &&
+           fprintf(to, "%s%s \"%s\"", separator, kind, name) > 0;
+}
+
+static void print_age(FILE *to, uint64_t since_ns) {
+    double seconds = (double)(wall_clock_ns() - MIN(since_ns, wall_clock_ns())) / 1e9;
+    if (seconds < 120)
+        fprintf(to, " from %.0f s ago", seconds);
+    else if (seconds < 7200)
+        fprintf(to, " from %.0f minutes ago", seconds / 60);
+    else if (seconds < 172800)
+        fprintf(to, " from %.0f hours ago", seconds / 3600);
+    else
+        fprintf(to, " from %.0f days ago", seconds / 86400);
+}
+
+size_t report_resumption(const job_record *job, const holder *caller, char *text, size_t size) {
+    clients_sweep();
+    CATALOGUE_EACH(record, clients) {
+        if (record->job_id == job->id && !record->read_only && !client_at(record)->dead &&
+            record->id < caller->id)
+            return 0;
+    }
+    AUTO(json_decrefp) json_t *described = describe_job(job);
+    const json_t *things = json_object_get(described, "things");
+    uint64_t since_ns = job->last_writer_ns ? job->last_writer_ns : job->checkpoint_time_ns;
+    bool has_data = false;
+    FILE *line = fmemopen(text, size, "w");
+    if (!line)
+        return 0;
+    fprintf(line, "job \"%s\" resumes the data of an earlier run", job->name);
+    if (since_ns)
+        print_age(line, since_ns);
+    fputs(" (mode=\"replace\" would start empty)", line);
+    for (size_t i = 0; i < json_array_size(things); i++)
+        has_data |= print_contents(line, json_array_get(things, i), has_data ? ", " : ": ");
+    fclose(line);
+    return has_data ? strnlen(text, size) : 0;
 }
 
 rlshm_result report_checkpoints(const job_record *job, int *fd) {

@@ -57,12 +57,23 @@ static rlshm_result serve_subject(owned_thing *thing, const owner_call *call) {
 }
 
 /* Its journal goes first, in case of a death, and again in case it was being replaced just then. */
-static void remove_for_good(const job_record *job, owned_thing *thing) {
+static rlshm_result remove_for_good(const job_record *job, owned_thing *thing, const owner_call *call) {
     char name[sizeof thing->record->name];
     memcpy(name, thing->record->name, sizeof name);
+    if (!call->head->values[0] && !call->intent[0])
+        TRY(clients_require_no_other_writer(job, call->client, name, "close it there, or pass force=True"));
+    call->intent[0] = true;
     state_dir_drop_journals(job->name, name);
     thing_remove(thing);
     state_dir_drop_journals(job->name, name);
+    return RLSHM_OK;
+}
+
+static rlshm_result renew(const job_record *job, owned_thing *thing, const owner_call *call) {
+    if (!thing)
+        return call->intent[0] ? RLSHM_OK : fail(RESULT_STALE, "the thing is gone");
+    call->intent[0] = true;
+    return thing_renew(job, thing);
 }
 
 static rlshm_result serve_contents(job_record *job, const char *name, const owner_call *call) {
@@ -70,7 +81,12 @@ static rlshm_result serve_contents(job_record *job, const char *name, const owne
     owned_thing *subject = call->head->subject ? thing_by_id(job, call->head->subject) : NULL;
     switch (call->head->op) {
     case OP_LOAD:
+        if (call->head->values[0])
+            call->reply->head.payload_bytes =
+                (uint32_t)report_resumption(job, call->client, call->reply->body, ERROR_BYTES);
         return RLSHM_OK;
+    case OP_CONFIG:
+        return config_serve(job, call);
     case OP_OPEN:
         return open_thing(job, name, call);
     case OP_FIND:
@@ -78,11 +94,9 @@ static rlshm_result serve_contents(job_record *job, const char *name, const owne
     case OP_CHECKPOINT:
         return checkpoint_serve(job, name, call);
     case OP_REMOVE:
-        if (subject) /* else the request may be a repeat */
-            remove_for_good(job, subject);
-        return RLSHM_OK;
+        return subject ? remove_for_good(job, subject, call) : RLSHM_OK; /* it may be served twice */
     case OP_RENEW:
-        return subject ? thing_renew(job, subject) : fail(RESULT_STALE, "the thing is gone");
+        return renew(job, subject, call);
     default:
         if (!call->head->subject && call->head->op >= OP_KIND)
             TRY(thing_addressed(job, call->head->values[3], name, &subject));
@@ -121,7 +135,9 @@ static rlshm_result dispatch(const client *client, const char *name, const owner
 }
 
 rlshm_result request_serve(client *client, const message *request, message *reply, int *fd) {
-    owner_call call = {&client->holder, &request->head, request->body + request->head.name_bytes, reply, fd};
+    owner_call call = {
+        &client->holder,     &request->head, request->body + request->head.name_bytes, reply, fd,
+        book->serving.intent};
     rlshm_result result = dispatch(client, request->head.name_bytes ? request->body : "", &call);
     if (result == RESULT_AGAIN) {
         client->wants_news = true;

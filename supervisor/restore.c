@@ -1,9 +1,11 @@
 /* Loading a checkpoint, for a restore or for a job that is only on disk. The new things are built beside
  * the old under another edition, and replace them by one store once every byte has been checked. */
 #include "disk/chunk_reader.h"
+#include "disk/verify.h"
 #include "shm/random.h"
 #include "store/owner.h"
 #include "supervisor/errand.h"
+#include "supervisor/salvage.h"
 #include "supervisor/state_dir.h"
 
 typedef struct {
@@ -11,47 +13,132 @@ typedef struct {
     const directory *directory; /* with its chunks */
     image *image;
     uint64_t thing_id;
+    bool is_from_journal, is_left_out;
 } arrival;
 
 typedef struct {
     errand errand;
-    bool requested; /* else the job is coming back */
+    bool requested;  /* else the job is coming back */
+    bool was_loaded; /* the job has contents in memory */
+    bool keeps_journals;
+    json_t *losses; /* NULL unless it is a salvage */
+    disk_pin pin;
     uint64_t edition, number, reserved_bytes;
-    directory directory, revived; /* the checkpoint, and the chunks that were made of journals */
+    directory directory, revived; /* the checkpoint, and the chunks that were made of journals or repaired */
     manifest manifest;
     arrival *arrivals;
     size_t count;
+    journal_name *unused; /* damaged journals that nothing was taken from */
+    size_t unused_count;
 } restore;
+
+static rlshm_result open_checkpoint(restore *self, const archived *chosen) {
+    directory_close(&self->directory);
+    manifest_deinit(&self->manifest);
+    rlshm_result result = archive_enter(&self->errand.archive, chosen->number, &self->directory);
+    if (result == RLSHM_OK)
+        result = manifest_read(&self->directory, &self->manifest);
+    if (result != RLSHM_OK)
+        self->manifest.head = (manifest_head){0};
+    self->number = result == RLSHM_OK ? chosen->number : 0;
+    self->errand.total_bytes = self->manifest.head.data_bytes;
+    return result;
+}
 
 static rlshm_result read_manifest(errand *errand) {
     restore *self = (restore *)errand;
+    disk_room_pin(&self->pin, errand->job_name);
     TRY(state_dir_archive(errand->job_name, false, &errand->archive));
     const archived *chosen = archive_resume_point(&errand->archive);
     if (errand->name[0])
         TRY(archive_find(&errand->archive, errand->name, &chosen));
-    if (!chosen)
-        return self->requested ? fail(RLSHM_E_NOT_FOUND, "it has no checkpoint to go on from") : RLSHM_OK;
-    self->number = chosen->number;
-    TRY(archive_enter(&errand->archive, chosen->number, &self->directory));
-    rlshm_result result = manifest_read(&self->directory, &self->manifest);
-    if (result != RLSHM_OK)
-        self->manifest.head.entry_count = 0;
-    errand->total_bytes = self->manifest.head.data_bytes;
-    return result;
+    if (!chosen && self->requested && (self->was_loaded || !self->losses))
+        return fail(RLSHM_E_NOT_FOUND, "it has no checkpoint to go on from");
+    /* Nothing can be had of a checkpoint without its manifest, so a salvage goes on to the one before. */
+    for (archive earlier = errand->archive; chosen; chosen = archive_resume_point(&earlier)) {
+        rlshm_result result = open_checkpoint(self, chosen);
+        earlier.count = (size_t)(chosen - earlier.items);
+        bool has_other_source = archive_resume_point(&earlier) || (earlier.journals && !self->was_loaded);
+        if (result != RLSHM_E_CORRUPT || !self->losses || errand->name[0] || !has_other_source)
+            return result;
+        loss_add(self->losses, "checkpoint", chosen->head.name, "everything", rlshm_last_error());
+    }
+    return RLSHM_OK;
 }
 
-static rlshm_result revive(void *context, const char *file) {
+/* A restore rewinds the durable queues, unless it is the way out for a job that cannot come back by itself.
+ */
+static bool should_keep_journals(const restore *self) {
+    const archive *stored = &self->errand.archive;
+    const archived *latest = archive_resume_point(stored);
+    if (self->was_loaded || !stored->journals)
+        return false;
+    return !self->requested || self->losses || archive_check_journals(stored) != RLSHM_OK ||
+           (latest && archive_check(stored, latest->number, NULL) != RLSHM_OK);
+}
+
+static const entry_head *saved_copy_of(const restore *self, const char *file) {
+    for (size_t i = 0; i < self->manifest.head.entry_count; i++) {
+        const entry_head *saved = &self->manifest.entries[i].head;
+        if (saved->kind == KIND_QUEUE && strcmp(journal_name_of(saved->name).text, file) == 0)
+            return saved;
+    }
+    return NULL;
+}
+
+static bool has_journal_up_to(const entry_head *saved, const journal_length *start, uint64_t bytes) {
+    return saved && start->file_id && saved->values[VALUE_JOURNAL_ID] == start->file_id &&
+           saved->values[VALUE_JOURNAL_BYTES] >= bytes;
+}
+
+/* For a damaged journal: readies the reader to give its whole records, or else gives RESULT_DONE to leave the
+ * queue to the checkpoint. */
+static rlshm_result cope_with_damage(restore *self, journal_reader *reader) {
+    char damage[ERROR_BYTES];
+    snprintf(damage, sizeof damage, "%s", rlshm_last_error());
+    const entry_head *saved = saved_copy_of(self, reader->file);
+    bool loses_nothing = reader->start.bytes && has_journal_up_to(saved, &reader->start, reader->start.bytes);
+    if (!loses_nothing && !self->requested)
+        return RLSHM_E_CORRUPT;
+    if (loses_nothing || !self->losses) {
+        log_line("job \"%s\": going on with what its checkpoint has of the queue: %s", self->errand.job_name,
+                 damage);
+        return RESULT_DONE;
+    }
+    rlshm_result result = journal_salvage(reader);
+    if (result != RLSHM_OK && result != RLSHM_E_CORRUPT)
+        return result;
+    bool is_of_use = result == RLSHM_OK && !has_journal_up_to(saved, &reader->start, reader->end);
+    const char *without_it = saved ? "changes since the checkpoint" : "everything";
+    loss_add(self->losses, thing_kind_name(KIND_QUEUE), saved ? saved->name : reader->start.name,
+             is_of_use ? "changes" : without_it, damage);
+    return is_of_use ? RLSHM_OK : RESULT_DONE;
+}
+
+static rlshm_result revive(void *context, const char *entry) {
     restore *self = context;
-    if (!journal_is_named(file) || self->count == self->errand.archive.journals)
+    const archive *stored = &self->errand.archive;
+    AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
+    journal_name file;
+    if (!journal_is_listed(&stored->directory, entry, &file) ||
+        self->count + self->unused_count == stored->journals)
         return RLSHM_OK;
+    rlshm_result result = journal_reader_open(&stored->directory, file.text, &reader);
+    if (result == RLSHM_E_CORRUPT)
+        result = cope_with_damage(self, &reader);
+    if (result == RESULT_DONE) {
+        self->unused[self->unused_count++] = file;
+        return RLSHM_OK;
+    }
+    TRY(result);
     arrival *added = &self->arrivals[self->count++];
-    added->directory = &self->revived;
-    return queue_revive(&self->errand.archive.directory, file, &self->revived, &added->entry);
+    *added = (arrival){.directory = &self->revived, .is_from_journal = true};
+    return queue_revive(&reader, &self->revived, &added->entry);
 }
 
 static bool is_superseded(const restore *self, const entry_head *saved) {
     for (const arrival *each = self->arrivals; each < self->arrivals + self->count; each++)
-        if (each->directory == &self->revived && saved->kind != KIND_STORE &&
+        if (each->is_from_journal && !kind_is_single(saved->kind) &&
             strcmp(each->entry.head.name, saved->name) == 0)
             return true;
     return false;
@@ -62,12 +149,14 @@ static rlshm_result list_arrivals(errand *errand) {
     restore *self = (restore *)errand;
     self->arrivals =
         calloc(self->manifest.head.entry_count + errand->archive.journals + 1, sizeof *self->arrivals);
-    if (!self->arrivals)
+    self->unused = calloc(errand->archive.journals + 1, sizeof *self->unused);
+    if (!self->arrivals || !self->unused)
         return fail_memory();
-    if (!self->requested && errand->archive.journals) {
+    self->keeps_journals = should_keep_journals(self);
+    if (self->keeps_journals || (self->losses && self->number))
         TRY(archive_begin(&errand->archive, &self->revived));
+    if (self->keeps_journals)
         TRY(directory_each(&errand->archive.directory, revive, self));
-    }
     for (size_t i = 0; i < self->manifest.head.entry_count; i++)
         if (!is_superseded(self, &self->manifest.entries[i].head))
             self->arrivals[self->count++] = (arrival){self->manifest.entries[i], &self->directory};
@@ -80,6 +169,15 @@ static rlshm_result plan_one(const manifest_entry *entry, image **out) {
         return fail(RLSHM_E_CORRUPT, "it is of a kind that this rlshm does not know");
     TRY(thing_name_check("stored", entry->head.name));
     return owners[entry->head.kind]->load(entry, out);
+}
+
+static rlshm_result check_entry(const manifest_entry *entry) {
+    AUTO_FREE image *planned = NULL;
+    return plan_one(entry, &planned);
+}
+
+__attribute__((constructor)) static void offer_check_to_verify(void) {
+    verify_entry_hook = check_entry;
 }
 
 static rlshm_result plan(errand *errand) {
@@ -140,11 +238,34 @@ static rlshm_result build_one(restore *self, const arrival *arrival) {
     return image->kept ? link_spilled(arrival) : RLSHM_OK;
 }
 
+static void damage_list_deinit(damage_list *list) {
+    free(list->runs);
+}
+
+static rlshm_result salvage_one(restore *self, arrival *arrival) {
+    const entry_head *head = &arrival->entry.head;
+    AUTO(damage_list_deinit) damage_list damage = {0};
+    if (!arrival->is_from_journal)
+        TRY(salvage_chunks(&arrival->entry, arrival->directory, &self->revived, &damage));
+    arrival->directory = &self->revived;
+    json_t *loss = damage.count ? loss_add(self->losses, thing_kind_name(head->kind), head->name,
+                                           "everything", damage.cause)
+                                : NULL;
+    arrival->is_left_out = loss && !arrival->image->mend;
+    if (arrival->is_left_out)
+        return RLSHM_OK;
+    TRY(build_one(self, arrival));
+    if (arrival->image->mend)
+        arrival->image->mend(arrival->image, damage.runs, damage.count, loss);
+    return RLSHM_OK;
+}
+
 static rlshm_result build(errand *errand) {
     restore *self = (restore *)errand;
     for (size_t i = 0; i < self->count; i++) {
         const entry_head *head = &self->arrivals[i].entry.head;
-        rlshm_result result = build_one(self, &self->arrivals[i]);
+        rlshm_result result =
+            self->losses ? salvage_one(self, &self->arrivals[i]) : build_one(self, &self->arrivals[i]);
         if (result != RLSHM_OK)
             return fail_within(result, "%s \"%s\"", thing_kind_name(head->kind), head->name);
     }
@@ -159,9 +280,9 @@ static rlshm_result enrol(errand *errand) {
         const manifest_entry *entry = &self->arrivals[i].entry;
         image *image = self->arrivals[i].image;
         owned_thing *thing;
-        TRY(thing_add(errand->job, self->edition, &entry->head, self->arrivals[i].thing_id, &thing));
-        memcpy(thing->record->spec, entry->spec, entry->head.spec_bytes);
-        thing->record->spec_bytes = entry->head.spec_bytes;
+        if (self->arrivals[i].is_left_out)
+            continue;
+        TRY(thing_add(errand->job, self->edition, entry, self->arrivals[i].thing_id, NULL, &thing));
         thing->settled = true;
         for (uint32_t slot = 0; slot < IMAGE_PARTS; slot++)
             if (image->parts[slot].spec.bytes)
@@ -175,6 +296,8 @@ static rlshm_result enrol(errand *errand) {
 static rlshm_result mark(errand *errand) {
     const restore *self = (restore *)errand;
     const archived *would_be = archive_resume_point(&errand->archive);
+    for (size_t i = 0; i < self->unused_count; i++)
+        TRY(journal_delete(&errand->archive.directory, self->unused[i].text));
     return self->number == (would_be ? would_be->number : 0) ? RLSHM_OK
                                                              : archive_mark(&errand->archive, self->number);
 }
@@ -186,10 +309,15 @@ static rlshm_result replace(errand *errand) {
     fault_point("restore.replacing");
     atomic_store(&job->edition, self->edition);
     fault_point("restore.replaced");
-    job->origin = self->number;
+    job->origin =
+        self->losses ? 0 : self->number; /* a salvaged checkpoint has files that must not be shared */
     job->saved_changes = self->number && self->revived.fd < 0 ? job_changes_saved_now(job) : job->changes - 1;
     things_keep_edition(job->id, self->edition);
-    if (self->requested)
+    if (self->losses) {
+        job_state_of(job)->checkpoint_due_ns = clock_ns();
+        errand->answer = losses_report(job->name, self->losses);
+    }
+    if (self->requested && !self->keeps_journals)
         state_dir_drop_journals(job->name, NULL);
     CATALOGUE_EACH(record, things) {
         if (thing_is_in(record, job) && owners[record->kind]->recover)
@@ -209,12 +337,14 @@ static void clean_up(errand *errand) {
             directory_remove(root, SPILL_NAME(each->thing_id));
         free(each->image);
     }
-    for (size_t i = 0; self->arrivals && i < self->count && self->arrivals[i].directory == &self->revived;
-         i++) {
+    for (size_t i = 0; self->arrivals && i < self->count && self->arrivals[i].is_from_journal; i++) {
         free(self->arrivals[i].entry.spec);
         free(self->arrivals[i].entry.chunks);
     }
     free(self->arrivals);
+    free(self->unused);
+    json_decref(self->losses);
+    disk_room_unpin(&self->pin);
     archive_abandon(&errand->archive, &self->revived);
     directory_close(&self->revived);
     manifest_deinit(&self->manifest);
@@ -233,35 +363,35 @@ static void ended(errand *errand) {
 }
 
 static const errand_step steps[] = {
-    {read_manifest, true}, {list_arrivals, true}, {plan, false},    {build, true},
-    {enrol, false},        {mark, true},          {replace, false}, {0}};
+    {read_manifest, true}, {list_arrivals, true}, {plan, false},
+    {build, true},         {enrol, false},        {errand_claim_ticket, false},
+    {mark, true},          {replace, false},      {0}};
 static const errand_kind kind = {"restore", true, steps, clean_up, ended};
 
-static rlshm_result start(job_record *job, const char *name, uint64_t token, bool requested) {
+/* `call` is NULL if the job is coming back. */
+static rlshm_result start(job_record *job, const char *name, uint64_t token, const owner_call *call) {
     TRY(errand_await_none(job));
     if (memory_is_coming_back())
         return fail(RESULT_AGAIN, "removed memory to be freed");
     restore *self = malloc(sizeof *self);
     if (!self)
         return fail_memory();
-    *self = (restore){.requested = requested,
-                      .edition = requested ? token : random_entropy(),
+    *self = (restore){.errand.client_id = call ? call->client->id : 0,
+                      .requested = call != NULL,
+                      .was_loaded = job->edition != 0,
+                      .losses = call && call->head->values[1] ? json_array() : NULL,
+                      .edition = call ? token : random_entropy(),
                       .directory.fd = -1,
                       .revived.fd = -1};
     return errand_start(&self->errand, &kind, job, name, token);
 }
 
-static rlshm_result require_alone(const job_record *job, const holder *client) {
-    clients_sweep();
-    CATALOGUE_EACH(record, clients) {
-        /* A client in another PID namespace has no pid here. */
-        bool same_process = record->id == client->id || (record->pid == client->pid && client->pid != 0);
-        if (record->job_id == job->id && !client_at(record)->dead && !same_process)
-            return fail(
-                RLSHM_E_DENIED,
-                "job \"%s\" cannot be restored while pid %d is attached to it: end the other clients first",
-                job->name, record->pid);
-    }
+/* The list of a salvage's losses ended with the supervisor that made it. */
+static rlshm_result answer_after_restart(const job_record *job, const owner_call *call) {
+    AUTO(json_decrefp) json_t *losses = json_array();
+    loss_add(losses, "job", job->name, "unknown", "the supervisor restarted: its log has the list");
+    call->reply->head.payload_bytes =
+        (uint32_t)json_dumpb(losses, call->reply->body, MAX_PAYLOAD, JSON_COMPACT);
     return RLSHM_OK;
 }
 
@@ -269,14 +399,17 @@ static rlshm_result require_alone(const job_record *job, const holder *client) {
 rlshm_result restore_serve(job_record *job, const char *name, const owner_call *call) {
     uint64_t token = call->head->values[0];
     rlshm_result result;
-    if (errand_answer(job, token, NULL, &result))
-        return result;
+    if (errand_answer(job, token, call->reply, &result))
+        return result == RLSHM_E_CORRUPT && !call->head->values[1]
+                   ? fail(result, "%.900s. To load all that is whole, restore with --salvage or salvage=True",
+                          rlshm_last_error())
+                   : result;
     if (job->edition == token)
-        return RLSHM_OK;
+        return answer_after_restart(job, call);
     if (token == 0)
         return fail(RLSHM_E_SCHEMA, "the request has no token");
-    TRY(require_alone(job, call->client));
-    return start(job, name, token, true);
+    TRY(clients_require_no_other_writer(job, call->client, NULL, "end the other clients before a restore"));
+    return start(job, name, token, call);
 }
 
 rlshm_result job_require_loaded(job_record *job, const holder *client) {
@@ -287,13 +420,14 @@ rlshm_result job_require_loaded(job_record *job, const holder *client) {
         return RLSHM_OK;
     rlshm_result result;
     if (!errand_answer(job, client->id, NULL, &result))
-        return start(job, "", client->id, false);
+        return start(job, "", client->id, NULL);
     errand_forget(client->id); /* it may try again once the cause is mended */
     if (result != RLSHM_E_CORRUPT)
         return result;
-    return fail(result,
-                "%s. To go on from an earlier checkpoint, run `rlshm restore JOB NAME`; `rlshm checkpoint "
-                "--list` has "
-                "their names",
-                rlshm_last_error());
+    return fail(
+        result,
+        "%.700s. To load all that is whole, run `rlshm restore JOB --salvage`, or call "
+        "restore(salvage=True) after attaching with defer_load=True. To go on from an earlier checkpoint, "
+        "run `rlshm restore JOB NAME`",
+        rlshm_last_error());
 }

@@ -10,6 +10,7 @@
 #include "supervisor/keeper.h"
 #include "supervisor/manager.h"
 #include "supervisor/state.h"
+#include "supervisor/state_dir.h"
 
 void log_line(const char *format, ...) {
     char text[ERROR_BYTES], safe[ERROR_BYTES];
@@ -29,12 +30,31 @@ static void raise_file_limit(void) {
     }
 }
 
-rlshm_result serve(const serve_settings *settings) {
+static rlshm_result choose_state_dir(serve_settings *settings, char path[PATH_MAX]) {
+    char socket[SOCKET_PATH_BYTES];
+    settings->state_dir_is_default &= !settings->state_dir;
+    if (settings->state_dir_is_default) {
+        TRY(socket_locate(settings->socket, socket, NULL));
+        rlshm_result result = state_dir_default(socket, path);
+        if (result != RLSHM_OK)
+            return fail_within(result, "give a --state-dir");
+    } else if (settings->state_dir) {
+        TRY(path_expand(settings->state_dir, path));
+    }
+    settings->state_dir = settings->state_dir || settings->state_dir_is_default ? path : NULL;
+    return RLSHM_OK;
+}
+
+rlshm_result serve(const serve_settings *given) {
+    char state_path[PATH_MAX];
+    serve_settings chosen = *given, *settings = &chosen;
+    TRY(choose_state_dir(settings, state_path));
     bool managed = manager_present();
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
     sigaddset(&signals, SIGINT);
+    sigaddset(&signals, KEEPER_DIED_SIGNAL);
     /* Under nohup, SIGHUP stays ignored. */
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) {
         signal(SIGHUP, SIG_DFL);

@@ -6,6 +6,7 @@
 typedef struct {
     const char *socket;        /* NULL: where clients look by default */
     const char *state_dir;     /* NULL: none */
+    bool state_dir_is_default; /* serve() chooses one, unless `state_dir` is given */
     uint64_t memory_bytes;     /* 0: most of the machine's */
     uint64_t gpu_memory_bytes; /* for each GPU; 0: most of it */
     double nccl_deadline_s;
@@ -18,7 +19,7 @@ typedef struct {
 
 /* Serves until told to stop. Under a service manager this process is the supervisor; otherwise it stays
  * as the keeper, and runs the supervisor as its child. */
-rlshm_result serve(const serve_settings *settings);
+rlshm_result serve(const serve_settings *given);
 
 /* `rlshm gpu-helper`, which only the supervisor starts. */
 rlshm_result gpu_helper_run(void);

@@ -60,7 +60,12 @@ typedef struct {
     struct errand *errand; /* the one under way */
     bool distrusts_disk;   /* damage was found, so the next checkpoint shares no file */
     bool had_last_checkpoint;
-    bool just_saved; /* its checkpoint was written or checked a moment ago */
+    bool just_saved;  /* every byte of its checkpoint was written or checked a moment ago */
+    bool must_unload; /* it has no client, and its memory is wanted */
+    bool must_renew;  /* its automatic checkpoint may keep files that nothing else needs, and the disk is full
+                       */
+    bool is_renewing;
+    uint64_t scrub_from;
     int64_t checkpoint_due_ns, idle_since_ns, retry_after_ns;
     char *checkpoint_error; /* of the last automatic one, until one succeeds */
 } job_state;
@@ -79,11 +84,35 @@ void jobs_init(const serve_settings *settings);
 void jobs_changed(void);
 /* Starts what is due. Returns when to call it again, or INT64_MAX. */
 int64_t jobs_attend(void);
+/* The memory of the jobs that have no client and could be saved. */
+uint64_t jobs_idle_bytes(void);
+/* Begins to unload the one that has been idle for longest, unless one is on its way. There is news
+ * afterwards. */
+void jobs_unload_one(void);
 /* From now on tables are paused, and each job gets a last checkpoint. */
 void jobs_begin_stopping(void);
 bool jobs_are_stopping(void);
 /* True once all have had it; `*result` then says whether each succeeded. */
 bool jobs_have_stopped(rlshm_result *result);
+
+/* ---- disk_room.c: automatic checkpoints give way on a full disk ---- */
+
+rlshm_result disk_room_init(void);
+/* For any thread: has the loop call jobs_attend() and look whether the state directory was replaced. */
+void disk_room_wake_loop(void);
+/* Called by jobs_attend(): whether the jobs are to renew their automatic checkpoints, and that all have. */
+bool disk_room_begin_round(void);
+void disk_room_end_round(void);
+
+/* While it is linked, none of that job's checkpoints gives way. */
+typedef struct disk_pin {
+    const char *job;
+    struct disk_pin *next;
+} disk_pin;
+
+/* For threads. */
+void disk_room_pin(disk_pin *pin, const char *job);
+void disk_room_unpin(disk_pin *pin);
 
 /* ---- things.c: what is in a job ---- */
 
@@ -97,9 +126,15 @@ owned_thing *thing_at(const thing_record *record);
 /* With a NULL job, of any. */
 owned_thing *thing_by_id(const job_record *job, uint64_t id);
 owned_thing *thing_by_name(const job_record *job, const char *name);
-/* Records a thing with an empty spec. */
-rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head *what, uint64_t id,
-                       owned_thing **out);
+/* Records a thing. `what` has its kind, name, lineage and spec. `replaced` may be NULL; otherwise that thing
+ * goes in the same step. */
+rlshm_result thing_add(const job_record *job, uint64_t edition, const manifest_entry *what, uint64_t id,
+                       owned_thing *replaced, owned_thing **out);
+/* Answers OP_CONFIG. */
+rlshm_result config_serve(const job_record *job, const owner_call *call);
+extern const owner config_owner;
+/* The job's one thing of that kind, or NULL. */
+owned_thing *thing_single(const job_record *job, thing_kind kind);
 /* Removes those of a job's things that are not of this edition. */
 void things_keep_edition(uint64_t job_id, uint64_t edition);
 /* The subject of a request that has a name in place of one. */
@@ -135,15 +170,30 @@ rlshm_result clients_recover(void);
 /* Reaps now those whose death the loop has not been told of yet. */
 void clients_sweep(void);
 void clients_lose_job(uint64_t job_id);
+/* RLSHM_E_DENIED if another process than the caller's can write to the job and, unless `name` is NULL, has
+ * that name open. `advice` ends the message. */
+rlshm_result clients_require_no_other_writer(const job_record *job, const holder *caller, const char *name,
+                                             const char *advice);
+/* NULL if it is gone. */
+client *client_by_id(uint64_t id);
 /* Sends the news that is due. Returns when to call it again, or INT64_MAX. */
 int64_t clients_attend(void);
 
 /* ---- peers.c: sockets and rings ---- */
 
+/* It takes the place of any earlier listener. */
 rlshm_result peers_listen(int listener_fd);
 /* Those who connect from now on wait for the next supervisor. */
 void peers_stop_listening(void);
 void peer_close(struct peer *peer);
+/* Serves the request that the last supervisor died with. Nothing else may have changed since its death. */
+void peers_finish_interrupted(void);
+
+/* ---- socket_watch.c: listening again if the socket's file is deleted ---- */
+
+void socket_watch_start(const serve_settings *settings);
+/* Returns when to call it again, or INT64_MAX. */
+int64_t socket_watch_attend(void);
 
 /* ---- requests.c ---- */
 
@@ -154,4 +204,7 @@ rlshm_result request_serve(client *client, const message *request, message *repl
 
 /* The status of one job or, with NULL, of everything, as JSON text in a memfd. */
 rlshm_result report_status(const job_record *job, int *fd);
+/* For the first client that can write to a job that has data: a line about what it resumes. Returns its
+ * length, or 0. */
+size_t report_resumption(const job_record *job, const holder *caller, char *text, size_t size);
 rlshm_result report_checkpoints(const job_record *job, int *fd);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include "supervisor/state.h"
 
@@ -9,8 +10,30 @@
 #define NOTICE_NS (300 * MILLISECOND_NS)
 #define PROBE_NAME "lock.link"
 
-static directory top = {.fd = -1}, jobs = {.fd = -1}, spill = {.fd = -1};
-static int lock_fd = -1;
+typedef struct {
+    directory top, jobs, spill;
+    int lock_fd;
+} state_dir;
+
+#define STATE_DIR_NONE                                                                                       \
+    { {.fd = -1}, {.fd = -1}, {.fd = -1}, -1 }
+
+static state_dir own = STATE_DIR_NONE;
+static _Atomic uint64_t replaced_ns;
+static _Atomic bool replacement_is_news;
+
+/* Cluster nodes share a home, so the name has the host as well as the socket. */
+rlshm_result state_dir_default(const char *socket, char path[PATH_MAX]) {
+    char home[PATH_MAX], host[HOST_NAME_MAX + 1] = "";
+    const char *setting = getenv("XDG_STATE_HOME");
+    TRY(path_expand(setting && (*setting == '/' || *setting == '~') ? setting : "~/.local/state", home));
+    gethostname(host, sizeof host - 1);
+    uint64_t key = checksum(socket, strlen(socket), checksum(host, strlen(host), 0));
+    host[strspn(host, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-")] = '\0';
+    if (snprintf(path, PATH_MAX, "%s/rlshm-serve/%s-%016" PRIx64, home, host, key) >= PATH_MAX)
+        return fail(RLSHM_E_SCHEMA, "the path %.100s... is too long", home);
+    return RLSHM_OK;
+}
 
 /* Makes the directories that are missing durably, one level at a time. */
 static rlshm_result make_path(const char *path, directory *out) {
@@ -32,7 +55,7 @@ static rlshm_result make_path(const char *path, directory *out) {
 
 /* The lock file is empty unless its holder is stopping. A holder whose starter was killed this instant gets a
  * moment to notice. */
-static rlshm_result take_lock(void) {
+static rlshm_result take_lock(int lock_fd) {
     for (int64_t since_ns = clock_ns(); flock(lock_fd, LOCK_EX | LOCK_NB) < 0; usleep(10000))
         if (lseek(lock_fd, 0, SEEK_END) <= 0 && clock_ns() - since_ns > NOTICE_NS)
             return fail(RLSHM_E_DENIED, "another supervisor is using it");
@@ -40,61 +63,124 @@ static rlshm_result take_lock(void) {
 }
 
 void state_dir_announce_stop(void) {
-    if (lock_fd >= 0 && ftruncate(lock_fd, 1) < 0)
-        log_line("cannot mark %s/" LOCK_NAME ": %m", top.path);
+    if (own.lock_fd >= 0 && ftruncate(own.lock_fd, 1) < 0)
+        log_line("cannot mark %s/" LOCK_NAME ": %m", own.top.path);
 }
 
-static rlshm_result take(const char *path) {
-    TRY(make_path(path, &top));
+static void state_dir_close(state_dir *held) {
+    close_at(&held->lock_fd);
+    directory_close(&held->spill);
+    directory_close(&held->jobs);
+    directory_close(&held->top);
+}
+
+static rlshm_result take(const char *path, state_dir *out) {
+    directory *top = &out->top;
+    TRY(make_path(path, top));
     /* Clients and messages name its files, from other working directories. */
-    if (!realpath(path, top.path))
+    if (!realpath(path, top->path))
         return fail_errno("cannot resolve it");
-    lock_fd = openat(top.fd, LOCK_NAME, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (lock_fd < 0)
+    bool has_lock = own.lock_fd >= 0 && file_is_in_place(top, LOCK_NAME, own.lock_fd);
+    out->lock_fd = has_lock ? fcntl(own.lock_fd, F_DUPFD_CLOEXEC, 0)
+                            : openat(top->fd, LOCK_NAME, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (out->lock_fd < 0)
         return fail_errno("cannot write to it");
-    TRY(take_lock());
-    unlinkat(top.fd, PROBE_NAME, 0);
-    if (linkat(top.fd, LOCK_NAME, top.fd, PROBE_NAME, 0) < 0 && (errno == EPERM || errno == EOPNOTSUPP))
+    TRY(take_lock(out->lock_fd));
+    unlinkat(top->fd, PROBE_NAME, 0);
+    if (linkat(top->fd, LOCK_NAME, top->fd, PROBE_NAME, 0) < 0 && (errno == EPERM || errno == EOPNOTSUPP))
         return fail(RLSHM_E_SCHEMA, "its file system has no hard links, which checkpoints need");
-    unlinkat(top.fd, PROBE_NAME, 0);
-    TRY(directory_make(&top, "jobs", &jobs));
-    return directory_make(&top, "spill", &spill);
+    unlinkat(top->fd, PROBE_NAME, 0);
+    TRY(directory_make(top, "jobs", &out->jobs));
+    return directory_make(top, "spill", &out->spill);
 }
 
 rlshm_result state_dir_open(const char *path) {
-    rlshm_result result = take(path);
+    state_dir taken = STATE_DIR_NONE;
+    rlshm_result result = take(path, &taken);
+    own = taken;
     return result == RLSHM_OK ? RLSHM_OK : fail_within(result, "state directory %s", path);
 }
 
 rlshm_result state_dir_check(const char *path) {
     rlshm_result result = state_dir_open(path);
-    close_at(&lock_fd);
-    directory_close(&spill);
-    directory_close(&jobs);
-    directory_close(&top);
+    state_dir_close(&own);
     return result;
+}
+
+static bool is_in_place(void) {
+    return file_is_in_place(&own.jobs, "", own.jobs.fd) && file_is_in_place(&own.spill, "", own.spill.fd) &&
+           file_is_in_place(&own.top, LOCK_NAME, own.lock_fd);
+}
+
+/* The descriptors keep their numbers, since other threads use them. */
+static void retake(void) {
+    static bool has_failed;
+    AUTO(state_dir_close) state_dir fresh = STATE_DIR_NONE;
+    replaced_ns = wall_clock_ns();
+    if (take(own.top.path, &fresh) != RLSHM_OK) {
+        if (!has_failed)
+            log_line("the state directory %s is gone, and cannot be made again: %s", own.top.path,
+                     rlshm_last_error());
+        has_failed = true;
+        return;
+    }
+    has_failed = false;
+    dup3(fresh.top.fd, own.top.fd, O_CLOEXEC);
+    dup3(fresh.jobs.fd, own.jobs.fd, O_CLOEXEC);
+    dup3(fresh.spill.fd, own.spill.fd, O_CLOEXEC);
+    dup3(fresh.lock_fd, own.lock_fd, O_CLOEXEC);
+    log_line("the state directory %s was deleted or replaced: saving the jobs in memory again", own.top.path);
+    replacement_is_news = true;
+    disk_room_wake_loop();
+}
+
+void state_dir_refresh(void) {
+    static pthread_mutex_t refreshing = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&refreshing);
+    if (own.top.fd >= 0 && !is_in_place())
+        retake();
+    pthread_mutex_unlock(&refreshing);
+}
+
+bool state_dir_take_replacement(void) {
+    return atomic_exchange(&replacement_is_news, false);
+}
+
+uint64_t state_dir_replaced_ns(void) {
+    return replaced_ns;
+}
+
+rlshm_result owned_revive_spill_directory(uint64_t thing_id, directory *spilled) {
+    struct stat status;
+    AUTO_DIRECTORY fresh = DIRECTORY_NONE;
+    if (fstat(spilled->fd, &status) == 0 && status.st_nlink > 0)
+        return RLSHM_OK;
+    state_dir_refresh();
+    TRY(directory_make(&own.spill, SPILL_NAME(thing_id), &fresh));
+    dup3(fresh.fd, spilled->fd, O_CLOEXEC);
+    return RLSHM_OK;
 }
 
 static rlshm_result sweep_spill(void *unused, const char *name) {
     uint64_t thing_id = strtoull(name, NULL, 16);
     (void)unused;
     if (strcmp(name, SPILL_NAME(thing_id)) == 0 && !thing_by_id(NULL, thing_id))
-        directory_remove(&spill, name);
+        directory_remove(&own.spill, name);
     return RLSHM_OK;
 }
 
 void state_dir_sweep_jobs(void) {
-    if (top.fd >= 0)
-        archive_sweep(&jobs);
+    if (own.top.fd >= 0)
+        archive_sweep(&own.jobs);
 }
 
 void state_dir_sweep_spill(void) {
-    if (top.fd >= 0)
-        directory_each(&spill, sweep_spill, NULL);
+    if (own.top.fd >= 0)
+        directory_each(&own.spill, sweep_spill, NULL);
 }
 
 static rlshm_result require_one(void) {
-    if (top.fd >= 0)
+    if (own.top.fd >= 0)
         return RLSHM_OK;
     return fail(
         RLSHM_E_SCHEMA,
@@ -102,16 +188,17 @@ static rlshm_result require_one(void) {
 }
 
 const directory *state_dir_jobs(void) {
-    return top.fd < 0 ? NULL : &jobs;
+    return own.top.fd < 0 ? NULL : &own.jobs;
 }
 
 rlshm_result state_dir_archive(const char *job, bool create, archive *out) {
     TRY(require_one());
-    return archive_open(&jobs, job, create, out);
+    return archive_open(&own.jobs, job, create, out);
 }
 
 rlshm_result owned_job_directory(const owned_thing *thing, directory *out) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
+    state_dir_refresh();
     TRY(state_dir_archive(catalogue_job(thing->record->job_id)->name, true, &stored));
     *out = stored.directory;
     stored.directory.fd = -1;
@@ -119,15 +206,15 @@ rlshm_result owned_job_directory(const owned_thing *thing, directory *out) {
 }
 
 void state_dir_drop_journals(const char *job, const char *name) {
-    if (top.fd >= 0 && archive_drop_journals(&jobs, job, name) != RLSHM_OK)
+    if (own.top.fd >= 0 && archive_drop_journals(&own.jobs, job, name) != RLSHM_OK)
         log_line("job \"%s\": %s", job, rlshm_last_error());
 }
 
 rlshm_result owned_spill_root(const directory **out) {
-    *out = &spill;
+    *out = &own.spill;
     return require_one();
 }
 
 const char *state_dir_for_files(void) {
-    return top.fd < 0 ? "/var/tmp" : top.path;
+    return own.top.fd < 0 ? "/var/tmp" : own.top.path;
 }

@@ -4,10 +4,20 @@
 
 #include "disk/archive.h"
 
+/* The one for a supervisor at this socket that was given none. */
+rlshm_result state_dir_default(const char *socket, char path[PATH_MAX]);
 /* Creates it, for this user alone, and says whether a supervisor could use it now. */
 rlshm_result state_dir_check(const char *path);
 /* The same, and keeps it. */
 rlshm_result state_dir_open(const char *path);
+/* For any thread: if the directory or a part of it has been deleted or replaced, takes what is at its path
+ * now.
+ */
+void state_dir_refresh(void);
+/* True once after each time that it was. */
+bool state_dir_take_replacement(void);
+/* When that last happened, in ns since 1970, or 0. */
+uint64_t state_dir_replaced_ns(void);
 /* The next supervisor then waits for the directory, where it would be refused. */
 void state_dir_announce_stop(void);
 /* Removes what an earlier supervisor left unfinished, and the spilled rows of tables that are gone. */

@@ -8,7 +8,7 @@
 const owner *const owners[KIND_COUNT] = {
     [KIND_TABLE] = &table_owner, [KIND_WEIGHTS] = &weights_owner, [KIND_FRAMES] = &table_owner,
     [KIND_STORE] = &store_owner, [KIND_QUEUE] = &queue_owner,     [KIND_SHARED] = &weights_owner,
-    [KIND_GROUP] = &group_owner};
+    [KIND_GROUP] = &group_owner, [KIND_CONFIG] = &config_owner};
 
 static owned_thing things[MAX_THINGS];
 
@@ -28,7 +28,7 @@ owned_thing *thing_by_id(const job_record *job, uint64_t id) {
 
 /* Kinds that give the same here cannot share a name. */
 static thing_kind namespace_of(thing_kind kind) {
-    return kind_is_part(kind) || kind == KIND_STORE ? kind : KIND_ANY;
+    return kind_is_part(kind) || kind_is_single(kind) ? kind : KIND_ANY;
 }
 
 static owned_thing *find(uint64_t job_id, uint64_t edition, const char *name, thing_kind kind) {
@@ -42,6 +42,10 @@ static owned_thing *find(uint64_t job_id, uint64_t edition, const char *name, th
 
 owned_thing *thing_by_name(const job_record *job, const char *name) {
     return find(job->id, job->edition, name, KIND_ANY);
+}
+
+owned_thing *thing_single(const job_record *job, thing_kind kind) {
+    return find(job->id, job->edition, kind == KIND_STORE ? STORE_NAME : thing_kind_name(kind), kind);
 }
 
 owned_thing *owned_sibling(const owned_thing *thing, thing_kind kind, const char *name) {
@@ -60,9 +64,9 @@ void owned_remove_part(const owned_thing *thing) {
 }
 
 static rlshm_result add_new(const job_record *job, thing_kind kind, const char *name, owned_thing **out) {
-    entry_head what = {.kind = kind, .lineage = random_entropy()};
-    snprintf(what.name, sizeof what.name, "%s", name);
-    return thing_add(job, job->edition, &what, catalogue_next_id(), out);
+    manifest_entry what = {.head = {.kind = kind, .lineage = random_entropy()}};
+    snprintf(what.head.name, sizeof what.head.name, "%s", name);
+    return thing_add(job, job->edition, &what, catalogue_next_id(), NULL, out);
 }
 
 rlshm_result owned_add_part(const owned_thing *thing, thing_kind kind, owned_thing **out) {
@@ -84,16 +88,12 @@ void thing_remove(owned_thing *thing) {
 }
 
 rlshm_result thing_renew(const job_record *job, owned_thing *thing) {
-    static thing_record old;
-    memcpy(&old, thing->record, sizeof old);
-    if (old.kind != KIND_TABLE)
+    thing_record *old = thing->record;
+    if (old->kind != KIND_TABLE)
         return fail(RLSHM_E_SCHEMA, "only a table can be cleared");
-    thing_remove(thing);
-    TRY(add_new(job, old.kind, old.name, &thing));
-    memcpy(thing->record->spec, old.spec, old.spec_bytes);
-    thing->record->spec_bytes = old.spec_bytes;
-    thing->settled = true;
-    return RLSHM_OK;
+    manifest_entry empty = {{old->kind, (uint32_t)old->spec_bytes, .lineage = random_entropy()}, old->spec};
+    memcpy(empty.head.name, old->name, sizeof old->name);
+    return thing_add(job, job->edition, &empty, catalogue_next_id(), thing, &thing);
 }
 
 void things_keep_edition(uint64_t job_id, uint64_t edition) {
@@ -103,8 +103,8 @@ void things_keep_edition(uint64_t job_id, uint64_t edition) {
     }
 }
 
-rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head *what, uint64_t id,
-                       owned_thing **out) {
+rlshm_result thing_add(const job_record *job, uint64_t edition, const manifest_entry *what, uint64_t id,
+                       owned_thing *replaced, owned_thing **out) {
     thing_record *record = CATALOGUE_VACANCY(things);
     if (!record)
         return fail(RLSHM_E_NO_SPACE,
@@ -112,13 +112,19 @@ rlshm_result thing_add(const job_record *job, uint64_t edition, const entry_head
                     MAX_THINGS);
     record->job_id = job->id;
     record->edition = edition;
-    record->lineage = what->lineage;
-    record->kind = what->kind;
-    record->spec_bytes = 0;
-    snprintf(record->name, sizeof record->name, "%.*s", RLSHM_MAX_NAME, what->name);
+    record->lineage = what->head.lineage;
+    record->replaces = replaced ? replaced->record->id : 0;
+    record->kind = what->head.kind;
+    record->spec_bytes = what->head.spec_bytes;
+    if (what->head.spec_bytes)
+        memcpy(record->spec, what->spec, what->head.spec_bytes);
+    snprintf(record->name, sizeof record->name, "%.*s", RLSHM_MAX_NAME, what->head.name);
     atomic_store(&record->id, id);
     fault_point("supervisor.thing_added");
+    if (replaced)
+        thing_remove(replaced);
     *out = thing_at(record);
+    (*out)->settled = what->head.spec_bytes > 0;
     return RLSHM_OK;
 }
 
@@ -145,7 +151,7 @@ static bool remove_if_spent(owned_thing *thing) {
 
 rlshm_result thing_open_for(job_record *job, const char *name, const owner_call *call, owned_thing **out) {
     uint64_t kind = call->head->values[0], flags = call->head->values[1];
-    if (kind == KIND_ANY || kind == KIND_STORE || kind >= KIND_COUNT)
+    if (kind == KIND_ANY || kind_is_single(kind) || kind >= KIND_COUNT)
         return fail(RLSHM_E_SCHEMA, "the request names an unknown kind of thing");
     const char *kind_name = thing_kind_name(kind);
     TRY(thing_name_check(kind_name, name));
@@ -157,8 +163,9 @@ rlshm_result thing_open_for(job_record *job, const char *name, const owner_call 
     if (!thing && flags & OPEN_AWAIT)
         return fail(RESULT_AGAIN, "%s \"%s\" to be created in job \"%s\"", kind_name, name, job->name);
     if (!thing)
-        return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has no %s \"%s\": it was removed", job->name, kind_name,
-                    name);
+        return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has no %s \"%s\": %s", job->name, kind_name, name,
+                    call->client->read_only ? "`rlshm ls` lists what it has, and a timeout= waits for it"
+                                            : "it was removed");
     if (thing->record->kind != kind)
         return fail(RLSHM_E_SCHEMA, "\"%s\" is the name of the job's %s: give the %s another", name,
                     thing_kind_name(thing->record->kind), kind_name);
@@ -226,6 +233,11 @@ void things_mark(void) {
 }
 
 void things_recover(void) {
+    CATALOGUE_EACH(record, things) {
+        owned_thing *replaced = record->replaces ? thing_by_id(NULL, record->replaces) : NULL;
+        if (replaced)
+            thing_remove(replaced);
+    }
     CATALOGUE_EACH(record, things) {
         owned_thing *thing = thing_at(record);
         thing->settled = true;

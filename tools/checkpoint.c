@@ -39,6 +39,36 @@ static rlshm_result restore(rlshm_job *job, const arguments *given) {
     return result;
 }
 
+static void print_loss(const json_t *loss) {
+    printf("lost of %s \"%s\": ", json_text(loss, "kind"), json_text(loss, "name"));
+    if (json_is_integer(json_object_get(loss, "count")))
+        printf("%lld ", json_number(loss, "count"));
+    fputs(json_text(loss, "lost"), stdout);
+    const json_t *keys = json_object_get(loss, "keys");
+    for (size_t i = 0; i < json_array_size(keys); i++)
+        printf("%s\"%s\"", i ? ", " : ", of ", json_string_value(json_array_get(keys, i)));
+    printf(". %s\n", json_text(loss, "cause"));
+}
+
+static rlshm_result salvage(rlshm_job *job, const arguments *given) {
+    char *text;
+    rlshm_result result = rlshm_job_salvage(job, name_in(given), &text, RLSHM_FOREVER);
+    if (result != RLSHM_OK)
+        return result;
+    json_auto_t *losses = json_loads(text, 0, NULL);
+    free(text);
+    progress_unfollow();
+    if (given->json) {
+        print_json(
+            json_pack("{ss ss? sO?}", "job", given->words[0], "checkpoint", name_in(given), "lost", losses));
+        return RLSHM_OK;
+    }
+    for (size_t i = 0; i < json_array_size(losses); i++)
+        print_loss(json_array_get(losses, i));
+    puts(json_array_size(losses) ? "restored the rest" : "restored, with nothing lost");
+    return RLSHM_OK;
+}
+
 static void print_checkpoint(FILE *to, const json_t *checkpoint) {
     time_t when = (time_t)json_number_value(json_object_get(checkpoint, "time"));
     char date[32];
@@ -99,15 +129,18 @@ const command checkpoint_command = {
     {{"rlshm checkpoint run-7 step-1000", "it is kept until you delete it"}}};
 
 static int run_restore(const arguments *given) {
-    return given->word_count < 1 || given->word_count > 2 ? EXIT_USAGE : with_job(given, restore);
+    return given->word_count < 1 || given->word_count > 2
+               ? EXIT_USAGE
+               : with_job(given, given->salvage ? salvage : restore);
 }
 
 const command restore_command = {
     "restore",
     "put a job back as it was at a checkpoint",
     run_restore,
-    {"JOB [CHECKPOINT]"},
+    {"JOB [CHECKPOINT] [--salvage]"},
     "Replaces a job's contents with a checkpoint's; by default the one that it would come back from.\n"
-    "No other client may be attached.",
-    {SOCKET_OPTION, JSON_OPTION},
+    "No other client that can write may be attached.",
+    {OPTION(salvage, "salvage", NULL, "if it is damaged, load all that is whole and list what is lost"),
+     SOCKET_OPTION, JSON_OPTION},
     {{"rlshm restore run-7 step-1000", "go back to before the loss diverged"}}};

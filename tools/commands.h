@@ -11,7 +11,7 @@ enum { EXIT_USAGE = 2 };
 typedef struct {
     const char *socket, *state_dir, *memory, *gpu_memory, *checkpoint_every, *unload_after, *starter;
     const char *format, *capacity, *time_axis, *interval, *count;
-    bool json, full, list, delete, keys, all, force;
+    bool json, full, list, delete, keys, all, force, salvage;
     char **words;
     int word_count;
     char **argv;

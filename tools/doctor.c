@@ -247,6 +247,12 @@ static void check_all(const arguments *given) {
                    "job \"%s\" is not being saved: %s", json_text(job, "name"),
                    json_text(job, "checkpoint_error"));
     }
+    if (json_is_number(json_object_get(status, "state_dir_replaced_time")))
+        report("supervisor", PROBLEM,
+               "rlshm verify DIR    # then stop and start the supervisor to clear this",
+               "its state directory was deleted or replaced while it ran. The jobs in memory are saved "
+               "again, but "
+               "named checkpoints, spilled data and unloaded jobs may be gone");
     check_kernel();
     check_huge_pages();
     check_limits(status);
@@ -255,7 +261,10 @@ static void check_all(const arguments *given) {
     if (status && !given->state_dir && strstr(state_dir, "\\x"))
         report("state disk", ADVICE, "rlshm doctor --state-dir DIR",
                "not checked, since %s cannot be printed as it is", state_dir);
-    else if (state_dir && *state_dir)
+    else if (!status && !given->state_dir && (!state_dir || !*state_dir || *state_dir == '~'))
+        report("state disk", ADVICE, "rlshm doctor --state-dir DIR",
+               "not checked, since no supervisor names one");
+    else if (state_dir && *state_dir && strcmp(state_dir, "none") != 0)
         check_state_disk(state_dir);
     else
         report("state disk", ADVICE, STATE_DIR_FIX,

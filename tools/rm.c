@@ -45,9 +45,12 @@ static size_t named_checkpoints(rlshm_job *job) {
 
 static int remove_from(const arguments *given, rlshm_job *job) {
     size_t kept = given->all ? named_checkpoints(job) : 0;
-    rlshm_result result = given->all ? rlshm_job_destroy(job, RLSHM_FOREVER) : RLSHM_OK;
+    rlshm_result result =
+        given->all ? (given->force ? rlshm_job_force_destroy : rlshm_job_destroy)(job, RLSHM_FOREVER)
+                   : RLSHM_OK;
+    typeof(rlshm_job_remove) *remove_thing = given->force ? rlshm_job_force_remove : rlshm_job_remove;
     for (char **name = given->words + 1; *name && (result == RLSHM_OK || result == RLSHM_E_NOT_FOUND); name++)
-        result = (given->keys ? rlshm_job_delete : rlshm_job_remove)(job, *name, RLSHM_FOREVER);
+        result = (given->keys ? rlshm_job_delete : remove_thing)(job, *name, RLSHM_FOREVER);
     if (result != RLSHM_OK && result != RLSHM_E_NOT_FOUND) /* which a name that was given twice gets */
         return exit_status(result);
     if (given->json)

@@ -12,6 +12,9 @@ static rlshm_result parse_and_serve(const arguments *given) {
     serve_settings settings = {.socket = given->socket, .argv = given->argv};
     settings.starter = given->starter ? (pid_t)strtol(given->starter, NULL, 10) : 0;
     settings.state_dir = setting(given, given->state_dir, "RLSHM_STATE_DIR");
+    settings.state_dir_is_default = !settings.state_dir && !given->starter;
+    if (settings.state_dir && strcmp(settings.state_dir, "none") == 0)
+        settings.state_dir = NULL;
     const char *memory = setting(given, given->memory, "RLSHM_MEMORY"),
                *gpu_memory = setting(given, given->gpu_memory, "RLSHM_GPU_MEMORY"),
                *every = setting(given, given->checkpoint_every, "RLSHM_CHECKPOINT_EVERY"),
@@ -45,7 +48,8 @@ const command serve_command = {
     "Runs a supervisor until it is interrupted, and starts it again if it crashes.\n"
     "Each option has a variable: RLSHM_SOCKET, RLSHM_STATE_DIR and so on.",
     {OPTION(socket, "socket", "PATH", "where to listen (default: where clients look)"),
-     OPTION(state_dir, "state-dir", "DIR", "where checkpoints, spill and journals go (default: none)"),
+     OPTION(state_dir, "state-dir", "DIR",
+            "where checkpoints, spill and journals go, or none (default: under ~/.local/state)"),
      OPTION(memory, "memory", "SIZE",
             "the most for all jobs, such as 8G (default: 80% of the machine or cgroup)"),
      OPTION(gpu_memory, "gpu-memory", "SIZE", "the most for weights on each GPU (default: 80% of it)"),
@@ -53,7 +57,7 @@ const command serve_command = {
      OPTION(unload_after, "unload-after", "TIME",
             "how long a job with no client stays in memory (default: 1h)"),
      OPTION(starter, "private", "PID", NULL)},
-    {{"rlshm serve --state-dir ./state --memory 8G", "jobs outlive a stop or a reboot"}}};
+    {{"rlshm serve --state-dir ./state --memory 8G", "its jobs are saved there"}}};
 
 static int run_gpu_helper(const arguments *given) {
     (void)given;

@@ -10,13 +10,15 @@ static void show_progress(void *context, uint64_t done_bytes, uint64_t total_byt
 static void report(void *verdicts, const rlshm_verdict *verdict) {
     progress_clear();
     if (verdicts)
-        json_array_append_new(verdicts, json_pack("{ss ss ss sI ss?}", "path", verdict->path, "job",
-                                                  verdict->job, "name", verdict->name, "bytes",
-                                                  (json_int_t)verdict->bytes, "damage", verdict->damage));
+        json_array_append_new(verdicts,
+                              json_pack("{ss sb ss ss sI ss?}", "path", verdict->path, "journal",
+                                        verdict->is_journal, "job", verdict->job, "name", verdict->name,
+                                        "bytes", (json_int_t)verdict->bytes, "damage", verdict->damage));
     else if (verdict->damage)
         printf("DAMAGED  %s%s%s\n", verdict->name, *verdict->name ? ": " : "", verdict->damage);
     else
-        printf("whole    job %s, checkpoint %s, %s: %s\n", verdict->job, verdict->name,
+        printf("whole    job %s, %s %s, %s: %s\n", verdict->job,
+               verdict->is_journal ? "journal of queue" : "checkpoint", verdict->name,
                AS_SIZE(verdict->bytes), verdict->path);
 }
 

@@ -1,6 +1,7 @@
 #include "python/binding/binding.h"
 
 static _Thread_local call *current;
+static _Thread_local bool hook_has_raised;
 static _Thread_local uint64_t streams_followed; /* a bit for each GPU, since the last call */
 static PyObject *error_classes, *helpers;
 
@@ -19,6 +20,10 @@ rlshm_result call_end(call *call, rlshm_result result) {
     take_gil(call);
     current = call->outer;
     streams_followed = 0;
+    /* A call whose change was made goes on after Ctrl-C. The exception then comes as if just after it. */
+    if (hook_has_raised)
+        result = RLSHM_E_INTERRUPTED;
+    hook_has_raised = false;
     return result;
 }
 
@@ -38,6 +43,7 @@ static bool run_python(const char *to_log) {
         Py_XDECREF(helper("log", "(y)", to_log));
     bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
     current = waiting;
+    hook_has_raised = raised;
     return raised;
 }
 

@@ -10,17 +10,45 @@ static PyObject *take_text(char *text) {
     return result;
 }
 
-/* (name, socket, mode, read_only, defer_load, timeout) -> job */
+/* (name, socket, mode, read_only, defer_load, force, config or None, timeout) -> job */
 static FUNCTION(attach) {
     const char *name, *socket;
     int64_t mode;
     double timeout_s;
     rlshm_job *job;
-    if (!expect_arguments(count, 6) || !read_text(args[0], &name) || !read_text(args[1], &socket) ||
-        !read_integer(args[2], &mode) || !read_timeout(args[5], &timeout_s))
+    FLAT_TREE config = {0};
+    if (!expect_arguments(count, 8) || !read_text(args[0], &name) || !read_text(args[1], &socket) ||
+        !read_integer(args[2], &mode) || !read_timeout(args[7], &timeout_s) ||
+        (args[6] != Py_None && !flat_tree_read(args[6], USE_SOURCE, &config) && !blame_argument("config=:")))
         return NULL;
-    rlshm_attach_options options = {socket, (rlshm_mode)mode, args[3] == Py_True, args[4] == Py_True};
+    rlshm_attach_options options = {.socket = socket,
+                                    .mode = (rlshm_mode)mode,
+                                    .read_only = args[3] == Py_True,
+                                    .defer_load = args[4] == Py_True,
+                                    .force = args[5] == Py_True,
+                                    .config = args[6] == Py_None ? NULL : &config.tree};
     return CALL(rlshm_attach(name, &options, &job, timeout_s)) ? job_capsule(job) : NULL;
+}
+
+/* (job, is_torch, timeout) -> its config, or None */
+static FUNCTION(job_config) {
+    double timeout_s;
+    rlshm_view *config;
+    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
+    if (!job || !CALL(rlshm_job_config(job, &config, timeout_s)))
+        return NULL;
+    return config ? view_tree(config, framework_of(args[1]), WRITABLE_ARRAYS) : Py_NewRef(Py_None);
+}
+
+/* (job, config, timeout) */
+static FUNCTION(job_set_config) {
+    double timeout_s;
+    FLAT_TREE config = {0};
+    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
+    return job && flat_tree_read(args[1], USE_SOURCE, &config) &&
+                   CALL(rlshm_job_set_config(job, &config.tree, timeout_s))
+               ? Py_NewRef(Py_None)
+               : NULL;
 }
 
 /* (handle, read_only, timeout) -> (which of job, table, weights, shared tree and queue it is, that) */
@@ -78,6 +106,10 @@ static FUNCTION(job_remove) {
     return act_on_name(args, count, rlshm_job_remove);
 }
 
+static FUNCTION(job_force_remove) {
+    return act_on_name(args, count, rlshm_job_force_remove);
+}
+
 static FUNCTION(job_delete_checkpoint) {
     return act_on_name(args, count, rlshm_job_delete_checkpoint);
 }
@@ -90,11 +122,24 @@ static FUNCTION(job_restore) {
     return act_on_name(args, count, rlshm_job_restore);
 }
 
-/* (job, timeout) */
+/* (job, name, timeout) -> JSON of what was lost */
+static FUNCTION(job_salvage) {
+    double timeout_s;
+    const char *name;
+    char *json;
+    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
+    return job && read_text(args[1], &name) && CALL(rlshm_job_salvage(job, name, &json, timeout_s))
+               ? take_text(json)
+               : NULL;
+}
+
+/* (job, force, timeout) */
 static FUNCTION(job_destroy) {
     double timeout_s;
-    rlshm_job *job = begin_timed(args, count, 2, JOB_CAPSULE, &timeout_s);
-    return job && CALL(rlshm_job_destroy(job, timeout_s)) ? Py_NewRef(Py_None) : NULL;
+    rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
+    return job && CALL((args[1] == Py_True ? rlshm_job_force_destroy : rlshm_job_destroy)(job, timeout_s))
+               ? Py_NewRef(Py_None)
+               : NULL;
 }
 
 /* (job, name, full, wait, timeout) -> its name or, without waiting, a ticket */
@@ -166,7 +211,11 @@ PyMethodDef job_functions[] = {
     METHOD(open_handle),
     METHOD(job_describe),
     METHOD(job_status),
+    METHOD(job_config),
+    METHOD(job_set_config),
     METHOD(job_remove),
+    METHOD(job_force_remove),
+    METHOD(job_salvage),
     METHOD(job_delete),
     METHOD(job_destroy),
     METHOD(job_checkpoint),

@@ -7,21 +7,24 @@ static rlshm_queue *begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wa
     return begin_timed(args, count, wanted, "queue", timeout_s);
 }
 
-/* (job, name, (group_size, weights or None, max_lag, durable, capacity, max_attempts, expire), timeout) */
+/* (job, name, (group_size, weights or None, max_lag, durable, capacity, max_attempts, expire, repeats,
+ * absent), timeout) */
 static FUNCTION(queue_open) {
     double timeout_s;
     const char *name;
     rlshm_queue *queue;
     rlshm_queue_options options = {0};
     PyObject *weights;
-    int durable;
+    int durable, repeats;
     rlshm_job *job = begin_timed(args, count, 4, JOB_CAPSULE, &timeout_s);
     if (!job || !read_text(args[1], &name) ||
-        !PyArg_ParseTuple(args[2], "lOlplld", &options.group_size, &weights, &options.max_lag, &durable,
-                          &options.capacity, &options.max_attempts, &options.expire_s) ||
+        !PyArg_ParseTuple(args[2], "lOlplldiI", &options.group_size, &weights, &options.max_lag, &durable,
+                          &options.capacity, &options.max_attempts, &options.expire_s, &repeats,
+                          &options.absent) ||
         !read_text(weights, &options.weights))
         return NULL;
     options.durable = durable;
+    options.repeats = (rlshm_repeats)repeats;
     return CALL(rlshm_queue_open(job, name, &options, &queue, timeout_s)) ? queue_capsule(queue) : NULL;
 }
 
@@ -102,6 +105,13 @@ static FUNCTION(lease_finish) {
                : NULL;
 }
 
+/* (lease, timeout) */
+static FUNCTION(lease_give_back) {
+    double timeout_s;
+    rlshm_lease *lease = begin_timed(args, count, 2, "lease", &timeout_s);
+    return lease && CALL(rlshm_lease_give_back(lease, timeout_s)) ? Py_NewRef(Py_None) : NULL;
+}
+
 /* (queue, timeout) -> mark */
 static FUNCTION(queue_mark) {
     double timeout_s;
@@ -168,16 +178,10 @@ static FUNCTION(queue_stats) {
     return Py_XNewRef(dict);
 }
 
-PyMethodDef queue_functions[] = {METHOD(queue_open),
-                                 METHOD(queue_describe),
-                                 METHOD(queue_put),
-                                 METHOD(queue_take),
-                                 METHOD(lease_read),
-                                 METHOD(lease_finish),
-                                 METHOD(queue_mark),
-                                 METHOD(queue_use_mark),
-                                 METHOD(queue_deal_with),
-                                 METHOD(queue_set_ended),
-                                 METHOD(queue_aside),
-                                 METHOD(queue_stats),
-                                 {0}};
+PyMethodDef queue_functions[] = {METHOD(queue_open),      METHOD(queue_describe),
+                                 METHOD(queue_put),       METHOD(queue_take),
+                                 METHOD(lease_read),      METHOD(lease_finish),
+                                 METHOD(lease_give_back), METHOD(queue_mark),
+                                 METHOD(queue_use_mark),  METHOD(queue_deal_with),
+                                 METHOD(queue_set_ended), METHOD(queue_aside),
+                                 METHOD(queue_stats),     {0}};

@@ -25,7 +25,8 @@ from ._shared import SharedTree
 from ._table import Table, open_table
 from ._weights import Weights
 
-_MODES = {None: 0, "new": 1, "open": 2}
+_MODES = {None: 0, "new": 1, "open": 2, "replace": 3}
+_REPEATS = {None: 0, "raise": 1, "skip": 2, "new": 3}
 
 
 class PendingCheckpoint:
@@ -162,12 +163,13 @@ class Job(Shared):
         name: str,
         *,
         group_size: int | None = None,
-        max_lag: int | None = None,
+        max_lag: int | None = NOT_GIVEN,
         weights: Weights | str | None = None,
         durable: bool = False,
-        capacity: int | None = None,
-        max_attempts: int | None = None,
-        expire: float | None = None,
+        capacity: int | None = NOT_GIVEN,
+        max_attempts: int | None = NOT_GIVEN,
+        expire: float | None = NOT_GIVEN,
+        repeats: Literal["raise", "skip", "new"] | None = None,
         timeout: float | None = None,
     ) -> Queue:
         """Creates or opens a queue of groups of `group_size` (1) samples.
@@ -175,12 +177,21 @@ class Job(Shared):
         A group is dropped once its oldest sample is more than `max_lag` versions behind `weights`. With
         `durable`, every change that has returned survives power loss. A new group waits while `capacity`
         whole ones are unacknowledged. One is set aside after `max_attempts` failed leases, or if it is
-        incomplete after `expire` seconds. Options that are given must be those of the queue, if it exists.
+        incomplete after `expire` seconds. `repeats` is what becomes of a new sample whose group and index a
+        live writer has used: a SchemaError, nothing, or a new group of that name.
+
+        Options that are given must be those of the queue, if it exists. That holds for a limit of None too.
         """
 
         def count(value: int | None, what: str, least: int = 1) -> int:
             return 0 if value is None else min(whole_number(value, what, least), 2**62)
 
+        limits = max_lag, capacity, max_attempts, expire  # in the order of rlshm_queue_option
+        absent = sum(1 << bit for bit, limit in enumerate(limits) if limit is None)
+        max_lag, capacity, max_attempts = (None if each is NOT_GIVEN else each for each in limits[:3])
+        expire = None if expire is NOT_GIVEN else expire
+        if repeats not in _REPEATS:
+            raise SchemaError(f'repeats={repeats!r} is not "raise", "skip" or "new"')
         if max_lag is not None and weights is None:
             raise SchemaError("max_lag= needs the weights= to measure it by")
         if isinstance(weights, Weights) and weights.handle != f"{self.handle}/{weights.name}":
@@ -195,6 +206,8 @@ class Job(Shared):
             count(capacity, "capacity="),
             count(max_attempts, "max_attempts="),
             float(expire or 0),
+            _REPEATS[repeats],
+            absent,
         )
         capsule = _core.queue_open(self._capsule, encode(name, "a queue's name"), options, timeout)
         return Queue(capsule, self.framework, self.read_only)
@@ -261,13 +274,30 @@ class Job(Shared):
         """The job's `memory_bytes`, `disk_bytes`, `clients` and `things`."""
         return dict(json.loads(_core.job_status(self._capsule, timeout)))
 
-    def remove(self, name: str, *, timeout: float | None = None) -> None:
-        """Frees one table, set of weights, queue or shared tree."""
-        _core.job_remove(self._capsule, encode(name, "a name"), timeout)
+    @property
+    def config(self) -> Any:
+        """A copy of the config that the job was given, or None."""
+        return _core.job_config(self._capsule, self._is_torch, None)
 
-    def destroy(self, *, timeout: float | None = None) -> None:
-        """Frees all but the checkpoints that were asked for. The next attachment finds the job empty."""
-        _core.job_destroy(self._capsule, timeout)
+    def set_config(self, config: Any, *, timeout: float | None = None) -> None:
+        """Replaces the config that `attach` compares."""
+        _core.job_set_config(self._capsule, config, timeout)
+
+    def remove(self, name: str, *, force: bool = False, timeout: float | None = None) -> None:
+        """Frees one table, set of weights, queue or shared tree.
+
+        Without `force`, it is Denied while another process that can write has it open.
+        """
+        (_core.job_force_remove if force else _core.job_remove)(
+            self._capsule, encode(name, "a name"), timeout
+        )
+
+    def destroy(self, *, force: bool = False, timeout: float | None = None) -> None:
+        """Frees all but the checkpoints that were asked for. The next attachment finds the job empty.
+
+        Without `force`, it is Denied while another process that can write is attached.
+        """
+        _core.job_destroy(self._capsule, bool(force), timeout)
 
     @overload
     def checkpoint(
@@ -302,12 +332,19 @@ class Job(Shared):
         """Deletes one checkpoint. The others stay whole."""
         _core.job_delete_checkpoint(self._capsule, encode(name, "a checkpoint's name"), timeout)
 
-    def restore(self, name: str | None = None, *, timeout: float | None = None) -> None:
+    def restore(
+        self, name: str | None = None, *, salvage: bool = False, timeout: float | None = None
+    ) -> list[dict[str, Any]] | None:
         """Replaces the job's contents with a checkpoint's, by default the one that it would come back from.
 
-        It is refused while another process is attached. After a failure the job is as it was.
+        It is refused while another process that can write is attached. After a failure the job is as it was.
+        With `salvage`, damage is no failure: all that is whole is loaded, and the result lists what was lost.
         """
-        _core.job_restore(self._capsule, encode_optional(name, "a checkpoint's name"), timeout)
+        encoded = encode_optional(name, "a checkpoint's name")
+        if salvage:
+            return list(json.loads(_core.job_salvage(self._capsule, encoded, timeout)))
+        _core.job_restore(self._capsule, encoded, timeout)
+        return None
 
 
 def attach(
@@ -315,26 +352,33 @@ def attach(
     *,
     socket: str | os.PathLike[str] | None = None,
     framework: Framework = "numpy",
-    mode: Literal["new", "open"] | None = None,
+    mode: Literal["new", "open", "replace"] | None = None,
+    config: Any = None,
+    force: bool = False,
     read_only: bool = False,
     defer_load: bool = False,
     timeout: float | None = None,
 ) -> Job:
     """Opens or creates a job at `socket`, else at $RLSHM_SOCKET, else at this user's supervisor.
 
-    `framework` is what results come back as. `mode` insists on a new job or on an existing one. A job
-    that is only on disk comes back from its newest checkpoint; `defer_load` puts that off until its contents
-    are used, so that another can be restored in place of a damaged one.
+    `framework` is what results come back as. `mode` insists on a new job or on an existing one, or with
+    "replace" first destroys any that exists, as `Job.destroy` does with `force`. `config`, any tree, is stored
+    with a job that has none; if the job has another, a SchemaError names what differs.
+
+    A job that is only on disk comes back from its newest checkpoint; `defer_load` puts that off until its
+    contents are used, so that another can be restored in place of a damaged one.
     """
     check_framework(framework)
     if mode not in _MODES:
-        raise SchemaError(f'mode={mode!r} is not "new", "open" or None')
+        raise SchemaError(f'mode={mode!r} is not "new", "open", "replace" or None')
     capsule = _core.attach(
         encode(name, "a job's name"),
         encode_optional(socket, "socket="),
         _MODES[mode],
         bool(read_only),
         bool(defer_load),
+        bool(force),
+        config,
         timeout,
     )
     return Job(capsule, framework, bool(read_only))

@@ -41,10 +41,13 @@ class Lease:
         capsule, self._capsule = self._capsule, None
         _core.lease_finish(capsule, None, timeout)
 
-    def give_back(self, error: object = "it was given back", *, timeout: float | None = None) -> None:
-        """Its groups are handed out again, as after an exception in `with`."""
+    def give_back(self, error: object = None, *, timeout: float | None = None) -> None:
+        """Its groups are handed out again. Only with an `error` does that count as a failure of theirs."""
         capsule, self._capsule = self._capsule, None
-        _core.lease_finish(capsule, error_text(error), timeout)
+        if error is None:
+            _core.lease_give_back(capsule, timeout)
+        else:
+            _core.lease_finish(capsule, error_text(error), timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -89,8 +92,8 @@ class Queue(Shared):
     ) -> bool:
         """Adds any tree as sample `index` of a group. `version` is that of the weights that made it.
 
-        A repeat of a group and an index adds nothing and returns False, also once the group has been trained
-        on, so give each group a name of its own. Groups of one sample need none.
+        A repeat of a group and an index adds nothing and returns False if it has the same content, or if its
+        first writer has gone. Otherwise the queue's `repeats` decides. Groups of one sample need no name.
         """
         number = -1 if version is None else whole_number(version, "version=", 0)
         return _core.queue_put(

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from . import _job
-from ._errors import Error, NotFound, SchemaError, SupervisorGone
+from ._errors import Denied, Error, NotFound, SchemaError, SupervisorGone
 from ._meshes import MeshGroups
 from ._shards import mesh_ranks, shard_of
 from ._supervisor import Supervisor, serve
@@ -63,7 +63,7 @@ def _weights_name(key: str) -> str:
 
 def _drop_weights(key: str, store_name: str) -> None:
     with contextlib.suppress(NotFound):
-        _store(store_name).remove(_weights_name(key))
+        _store(store_name).remove(_weights_name(key), force=True)
 
 
 def _put_whole(key: str, value: Any, store_name: str) -> None:
@@ -183,8 +183,9 @@ async def initialize(
 
 
 async def shutdown(store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
-    """Frees all that the store has, as torchstore does."""
-    _store(store_name).destroy()
+    """Frees all that the store has, as torchstore does, unless another process still uses it."""
+    with contextlib.suppress(Denied):
+        _store(store_name).destroy()
     del _jobs[store_name], _meshes[store_name]
     if _started and not _jobs:
         _started.pop().close()

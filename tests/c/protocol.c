@@ -12,8 +12,9 @@ TestSuite(protocol, .init = supervisor_up, .fini = supervisor_down, .timeout = 1
 static rlshm_result ask(rlshm_job *asker, const request *request, message_head *answer) {
     AUTO(reply_deinit) reply got = {0};
     rlshm_result result;
-    for (uint64_t number = 0;
-         (result = connection_step(&asker->line, request, &number, &got)) == RESULT_PENDING;)
+    exchange own;
+    exchange_init(&own, request, &got);
+    while ((result = connection_step(&asker->line, &own)) == RESULT_PENDING)
         continue;
     *answer = got.head;
     return result;

@@ -95,7 +95,7 @@ static rlshm_result remove_job(void *unused, const char *name) {
 void job_wipe(rlshm_job *job) {
     job = job ? job : job_attach_now(true);
     if (job)
-        OK(rlshm_job_destroy(job, PATIENCE_S));
+        OK(rlshm_job_force_destroy(job, PATIENCE_S));
     rlshm_job_close(job);
     directory_each(state_dir_jobs(), remove_job, NULL);
 }

@@ -68,8 +68,9 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
 static rlshm_result ask(rlshm_job *job, const request *request) {
     AUTO(reply_deinit) reply got = {0};
     rlshm_result result;
-    for (uint64_t number = 0;
-         (result = connection_step(&job->line, request, &number, &got)) == RESULT_PENDING;)
+    exchange own;
+    exchange_init(&own, request, &got);
+    while ((result = connection_step(&job->line, &own)) == RESULT_PENDING)
         continue;
     return result;
 }

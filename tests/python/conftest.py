@@ -35,6 +35,12 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs root {marker.args[0]}")
 
 
+@pytest.fixture(autouse=True)
+def own_state_home(tmp_path_factory, monkeypatch):
+    """A supervisor with no --state-dir keeps out of the user's home."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state-home"))
+
+
 @pytest.fixture
 def directory():
     """Short enough for a socket."""

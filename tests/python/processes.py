@@ -149,7 +149,7 @@ class Service:
     def __init__(self, socket, arguments=(), faults=None, **options):
         self.socket, self.faults = str(socket), faults
         program = BUILD / "faults" / "bin" / "rlshm" if faults else COMMAND
-        environment = os.environ | (faults.environment if faults else {})
+        environment = {"RLSHM_STATE_DIR": "none"} | os.environ | (faults.environment if faults else {})
         self.keeper = subprocess.Popen(
             [program, "serve", "--socket", socket, *arguments], env=environment, **options
         )

@@ -1,0 +1,84 @@
+#include "disk/chunk_repair.h"
+
+#include <fcntl.h>
+
+#include "shm/error.h"
+
+#define PIECE_BYTES MIB
+
+typedef struct {
+    char text[CHUNK_NAME_BYTES + 4];
+} draft_name;
+
+/* A death may have left one. */
+static draft_name clear_draft(const directory *directory, uint64_t id) {
+    draft_name name;
+    snprintf(name.text, sizeof name.text, "%s.new", CHUNK_NAME(id));
+    directory_remove(directory, name.text);
+    return name;
+}
+
+/* What cannot be read stays zero, and so fails its checksum. A bad sector costs only its own block. */
+static void read_what_is_there(int fd, char *to, size_t bytes, uint64_t offset) {
+    memset(to, 0, bytes);
+    if (fd < 0 || pread(fd, to, bytes, (off_t)offset) == (ssize_t)bytes)
+        return;
+    for (size_t done = 0, size; done < bytes; done += size) {
+        size = MIN(bytes - done, BLOCK_BYTES - (offset + done) % BLOCK_BYTES);
+        if (pread(fd, to + done, size, (off_t)(offset + done)) == 0)
+            return;
+    }
+}
+
+static void repair_record(const chunk *chunk, uint64_t number, char *record, chunk_repair *repair) {
+    if (record_check(chunk, number, record) == RECORD_WHOLE)
+        return;
+    bool is_refilled = repair->refill && repair->refill(repair->context, chunk, number, record);
+    if (!is_refilled)
+        memset(record, LOST_BYTE, chunk->record_bytes);
+    uint64_t sum = record_checksum(chunk, number, record);
+    memcpy(record, &(uint64_t){is_refilled ? sum : ~sum}, CHECKSUM_BYTES);
+    repair->lost += !is_refilled;
+    if (!is_refilled && repair->lose)
+        repair->lose(repair->context, chunk, number);
+}
+
+/* False and errno on failure. */
+static bool copy_records(int old, int fresh, const chunk *chunk, chunk_repair *repair) {
+    uint64_t most = MAX(PIECE_BYTES / chunk->record_bytes, 1);
+    AUTO_FREE char *piece = malloc(most * chunk->record_bytes + BLOCK_BYTES);
+    for (uint64_t done = 0; piece && done < chunk->count; done += most) {
+        uint64_t count = MIN(most, chunk->count - done), offset = done * chunk->record_bytes,
+                 bytes = count * chunk->record_bytes;
+        read_what_is_there(old, piece, bytes, offset);
+        for (uint64_t i = 0; i < count; i++)
+            repair_record(chunk, chunk->first + done + i, piece + i * chunk->record_bytes, repair);
+        memset(piece + bytes, 0, BLOCK_BYTES);
+        bytes = done + count == chunk->count ? chunk_file_bytes(chunk) - offset : bytes;
+        if (!file_write_at(fresh, piece, bytes, offset))
+            return false;
+    }
+    return piece && fsync(fresh) == 0;
+}
+
+rlshm_result chunk_rewrite(const directory *from, const directory *to, const chunk *chunk,
+                           chunk_repair *repair) {
+    AUTO_CLOSE int old = openat(from->fd, CHUNK_NAME(chunk->id), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (old < 0 && errno != ENOENT && errno != EIO)
+        return fail_errno("cannot read %s/%s", from->path, CHUNK_NAME(chunk->id));
+    draft_name draft = clear_draft(to, chunk->id);
+    AUTO_CLOSE int fresh =
+        WITH_ROOM(openat(to->fd, draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (fresh >= 0 && copy_records(old, fresh, chunk, repair))
+        return file_rename(to, draft.text, CHUNK_NAME(chunk->id));
+    rlshm_result result = fail_errno("cannot write %s/%s", to->path, draft.text);
+    directory_remove(to, draft.text);
+    return result;
+}
+
+rlshm_result chunk_replace(const directory *from, const directory *to, uint64_t id) {
+    draft_name draft = clear_draft(to, id);
+    if (WITH_ROOM(linkat(from->fd, CHUNK_NAME(id), to->fd, draft.text, 0)) < 0)
+        return fail_errno("cannot link %s/%s into %s", from->path, CHUNK_NAME(id), to->path);
+    return file_rename(to, draft.text, CHUNK_NAME(id));
+}

@@ -1,0 +1,237 @@
+/* Room on the state directory's disk. When it is full, the oldest automatic checkpoint gives way, unless a
+ * job would come back from it. Such a checkpoint may be all that keeps a spilling table's old files, so a
+ * writer can also ask for a round: each job takes a new checkpoint, which shares the live files, and the old
+ * one then goes.
+ */
+#include <fcntl.h>
+#include <search.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include "supervisor/state.h"
+#include "supervisor/state_dir.h"
+
+static pthread_mutex_t deleting = PTHREAD_MUTEX_INITIALIZER; /* also for `pins` */
+static disk_pin *pins;
+
+static pthread_mutex_t rounds = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t round_ended = PTHREAD_COND_INITIALIZER;
+static uint64_t rounds_wanted, rounds_begun, rounds_ended;
+
+void disk_room_pin(disk_pin *pin, const char *job) {
+    pthread_mutex_lock(&deleting);
+    *pin = (disk_pin){job, pins};
+    pins = pin;
+    pthread_mutex_unlock(&deleting);
+}
+
+void disk_room_unpin(disk_pin *pin) {
+    pthread_mutex_lock(&deleting);
+    for (disk_pin **link = &pins; *link; link = &(*link)->next)
+        if (*link == pin) {
+            *link = pin->next;
+            break;
+        }
+    pthread_mutex_unlock(&deleting);
+}
+
+typedef struct checkpoint_visitor {
+    void (*visit)(struct checkpoint_visitor *visitor, const char *job, const archive *stored,
+                  const archived *item);
+} checkpoint_visitor;
+
+static rlshm_result visit_job(void *context, const char *entry) {
+    checkpoint_visitor *visitor = context;
+    char job[NAME_FIELD];
+    AUTO_ARCHIVE stored = ARCHIVE_NONE;
+    if (archive_job_name(state_dir_jobs(), entry, job) != RLSHM_OK ||
+        state_dir_archive(job, false, &stored) != RLSHM_OK)
+        return RLSHM_OK;
+    for (const archived *item = stored.items; item < stored.items + stored.count; item++)
+        if (!item->is_marker)
+            visitor->visit(visitor, job, &stored, item);
+    return RLSHM_OK;
+}
+
+static void each_checkpoint(checkpoint_visitor *visitor) {
+    directory_each(state_dir_jobs(), visit_job, visitor);
+}
+
+static bool is_superseded(const archive *stored, const archived *item) {
+    const archived *latest = archive_resume_point(stored);
+    return item->head.automatic && latest && latest != item;
+}
+
+/* The search for the oldest superseded checkpoint from some time on. */
+typedef struct {
+    checkpoint_visitor visitor;
+    uint64_t from_ns, time_ns, number;
+    char job[NAME_FIELD];
+} search;
+
+static void consider(checkpoint_visitor *visitor, const char *job, const archive *stored,
+                     const archived *item) {
+    search *oldest = (search *)visitor;
+    for (const disk_pin *pin = pins; pin; pin = pin->next)
+        if (strcmp(pin->job, job) == 0)
+            return;
+    if (!is_superseded(stored, item) || item->head.time_ns < oldest->from_ns ||
+        item->head.time_ns >= oldest->time_ns)
+        return;
+    oldest->time_ns = item->head.time_ns;
+    oldest->number = item->number;
+    snprintf(oldest->job, sizeof oldest->job, "%s", job);
+}
+
+/* It may be the last whole one, so the files that only its successor has are read first. */
+static rlshm_result delete_if_spare(const search *found) {
+    AUTO_ARCHIVE stored = ARCHIVE_NONE;
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    TRY(state_dir_archive(found->job, false, &stored));
+    const archived *item = archive_at(&stored, found->number);
+    if (!item || !is_superseded(&stored, item))
+        return RLSHM_E_NOT_FOUND;
+    TRY(archive_enter(&stored, found->number, &inside));
+    TRY(archive_check(&stored, archive_resume_point(&stored)->number, &inside));
+    return archive_delete(&stored, found->number);
+}
+
+static bool delete_oldest(void) {
+    search oldest = {{consider}};
+    bool is_deleted = false;
+    pthread_mutex_lock(&deleting);
+    for (; !is_deleted; oldest.from_ns = oldest.time_ns + 1) {
+        oldest.time_ns = UINT64_MAX;
+        each_checkpoint(&oldest.visitor);
+        if (oldest.time_ns == UINT64_MAX)
+            break;
+        is_deleted = delete_if_spare(&oldest) == RLSHM_OK;
+    }
+    pthread_mutex_unlock(&deleting);
+    return is_deleted;
+}
+
+uint64_t owned_disk_free(void) {
+    struct statfs disk = {0};
+    fstatfs(state_dir_jobs()->fd, &disk);
+    return disk.f_bavail * (uint64_t)disk.f_bsize;
+}
+
+static bool delete_until_free(uint64_t wanted_bytes) {
+    while (owned_disk_free() < wanted_bytes)
+        if (!delete_oldest())
+            return false;
+    return true;
+}
+
+void owned_make_disk_room(uint64_t wanted_bytes) {
+    if (delete_until_free(wanted_bytes))
+        return;
+    pthread_mutex_lock(&rounds);
+    uint64_t own = rounds_wanted = rounds_begun + 1;
+    disk_room_wake_loop();
+    while (rounds_ended < own)
+        pthread_cond_wait(&round_ended, &rounds);
+    pthread_mutex_unlock(&rounds);
+    delete_until_free(wanted_bytes);
+}
+
+bool disk_room_begin_round(void) {
+    pthread_mutex_lock(&rounds);
+    bool begins = rounds_begun == rounds_ended && rounds_wanted > rounds_begun;
+    rounds_begun += begins;
+    pthread_mutex_unlock(&rounds);
+    return begins;
+}
+
+void disk_room_end_round(void) {
+    pthread_mutex_lock(&rounds);
+    rounds_ended = rounds_begun;
+    if (rounds_wanted > rounds_begun)
+        disk_room_wake_loop();
+    pthread_cond_broadcast(&round_ended);
+    pthread_mutex_unlock(&rounds);
+}
+
+/* What checkpoints add to the free room, and take from it. */
+typedef struct {
+    checkpoint_visitor visitor;
+    const directory *checkpoint, *spill_root;
+    const char *file;
+    bool is_named;
+    int64_t bytes;
+    void *counted; /* a search tree of inode numbers */
+} tally;
+
+static int compare_inodes(const void *a, const void *b) {
+    return COMPARE((uintptr_t)a, (uintptr_t)b);
+}
+
+static bool is_first_sight(tally *count, ino_t inode) {
+    void *key = (void *)(uintptr_t)inode; /* NOLINT(performance-no-int-to-ptr): never followed */
+    return !tfind(key, &count->counted, compare_inodes) && tsearch(key, &count->counted, compare_inodes);
+}
+
+static rlshm_result stop_if_spilled(void *context, const char *thing) {
+    const tally *count = context;
+    char path[2 * NAME_MAX + 2];
+    snprintf(path, sizeof path, "%s/%s", thing, count->file);
+    return faccessat(count->spill_root->fd, path, F_OK, 0) == 0 ? RESULT_AGAIN : RLSHM_OK;
+}
+
+static rlshm_result count_file(void *context, const char *file) {
+    tally *count = context;
+    struct stat status;
+    if (fstatat(count->checkpoint->fd, count->file = file, &status, 0) < 0)
+        return RLSHM_OK;
+    if (!count->is_named && status.st_nlink == 1)
+        count->bytes += status.st_size;
+    if (count->is_named && status.st_nlink > 1 &&
+        directory_each(count->spill_root, stop_if_spilled, count) == RESULT_AGAIN &&
+        is_first_sight(count, status.st_ino))
+        count->bytes -= status.st_size;
+    return RLSHM_OK;
+}
+
+static void count_checkpoint(checkpoint_visitor *visitor, const char *job, const archive *stored,
+                             const archived *item) {
+    tally *count = (tally *)visitor;
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    (void)job;
+    count->checkpoint = &inside;
+    count->is_named = !item->head.automatic;
+    if ((count->is_named || is_superseded(stored, item)) &&
+        archive_enter(stored, item->number, &inside) == RLSHM_OK)
+        directory_each(&inside, count_file, count);
+    count->checkpoint = NULL;
+}
+
+static void keep(void *inode) {
+    (void)inode;
+}
+
+uint64_t owned_disk_room(void) {
+    tally count = {{count_checkpoint}, .bytes = (int64_t)owned_disk_free()};
+    owned_spill_root(&count.spill_root);
+    each_checkpoint(&count.visitor);
+    tdestroy(count.counted, keep);
+    return (uint64_t)MAX(count.bytes, 0);
+}
+
+static void woken(watch *wake) {
+    eventfd_read(wake->fd, &(eventfd_t){0});
+    jobs_changed();
+}
+
+static watch wake = {-1, woken};
+
+void disk_room_wake_loop(void) {
+    eventfd_write(wake.fd, 1);
+}
+
+rlshm_result disk_room_init(void) {
+    disk_full_hook = delete_oldest;
+    wake.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return loop_watch(&wake);
+}

@@ -1,0 +1,21 @@
+/* Loading what is whole of a damaged checkpoint, and listing what is lost. All of it runs on a thread. */
+#pragma once
+
+#include "ipc/owner.h"
+#include "shm/error.h"
+
+typedef struct {
+    lost_records *runs;
+    size_t count;
+    bool is_out_of_memory;
+    char cause[ERROR_BYTES]; /* the first damage; empty if there is none */
+} damage_list;
+
+/* Gives `to` each of the entry's chunks, with the damaged records marked as lost. `out` starts zeroed. */
+rlshm_result salvage_chunks(const manifest_entry *entry, const directory *from, const directory *to,
+                            damage_list *out);
+
+/* Adds an item to `losses`, a JSON array, and returns it. `what` is what was lost, such as "rows". */
+json_t *loss_add(json_t *losses, const char *kind, const char *name, const char *what, const char *cause);
+/* Logs each, and returns the array as text that fits a reply. Release it with free(). */
+char *losses_report(const char *job, json_t *losses);
