@@ -212,6 +212,7 @@ const holder *owned_next_holder(const owned_thing *thing, size_t *cursor);
 typedef struct task {
     void (*run)(struct task *task);
     void (*done)(struct task *task);
+    bool delays_stop; /* a supervisor that is stopping waits for it */
 } task;
 
 rlshm_result task_start(task *task);
@@ -248,8 +249,9 @@ uint64_t owned_disk_free(void);
 /* The same, with what automatic checkpoints would give up, and less what named ones will keep once the tables
  * that share their files have moved on. */
 uint64_t owned_disk_room(void);
-/* For threads: has automatic checkpoints give way until so much is free, and waits for that. */
-void owned_make_disk_room(uint64_t wanted_bytes);
+/* For threads: has automatic checkpoints give way until so much is free, and waits for that. True if any did.
+ */
+bool owned_make_disk_room(uint64_t wanted_bytes);
 
 /* The directory of its job's checkpoints and journals, which it creates if need be. */
 rlshm_result owned_job_directory(const owned_thing *thing, directory *out);

@@ -367,7 +367,7 @@ rlshm_result journal_start(heap *heap) {
     if (!made)
         return fail_memory();
     made->directory = DIRECTORY_NONE;
-    made->task = (task){run, done};
+    made->task = (task){run, done, .delays_stop = true};
     made->heap = heap;
     made->writer = JOURNAL_WRITER_NONE;
     pthread_mutex_init(&made->naming, NULL);

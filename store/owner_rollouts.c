@@ -249,7 +249,7 @@ static void forgive(queue *queue, const rollouts *group) {
 }
 
 uint64_t queue_return(queue *queue, uint64_t ticket, bool is_failure) {
-    uint64_t count = 0, held = 0;
+    uint64_t count = 0, held = 0, behind = 0;
     for (rollouts *each = queue->lists[LEASED].last, *next; each; each = next) {
         next = each->before;
         uint64_t own = word_of(each, TICKET);
@@ -261,8 +261,11 @@ uint64_t queue_return(queue *queue, uint64_t ticket, bool is_failure) {
             forgive(queue, each);
         bool has_failed =
             is_failure && queue->spec.max_attempts && word_of(each, ATTEMPTS) >= queue->spec.max_attempts;
-        if (is_failure && word_of(each, ATTEMPTS) >= FAILURES_AT_FRONT)
-            set(queue, each, ARRIVED, queue_count(queue, CLOCK, 1));
+        if (is_failure && word_of(each, ATTEMPTS) >= FAILURES_AT_FRONT) {
+            /* They are visited newest first, so their places are counted down. */
+            behind = behind ? behind - 1 : queue_count(queue, CLOCK, queue->lists[LEASED].count);
+            set(queue, each, ARRIVED, behind);
+        }
         if (!has_failed && is_stale(queue, each)) {
             drop_stale(queue, each);
         } else {

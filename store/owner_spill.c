@@ -128,8 +128,8 @@ static void run_out(task *task) {
     work->result = write_chunk(work);
     if (work->result == RLSHM_E_NO_SPACE) {
         directory_remove(spilled, CHUNK_NAME(work->chunk.id));
-        owned_make_disk_room(chunk_file_bytes(&work->chunk));
-        work->result = write_chunk(work);
+        if (owned_make_disk_room(chunk_file_bytes(&work->chunk)))
+            work->result = write_chunk(work);
     }
     snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
     if (work->result != RLSHM_OK)

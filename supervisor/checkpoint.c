@@ -14,6 +14,7 @@ typedef struct {
     bool is_last;       /* the job's memory is about to be given up, so every file is read first */
     bool returns_early; /* its caller waits only for the instant */
     bool is_cut, instant_is_over, base_is_sound, journal_is_damaged;
+    bool scrubs;
     uint64_t scrub_from; /* the chunk id at which the next scrub begins */
     uint64_t edition, origin, saved_changes;
     directory partial, base_directory;
@@ -243,14 +244,13 @@ static rlshm_result end_instant(errand *errand) {
     return RLSHM_OK;
 }
 
-/* It comes after the new chunks, so that no writer waits for it. A checkpoint that somebody asked for is not
- * slowed by it: a later scrub repairs that one's files too. */
+/* It comes after the new chunks, so that no writer waits for it. */
 static rlshm_result scrub(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     uint64_t bytes = 0;
     if (errand->archive.journals)
         TRY(journal_sync_lengths(&errand->archive.directory));
-    if (!self->automatic && !self->full)
+    if (!self->scrubs)
         return RLSHM_OK;
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++)
         for (size_t i = 0; i < (*each)->kept; i++)
@@ -378,6 +378,7 @@ static rlshm_result start(job_record *job, const char *name, uint64_t token, che
     *self = wanted;
     self->full |= job_state_of(job)->distrusts_disk;
     self->scrub_from = job_state_of(job)->scrub_from;
+    self->scrubs = !self->only_look && job_begins_scrub(job, self->automatic || self->full);
     self->edition = job->edition;
     self->origin = job->origin;
     self->partial = self->base_directory = DIRECTORY_NONE;

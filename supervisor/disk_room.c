@@ -118,23 +118,26 @@ uint64_t owned_disk_free(void) {
     return disk.f_bavail * (uint64_t)disk.f_bsize;
 }
 
+/* True if it has deleted any. */
 static bool delete_until_free(uint64_t wanted_bytes) {
-    while (owned_disk_free() < wanted_bytes)
-        if (!delete_oldest())
-            return false;
-    return true;
+    bool any = false;
+    while (owned_disk_free() < wanted_bytes && delete_oldest())
+        any = true;
+    return any;
 }
 
-void owned_make_disk_room(uint64_t wanted_bytes) {
-    if (delete_until_free(wanted_bytes))
-        return;
+bool owned_make_disk_room(uint64_t wanted_bytes) {
+    bool any = delete_until_free(wanted_bytes);
+    if (owned_disk_free() >= wanted_bytes)
+        return any;
+    uint64_t free_before = owned_disk_free();
     pthread_mutex_lock(&rounds);
     uint64_t own = rounds_wanted = rounds_begun + 1;
     disk_room_wake_loop();
     while (rounds_ended < own)
         pthread_cond_wait(&round_ended, &rounds);
     pthread_mutex_unlock(&rounds);
-    delete_until_free(wanted_bytes);
+    return delete_until_free(wanted_bytes) || any || owned_disk_free() > free_before;
 }
 
 bool disk_room_begin_round(void) {

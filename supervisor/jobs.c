@@ -112,6 +112,14 @@ static int64_t later(int64_t time_ns, int64_t by_ns) {
     return by_ns == NEVER ? NEVER : time_ns + by_ns;
 }
 
+bool job_begins_scrub(const job_record *job, bool in_any_case) {
+    job_state *state = job_state_of(job);
+    bool scrubs = in_any_case || (state->scrub_due_ns && clock_ns() >= state->scrub_due_ns);
+    if (scrubs || !state->scrub_due_ns)
+        state->scrub_due_ns = later(clock_ns(), checkpoint_every_ns);
+    return scrubs;
+}
+
 /* Returns when the job next needs attention. */
 static int64_t attend(job_record *job, int64_t now_ns) {
     job_state *state = job_state_of(job);

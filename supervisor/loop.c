@@ -8,6 +8,7 @@
 #include "supervisor/state_dir.h"
 
 static int epoll_fd = -1, finished_tasks[2];
+static size_t awaited_tasks;
 
 rlshm_result loop_watch(watch *watch) {
     struct epoll_event interest = {.events = EPOLLIN, .data.ptr = watch};
@@ -30,13 +31,18 @@ static void *run_task(void *argument) {
 }
 
 rlshm_result task_start(task *task) {
-    return thread_start(run_task, task);
+    bool delays_stop = task->delays_stop;
+    TRY(thread_start(run_task, task));
+    awaited_tasks += delays_stop;
+    return RLSHM_OK;
 }
 
 static void finish_task(watch *finished) {
     void *pointer;
-    if (read(finished->fd, &pointer, sizeof pointer) == sizeof pointer)
-        ((task *)pointer)->done(pointer);
+    if (read(finished->fd, &pointer, sizeof pointer) != sizeof pointer)
+        return;
+    awaited_tasks -= ((task *)pointer)->delays_stop;
+    ((task *)pointer)->done(pointer);
 }
 
 static char *const *own_argv;
@@ -98,7 +104,7 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
         int64_t jobs_due_ns = jobs_attend(), manager_due_ns = manager_attend(),
                 news_due_ns = clients_attend();
         int64_t socket_due_ns = socket_watch_attend();
-        if (jobs_have_stopped(&result))
+        if (!awaited_tasks && jobs_have_stopped(&result))
             return result;
         int64_t due_ns = MIN(MIN(jobs_due_ns, manager_due_ns), MIN(news_due_ns, socket_due_ns));
         int64_t wait_ms = (due_ns - clock_ns()) / MILLISECOND_NS + 1;

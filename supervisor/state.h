@@ -66,6 +66,7 @@ typedef struct {
                        */
     bool is_renewing;
     uint64_t scrub_from;
+    int64_t scrub_due_ns;
     int64_t checkpoint_due_ns, idle_since_ns, retry_after_ns;
     char *checkpoint_error; /* of the last automatic one, until one succeeds */
 } job_state;
@@ -77,6 +78,9 @@ rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint
 void job_drop(job_record *job);
 /* The value of `changes` that a checkpoint taken now would save. */
 uint64_t job_changes_saved_now(const job_record *job);
+/* Whether the checkpoint that begins now scrubs. Those that are asked for stand in for the automatic ones, so
+ * one does in each period of the timer. */
+bool job_begins_scrub(const job_record *job, bool in_any_case);
 void job_checkpoint_ended(job_record *job, rlshm_result result, bool automatic);
 
 void jobs_init(const serve_settings *settings);

@@ -2,10 +2,12 @@
 
 import contextlib
 import time
+from pathlib import Path
 
+import numpy as np
 import roles
-from board import KEYS, TAG_BITS
-from processes import eventually, open_files, process_status
+from board import ACKNOWLEDGED, KEYS, REFUSED, TAG_BITS
+from processes import eventually, open_files
 from rows import stored
 
 import rlshm
@@ -21,6 +23,16 @@ def check_acknowledged(job, board):
     for key in range(KEYS):
         roles.check_object(job, board, key, rlshm.Job.get)
     check_queue(job.queue("rollouts"), board)
+    check_unnamed(job.queue("unnamed"), board)
+
+
+def check_unnamed(queue, board):
+    eventually(lambda: queue.stats()["leased"] == 0)
+    while queue.stats()["ready"]:
+        roles.take_unnamed(queue, board, None)
+    outcomes, deliveries = board.outcomes[: board.tries[0]], board.deliveries[: board.tries[0]]
+    assert deliveries[outcomes == ACKNOWLEDGED].all(), "an unnamed put is lost"
+    assert not deliveries[outcomes == REFUSED].any(), "a put that failed has taken effect"
 
 
 def check_queue(queue, board):
@@ -44,6 +56,36 @@ def forget_since_checkpoint(job, board):
     board.objects[:] = objects
 
 
+def check_salvaged(job, board, losses, fresh):
+    """All that was acknowledged is there, but for what the salvage lists. `fresh` was put last of all."""
+    lost = {loss["name"]: loss for loss in losses}
+    if "rollouts" not in lost:
+        with job.queue("rollouts").take(1, timeout=10) as lease:
+            assert lease.groups[0].samples == fresh
+    if any(loss["kind"] == "checkpoint" for loss in losses):  # the rest is as in an earlier one
+        return
+    for name, acknowledged in board.rows.items():
+        table = job.table(name)
+        ids = acknowledged >> TAG_BITS
+        wanted = (acknowledged != 0) & (ids >= table.rows_written - table.capacity)
+        missing = wanted & ~np.isin(ids, stored(table).ids)
+        assert missing.sum() <= (lost.get(name, {}).get("count") or 0), "a row is lost, and not listed"
+        roles.check_rows(table, acknowledged[~missing])
+    if "policy" not in lost:
+        view = job.weights("policy").view(timeout=10)
+        roles.check_version(board, board.newest_version(), view.version, view)
+    objects = lost.get("objects", {"count": 0, "keys": []})
+    for key in range(KEYS):
+        if str(key) in job or not (objects["count"] != len(objects["keys"]) or str(key) in objects["keys"]):
+            roles.check_object(job, board, key, rlshm.Job.get)
+
+
+def thread_names(pid):
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            yield (task / "comm").read_text().strip()
+
+
 def footprint(service):
     status = service.status()
     time.sleep(0.05)  # until that attachment is gone
@@ -51,7 +93,7 @@ def footprint(service):
         "memory": status["memory_bytes"],
         "files": open_files(status["pid"]),
         "kept files": open_files(service.keeper.pid),
-        "threads": int(process_status(status["pid"], "Threads")),
+        "threads": sum(name != "rlshm-copy" for name in thread_names(status["pid"])),  # that pool is bounded
     }
 
 

@@ -12,6 +12,7 @@ KEYS = 24
 MOST_WORKERS = 512
 MOST_GROUPS = 1 << 22
 TAG_BITS = 24
+UNKNOWN, ACKNOWLEDGED, REFUSED = 0, 1, 2
 
 
 def _words(*shape, dtype=np.int64):
@@ -31,6 +32,11 @@ class Board:
         self.groups_put = _words(2)  # by each producer
         self.groups_seen = _words(2, MOST_GROUPS, dtype=np.int8)
         self.groups_done = _words(2, MOST_GROUPS, dtype=np.int8)
+        self.tries = _words(1)  # of unnamed puts, each with a serial number and a short timeout
+        self.outcomes = _words(MOST_GROUPS, dtype=np.int8)  # what the caller of each was told
+        self.deliveries = _words(MOST_GROUPS)  # the name under which each was taken, or 0
+        self.refusals = _words(2)  # of keys, and of unnamed puts
+        self.disk_full_until = _words(1, dtype=np.float64)  # on the monotonic clock, with time to recover
         self.saved = _words(3 + KEYS)  # progress() before the last checkpoint that returned
 
     def newest_version(self):

@@ -1,4 +1,4 @@
-"""Tables, weights, objects, a durable queue, ranks and checkpoints, while processes are killed and stopped.
+"""Tables, weights, objects, a durable queue, ranks and checkpoints, while processes and the disk fail.
 
 The seed fixes the faults, but not the instants at which they land. Half come at a named point in rlshm's
 code.
@@ -7,6 +7,7 @@ code.
 import argparse
 import collections
 import contextlib
+import logging
 import os
 import random
 import re
@@ -21,6 +22,7 @@ import audit
 import roles
 from board import Board
 from crew import Crew
+from harm import flip
 from processes import ROOT, Faults, Service, command, eventually, has_ended, process_status
 from rows import contents, model, rows
 
@@ -28,6 +30,10 @@ import rlshm
 
 MOST_STOPPED = 4
 POINT_PATIENCE_S = 0.15
+# Longer than the time that any call gives a supervisor to answer.
+LONG_STOP_S = 0.65
+# A spill that has failed is tried again after a second.
+RECOVERY_S = 3
 
 SOURCES = "".join(
     path.read_text()
@@ -49,7 +55,9 @@ POINTS_OF = {
     roles.taker: r"lease|request",
     roles.rank: r"group\.arriv",
     roles.checkpointer: r"request",
-    None: r"supervisor\.(served|granted|committed|closed)|checkpoint|journal|index"
+    roles.claimer: r"request|object",
+    roles.hasty_producer: r"queue|request",
+    None: r"supervisor\.(claimed|served|granted|committed|closed)|checkpoint|errand|journal|index"
     r"|spill\.(wr|ind|drop)|slab\.(beg|vac|spi)",
 }
 
@@ -60,6 +68,7 @@ class Campaign:
         self.counts = collections.Counter()
         self.log = (directory / "log").open("w")
         os.environ["RLSHM_SOCKET"] = str(directory / "socket")
+        os.environ["RLSHM_DISK_FULL"] = str(directory / "disk-is-full")
         self.boot()
         with rlshm.attach("bystander") as job:
             job.table("replay", 100).extend(rows(1, 0, 100))
@@ -132,13 +141,95 @@ class Campaign:
         crew.await_steps(crew.playing(roles.sampler))
         os.kill(pid, signal.SIGCONT)
 
+    def outlast_timeouts(self, crew):
+        pid = self.serving_pid()
+        self.strike(pid, self.service.faults, None, signal.SIGSTOP)
+        time.sleep(LONG_STOP_S)
+        if self.chance.random() < 0.5:
+            os.kill(pid, signal.SIGCONT)
+        else:
+            self.service.crash(pid)
+            self.restarts += 1
+
+    def kill_keeper(self, _):
+        self.serving_pid()
+        self.service.kill_keeper()
+        self.restarts += 1
+
+    def stop_keeper(self, crew):
+        self.serving_pid()
+        self.service.keeper.send_signal(signal.SIGSTOP)
+        for _ in range(3):
+            self.kill_client(crew)
+        crew.await_steps(crew.expected_to_move())
+        if self.chance.random() < 0.5:  # with all that it has parked meanwhile still unread
+            self.service.crash(self.serving_pid())
+            self.restarts += 1
+        self.service.come_back()
+
+    def fill_disk(self, crew):
+        crew.board.disk_full_until[0] = float("inf")
+        (flag := Path(os.environ["RLSHM_DISK_FULL"])).touch()
+        if self.chance.random() < 0.5:  # so that each journal needs a new file
+            self.service.crash(self.serving_pid())
+            self.restarts += 1
+        time.sleep(self.chance.uniform(0.05, 0.4))
+        flag.unlink()
+        crew.board.disk_full_until[0] = time.monotonic() + RECOVERY_S
+
+    def saved_files(self):
+        """The journals of the campaign's job, and the files of its newest checkpoint."""
+        for folder in self.state.glob("jobs/*"):
+            if (folder / "name").exists() and (folder / "name").read_text() == roles.JOB:
+                newest = max(folder.glob("checkpoint-*"), default=folder)
+                journals = [each for each in folder.glob("journal-*") if not each.suffix]
+                return sorted([*journals, *newest.glob("*.chunk"), *newest.glob("manifest")])
+        return []
+
+    def harm(self, path):
+        offset, how = int(self.chance.random() * path.stat().st_size), self.chance.randrange(3)
+        [lambda: flip(path, offset), lambda: os.truncate(path, offset), path.unlink][how]()
+        self.counts["of which " + ("flipped bytes", "files cut short", "files deleted")[how]] += 1
+
+    def damage_file(self, _):
+        """One whose contents the supervisor has in memory too."""
+        with contextlib.suppress(FileNotFoundError, IndexError):  # it has just gone, or there is none yet
+            files = self.saved_files()
+            spilled = {each.name for each in self.state.glob("spill/*/*")}
+            self.harm(self.chance.choice([each for each in files if each.name not in spilled]))
+
+    def check_salvage(self, board):
+        """Damage to any file of a stopped supervisor is named by verify and by an attach, and salvaged."""
+        fresh = list(range(roles.GROUP_SIZE))
+        with rlshm.attach(roles.JOB) as job:
+            for index in fresh:
+                job.queue("rollouts").put(index, "fresh", index)
+        assert not self.service.stop()
+        self.harm(harmed := self.chance.choice(self.saved_files()))
+        verified = command("verify", harmed.parent).stdout
+        assert re.search(rf"DAMAGED.*{harmed.name}", verified), verified
+        self.boot()
+        losses = []
+        if not harmed.name.startswith("journal"):  # of which the last checkpoint is a whole copy
+            with contextlib.suppress(rlshm.Corrupt):
+                rlshm.attach(roles.JOB)
+                raise AssertionError(f"the job was loaded with {harmed} damaged")
+            losses = rlshm.attach(roles.JOB, defer_load=True).restore(salvage=True)
+        audit.check_salvaged(rlshm.attach(roles.JOB), board, losses, fresh)
+        self.counts["jobs loaded after damage"] += 1
+
     def make_trouble(self, board, count, ends_all=False):
         kinds = {
-            self.kill_client: 50,
-            self.stop_client: 35,
+            self.kill_client: 45,
+            self.stop_client: 31,
             self.kill_supervisor: 11,
             self.keep_supervisor_down: 2,
             self.stop_supervisor: 2,
+            self.outlast_timeouts: 1,
+            self.kill_keeper: 2,
+            self.stop_keeper: 2,
+            self.fill_disk: 1,
+            self.damage_file: 0 if ends_all else 8,
         }
         crew = Crew(roles.CAST | {roles.scribbler: 1}, board, self.directory, self.chance, 0.004)
         try:
@@ -166,7 +257,7 @@ class Campaign:
         assert contents(rlshm.attach("bystander", read_only=True)) == self.bystander, "another job was harmed"
 
     def run_round(self, count):
-        """Faults, the end of every process, as many faults again, and the removal of the job."""
+        """Faults, the end of every process, more faults, a clean stop, a salvage, and the job's removal."""
         self.check_bystander()
         empty, board = audit.footprint(self.service), Board()
         roles.create(rlshm.attach(roles.JOB))
@@ -179,8 +270,13 @@ class Campaign:
             audit.check_acknowledged(job, board)
         self.make_trouble(board, count - count // 2)
         audit.check_acknowledged(rlshm.attach(roles.JOB), board)
+        assert not self.service.stop()
+        self.boot()
+        audit.check_acknowledged(rlshm.attach(roles.JOB), board)
+        self.check_salvage(board)
         self.check_bystander()
         audit.check_all_comes_back(self.service, self.state, empty)
+        self.counts["calls that gave up"] += int(board.refusals.sum())
         self.counts["steps checked"] += int(board.steps.sum())
 
 
@@ -189,6 +285,7 @@ def main():
     parser.add_argument("--faults", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--round", type=int, default=500, help="faults between two checks for leaks")
+    logging.getLogger("rlshm").setLevel(logging.ERROR)
     given, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory(prefix="rlshm-chaos.", dir="/var/tmp") as directory:
         campaign = Campaign(Path(directory), given.seed)

@@ -38,9 +38,19 @@ class Worker:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         os.environ["RLSHM_FAULTS"] = str(self.faults.directory)
         os.nice(5)  # the supervisor and the campaign come first
-        for _ in self.role(rlshm.attach(roles.JOB), self.crew.board, self.place, chance):
-            self.crew.board.steps[self.number] += 1
-            time.sleep(self.crew.rest_s)
+        job, board = rlshm.attach(roles.JOB), self.crew.board
+        while True:
+            began = time.monotonic()
+            try:
+                for _ in self.role(job, board, self.place, chance):
+                    board.steps[self.number] += 1
+                    time.sleep(self.crew.rest_s)
+                    began = time.monotonic()
+                return
+            except rlshm.NoSpace:
+                if began > board.disk_full_until[0]:
+                    raise
+                time.sleep(0.02)
 
     def kill(self):
         os.kill(self.pid, signal.SIGKILL)

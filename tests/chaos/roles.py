@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from board import KEYS, RING, TAG_BITS, tagged
+from board import ACKNOWLEDGED, KEYS, REFUSED, RING, TAG_BITS, tagged
 from rows import assert_whole, assert_whole_slices, blob, is_blob, model, row, rows, value_of
 from scribble import open_everything, scribble
 
@@ -23,6 +24,7 @@ def create(job):
     job.table("spilled", 20_000, memory="1M", like=row(1, 0, WIDTH))
     job.weights("policy")
     job.queue("rollouts", group_size=GROUP_SIZE, capacity=8, durable=True)
+    job.queue("unnamed", capacity=8, durable=True)
 
 
 def _write(name, job, board, chance):
@@ -159,6 +161,66 @@ def taker(job, board, *_):
         yield
 
 
+GAVE_UP = rlshm.Timeout, rlshm.SupervisorGone, rlshm.NoSpace
+
+
+def claim(job, board, key, size):
+    """Each call has the outcome that it reports, though another thread uses the attachment too."""
+    try:
+        assert job.put(key, blob(size, size), replace=False, timeout=0), "a new key was said to be taken"
+    except GAVE_UP:
+        board.refusals[0] += 1
+        assert key not in job, "a put that failed has taken effect"
+        return
+    assert not job.put(key, 0, replace=False) and is_blob(job.get(key), size)
+    try:
+        job.delete(key, timeout=0)
+    except GAVE_UP:
+        board.refusals[0] += 1
+        job.delete(key)  # which is NotFound if the first has taken effect
+    assert key not in job
+
+
+def claimer(job, board, _, chance):
+    with ThreadPoolExecutor(3) as threads:
+        while True:
+            keys = [f"claim {number}" for number in chance.integers(2**62, size=3)]
+            for each in [
+                threads.submit(claim, job, board, *pair) for pair in zip(keys, (3, 50, 5000), strict=True)
+            ]:
+                each.result()
+            yield
+
+
+def hasty_producer(job, board, *_):
+    queue = job.queue("unnamed")
+    while True:
+        serial = int(board.tries[0])
+        board.tries[0] = serial + 1
+        try:
+            assert queue.put(serial, timeout=0.01), "an unnamed put was said to be a repeat"
+            board.outcomes[serial] = ACKNOWLEDGED
+        except GAVE_UP:
+            board.outcomes[serial] = REFUSED
+            board.refusals[1] += 1
+        yield
+
+
+def take_unnamed(queue, board, timeout):
+    with queue.take(1, timeout=timeout) as lease:
+        (serial,), name = lease.groups[0].samples, int(lease.groups[0].name[:15], 16) + 1
+        assert board.deliveries[serial] in (0, name), "one put has added two samples"
+        board.deliveries[serial] = name
+
+
+def hasty_taker(job, board, *_):
+    queue = job.queue("unnamed")
+    while True:
+        with contextlib.suppress(rlshm.Timeout, rlshm.SupervisorGone):
+            take_unnamed(queue, board, 0.01)
+        yield
+
+
 def rank(job, _, place, chance):
     while True:
         with contextlib.suppress(rlshm.PeerDied), job.group("ranks", rank=place, world_size=RANKS) as group:
@@ -180,7 +242,7 @@ def checkpointer(job, board, *_):
 
 def scribbler(_, __, ___, chance):
     """In a job of its own, where anything may happen to it."""
-    rlshm.attach("scribbled").destroy()
+    rlshm.attach("scribbled").destroy(force=True)
     kept = open_everything(rlshm.attach("scribbled"), int(chance.integers(2)))
     scribble(chance, float(chance.choice([0.001, 0.05, 1])))
     yield kept
@@ -211,6 +273,9 @@ CAST = {
     getter: 1,
     producer: 2,
     taker: 2,
+    claimer: 1,
+    hasty_producer: 1,
+    hasty_taker: 1,
     rank: RANKS,
     checkpointer: 1,
 }

@@ -3,6 +3,8 @@
  * Each call is a point named "io.<call>", whose number is an errno to fail with. With $RLSHM_FILE_TRACE set,
  * io_uring is refused and each change is appended to that file, for tests/python/power.py to replay:
  * a line of words, with files and directories as inode numbers, and after a write its bytes.
+ *
+ * While the file that $RLSHM_DISK_FULL names exists, the calls that allocate find the disk full.
  */
 #include <fcntl.h>
 #include <liburing.h>
@@ -39,6 +41,13 @@ PRINTF(3, 4) static void trace(const void *data, size_t size, const char *format
     fclose(file);
 }
 
+static bool finds_disk_full(void) {
+    const char *path = getenv("RLSHM_DISK_FULL");
+    bool is_full = path && access(path, F_OK) == 0;
+    errno = ENOSPC;
+    return is_full;
+}
+
 /* The trace has the calls in the order in which they took effect. */
 #define TRACED(name, call, ...)                                                                              \
     int refusal = fault_fires("io." name);                                                                   \
@@ -58,11 +67,15 @@ WRAP(int, io_uring_queue_init, unsigned entries, struct io_uring *ring, unsigned
 WRAP(int, openat, int at, const char *name, int flags, mode_t mode) {
     if (!(flags & O_CREAT))
         return __real_openat(at, name, flags, 0);
+    if (faccessat(at, name, F_OK, 0) < 0 && finds_disk_full())
+        return -1;
     TRACED("create", __real_openat(at, name, flags, mode), "", 0, "create %ju %s %ju", inode(at, ""), name,
            inode(result, ""));
 }
 
 WRAP(int, mkdirat, int at, const char *name, mode_t mode) {
+    if (faccessat(at, name, F_OK, 0) < 0 && finds_disk_full())
+        return -1;
     TRACED("mkdir", __real_mkdirat(at, name, mode), "", 0, "mkdir %ju %s %ju", inode(at, ""), name,
            inode(at, name));
 }
@@ -83,6 +96,8 @@ WRAP(int, unlinkat, int at, const char *name, int flags) {
 }
 
 WRAP(int, fallocate, int fd, int mode, off_t offset, off_t size) {
+    if (!(mode & FALLOC_FL_PUNCH_HOLE) && finds_disk_full())
+        return -1;
     if (mode != 0)
         return __real_fallocate(fd, mode, offset, size);
     TRACED("allocate", __real_fallocate(fd, mode, offset, size), "", 0, "allocate %ju %jd", inode(fd, ""),

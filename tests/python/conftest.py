@@ -1,6 +1,7 @@
 import itertools
 import os
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -93,6 +94,17 @@ def remote(directory):
 @pytest.fixture
 def state(tmp_path):
     return tmp_path / "state"
+
+
+@pytest.fixture
+def small_disk(state):
+    """Makes the state directory a file system of that size. Ask for it before `boot`, which must end first."""
+    state.mkdir()
+    yield lambda size: subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", state], check=True
+    )
+    if state.is_mount():
+        subprocess.run(["umount", "--lazy", state], check=True)
 
 
 @pytest.fixture

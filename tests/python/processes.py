@@ -143,6 +143,30 @@ class Remote:
         self.process.stdout.close()
 
 
+class Successor:
+    """A supervisor that has become the keeper, with as much of Popen as a Service uses."""
+
+    def __init__(self, pid):
+        self.pid = pid
+
+    def poll(self):
+        return 0 if has_ended(self.pid) else None
+
+    def send_signal(self, number):
+        if not has_ended(self.pid):
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def wait(self, timeout=30):
+        """It is no child of ours, so its exit status is not known."""
+        eventually(lambda: has_ended(self.pid), timeout)
+
+
 class Service:
     """`rlshm serve`, as a user starts it."""
 
@@ -176,9 +200,17 @@ class Service:
 
     def go_down(self):
         """Kills the supervisor, and keeps its parent from starting another until come_back()."""
-        pid = self.pid  # first, since a supervisor soon waits for a keeper that is stopped
+        pid = self.pid
         self.keeper.send_signal(signal.SIGSTOP)
+        eventually(lambda: process_status(self.keeper.pid, "State") == "T")
         self.crash(pid)
+
+    def kill_keeper(self):
+        pid = self.pid
+        self.keeper.kill()
+        self.keeper.wait()
+        self.keeper = Successor(pid)
+        eventually(lambda: self.status()["keeper_pid"] == pid)
 
     def come_back(self):
         self.keeper.send_signal(signal.SIGCONT)

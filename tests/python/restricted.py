@@ -18,20 +18,33 @@ def prctl(*arguments):
     )
 
 
+LOAD, SKIP_UNLESS, GIVE = 0x20, 0x15, 0x06
+FAIL_WITH, ALLOW = 0x50000, 0x7FFF0000
+
+
 def refuse_io_uring():
-    """With a seccomp filter, as Docker does. Children inherit it."""
-    load_number, skip_unless, give = 0x20, 0x15, 0x06
-    steps = [
-        (load_number, 0, 0, 0),
-        (skip_unless, 0, 1, IO_URING_SETUP),
-        (give, 0, 0, 0x50000 | errno.EPERM),
-        (give, 0, 0, 0x7FFF0000),
-    ]
+    """As Docker does."""
+    install_filter(
+        [(LOAD, 0, 0, 0), (SKIP_UNLESS, 0, 1, IO_URING_SETUP), (GIVE, 0, 0, FAIL_WITH | errno.EPERM)]
+    )
+    assert libc.syscall(IO_URING_SETUP, 1, 0) == -1 and ctypes.get_errno() == errno.EPERM
+
+
+def refuse_populate():
+    """As gVisor does with MADV_POPULATE_WRITE."""
+    madvise, third_argument, populate_write = {"x86_64": 28, "aarch64": 233}[os.uname().machine], 32, 23
+    steps = [(LOAD, 0, 0, 0), (SKIP_UNLESS, 0, 3, madvise), (LOAD, 0, 0, third_argument)]
+    install_filter([*steps, (SKIP_UNLESS, 0, 1, populate_write), (GIVE, 0, 0, FAIL_WITH | errno.EINVAL)])
+    assert libc.madvise(0, 0, populate_write) == -1
+
+
+def install_filter(refusals):
+    """A seccomp filter, which children inherit."""
+    steps = [*refusals, (GIVE, 0, 0, ALLOW)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
     prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
     prctl(22, 2, ctypes.addressof(program))  # PR_SET_SECCOMP, a filter
-    assert libc.syscall(IO_URING_SETUP, 1, 0) == -1 and ctypes.get_errno() == errno.EPERM
 
 
 def become_nobody():

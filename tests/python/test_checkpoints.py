@@ -294,13 +294,14 @@ def test_a_terminal_gets_progress(boot):
     service = boot(faults=True)
     fill(rlshm.attach("test"))
     screen, terminal = pty.openpty()
-    with service.faults.holding("checkpoint.copying", skip=1):
+    with service.faults.holding("checkpoint.copying", skip=1) as reached:
         process = subprocess.Popen([COMMAND, "checkpoint", "test"], stderr=terminal)
+        reached()
         assert os.read(screen, 200).startswith(b"\rcheckpoint [")
     assert process.wait(30) == 0
 
 
-def test_ctrl_c_ends_the_wait_and_not_the_checkpoint(boot, remote):
+def test_ctrl_c_ends_the_wait_and_leaves_no_checkpoint(boot, remote):
     service, job = boot(faults=True), rlshm.attach("test")
     caller = remote(job=job)
     fill(job)
@@ -310,7 +311,7 @@ def test_ctrl_c_ends_the_wait_and_not_the_checkpoint(boot, remote):
         caller.process.send_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             caller.result()
-    eventually(lambda: job.checkpoints() == ["first"])
+    assert job.checkpoint("second") == "second" and job.checkpoints() == ["second"]
 
 
 @pytest.mark.parametrize("removed", ["checkpoint-*", "checkpoint-*/*.chunk"])

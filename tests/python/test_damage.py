@@ -7,24 +7,17 @@ import re
 import subprocess
 
 import pytest
+from harm import flip
 from processes import command, eventually
 from rows import contents, model, rows
 
 import rlshm
 
 
-def flip(path, offset):
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        byte = file.read(1)[0]
-        file.seek(offset)
-        file.write(bytes([byte ^ 0x10]))
-
-
 def newer_format(path):
     with open(path, "r+b") as file:
         file.seek(8)
-        file.write((2).to_bytes(4, "little"))
+        file.write((3).to_bytes(4, "little"))
 
 
 DAMAGE = {
@@ -36,7 +29,7 @@ DAMAGE = {
     "truncated manifest": ("manifest", lambda path: os.truncate(path, 700), "truncated"),
     "empty manifest": ("manifest", lambda path: os.truncate(path, 0), "truncated"),
     "missing manifest": ("manifest", os.unlink, "is missing"),
-    "newer format": ("manifest", newer_format, "format 2, which is newer"),
+    "newer format": ("manifest", newer_format, "format 3, which is newer"),
 }
 
 

@@ -35,7 +35,7 @@ def limit(which, value):
     ("arguments", "prepare", "check", "verdict", "fix"),
     [
         ([], None, "supervisor", "problem: no supervisor", "rlshm serve"),
-        ([], None, "state disk", "advice: none", "--state-dir"),
+        ([], None, "state disk", "advice: not checked", "--state-dir"),
         (["--state-dir", "/dev/shm"], None, "state disk", "problem", "is in memory"),
         (
             ["--state-dir", "/it's absent"],

@@ -33,7 +33,7 @@ def test_a_destroyed_job_attaches_empty(job, remote):
     table.append(row(1, 0))
     waiting = remote(weights=job.weights("policy"))
     waiting.start("weights.wait(1)")
-    job.destroy()
+    job.destroy(force=True)
     for call in (lambda: table.append(row(1, 1)), lambda: job.table("replay", 5), waiting.result):
         with pytest.raises(rlshm.NotFound, match="destroyed"):
             call()

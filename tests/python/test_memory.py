@@ -36,7 +36,7 @@ def test_a_removed_table_counts_until_its_last_client_has_gone(start_service, re
     service, job = start_service("--memory", "1G"), rlshm.attach("test")
     holder = remote(table=job.table("replay", capacity=80_000, like=WIDE))
     holder.stop()
-    job.remove("replay")
+    job.remove("replay", force=True)
     service.crash()
     assert job.status()["memory_bytes"] > 600 * MIB and job.status()["things"] == []
     with pytest.raises(rlshm.NoSpace):
@@ -84,7 +84,7 @@ def test_a_creator_killed_while_its_table_is_made_blocks_nobody(job, remote):
 
 def test_an_idle_supervisor_never_wakes(service, job, remote):
     remote(table=job.table("removed", capacity=10, like=WIDE))
-    job.remove("removed")
+    job.remove("removed", force=True)
     remote(weights=job.weights("policy")).start("weights.wait(1)")
     pids = service.pid, service.keeper.pid
 

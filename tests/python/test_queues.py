@@ -40,14 +40,14 @@ def queue(job):
 
 
 def test_whole_groups_come_in_the_order_in_which_they_were_completed(queue):
-    assert queue.put(blob(1, 100_000), "a", 1, version=4) and not queue.put("repeat", "a", 1)
+    assert queue.put(blob(1, 100_000), "a", 1, version=4) and not queue.put(blob(1, 100_000), "a", 1)
     fill(queue, "b")
     with pytest.raises(rlshm.Timeout, match="1 groups are ready, 0 leased and 1 incomplete"):
         queue.take(2, timeout=0.05)
     queue.put(blob(0, 5), "a", 0)
     with pickle.loads(pickle.dumps(queue)).take(2) as lease:
         assert names(lease) == ["b", "a"] and lease.groups[1].versions == [None, 4]
-    fill(queue, "a")
+    assert not queue.put(blob(0, 5), "a", 0) and not queue.put(blob(1, 100_000), "a", 1)
     assert counts(queue) == {"acknowledged": 2, "duplicates": 3}
 
 
@@ -55,20 +55,21 @@ def test_groups_come_again_first_after_an_error_a_dropped_lease_or_a_death(queue
     fill(queue, "a", "b", "c")
     with pytest.raises(ZeroDivisionError), queue.take(2):
         raise ZeroDivisionError
-    assert names(queue.take(2)) == ["a", "b"]
+    assert names(queue.take(2)) == ["a", "b"]  # and after this second failure they go behind
     taker, waiting = remote(queue=queue), remote(queue=queue)
     taker.run("lease = queue.take(2)")
     waiting.start("[group.name for group in queue.take(3).groups]")
     assert waiting.is_busy(0.2)
     taker.kill()
-    assert waiting.result() == ["a", "b", "c"] and counts(queue) == {"ready": 3, "redelivered": 9}
+    assert waiting.result() == ["c", "b", "a"] and counts(queue) == {"ready": 3, "redelivered": 9}
 
 
 def test_a_group_is_as_stale_as_its_oldest_sample(job):
     weights = job.weights("policy")
     queue = job.queue("rollouts", group_size=2, max_lag=2, weights=weights)
+    weights.publish(model(1), version=3)
     queue.put(blob(0, 1), "mixed", 0, version=1)
-    queue.put(blob(1, 1), "mixed", 1, version=4)
+    queue.put(blob(1, 1), "mixed", 1, version=3)
     queue.put(blob(0, 1), "half", 0, version=1)
     fill(queue, "fresh", version=2)
     weights.publish(model(1), version=4)
@@ -81,7 +82,7 @@ def test_a_group_is_as_stale_as_its_oldest_sample(job):
 
 def test_a_new_group_waits_for_room_and_closing_ends_the_takers_wait(job, remote):
     queue = job.queue("rollouts", group_size=2, capacity=2)
-    queue.put(blob(0, 1), "c", 0)
+    queue.put(blob(0, 10), "c", 0)
     fill(queue, "a", "b", "c")
     writer = remote(queue=queue)
     writer.start("queue.put(blob(0, 50_000), 'd', 0), queue.put(blob(1, 1), 'd', 1)")
@@ -103,11 +104,11 @@ def test_groups_that_fail_or_expire_are_set_aside_and_kept(job):
     queue = job.queue("rollouts", group_size=2, max_attempts=2, expire=0.2)
     fill(queue, "poison", "rotten")
     queue.put(blob(0, 1), "slow", 0)
-    queue.take(2).give_back()
-    queue.take(2).give_back()
+    for error in None, "a failure", None, "another":
+        queue.take(2).give_back(error)
     time.sleep(0.25)
     assert queue.aside() == ["poison", "rotten", "slow"]
-    assert counts(queue) == {"aside": 3, "redelivered": 2, "failed": 2, "expired": 1}
+    assert counts(queue) == {"aside": 3, "redelivered": 6, "failed": 2, "expired": 1}
     with pytest.raises(rlshm.SchemaError, match="only 1 samples"):
         queue.requeue("slow")
     queue.put(blob(1, 1), "slow", 1)
@@ -120,6 +121,7 @@ def test_groups_that_fail_or_expire_are_set_aside_and_kept(job):
 def test_a_rewind_replays_all_since_its_mark_and_a_release_frees_it(job):
     weights = job.weights("policy")
     queue = job.queue("rollouts", group_size=2, max_lag=0, weights="policy")
+    weights.publish(model(1))
     fill(queue, *"abcd", length=200_000)
     queue.take().acknowledge()
     first, same = queue.mark(), queue.mark()
@@ -226,13 +228,11 @@ def test_the_journal_stays_small_and_may_be_larger_than_the_memory(start_service
 
 
 @pytest.mark.parametrize("call", ["io.write", "io.sync"])
-def test_a_put_that_did_not_reach_the_disk_says_so_and_can_be_repeated(boot, call):
+def test_a_put_whose_write_fails_returns_once_a_new_journal_has_it(boot, call):
     service = boot(faults=True)
     queue = rlshm.attach("test").queue("rollouts", durable=True)
     service.faults.arm(call, 5)
-    with pytest.raises(rlshm.Error, match=r"not durable.*journal-.*Input/output error"):
-        fill(queue, "a", size=1)
-    fill(queue, "a", size=1)
+    assert queue.put(blob(0, 10), "a") and service.faults.fired()
     service.kill()
     boot()
     assert drain(queue) == ["a"]

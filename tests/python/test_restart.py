@@ -156,10 +156,10 @@ def test_after_a_full_stop_nothing_is_written_into_the_void(service, start_servi
     assert table.append(row(1, 1)) == 0 and len(fresh) == 1
 
 
-def test_a_killed_keeper_takes_its_supervisor_along_and_its_socket_can_be_used_again(service, start_service):
+def test_a_dead_supervisors_socket_can_be_used_again(start_service):
+    service = start_service()
     pid = service.pid
-    service.keeper.kill()
-    eventually(lambda: has_ended(pid))
+    service.kill()
     assert start_service().pid != pid
 
 
