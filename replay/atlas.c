@@ -35,6 +35,7 @@ static rlshm_result atlas_new(const window *window, atlas **out) {
     if (!made)
         return fail_memory();
     *made = (atlas){window->grip,
+                    window->grip->number,
                     process_generation,
                     lost_rows(window->grip),
                     window->first,
@@ -160,8 +161,8 @@ static rlshm_result add_pending(rlshm_table *table, const window *window, wanted
 
 static rlshm_result advance(rlshm_table *table, const window *window) {
     atlas *old = table->atlas;
-    if (old &&
-        (old->grip != window->grip || old->lost_rows != lost_rows(window->grip) || old->end < window->first))
+    if (old && (old->grip_number != window->grip->number || old->lost_rows != lost_rows(window->grip) ||
+                old->end < window->first))
         atlas_free(TAKE(table->atlas));
     if (!table->atlas)
         TRY(atlas_new(window, &table->atlas));

@@ -23,7 +23,8 @@ typedef struct {
 } place;
 
 typedef struct atlas {
-    const table_grip *grip;
+    const table_grip *grip; /* it may have been freed, until atlas_enter() has compared the number */
+    uint64_t grip_number;
     uint32_t generation; /* of the process that made it */
     uint64_t lost_rows;
     uint64_t first, end;     /* the ids that it covers */

@@ -79,12 +79,14 @@ rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids
 }
 
 rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s) {
+    ENTER_TABLE(table);
     window window;
     TRY(table_look(table, timeout_s, &window));
     return window_count(table, &window, NULL, size);
 }
 
 rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s) {
+    ENTER_TABLE(table);
     window window;
     TRY(table_look(table, timeout_s, &window));
     *written = (int64_t)(window.first + window.count);
@@ -92,19 +94,21 @@ rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double ti
 }
 
 rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
+    ENTER_TABLE(table);
     window window;
     TRY(table_look(table, timeout_s, &window));
     AUTO_FREE int64_t *list = malloc((window.count + 1) * sizeof *list);
     if (!list)
         return fail_memory();
     TRY(window_count(table, &window, list, count));
-    table_gave_ids(table);
+    given_ids_add(&table->given, window.first + window.count, 1);
     *ids = TAKE(list);
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
                                   double timeout_s) {
+    ENTER_TABLE(table);
     window window;
     TRY(table_look(table, timeout_s, &window));
     AUTO_FREE int64_t *rows = malloc((window.count + 1) * sizeof *rows),
@@ -151,12 +155,13 @@ static rlshm_result read_rows(rlshm_table *table, const window *window, const in
     for (size_t i = 0; !whole && i < count; i++)
         if (found[i] == NO_ROW)
             return fail_missing(table, ids[i]);
-    table_gave_ids(table);
+    given_ids_add(&table->given, window->first + window->count, 1);
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s) {
+    ENTER_TABLE(table);
     window window;
     TRY(table_look(table, timeout_s, &window));
     if (window.grip)

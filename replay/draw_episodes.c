@@ -213,6 +213,8 @@ static size_t fill_from_epoch(sample *sample, const chooser *chooser) {
     size_t kept = 0;
     for (size_t i = 0; kept < sample->slices && (i < sample->slices || epoch->next < epoch->count); i++) {
         int64_t id = i < sample->slices ? sample->ids[i] : epoch->ids[epoch->next++];
+        if ((uint64_t)id >= epoch->kept_end)
+            continue;
         if (!sample->chains && window_has(chooser->window, (uint64_t)id))
             sample->ids[kept++] = id;
         else if (sample->chains && is_start(chooser, id))
@@ -225,9 +227,9 @@ rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait) {
     rlshm_epoch *epoch = sample->options->epoch;
     AUTO(atlas_leave) turn *held = NULL;
     chooser chooser = {sample, window};
-    if (epoch->thing_id != window->grip->grip.thing_id) { /* its rows are all gone */
-        sample->slices = 0;
-        return RLSHM_OK;
+    if (epoch->thing_id != window->grip->grip.thing_id) {
+        epoch->kept_end = MIN(epoch->kept_end, grip_kept_end(window->grip, epoch->lineage));
+        epoch->thing_id = window->grip->grip.thing_id;
     }
     if (sample->chains)
         TRY(enter(sample, window, wait, &held, &chooser));

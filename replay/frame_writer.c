@@ -26,7 +26,7 @@ typedef struct {
 } stack;
 
 typedef struct history {
-    const table_grip *grip;
+    uint64_t grip_number;
     size_t count;
     stack stacks[MAX_STACKS];
 } history;
@@ -54,7 +54,7 @@ static rlshm_result history_new(const table_grip *grip, size_t envs, history **o
     history *made = *out = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (history){grip, layout->frames.stacks};
+    *made = (history){grip->number, layout->frames.stacks};
     for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
         stack *own = &made->stacks[each->stack];
         if (each->is_successor)
@@ -166,7 +166,8 @@ static rlshm_result write_fresh(rlshm_table *frames, const history *known, int64
         shapes[i][1] = (int64_t)known->stacks[i].frame_bytes;
         arrays[i] = (rlshm_array){known->stacks[i].fresh, RLSHM_UINT8, 2, shapes[i]};
     }
-    return rlshm_table_extend(frames, arrays, count, NULL, written, waiter_left_s(wait));
+    batch fresh = {.arrays = arrays, .lead = {1, {count}}, .steps = count, .ids = written};
+    return writer_write(frames->own_writer, &fresh, waiter_left_s(wait));
 }
 
 rlshm_result frames_store(rlshm_writer *writer, const table_grip *grip, const batch *batch, int64_t count,
@@ -174,7 +175,7 @@ rlshm_result frames_store(rlshm_writer *writer, const table_grip *grip, const ba
     window rows = window_now(grip);
     TRY(window_add_frames(writer->table, wait, &rows));
     AUTO(history_free_at) history *known = atomic_exchange(&writer->history, NULL);
-    if (known && known->grip != grip)
+    if (known && known->grip_number != grip->number)
         history_free(TAKE(known));
     if (!known)
         TRY(history_new(grip, (size_t)writer->envs, &known));

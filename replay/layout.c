@@ -1,5 +1,6 @@
 #include "replay/layout.h"
 
+#include "replay/ends.h"
 #include "shm/error.h"
 #include "shm/text.h"
 
@@ -43,56 +44,6 @@ field *layout_find(const table_layout *layout, const char *path) {
         if (strcmp(rlshm_tree_path(layout->schema, each->node, own, sizeof own), path) == 0)
             return (field *)each;
     return NULL;
-}
-
-/* Marks the field at `parent`.`name`. `parent` may be empty. */
-static bool mark_end(table_layout *layout, const char *parent, const char *name) {
-    char path[2 * MAX_ENDS_BYTES];
-    snprintf(path, sizeof path, "%s%s%s", parent, *parent ? "." : "", name);
-    field *found = layout_find(layout, path);
-    return found && (found->ends_episode = true);
-}
-
-static bool mark_usual_ends(table_layout *layout, const char *parent) {
-    static const char *const names[] = {"done", "terminated", "truncated"};
-    bool any = false;
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        any |= mark_end(layout, parent, names[i]);
-    return any;
-}
-
-static rlshm_result mark_ends(const table_spec *spec, table_layout *layout) {
-    layout->has_episodes =
-        spec->options.ends_given || mark_usual_ends(layout, "next") || mark_usual_ends(layout, "");
-    for (const char *path = NULL; (path = spec_next_end(spec, path));) {
-        if (mark_end(layout, "", path))
-            continue;
-        /* ("next", "done") is how TensorDict spells one nested key. */
-        const char *child = spec_next_end(spec, path);
-        if (!child || !mark_end(layout, path, child))
-            return fail(RLSHM_E_SCHEMA, "episode_end= names %s, which is not a field", path);
-        path = child;
-    }
-    return RLSHM_OK;
-}
-
-/* The one under "next", else the one at the top. */
-static field *find_usual(table_layout *layout, const char *nested_path) {
-    field *nested = layout_find(layout, nested_path);
-    return nested ? nested : layout_find(layout, nested_path + strlen("next."));
-}
-
-static void mark_for_returns(table_layout *layout) {
-    field *reward = find_usual(layout, "next.reward"), *terminated = find_usual(layout, "next.terminated"),
-          *truncated = find_usual(layout, "next.truncated");
-    for (field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
-        const char *path = PATH_TEXT(layout->schema, each->node);
-        each->is_reward = each == reward;
-        each->is_terminated = each == terminated;
-        each->is_truncated = each == truncated;
-        each->is_next = each->ends_episode || each->is_successor || each == terminated || each == truncated ||
-                        (strncmp(path, "next", 4) == 0 && strchr("._[", path[4]));
-    }
 }
 
 static uint64_t alignment_of(const field *field) {
@@ -176,13 +127,7 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
         memory = share_memory(memory, out);
     if (spec->options.memory_bytes && segment_size(out->bytes) > memory)
         TRY(plan_spill(memory, out));
-    TRY(mark_ends(spec, out));
-    mark_for_returns(out);
-    for (const field *each = out->fields; each < out->fields + out->field_count; each++)
-        if (each->frames && each->ends_episode)
-            return fail(RLSHM_E_SCHEMA, "field %s ends episodes, so it cannot share frames",
-                        PATH_TEXT(schema, each->node));
-    return RLSHM_OK;
+    return ends_mark(spec, out);
 }
 
 rlshm_result layout_reorder(const table_layout *stored, const rlshm_tree *like, table_layout *out) {

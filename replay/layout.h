@@ -16,8 +16,6 @@ typedef struct {
     rlshm_array like; /* its type and shape */
     uint32_t node;    /* in the schema */
     bool ends_episode;
-    /* For n-step returns. */
-    bool is_next, is_reward, is_terminated, is_truncated;
     /* A field that shares frames is stored as their ids in the table's part. Its elements lie as
      * [outer, frames, inner]. */
     uint16_t frames;
@@ -38,11 +36,13 @@ typedef struct {
 typedef struct {
     uint64_t capacity, slots;
     uint64_t stride;
-    uint64_t run;         /* the most ids that a writer reserves at once */
-    uint64_t bytes;       /* of the segment */
-    bool has_episodes;    /* some field ends them, or the table is one endless stream */
-    spill_layout spill;   /* all zero unless the ring has fewer slots than the table has rows */
-    frames_layout frames; /* all zero unless it shares frames */
+    uint64_t run;          /* the most ids that a writer reserves at once */
+    uint64_t bytes;        /* of the segment */
+    bool has_episodes;     /* some field ends them, or the table is one endless stream */
+    bool ends_need_all;    /* an episode ends once every one of several elements is set */
+    uint64_t end_elements; /* the most that a field which ends episodes has */
+    spill_layout spill;    /* all zero unless the ring has fewer slots than the table has rows */
+    frames_layout frames;  /* all zero unless it shares frames */
     double alpha;
     tree_layout priorities; /* all zero unless it is prioritized. They follow the rows */
     const rlshm_tree *schema;

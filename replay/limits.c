@@ -4,6 +4,7 @@
 #define ROUNDING 1e-3
 /* The most that goes past the band at once, for a sampler that has nothing to draw. */
 #define STARVED_ROWS 1024
+#define ALL_LIMITS (RLSHM_MIN_SIZE | RLSHM_SAMPLES_PER_INSERT | RLSHM_TOLERANCE)
 
 /* How many rows the table lacks of its min_size. Once the ring has turned, gaps are no reason to wait. */
 static rlshm_result shortfall(rlshm_table *table, table_grip *grip, uint64_t min_size, waiter *wait,
@@ -57,6 +58,7 @@ rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t ro
             *admitted = MIN(rows, STARVED_ROWS);
         if (*admitted > 0)
             return RLSHM_OK;
+        table_keep_only(table, grip);
         TRY(waiter_sleep(wait, &shared->room,
                          "samplers of table \"%s\" to catch up with samples_per_insert=%g", table->thing.name,
                          rule.limits.samples_per_insert));
@@ -85,18 +87,20 @@ rlshm_result limits_admit_sample(rlshm_table *table, table_grip *grip, uint64_t 
         rate_rule rule = rate_rule_now(&shared->rate);
         const rlshm_limits *limits = &rule.limits;
         uint64_t lacking;
-        if (limits->tolerance > 0 && (double)rows + limits->samples_per_insert > 2 * limits->tolerance)
+        uint64_t counts = limits->samples_per_insert > 0 && !table->thing.job->line.read_only ? rows : 0;
+        if (counts && limits->tolerance > 0 &&
+            (double)rows + limits->samples_per_insert > 2 * limits->tolerance)
             return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA,
                                                    "tolerance=%g is too narrow for a sample of %" PRIu64
                                                    " rows: make it at least %g",
                                                    limits->tolerance, rows,
                                                    ceil(((double)rows + limits->samples_per_insert) / 2)));
         TRY(shortfall(table, grip, limits->min_size, wait, &lacking));
-        uint64_t counts = limits->samples_per_insert > 0 ? rows : 0;
         if (!lacking && (!counts || take_credit(shared, &rule, counts))) {
             *counted = counts;
             return RLSHM_OK;
         }
+        table_keep_only(table, grip);
         if (lacking)
             TRY(waiter_sleep(wait, &shared->committed, "table \"%s\" to have min_size=%" PRIu64 " rows",
                              table->thing.name, limits->min_size));
@@ -113,15 +117,15 @@ void limits_give_back(const table_grip *grip, uint64_t rows) {
     event_signal(&grip->shared->committed);
 }
 
-void limits_starve(const table_grip *grip) {
+void limits_starve(const rlshm_table *table, const table_grip *grip) {
     table_shared *shared = grip->shared;
-    if (!atomic_load(&shared->rate.edition))
+    if (!atomic_load(&shared->rate.edition) || table->thing.job->line.read_only)
         return;
     atomic_store(&shared->rate.starved_head, atomic_load(&shared->head) + 1);
     event_signal(&shared->room);
 }
 
-static rlshm_result ask(rlshm_table *table, const rlshm_limits *wanted, rlshm_limits *current,
+static rlshm_result ask(rlshm_table *table, const limits_request *wanted, rlshm_limits *current,
                         double timeout_s) {
     AUTO(reply_deinit) reply answer = {0};
     TRY(table_ask(
@@ -138,7 +142,14 @@ rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double
     return ask(table, NULL, limits, timeout_s);
 }
 
-rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s) {
+rlshm_result rlshm_table_change_limits(rlshm_table *table, const rlshm_limits *limits, unsigned which,
+                                       double timeout_s) {
     TRY(job_require_writable(table->thing.job));
-    return ask(table, limits, &(rlshm_limits){0}, timeout_s);
+    if (which & ~ALL_LIMITS)
+        return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA, "only its limits can be changed"));
+    return ask(table, &(limits_request){.limits = *limits, .which = which}, &(rlshm_limits){0}, timeout_s);
+}
+
+rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s) {
+    return rlshm_table_change_limits(table, limits, ALL_LIMITS, timeout_s);
 }

@@ -4,7 +4,7 @@
 
 #include <fcntl.h>
 
-#include "replay/owned.h"
+#include "replay/owner_options.h"
 #include "replay/spiller.h"
 #include "shm/codec.h"
 #include "shm/error.h"
@@ -12,6 +12,7 @@
 #define ADVICE "pass memory= to spill to disk, lower its capacity, or start the supervisor with more --memory"
 
 rlshm_result stored_spec(const owned_thing *table, table_spec *out) {
+    options_finish_rewrite(table);
     return spec_parse(table->record->spec, table->record->spec_bytes, out);
 }
 
@@ -123,21 +124,6 @@ static rlshm_result define(owned_thing *table, const holder *client, const table
     return owned_grow(table, client, SLOT_RING, &wanted, ADVICE);
 }
 
-/* Brings the rule in shared memory in line with the spec. */
-static void publish_limits(const owned_thing *table) {
-    table_shared *shared = ring_of(table);
-    table_spec spec;
-    if (!shared || stored_spec(table, &spec) != RLSHM_OK)
-        return;
-    rate_rule old = rate_rule_now(&shared->rate);
-    if (limits_equal(&old.limits, &spec.options.limits))
-        return;
-    uint64_t head = atomic_load(&shared->head);
-    rate_set(&shared->rate, &spec.options.limits, head, credit_now(shared));
-    event_signal(&shared->room);
-    event_signal(&shared->committed);
-}
-
 static rlshm_result table_create(owned_thing *table, const owner_call *call) {
     table_spec given, stored;
     TRY(spec_parse(call->payload, call->head->payload_bytes, &given));
@@ -148,6 +134,7 @@ static rlshm_result table_create(owned_thing *table, const owner_call *call) {
         TRY(declare(table, call->payload, &given));
     TRY(stored_spec(table, &stored));
     TRY(spec_agrees(&given, &stored));
+    TRY(options_add_names(table, &given, call->client->read_only));
     if (!ring_of(table) && given.tree_bytes > 0 && !call->client->read_only) {
         rlshm_result result = define(table, call->client, &given);
         table->refused = result != RLSHM_OK && result != RESULT_AGAIN;
@@ -159,39 +146,21 @@ static rlshm_result table_create(owned_thing *table, const owner_call *call) {
     }
     if (!ring_of(table) && (given.options.await_fields || given.tree_bytes > 0))
         return fail(RESULT_AGAIN, "the first write to table \"%s\"", table->record->name);
-    publish_limits(table);
+    options_publish(table);
     owned_segment *index = ring_of(table) ? owned_segment_at(table, SLOT_INDEX) : NULL;
     if (index) {
         TRY(spiller_start(table));
-        call->reply->head.values[0] = index->record->id;
+        call->reply->head.values[OPENED_INDEX] = index->record->id;
     }
+    call->reply->head.values[OPENED_LINEAGE] = table->record->lineage;
     call->reply->head.payload_bytes = (uint32_t)table->record->spec_bytes;
     memcpy(call->reply->body, table->record->spec, call->reply->head.payload_bytes);
     return RLSHM_OK;
 }
 
-static rlshm_result serve_limits(owned_thing *table, const owner_call *call) {
-    table_options *stored = (table_options *)table->record->spec;
-    rlshm_limits wanted;
-    if (call->head->payload_bytes == sizeof wanted && !call->client->read_only) {
-        memcpy(&wanted, call->payload, sizeof wanted);
-        TRY(limits_check(&wanted, stored->capacity));
-        /* The spec is valid after each of these stores. */
-        volatile rlshm_limits *limits = &stored->limits;
-        limits->tolerance = 0;
-        limits->min_size = wanted.min_size;
-        limits->samples_per_insert = wanted.samples_per_insert;
-        limits->tolerance = wanted.tolerance;
-        publish_limits(table);
-    }
-    call->reply->head.payload_bytes = sizeof stored->limits;
-    memcpy(call->reply->body, &stored->limits, sizeof stored->limits);
-    return RLSHM_OK;
-}
-
 static rlshm_result table_request(owned_thing *table, const owner_call *call) {
     if (call->head->op == OP_LIMITS)
-        return serve_limits(table, call);
+        return options_serve_limits(table, call);
     if (call->head->op != OP_SPILL_DIRECTORY || !table->running)
         return fail(RLSHM_E_SCHEMA, "the request is unknown");
     const directory *spilled = spiller_directory(table->running);
@@ -202,12 +171,13 @@ static rlshm_result table_request(owned_thing *table, const owner_call *call) {
 
 /* A checkpoint does not outlive its supervisor, so neither does its hold. */
 static void table_recover(owned_thing *table) {
+    options_finish_rewrite(table);
     table_shared *shared = ring_of(table);
     if (!shared)
         return;
     atomic_store(&shared->checkpoint_hold, 0);
     event_signal(&shared->room);
-    publish_limits(table);
+    options_publish(table);
     if (owned_segment_at(table, SLOT_INDEX) && spiller_start(table) != RLSHM_OK)
         log_line("table \"%s\" cannot spill: %s", table->record->name, rlshm_last_error());
 }

@@ -139,11 +139,14 @@ static rlshm_result update(rlshm_table *table, const table_grip *grip, const rls
     if (count * CACHE_LINE >= LONG_COPY_BYTES)
         will_block();
     TRY(leaves_of(&grip->layout, priorities, ids, NULL, &leaves));
-    /* A lap has only 31 bits, so ids from afar are kept out here. */
+    /* A leaf holds a 31-bit wrap count, so ids outside the window are dropped: they could alias. */
     window window = window_now(grip);
-    for (size_t i = 0; i < count; i++)
-        wanted[i] = window_has(&window, (uint64_t)wanted[i]) ? wanted[i] : -1;
-    return table->ids_are_stale ? RLSHM_OK : change(grip, wanted, leaves, count);
+    id_range stale = given_ids_take_back(&table->given);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t id = (uint64_t)wanted[i];
+        wanted[i] = window_has(&window, id) && id - stale.first >= stale.count ? wanted[i] : -1;
+    }
+    return change(grip, wanted, leaves, count);
 }
 
 /* Without fields, as after a clear, every row is gone. */
@@ -156,14 +159,19 @@ static rlshm_result look(rlshm_table *table, double timeout_s, window *out) {
 
 rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array *ids,
                                            const rlshm_array *priorities, double timeout_s) {
+    ENTER_TABLE(table);
     window window;
     TRY(job_require_writable(table->thing.job));
     TRY(look(table, timeout_s, &window));
-    return window.grip ? thing_blame(&table->thing, update(table, window.grip, ids, priorities)) : RLSHM_OK;
+    if (window.grip)
+        return thing_blame(&table->thing, update(table, window.grip, ids, priorities));
+    given_ids_take_back(&table->given);
+    return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
                                     double timeout_s) {
+    ENTER_TABLE(table);
     window window;
     TRY(look(table, timeout_s, &window));
     for (int64_t i = 0; i < count; i++) {

@@ -60,7 +60,12 @@ static inline uint32_t end_mark_of(uint64_t id) {
 
 typedef struct {
     segment_header header;
+    /* The supervisor writes these two. */
+    _Atomic uint64_t loaded_head;               /* the ids below it came from a checkpoint */
+    _Atomic uint32_t naming;                    /* spec_naming() of the stored options */
     _Alignas(CACHE_LINE) _Atomic uint64_t head; /* the next id to reserve */
+    /* One more than the newest id whose place in an episode is unknown (hand_over.h), or 0. It only grows. */
+    _Atomic uint64_t unordered_end;
     _Alignas(CACHE_LINE) event committed;
     /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */
     _Atomic uint64_t checkpoint_hold; /* a writer clears it if the supervisor is dead */

@@ -10,7 +10,8 @@
 #include "shm/random.h"
 
 struct rlshm_epoch {
-    uint64_t thing_id; /* 0 if the table had no fields */
+    uint64_t thing_id, lineage; /* 0 if the table had no fields */
+    uint64_t kept_end;          /* a restore or clear() has taken its rows from this id on */
     int64_t *ids;
     int64_t count, next;
 };
@@ -27,6 +28,7 @@ typedef struct sample {
     int64_t *chains; /* with n_step: `horizon` ids from each row on, where the episode's last row repeats */
     float *discounts;
     const field *reward;
+    const field_roles *roles; /* with n_step */
     generator random;
     bool complete;
 } sample;
@@ -57,7 +59,7 @@ rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait);
 
 /* ---- returns.c ---- */
 
-/* Sets `reward`. */
+/* Sets `reward`. The sample has its roles. */
 rlshm_result returns_check(sample *sample, const table_layout *layout);
 /* Copies the rows that were chosen for these slices, as n-step transitions if the sample has chains. */
 rlshm_result sample_fetch(sample *sample, const window *window, size_t first, size_t end);

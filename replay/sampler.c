@@ -35,7 +35,8 @@ static rlshm_result await_rows(const sample *sample, table_grip *grip, int64_t s
     else
         snprintf(what, sizeof what, "%zu rows of one episode in table \"%s\"", needed,
                  sample->table->thing.name);
-    limits_starve(grip);
+    limits_starve(sample->table, grip);
+    table_keep_only(sample->table, grip);
     TRY(waiter_sleep(wait, &grip->shared->committed, "%s", what));
     /* With no time left the next round is the last, and deserves its chance. */
     if (spent_ns > 100 * MICROSECOND_NS && waiter_left_ns(wait) > REST_FACTOR * spent_ns)
@@ -57,6 +58,20 @@ static rlshm_result draw_once(sample *sample, const window *window, unsigned rou
                                            : draw_from_episodes(sample, window, wait);
 }
 
+/* It is checked after the rows are copied, since a writer raises the mark before it commits them. */
+static rlshm_result check_order(const sample *sample, const window *window) {
+    bool needs_order = sample->length > 1 || sample->horizon > 1 || sample->options->by_episode;
+    if (LIKELY(!needs_order || atomic_load(&window->grip->shared->unordered_end) <= window->first))
+        return RLSHM_OK;
+    return thing_blame(
+        &sample->table->thing,
+        fail(
+            RLSHM_E_SCHEMA,
+            "threads took turns within an episode of one Table object, so the order of some rows is unknown, "
+            "and slices and n-step returns need it: write through one table.writer() for each stream, then "
+            "clear() the table or let those rows be overwritten"));
+}
+
 static rlshm_result draw(sample *sample, table_grip *grip, waiter *wait) {
     rlshm_table *table = sample->table;
     memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
@@ -67,8 +82,13 @@ static rlshm_result draw(sample *sample, table_grip *grip, waiter *wait) {
         if (UNLIKELY(window.frames) && layout_is_prioritized(&grip->layout))
             TRY(leaves_sweep(table, &window));
         rlshm_result result = draw_once(sample, &window, fruitless, wait);
-        if (LIKELY(result == RLSHM_OK ? sample->complete : result != RESULT_AGAIN))
+        if (UNLIKELY(result != RLSHM_OK && result != RESULT_AGAIN))
             return result;
+        TRY(check_order(sample, &window));
+        if (LIKELY(result == RLSHM_OK && sample->complete)) {
+            given_ids_add(&table->given, window.first + window.count, MAX_BATCHES_AHEAD);
+            return RLSHM_OK;
+        }
         /* Of a window that writers have lapped meanwhile, "none" says nothing about the table. */
         bool lapped = window_now(grip).first > window.first + window.count / 2;
         if (result == RESULT_AGAIN && !lapped) {
@@ -180,7 +200,6 @@ static rlshm_result deliver(sample *sample, table_grip *grip, rlshm_batch *batch
     if (work.options->pad || batch->mask)
         finish_padding(&work, layout, batch->mask ? parcel.on_host[fields + MASK].data : NULL);
     batch->count = (int64_t)work.slices;
-    table_gave_ids(work.table);
     return parcel_send(&parcel);
 }
 
@@ -195,8 +214,17 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
                      (size_t)MAX(options->slice_len, 1),
                      (size_t)MAX(options->n_step, 1),
                      .random = next_generator(table)};
-    if (options->slice_len || options->by_episode || options->n_step)
+    field_roles roles;
+    bool needs_episodes = options->slice_len || options->by_episode;
+    bool needs_end_rule = needs_episodes && grip->layout.end_elements > 1;
+    if (options->n_step || needs_end_rule) {
+        TRY(table_roles(table, grip, wait, &roles));
+        sample.roles = &roles;
+    }
+    if (needs_episodes || (options->n_step && !roles.has_stops))
         TRY(table_require_episodes(table, grip));
+    if (needs_end_rule)
+        TRY(thing_blame(&table->thing, roles_require_end_rule(&roles, &grip->layout)));
     TRY(thing_blame(&table->thing, check_options(&sample, &grip->layout, batch)));
     TRY(thing_blame(&table->thing, columns_check_output(&grip->layout, batch->fields, &lead)));
     batch->count = 0;
@@ -206,6 +234,7 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
 /* A sample starts again with another grip, so it never mixes a table's rows with those that replaced them. */
 rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
                               double timeout_s) {
+    ENTER_TABLE(table);
     int64_t epoch_next = options->epoch ? options->epoch->next : 0;
     for (waiter wait = waiter_start(timeout_s);;) {
         rlshm_result result = try_draw(table, options, batch, &wait);
@@ -230,6 +259,7 @@ rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64
 }
 
 rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double timeout_s) {
+    ENTER_TABLE(table);
     waiter wait = waiter_start(timeout_s);
     AUTO_FREE rlshm_epoch *made = calloc(1, sizeof *made);
     table_grip *grip;
@@ -252,6 +282,8 @@ rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double t
         made->ids[i] = id;
     }
     made->thing_id = grip ? grip->grip.thing_id : 0;
+    made->lineage = grip ? grip->lineage : 0;
+    made->kept_end = INT64_MAX;
     *epoch = TAKE(made);
     return RLSHM_OK;
 }

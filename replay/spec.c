@@ -75,6 +75,64 @@ static rlshm_result encode_stacks(const rlshm_table_options *options, table_opti
     return RLSHM_OK;
 }
 
+/* False if the text does not fit in `room` bytes. */
+static bool append_text(char *list, size_t *used, size_t room, const char *text) {
+    size_t bytes = strlen(text) + 1;
+    if (bytes > room - *used)
+        return false;
+    memcpy(list + *used, text, bytes);
+    *used += bytes;
+    return true;
+}
+
+static rlshm_result encode_paths(const char *const *paths, const char *option, char *out, size_t room,
+                                 size_t *used) {
+    for (; paths && *paths; paths++)
+        if (!**paths || !append_text(out, used, room, *paths))
+            return fail(RLSHM_E_SCHEMA, "%s has an empty name, or more than %zu bytes", option, room);
+    return RLSHM_OK;
+}
+
+rlshm_result spec_encode(const table_spec *spec, char *out, size_t *size) {
+    table_options head = spec->options;
+    char *stacks = mempcpy(out + sizeof head, spec->ends, head.ends_bytes);
+    char *names = mempcpy(stacks, spec->encoded_stacks, head.stacks_bytes);
+    size_t used = 0;
+    memset(names, 0, MAX_NAMES_BYTES);
+    bool fits = !head.named || (append_text(names, &used, MAX_NAMES_BYTES, spec->terminated) &&
+                                append_text(names, &used, MAX_NAMES_BYTES, spec->truncated));
+    for (const char *path = NULL; fits && (path = texts_next(spec->next_fields, path));)
+        fits = append_text(names, &used, MAX_NAMES_BYTES, path);
+    if (!fits)
+        return fail(RLSHM_E_SCHEMA, "terminated=, truncated= and next_fields= have more than %zu bytes",
+                    MAX_NAMES_BYTES);
+    head.names_bytes = (uint16_t)round_up(used, 8);
+    memcpy(out, &head, sizeof head);
+    *size = (size_t)(names - out) + head.names_bytes;
+    return RLSHM_OK;
+}
+
+static unsigned options_present(const rlshm_limits *limits, bool prioritized) {
+    return (limits->min_size ? RLSHM_MIN_SIZE : 0) |
+           (limits->samples_per_insert > 0 ? RLSHM_SAMPLES_PER_INSERT : 0) |
+           (limits->tolerance > 0 ? RLSHM_TOLERANCE : 0) | (prioritized ? RLSHM_ALPHA : 0);
+}
+
+static rlshm_result encode_choices(const rlshm_table_options *options, table_options *head) {
+    if ((unsigned)options->end_rule > RLSHM_END_ALL)
+        return fail(RLSHM_E_SCHEMA, "end_rule is not an rlshm_end_rule");
+    if (options->absent >= 2 * RLSHM_ALPHA ||
+        options->absent & options_present(&options->limits, options->prioritized))
+        return fail(RLSHM_E_SCHEMA, "absent has an unknown bit, or that of an option which is set");
+    head->end_rule = (uint8_t)options->end_rule;
+    head->absent = (uint8_t)options->absent;
+    head->named = (options->terminated ? NAMED_TERMINATED : 0) | (options->truncated ? NAMED_TRUNCATED : 0) |
+                  (options->next_fields ? NAMED_NEXT_FIELDS : 0);
+    head->named_in_time = head->named;
+    head->knows_all_names = true;
+    return RLSHM_OK;
+}
+
 rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, size_t *size) {
     table_options head = {.capacity = options->capacity,
                           .memory_bytes = options->memory_bytes,
@@ -97,21 +155,37 @@ rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, 
         return fail(RLSHM_E_SCHEMA, "numa= cannot place a file, whose pages come and go");
     if (head.memory_bytes && head.backing == BACKING_FILE)
         return fail(RLSHM_E_SCHEMA, "memory= spills from memory, so it does not go with backing=\"file\"");
-    char *ends = memset(out + sizeof head, 0, MAX_ENDS_BYTES);
-    size_t used = 0;
-    for (const char *const *path = options->episode_end; path && *path; path++) {
-        size_t bytes = strlen(*path) + 1;
-        if (bytes == 1 || bytes > MAX_ENDS_BYTES - used)
-            return fail(RLSHM_E_SCHEMA, "episode_end= has an empty name, or more than %zu bytes",
-                        MAX_ENDS_BYTES);
-        memcpy(ends + used, *path, bytes);
-        used += bytes;
-    }
-    head.ends_bytes = (uint16_t)round_up(used, 8);
-    TRY(encode_stacks(options, &head, ends + head.ends_bytes));
-    memcpy(out, &head, sizeof head);
-    *size = sizeof head + head.ends_bytes + head.stacks_bytes;
-    return RLSHM_OK;
+    TRY(encode_choices(options, &head));
+    char ends[MAX_ENDS_BYTES] = {0}, stacks[MAX_STACKS_BYTES], nexts[MAX_NAMES_BYTES];
+    size_t ends_bytes = 0, nexts_bytes = 0;
+    TRY(encode_paths(options->episode_end, "episode_end=", ends, sizeof ends, &ends_bytes));
+    TRY(encode_paths(options->next_fields, "next_fields=", nexts, sizeof nexts, &nexts_bytes));
+    head.ends_bytes = (uint16_t)round_up(ends_bytes, 8);
+    TRY(encode_stacks(options, &head, stacks));
+    table_spec spec = {.options = head,
+                       .ends = ends,
+                       .encoded_stacks = stacks,
+                       .terminated = options->terminated ? options->terminated : "",
+                       .truncated = options->truncated ? options->truncated : "",
+                       .next_fields = {nexts, nexts_bytes}};
+    return spec_encode(&spec, out, size);
+}
+
+static bool parse_names(const char *text, size_t bytes, table_spec *out) {
+    const char *end = text + bytes;
+    out->terminated = out->truncated = "";
+    out->next_fields = (texts){end, 0};
+    if (bytes == 0)
+        return true;
+    if (bytes % 8 || bytes > MAX_NAMES_BYTES || end[-1])
+        return false;
+    out->terminated = text;
+    out->truncated = text + strlen(text) + 1;
+    if (out->truncated == end)
+        return false;
+    const char *rest = out->truncated + strlen(out->truncated) + 1;
+    out->next_fields = (texts){rest, (size_t)(end - rest)};
+    return true;
 }
 
 static bool parse_stacks(const char *text, size_t bytes, table_spec *out) {
@@ -137,32 +211,67 @@ rlshm_result spec_parse(const char *bytes, size_t size, table_spec *out) {
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
     memcpy(&out->options, bytes, sizeof *head);
     out->ends = bytes + sizeof *head;
-    out->options_bytes = sizeof *head + head->ends_bytes + head->stacks_bytes;
+    out->options_bytes = sizeof *head + head->ends_bytes + head->stacks_bytes + head->names_bytes;
     if (out->options_bytes > size || head->ends_bytes % 8 || head->ends_bytes > MAX_ENDS_BYTES ||
         head->backing >= BACKING_COUNT || head->numa[sizeof head->numa - 1] ||
         (head->ends_bytes && out->ends[head->ends_bytes - 1]) ||
         !parse_stacks(out->ends + head->ends_bytes, head->stacks_bytes, out) ||
-        check_numbers(head) != RLSHM_OK)
+        !parse_names(bytes + out->options_bytes - head->names_bytes, head->names_bytes, out) ||
+        head->end_rule > RLSHM_END_ALL || head->staged_bytes || check_numbers(head) != RLSHM_OK)
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
+    out->encoded_stacks = out->ends + head->ends_bytes;
     out->tree = bytes + out->options_bytes;
     out->tree_bytes = size - out->options_bytes;
     return RLSHM_OK;
 }
 
-const char *spec_next_end(const table_spec *spec, const char *path) {
-    path = path ? path + strlen(path) + 1 : spec->ends;
-    return path < spec->ends + spec->options.ends_bytes && *path ? path : NULL;
+const char *texts_next(texts list, const char *text) {
+    text = text ? text + strlen(text) + 1 : list.first;
+    return text < list.first + list.bytes && *text ? text : NULL;
 }
 
-static bool ends_within(const table_spec *some, const table_spec *all) {
-    for (const char *path = NULL; (path = spec_next_end(some, path));) {
-        const char *other = spec_next_end(all, NULL);
-        while (other && strcmp(other, path) != 0)
-            other = spec_next_end(all, other);
+static texts ends_of(const table_spec *spec) {
+    return (texts){spec->ends, spec->options.ends_bytes};
+}
+
+const char *spec_next_end(const table_spec *spec, const char *path) {
+    return texts_next(ends_of(spec), path);
+}
+
+static bool texts_within(texts some, texts all) {
+    for (const char *text = NULL; (text = texts_next(some, text));) {
+        const char *other = texts_next(all, NULL);
+        while (other && strcmp(other, text) != 0)
+            other = texts_next(all, other);
         if (!other)
             return false;
     }
     return true;
+}
+
+static bool texts_alike(texts a, texts b) {
+    return texts_within(a, b) && texts_within(b, a);
+}
+
+bool spec_add_names(table_spec *spec, const table_spec *given) {
+    table_options *own = &spec->options;
+    unsigned added = given->options.named & ~own->named;
+    bool adds_rule = given->options.end_rule && !own->end_rule;
+    if (added & NAMED_TERMINATED)
+        spec->terminated = given->terminated;
+    if (added & NAMED_TRUNCATED)
+        spec->truncated = given->truncated;
+    if (added & NAMED_NEXT_FIELDS)
+        spec->next_fields = given->next_fields;
+    own->named |= added;
+    if (adds_rule)
+        own->end_rule = given->options.end_rule;
+    if (adds_rule && !own->ends_given) {
+        spec->ends = given->ends;
+        own->ends_bytes = given->options.ends_bytes;
+        own->ends_given = given->options.ends_given;
+    }
+    return added || adds_rule;
 }
 
 /* ("next", "done") is "next.done". */
@@ -192,6 +301,37 @@ static bool limits_within(const rlshm_limits *some, const rlshm_limits *all) {
 
 #define WAY_OUT ": open it with the same options or none, or remove it first"
 
+static rlshm_result flag_agrees(const char *option, const char *given, const char *stored) {
+    if (strcmp(given, stored) == 0)
+        return RLSHM_OK;
+    return fail(RLSHM_E_SCHEMA, "it exists with %s%s, not %s" WAY_OUT, option, *stored ? stored : "None",
+                *given ? given : "None");
+}
+
+static rlshm_result episodes_agree(const table_spec *given, const table_spec *stored) {
+    table_spec named = *stored;
+    spec_add_names(&named, given);
+    const table_options *a = &given->options, *b = &named.options;
+    bool same_ends = ends_spell_alike(given, &named) || texts_alike(ends_of(given), ends_of(&named));
+    if ((a->ends_given && !(b->ends_given && same_ends)) || (a->end_rule && a->end_rule != b->end_rule))
+        return fail(RLSHM_E_SCHEMA, "it exists with another episode_end=" WAY_OUT);
+    if (a->named & NAMED_TERMINATED)
+        TRY(flag_agrees("terminated=", given->terminated, named.terminated));
+    if (a->named & NAMED_TRUNCATED)
+        TRY(flag_agrees("truncated=", given->truncated, named.truncated));
+    if (a->named & NAMED_NEXT_FIELDS && !texts_alike(given->next_fields, named.next_fields))
+        return fail(RLSHM_E_SCHEMA, "it exists with another next_fields=" WAY_OUT);
+    return RLSHM_OK;
+}
+
+/* The program that created a table can open it again after set_limits(), so the first limits agree too. */
+static bool limits_agree(const table_options *given, const table_options *stored) {
+    unsigned absent = given->absent & ~RLSHM_ALPHA;
+    return (limits_within(&given->limits, &stored->limits) &&
+            !(absent & options_present(&stored->limits, false))) ||
+           (limits_within(&given->limits, &stored->first_limits) && !(absent & ~stored->absent));
+}
+
 rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
     const table_options *a = &given->options, *b = &stored->options;
     if (a->capacity && a->capacity != b->capacity)
@@ -205,17 +345,16 @@ rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
                     backing_name(b->backing), backing_name(a->backing));
     if (a->numa[0] && strcmp(a->numa, b->numa) != 0)
         return fail(RLSHM_E_SCHEMA, "it exists with numa=\"%s\", not \"%s\"" WAY_OUT, b->numa, a->numa);
-    bool same_ends =
-        ends_spell_alike(given, stored) || (ends_within(given, stored) && ends_within(stored, given));
-    if (a->ends_given && !(b->ends_given && same_ends))
-        return fail(RLSHM_E_SCHEMA, "it exists with another episode_end=" WAY_OUT);
+    TRY(episodes_agree(given, stored));
+    if (a->absent & RLSHM_ALPHA && b->prioritized)
+        return fail(RLSHM_E_SCHEMA, "it exists with alpha=%g, not None" WAY_OUT, b->alpha);
     if (a->prioritized && !b->prioritized)
         return fail(RLSHM_E_SCHEMA, "it exists with no alpha=" WAY_OUT);
     if (a->prioritized && a->alpha != b->alpha)
         return fail(RLSHM_E_SCHEMA, "it exists with alpha=%g, not %g" WAY_OUT, b->alpha, a->alpha);
     if (given->stack_count && !stacks_alike(given, stored))
         return fail(RLSHM_E_SCHEMA, "it exists with another frame_stack=, next_of= or frame_axis=" WAY_OUT);
-    if (!limits_within(&a->limits, &b->limits) && !limits_within(&a->limits, &b->first_limits))
+    if (!limits_agree(a, b))
         return fail(
             RLSHM_E_SCHEMA,
             "it exists with min_size=%" PRIu64

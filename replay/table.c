@@ -57,10 +57,11 @@ static void move_spill(rlshm_table *table, reply *folder) {
 static rlshm_result open_spill(rlshm_table *table, const reply *opened, table_grip *grip, waiter *wait) {
     rlshm_job *job = table->thing.job;
     AUTO(reply_deinit) reply index = {0}, folder = {0};
-    request ask = {
-        .head = {.op = OP_MAP, .subject = opened->head.subject, .values = {opened->head.values[0]}},
-        .map_as = MAPPING_READ_ONLY,
-        .severable = true};
+    request ask = {.head = {.op = OP_MAP,
+                            .subject = opened->head.subject,
+                            .values = {opened->head.values[OPENED_INDEX]}},
+                   .map_as = MAPPING_READ_ONLY,
+                   .severable = true};
     TRY(job_call(job, &ask, &index, wait));
     ask.head.op = OP_SPILL_DIRECTORY;
     ask.keeps_fd = true;
@@ -74,15 +75,14 @@ static rlshm_result open_spill(rlshm_table *table, const reply *opened, table_gr
     return RLSHM_OK;
 }
 
-static rlshm_result table_open(rlshm_job *job, thing_kind kind, const char *name,
+static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *name,
                                const rlshm_table_options *options, waiter *wait, rlshm_table **out);
 
 static rlshm_result open_frames(rlshm_table *table, waiter *wait) {
     rlshm_table *frames;
     if (table->frames || table->thing.kind != KIND_TABLE)
         return table->frames ? RLSHM_OK : fail(RLSHM_E_CORRUPT, "its options are damaged");
-    TRY(table_open(table->thing.job, KIND_FRAMES, table->thing.name, &(rlshm_table_options){0}, wait,
-                   &frames));
+    TRY(table_open(table->thing.job, table, table->thing.name, &(rlshm_table_options){0}, wait, &frames));
     if (!atomic_compare_exchange_strong(&table->frames, &(rlshm_table *){NULL}, frames))
         rlshm_table_close(frames);
     return RLSHM_OK;
@@ -121,6 +121,50 @@ rlshm_result table_look(rlshm_table *table, double timeout_s, window *out) {
     }
 }
 
+/* things_shed() looks at the grips of every object, from outside any call, under the job's turn. */
+static void free_old_grips(rlshm_table *whole) {
+    const grip *current = atomic_load(&whole->thing.grip);
+    const grip *frames = whole->frames ? atomic_load(&whole->frames->thing.grip) : NULL;
+    if (!((current && current->older) || (frames && frames->older)) || !old_grips_are_unused(&whole->grips))
+        return;
+    turn_take(&whole->thing.job->things_turn);
+    thing_free_old_grips(&whole->thing);
+    if (frames)
+        thing_free_old_grips(&whole->frames->thing);
+    turn_give(&whole->thing.job->things_turn);
+}
+
+/* Takes over `grip`. The grip that it replaces is freed by a later call of this, since other threads are
+ * likely to be using that one now. */
+static rlshm_result install_grip(rlshm_table *table, reply *opened, table_grip *grip) {
+    rlshm_table *whole = table->whole;
+    turn_take(&whole->grips_turn);
+    free_old_grips(whole);
+    table_grip *before = (table_grip *)atomic_load(&table->thing.grip);
+    if (before && before->grip.thing_id != opened->head.subject) {
+        given_ids_rewind(&table->given, grip_kept_end(grip, before->lineage));
+    } else if (before) {
+        before->roles = grip->roles;
+        before->naming = atomic_load(&grip->naming);
+    }
+    grip->number = whole->grips + 1;
+    rlshm_result result = thing_install(&table->thing, opened, &grip->grip, grip->layout.bytes);
+    if ((table_grip *)atomic_load(&table->thing.grip) != before)
+        atomic_fetch_add(&whole->grips, 1);
+    turn_give(&whole->grips_turn);
+    return result;
+}
+
+/* The names that a read-only object was given are not stored, and hold for that object alone. */
+static rlshm_result find_roles(const rlshm_table *table, const table_spec *stored, table_grip *grip) {
+    table_spec own, named = *stored;
+    TRY(spec_parse(table->options, table->options_bytes, &own));
+    spec_add_names(&named, &own);
+    roles_find(&named, &grip->layout, &grip->roles);
+    grip->naming = spec_naming(stored);
+    return RLSHM_OK;
+}
+
 static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree *like, waiter *wait) {
     table_spec spec;
     table_grip *grip;
@@ -133,20 +177,20 @@ static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree 
     if (spec.stack_count)
         TRY(unless_cleared(opened->segment->base, open_frames(table, wait)));
     TRY(thing_blame(&table->thing, grip_new(table, &spec, like, &grip)));
-    rlshm_result result = layout_spills(&grip->layout) ? open_spill(table, opened, grip, wait) : RLSHM_OK;
+    rlshm_result result = find_roles(table, &spec, grip);
+    if (result == RLSHM_OK && layout_spills(&grip->layout))
+        result = open_spill(table, opened, grip, wait);
     if (result != RLSHM_OK) {
         free(grip);
         return result;
     }
     grip->shared = (table_shared *)opened->segment->base;
+    grip->lineage = opened->head.values[OPENED_LINEAGE];
     if (table->thing.job->line.read_only)
         mapping_protect(opened->segment, ROWS_OFFSET);
     if (spec.options.backing != BACKING_FILE && opened->segment->bytes <= PREFAULT_BYTES)
         mapping_prefault(opened->segment);
-    const struct grip *before = atomic_load(&table->thing.grip);
-    if (before && before->thing_id != opened->head.subject)
-        table->ids_are_stale = true;
-    return thing_install(&table->thing, opened, &grip->grip, grip->layout.bytes);
+    return install_grip(table, opened, grip);
 }
 
 static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rlshm_tree *like,
@@ -178,7 +222,11 @@ static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rls
 rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait, table_grip **out) {
     for (;;) {
         const rlshm_tree *like = policy == UNDEFINED_WRITE ? atomic_load(&table->schema) : NULL;
+        /* A call that waits through many clears must not keep all their grips. These two do nothing for a
+         * table's frames, whose caller is using the table's grip. */
+        call_advance(&table->grips, table->grips);
         TRY(open_by_name(table, 0, like, policy == UNDEFINED_AWAIT, wait));
+        call_advance(&table->grips, table->grips);
         *out = (table_grip *)thing_live_grip(&table->thing);
         if (*out || policy == UNDEFINED_PEEK)
             return RLSHM_OK;
@@ -188,6 +236,24 @@ rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait,
                                                     "first (in C, call rlshm_table_define)"));
         TRY(waiter_pause(wait, MILLISECOND_NS, "table \"%s\"", table->thing.name));
     }
+}
+
+void table_keep_only(rlshm_table *table, const table_grip *grip) {
+    uint64_t count = atomic_load(&table->grips); /* before the grip, which is stored before the count */
+    if (atomic_load(&table->thing.grip) == &grip->grip)
+        call_advance(&table->grips, count);
+}
+
+rlshm_result table_roles(rlshm_table *table, table_grip *grip, waiter *wait, field_roles *out) {
+    if (UNLIKELY(atomic_load(&grip->shared->naming) != atomic_load(&grip->naming))) {
+        TRY(open_by_name(table, 0, NULL, false, wait));
+        if (thing_live_grip(&table->thing) != &grip->grip)
+            return RESULT_STALE;
+    }
+    turn_take(&table->grips_turn);
+    *out = grip->roles;
+    turn_give(&table->grips_turn);
+    return RLSHM_OK;
 }
 
 void rlshm_table_close(rlshm_table *table) {
@@ -208,7 +274,8 @@ static void table_close_at(rlshm_table **table) {
     rlshm_table_close(*table);
 }
 
-static rlshm_result table_open(rlshm_job *job, thing_kind kind, const char *name,
+/* With `whole`, it opens the frames of that table. */
+static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *name,
                                const rlshm_table_options *options, waiter *wait, rlshm_table **out) {
     AUTO(table_close_at) rlshm_table *made = calloc(1, sizeof *made);
     if (!made)
@@ -216,11 +283,17 @@ static rlshm_result table_open(rlshm_job *job, thing_kind kind, const char *name
     made->references = 1;
     made->spill_directory.fd = -1;
     made->thing.shed = shed_frames;
+    made->whole = whole ? whole : made;
+    thing_kind kind = whole ? KIND_FRAMES : KIND_TABLE;
     TRY(thing_init(&made->thing, job, kind, name));
     TRY(thing_blame(&made->thing, spec_encode_options(options, made->options, &made->options_bytes)));
-    TRY(writer_new(made, 1, &made->own_writer));
+    TRY(writer_new(made, RLSHM_PLAIN_ROWS, &made->own_writer));
     open_flags flags = kind_is_part(kind) ? 0 : options->capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT;
     TRY(open_by_name(made, flags, options->like, false, wait));
+    /* Any client may change the limits, and that must not keep this object from opening the table again. */
+    table_options *kept = (table_options *)made->options;
+    kept->limits = (rlshm_limits){0};
+    kept->absent &= RLSHM_ALPHA;
     *out = TAKE(made);
     return RLSHM_OK;
 }
@@ -228,7 +301,7 @@ static rlshm_result table_open(rlshm_job *job, thing_kind kind, const char *name
 rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,
                               rlshm_table **table, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
-    TRY(table_open(job, KIND_TABLE, name, options ? options : &(rlshm_table_options){0}, &wait, table));
+    TRY(table_open(job, NULL, name, options ? options : &(rlshm_table_options){0}, &wait, table));
     (*table)->is_preloading = options && options->is_preloading;
     return RLSHM_OK;
 }
@@ -256,6 +329,7 @@ rlshm_result rlshm_table_clear(rlshm_table *table, double timeout_s) {
 }
 
 rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s) {
+    ENTER_TABLE(table);
     waiter wait = waiter_start(timeout_s);
     table_grip *grip;
     TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
@@ -264,6 +338,7 @@ rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeo
 }
 
 rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, double timeout_s) {
+    ENTER_TABLE(table);
     TRY(job_require_writable(table->thing.job));
     TRY(thing_blame(&table->thing, tree_check(like)));
     waiter wait = waiter_start(timeout_s);
@@ -271,6 +346,7 @@ rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, doub
 }
 
 rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, double timeout_s) {
+    ENTER_TABLE(table);
     waiter wait = waiter_start(timeout_s);
     table_grip *grip;
     if (!atomic_load(&table->schema))

@@ -4,7 +4,9 @@
 #include "disk/chunk_reader.h"
 #include "gpu/courier.h"
 #include "ipc/thing.h"
-#include "replay/layout.h"
+#include "replay/calls.h"
+#include "replay/given_ids.h"
+#include "replay/roles.h"
 
 /* Counting rows goes by blocks of this many ids. */
 #define CENSUS_BLOCK 1024
@@ -17,8 +19,12 @@ typedef struct {
 
 typedef struct {
     grip grip;
+    uint64_t number;  /* from 1. An old grip is freed, so what outlives a call refers to it by this */
+    uint64_t lineage; /* the same after a restore, and new after clear() */
     table_shared *shared;
     table_layout layout;
+    field_roles roles;        /* under the object's `grips_turn` */
+    _Atomic uint32_t naming;  /* `shared->naming` when the roles were found */
     const spill_index *index; /* NULL unless it spills */
     size_t census_blocks;
     _Atomic uint64_t size_reached; /* a min_size that the table has had */
@@ -35,8 +41,11 @@ struct rlshm_table {
     _Atomic uint64_t min_size; /* as it was at the last opening, for a table that has no fields yet */
     rlshm_writer *own_writer;
     rlshm_table *_Atomic frames; /* its part, once it has had one */
-    /* It has followed its name to other contents, and has given out no id of those yet. */
-    _Atomic bool ids_are_stale;
+    /* Calls are counted by the table, also when they use its frames. For any other table this is itself. */
+    rlshm_table *whole;
+    turn grips_turn; /* held to install or free grips, also those of its frames */
+    grip_count grips;
+    given_ids given;
     bool is_preloading;
 
     turn atlas_turn;
@@ -51,8 +60,13 @@ struct rlshm_table {
     _Atomic uint32_t seeded_in; /* a process generation */
 
     size_t options_bytes;
-    char options[MAX_OPTIONS_BYTES];
+    _Alignas(8) char options[MAX_OPTIONS_BYTES];
 };
+
+/* Any public function that uses a grip starts with this. Its grips then stay until the end of the block, or
+ * until its next table_acquire(). */
+#define ENTER_TABLE(table)                                                                                   \
+    AUTO(call_leave) __attribute__((unused)) const table_call call = call_enter(&(table)->grips)
 
 /* What to do about a table whose fields are not fixed yet. */
 typedef enum {
@@ -74,9 +88,15 @@ rlshm_result table_ask(rlshm_table *table, request asking, reply *answer, double
 
 rlshm_result table_require_episodes(const rlshm_table *table, const table_grip *grip);
 
-static inline void table_gave_ids(rlshm_table *table) {
-    if (UNLIKELY(atomic_load_explicit(&table->ids_are_stale, memory_order_relaxed)))
-        table->ids_are_stale = false;
+/* For a call that is about to wait, and from here on uses no grip of the table's frames that it has now. */
+void table_keep_only(rlshm_table *table, const table_grip *grip);
+
+/* The fields' roles, with all that any client has named by now. RESULT_STALE if the grip is replaced. */
+rlshm_result table_roles(rlshm_table *table, table_grip *grip, waiter *wait, field_roles *out);
+
+/* The ids below this name the same rows in `grip` as in an earlier table of that lineage. */
+static inline uint64_t grip_kept_end(const table_grip *grip, uint64_t lineage) {
+    return grip->lineage == lineage ? atomic_load(&grip->shared->loaded_head) : 0;
 }
 
 static inline priority_tree grip_tree(const table_grip *grip) {

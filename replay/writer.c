@@ -120,8 +120,22 @@ static void fill_run(run *run) {
     }
 }
 
+static bool all_have_ended(const table_layout *layout, const char *row) {
+    flag flags[RLSHM_MAX_FIELDS];
+    size_t count = 0;
+    for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++)
+        if (each->ends_episode)
+            flags[count++] = (flag){each, row + each->offset};
+    return flags_are_set(flags, count, RLSHM_END_ALL);
+}
+
 static void find_ends(const run *run, uint8_t *ends) {
     memset(ends, 0, MAX_RUN);
+    if (UNLIKELY(run->layout->ends_need_all)) {
+        for (size_t i = 0; i < run->count; i++)
+            ends[i] = all_have_ended(run->layout, run->rows[i]);
+        return;
+    }
     for (size_t f = 0; f < run->layout->field_count; f++) {
         const field *field = &run->layout->fields[f];
         if (!field->ends_episode)
@@ -159,6 +173,25 @@ static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *ru
     return run->count;
 }
 
+/* The mark is raised before the commit, so a sampler that has copied one of these rows sees the mark. */
+static size_t commit_after_hand_over(rlshm_writer *writer, const batch *batch, const run *run) {
+    hand_overs *seen = &writer->hand_overs;
+    uint64_t step = writer->streams[0].step;
+    if (run->count == 0)
+        return 0;
+    hand_overs_note(seen, batch->thread, step > 0);
+    if (seen->is_unordered) {
+        _Atomic uint64_t *mark = &writer->grip->shared->unordered_end;
+        uint64_t end = run->ids[run->count - 1] + 1, marked = atomic_load(mark);
+        while (marked < end && !atomic_compare_exchange_weak(mark, &marked, end))
+            continue;
+    }
+    size_t stored = commit_run(writer, batch, run);
+    if (writer->streams[0].step < MIN(step + stored, UINT32_MAX))
+        hand_overs_end_episode(seen);
+    return stored;
+}
+
 static void set_leaves(priority_tree tree, const batch *batch, const run *run) {
     float most = tree_root(tree).most, usual = most > 0 && most <= MAX_LEAF ? most : 1;
     for (size_t i = 0; i < run->count; i++)
@@ -184,7 +217,9 @@ static size_t write_run(rlshm_writer *writer, batch *batch, run *run) {
     fill_run(run);
     if (layout_is_prioritized(run->layout))
         set_leaves(grip_tree(writer->grip), batch, run);
-    size_t stored = commit_run(writer, batch, run);
+    bool is_handed_over = batch->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
+    size_t stored = UNLIKELY(is_handed_over) ? commit_after_hand_over(writer, batch, run)
+                                             : commit_run(writer, batch, run);
     if (layout_is_prioritized(run->layout))
         settle_leaves(grip_tree(writer->grip), batch->reserved_first, reserved, run, stored);
     if (UNLIKELY(stored < run->count)) {
@@ -192,6 +227,7 @@ static size_t write_run(rlshm_writer *writer, batch *batch, run *run) {
         batch->next = (position){run->picks[stored] % batch->steps, run->envs[stored]};
     }
     batch->left -= (int64_t)stored;
+    batch->stored += (int64_t)stored;
     table_shared *shared = writer->grip->shared;
     event_signal(&shared->committed);
     if (layout_spills(run->layout) && writer->reserved_end >= atomic_load(&shared->spill_due))
@@ -199,14 +235,22 @@ static size_t write_run(rlshm_writer *writer, batch *batch, run *run) {
     return stored;
 }
 
+static void release_note(rlshm_writer *writer) {
+    note_release(TAKE(writer->note));
+    mapping_unref(TAKE(writer->note_area));
+}
+
 /* After a fork, or in a table made anew, the streams start again. */
 static rlshm_result follow_grip(rlshm_writer *writer, const table_grip *grip) {
-    note_release(TAKE(writer->note));
-    writer->grip = NULL;
+    release_note(writer);
+    hand_overs_reset(&writer->hand_overs);
+    writer->grip_number = 0;
     writer->reserved_end = 0;
     TRY(grip_take_note(&grip->grip, &writer->note));
     memset(writer->streams, 0, (size_t)writer->envs * sizeof writer->streams[0]);
+    writer->note_area = mapping_ref(grip->grip.area);
     writer->grip = grip;
+    writer->grip_number = grip->number;
     return RLSHM_OK;
 }
 
@@ -217,7 +261,7 @@ static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip
     run run;
     run.layout = layout;
     run.columns = batch->columns ? batch->columns : columns;
-    if (UNLIKELY(writer->grip != grip))
+    if (UNLIKELY(writer->grip_number != grip->number))
         TRY(follow_grip(writer, grip));
     if ((uint64_t)batch->left * layout->stride >= LONG_COPY_BYTES)
         will_block();
@@ -228,6 +272,8 @@ static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip
         uint64_t wanted = batch->reserved_count;
         passed = write_run(writer, batch, &run) ? 0 : passed + wanted;
     }
+    if (batch->stored > 0)
+        given_ids_add(&writer->table->given, writer->reserved_end, 1);
     batch->found_no_slot = passed >= layout->slots;
     if (batch->left == 0)
         staging_trim(&writer->staging);
@@ -288,10 +334,9 @@ rlshm_result writer_store(rlshm_writer *writer, const table_grip *grip, batch *b
     }
 }
 
-static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeout_s) {
+rlshm_result writer_write(rlshm_writer *writer, batch *batch, double timeout_s) {
     rlshm_table *table = writer->table;
     TRY(job_require_writable(table->thing.job));
-    TRY(leading_check(&batch->lead));
     int64_t rows = batch->left = leading_rows(&batch->lead);
     for (int64_t i = 0; batch->mask && i < rows; i++) {
         batch->left -= !batch->mask[i];
@@ -308,7 +353,6 @@ static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeo
         }
         bool is_plain =
             !batch->priority && !grip->layout.frames.stacks && !atomic_load(&grip->shared->rate.edition);
-        table_gave_ids(table);
         rlshm_result result =
             LIKELY(is_plain) ? writer_store(writer, grip, batch, &wait) : intake(writer, grip, batch, &wait);
         if (LIKELY(result != RESULT_STALE))
@@ -316,39 +360,68 @@ static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeo
     }
 }
 
-rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
-                                int64_t *id, double timeout_s) {
-    return write_batch(table->own_writer, &(batch){fields, priority, .steps = 1, .ids = id}, timeout_s);
+/* Gives -1 for an id to each row that a failed write did not come to. */
+static void mark_unstored(const rlshm_writer *writer, const batch *batch) {
+    for (position at = batch->next; at.step < batch->steps; at = (position){at.step + 1, 0})
+        for (; at.env < writer->envs; at.env++)
+            batch->ids[at.env * batch->steps + at.step] = -1;
 }
 
-rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps,
-                                const rlshm_array *priority, int64_t *ids, double timeout_s) {
-    return write_batch(table->own_writer, &(batch){fields, priority, {1, {steps}}, steps, NULL, ids},
-                       timeout_s);
+static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeout_s) {
+    ENTER_TABLE(writer->table);
+    TRY(leading_check(&batch->lead));
+    batch->thread = writer == writer->table->own_writer ? call.thread->number : 0;
+    rlshm_result result = writer_write(writer, batch, timeout_s);
+    if (LIKELY(result == RLSHM_OK))
+        return RLSHM_OK;
+    if (batch->ids)
+        mark_unstored(writer, batch);
+    if (batch->stored > 0)
+        error_prefix("only the first %" PRId64 " rows of the write were stored", batch->stored);
+    return result;
 }
 
 rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
                                  const rlshm_array *priority, int64_t *ids, double timeout_s) {
-    return write_batch(writer, &(batch){fields, priority, {1, {writer->envs}}, 1, mask, ids}, timeout_s);
+    leading lead = writer->has_env_axis ? (leading){1, {writer->envs}} : (leading){0};
+    return write_batch(writer, &(batch){fields, priority, lead, 1, mask, ids}, timeout_s);
 }
 
 rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
                                  const uint8_t *mask, const rlshm_array *priority, int64_t *ids,
                                  double timeout_s) {
-    return write_batch(writer, &(batch){fields, priority, {2, {writer->envs, steps}}, steps, mask, ids},
-                       timeout_s);
+    leading lead = writer->has_env_axis ? (leading){2, {writer->envs, steps}} : (leading){1, {steps}};
+    return write_batch(writer, &(batch){fields, priority, lead, steps, mask, ids}, timeout_s);
 }
 
-/* The mark tells n-step samplers at once. If the row is on disk by then, the next row's link does. */
+rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
+                                int64_t *id, double timeout_s) {
+    return rlshm_writer_append(table->own_writer, fields, NULL, priority, id, timeout_s);
+}
+
+rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps,
+                                const rlshm_array *priority, int64_t *ids, double timeout_s) {
+    return rlshm_writer_extend(table->own_writer, fields, steps, NULL, priority, ids, timeout_s);
+}
+
+/* The mark tells n-step samplers at once. If the row is on disk by then, the next row's link does.
+ *
+ * Another row may take the slot at any moment. The CAS never replaces that row's own mark, and where it has
+ * none, a mark with another id means nothing. */
 static void end_stream(const table_grip *grip, stream *own) {
     row_header *row = layout_row(&grip->layout, grip->shared, own->previous_id % grip->layout.slots);
-    if (own->has_previous && row_is_committed(row, own->previous_id))
-        atomic_store(&row->end_mark, end_mark_of(own->previous_id));
+    uint32_t mark = atomic_load(&row->end_mark);
+    while (own->has_previous && row_is_committed(row, own->previous_id)) {
+        fault_point("table.ending");
+        if (atomic_compare_exchange_strong(&row->end_mark, &mark, end_mark_of(own->previous_id)))
+            break;
+    }
     own->step = 0;
 }
 
 rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s) {
     rlshm_table *table = writer->table;
+    ENTER_TABLE(table);
     TRY(job_require_writable(table->thing.job));
     if (env < RLSHM_ALL_ENVS || env >= writer->envs)
         return fail(RLSHM_E_SCHEMA, "env=%" PRId64 " is not one of this writer's %" PRId64, env,
@@ -360,8 +433,9 @@ rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double 
         TRY(table_require_episodes(table, grip));
     bool all = env == RLSHM_ALL_ENVS;
     turn_take(&writer->turn);
-    for (int64_t each = all ? 0 : env; writer->grip && each < (all ? writer->envs : env + 1); each++)
-        end_stream(writer->grip, &writer->streams[each]);
+    bool has_streams = grip && writer->grip_number == grip->number;
+    for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
+        end_stream(grip, &writer->streams[each]);
     turn_give(&writer->turn);
     if (grip)
         event_signal(&grip->shared->committed);
@@ -373,6 +447,8 @@ rlshm_result rlshm_table_end_episode(rlshm_table *table, double timeout_s) {
 }
 
 rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out) {
+    bool has_env_axis = envs != RLSHM_PLAIN_ROWS;
+    envs = has_env_axis ? envs : 1;
     if (envs < 1 || envs > MAX_ENVS)
         return fail(RLSHM_E_SCHEMA, "a writer has 1 to %d environments, not %" PRId64, MAX_ENVS, envs);
     rlshm_writer *writer = calloc(1, sizeof *writer + (size_t)envs * sizeof writer->streams[0]);
@@ -380,6 +456,7 @@ rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out) {
         return fail_memory();
     writer->table = table;
     writer->envs = envs;
+    writer->has_env_axis = has_env_axis;
     *out = writer;
     return RLSHM_OK;
 }
@@ -387,7 +464,8 @@ rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out) {
 void writer_free(rlshm_writer *writer) {
     if (!writer)
         return;
-    note_release(writer->note);
+    release_note(writer);
+    hand_overs_reset(&writer->hand_overs);
     history_free(writer->history);
     free(writer->staging.bytes);
     free(writer);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "replay/columns.h"
+#include "replay/hand_over.h"
 #include "replay/table.h"
 
 /* What the next row of one environment links back to. */
@@ -15,10 +16,16 @@ typedef struct {
 struct rlshm_writer {
     rlshm_table *table;
     int64_t envs;
+    bool has_env_axis;               /* false if it takes plain rows, as one stream */
     struct history *_Atomic history; /* a thread takes it out while it works on frames */
     turn turn;                       /* guards all below */
-    const table_grip *grip;          /* that the note and the streams belong to */
+    /* The note and the streams belong to this grip. The pointer is valid only while the number is that of a
+     * grip which the call has acquired. */
+    const table_grip *grip;
+    uint64_t grip_number;
     note *note;
+    mapping *note_area; /* keeps the note mapped */
+    hand_overs hand_overs;
     uint64_t reserved_end; /* of its latest run */
     staging staging;
     stream streams[];
@@ -36,13 +43,14 @@ typedef struct {
     const uint8_t *mask;
     int64_t *ids;
     position next;
-    int64_t left; /* rows still to write */
+    int64_t left, stored; /* rows still to write, and those written */
     /* From intake.c, or NULL: the fields as they are to be stored, and each row's leaf. */
     const column *columns;
     const float *leaves;
     /* Ids that it has reserved and that a hold keeps it from using yet. */
     uint64_t reserved_first, reserved_count;
     bool found_no_slot;
+    uint64_t thread; /* its number if the write goes to a table object's own stream, else 0 */
 } batch;
 
 /* Gives the indexes in the columns, and the environments, of the next rows from `at`. Returns the place
@@ -59,6 +67,9 @@ static inline position batch_pick(const batch *batch, int64_t writer_envs, posit
     }
     return at;
 }
+
+/* A whole write, from a thread that has entered the table. */
+rlshm_result writer_write(rlshm_writer *writer, batch *batch, double timeout_s);
 
 /* Both write all that is left of the batch, and give RESULT_STALE if the grip ceases to be live first. */
 rlshm_result writer_store(rlshm_writer *writer, const table_grip *grip, batch *batch, waiter *wait);

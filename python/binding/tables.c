@@ -119,10 +119,10 @@ static bool read_stacks(PyObject *object, rlshm_frame_stack *stacks) {
     return true;
 }
 
-/* (alpha or None, stacks, frame_axis, limits) */
+/* (alpha or None, stacks, frame_axis, limits, absent) */
 static bool read_replay_options(PyObject *object, rlshm_frame_stack *stacks, rlshm_table_options *options) {
     PyObject *alpha, *listed, *limits;
-    if (!PyArg_ParseTuple(object, "OOiO", &alpha, &listed, &options->frame_axis, &limits))
+    if (!PyArg_ParseTuple(object, "OOiOI", &alpha, &listed, &options->frame_axis, &limits, &options->absent))
         return false;
     options->prioritized = alpha != Py_None;
     options->alpha = options->prioritized ? PyFloat_AsDouble(alpha) : 0;
@@ -130,10 +130,37 @@ static bool read_replay_options(PyObject *object, rlshm_frame_stack *stacks, rls
     return read_stacks(listed, stacks) && read_limits(limits, &options->limits);
 }
 
-/* (job, name, capacity, like, backing, numa, episode_end, memory, replay options, timeout) */
+typedef const char *path_list[RLSHM_MAX_FIELDS + 1];
+
+/* A tuple of paths, or None for NULL. `room` starts zeroed. */
+static bool read_paths(PyObject *object, const char *option, path_list room, const char *const **out) {
+    *out = object == Py_None ? NULL : room;
+    if (*out && PyTuple_Size(object) > RLSHM_MAX_FIELDS)
+        return raise_error(RLSHM_E_SCHEMA, "%s names too many fields", option);
+    for (Py_ssize_t i = 0; *out && i < PyTuple_Size(object); i++)
+        if (!read_text(PyTuple_GetItem(object, i), &room[i]))
+            return false;
+    return true;
+}
+
+/* (episode_end, end rule, terminated, truncated, next_fields) */
+static bool read_episode_options(PyObject *object, path_list ends, path_list nexts,
+                                 rlshm_table_options *options) {
+    PyObject *episode_end, *terminated, *truncated, *next_fields;
+    int rule;
+    if (!PyArg_ParseTuple(object, "OiOOO", &episode_end, &rule, &terminated, &truncated, &next_fields))
+        return false;
+    options->end_rule = (rlshm_end_rule)rule;
+    return read_paths(episode_end, "episode_end=", ends, &options->episode_end) &&
+           read_text(terminated, &options->terminated) && read_text(truncated, &options->truncated) &&
+           read_paths(next_fields, "next_fields=", nexts, &options->next_fields);
+}
+
+/* (job, name, capacity, like, backing, numa, episode options, memory, replay options, timeout) */
 static FUNCTION(table_open) {
     rlshm_table_options options = {0};
-    const char *name, *ends[RLSHM_MAX_FIELDS + 1] = {0};
+    const char *name;
+    path_list ends = {0}, nexts = {0};
     int64_t capacity;
     double timeout_s;
     FLAT_TREE like = {0};
@@ -142,15 +169,11 @@ static FUNCTION(table_open) {
     if (!job || !read_replay_options(args[8], stacks, &options) || !read_text(args[1], &name) ||
         !read_integer(args[2], &capacity) || !read_text(args[4], &options.backing) ||
         !read_text(args[5], &options.numa) || !read_size(args[7], &options.memory_bytes) ||
+        !read_episode_options(args[6], ends, nexts, &options) ||
         (args[3] != Py_None && !flat_tree_read(args[3], USE_ROW, &like)))
         return NULL;
-    for (Py_ssize_t i = 0; args[6] != Py_None && i < PyTuple_Size(args[6]); i++)
-        if (i == RLSHM_MAX_FIELDS ? !raise_error(RLSHM_E_SCHEMA, "episode_end= names too many fields")
-                                  : !read_text(PyTuple_GetItem(args[6], i), &ends[i]))
-            return NULL;
     options.capacity = (uint64_t)capacity;
     options.like = args[3] == Py_None ? NULL : &like.tree;
-    options.episode_end = args[6] == Py_None ? NULL : ends;
     rlshm_table *table;
     return CALL(rlshm_table_open(job, name, &options, &table, timeout_s)) ? table_capsule(table) : NULL;
 }
@@ -184,19 +207,37 @@ static bool numbers_read(PyObject *object, const char *name, numbers *out) {
     return !out->array || leaf_read(object, USE_ROW, &out->leaf, &out->described) || blame_argument(name);
 }
 
-/* (table, row, priority, timeout) -> id */
+/* The argument is a writer, or None for the table's own stream. */
+static bool read_writer(PyObject *object, rlshm_writer **writer) {
+    *writer = object == Py_None ? NULL : read_capsule(object, WRITER_CAPSULE);
+    return *writer || object == Py_None;
+}
+
+/* (table, writer of plain rows or None, row, priority, timeout) -> id */
 static FUNCTION(table_append) {
     double timeout_s;
     int64_t id;
+    rlshm_writer *writer;
     FIELDS(row);
     NUMBERS(priority);
-    table_state *state = table_begin(args, count, 4, &timeout_s);
-    if (!state || !plan_for_write(state, args[1], &(axes){0}, &timeout_s) ||
-        !fields_read(state->plan, args[1], USE_ROW, true, &row) ||
-        !numbers_read(args[2], "priority=", &priority) ||
-        !CALL(rlshm_table_append(state->table, row.arrays, priority.array, &id, timeout_s)))
+    table_state *state = table_begin(args, count, 5, &timeout_s);
+    if (!state || !read_writer(args[1], &writer) || !plan_for_write(state, args[2], &(axes){0}, &timeout_s) ||
+        !fields_read(state->plan, args[2], USE_ROW, true, &row) ||
+        !numbers_read(args[3], "priority=", &priority) ||
+        !CALL(writer ? rlshm_writer_append(writer, row.arrays, NULL, priority.array, &id, timeout_s)
+                     : rlshm_table_append(state->table, row.arrays, priority.array, &id, timeout_s)))
         return NULL;
     return PyLong_FromLongLong(id);
+}
+
+/* Tells the catcher of the pending error, which may be any that a signal handler raised, what was stored. */
+static void add_ids_to_error(PyObject *ids) {
+    PyObject *type, *error, *trace;
+    PyErr_Fetch(&type, &error, &trace);
+    PyErr_NormalizeException(&type, &error, &trace);
+    if (error && PyObject_SetAttrString(error, "ids", ids) < 0)
+        PyErr_Clear();
+    PyErr_Restore(type, error, trace);
 }
 
 /* The mask is a dense array of bools, or None. */
@@ -218,6 +259,7 @@ static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *
                             PyObject *mask, PyObject *priorities, framework framework, double timeout_s) {
     FIELDS(rows);
     NUMBERS(priority);
+    bool has_time = lead.shape[lead.ndim - 1] == ANY;
     if (!check_mask(mask, &lead) || !plan_for_write(state, tree, &lead, &timeout_s) ||
         !fields_read(state->plan, tree, USE_ROW, false, &rows) ||
         !numbers_read(priorities, "priority=", &priority))
@@ -227,29 +269,39 @@ static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *
         *last = rows.arrays[0].ndim >= lead.ndim ? rows.arrays[0].shape[lead.ndim - 1] : 1;
     OWNED *ids = ids_new(framework, &lead, &state->plan->written_ids, &data);
     const uint8_t *kept = mask == Py_None ? NULL : PyArray_DATA((PyArrayObject *)mask);
-    bool written =
-        ids &&
-        CALL(!writer ? rlshm_table_extend(state->table, rows.arrays, *last, priority.array, data, timeout_s)
-             : lead.ndim == 1
-                 ? rlshm_writer_append(writer, rows.arrays, kept, priority.array, data, timeout_s)
-                 : rlshm_writer_extend(writer, rows.arrays, *last, kept, priority.array, data, timeout_s));
-    return written ? Py_NewRef(ids) : NULL;
+    if (!ids)
+        return NULL;
+    bool written;
+    if (!writer)
+        written = CALL(rlshm_table_extend(state->table, rows.arrays, *last, priority.array, data, timeout_s));
+    else if (has_time)
+        written =
+            CALL(rlshm_writer_extend(writer, rows.arrays, *last, kept, priority.array, data, timeout_s));
+    else
+        written = CALL(rlshm_writer_append(writer, rows.arrays, kept, priority.array, data, timeout_s));
+    if (written)
+        return Py_NewRef(ids);
+    if (!PyErr_ExceptionMatches(error_class(RLSHM_E_SCHEMA)))
+        add_ids_to_error(ids);
+    return NULL;
 }
 
-/* (table, rows, priority, is_torch, timeout) -> ids */
+/* (table, writer of plain rows or None, rows, priority, is_torch, timeout) -> ids */
 static FUNCTION(table_extend) {
     double timeout_s;
-    table_state *state = table_begin(args, count, 5, &timeout_s);
-    return state ? write_rows(state, NULL, args[1], (axes){1, {ANY}}, Py_None, args[2], framework_of(args[3]),
-                              timeout_s)
-                 : NULL;
+    rlshm_writer *writer;
+    table_state *state = table_begin(args, count, 6, &timeout_s);
+    if (!state || !read_writer(args[1], &writer))
+        return NULL;
+    return write_rows(state, writer, args[2], (axes){1, {ANY}}, Py_None, args[3], framework_of(args[4]),
+                      timeout_s);
 }
 
 static void drop_writer(PyObject *capsule) {
     rlshm_writer_close(PyCapsule_GetPointer(capsule, WRITER_CAPSULE));
 }
 
-/* (table, envs) */
+/* (table, envs or RLSHM_PLAIN_ROWS) */
 static FUNCTION(writer_open) {
     int64_t envs;
     rlshm_writer *writer;
@@ -278,9 +330,9 @@ static FUNCTION(end_episode) {
     double timeout_s;
     int64_t env;
     table_state *state = table_begin(args, count, 4, &timeout_s);
-    if (!state || !read_integer(args[2], &env))
+    rlshm_writer *writer;
+    if (!state || !read_writer(args[1], &writer) || !read_integer(args[2], &env))
         return NULL;
-    rlshm_writer *writer = args[1] == Py_None ? NULL : read_capsule(args[1], WRITER_CAPSULE);
     if (!CALL(writer ? rlshm_writer_end_episode(writer, env, timeout_s)
                      : rlshm_table_end_episode(state->table, timeout_s)))
         return NULL;
@@ -350,14 +402,24 @@ static FUNCTION(table_priorities) {
                : NULL;
 }
 
-/* (table, new limits or None, timeout) -> limits */
+/* (table, limits, which, timeout) */
+static FUNCTION(table_change_limits) {
+    double timeout_s;
+    rlshm_limits limits;
+    int64_t which;
+    table_state *state = table_begin(args, count, 4, &timeout_s);
+    if (!state || !read_limits(args[1], &limits) || !read_integer(args[2], &which) ||
+        !CALL(rlshm_table_change_limits(state->table, &limits, (unsigned)which, timeout_s)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+/* (table, timeout) -> limits */
 static FUNCTION(table_limits) {
     double timeout_s;
     rlshm_limits limits;
-    table_state *state = table_begin(args, count, 3, &timeout_s);
-    if (!state || !(args[1] == Py_None ? CALL(rlshm_table_limits(state->table, &limits, timeout_s))
-                                       : read_limits(args[1], &limits) &&
-                                             CALL(rlshm_table_set_limits(state->table, &limits, timeout_s))))
+    table_state *state = table_begin(args, count, 2, &timeout_s);
+    if (!state || !CALL(rlshm_table_limits(state->table, &limits, timeout_s)))
         return NULL;
     return Py_BuildValue("Kdd", (unsigned long long)limits.min_size, limits.samples_per_insert,
                          limits.tolerance);
@@ -394,6 +456,7 @@ PyMethodDef table_functions[] = {
     METHOD(table_update_priorities),
     METHOD(table_priorities),
     METHOD(table_limits),
+    METHOD(table_change_limits),
     METHOD(table_written),
     METHOD(table_clear),
     {0},

@@ -1,24 +1,17 @@
-"""Naming devices, and getting batches to them."""
+"""Naming devices, and making batches on them."""
 
-import contextlib
-import queue
 import re
 import sys
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import _core
-from ._errors import Error, SchemaError, Timeout
+from ._errors import Error, SchemaError
 from ._options import How
-from ._results import as_batch, labels_of, map_tree
+from ._results import as_batch, map_tree
 
 HOST, WHERE_KEPT = 0, -1
-
-# How often a prefetching thread that waits looks whether it is still wanted.
-_POLL_S = 0.2
 
 
 def gpu_count() -> int:
@@ -64,42 +57,3 @@ def empty_batch(blank: Any, lead: tuple[int, ...], code: int, how: How | None) -
     if pad:
         batch.mask = torch.empty(lead, dtype=torch.bool, device=code - 1)
     return batch
-
-
-def prefetched(draw: Callable[[float], Any], code: int, depth: int) -> Iterator[Any]:
-    """The results of `draw(timeout)`, from a thread that ends when the iterator is closed or dropped."""
-    cuda = sys.modules["torch"].cuda if code != HOST and sys.modules["torch"].cuda.is_available() else None
-    stream = cuda.Stream(code - 1) if cuda else None
-    ready: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(depth), threading.Event()
-
-    def draw_one() -> None:
-        while not closed.is_set():
-            with contextlib.suppress(Timeout):
-                return ready.put((draw(_POLL_S), stream.record_event() if stream else None))
-
-    def work() -> None:
-        try:
-            with cuda.stream(stream) if cuda else contextlib.nullcontext():
-                while room.acquire() and not closed.is_set():
-                    draw_one()
-        except Exception as error:
-            ready.put((error, None))
-
-    threading.Thread(target=work, name="rlshm-prefetch", daemon=True).start()
-    try:
-        while True:
-            batch, copied = ready.get()
-            room.release()
-            if isinstance(batch, Exception):
-                raise batch
-            if cuda:
-                current = cuda.current_stream(code - 1)
-                current.wait_event(copied)
-                # Or torch could give its memory to the next batch while this stream still reads it.
-                arrays = [batch, *(array for name, array in labels_of(batch).items() if name != "ids")]
-                map_tree(lambda leaf: leaf.record_stream(current), arrays)  # noqa: B023
-            yield batch
-    finally:
-        closed.set()
-        room.release()

@@ -1,8 +1,14 @@
 """The exceptions."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that rlshm raises."""
+
+    ids: Any = None
+    """Of a table's write of several rows that gave up: what it would have returned, with -1 for each row that
+    it did not store. None if it gave up before it tried any."""
 
     def __str__(self) -> str:
         # Not KeyError's, which quotes it. The text may hold users' keys, and goes to a terminal.

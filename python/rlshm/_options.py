@@ -9,11 +9,15 @@ from ._errors import SchemaError
 
 FieldName = str | tuple[str, ...]
 Weighting = Literal["slice", "episode"]
+EpisodeEnd = FieldName | Iterable[FieldName] | Mapping[Any, Literal["any", "all"]]
 Limits = tuple[int, float, float]
 How = tuple[float | None, int, float, bytes | None, bool, bool, object]
 
 USUAL_BETA, USUAL_GAMMA = 0.4, 0.99
 _LARGEST = 2**31 - 1
+# The values of rlshm_end_rule and rlshm_table_option.
+_END_RULES = {"any": 1, "all": 2}
+_OPTION_BITS = {"min_size": 1, "samples_per_insert": 2, "tolerance": 4, "alpha": 8}
 
 
 class _NotGiven:
@@ -41,12 +45,34 @@ def field_path(name: Any, what: str) -> bytes:
         raise SchemaError(f'{what} names a field as "next.obs" or ("next", "obs"), not as {name!r}') from None
 
 
-def episode_ends(names: FieldName | Iterable[FieldName] | None) -> tuple[bytes, ...] | None:
+def field_paths(names: EpisodeEnd | None, what: str) -> tuple[bytes, ...] | None:
     if names is None:
         return None
     if not isinstance(names, Iterable):
-        raise SchemaError(f"episode_end= is a field's name or a list of them, not {names!r}")
-    return tuple(field_path(name, "episode_end=") for name in ([names] if isinstance(names, str) else names))
+        raise SchemaError(f"{what} is a field's name or a list of them, not {names!r}")
+    return tuple(field_path(name, what) for name in ([names] if isinstance(names, str) else names))
+
+
+def end_rule(episode_end: EpisodeEnd | None) -> int:
+    rules = list(episode_end.values()) if isinstance(episode_end, Mapping) else []
+    if any(not isinstance(rule, str) or rule not in _END_RULES or rule != rules[0] for rule in rules):
+        raise SchemaError(f'episode_end= gives its fields "any" or "all", the same for each, not {rules!r}')
+    return _END_RULES[rules[0]] if rules else 0
+
+
+def flag_path(name: FieldName | None, what: str) -> bytes | None:
+    """In C, an empty path says that there is no such field, and NULL says nothing."""
+    if name is NOT_GIVEN:
+        return None
+    if name is None:
+        return b""
+    if not (path := field_path(name, what)):
+        raise SchemaError(f"{what} is a field's name or None, not {name!r}")
+    return path
+
+
+def option_bits(names: Iterable[str]) -> int:
+    return sum(_OPTION_BITS[name] for name in names)
 
 
 def frame_stacks(
@@ -73,12 +99,17 @@ def frame_stacks(
 
 
 def rate_limits(min_size: Any, samples_per_insert: Any, tolerance: Any) -> Limits:
+    """A limit that is None or NOT_GIVEN becomes 0."""
+
     def positive(value: Any, what: str) -> float:
+        if value is NOT_GIVEN:
+            return 0.0
         if value is not None and number(value, what) <= 0:
             raise SchemaError(f"{what} must be above 0 or None, not {value!r}")
         return float(value or 0)
 
-    least = 0 if min_size is None else min(whole_number(min_size, "min_size=", 0), 2**63)
+    has_size = min_size is not None and min_size is not NOT_GIVEN
+    least = min(whole_number(min_size, "min_size=", 0), 2**63) if has_size else 0
     return least, positive(samples_per_insert, "samples_per_insert="), positive(tolerance, "tolerance=")
 
 

@@ -1,5 +1,6 @@
 """Replay tables."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from . import _core
 from ._common import Framework, Shared, encode, encode_optional, spell, to_tensordict, whole_number
-from ._devices import HOST, device_code, empty_batch, on_host, prefetched
+from ._devices import HOST, device_code, empty_batch, on_host
 from ._errors import SchemaError
 from ._options import (
     NOT_GIVEN,
@@ -16,16 +17,20 @@ from ._options import (
     FieldName,
     How,
     Weighting,
-    episode_ends,
+    end_rule,
+    field_paths,
+    flag_path,
     frame_stacks,
     how_to_sample,
     number,
+    option_bits,
     rate_limits,
 )
+from ._prefetch import Batches
 from ._results import as_batch, labels_of, map_tree, with_labels
 
 _ALL_ENVS = -1
-_AS_IT_IS: Any = object()
+_PLAIN_ROWS = 0
 
 
 def _batch_as_tensordict(batch: Any) -> Any:
@@ -47,7 +52,8 @@ def _as_ids(ids: Any) -> Any:
 class Table(Shared):
     """A ring of rows that many processes write and sample at once. See `Job.table`.
 
-    Each Table object is one writer: the rows that go through it are one stream of episodes.
+    Each Table object is one writer: the rows that go through it are one stream of episodes. Threads
+    that take turns within an episode need `writer()`.
     """
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
@@ -87,18 +93,24 @@ class Table(Shared):
 
         In a prioritized table, `priority` is by default the largest that any of its rows was given.
         """
-        return _core.table_append(self._capsule, row, priority, timeout)
+        return _core.table_append(self._capsule, None, row, priority, timeout)
 
     def extend(self, rows: Any, *, priority: Any = None, timeout: float | None = None) -> Any:
-        """Stores consecutive rows, whose leading axis is time, and returns their ids."""
-        return _core.table_extend(self._capsule, rows, priority, self._is_torch, timeout)
+        """Stores consecutive rows, whose leading axis is time, and returns their ids.
+
+        If it gives up on the way, the exception has those ids in `.ids`, with -1 for each row not stored.
+        """
+        return _core.table_extend(self._capsule, None, rows, priority, self._is_torch, timeout)
 
     def end_episode(self, *, timeout: float | None = None) -> None:
         """Starts a new episode with the next row, for a reset that no field shows."""
         _core.end_episode(self._capsule, None, 0, timeout)
 
-    def writer(self, envs: int) -> "Writer":
-        """A writer for a vector environment, with one stream for each environment."""
+    def writer(self, envs: int | None = None) -> "Writer":
+        """A writer with one stream for each of `envs` environments, whichever thread calls it.
+
+        Without `envs` it is one stream, and takes rows as the table does.
+        """
         return Writer(self, envs)
 
     def sample(
@@ -186,11 +198,13 @@ class Table(Shared):
         slice_len: int | None = None,
         device: Any = None,
         prefetch: int = 2,
+        timeout: float | None = None,
         **options: Any,
-    ) -> Iterator[Any]:
+    ) -> Batches:
         """Samples without end, drawn `prefetch` ahead on a thread, and sent to a GPU on their own stream.
 
         With `slice_len`, each is `batch_size` slices. `options` are those of `sample` or `sample_slices`.
+        `timeout` limits the wait for each batch, and the iterator goes on after a Timeout.
         """
 
         def draw(timeout: float) -> Any:
@@ -202,7 +216,8 @@ class Table(Shared):
 
         code = HOST if device is None else device_code(device)
         where = None if code == HOST else code - 1  # "cuda" is this thread's device, not the other's
-        return prefetched(draw, code if self._is_torch else HOST, whole_number(prefetch, "prefetch=", 1))
+        limit = None if timeout is None or timeout == math.inf else number(timeout, "timeout=")
+        return Batches(draw, code if self._is_torch else HOST, whole_number(prefetch, "prefetch=", 1), limit)
 
     def epoch(
         self,
@@ -241,16 +256,16 @@ class Table(Shared):
 
     def limits(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The arguments of `set_limits` that are in force."""
-        values = _core.table_limits(self._capsule, None, timeout)
+        values = _core.table_limits(self._capsule, timeout)
         names = ("min_size", "samples_per_insert", "tolerance")
         return {name: value or None for name, value in zip(names, values, strict=True)}
 
     def set_limits(
         self,
         *,
-        min_size: int | None = _AS_IT_IS,
-        samples_per_insert: float | None = _AS_IT_IS,
-        tolerance: float | None = _AS_IT_IS,
+        min_size: int | None = NOT_GIVEN,
+        samples_per_insert: float | None = NOT_GIVEN,
+        tolerance: float | None = NOT_GIVEN,
         timeout: float | None = None,
     ) -> None:
         """Changes the limits that are given, for all clients. None lifts one.
@@ -258,13 +273,9 @@ class Table(Shared):
         Samples wait for `min_size` rows. Beyond those, writers and samplers wait for each other so that
         `samples_per_insert` rows are sampled for each one written, give or take `tolerance` sampled rows.
         """
-        if samples_per_insert is None and tolerance is _AS_IT_IS:
-            tolerance = None
-        given = {"min_size": min_size, "samples_per_insert": samples_per_insert, "tolerance": tolerance}
-        wanted = self.limits(timeout=timeout) | {
-            k: value for k, value in given.items() if value is not _AS_IT_IS
-        }
-        _core.table_limits(self._capsule, rate_limits(**wanted), timeout)
+        limits = {"min_size": min_size, "samples_per_insert": samples_per_insert, "tolerance": tolerance}
+        given = option_bits(name for name, value in limits.items() if value is not NOT_GIVEN)
+        _core.table_change_limits(self._capsule, rate_limits(**limits), given, timeout)
 
     def ids(self, *, timeout: float | None = None) -> Any:
         """The ids of the stored rows, oldest first."""
@@ -307,9 +318,8 @@ def open_table(
     timeout: float | None,
 ) -> Table:
     """See `Job.table`."""
-    alpha, min_size, samples_per_insert, tolerance = (
-        None if each is NOT_GIVEN else each for each in (alpha, min_size, samples_per_insert, tolerance)
-    )
+    limits = {"min_size": min_size, "samples_per_insert": samples_per_insert, "tolerance": tolerance}
+    absent = option_bits(name for name, value in (limits | {"alpha": alpha}).items() if value is None)
     capsule = _core.table_open(
         job._capsule,
         encode(name, "a table's name"),
@@ -317,13 +327,20 @@ def open_table(
         like,
         encode_optional(backing, "backing="),
         spell(numa, "numa="),
-        episode_ends(episode_end),
+        (
+            field_paths(episode_end, "episode_end="),
+            end_rule(episode_end),
+            flag_path(terminated, "terminated="),
+            flag_path(truncated, "truncated="),
+            field_paths(next_fields, "next_fields="),
+        ),
         spell(memory, "memory="),
         (
-            None if alpha is None else number(alpha, "alpha="),
+            None if alpha is None or alpha is NOT_GIVEN else number(alpha, "alpha="),
             frame_stacks(frame_stack, next_of),
             min(whole_number(frame_axis, "frame_axis=", -100), 100),
-            rate_limits(min_size, samples_per_insert, tolerance),
+            rate_limits(**limits),
+            absent,
         ),
         timeout,
     )
@@ -355,26 +372,34 @@ class Epoch:
 
 
 class Writer:
-    """Writes the steps of a vector environment. See `Table.writer`."""
+    """Writes one stream, or the steps of a vector environment. See `Table.writer`."""
 
-    def __init__(self, table: Table, envs: int) -> None:
+    def __init__(self, table: Table, envs: int | None) -> None:
         self.table = table
-        self.envs = whole_number(envs, "envs=", 1)
-        self._capsule = _core.writer_open(table._capsule, self.envs)
+        self.envs = None if envs is None else whole_number(envs, "envs=", 1)
+        self._capsule = _core.writer_open(table._capsule, self.envs or _PLAIN_ROWS)
 
     def append(
         self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
     ) -> Any:
         """Stores one step, [envs, ...], leaving out the environments where `mask` is false.
 
-        Returns the ids, with -1 for those left out.
+        Returns the ids, with -1 for those left out. Without `envs`, it is as `Table.append`.
         """
+        if self.envs is None and mask is None:
+            return _core.table_append(self.table._capsule, self._capsule, rows, priority, timeout)
         return self._write(False, rows, mask, priority, timeout)
 
     def extend(
         self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
     ) -> Any:
-        """Stores several steps, [envs, steps, ...]. `mask` and the result are [envs, steps]."""
+        """Stores several steps, [envs, steps, ...]. `mask` and the result are [envs, steps].
+
+        Without `envs`, it is as `Table.extend`.
+        """
+        if self.envs is None and mask is None:
+            table = self.table
+            return _core.table_extend(table._capsule, self._capsule, rows, priority, table._is_torch, timeout)
         return self._write(True, rows, mask, priority, timeout)
 
     def end_episode(self, env: int | None = None, *, timeout: float | None = None) -> None:
@@ -383,6 +408,8 @@ class Writer:
         _core.end_episode(self.table._capsule, self._capsule, index, timeout)
 
     def _write(self, has_time: bool, rows: Any, mask: Any, priority: Any, timeout: float | None) -> Any:
+        if self.envs is None:
+            raise SchemaError("mask= leaves out environments, so it needs a writer with envs=")
         if mask is not None:
             mask = on_host(mask)
             if mask.dtype != np.bool_:
@@ -396,4 +423,5 @@ class Writer:
         return Writer, (self.table, self.envs)
 
     def __repr__(self) -> str:
-        return f"<rlshm.Writer of {self.envs} environments to {self.table.handle!r}>"
+        streams = "one stream" if self.envs is None else f"{self.envs} environments"
+        return f"<rlshm.Writer of {streams} to {self.table.handle!r}>"

@@ -1,5 +1,6 @@
 """Rate limits."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -120,9 +121,62 @@ def test_a_sample_that_could_never_fit_the_band_is_refused(job):
 )
 def test_writers_go_on_until_there_is_something_to_draw(job, envs, draw):
     table = job.table("replay", 100_000, samples_per_insert=32, min_size=100)
-    writer, step = table.writer(envs), {"reward": np.ones(envs), "done": np.zeros(envs, bool)}
+    writer, step = table.writer(envs), {"reward": np.ones(envs), "terminated": np.zeros(envs, bool)}
     with ThreadPoolExecutor() as pool, pytest.raises(rlshm.Timeout):
         drawn = pool.submit(draw, table)
         while True:
             writer.append(step, timeout=1)
     assert drawn.result().ids.min() >= 0 and len(table) <= 70 * envs
+
+
+def test_a_read_only_client_neither_spends_nor_widens_the_band(job):
+    table = job.table("replay", 10_000, samples_per_insert=1, like=row(1, 0))
+    table.extend(rows(1, 0, 256))
+    onlooker = rlshm.open(table.handle, read_only=True)
+    assert len(onlooker.sample(5000, timeout=0).ids) == 5000 and len(next(onlooker.epoch(256)).ids) == 256
+    with pytest.raises(rlshm.Timeout, match="rows of one episode"):
+        onlooker.sample_slices(1, 50, timeout=0.05)
+    assert count_until_blocked(lambda: table.append(row(1, 0), timeout=0)) == 0
+    assert count_until_blocked(lambda: table.sample(1, timeout=0)) == 512
+
+
+@pytest.mark.parametrize("option", ["alpha", "min_size", "samples_per_insert", "tolerance"])
+def test_none_given_outright_does_not_open_a_table_that_has_the_option(job, option):
+    job.table("with", 100, alpha=0.0, min_size=5, samples_per_insert=2, tolerance=10)
+    with pytest.raises(rlshm.SchemaError, match=f"{option}="):
+        job.table("with", 100, **{option: None})
+    job.table("without", 100)
+    assert job.table("without", 100, **{option: None}).alpha is None
+
+
+def test_changed_limits_lock_out_neither_the_creator_nor_an_open_object(job):
+    job.table("replay", 100, min_size=None).set_limits(min_size=2)
+    table = job.table("replay", min_size=2)
+    job.table("replay", 100, min_size=None).set_limits(min_size=3)
+    table.clear()
+    assert table.append(row(1, 0)) == 0 and table.limits()["min_size"] == 3
+
+
+def test_clients_that_change_different_limits_undo_nothing(job, remote):
+    table = job.table("replay", 1000)
+    other = remote(table=table)
+    other.start(
+        "for n in range(1, 1001): table.set_limits(min_size=n); assert table.limits()['min_size'] == n"
+    )
+    for ratio in range(1, 1001):
+        table.set_limits(samples_per_insert=ratio)
+        assert table.limits()["samples_per_insert"] == ratio
+    other.result()
+
+
+@pytest.mark.parametrize("skip", range(3))
+@pytest.mark.parametrize(
+    "change", [{"min_size": 7}, {"samples_per_insert": 40, "tolerance": 50}], ids=["one", "two"]
+)
+def test_a_change_of_limits_is_whole_if_the_supervisor_dies_in_it(start_service, change, skip):
+    service = start_service(faults=True)
+    first = {"min_size": 5, "samples_per_insert": 2, "tolerance": 10}
+    table = rlshm.attach("test").table("replay", 100, like=row(1, 0), **first)
+    service.faults.arm("supervisor.setting_limits", signal.SIGKILL, skip)
+    table.set_limits(**change)
+    assert service.status()["restarts"] == 1 and table.limits() == first | change

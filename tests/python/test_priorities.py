@@ -144,7 +144,7 @@ def test_rows_that_cannot_be_drawn_yet_pass_no_outlier_on(job):
     table = job.table("tail", 200, alpha=0.6)
     writer = table.writer(4)
     for step in range(200):
-        ids = writer.append({"reward": np.ones(4), "done": np.zeros(4, bool)})
+        ids = writer.append({"reward": np.ones(4), "terminated": np.zeros(4, bool)})
         if step == 5:
             table.update_priorities(ids[:1], 1e6)
         elif step > 5:

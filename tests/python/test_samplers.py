@@ -129,7 +129,7 @@ def test_an_epoch_skips_rows_that_are_overwritten_meanwhile_and_is_seeded(job):
 @pytest.mark.parametrize(
     ("flags", "discounts"),
     [
-        ({"done": 1}, [0.25, 0, 0]),
+        ({"terminated": 1}, [0.25, 0, 0]),
         ({"done": 1, "truncated": 1}, [0.25, 0.25, 0.5]),
         ({"done": 1, "truncated": 0}, [0.25, 0, 0]),
         ({"done": 1, "terminated": 0}, [0.25, 0.25, 0.5]),
@@ -150,7 +150,7 @@ def test_n_step_in_flat_rows(job, flags, discounts):
 def test_labels_come_in_the_framework_and_survive_pickling(service, framework):
     import pickle
 
-    table = rlshm.attach("test", framework=framework).table("replay", 10, alpha=1.0)
+    table = rlshm.attach("test", framework=framework).table("replay", 10, alpha=1.0, truncated=None)
     table.extend({"reward": np.ones(3), "done": np.array([0, 0, 1], bool)})
     batch = table.sample_slices(2, 4, pad=True, n_step=1)
     for each in (batch, pickle.loads(pickle.dumps(batch))) if framework == "torch" else (batch,):

@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -276,3 +277,13 @@ def test_a_single_process_collector_takes_the_weights_too(job):
     collector.update_policy_weights_(TensorDict.from_module(policy()).data.zero_())
     assert not next(iter(collector))["action"].any()
     collector.shutdown()
+
+
+def test_threads_that_take_turns_are_one_stream_as_in_torchrl(job):
+    step = torch.arange(12)
+    data = TensorDict({"step": step, ("next", "done"): (step == 11)[:, None]}, [12])
+    buffer = ReplayBuffer(job.table("replay", 100), sampler=trl.SliceSampler(slice_len=12), batch_size=12)
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        for thread, part in zip([one, other] * 3, data.split(2), strict=True):
+            thread.submit(buffer.extend, part.clone()).result()
+    assert buffer.sample()["step"].tolist() == step.tolist()

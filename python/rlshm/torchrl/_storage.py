@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -56,14 +58,27 @@ class TableStorage(storages.Storage):  # type: ignore[misc]
         self.state_dict()
 
 
+def _end_episodes(writer: Writer, where: Any) -> None:
+    for env in np.flatnonzero(where).tolist():
+        with contextlib.suppress(SchemaError):  # a table with no episodes says so when slices are asked for
+            writer.end_episode(env)
+
+
 class TableWriter(writers.Writer):  # type: ignore[misc]
-    """Writes [time] or [envs, time], and starts an episode wherever the sampler would see one start."""
+    """Writes [time] or [envs, time], and starts an episode wherever the sampler would see one start.
+
+    As in TorchRL's buffers, the order of the calls is the order of the rows, whichever threads make them.
+    """
 
     def __init__(self, table: Table, sampler: TableSampler) -> None:
         super().__init__()
         self.table, self._sampler = table, sampler
         self._writer: Writer | None = None
         self._last_trajectories: Any = None
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(super().__getstate__()) | {"_locks": {}}
 
     @property
     def _write_count(self) -> int:
@@ -90,36 +105,37 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         return starts
 
     def write(self, data: Any, priority: Any) -> Any:
-        if data.ndim > 2:
-            ids = self.write(data.flatten(0, -2), None if priority is None else priority.flatten(0, -2))
-            return ids.reshape(data.shape)
-        envs, steps = (1, *data.shape)[-2:]
-        if steps == 0 or envs == 0:
+        if 0 in data.shape:
             return torch.zeros(data.shape, dtype=torch.int64)
+        shape = data.shape
+        ids: list[Any] = []
+        if data.ndim > 2:
+            data, priority = data.flatten(0, -2), None if priority is None else priority.flatten(0, -2)
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            try:
+                self._write_episodes(data, priority, ids)
+            except BaseException as error:
+                if getattr(error, "ids", None) is not None:  # those of the piece that failed
+                    ids.append(error.ids)  # type: ignore[attr-defined]
+                if ids:
+                    tried = torch.cat(ids, -1)
+                    whole = torch.nn.functional.pad(tried, (0, shape[-1] - tried.shape[-1]), value=-1)
+                    error.ids = whole.reshape(shape)  # type: ignore[attr-defined]
+                raise
+        return (torch.cat(ids, -1) if len(ids) > 1 else ids[0]).reshape(shape)
+
+    def _write_episodes(self, data: Any, priority: Any, ids: list[Any]) -> None:
+        """Writes in pieces, cut wherever an episode starts, and appends each piece's ids to `ids`."""
+        envs, steps = data.shape[0] if data.ndim == 2 else None, data.shape[-1]
         if self._writer is None or self._writer.envs != envs:
             self._writer, self._last_trajectories = self.table.writer(envs), None
-        writer, starts, ids = self._writer, self._starts(data, (envs, steps)), []
+        writer, starts = self._writer, self._starts(data, (envs or 1, steps))
         cuts = [0, *(np.flatnonzero(starts[:, 1:-1].any(0)) + 1).tolist(), steps]
         for first, end in itertools.pairwise(cuts):
-            self._end_episodes(starts[:, first])
+            _end_episodes(writer, starts[:, first])
             part = data if len(cuts) == 2 else data[..., first:end]
-            given = None if priority is None else priority[..., first:end]
-            ids.append(
-                self.table.extend(part, priority=given)
-                if data.ndim == 1
-                else writer.extend(part, priority=given)
-            )
-        self._end_episodes(starts[:, steps])
-        return torch.cat(ids, -1) if len(ids) > 1 else ids[0]
-
-    def _end_episodes(self, where: Any) -> None:
-        for env in np.flatnonzero(where).tolist():
-            with contextlib.suppress(
-                SchemaError
-            ):  # the table has no episodes, and says so when slices are asked for
-                self._writer.end_episode(env)  # type: ignore[union-attr]
-                if len(where) == 1:
-                    self.table.end_episode()
+            ids.append(writer.extend(part, priority=None if priority is None else priority[..., first:end]))
+        _end_episodes(writer, starts[:, steps])
 
     def add(self, data: Any) -> Any:
         return self.write(data.unsqueeze(-1), None).squeeze(-1)

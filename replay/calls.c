@@ -1,0 +1,82 @@
+#include "replay/calls.h"
+
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+
+#include "shm/mapping.h"
+
+static _Thread_local caller this_caller;
+pthread_key_t caller_key;
+const grip_count every_table;
+
+/* The fork guard protects the list and the two variables that follow it. */
+static caller *callers;
+static uint64_t last_number;
+static bool is_list_incomplete;
+
+caller *caller_list(void) {
+    caller *thread = &this_caller;
+    if (thread->number)
+        return thread;
+    fork_guard_enter();
+    thread->number = ++last_number;
+    /* A record that could not be taken off the list at its thread's exit must not be on the list. */
+    is_list_incomplete = is_list_incomplete || pthread_setspecific(caller_key, thread) != 0;
+    if (!is_list_incomplete) {
+        thread->next = callers;
+        callers = thread;
+    }
+    fork_guard_leave();
+    return thread;
+}
+
+static void caller_unlist(void *record) {
+    caller *thread = record;
+    fork_guard_enter();
+    for (caller **link = &callers; *link; link = &(*link)->next)
+        if (*link == thread) {
+            *link = thread->next;
+            break;
+        }
+    thread->number = 0;
+    fork_guard_leave();
+}
+
+static void keep_only_this_thread(void) {
+    this_caller.next = NULL;
+    callers = this_caller.number ? &this_caller : NULL;
+}
+
+__attribute__((constructor)) static void watch_threads(void) {
+    is_list_incomplete = pthread_key_create(&caller_key, caller_unlist) != 0;
+    if (is_list_incomplete)
+        caller_key = (pthread_key_t)-1; /* an invalid key has no value in any thread */
+    pthread_atfork(NULL, NULL, keep_only_this_thread);
+}
+
+void call_advance(const grip_count *grips, uint64_t count) {
+    if (atomic_load(&this_caller.inside) == grips)
+        atomic_store(&this_caller.grips_seen, count);
+}
+
+static bool order_all_threads(void) {
+    return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0 &&
+           syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0;
+}
+
+bool old_grips_are_unused(const grip_count *grips) {
+    bool is_ordered = order_all_threads();
+    fork_guard_enter();
+    bool unused = !is_list_incomplete;
+    for (const caller *thread = callers; unused && thread; thread = thread->next) {
+        const grip_count *inside = atomic_load(&thread->inside);
+        if (thread != &this_caller && !is_ordered)
+            unused = false; /* without the barrier, another thread's record may be out of date */
+        else if (inside == grips)
+            unused = atomic_load(&thread->grips_seen) == atomic_load(grips);
+        else
+            unused = inside != &every_table;
+    }
+    fork_guard_leave();
+    return unused;
+}
