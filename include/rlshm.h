@@ -370,7 +370,8 @@ double rlshm_table_alpha(const rlshm_table *table); /* negative unless it is pri
 rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s);
 /* For all its clients, from now on. */
 rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s);
-/* The same for only the members in `which`, a set of rlshm_table_option bits. The others stay as they are. */
+/* The same for only the members in `which`, a set of rlshm_table_option bits. The others stay as they are,
+ * except that the tolerance is lifted with samples_per_insert. */
 rlshm_result rlshm_table_change_limits(rlshm_table *table, const rlshm_limits *limits, unsigned which,
                                        double timeout_s);
 
@@ -390,7 +391,8 @@ rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, d
 
 /* Writes go to the table object's own stream. An array of another type is converted where its kind allows
  * and its values fit. A refused write stores nothing. A write waits only for the table's limits and for rows
- * that the disk still needs; if that wait fails, its first rows may have been stored.
+ * that the disk still needs; if that wait fails, its first rows may have been stored, and `ids` has -1
+ * for each of the others. Threads that take turns within an episode need a writer.
  *
  * `priority` has one number, or one for each row. If it is NULL, the rows of a prioritized table get the
  * largest priority that any of its rows was given, or 1. `id` and `ids` may be NULL. */
@@ -400,6 +402,8 @@ rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, c
 rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, int64_t steps,
                                 const rlshm_array *priority, int64_t *ids, double timeout_s);
 rlshm_result rlshm_table_end_episode(rlshm_table *table, double timeout_s);
+
+#define RLSHM_PLAIN_ROWS 0 /* as `envs`: one stream from any thread, whose arrays have no axis for it */
 
 /* A writer with one stream for each environment. `mask` is NULL or has one byte for each row, zero to
  * leave it out; `ids` then has -1 there. Both are dense and shaped like the leading axes. */
@@ -441,7 +445,7 @@ typedef struct {
      * tell what comes next are those of the last step. A row is drawn only once all those are written. */
     int64_t n_step;
     double gamma;
-    const char *reward; /* its path; default: "next.reward", else "reward" */
+    const char *reward; /* its path; default: "next.reward", else "reward" or "rewards" */
     rlshm_epoch *epoch; /* take its next rows, but for those that are gone or cannot be drawn */
 } rlshm_sample_options;
 
@@ -461,8 +465,8 @@ rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *op
                               double timeout_s);
 
 /* `priorities` has one number, one for each id, or one for each index of the ids' first axis. Ids whose rows
- * are gone are skipped, as are all after a restore until this object has written, sampled or listed rows. A
- * negative or non-finite number is refused with nothing changed. */
+ * are gone are skipped, as are those that this object gave out just before a restore or a clear took their
+ * rows. A negative or non-finite number is refused with nothing changed. */
 rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array *ids,
                                            const rlshm_array *priorities, double timeout_s);
 /* To about seven digits; NaN for a row that is gone. */

@@ -64,7 +64,7 @@ rlshm_result table_snapshot(owned_thing *table, const manifest_entry *base, snap
 rlshm_result table_load(const manifest_entry *entry, image **out);
 
 /* The values of a table's entry in a manifest. */
-enum { VALUE_HEAD, VALUE_CREDIT };
+enum { VALUE_HEAD, VALUE_CREDIT, VALUE_UNORDERED_END };
 
 /* A prioritized table's last chunk has the values of its ids, oldest first, in records numbered from here. */
 #define PRIORITY_RECORDS ((uint64_t)1 << 62)

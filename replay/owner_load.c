@@ -82,6 +82,8 @@ static void finish(image *image, const manifest_entry *entry) {
     double credit;
     memcpy(&credit, &entry->head.values[VALUE_CREDIT], sizeof credit);
     atomic_store(&shared->head, table->head);
+    atomic_store(&shared->loaded_head, table->head);
+    atomic_store(&shared->unordered_end, MIN(entry->head.values[VALUE_UNORDERED_END], table->head));
     if (!limits_equal(&table->limits, &(rlshm_limits){0}))
         rate_set(&shared->rate, &table->limits, table->head, credit);
     if (layout_is_prioritized(&table->layout))

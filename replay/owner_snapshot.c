@@ -197,6 +197,7 @@ rlshm_result table_snapshot(owned_thing *table, const manifest_entry *base, snap
         plan_resident(made, base);
     plan_chunks(made, chunk_rows);
     entry->head.values[VALUE_HEAD] = made->cut;
+    entry->head.values[VALUE_UNORDERED_END] = atomic_load(&made->source.shared->unordered_end);
     memcpy(&entry->head.values[VALUE_CREDIT], &(double){credit_now(made->source.shared)}, sizeof(double));
     made->source.patient_until_ns = clock_ns() + PATIENCE_NS;
     made->snapshot.relax = relax;

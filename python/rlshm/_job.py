@@ -19,7 +19,7 @@ from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, Timeout
 from ._group import Group, join
 from ._models import as_module, finish_loading, merge_values, state_of
-from ._options import NOT_GIVEN, FieldName, number
+from ._options import NOT_GIVEN, EpisodeEnd, FieldName, number
 from ._queue import Queue
 from ._shared import SharedTree
 from ._table import Table, open_table
@@ -69,7 +69,7 @@ class Job(Shared):
         capacity: int | None = None,
         *,
         like: Any = None,
-        episode_end: FieldName | Iterable[FieldName] | None = None,
+        episode_end: EpisodeEnd | None = None,
         terminated: FieldName | None = NOT_GIVEN,
         truncated: FieldName | None = NOT_GIVEN,
         next_fields: Iterable[FieldName] | None = None,
@@ -90,7 +90,7 @@ class Job(Shared):
         The first write fixes its fields, unless `like` gives one row. With `memory`, such as "4G", the
         older rows spill to disk. `alpha` makes it prioritized. `frame_stack` and `next_of` store each frame
         once. `terminated`, `truncated` and `next_fields` name the fields that n-step returns need, where
-        their names do not say. For the limits, see `Table.set_limits`.
+        their names do not say, also for a table that exists. For the limits, see `Table.set_limits`.
 
         Options that are given must be those of the table, if it exists. That holds for `alpha=None`
         and a limit of None too.

@@ -160,7 +160,7 @@ def test_priorities_returns_and_masks_on_the_gpu(job, gpus):
         "obs": obs[:, :-1],
         "next_obs": obs[:, 1:],
         "reward": torch.ones_like(obs[:, 1:, 0]),
-        "done": obs[:, 1:, 0] == 10,
+        "terminated": obs[:, 1:, 0] == 10,
     }
     ids = table.writer(1).extend(steps, mask=steps["reward"] > 0, priority=steps["reward"])
     table.update_priorities(ids.to(device), obs[:, 1:, 0])

@@ -245,10 +245,10 @@ def test_torchrl_tells_two_writers_apart_whatever_their_trajectory_ids(job, tmp_
 
 def test_an_import_waits_for_no_sampler_and_ends_its_last_episode(job, tmp_path):
     table = job.table("replay", 2000)
-    table.extend({"reward": np.ones(2000), "done": np.zeros(2000, bool)})
+    table.extend({"reward": np.ones(2000), "terminated": np.zeros(2000, bool)})
     run("export", table.handle, tmp_path / "out")
     copy = job.table("copy", 2000, samples_per_insert=4, min_size=10)
     run("import", copy.handle, tmp_path / "out")
-    copy.append({"reward": 1.0, "done": True}, timeout=0)
+    copy.append({"reward": 1.0, "terminated": True}, timeout=0)
     copy.set_limits(samples_per_insert=None)
     assert sum(len(batch.ids) for batch in copy.epoch(500, n_step=3)) == 2000
