@@ -47,6 +47,13 @@ static rlshm_result find_ties(const rlshm_tree *tree, const rlshm_shard *shards,
     return RLSHM_OK;
 }
 
+/* An 8-bit float is quantized, and means nothing without its scale, so `floats` leaves it alone. */
+static rlshm_dtype stored_dtype(const object_style *style, size_t node, rlshm_dtype own) {
+    if (style->dtypes)
+        return style->dtypes[node] ? style->dtypes[node] : own;
+    return style->floats && dtype_is_float(own) && rlshm_dtype_size(own) > 1 ? style->floats : own;
+}
+
 rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, object_style style) {
     TRY(tree_check(source));
     if (style.floats && !dtype_is_float(style.floats))
@@ -70,8 +77,13 @@ rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, objec
         if (!array->data && array_elements(&source->nodes[i].array) > 0)
             return fail(RLSHM_E_SCHEMA, "%s has no data", PATH_TEXT(source, i));
         array->strides = NULL;
-        array->dtype = style.floats && dtype_is_float(array->dtype) ? style.floats : array->dtype;
-        plan->first_tied[i] = style.is_untied ? i : plan->first_tied[i];
+        rlshm_dtype dtype = stored_dtype(&style, i, array->dtype);
+        if (dtype != array->dtype && !(dtype_is_float(dtype) && dtype_is_float(array->dtype)))
+            return fail(RLSHM_E_SCHEMA, "%s is %s, and only floating-point types are cast to one another",
+                        PATH_TEXT(source, i), ARRAY_TEXT(array));
+        array->dtype = dtype;
+        if (style.is_untied || nodes[plan->first_tied[i]].array.dtype != dtype)
+            plan->first_tied[i] = i;
         if (plan->first_tied[i] != i) {
             plan->offsets[i] = plan->offsets[plan->first_tied[i]];
             continue;
@@ -156,6 +168,16 @@ static rlshm_result check_tie(const rlshm_tree *model, size_t first, size_t seco
                 PATH_TEXT(model, first), PATH_TEXT(model, second));
 }
 
+/* True if some array that is not copied into has the stored type. Otherwise a bind would only copy. */
+static bool binds_any(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
+                      const uint32_t *partner) {
+    for (size_t i = 0; copied && i < model->count; i++)
+        if (model->nodes[i].kind == RLSHM_ARRAY && !copied[i] &&
+            model->nodes[i].array.dtype == stored->nodes[partner[i]].array.dtype)
+            return true;
+    return false;
+}
+
 rlshm_result object_load(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
                          const rlshm_shard *shards, uint32_t *partner) {
     AUTO_FREE uint32_t *first_tied = malloc(model->count * sizeof *first_tied);
@@ -167,13 +189,15 @@ rlshm_result object_load(const rlshm_tree *model, const rlshm_tree *stored, cons
     TRY(widen(model, shards, whole));
     TRY(tree_match(&(rlshm_tree){whole, model->count}, stored, "this model", partner));
     TRY(find_ties(model, shards, first_tied));
+    bool may_convert = binds_any(model, stored, copied, partner);
     size_t count = 0;
     for (size_t i = 0; i < model->count; i++) {
         const rlshm_array *to = &model->nodes[i].array, *from = &stored->nodes[partner[i]].array;
         if (model->nodes[i].kind != RLSHM_ARRAY)
             continue;
         bool copies = !copied || copied[i], casts = dtype_is_float(to->dtype) && dtype_is_float(from->dtype);
-        if (to->dtype != from->dtype && !(copies && casts))
+        bool converts = may_convert && model->nodes[i].form == RLSHM_FORM_CONVERTIBLE;
+        if (to->dtype != from->dtype && !(casts && (copies || converts)))
             return fail(RLSHM_E_SCHEMA, "field %s is %s, but this model has %s%s", PATH_TEXT(model, i),
                         ARRAY_TEXT(from), ARRAY_TEXT(to),
                         casts ? ": convert the model, or pull instead" : "");

@@ -8,10 +8,11 @@
 #include "shm/tree.h"
 
 typedef struct {
-    rlshm_dtype floats;        /* unless 0, the type for floating-point arrays */
+    rlshm_dtype floats;        /* unless 0, the type for floating-point arrays of 16 bits or more */
     bool is_packed;            /* small arrays are aligned only as their elements need */
     bool is_untied;            /* each array gets memory of its own */
     const rlshm_shard *shards; /* NULL, or for each node: the object has the whole arrays */
+    const rlshm_dtype *dtypes; /* NULL, or for each node: its type in place of `floats`, or 0 for its own */
 } object_style;
 
 typedef struct {

@@ -16,14 +16,19 @@ void view_unpin(rlshm_view *view) {
     rlshm_job_close(TAKE(view->job));
 }
 
+static void show(rlshm_view *view, rlshm_tree tree) {
+    if (view->stored && view->shown.nodes != view->stored->nodes)
+        tree_free_nodes(&view->shown);
+    view->shown = tree;
+}
+
 void rlshm_view_close(rlshm_view *view) {
     if (!view)
         return;
     view_unpin(view);
     scratch_free(&view->copy);
     result_memory_free(&view->own);
-    if (view->stored && view->shown.nodes != view->stored->nodes)
-        free((void *)view->shown.nodes);
+    show(view, (rlshm_tree){0});
     free(view->stored);
     free(view);
 }
@@ -36,6 +41,10 @@ const rlshm_tree *rlshm_view_tree(const rlshm_view *view) {
     return &view->shown;
 }
 
+const rlshm_tree *rlshm_view_whole_tree(const rlshm_view *view) {
+    return view->stored;
+}
+
 uint64_t rlshm_view_version(const rlshm_view *view) {
     return view->version;
 }
@@ -43,7 +52,7 @@ uint64_t rlshm_view_version(const rlshm_view *view) {
 rlshm_result view_read(rlshm_view *view, const char *extent, uint64_t bytes, object_data data) {
     TRY(object_read(extent, bytes, data, &view->stored));
     view->shown = *view->stored;
-    return RLSHM_OK;
+    return tree_has_hidden(view->stored) ? tree_without_hidden(view->stored, &view->shown) : RLSHM_OK;
 }
 
 rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const uint8_t *copied,
@@ -55,9 +64,12 @@ rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const uint8_t 
     TRY(object_load(model, view->stored, copied, shards, partner));
     for (size_t i = 0; i < model->count; i++) {
         nodes[i] = view->stored->nodes[partner[i]];
+        nodes[i].children = node_children(&model->nodes[i]);
+        if (nodes[i].form == RLSHM_FORM_HIDDEN)
+            nodes[i].form = RLSHM_FORM_PLAIN;
         if (nodes[i].kind == RLSHM_ARRAY && !keeps_arrays)
             nodes[i].array.data = NULL;
     }
-    view->shown.nodes = TAKE(nodes);
+    show(view, (rlshm_tree){TAKE(nodes), model->count});
     return RLSHM_OK;
 }

@@ -12,7 +12,7 @@ struct rlshm_view {
     rlshm_array copy;  /* or only the data, on any device */
     uint64_t version;
     rlshm_tree *stored;
-    rlshm_tree shown; /* `stored`, or its nodes in a model's order */
+    rlshm_tree shown; /* `stored` without its hidden arrays, or the nodes that a model has, in its order */
 };
 
 #define AUTO_VIEW AUTO(view_close_at) rlshm_view

@@ -3,7 +3,7 @@
 #include "shm/error.h"
 
 typedef struct {
-    uint8_t kind, dtype, ndim, unused;
+    uint8_t kind, dtype, ndim, form;
     uint32_t key_bytes; /* with the NUL; 0 if the key is `index` */
     int64_t index;
     uint64_t value; /* children, an array's offset, a number's bits, or the size of a str or bytes */
@@ -15,11 +15,11 @@ static bool has_bytes(rlshm_kind kind) {
 }
 
 static wire_node describe(const rlshm_node *node, uint64_t offset) {
-    wire_node wire = {.kind = (uint8_t)node->kind, .index = node->key ? 0 : node->index};
+    wire_node wire = {.kind = (uint8_t)node->kind, .form = node->form, .index = node->key ? 0 : node->index};
     wire.key_bytes = node->key ? (uint32_t)strlen(node->key) + 1 : 0;
+    wire.ndim = node_has_shape(node) ? (uint8_t)node->array.ndim : 0;
     if (node->kind == RLSHM_ARRAY) {
         wire.dtype = (uint8_t)node->array.dtype;
-        wire.ndim = (uint8_t)node->array.ndim;
         wire.value = offset;
     } else if (kind_is_container(node->kind)) {
         wire.value = node->children;
@@ -44,7 +44,7 @@ static size_t encode(const rlshm_tree *tree, const uint64_t *offsets, char *out)
         const rlshm_node *node = &tree->nodes[i];
         wire_node wire = describe(node, offsets ? offsets[i] : 0);
         at = put(out, at, &wire, sizeof wire);
-        if (node->kind == RLSHM_ARRAY)
+        if (node_has_shape(node))
             at = put(out, at, node->array.shape, wire.ndim * sizeof(int64_t));
         if (node->key)
             at = put(out, at, node->key, wire.key_bytes);
@@ -91,7 +91,7 @@ static bool decode_node(reader *in, char *data, uint64_t data_bytes, rlshm_node 
     const wire_node *wire = take(in, sizeof *wire);
     if (!wire)
         return false;
-    *node = (rlshm_node){.kind = wire->kind, .index = wire->index};
+    *node = (rlshm_node){.kind = wire->kind, .index = wire->index, .form = wire->form};
     const int64_t *shape = take(in, wire->ndim * sizeof *shape);
     const char *key = take(in, wire->key_bytes);
     if (!shape || !key || (wire->key_bytes && key[wire->key_bytes - 1] != '\0'))
@@ -104,7 +104,10 @@ static bool decode_node(reader *in, char *data, uint64_t data_bytes, rlshm_node 
         node->bytes.data = take(in, wire->value);
         return node->bytes.data != NULL;
     }
-    node->integer = (int64_t)wire->value;
+    if (node_has_shape(node))
+        node->array = (rlshm_array){.ndim = wire->ndim, .shape = shape};
+    else
+        node->integer = (int64_t)wire->value;
     node->children = kind_is_container(node->kind) ? (uint32_t)MIN(wire->value, UINT32_MAX) : 0;
     return true;
 }

@@ -1,7 +1,8 @@
 /* A tree as bytes, without the data of its arrays.
  *
- * Each node is a `wire_node`, then an array's shape as int64s, then its key and a NUL if it has one,
- * then the content of a str or bytes. Each part is padded to 8 bytes. Numbers are little-endian.
+ * Each node is a `wire_node`, then an array's shape or a dict's batch size as int64s, then its key and a NUL
+ * if it has one, then the content of a str or bytes. Each part is padded to 8 bytes. Numbers are
+ * little-endian.
  */
 #pragma once
 

@@ -14,6 +14,19 @@ size_t tree_skip(const rlshm_tree *tree, size_t node) {
     return node;
 }
 
+rlshm_result tree_without_hidden(const rlshm_tree *tree, rlshm_tree *out) {
+    size_t count = tree->count;
+    while (count > 1 && tree->nodes[count - 1].form == RLSHM_FORM_HIDDEN)
+        count--;
+    rlshm_node *nodes = malloc(count * sizeof *nodes);
+    if (!nodes)
+        return fail_memory();
+    memcpy(nodes, tree->nodes, count * sizeof *nodes);
+    nodes[0].children -= (uint32_t)(tree->count - count);
+    *out = (rlshm_tree){nodes, count};
+    return RLSHM_OK;
+}
+
 const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, size_t size) {
     size_t used = 0;
     snprintf(buffer, size, "the top level");
@@ -23,7 +36,7 @@ const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, s
             position++;
         const rlshm_node *step = &tree->nodes[child];
         bool keyed = tree->nodes[parent].kind == RLSHM_DICT;
-        if (keyed && step->key)
+        if ((keyed || node_is_named_tuple(&tree->nodes[parent])) && step->key)
             used += (size_t)snprintf(buffer + used, size - used, "%s%s", used ? "." : "", step->key);
         else
             used += (size_t)snprintf(buffer + used, size - used, "[%" PRId64 "]",
@@ -44,17 +57,39 @@ static int compare_keys_at(const void *a, const void *b, void *nodes) {
                         (rlshm_node *)nodes + *(const uint32_t *)b);
 }
 
-/* A container's children; a dict's are sorted by key. Release them with free(). */
-static uint32_t *list_children(const rlshm_tree *tree, size_t parent) {
+/* A container's children, in their own order or sorted by key. Release them with free(). */
+static uint32_t *list_children(const rlshm_tree *tree, size_t parent, bool by_key) {
     uint32_t count = tree->nodes[parent].children;
     uint32_t *children = calloc((size_t)count + 1, sizeof *children);
     if (!children)
         return NULL;
     for (size_t i = 0, child = parent + 1; i < count; i++, child = tree_skip(tree, child))
         children[i] = (uint32_t)child;
-    if (tree->nodes[parent].kind == RLSHM_DICT)
+    if (by_key)
         qsort_r(children, count, sizeof *children, compare_keys_at, (void *)tree->nodes);
     return children;
+}
+
+static bool form_fits(const rlshm_tree *tree, size_t index, int depth) {
+    const rlshm_node *node = &tree->nodes[index];
+    switch (node->form) {
+    case RLSHM_FORM_NAMED:
+        return node->kind == RLSHM_TUPLE;
+    case RLSHM_FORM_BATCH:
+        return node->kind == RLSHM_DICT &&
+               array_check(&(rlshm_array){NULL, RLSHM_BOOL, node->array.ndim, node->array.shape}) == RLSHM_OK;
+    case RLSHM_FORM_SCALAR:
+        return node->kind == RLSHM_REAL || (node->kind == RLSHM_ARRAY && node->array.ndim == 0);
+    case RLSHM_FORM_BIG_INTEGER:
+        return node->kind == RLSHM_TEXT;
+    case RLSHM_FORM_HIDDEN:
+        return node->kind == RLSHM_ARRAY && depth == 1 && tree->nodes[0].kind == RLSHM_DICT &&
+               (index + 1 == tree->count || node[1].form == RLSHM_FORM_HIDDEN);
+    case RLSHM_FORM_CONVERTIBLE:
+        return node->kind == RLSHM_ARRAY;
+    default:
+        return false;
+    }
 }
 
 static rlshm_result check_structure(const rlshm_tree *tree) {
@@ -64,6 +99,8 @@ static rlshm_result check_structure(const rlshm_tree *tree) {
         const rlshm_node *node = &tree->nodes[i];
         if (depth < 0 || (unsigned)node->kind > RLSHM_BYTES)
             return fail(RLSHM_E_SCHEMA, "node %zu of the tree has no parent or an unknown kind", i);
+        if (node->form != RLSHM_FORM_PLAIN && !form_fits(tree, i, depth))
+            return fail(RLSHM_E_SCHEMA, "node %zu of the tree cannot have the form %d", i, node->form);
         if (node->key && strnlen(node->key, MAX_KEY_BYTES + 1) > MAX_KEY_BYTES)
             return fail(RLSHM_E_SCHEMA, "the key \"%.40s...\" is longer than %d bytes", node->key,
                         MAX_KEY_BYTES);
@@ -82,7 +119,7 @@ static rlshm_result check_structure(const rlshm_tree *tree) {
 }
 
 static rlshm_result check_keys(const rlshm_tree *tree, size_t dict) {
-    AUTO_FREE uint32_t *children = list_children(tree, dict);
+    AUTO_FREE uint32_t *children = list_children(tree, dict, true);
     if (!children)
         return fail_memory();
     for (size_t i = 1; i < tree->nodes[dict].children; i++)
@@ -97,7 +134,7 @@ rlshm_result tree_check(const rlshm_tree *tree) {
     TRY(check_structure(tree));
     for (size_t i = 0; i < tree->count; i++) {
         const rlshm_node *node = &tree->nodes[i];
-        if (node->kind == RLSHM_DICT)
+        if (node->kind == RLSHM_DICT || node_is_named_tuple(node))
             TRY(check_keys(tree, i));
         if (node->kind == RLSHM_ARRAY && array_check(&node->array) != RLSHM_OK)
             return fail_within(RLSHM_E_SCHEMA, "%s", PATH_TEXT(tree, i));
@@ -119,23 +156,29 @@ static rlshm_result match_node(const matching *match, size_t given, size_t store
 
 static rlshm_result match_children(const matching *match, size_t given, size_t stored) {
     const rlshm_node *ours = match->given->nodes, *theirs = match->stored->nodes;
-    AUTO_FREE uint32_t *a = list_children(match->given, given);
-    AUTO_FREE uint32_t *b = list_children(match->stored, stored);
+    bool by_key = ours[given].kind == RLSHM_DICT ||
+                  (node_is_named_tuple(&ours[given]) && node_is_named_tuple(&theirs[stored]));
+    AUTO_FREE uint32_t *a = list_children(match->given, given, by_key);
+    AUTO_FREE uint32_t *b = list_children(match->stored, stored, by_key);
     if (!a || !b)
         return fail_memory();
     uint32_t a_count = ours[given].children, b_count = theirs[stored].children;
-    for (size_t i = 0; i < MAX(a_count, b_count); i++) {
-        int order = i == a_count                     ? 1
-                    : i == b_count                   ? -1
-                    : ours[given].kind == RLSHM_DICT ? compare_keys(&ours[a[i]], &theirs[b[i]])
-                                                     : 0;
+    for (size_t i = 0, j = 0; i < a_count || j < b_count; j++) {
+        int order = 0;
+        if (i == a_count || j == b_count)
+            order = i == a_count ? 1 : -1;
+        else if (by_key)
+            order = compare_keys(&ours[a[i]], &theirs[b[j]]);
         if (order < 0)
             return fail(RLSHM_E_SCHEMA, "there is no field %s, but %s has one", PATH_TEXT(match->given, a[i]),
                         match->given_as);
+        if (order > 0 && theirs[b[j]].form == RLSHM_FORM_HIDDEN)
+            continue;
         if (order > 0)
-            return fail(RLSHM_E_SCHEMA, "field %s is missing from %s", PATH_TEXT(match->stored, b[i]),
+            return fail(RLSHM_E_SCHEMA, "field %s is missing from %s", PATH_TEXT(match->stored, b[j]),
                         match->given_as);
-        TRY(match_node(match, a[i], b[i]));
+        TRY(match_node(match, a[i], b[j]));
+        i++;
     }
     return RLSHM_OK;
 }

@@ -21,7 +21,7 @@ static size_t name_arrays(const rlshm_tree *tree, size_t node, char *name, char 
     names[node] = name;
     for (uint32_t i = 0; own->kind != RLSHM_ARRAY && i < own->children; i++) {
         const rlshm_node *inner = &tree->nodes[child];
-        const char *key = own->kind == RLSHM_DICT && inner->key
+        const char *key = (own->kind == RLSHM_DICT || own->form == RLSHM_FORM_NAMED) && inner->key
                               ? inner->key
                               : text_of("%" PRId64, own->kind == RLSHM_DICT ? inner->index : i);
         child = name_arrays(tree, child, text_of("%s%s%s", name, node ? "." : "", key), names);
