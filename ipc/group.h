@@ -71,6 +71,13 @@ static inline char *group_buffer(const rlshm_group *group, int rank, uint64_t ah
 /* In further steps, copies each rank's `sizes[rank]` bytes to `all[rank]`. This rank's are there already. */
 rlshm_result group_gather_bytes(rlshm_group *group, char *const *all, const uint64_t *sizes, waiter *wait);
 
+/* ---- group_mismatch.c ---- */
+
+/* As group_meet(), for a call to which `tree` was added. If the ranks' trees differ, the error names a key.
+ * This uses the last of the call's values. */
+rlshm_result group_meet_with_tree(rlshm_group *group, group_call *call, const rlshm_tree *tree,
+                                  rlshm_result own, waiter *wait);
+
 /* ---- group_nccl.c ---- */
 
 /* Nonzero if NCCL can take these arrays, and the same for ranks on one GPU. */

@@ -203,7 +203,7 @@ static rlshm_result run(stream *arrays, const rlshm_tree *tree, group_call *call
     if (result == RLSHM_OK && !is_for_nccl)
         result = make_dense(arrays);
     uint64_t used = result == RLSHM_OK && !is_for_nccl ? fill_buffer(arrays, each) : 0;
-    TRY(group_meet(group, call, result, &wait));
+    TRY(group_meet_with_tree(group, call, tree, result, &wait));
     TRY(result);
     if (each_has_its_gpu(group))
         return nccl_run(group, arrays->given, arrays->count, arrays->root, arrays->how, &wait);
