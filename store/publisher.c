@@ -3,24 +3,45 @@
 #include "store/weights.h"
 
 #define UNMAP_PATIENCE_NS SECOND_NS
+#define ASK_AGAIN_NS (5 * MILLISECOND_NS)
 
 void draft_deinit(draft *draft) {
     mapping_unref(TAKE(draft->buffer));
     note_release(TAKE(draft->note));
 }
 
-/* The supervisor may have retired buffers to make room. Their memory is free only once this process and
- * the readers have unmapped them, which each does at its next call, or at once if it is waiting. */
+/* True if a buffer other than the newest version's exists. After a grant has failed, such a buffer is one
+ * that a reader or another publisher holds, since the supervisor retires the unused ones first. */
+static bool has_older_buffers(const weights_shared *shared) {
+    uint32_t newest = newest_slot(atomic_load(&shared->newest));
+    for (uint32_t slot = 1; slot < MAX_SLOTS; slot++)
+        if (slot != newest && atomic_load(&shared->segment_ids[slot]))
+            return true;
+    return false;
+}
+
+/* Two things may free memory after a refusal. The supervisor may have retired buffers, which are free once
+ * this process and the readers have unmapped them: each does so at its next call, or at once if it is
+ * waiting. And readers may let go of old versions. Only a call with a time limit waits for that, because the
+ * reader may be the caller itself. The wait ends in time to give the refusal, which names the readers. */
 static rlshm_result ask_for_buffer(rlshm_weights *weights, const grip *held, const request *ask, reply *out,
                                    waiter *wait) {
-    uint64_t changes = atomic_load(&weights_shared_of(held)->slot_changes);
-    for (int64_t asked_ns = clock_ns();; reply_deinit(out)) {
+    const weights_shared *shared = weights_shared_of(held);
+    uint64_t changes = atomic_load(&shared->slot_changes);
+    for (int64_t changed_ns = 0;; reply_deinit(out)) {
         rlshm_result result = job_call(weights->thing.job, ask, out, wait);
-        if (result != RLSHM_E_NO_SPACE || atomic_load(&weights_shared_of(held)->slot_changes) == changes ||
-            clock_ns() - asked_ns > UNMAP_PATIENCE_NS)
+        if (result != RLSHM_E_NO_SPACE)
+            return result;
+        uint64_t changes_now = atomic_load(&shared->slot_changes);
+        if (changes_now != changes)
+            changed_ns = clock_ns();
+        changes = changes_now;
+        bool awaits_unmap = changed_ns && clock_ns() - changed_ns <= UNMAP_PATIENCE_NS;
+        bool awaits_readers = wait->timeout_s < RLSHM_FOREVER && has_older_buffers(shared);
+        if (!(awaits_unmap || awaits_readers) || waiter_left_ns(wait) < 4 * ASK_AGAIN_NS)
             return result;
         TRY(weights_acquire(weights, wait, &(grip *){NULL}));
-        TRY(waiter_pause(wait, 5 * MILLISECOND_NS, "readers of weights \"%s\" to unmap old buffers",
+        TRY(waiter_pause(wait, ASK_AGAIN_NS, "readers of weights \"%s\" to let go of old versions",
                          weights->thing.name));
     }
 }
@@ -66,20 +87,58 @@ rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint
     return RLSHM_OK;
 }
 
-static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan, rlshm_digest wish,
-                                uint64_t *version, waiter *wait) {
-    AUTO(draft_deinit) draft draft = {0};
-    TRY(draft_begin(weights, plan, *version, wait, &draft));
-    uint64_t sum, *digest = wants_digest(wish, &draft) ? &sum : NULL;
-    TRY(thing_blame(&weights->thing,
-                    object_write(plan, draft.buffer->base + OBJECT_OFFSET, draft.data, digest)));
-    return draft_commit(weights, &draft, digest, version, wait);
+rlshm_result weights_digest(rlshm_weights *weights, const grip *grip, uint64_t buffer_id, waiter *wait,
+                            uint64_t *digest) {
+    AUTO(reply_deinit) reply answer = {0};
+    request ask = {.head = {.op = OP_DIGEST, .subject = grip->thing_id, .values = {buffer_id}}};
+    TRY(job_call(weights->thing.job, &ask, &answer, wait));
+    *digest = answer.head.values[0];
+    return RLSHM_OK;
 }
 
-rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan, rlshm_digest digest,
-                                  uint64_t *version, waiter *wait) {
+/* See `merges_repeats` in rlshm.h. Each commit names the version after the one that was compared, so of the
+ * ranks that commit at once only one succeeds, and the others compare again. */
+static rlshm_result commit_unless_repeated(rlshm_weights *weights, const draft *draft, uint64_t digest,
+                                           uint64_t *version, waiter *wait) {
+    const weights_shared *shared = weights_shared_of(draft->grip);
+    for (;;) {
+        uint64_t newest = atomic_load(&shared->newest), number = newest_version(newest), found = 0;
+        if (newest_slot(newest) != 0 && number > atomic_load(own_published(draft->grip)))
+            TRY(weights_digest(weights, draft->grip, atomic_load(&shared->segment_ids[newest_slot(newest)]),
+                               wait, &found));
+        if (atomic_load(&shared->newest) != newest)
+            continue;
+        rlshm_result result = RLSHM_OK;
+        if (found != MAX(digest, 1)) {
+            number++;
+            result = draft_commit(weights, draft, &digest, &number, wait);
+        }
+        if (result == RLSHM_OK)
+            *version = number;
+        if (result != RLSHM_E_SCHEMA || atomic_load(&shared->newest) == newest)
+            return result;
+    }
+}
+
+static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan,
+                                const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
+    AUTO(draft_deinit) draft draft = {0};
+    TRY(draft_begin(weights, plan, *version, wait, &draft));
+    uint64_t sum, *digest = wants_digest(options->digest, &draft) ? &sum : NULL;
+    TRY(thing_blame(&weights->thing,
+                    object_write(plan, draft.buffer->base + OBJECT_OFFSET, draft.data, digest)));
+    if (options->merges_repeats && digest && *version == 0)
+        TRY(commit_unless_repeated(weights, &draft, sum, version, wait));
+    else
+        TRY(draft_commit(weights, &draft, digest, version, wait));
+    version_raise(own_published(draft.grip), *version);
+    return RLSHM_OK;
+}
+
+rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan,
+                                  const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
     rlshm_result result;
-    while ((result = try_publish(weights, plan, digest, version, wait)) == RESULT_STALE)
+    while ((result = try_publish(weights, plan, options, version, wait)) == RESULT_STALE)
         TRY(weights_refresh(weights, wait));
     return result;
 }
@@ -87,8 +146,7 @@ rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *pla
 static rlshm_result plan_version(rlshm_weights *weights, const rlshm_tree *tree,
                                  const rlshm_publish_options *options, object_plan *plan) {
     TRY(job_require_writable(weights->thing.job));
-    TRY(thing_blame(&weights->thing,
-                    object_plan_init(plan, tree, (object_style){options->dtype, .shards = options->shards})));
+    TRY(thing_blame(&weights->thing, object_plan_init(plan, tree, style_of(options))));
     if (!kind_is_container(tree->nodes[0].kind))
         return thing_blame(&weights->thing, fail(RLSHM_E_SCHEMA, "a version is a dict, list or tuple, not %s",
                                                  kind_name(tree->nodes[0].kind)));
@@ -112,7 +170,7 @@ rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree
     if (!options->group)
         TRY(planned);
     TRY(options->group ? publish_shards(weights, &plan, planned, options, &number, &wait)
-                       : weights_publish_plan(weights, &plan, options->digest, &number, &wait));
+                       : weights_publish_plan(weights, &plan, options, &number, &wait));
     if (version)
         *version = number;
     return RLSHM_OK;

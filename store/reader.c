@@ -116,18 +116,14 @@ static rlshm_result take_copy(reading *job, int device) {
 
 static rlshm_result check_digest(const reading *job, waiter *wait) {
     const rlshm_view *view = job->view;
-    AUTO(reply_deinit) reply answer = {0};
-    uint64_t found;
-    TRY(job_call(
-        view->job,
-        &(request){.head = {.op = OP_DIGEST, .subject = job->grip->thing_id, .values = {job->buffer_id}}},
-        &answer, wait));
-    if (!answer.head.values[0])
+    uint64_t published, found;
+    TRY(weights_digest(job->weights, job->grip, job->buffer_id, wait, &published));
+    if (!published)
         return fail(RLSHM_E_SCHEMA, "version %" PRIu64 " has no digest to check: publish with digest=True",
                     view->version);
     TRY(digest_object(view->buffer->base + OBJECT_OFFSET, view->buffer->bytes - OBJECT_OFFSET, view->stored,
                       0, 1, &found));
-    return MAX(found, 1) == answer.head.values[0]
+    return MAX(found, 1) == published
                ? RLSHM_OK
                : fail(RLSHM_E_CORRUPT,
                       "version %" PRIu64 " has changed since it was published, or changed while it was",
@@ -185,15 +181,21 @@ static rlshm_result take(rlshm_weights *weights, wish wish, double timeout_s, rl
     return result;
 }
 
-void rlshm_weights_adopt(rlshm_weights *weights, uint64_t version) {
+/* A publisher that views its own version is no reader of it. */
+static void adopt(rlshm_weights *weights, uint64_t version, bool is_view) {
     const grip *grip = atomic_load(&weights->thing.grip);
     weights_shared *shared = weights_shared_of(grip);
     atomic_store(&weights->adopted_from, grip->thing_id);
-    _Atomic uint64_t *own = &shared->adopted_by[grip->client_slot];
-    uint64_t had = atomic_load(own);
-    while (had < version && !atomic_compare_exchange_weak(own, &had, version))
-        continue;
+    if (is_view && atomic_load(own_published(grip)) == version)
+        return;
+    if (!is_view)
+        version_raise(&shared->loaded_by[grip->client_slot], version);
+    version_raise(&shared->adopted_by[grip->client_slot], version);
     event_signal(&shared->adopted);
+}
+
+void rlshm_weights_adopt(rlshm_weights *weights, uint64_t version) {
+    adopt(weights, version, false);
 }
 
 rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t *newest, bool *is_news,
@@ -237,7 +239,7 @@ rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view *
     if (device < RLSHM_WHERE_KEPT || device > RLSHM_MAX_GPUS)
         return fail(RLSHM_E_SCHEMA, "%d is not a device", device);
     TRY(take(weights, (wish){device, true}, timeout_s, view));
-    rlshm_weights_adopt(weights, (*view)->version);
+    adopt(weights, (*view)->version, true);
     return RLSHM_OK;
 }
 

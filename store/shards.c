@@ -181,20 +181,38 @@ static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan,
                          : RLSHM_OK,
                    wait));
     *version = group_values(group, 0)[0];
+    version_raise(own_published(draft.grip), *version);
     return RLSHM_OK;
 }
 
-rlshm_result publish_shards(rlshm_weights *weights, const object_plan *plan, rlshm_result planned,
-                            const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
-    AUTO(boxes_deinit) boxes all = {options->group->size};
-    group_call call = group_call_of("publish(version=%" PRIu64 ", digest=%d) to \"%s\"", *version,
+/* The ranks must agree on what views show. `*agree_on_hidden` says whether their hidden arrays match too. */
+static rlshm_result compare_plans(rlshm_weights *weights, const object_plan *plan, rlshm_result planned,
+                                  const rlshm_publish_options *options, bool *agree_on_hidden, waiter *wait) {
+    rlshm_group *group = options->group;
+    group_call call = group_call_of("publish(version=%" PRIu64 ", digest=%d) to \"%s\"", options->version,
                                     (int)options->digest, weights->thing.name);
+    AUTO(tree_free_nodes) rlshm_tree shown = {0};
+    if (planned == RLSHM_OK)
+        planned = tree_without_hidden(&plan->stored, &shown);
     if (planned == RLSHM_OK) {
-        group_call_add_tree(&call, &plan->stored);
-        planned = list_boxes(plan, options, &all);
+        group_call hidden = {0};
+        group_call_add_tree(
+            &hidden, &(rlshm_tree){plan->stored.nodes + shown.count, plan->stored.count - shown.count});
+        call.values[0] = hidden.signature;
+        group_call_add_tree(&call, &shown);
     }
-    TRY(group_meet(options->group, &call, planned, wait));
-    TRY(planned);
+    TRY(group_meet_with_tree(group, &call, &shown, planned, wait));
+    *agree_on_hidden = true;
+    for (int rank = 0; rank < group->size; rank++)
+        *agree_on_hidden &= group_values(group, rank)[0] == call.values[0];
+    return planned;
+}
+
+static rlshm_result publish_agreed(rlshm_weights *weights, const object_plan *plan,
+                                   const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
+    AUTO(boxes_deinit) boxes all = {options->group->size};
+    if (list_boxes(plan, options, &all) != RLSHM_OK)
+        return group_give_up(options->group, RLSHM_E_NO_SPACE);
     TRY(exchange_boxes(options->group, &all, wait));
     TRY(thing_blame(&weights->thing, check_cover(&plan->stored, &all)));
     rlshm_result result;
@@ -202,4 +220,22 @@ rlshm_result publish_shards(rlshm_weights *weights, const object_plan *plan, rls
         if ((result = weights_refresh(weights, wait)) != RLSHM_OK)
             return group_give_up(options->group, result);
     return result;
+}
+
+rlshm_result publish_shards(rlshm_weights *weights, const object_plan *plan, rlshm_result planned,
+                            const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
+    bool agree_on_hidden;
+    TRY(compare_plans(weights, plan, planned, options, &agree_on_hidden, wait));
+    if (agree_on_hidden)
+        return publish_agreed(weights, plan, options, version, wait);
+
+    /* Hidden arrays that differ between ranks, such as caches, are left out. */
+    AUTO(tree_free_nodes) rlshm_tree shown = {0};
+    AUTO(object_plan_deinit) object_plan smaller = {0};
+    rlshm_result result = tree_without_hidden(plan->source, &shown);
+    if (result == RLSHM_OK)
+        result = object_plan_init(&smaller, &shown, style_of(options));
+    if (result != RLSHM_OK)
+        return group_give_up(options->group, result);
+    return publish_agreed(weights, &smaller, options, version, wait);
 }

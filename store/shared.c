@@ -48,7 +48,8 @@ static rlshm_result fill(rlshm_weights *weights, const rlshm_tree *values, uint6
     AUTO(object_plan_deinit) object_plan plan = {0};
     uint64_t newest, number = version;
     TRY(thing_blame(&weights->thing, object_plan_init(&plan, values, (object_style){.is_untied = true})));
-    rlshm_result result = weights_publish_plan(weights, &plan, RLSHM_DIGEST_NEVER, &number, wait);
+    rlshm_result result = weights_publish_plan(
+        weights, &plan, &(rlshm_publish_options){.digest = RLSHM_DIGEST_NEVER}, &number, wait);
     if (result == RLSHM_E_SCHEMA &&
         rlshm_weights_version(weights, &newest, waiter_left_s(wait)) == RLSHM_OK && newest >= version)
         result = RLSHM_OK;

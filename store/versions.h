@@ -41,6 +41,9 @@ typedef struct {
     _Alignas(CACHE_LINE) event adopted;
     _Atomic uint64_t segment_ids[MAX_SLOTS];  /* 0 for an empty slot. The supervisor writes them */
     _Atomic uint64_t adopted_by[MAX_CLIENTS]; /* by client slot: the latest version that it took */
+    /* By client slot too, and read by that client alone: the latest version that it pulled or bound, and the
+     * latest that it published. The supervisor clears all three when the client leaves. */
+    _Atomic uint64_t loaded_by[MAX_CLIENTS], published_by[MAX_CLIENTS];
 } weights_shared;
 
 static inline uint64_t newest_of(uint64_t version, uint32_t slot) {

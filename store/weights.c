@@ -211,8 +211,10 @@ rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version
         TRY(weights_acquire(weights, &wait, &grip));
         weights_shared *shared = weights_shared_of(grip);
         int have = 0;
-        for (size_t client = 0; client < MAX_CLIENTS; client++)
-            have += atomic_load(&shared->adopted_by[client]) >= MAX(version, 1);
+        for (size_t client = 0; client < MAX_CLIENTS; client++) {
+            _Atomic uint64_t *taken = client == grip->client_slot ? shared->loaded_by : shared->adopted_by;
+            have += atomic_load(&taken[client]) >= MAX(version, 1);
+        }
         if (have >= readers)
             return RLSHM_OK;
         TRY(job_require_supervisor(weights->thing.job, &wait));

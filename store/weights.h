@@ -21,6 +21,17 @@ static inline weights_shared *weights_shared_of(const grip *grip) {
     return (weights_shared *)grip->segment->base;
 }
 
+static inline void version_raise(_Atomic uint64_t *latest, uint64_t version) {
+    uint64_t had = atomic_load(latest);
+    while (had < version && !atomic_compare_exchange_weak(latest, &had, version))
+        continue;
+}
+
+/* The latest version that this attachment has published, alone or as one of several ranks. */
+static inline _Atomic uint64_t *own_published(const grip *grip) {
+    return &weights_shared_of(grip)->published_by[grip->client_slot];
+}
+
 /* Of weights or a shared tree, which starts zeroed. `options` may be NULL. Close it also after a failure. */
 rlshm_result weights_init(rlshm_weights *weights, rlshm_job *job, thing_kind kind, const char *name,
                           open_flags flags, const void *options, size_t size, waiter *wait);
@@ -76,8 +87,16 @@ static inline bool wants_digest(rlshm_digest wish, const draft *draft) {
     return wish == RLSHM_DIGEST_ALWAYS || (wish == RLSHM_DIGEST_ON_HOST && draft->data.device == RLSHM_HOST);
 }
 
-rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan, rlshm_digest digest,
-                                  uint64_t *version, waiter *wait);
+static inline object_style style_of(const rlshm_publish_options *options) {
+    return (object_style){.floats = options->dtype, .shards = options->shards, .dtypes = options->dtypes};
+}
+
+rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan,
+                                  const rlshm_publish_options *options, uint64_t *version, waiter *wait);
+
+/* Gives 0 for a version with no digest, and RESULT_STALE if the buffer is gone. */
+rlshm_result weights_digest(rlshm_weights *weights, const grip *grip, uint64_t buffer_id, waiter *wait,
+                            uint64_t *digest);
 
 /* ---- shards.c ---- */
 
