@@ -25,6 +25,11 @@ static PyObject *numpy_array(const rlshm_array *array, bool writable) {
                                 array->data, flags, NULL);
 }
 
+PyObject *scalar_new(const rlshm_array *array) {
+    PyObject *whole = numpy_array(array, false);
+    return whole ? PyArray_Return((PyArrayObject *)whole) : NULL;
+}
+
 static PyObject *numpy_wrap(const rlshm_array *array, block *owner, bool writable) {
     OWNED *made = numpy_array(array, writable);
     PyObject *base = made ? PyCapsule_New(owner, NULL, drop_block) : NULL;
@@ -62,19 +67,25 @@ static void drop_unconsumed(PyObject *capsule) {
         export_free(PyCapsule_GetPointer(capsule, "dltensor"));
 }
 
-/* A tensor or, for any other framework, a capsule. */
-static PyObject *hand_over(framework framework, exported *export, const dl_tensor *tensor) {
+/* A tensor or, for any other framework, a capsule. A torch with no exchange API may have no 8-bit floats in
+ * its DLPack either, so it gets those as bytes. */
+static PyObject *hand_over(framework framework, exported *export, const dl_tensor *tensor,
+                           rlshm_dtype dtype) {
     if (framework == AS_TORCH && torch_exchange) {
         void *made = NULL;
         export->versioned = (dl_versioned){.major = 1, .release = release_versioned, .tensor = *tensor};
         return torch_exchange->wrap(&export->versioned, &made) == 0 ? made : NULL;
     }
     export->unversioned = (dl_unversioned){.tensor = *tensor, .release = release_unversioned};
+    bool as_bytes = framework == AS_TORCH && dtype >= RLSHM_FLOAT8_E4M3FN;
+    if (as_bytes)
+        export->unversioned.tensor.code = DL_UINT;
     OWNED *capsule = PyCapsule_New(export, "dltensor", drop_unconsumed);
     if (!capsule)
         export_free(export);
-    return capsule && framework == AS_TORCH ? helper("torch_from_capsule", "(O)", capsule)
-                                            : Py_XNewRef(capsule);
+    if (!capsule || framework != AS_TORCH)
+        return Py_XNewRef(capsule);
+    return helper("torch_from_capsule", "(Oz)", capsule, as_bytes ? rlshm_dtype_name(dtype) : NULL);
 }
 
 static PyObject *dlpack_array(framework framework, rlshm_array *array, block *owner, size_t own_bytes) {
@@ -97,7 +108,8 @@ static PyObject *dlpack_array(framework framework, rlshm_array *array, block *ow
     return hand_over(framework, export,
                      &(dl_tensor){array->data, array->device ? DL_CUDA : DL_CPU,
                                   array->device ? array->device - RLSHM_CUDA(0) : 0, array->ndim,
-                                  elements[array->dtype].dlpack, bits, 1, shape, strides, 0});
+                                  elements[array->dtype].dlpack, bits, 1, shape, strides, 0},
+                     array->dtype);
 }
 
 /* What a DeviceArray holds, to export as often as it is asked. The shape is the owner's. */

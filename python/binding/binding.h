@@ -125,10 +125,14 @@ FUNCTION(use_torch);
 
 /* ---- arrays.c: making Python's arrays ---- */
 
-typedef enum { AS_NUMPY, AS_TORCH } framework;
+/* AS_TENSORDICT is AS_TORCH, except that a dict with a batch size becomes a TensorDict. */
+typedef enum { AS_NUMPY, AS_TORCH, AS_TENSORDICT } framework;
 
-static inline framework framework_of(PyObject *is_torch) {
-    return is_torch == Py_True ? AS_TORCH : AS_NUMPY;
+/* The argument is a framework's number, for which False and True serve too. */
+static inline framework framework_of(PyObject *number) {
+    if (number == Py_False)
+        return AS_NUMPY;
+    return number == Py_True ? AS_TORCH : (framework)PyLong_AsLong(number);
 }
 
 /* Memory that arrays point into. The last may be dropped on any thread, without the GIL. */
@@ -141,6 +145,9 @@ void block_unref(block *block);
 FUNCTION(export_array);
 /* For a dense array. Takes a reference to `owner`. */
 PyObject *array_wrap(framework framework, const rlshm_array *array, block *owner, bool writable);
+
+/* The NumPy scalar for an array in host memory that has no axes. */
+PyObject *scalar_new(const rlshm_array *array);
 
 /* The last small NumPy arrays made for one place in a result. Making and freeing one costs more than
  * filling it, so one that nothing else refers to any more is given out again. There are two because a
@@ -158,6 +165,20 @@ PyObject *array_new(framework framework, rlshm_array *array, spares *spares);
 /* The block has one reference. It sets no error, and needs no GIL. */
 block *recycler_take(size_t bytes, void **data);
 
+/* ---- values.c: keys and plain values, in both directions ---- */
+
+/* Each of these keeps what the node points to alive in the list `held`. */
+bool key_read(PyObject *key, PyObject *held, rlshm_node *node);
+/* The node already has its kind, from plain_kind(). */
+bool value_read(PyObject *object, PyObject *held, rlshm_node *node);
+/* RLSHM_ARRAY for anything but a plain value. */
+rlshm_kind plain_kind(PyObject *object);
+/* A namedtuple's field names, as a new reference. For anything else it is NULL, with no error. */
+PyObject *field_names(PyObject *object);
+
+PyObject *node_key(const rlshm_node *node);
+PyObject *value_build(const rlshm_node *node);
+
 /* ---- trees.c: whole trees, in both directions ---- */
 
 typedef struct {
@@ -168,40 +189,46 @@ typedef struct {
     bool has_values; /* some leaf is a plain value */
     PyObject *held;  /* a list that keeps keys and strings alive */
     struct leaf_page *leaves;
-    bool takes_shards;   /* set by the caller */
+    bool takes_shards; /* set by the caller */
+    /* Set by a caller that replaces a target's plain values. A NumPy scalar is then written to a copy. */
+    bool replaces_values;
     rlshm_shard *shards; /* NULL unless some leaf is one */
 } flat_tree;
 
 #define FLAT_TREE __attribute__((cleanup(flat_tree_deinit))) flat_tree
 
-/* `out` starts zeroed, but for `takes_shards`. */
+/* `out` starts zeroed, but for what the caller sets. */
 bool flat_tree_read(PyObject *object, use use, flat_tree *out);
 /* As leaves_changed(). */
 bool flat_tree_changed(const flat_tree *flat);
 void flat_tree_deinit(flat_tree *flat);
 
-PyObject *node_key(const rlshm_node *node);
-
 /* `make_array` gives each array. If not NULL, `keys` has each node's key, and `root` is the class of a
- * dict at the top. */
+ * dict at the top, and `make_batch` names the helper that makes a dict with a batch size. */
 typedef struct builder {
     const rlshm_tree *tree;
     PyObject *const *keys;
-    PyObject *(*make_array)(struct builder *builder, const rlshm_array *like);
+    PyObject *(*make_array)(struct builder *builder, const rlshm_node *node);
     PyObject *root;
     size_t next;
+    const char *make_batch;
 } builder;
 
 PyObject *tree_build(builder *builder);
 
 /* ---- views.c ---- */
 
-typedef enum { NO_ARRAYS, READ_ONLY_ARRAYS, WRITABLE_ARRAYS } arrays_as;
+typedef enum { READ_ONLY_ARRAYS, WRITABLE_ARRAYS } arrays_as;
 
-/* Takes over the view, which lasts as long as any array made from it. With NO_ARRAYS, each is None. */
+/* Takes over the view, which lasts as long as any array made from it. */
 PyObject *view_tree(rlshm_view *view, framework framework, arrays_as how);
 /* Gives (version, tree). */
 PyObject *view_result(rlshm_view *view, framework framework, arrays_as how);
+/* Takes over a view that was loaded into `target`, and gives its plain values with None for each array. */
+PyObject *view_values(rlshm_view *view, const flat_tree *target);
+/* Takes over a view of weights, and gives (version, tree, how many of its last entries are hidden). Arrays
+ * are tensors, and a dict with a batch size is a BatchedDict. */
+PyObject *view_whole(rlshm_view *view);
 /* A list of str. Frees the text. */
 PyObject *names_result(rlshm_names names);
 
@@ -215,7 +242,7 @@ typedef struct {
     size_t node_count;
     char prefix[RLSHM_MAX_NAME + 32]; /* of messages */
     spares fields[RLSHM_MAX_FIELDS], labels[LABELS], written_ids;
-    PyObject *keys[]; /* for each node */
+    PyObject *keys[]; /* for each node; names are interned */
 } plan;
 
 typedef struct {

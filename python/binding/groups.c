@@ -76,7 +76,7 @@ static FUNCTION(group_all_reduce) {
     return in_place(args, count, true);
 }
 
-/* (group, tree, stage or None, error or None, is_torch, timeout) -> each rank's tree */
+/* (group, tree, stage or None, error or None, framework, timeout) -> each rank's tree */
 static FUNCTION(group_gather) {
     double timeout_s;
     const char *stage, *error;

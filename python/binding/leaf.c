@@ -156,13 +156,22 @@ static int read_known(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     return out->dtype != 0;
 }
 
+/* Reads a result of as_array(), which may be a tuple of bytes and the code of their real type. */
+static int read_converted(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
+    if (!PyTuple_CheckExact(object))
+        return read_known(object, use, leaf, out);
+    int known = read_known(PyTuple_GetItem(object, 0), use, leaf, out);
+    out->dtype = (rlshm_dtype)PyLong_AsLong(PyTuple_GetItem(object, 1));
+    return known;
+}
+
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     leaf->owner = Py_NewRef(object);
     int known = read_known(object, use, leaf, out);
     if (known == 0) {
         leaf->owner = helper("as_array", "(OO)", object, use == USE_TARGET ? Py_True : Py_False);
         Py_DECREF(object);
-        known = leaf->owner ? read_known(leaf->owner, use, leaf, out) : -1;
+        known = leaf->owner ? read_converted(leaf->owner, use, leaf, out) : -1;
     }
     if (known == 0)
         raise_error(RLSHM_E_SCHEMA, "cannot be read as a dense array of a type that rlshm stores");

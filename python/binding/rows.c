@@ -124,6 +124,25 @@ static bool read_sequence(reading *walk, PyObject *sequence, uint32_t children) 
     return true;
 }
 
+/* True if the names are the very objects that the plan has, in its order, which is the usual case. */
+static bool has_own_names(const plan *plan, size_t node, PyObject *names) {
+    uint32_t children = plan->schema->nodes[node].children;
+    if (PyTuple_Size(names) != children)
+        return false;
+    for (size_t i = 0, child = node + 1; i < children; i++, child = skip(plan->schema, child))
+        if (PyTuple_GetItem(names, (Py_ssize_t)i) != plan->keys[child])
+            return false;
+    return true;
+}
+
+static bool read_by_name(reading *walk, PyObject *tuple, PyObject *names, size_t node) {
+    OWNED *dict = PyDict_New();
+    for (Py_ssize_t i = 0; dict && i < PyTuple_Size(names); i++)
+        if (PyDict_SetItem(dict, PyTuple_GetItem(names, i), PyTuple_GetItem(tuple, i)) < 0)
+            return false;
+    return dict && read_dict(walk, dict, node);
+}
+
 static bool read_node(reading *walk, PyObject *object) {
     size_t node = walk->next++;
     const rlshm_node *wanted = &walk->plan->schema->nodes[node];
@@ -135,6 +154,9 @@ static bool read_node(reading *walk, PyObject *object) {
     bool is_dict = PyDict_Check(container);
     if (wanted->kind == RLSHM_DICT && is_dict)
         return read_dict(walk, container, node);
+    OWNED *names = wanted->form == RLSHM_FORM_NAMED ? field_names(container) : NULL;
+    if (names && !has_own_names(walk->plan, node, names))
+        return read_by_name(walk, container, names, node);
     if (wanted->kind != RLSHM_DICT && !is_dict && container != Py_None &&
         PySequence_Size(container) == wanted->children)
         return read_sequence(walk, container, wanted->children);
@@ -155,7 +177,8 @@ typedef struct {
     fields *out;
 } allocating;
 
-static PyObject *allocate_field(builder *builder, const rlshm_array *like) {
+static PyObject *allocate_field(builder *builder, const rlshm_node *node) {
+    const rlshm_array *like = &node->array;
     const allocating *job = (allocating *)builder;
     rlshm_array *array = &job->out->arrays[job->out->count];
     leaf *leaf = &job->out->leaves[job->out->count++];
@@ -171,5 +194,6 @@ PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *o
     allocating job = {
         {plan->schema, plan->keys, allocate_field, batch_class, 0}, framework, lead, plan->fields, out};
     OWNED *batch = tree_build(&job.builder);
-    return !batch || PyDict_Check(batch) ? Py_XNewRef(batch) : helper("labelled", "(O)", batch);
+    bool takes_labels = batch && (PyDict_Check(batch) || plan->schema->nodes[0].form == RLSHM_FORM_NAMED);
+    return !batch || takes_labels ? Py_XNewRef(batch) : helper("labelled", "(O)", batch);
 }

@@ -25,9 +25,18 @@ static bool label_add(PyObject *batch, int label, plan *plan, framework framewor
     return made && PyObject_SetAttr(batch, label_name(label), made) == 0;
 }
 
+/* A namedtuple may have a field of a label's name, so a tuple's labels are looked for only in its __dict__.
+ */
+static PyObject *label_find(PyObject *batch, int label) {
+    if (!PyTuple_Check(batch))
+        return PyDict_CheckExact(batch) ? NULL : PyObject_GetAttr(batch, label_name(label));
+    OWNED *attributes = PyObject_GetAttrString(batch, "__dict__");
+    return attributes ? PyObject_GetItem(attributes, label_name(label)) : NULL;
+}
+
 /* Of a batch that is used again. A plain dict has none, and then gets none. */
 static bool label_reuse(PyObject *batch, int label, const axes *lead, fields *columns, rlshm_array *out) {
-    OWNED *found = PyDict_CheckExact(batch) ? NULL : PyObject_GetAttr(batch, label_name(label));
+    OWNED *found = label_find(batch, label);
     if (!found && label != LABEL_IDS)
         return raise_error(RLSHM_E_SCHEMA,
                            "out= has no .%s: pass an earlier result of the same kind of sample",

@@ -17,22 +17,22 @@ static FUNCTION(job_put) {
                : NULL;
 }
 
-/* (job, key, into or None, is_torch, timeout) -> the tree or, with `into`, its plain values */
+/* (job, key, into or None, framework, timeout) -> the tree or, with `into`, its plain values */
 static FUNCTION(job_get) {
     double timeout_s;
     const char *key;
     rlshm_view *value;
-    FLAT_TREE flat = {0};
+    FLAT_TREE flat = {.replaces_values = true};
     rlshm_job *job = begin_timed(args, count, 5, JOB_CAPSULE, &timeout_s);
     bool fills = job && args[2] != Py_None;
     if (!job || !read_text(args[1], &key) ||
         (fills && (!flat_tree_read(args[2], USE_TARGET, &flat) || !flat_tree_changed(&flat))) ||
         !CALL(rlshm_job_get(job, key, fills ? &flat.tree : NULL, &value, timeout_s)))
         return NULL;
-    return view_tree(value, framework_of(args[3]), fills ? NO_ARRAYS : WRITABLE_ARRAYS);
+    return fills ? view_values(value, &flat) : view_tree(value, framework_of(args[3]), WRITABLE_ARRAYS);
 }
 
-/* (job, key, is_torch, timeout) -> tree */
+/* (job, key, framework, timeout) -> tree */
 static FUNCTION(job_view) {
     double timeout_s;
     const char *key;

@@ -28,7 +28,7 @@ bool flat_tree_changed(const flat_tree *flat) {
     return true;
 }
 
-static bool add_array(flat_tree *flat, PyObject *object, rlshm_node *node) {
+static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *node) {
     if (!flat->leaves || flat->leaves->used == LEAVES_PER_PAGE) {
         struct leaf_page *page = malloc(sizeof *page);
         if (!page)
@@ -37,7 +37,7 @@ static bool add_array(flat_tree *flat, PyObject *object, rlshm_node *node) {
         page->used = 0;
         flat->leaves = page;
     }
-    bool read = leaf_read(object, flat->use, &flat->leaves->leaves[flat->leaves->used], &node->array);
+    bool read = leaf_read(object, use, &flat->leaves->leaves[flat->leaves->used], &node->array);
     flat->leaves->used += read;
     return read;
 }
@@ -47,11 +47,11 @@ static bool add_array_or_shard(flat_tree *flat, PyObject *object, rlshm_node *no
     OWNED *shard = flat->takes_shards && !is_plain_array(object) ? helper("as_shard", "(O)", object)
                                                                  : Py_NewRef(Py_None);
     if (!shard || shard == Py_None)
-        return shard && add_array(flat, object, node);
+        return shard && add_array(flat, object, flat->use, node);
     flat->shards = flat->shards ? flat->shards : calloc(flat->room, sizeof *flat->shards);
     if (!flat->shards)
         return PyErr_NoMemory();
-    if (PyList_Append(flat->held, shard) < 0 || !add_array(flat, PyTuple_GetItem(shard, 0), node))
+    if (PyList_Append(flat->held, shard) < 0 || !add_array(flat, PyTuple_GetItem(shard, 0), flat->use, node))
         return false;
     PyArrayObject *box = (PyArrayObject *)PyTuple_GetItem(shard, 1);
     if (PyArray_DIM(box, 0) != 2 * (npy_intp)node->array.ndim)
@@ -62,46 +62,22 @@ static bool add_array_or_shard(flat_tree *flat, PyObject *object, rlshm_node *no
     return true;
 }
 
-static bool read_utf8(PyObject *text, const char **data, size_t *size) {
-    Py_ssize_t length;
-    *data = PyUnicode_AsUTF8AndSize(text, &length);
-    *size = (size_t)length;
-    return *data || raise_error(RLSHM_E_SCHEMA, "has text that is not valid Unicode");
-}
-
-static rlshm_kind plain_kind(PyObject *object) {
-    return object == Py_None         ? RLSHM_NONE
-           : PyBool_Check(object)    ? RLSHM_FLAG
-           : PyLong_Check(object)    ? RLSHM_INTEGER
-           : PyFloat_Check(object)   ? RLSHM_REAL
-           : PyUnicode_Check(object) ? RLSHM_TEXT
-           : PyBytes_Check(object)   ? RLSHM_BYTES
-                                     : RLSHM_ARRAY;
-}
-
-static bool add_value(flat_tree *flat, PyObject *object, rlshm_node *node) {
+/* A scalar cannot be written in place, so as a target it is read into a copy, from which its replacement is
+ * made. */
+static bool add_scalar(flat_tree *flat, PyObject *object, rlshm_node *node) {
     flat->has_values = true;
-    if (node->kind == RLSHM_TEXT)
-        return read_utf8(object, &node->bytes.data, &node->bytes.size);
-    if (node->kind == RLSHM_BYTES) {
-        node->bytes.data = PyBytes_AsString(object);
-        node->bytes.size = (size_t)PyBytes_Size(object);
-    } else if (node->kind == RLSHM_REAL) {
-        node->real = PyFloat_AsDouble(object);
-    } else if (node->kind != RLSHM_NONE) {
-        node->integer = PyLong_AsLongLong(object);
-    }
-    return !PyErr_Occurred() || raise_error(RLSHM_E_SCHEMA, "is an integer that does not fit an int64");
+    node->form = RLSHM_FORM_SCALAR;
+    return add_array(flat, object, USE_SOURCE, node);
 }
 
-static bool read_key(PyObject *key, rlshm_node *node) {
-    size_t size;
-    if (PyUnicode_Check(key))
-        return read_utf8(key, &node->key, &size) &&
-               (strlen(node->key) == size || raise_error(RLSHM_E_SCHEMA, "has a key with a NUL character"));
-    node->index = PyBool_Check(key) ? 0 : PyLong_AsLongLong(key);
-    return !(PyBool_Check(key) || PyErr_Occurred()) ||
-           raise_error(RLSHM_E_SCHEMA, "has the key %R, and keys are strings or integers", key);
+static bool add_batch_size(flat_tree *flat, PyObject *mapping, rlshm_node *node) {
+    OWNED *size = helper("batch_size_of", "(O)", mapping);
+    if (!size || size == Py_None)
+        return size != NULL;
+    node->form = RLSHM_FORM_BATCH;
+    node->array = (rlshm_array){.ndim = (int)PyArray_SIZE((PyArrayObject *)size),
+                                .shape = PyArray_DATA((PyArrayObject *)size)};
+    return PyList_Append(flat->held, size) == 0;
 }
 
 /* In a row, a list of numbers is an array, and so is a list of such lists. The first list of each level
@@ -125,9 +101,12 @@ static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth);
 static bool add_children(flat_tree *flat, PyObject *container, size_t parent, int depth) {
     bool is_dict = PyDict_Check(container);
     /* A snapshot, since converting a child runs Python code. */
-    OWNED *items = is_dict ? PyDict_Items(container) : PySequence_List(container);
-    if (!items || PyList_Append(flat->held, items) < 0)
+    OWNED *items = is_dict ? PyMapping_Items(container) : PySequence_List(container);
+    OWNED *names = items ? field_names(container) : NULL;
+    if (!items || PyList_Append(flat->held, items) < 0 || (names && PyList_Append(flat->held, names) < 0))
         return false;
+    if (names)
+        flat->nodes[parent].form = RLSHM_FORM_NAMED;
     Py_ssize_t count = PyList_Size(items);
     if (count > 0 && depth == RLSHM_MAX_DEPTH)
         raise_error(RLSHM_E_SCHEMA, "is nested deeper than %d levels", RLSHM_MAX_DEPTH);
@@ -137,7 +116,13 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
         PyObject *item = PyList_GetItem(items, i);
         rlshm_node keyed = {0};
-        if (is_dict && !read_key(PyTuple_GetItem(item, 0), &keyed))
+        if (is_dict && !(PyTuple_Check(item) && PyTuple_Size(item) == 2)) {
+            raise_error(RLSHM_E_SCHEMA, "is a dict whose items() are not pairs");
+            break;
+        }
+        if (is_dict && !key_read(PyTuple_GetItem(item, 0), flat->held, &keyed))
+            break;
+        if (names && !key_read(PyTuple_GetItem(names, i), flat->held, &keyed))
             break;
         flat->nodes[parent].children++;
         if (!add(flat, is_dict ? PyTuple_GetItem(item, 1) : item, keyed, depth + 1))
@@ -162,16 +147,23 @@ static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) 
     *node = keyed;
     if (flat->shards)
         flat->shards[index] = (rlshm_shard){0};
+    if (is_plain_array(object))
+        return add_array(flat, object, flat->use, node) || blame("", &flat->tree, index);
     rlshm_kind plain = plain_kind(object);
     if (plain != RLSHM_ARRAY && flat->use != USE_ROW) {
+        flat->has_values = true;
         node->kind = plain;
-        return add_value(flat, object, node) || blame("", &flat->tree, index);
+        return value_read(object, flat->held, node) || blame("", &flat->tree, index);
     }
+    if ((flat->use == USE_SOURCE || flat->replaces_values) && PyArray_IsScalar(object, Generic))
+        return add_scalar(flat, object, node) || blame("", &flat->tree, index);
     bool is_leaf = plain != RLSHM_ARRAY || (flat->use == USE_ROW && depth > 0 && is_list_of_numbers(object));
     OWNED *container = is_leaf ? Py_NewRef(Py_None) : container_of(object, flat->use);
-    if (container && container != Py_None)
-        return add_children(flat, container, index, depth);
-    return (container && add_array_or_shard(flat, object, node)) || blame("", &flat->tree, index);
+    if (!container || container == Py_None)
+        return (container && add_array_or_shard(flat, object, node)) || blame("", &flat->tree, index);
+    if (container != object && flat->use == USE_SOURCE && !add_batch_size(flat, object, node))
+        return blame("", &flat->tree, index);
+    return add_children(flat, container, index, depth);
 }
 
 bool flat_tree_read(PyObject *object, use use, flat_tree *out) {
@@ -180,21 +172,36 @@ bool flat_tree_read(PyObject *object, use use, flat_tree *out) {
     return out->held && add(out, object, (rlshm_node){0}, 0);
 }
 
-PyObject *node_key(const rlshm_node *node) {
-    return node->key ? PyUnicode_InternFromString(node->key) : PyLong_FromLongLong(node->index);
+static PyObject *next_key(const builder *builder) {
+    return builder->keys ? Py_NewRef(builder->keys[builder->next])
+                         : node_key(&builder->tree->nodes[builder->next]);
 }
 
 static PyObject *build_dict(builder *builder, const rlshm_node *node) {
     OWNED *dict =
         builder->root && node == builder->tree->nodes ? PyObject_CallNoArgs(builder->root) : PyDict_New();
     for (uint32_t i = 0; dict && i < node->children; i++) {
-        OWNED *key = builder->keys ? Py_NewRef(builder->keys[builder->next])
-                                   : node_key(&builder->tree->nodes[builder->next]);
+        OWNED *key = next_key(builder);
         OWNED *value = key ? tree_build(builder) : NULL;
         if (!value || PyDict_SetItem(dict, key, value) < 0)
             return NULL;
     }
+    if (dict && node->form == RLSHM_FORM_BATCH && builder->make_batch)
+        return helper(builder->make_batch, "(Oy#)", dict, node->array.shape,
+                      (Py_ssize_t)(node->array.ndim * sizeof(int64_t)));
     return Py_XNewRef(dict);
+}
+
+static PyObject *build_named_tuple(builder *builder, const rlshm_node *node) {
+    OWNED *names = PyTuple_New(node->children);
+    OWNED *values = names ? PyTuple_New(node->children) : NULL;
+    for (uint32_t i = 0; values && i < node->children; i++) {
+        PyObject *name = next_key(builder);
+        PyObject *value = name && PyTuple_SetItem(names, i, name) == 0 ? tree_build(builder) : NULL;
+        if (!value || PyTuple_SetItem(values, i, value) < 0)
+            return NULL;
+    }
+    return values ? helper("named_tuple", "(OO)", names, values) : NULL;
 }
 
 static PyObject *build_sequence(builder *builder, const rlshm_node *node) {
@@ -211,23 +218,14 @@ PyObject *tree_build(builder *builder) {
     const rlshm_node *node = &builder->tree->nodes[builder->next++];
     switch (node->kind) {
     case RLSHM_ARRAY:
-        return builder->make_array(builder, &node->array);
+        return builder->make_array(builder, node);
     case RLSHM_DICT:
         return build_dict(builder, node);
     case RLSHM_LIST:
     case RLSHM_TUPLE:
-        return build_sequence(builder, node);
-    case RLSHM_FLAG:
-        return PyBool_FromLong(node->integer != 0);
-    case RLSHM_INTEGER:
-        return PyLong_FromLongLong(node->integer);
-    case RLSHM_REAL:
-        return PyFloat_FromDouble(node->real);
-    case RLSHM_TEXT:
-        return PyUnicode_FromStringAndSize(node->bytes.data, (Py_ssize_t)node->bytes.size);
-    case RLSHM_BYTES:
-        return PyBytes_FromStringAndSize(node->bytes.data, (Py_ssize_t)node->bytes.size);
+        return node->form == RLSHM_FORM_NAMED ? build_named_tuple(builder, node)
+                                              : build_sequence(builder, node);
     default:
-        Py_RETURN_NONE;
+        return value_build(node);
     }
 }

@@ -12,28 +12,64 @@ typedef struct {
     arrays_as how;
 } viewing;
 
+typedef struct {
+    builder builder;
+    const flat_tree *target;
+} loading;
+
 static void release_view(block *block) {
     rlshm_view_close(((view_block *)block)->view);
     free(block);
 }
 
-static PyObject *view_array(builder *builder, const rlshm_array *array) {
+static PyObject *view_array(builder *builder, const rlshm_node *node) {
     const viewing *job = (viewing *)builder;
-    return job->how ? array_wrap(job->framework, array, job->owner, job->how == WRITABLE_ARRAYS)
-                    : Py_NewRef(Py_None);
+    if (node->form == RLSHM_FORM_SCALAR && node->array.device == RLSHM_HOST)
+        return scalar_new(&node->array);
+    return array_wrap(job->framework, &node->array, job->owner, job->how == WRITABLE_ARRAYS);
 }
 
-PyObject *view_tree(rlshm_view *view, framework framework, arrays_as how) {
+static PyObject *build_view(rlshm_view *view, viewing job) {
     view_block *owner = malloc(sizeof *owner);
     if (!owner) {
         rlshm_view_close(view);
         return PyErr_NoMemory();
     }
     *owner = (view_block){{1, release_view}, view};
-    viewing job = {{.tree = rlshm_view_tree(view), .make_array = view_array}, framework, &owner->block, how};
+    job.builder.make_array = view_array;
+    job.owner = &owner->block;
     PyObject *tree = tree_build(&job.builder);
     block_unref(&owner->block);
     return tree;
+}
+
+PyObject *view_tree(rlshm_view *view, framework framework, arrays_as how) {
+    viewing job = {.builder.tree = rlshm_view_tree(view), .framework = framework, .how = how};
+    if (framework == AS_TENSORDICT) {
+        job.framework = AS_TORCH;
+        job.builder.make_batch = "batch_as_tensordict";
+    }
+    return build_view(view, job);
+}
+
+PyObject *view_whole(rlshm_view *view) {
+    unsigned long long version = rlshm_view_version(view);
+    const rlshm_tree *whole = rlshm_view_whole_tree(view);
+    Py_ssize_t hidden = (Py_ssize_t)(whole->count - rlshm_view_tree(view)->count);
+    viewing job = {.builder = {.tree = whole, .make_batch = "batch_as_dict"}, .framework = AS_TORCH};
+    return Py_BuildValue("KNn", version, build_view(view, job), hidden);
+}
+
+static PyObject *loaded_scalar(builder *builder, const rlshm_node *node) {
+    const rlshm_node *own = &((loading *)builder)->target->nodes[node - builder->tree->nodes];
+    return own->form == RLSHM_FORM_SCALAR ? scalar_new(&own->array) : Py_NewRef(Py_None);
+}
+
+PyObject *view_values(rlshm_view *view, const flat_tree *target) {
+    loading job = {{.tree = rlshm_view_tree(view), .make_array = loaded_scalar}, target};
+    PyObject *values = tree_build(&job.builder);
+    rlshm_view_close(view);
+    return values;
 }
 
 PyObject *view_result(rlshm_view *view, framework framework, arrays_as how) {

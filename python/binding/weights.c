@@ -28,23 +28,71 @@ static FUNCTION(weights_describe) {
     return weights ? Py_BuildValue("sy", rlshm_weights_name(weights), rlshm_weights_handle(weights)) : NULL;
 }
 
-/* (weights, tree, dtype code or 0, group or None, version or 0, rlshm_digest, timeout) -> version */
+/* Spreads a byte for each entry of the root over all that entry's nodes. Release the result with free(). */
+static uint8_t *spread_over_nodes(const rlshm_tree *tree, PyObject *for_entries) {
+    const char *entries = PyBytes_AsString(for_entries);
+    if (!entries || !expect_arguments(PyBytes_Size(for_entries), tree->nodes[0].children))
+        return NULL;
+    uint8_t *spread = calloc(tree->count, 1);
+    if (!spread)
+        return (uint8_t *)PyErr_NoMemory();
+    for (size_t node = 1, open = 1; node < tree->count; node++) {
+        spread[node] = (uint8_t)*entries;
+        open += tree->nodes[node].children;
+        if (--open == 0) {
+            open = 1;
+            entries++;
+        }
+    }
+    return spread;
+}
+
+/* The type to store each node as, or 0 for its own. `cast` is None, or has a byte for each entry that is 0 if
+ * the entry keeps its type. Scalars and 8-bit floats always keep theirs. Release the result with free(). */
+static rlshm_dtype *choose_dtypes(const rlshm_tree *tree, rlshm_dtype dtype, PyObject *cast) {
+    uint8_t *is_cast = cast == Py_None ? NULL : spread_over_nodes(tree, cast);
+    if (cast != Py_None && !is_cast)
+        return NULL;
+    rlshm_dtype *dtypes = calloc(tree->count, sizeof *dtypes);
+    for (size_t i = 0; dtypes && i < tree->count; i++) {
+        const rlshm_node *node = &tree->nodes[i];
+        bool is_wide_float = node->kind == RLSHM_ARRAY && node->array.dtype >= RLSHM_FLOAT16 &&
+                             rlshm_dtype_size(node->array.dtype) > 1;
+        if (is_wide_float && node->form == RLSHM_FORM_PLAIN && (!is_cast || is_cast[i]))
+            dtypes[i] = dtype;
+    }
+    free(is_cast);
+    return dtypes ? dtypes : (rlshm_dtype *)PyErr_NoMemory();
+}
+
+/* (weights, tree, how many of its last entries are hidden, dtype code or 0, which entries are cast or None,
+ * group or None, version or 0, rlshm_digest, merges_repeats, timeout) -> version */
 static FUNCTION(weights_publish) {
     double timeout_s;
-    int64_t dtype, wanted, digest;
+    int64_t hidden, dtype, wanted, digest;
     uint64_t version;
     rlshm_group *group;
     FLAT_TREE flat = {.takes_shards = true};
-    rlshm_weights *weights = begin(args, count, 7, &timeout_s);
-    if (!weights || !read_group(args[3], &group) || !read_integer(args[2], &dtype) ||
-        !read_integer(args[4], &wanted) || !read_integer(args[5], &digest) ||
+    rlshm_weights *weights = begin(args, count, 10, &timeout_s);
+    if (!weights || !read_integer(args[2], &hidden) || !read_integer(args[3], &dtype) ||
+        !read_group(args[5], &group) || !read_integer(args[6], &wanted) || !read_integer(args[7], &digest) ||
         !flat_tree_read(args[1], USE_SOURCE, &flat))
         return NULL;
-    rlshm_publish_options options = {(rlshm_dtype)dtype, flat.shards, group, (uint64_t)wanted,
-                                     (rlshm_digest)digest};
-    return CALL(rlshm_weights_publish_with(weights, &flat.tree, &options, &version, timeout_s))
-               ? PyLong_FromUnsignedLongLong(version)
-               : NULL;
+    for (size_t node = flat.tree.count - 1; hidden > 0 && node > 0; node--, hidden--)
+        flat.nodes[node].form = RLSHM_FORM_HIDDEN;
+    rlshm_dtype *dtypes = dtype ? choose_dtypes(&flat.tree, (rlshm_dtype)dtype, args[4]) : NULL;
+    if (dtype && !dtypes)
+        return NULL;
+    rlshm_publish_options options = {.dtype = (rlshm_dtype)dtype,
+                                     .shards = flat.shards,
+                                     .group = group,
+                                     .version = (uint64_t)wanted,
+                                     .digest = (rlshm_digest)digest,
+                                     .dtypes = dtypes,
+                                     .merges_repeats = args[8] == Py_True};
+    bool published = CALL(rlshm_weights_publish_with(weights, &flat.tree, &options, &version, timeout_s));
+    free(dtypes);
+    return published ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 
 /* (weights, tree, group or None, check, timeout) -> (version, the plain values in a tree of the same shape,
@@ -54,7 +102,7 @@ static FUNCTION(weights_pull) {
     uint64_t version;
     rlshm_view *values = NULL;
     rlshm_group *group;
-    FLAT_TREE flat = {.takes_shards = true};
+    FLAT_TREE flat = {.takes_shards = true, .replaces_values = true};
     rlshm_weights *weights = begin(args, count, 5, &timeout_s);
     if (!weights || !read_group(args[2], &group) || !flat_tree_read(args[1], USE_TARGET, &flat) ||
         !flat_tree_changed(&flat))
@@ -63,11 +111,11 @@ static FUNCTION(weights_pull) {
     if (!CALL(rlshm_weights_pull_with(weights, &flat.tree, &options, &version,
                                       flat.has_values ? &values : NULL, timeout_s)))
         return NULL;
-    return values ? view_result(values, AS_NUMPY, NO_ARRAYS)
-                  : Py_BuildValue("KO", (unsigned long long)version, Py_None);
+    return Py_BuildValue("KN", (unsigned long long)version,
+                         values ? view_values(values, &flat) : Py_NewRef(Py_None));
 }
 
-/* (weights, is_torch, device, timeout) -> (version, tree) */
+/* (weights, framework, device, timeout) -> (version, tree) */
 static FUNCTION(weights_view) {
     double timeout_s;
     int64_t device;
@@ -78,27 +126,30 @@ static FUNCTION(weights_view) {
     return viewed ? view_result(view, framework_of(args[1]), READ_ONLY_ARRAYS) : NULL;
 }
 
+/* (weights, timeout) -> as view_whole(), on the host */
+static FUNCTION(weights_view_whole) {
+    double timeout_s;
+    rlshm_view *view;
+    rlshm_weights *weights = begin(args, count, 2, &timeout_s);
+    return weights && CALL(rlshm_weights_view(weights, RLSHM_HOST, &view, timeout_s)) ? view_whole(view)
+                                                                                      : NULL;
+}
+
 /* (weights, state dict, a byte for each entry: 1 to copy into it, timeout) -> (version, state dict of
  * tensors) */
 static FUNCTION(weights_bind) {
     double timeout_s;
     rlshm_view *view;
-    FLAT_TREE flat = {0};
+    FLAT_TREE flat = {.replaces_values = true};
     rlshm_weights *weights = begin(args, count, 4, &timeout_s);
-    const char *entries = weights ? PyBytes_AsString(args[2]) : NULL;
-    if (!entries || !flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat))
+    if (!weights || !flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat))
         return NULL;
-    uint8_t *copied = calloc(flat.tree.count, 1);
+    uint8_t *copied = spread_over_nodes(&flat.tree, args[2]);
     if (!copied)
-        return PyErr_NoMemory();
-    for (size_t node = 1, open = 1; node < flat.tree.count; node++) {
-        copied[node] = (uint8_t)*entries;
-        open += flat.nodes[node].children;
-        if (--open == 0) {
-            open = 1;
-            entries++;
-        }
-    }
+        return NULL;
+    for (size_t node = 1; node < flat.tree.count; node++)
+        if (!copied[node])
+            flat.nodes[node].form = RLSHM_FORM_CONVERTIBLE;
     bool bound = CALL(rlshm_weights_bind(weights, &flat.tree, copied, &view, timeout_s));
     free(copied);
     return bound ? view_result(view, AS_TORCH, READ_ONLY_ARRAYS) : NULL;
@@ -152,15 +203,7 @@ static FUNCTION(weights_wait_adopted) {
 }
 
 PyMethodDef weights_functions[] = {
-    METHOD(weights_open),
-    METHOD(weights_describe),
-    METHOD(weights_publish),
-    METHOD(weights_pull),
-    METHOD(weights_view),
-    METHOD(weights_bind),
-    METHOD(weights_adopt),
-    METHOD(weights_check),
-    METHOD(weights_wait),
-    METHOD(weights_wait_adopted),
-    {0},
+    METHOD(weights_open),  METHOD(weights_describe),   METHOD(weights_publish),      METHOD(weights_pull),
+    METHOD(weights_view),  METHOD(weights_view_whole), METHOD(weights_bind),         METHOD(weights_adopt),
+    METHOD(weights_check), METHOD(weights_wait),       METHOD(weights_wait_adopted), {0},
 };

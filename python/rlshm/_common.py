@@ -6,10 +6,14 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
+import numpy as np
+
 from ._convert import torch_exchanges
 from ._errors import Error, SchemaError
 
 Framework = Literal["numpy", "torch", "tensordict"]
+# The extension's number for each framework.
+FRAMEWORK_CODES: dict[Framework, int] = {"numpy": 0, "torch": 1, "tensordict": 2}
 
 
 def check_framework(framework: Framework) -> None:
@@ -67,11 +71,9 @@ def to_tensordict(tree: Any, batch_size: Any) -> Any:
 
 
 def _only_tensors(node: Any) -> bool:
-    return all(
-        isinstance(key, str)
-        and (_only_tensors(child) if isinstance(child, dict) else hasattr(child, "shape"))
-        for key, child in node.items()
-    )
+    if isinstance(node, dict):
+        return all(isinstance(key, str) and _only_tensors(child) for key, child in node.items())
+    return not isinstance(node, tuple | np.generic) and hasattr(node, "shape")
 
 
 def as_result(tree: Any, framework: Framework) -> Any:
@@ -96,6 +98,7 @@ class Shared:
     def __init__(self, capsule: Any, name: str, handle: bytes, framework: Framework, read_only: bool) -> None:
         self._capsule = capsule
         self._is_torch = framework != "numpy"
+        self._framework_code = FRAMEWORK_CODES[framework]
         self.name = name
         self.handle = os.fsdecode(handle)
         self.framework = framework

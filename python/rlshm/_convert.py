@@ -12,11 +12,17 @@ from typing import Any
 import numpy as np
 
 from ._errors import SchemaError
-from ._results import LabelledList, LabelledTuple
+from ._named import named_tuple as named_tuple
+from ._results import BatchedDict
+from ._results import labelled as labelled
 from ._shards import as_shard as as_shard
 from ._shards import is_dtensor
 
 _DL_CUDA = 2
+# These libraries hand out writable DLPack capsules of arrays that must never change.
+_IMMUTABLE_ARRAYS = ("jax", "jaxlib", "tensorflow")
+_NUL_IN_KEY = b"\xc0\x80"
+_MASKED = "is a masked array, and rlshm stores no mask: pass its filled() and its mask as two arrays"
 
 
 class DeviceArray:
@@ -28,9 +34,22 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DL_CUDA, self._ordinal
 
-    def __dlpack__(self, **_: object) -> object:
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
         from . import _core
 
+        if copy:
+            raise BufferError("a DeviceArray makes no copy: import it without copy=True, and copy the result")
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(
+                f"this DeviceArray is on cuda:{self._ordinal}: import it there, and move the result"
+            )
         return _core.export_array(self._memory)
 
 
@@ -49,8 +68,24 @@ def error_text(error: object) -> bytes:
     return text.replace("\0", r"\x00").encode(errors="backslashreplace")
 
 
-def labelled(sequence: list[Any] | tuple[Any, ...]) -> Any:
-    return LabelledList(sequence) if isinstance(sequence, list) else LabelledTuple(sequence)
+def encode_text(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def encode_key(key: str) -> bytes:
+    return encode_text(key).replace(b"\0", _NUL_IN_KEY)
+
+
+def decode_key(key: bytes) -> str:
+    return key.replace(_NUL_IN_KEY, b"\0").decode(errors="surrogatepass")
+
+
+def encode_integer(number: int) -> bytes:
+    return hex(number).encode()  # Python limits the length of decimal text.
+
+
+def decode_integer(text: bytes) -> int:
+    return int(text, 16)
 
 
 @functools.cache
@@ -64,10 +99,12 @@ def torch_exchanges() -> bool:
     return exchange is not None and _core.use_torch(torch.Tensor, torch.nn.Parameter, exchange)
 
 
-def torch_from_capsule(capsule: Any) -> Any:
-    from torch.utils.dlpack import from_dlpack
+def torch_from_capsule(capsule: Any, dtype: str | None) -> Any:
+    """With `dtype`, the capsule has the bytes of a tensor of that type."""
+    import torch
 
-    return from_dlpack(capsule)
+    tensor = torch.utils.dlpack.from_dlpack(capsule)
+    return tensor if dtype is None else tensor.view(getattr(torch, dtype))
 
 
 def tensors_changed(tensors: list[Any]) -> None:
@@ -105,8 +142,54 @@ def as_dict(value: Any, in_place: bool) -> dict[Any, Any] | None:
     return {k: v.tolist() if tensordict.utils.is_non_tensor(v) else v for k, v in value.items()}
 
 
+def batch_size_of(mapping: Any) -> Any:
+    """A TensorDict's batch size as an int64 array; None for another mapping."""
+    tensordict = sys.modules.get("tensordict")
+    if isinstance(mapping, BatchedDict) or (tensordict and isinstance(mapping, tensordict.TensorDictBase)):
+        return np.array(mapping.batch_size, np.int64)
+    return None
+
+
+def batch_as_dict(entries: dict[Any, Any], batch_size: bytes) -> BatchedDict:
+    return BatchedDict(entries, np.frombuffer(batch_size, np.int64).tolist())
+
+
+def batch_as_tensordict(entries: dict[str, Any], batch_size: bytes) -> Any:
+    """The reverse of `as_dict` for a TensorDict."""
+    import torch
+    from tensordict import NonTensorData, NonTensorStack, TensorDict
+
+    def non_tensor(value: Any, axes: list[int]) -> Any:
+        if not axes or not axes[0] or not isinstance(value, list) or len(value) != axes[0]:
+            return NonTensorData(value, batch_size=axes)
+        return NonTensorStack(*(non_tensor(each, axes[1:]) for each in value))
+
+    axes = np.frombuffer(batch_size, np.int64).tolist()
+    return TensorDict(
+        {
+            key: value if isinstance(value, torch.Tensor | TensorDict) else non_tensor(value, axes)
+            for key, value in entries.items()
+        },
+        batch_size=axes,
+    )
+
+
+def refuse_masked(value: Any) -> None:
+    """NumPy drops a mask without a word, also where it stacks a list of masked arrays."""
+    if (ma := sys.modules.get("numpy.ma")) is None:
+        return
+    if isinstance(value, ma.MaskedArray):
+        raise SchemaError(_MASKED)
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {bool, int, float, np.ndarray}:
+        for each in value:
+            refuse_masked(each)
+
+
 def as_array(value: Any, in_place: bool) -> Any:
-    """A plain NumPy array, a plain tensor or a DLPack capsule. With `in_place`, of the same memory."""
+    """A plain NumPy array, a plain tensor or a DLPack capsule. With `in_place`, of the same memory.
+
+    For a type that DLPack may lack, the result is a tuple: the bytes, and the code of the type.
+    """
     torch = sys.modules.get("torch")
     if is_dtensor(value):
         raise SchemaError(
@@ -115,20 +198,35 @@ def as_array(value: Any, in_place: bool) -> Any:
     if torch is not None and isinstance(value, torch.Tensor):
         return _plain_tensor(torch, value, in_place)
     if isinstance(value, np.ndarray):
+        refuse_masked(value)
         if not value.dtype.isnative and in_place:
             raise SchemaError("has another byte order than this machine")
         return np.asarray(value, dtype=value.dtype.newbyteorder("="))
     if hasattr(value, "__dlpack__"):
+        if in_place:
+            _refuse_immutable(value)
         return _capsule(value)
     if not in_place and isinstance(value, np.generic | float | list | tuple):
         try:
-            return np.asarray(value)
+            array = np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise SchemaError(f"is not a regular array: {error}") from None
+        refuse_masked(value)
+        return array
     if torch is not None and isinstance(value, torch.nn.Module):
         raise SchemaError("is a module inside a tree: pass its state_dict(), or put it in a ModuleDict")
     wanted = "arrays that can be written in place" if in_place else "arrays and plain values"
     raise SchemaError(f"is of type {type(value).__name__}, and a tree is dicts, lists and tuples of {wanted}")
+
+
+def _refuse_immutable(value: Any) -> None:
+    array = getattr(value.__dlpack__, "__self__", value)  # A wrapper may forward the method.
+    for kind in type(array).__mro__:
+        if (library := kind.__module__.partition(".")[0]) in _IMMUTABLE_ARRAYS:
+            raise SchemaError(
+                f"is an immutable {library.removesuffix('lib')} array, which other arrays may share: "
+                "read into NumPy arrays, and convert those"
+            )
 
 
 def _capsule(value: Any) -> Any:
@@ -153,6 +251,15 @@ def _plain_tensor(torch: Any, tensor: Any, in_place: bool) -> Any:
         raise SchemaError(f"is on {tensor.device}: move it to the CPU or a CUDA device first")
     if tensor.layout != torch.strided or tensor.is_nested or (in_place and tensor.is_neg()):
         raise SchemaError("is not a dense tensor")
-    stored_dtype(tensor.dtype)
+    code = stored_dtype(tensor.dtype)
     plain = tensor.detach().as_subclass(torch.Tensor).resolve_neg()
-    return plain if torch_exchanges() else _capsule(plain)
+    if torch_exchanges():
+        return plain
+    # The extension cannot see the tensor behind a capsule, so autograd is told of the write here. Unlike
+    # __dlpack__(), to_dlpack() takes a tensor on a GPU that is not the current one.
+    if in_place:
+        tensors_changed([plain])
+    to_dlpack = torch.utils.dlpack.to_dlpack
+    if plain.is_floating_point() and plain.element_size() == 1:
+        return to_dlpack(plain.view(torch.uint8)), code
+    return to_dlpack(plain)

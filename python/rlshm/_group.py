@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 import numpy as np
 
 from . import _core
-from ._common import Framework, as_result, encode, whole_number
+from ._common import FRAMEWORK_CODES, Framework, as_result, encode, whole_number
 from ._convert import error_text
 from ._errors import SchemaError
 
@@ -92,7 +92,9 @@ class Group:
 
     def _gather(self, tree: Any, stage: str | None, error: object, timeout: float | None) -> list[Any]:
         label, cause = (None if text is None else error_text(text) for text in (stage, error))
-        trees = _core.group_gather(self._capsule, tree, label, cause, self.framework != "numpy", timeout)
+        trees = _core.group_gather(
+            self._capsule, tree, label, cause, FRAMEWORK_CODES[self.framework], timeout
+        )
         return [as_result(each, self.framework) for each in trees]
 
     def _together(self, timeout: float | None, call: Callable[..., Result], *arguments: Any) -> Result:

@@ -16,8 +16,13 @@ from ._shards import mesh_ranks
 _joined: weakref.WeakValueDictionary[tuple[int, str, str], Group] = weakref.WeakValueDictionary()
 
 
+def is_one_of_several_ranks() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return bool(dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+
+
 class MeshGroups:
-    """Keeps those that it has given out."""
+    """Caches one rank group for each DTensor mesh."""
 
     def __init__(self, job_handle: str, purpose: str) -> None:
         self._job_handle, self._purpose = job_handle, purpose

@@ -1,9 +1,16 @@
-"""Getting at the state of torch modules, and putting state into them."""
+"""Getting at the state of torch modules."""
 
+import re
 import sys
-from collections.abc import Mapping
-from itertools import chain
+from operator import attrgetter
 from typing import Any
+
+from . import _core
+
+# The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_KEPT_IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+_MAX_AXES = 12
 
 
 def as_module(model: Any) -> Any:
@@ -16,37 +23,106 @@ def as_module(model: Any) -> Any:
     return as_module(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model
 
 
-def _plain(key: str) -> str:
+def plain_key(key: str) -> str:
     return key.replace("._orig_mod.", ".")  # which torch.compile puts in
 
 
 def state_of(module: Any) -> dict[str, Any]:
     """Its parameters and buffers themselves, and whatever else it saves."""
-    return {_plain(key): value for key, value in module.state_dict(keep_vars=True).items()}
+    return {plain_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
 
 
-def merge_values(target: Any, values: Any) -> Any:
-    """Puts the plain values of `values` into a tree of the same shape, in place where it can be changed."""
-    if target is None or isinstance(target, int | float | str | bytes):
-        return values
-    if isinstance(target, tuple):
-        merged = [merge_values(old, new) for old, new in zip(target, values, strict=True)]
-        return getattr(type(target), "_make", tuple)(merged)
-    if isinstance(target, Mapping | list):
-        entries: Any = target
-        for key, new in values.items() if isinstance(values, dict) else enumerate(values):
-            old = entries[key]
-            if (merged_entry := merge_values(old, new)) is not old:
-                entries[key] = merged_entry
-    return target
+def modules_in(module: Any) -> list[Any]:
+    """The module and all its descendants. This is several times as fast as `modules()`."""
+    found = [module]
+    for parent in found:
+        if children := parent._modules:
+            found += [child for child in children.values() if child is not None]
+    return found
 
 
-def finish_loading(module: Any, state: dict[str, Any]) -> None:
-    """After `state` was filled in place: loads the entries that are not the module's own memory.
+def _with_prefixes(module: Any) -> list[tuple[str, Any]]:
+    """Each module with the prefix that its keys have in a state dict."""
+    found = [("", module)]
+    for prefix, parent in found:
+        for name, child in parent._modules.items():
+            if child is not None:
+                found.append((prefix if name in _WRAPPED else f"{prefix}{name}.", child))
+    return found
 
-    Extra state and the results of state-dict hooks are such entries.
+
+def unsaved_buffers(modules: list[Any]) -> dict[str, Any]:
+    """The non-persistent buffers, which a state dict leaves out. `modules` is from `modules_in`."""
+    if not any(map(attrgetter("_non_persistent_buffers_set"), modules)):
+        return {}
+    return {
+        prefix + name: buffer
+        for prefix, module in _with_prefixes(modules[0])
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name in module._non_persistent_buffers_set
+    }
+
+
+def as_real(tensor: Any) -> Any:
+    """A complex tensor, such as a table of rotary angles, as pairs of floats."""
+    return sys.modules["torch"].view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _can_store(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    real = as_real(tensor)
+    has_type = str(real.dtype).removeprefix("torch.") in _core.DTYPES
+    return has_type and (real.is_cpu or real.is_cuda) and real.ndim <= _MAX_AXES
+
+
+def _kept_in_float32(modules: list[Any]) -> set[str]:
+    """Regular expressions for the keys that modules, or their classes, declare must stay in float32."""
+    usual, strict = _KEPT_IN_FLOAT32
+    declaring = [module for module in modules if usual in module.__dict__ or strict in module.__dict__]
+    return {
+        re.escape(name).replace(r"\*", ".*")
+        for owner in [*set(map(type, modules)), *declaring]
+        for declaration in _KEPT_IN_FLOAT32
+        for name in getattr(owner, declaration, None) or ()
+    }
+
+
+def _entries_to_cast(modules: list[Any], state: dict[str, Any]) -> bytes:
+    """A byte for each entry: 1 for a parameter, unless it must stay in float32."""
+    parameter = sys.modules["torch"].nn.Parameter
+    cast = [isinstance(value, parameter) for value in state.values()]
+    if not all(cast):
+        # A state-dict hook may give a copy of a parameter, which only its key identifies.
+        keys = {
+            prefix + name
+            for prefix, module in _with_prefixes(modules[0])
+            for name, _ in module._parameters.items()
+        }
+        cast = [is_cast or key in keys for is_cast, key in zip(cast, state, strict=True)]
+    if patterns := _kept_in_float32(modules):
+        is_kept = re.compile("|".join(patterns)).search
+        kept = {id(value) for key, value in state.items() if is_kept(key)}
+        cast = [
+            is_cast and id(value) not in kept for is_cast, value in zip(cast, state.values(), strict=True)
+        ]
+    return bytes(cast)
+
+
+def state_to_publish(model: Any, casts: bool) -> tuple[Any, int, bytes | None]:
+    """Gives the tree, how many of its last entries are hidden, and which entries to cast (None for all).
+
+    A module's non-persistent buffers are hidden entries, for readers that were built on the meta device.
     """
-    own = {id(tensor) for tensor in chain(module.parameters(), module.buffers())}
-    if others := {key: value for key, value in state.items() if id(value) not in own}:
-        keys = {_plain(key): key for key in module.state_dict(keep_vars=True)}
-        module.load_state_dict({keys[key]: value for key, value in others.items()}, strict=False)
+    if (module := as_module(model)) is None:
+        return model, 0, None
+    state, modules = state_of(module), modules_in(module)
+    hidden = {
+        key: as_real(buffer)
+        for key, buffer in unsaved_buffers(modules).items()
+        if key not in state and _can_store(buffer)
+    }
+    cast = _entries_to_cast(modules, state) + bytes(len(hidden)) if casts else None
+    state.update(hidden)
+    return state, len(hidden), cast

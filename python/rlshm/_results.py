@@ -1,8 +1,10 @@
 """Containers that carry a label beside their entries."""
 
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable
 from typing import Any
+
+from ._named import is_named_tuple, sequence_like
 
 
 class _Labelled(dict[Any, Any]):
@@ -48,13 +50,28 @@ class LabelledTuple(tuple[Any, ...]):
     """A batch or a view whose top level is a tuple."""
 
 
+class BatchedDict(UserDict[Any, Any]):
+    """Stands for a TensorDict on its way from one supervisor to another, with no need of that library."""
+
+    def __init__(self, entries: dict[Any, Any], batch_size: list[int]) -> None:
+        super().__init__(entries)
+        self.batch_size = batch_size
+
+
+def labelled(sequence: list[Any] | tuple[Any, ...]) -> Any:
+    """The same entries in a sequence that takes labels."""
+    if is_named_tuple(sequence):
+        return sequence_like(sequence, sequence)
+    return LabelledList(sequence) if isinstance(sequence, list) else LabelledTuple(sequence)
+
+
 def as_batch(tree: Any) -> Any:
-    return (Batch if isinstance(tree, dict) else LabelledList if isinstance(tree, list) else LabelledTuple)(
-        tree
-    )
+    return Batch(tree) if isinstance(tree, dict) else labelled(tree)
 
 
 def labels_of(batch: Any) -> dict[str, Any]:
+    if isinstance(batch, tuple):  # A namedtuple's fields are attributes too.
+        return {name: label for name, label in vars(batch).items() if name in Batch.__slots__}
     return {name: getattr(batch, name) for name in Batch.__slots__ if hasattr(batch, name)}
 
 
@@ -68,5 +85,5 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     if hasattr(tree, "items"):
         return {key: map_tree(function, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(map_tree(function, value) for value in tree)
+        return sequence_like(tree, (map_tree(function, value) for value in tree))
     return function(tree)

@@ -9,16 +9,31 @@ import numpy as np
 
 from . import _core
 from ._common import Framework, Shared, to_tensordict
+from ._convert import refuse_masked
 from ._devices import on_host
 from ._errors import Denied, NotFound, SchemaError
+from ._named import is_named_tuple
 from ._results import map_tree
 
 _CONTAINERS = dict, list, tuple
 
 
+def _check_range(target: Any, source: Any) -> None:
+    """NumPy and torch wrap an integer that does not fit its target."""
+    if getattr(source, "dtype", None) == target.dtype:
+        return
+    if (name := str(target.dtype).removeprefix("torch.")).startswith(("int", "uint")):
+        limits, values = np.iinfo(name), on_host(source)
+        for extreme in (values.min(), values.max()) if values.size else ():
+            if not limits.min <= int(extreme) <= limits.max:
+                raise OverflowError(f"{extreme} does not fit {name}")
+
+
 def _pairs(target: Any, value: Any, path: str) -> Iterator[tuple[Any, Any]]:
     """Each array with what to copy into it, checked."""
     value = value.arrays() if isinstance(value, SharedTree) else value
+    if is_named_tuple(target) and is_named_tuple(value):
+        target, value = target._asdict(), value._asdict()
     if isinstance(target, _CONTAINERS):
         keys = list(target) if isinstance(target, dict) else range(len(target))
         given = (
@@ -35,6 +50,7 @@ def _pairs(target: Any, value: Any, path: str) -> Iterator[tuple[Any, Any]]:
         return
     source: Any
     try:
+        refuse_masked(value)
         if isinstance(target, np.ndarray):
             source = (
                 value
@@ -53,10 +69,9 @@ def _pairs(target: Any, value: Any, path: str) -> Iterator[tuple[Any, Any]]:
                 )
                 .detach()
             )
-            if type(value) is int and source.to(target.dtype) != source and not target.is_floating_point():
-                raise OverflowError(f"{value} does not fit {target.dtype}")
             if not sys.modules["torch"].can_cast(source.dtype, target.dtype):
                 raise TypeError(f"{source.dtype} does not convert to {target.dtype}")
+        _check_range(target, source)
         if np.broadcast_shapes(np.shape(source), target.shape) != tuple(target.shape):
             raise ValueError(f"it has the shape {tuple(np.shape(source))}")
     except (TypeError, ValueError, RuntimeError, OverflowError, AttributeError, KeyError) as error:
@@ -96,6 +111,8 @@ class SharedTree(Shared, Mapping[Any, Any]):
             self._mapped[:] = mapped
         node = self._mapped[1]
         for key in path:
+            if isinstance(key, str) and is_named_tuple(node):
+                node = node._asdict()
             try:
                 node = node[key] if isinstance(node, _CONTAINERS) else {}[key]
             except (LookupError, TypeError):

@@ -6,20 +6,16 @@ import numpy as np
 
 from . import _core
 from ._common import Framework, Shared, to_tensordict, whole_number
-from ._convert import labelled, stored_dtype, torch_exchanges
+from ._convert import stored_dtype, torch_exchanges
 from ._devices import HOST, WHERE_KEPT, device_code
 from ._errors import SchemaError
 from ._group import Group, together
-from ._meshes import MeshGroups
-from ._models import as_module, finish_loading, merge_values, state_of
-from ._results import View
+from ._loading import Loading, merge_values
+from ._meshes import MeshGroups, is_one_of_several_ranks
+from ._models import as_module, state_to_publish
+from ._results import View, labelled
 
 _DIGESTS = {None: 0, True: 1, False: 2}
-
-
-def _state_in(model: Any) -> Any:
-    module = as_module(model)
-    return model if module is None else state_of(module)
 
 
 class Weights(Shared):
@@ -49,24 +45,30 @@ class Weights(Shared):
     ) -> int:
         """Stores a module or a state dict as the next version, or as `version`, and returns its number.
 
-        `dtype` is what floating-point entries are cast to. Tied parameters are stored once. With shards,
-        every rank of `group`, or else of the DTensors' mesh, calls this. A `digest` for `pull(check=True)` is
-        made by default unless the weights are kept on a GPU.
+        `dtype` is what a module's parameters, or a tree's floating-point arrays, are cast to. 8-bit floats
+        and the parameters that a module keeps in float32 stay as they are. Tied parameters are stored once.
+        With shards, every rank of `group`, or else of the DTensors' mesh, calls this. A `digest` for
+        `pull(check=True)` is made by default unless the weights are kept on a GPU. If readers hold the memory
+        that it needs, it waits for them only if it has a `timeout`.
         """
 
-        def store(state: Any, ranks: Any, timeout: float | None) -> int:
+        def store(state: tuple[Any, int, bytes | None] | None, ranks: Any, timeout: float | None) -> int:
             try:
                 code = 0 if dtype is None else stored_dtype(dtype)
             except SchemaError:
                 raise SchemaError(f"dtype={dtype!r} is not a floating-point type that rlshm stores") from None
             wanted = 0 if version is None else whole_number(version, "version=", 1)
             how = _DIGESTS[None if digest is None else bool(digest)]
-            return _core.weights_publish(self._capsule, _state_in(state), code, ranks, wanted, how, timeout)
+            tree, hidden, cast = state or state_to_publish(model, dtype is not None)
+            merges = ranks is None and is_one_of_several_ranks()
+            return _core.weights_publish(
+                self._capsule, tree, hidden, code, cast, ranks, wanted, how, merges, timeout
+            )
 
         if group is not None or self.read_only:
-            return together(group, "group=", timeout, store, model)
-        state = _state_in(model)
-        with self._meshes.of(state, timeout) as ranks:
+            return together(group, "group=", timeout, store, None)
+        state = state_to_publish(model, dtype is not None)
+        with self._meshes.of(state[0], timeout) as ranks:
             return together(ranks, "group=", timeout, store, state)
 
     def pull(
@@ -100,20 +102,21 @@ class Weights(Shared):
         return int(newest)
 
     def _pull(self, model: Any, check: bool, ranks: Any, timeout: float | None) -> int:
-        module = as_module(model)
-        state = model if module is None else state_of(module)
-        version, values = _core.weights_pull(self._capsule, state, ranks, bool(check), timeout)
-        if values is not None:
-            merge_values(state, values)
-        if module is not None:
-            finish_loading(module, state)
+        if (module := as_module(model)) is None:
+            version, values = _core.weights_pull(self._capsule, model, ranks, bool(check), timeout)
+            if values is not None:
+                merge_values(model, values)
+            return version
+        with Loading(module) as loading:
+            version, values = _core.weights_pull(self._capsule, loading.state, ranks, bool(check), timeout)
+            loading.finish(values)
         return version
 
     def bind(self, model: Any, *, newer_than: int | None = None, timeout: float | None = None) -> int:
         """As `pull` with no copy: a module's parameters point at the newest version until the next bind.
 
-        It is for inference. Buffers are copied, and a write to a parameter stays in this process or, on a
-        GPU, is a CUDA error.
+        It is for inference. Buffers are copied, and so are parameters of another type than the stored one. A
+        write to a parameter stays in this process or, on a GPU, is a CUDA error.
         """
         if newer_than is not None and (newest := _core.weights_check(self._capsule, newer_than, timeout)):
             return newest
@@ -123,14 +126,11 @@ class Weights(Shared):
                 f"bind() takes a torch module, not a {type(model).__name__}: use view() or pull()"
             )
         torch_exchanges()
-        state = state_of(module)
-        parameters = {id(parameter) for parameter in module.parameters()}
-        copied = bytes(id(value) not in parameters for value in state.values())
-        version, stored = _core.weights_bind(self._capsule, state, copied, timeout)
-        for key, value in state.items():
-            if id(value) in parameters:
-                value.data = stored[key]
-        finish_loading(module, merge_values(state, stored))
+        with Loading(module, binds=True) as loading:
+            version, stored = _core.weights_bind(
+                self._capsule, loading.state, loading.copied_entries(), timeout
+            )
+            loading.finish(stored)
         _core.weights_adopt(self._capsule, version)
         return version
 
@@ -140,9 +140,9 @@ class Weights(Shared):
         By default tensors are where the weights are kept, and NumPy arrays on the host.
         """
         where = device_code(device) if device is not None else WHERE_KEPT if self._is_torch else HOST
-        version, tree = _core.weights_view(self._capsule, self._is_torch, where, timeout)
+        version, tree = _core.weights_view(self._capsule, self._framework_code, where, timeout)
         if self.framework == "tensordict":
-            view = to_tensordict(tree, ())
+            view = to_tensordict(tree, ()) if isinstance(tree, dict | list | tuple) else tree
         else:
             view = View(tree) if isinstance(tree, dict) else labelled(tree)
         view.version = version
@@ -153,5 +153,8 @@ class Weights(Shared):
         return _core.weights_wait(self._capsule, version, timeout)
 
     def wait_adopted(self, version: int, readers: int = 1, *, timeout: float | None = None) -> None:
-        """Waits until that many live attachments have pulled, bound or viewed `version` or a later one."""
+        """Waits until that many live attachments have pulled, bound or viewed `version` or a later one.
+
+        A view through this attachment does not count, nor does a publisher's view of its own version.
+        """
         _core.weights_wait_adopted(self._capsule, version, readers, timeout)

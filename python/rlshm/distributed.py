@@ -1,14 +1,18 @@
 """Weights between machines, over `torch.distributed`. Each machine has a supervisor of its own."""
 
 import json
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from . import _job
+from . import _core, _job
+from ._convert import numpy_dtype
 from ._errors import Error, SchemaError, StageError
+from ._named import is_named_tuple, named_tuple
+from ._results import BatchedDict
+from ._supervisor import status
 from ._weights import Weights
 
 __all__ = ["relay"]
@@ -20,24 +24,49 @@ def _describe(node: Any, tensors: list[Any], places: dict[Any, int]) -> Any:
         place = places.setdefault((node.data_ptr(), node.dtype, node.shape), len(tensors))
         tensors[place : place + 1] = [node]
         return {"tensor": place}
+    if isinstance(node, BatchedDict):
+        return {"batch": [_describe(node.data, tensors, places), node.batch_size]}
+    if is_named_tuple(node):
+        return {"named": [node._fields, _describe(list(node), tensors, places)]}
     if isinstance(node, dict):
         return {"dict": [[key, _describe(child, tensors, places)] for key, child in node.items()]}
     if isinstance(node, list | tuple):
-        return {
-            "list" if isinstance(node, list) else "tuple": [
-                _describe(child, tensors, places) for child in node
-            ]
-        }
+        kind = "list" if isinstance(node, list) else "tuple"
+        return {kind: [_describe(child, tensors, places) for child in node]}
+    if isinstance(node, np.generic):
+        return {"scalar": [node.dtype.name, node.tobytes().hex()]}
+    if type(node) is int:
+        return {"integer": hex(node)}
     return {"bytes": node.hex()} if isinstance(node, bytes) else {"plain": node}
 
 
 def _build(described: dict[str, Any], tensors: list[Any]) -> Any:
     ((kind, content),) = described.items()
-    if kind == "dict":
-        return {key: _build(child, tensors) for key, child in content}
-    if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(_build(child, tensors) for child in content)
-    return tensors[content] if kind == "tensor" else bytes.fromhex(content) if kind == "bytes" else content
+    match kind:
+        case "tensor":
+            return tensors[content]
+        case "batch":
+            return BatchedDict(_build(content[0], tensors), content[1])
+        case "named":
+            return named_tuple(tuple(content[0]), _build(content[1], tensors))
+        case "dict":
+            return {key: _build(child, tensors) for key, child in content}
+        case "list" | "tuple":
+            return (list if kind == "list" else tuple)(_build(child, tensors) for child in content)
+        case "scalar":
+            name, data = content
+            return np.frombuffer(bytes.fromhex(data), name if name in np.sctypeDict else numpy_dtype(name))[0]
+        case "integer":
+            return int(content, 16)
+        case "bytes":
+            return bytes.fromhex(content)
+    return content
+
+
+def _home_of(weights: Weights) -> str:
+    """The same for two ranks only if they share these weights. A socket's path repeats across containers."""
+    socket, _, name = weights.handle.removeprefix("rlshm:").rpartition("#")
+    return f"{status(socket)['id']}#{name}"
 
 
 class _Line:
@@ -45,7 +74,8 @@ class _Line:
 
     def __init__(self, group: Any) -> None:
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
-        has_cpu = any(name in dist.get_backend(group) for name in ("gloo", "mpi", "ucc"))
+        # The configuration reads as "cpu:gloo,cuda:nccl", also for a group that was made with no backend.
+        has_cpu = "cpu:" in dist.get_backend_config(group)
         self.device = torch.device("cpu") if has_cpu else torch.device("cuda", torch.cuda.current_device())
 
     def broadcast(self, tensor: Any, src: int) -> Any:
@@ -83,13 +113,14 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
     if not 0 <= src < line.size:
         raise SchemaError(f"src={src} is not one of the group's {line.size} ranks")
     tensors: list[Any] = []
-    own: dict[str, Any] = {"home": Path("/proc/sys/kernel/random/boot_id").read_text() + weights.handle}
+    own: dict[str, Any] = {}
     error = None
     try:
-        own["version"] = weights.version
+        own |= {"home": _home_of(weights), "version": weights.version}
         if line.rank == src:
-            view = _job.open(weights.handle, framework="torch").view(timeout=timeout)
-            own |= {"version": view.version, "tree": _describe(view, tensors, {})}
+            reader = _job.open(weights.handle, framework="torch")
+            version, tree, hidden = _core.weights_view_whole(reader._capsule, timeout)
+            own |= {"version": version, "tree": _describe(tree, tensors, {}), "hidden": hidden}
             own["tensors"] = [[str(each.dtype).removeprefix("torch."), each.shape] for each in tensors]
     except Error as failure:
         error = failure
@@ -110,7 +141,8 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
         received += [tensor] if publishes else []
     try:
         if publishes:
-            weights.publish(_build(source["tree"], received), version=source["version"])
+            tree, hidden, version = _build(source["tree"], received), source["hidden"], source["version"]
+            _core.weights_publish(weights._capsule, tree, hidden, 0, None, None, version, 0, False, None)
     except Error as failure:
         error = failure
     line.agree(None, error)

@@ -57,9 +57,12 @@ def test_casts_agree_with_torch(job, name, step):
     source = source.repeat_interleave(step)[::step]
 
     weights.publish({"x": source}, dtype=dtype)
-    got, wanted = weights.view()["x"], source.to(dtype)
+    integers = {1: torch.int8, 2: torch.int16}[dtype.itemsize]
+    # Older releases of torch give NaN where float8_e4m3fn, which has no infinity, overflows.
+    in_range = source.clamp(-448, 448) if name == "float8_e4m3fn" else source
+    got, wanted = weights.view()["x"], in_range.to(dtype)
     assert torch.equal(got.float().isnan(), source.isnan())
-    assert bits(got[~source.isnan()]) == bits(wanted[~source.isnan()])
+    assert torch.equal(got.view(integers)[~source.isnan()], wanted.view(integers)[~source.isnan()])
 
     widened = torch.empty(len(source) * step)[::step]
     weights.pull({"x": widened})
@@ -169,3 +172,9 @@ def test_a_torch_without_the_exchange_api_goes_through_capsules(job, remote):
     process.run("table.extend({'x': torch.arange(6.0, requires_grad=True).view(2, 3).T.bfloat16()})")
     assert process.run("table.sample(1, out=table.read([2]))['x'].dtype") == torch.bfloat16
     assert process.run("table.read([0, 1, 2])['x'].tolist()") == [[0, 3], [1, 4], [2, 5]]
+    process.run("job = rlshm.attach('test', framework='torch'); x = torch.tensor([0.5, -3.0])")
+    process.run("job.put('narrow', [x.to(torch.float8_e4m3fn), x.to(torch.float8_e5m2)]); job.put('wide', x)")
+    assert process.run("[each.float().tolist() for each in job.get('narrow')]") == [[0.5, -3]] * 2
+    process.run("loss = x.requires_grad_().square().sum(); job.get('wide', into=x)")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        process.run("loss.backward()")

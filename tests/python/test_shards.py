@@ -1,5 +1,7 @@
 """Weights that several ranks publish and pull, digests, and the relay between machines."""
 
+import contextlib
+import mmap
 import subprocess
 import sys
 from pathlib import Path
@@ -62,7 +64,15 @@ def test_shards_are_published_in_one_layout_and_pulled_in_another(job, ranks):
     [
         ("shards(1, 0, rank, 4)", "30 of the 35 elements of w"),
         ("shards(1, rank % 2, rank, size)", "overlap"),
-        ("shards(1, 0, rank, size) | ({'more': 1} if rank == 2 else {})", "disagree"),
+        (
+            "shards(1, 0, rank, size) | ({'more': 1} if rank == 2 else {})",
+            "disagree.*no field more, but rank 2",
+        ),
+        (
+            "shards(1, 0, rank, size) | {'same': np.ones(3, 'f' if rank else 'i')}",
+            r"same is int32\[3\], but rank 1",
+        ),
+        ("dict(sorted(shards(1, 0, rank, size).items(), reverse=rank == 1))", "w comes earlier on rank 1"),
         ("shards(1, 0, rank, size) | {'step': object() if rank == 1 else 0}", "step is of type object"),
         ("{'w': rlshm.Shard(np.ones(3), [8], [3 * rank])}", "does not lie within"),
     ],
@@ -112,6 +122,29 @@ def test_an_abandoned_buffer_is_not_used_again_while_a_stopped_rank_may_write_it
     assert weights.pull(state := model(0, 300), check=True) == 1 and value_of(state) == 7
 
 
+def test_a_reduction_of_different_trees_names_the_key_and_the_group_goes_on(ranks):
+    for each in ranks:
+        each.start("group.all_reduce({'a': np.ones(2), 'b': {'c': np.ones(3 + rank // 2)}})")
+    for each in ranks:
+        with pytest.raises(
+            rlshm.SchemaError, match=r"field b.c is float64\[3\], but rank 2 has float64\[4\]"
+        ):
+            each.result()
+    ranks[0].start("group.barrier()")
+    for each in ranks[1:]:
+        each.start("group.all_reduce(np.ones(2))")
+    for each in ranks:
+        with pytest.raises(rlshm.SchemaError, match="rank 0 is at barrier"):
+            each.result()
+    assert on_all(ranks, "int(group.all_reduce(np.array(rank)))") == [3] * 3
+
+
+def test_a_rank_that_views_what_it_helped_to_publish_is_no_reader(job, ranks):
+    on_all(ranks, "weights.publish(shards(1, 0, rank, size), group=group), weights.view().version")
+    with pytest.raises(rlshm.Timeout, match="0 have"):
+        job.weights("policy").wait_adopted(1, timeout=0)
+
+
 def test_ranks_that_pull_together_get_one_version(job, ranks, remote):
     remote().start("w = rlshm.attach('test').weights('policy')\nwhile True: w.publish(model(w.version + 1))")
     pulls = "[(weights.pull(state := model(0), group=group), value_of(state)) for _ in range(50)]"
@@ -121,18 +154,31 @@ def test_ranks_that_pull_together_get_one_version(job, ranks, remote):
     )
 
 
+def write_behind(view, offset, supervisor):
+    """Changes a byte of the very buffer that a view pins, through the supervisor's descriptor of it."""
+    address = view.ctypes.data + offset
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, file_offset, _, inode, *_ = line.split()
+        start, end = (int(each, 16) for each in span.split("-"))
+        if start <= address < end:
+            break
+    for descriptor in Path(f"/proc/{supervisor}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # The supervisor may be closing other descriptors.
+            if descriptor.stat().st_ino == int(inode) and "memfd:" in str(descriptor.readlink()):
+                with descriptor.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+                    memory[int(file_offset, 16) + address - start] ^= 1
+                return
+
+
 def test_a_digest_finds_a_stray_write_and_is_in_checkpoints(boot):
     service, job = boot(), rlshm.attach("test")
     weights, state = job.weights("policy"), {"w": np.zeros((1000, 300), "f")}
     weights.publish({"w": np.full((300, 1000), 1234.5).T}, dtype=np.float32)
     job.restore(job.checkpoint())
     assert weights.pull(state, check=True) == 1
-    for line in Path(f"/proc/{service.pid}/maps").read_text().splitlines():
-        start, end = (int(address, 16) for address in line.split()[0].split("-"))
-        if "memfd:rlshm " in line and end - start > 1_200_000:
-            with open(f"/proc/{service.pid}/mem", "r+b", 0) as memory:
-                memory.seek(start + 1_000_000)
-                memory.write(b"x")
+    view = weights.view()["w"]
+    write_behind(view, 1_000_000, service.pid)
+    assert np.count_nonzero(view != 1234.5) == 1
     state["w"][:] = 0
     with pytest.raises(rlshm.Corrupt, match="version 1 has changed"):
         weights.pull(state, check=True)
@@ -178,3 +224,13 @@ def test_the_relay_carries_versions_between_two_supervisors(service):
     with rlshm.serve() as other:
         torchrun(3, "relay", service.socket, other.socket)
         assert rlshm.attach("test").weights("policy").version == 3
+
+
+@pytest.mark.unsanitized
+def test_the_relay_tells_apart_two_supervisors_at_the_same_path(directory):
+    torchrun(2, "same_path", directory)
+
+
+@pytest.mark.unsanitized
+def test_ranks_with_whole_tensors_meta_models_and_their_own_caches(service):
+    torchrun(2, "whole_tensors")

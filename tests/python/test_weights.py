@@ -1,5 +1,6 @@
 """Publishing, pulling, binding and viewing."""
 
+import contextlib
 import copy
 import os
 
@@ -224,6 +225,49 @@ def test_when_readers_pin_all_memory_the_publisher_is_told_who(job, remote):
     assert str(os.getpid()) not in str(error.value)
     reader.run("del views[0]")
     assert weights.publish(large) == 4
+
+
+def test_a_publisher_with_a_timeout_waits_for_a_reader_to_let_go(job, remote):
+    weights, large = job.weights("policy"), {"x": np.zeros(400 << 20, np.uint8)}
+    publisher = remote(weights=weights)
+    weights.publish(large)
+    view = weights.view()
+    weights.publish(large)
+    with pytest.raises(rlshm.NoSpace, match=f"pid {os.getpid()} holds version 1"):
+        weights.publish(large, timeout=1)
+    publisher.start("weights.publish({'x': np.zeros(400 << 20, np.uint8)}, timeout=60)")
+    assert publisher.is_busy(0.5)
+    del view
+    assert publisher.result() == 3
+    with pytest.raises(rlshm.NoSpace):  # No reader is in the way, so there is nothing to wait for.
+        job.weights("other").publish({"x": np.zeros(2 << 30, np.uint8)}, timeout=1000)
+
+
+def test_views_by_the_publisher_or_by_the_waiter_are_no_adoption(job, remote):
+    def has_a_reader(waiter, version):
+        with contextlib.suppress(rlshm.Timeout):
+            return waiter.wait_adopted(version, timeout=0) is None
+        return False
+
+    weights, other = job.weights("policy"), rlshm.attach("test").weights("policy")
+    weights.publish(model(1))
+    job.weights("policy").view()
+    assert not has_a_reader(weights, 1) and not has_a_reader(other, 1)
+    other.view()
+    assert has_a_reader(weights, 1) and not has_a_reader(other, 1)
+    other.pull(model(0))
+    other.publish(model(2))
+    other.view()
+    weights.view()  # It has published before, but not this version.
+    assert has_a_reader(other, 2) and has_a_reader(weights, 1) and not has_a_reader(weights, 2)
+
+    publisher = remote(weights=weights)
+    publisher.run("weights.publish(model(3))")
+    clients = len(job.status()["clients"])
+    publisher.kill()
+    eventually(lambda: len(job.status()["clients"]) == clients - 1)
+    remote(weights=weights).run("weights.view().version")  # It may have the publisher's place.
+    assert has_a_reader(weights, 3)
 
 
 def test_buffers_of_an_old_size_make_room_though_readers_have_them_mapped(job, remote):

@@ -1,0 +1,150 @@
+"""Putting stored state into trees and torch modules."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from ._errors import SchemaError
+from ._models import as_real, modules_in, plain_key, state_of, unsaved_buffers
+
+
+def merge_values(target: Any, values: Any) -> Any:
+    """Puts the plain values of `values` into a tree of the same shape, in place where it can be changed."""
+    if target is None or isinstance(target, int | float | str | bytes | np.generic):
+        return values
+    if isinstance(target, tuple):
+        merged = [merge_values(old, new) for old, new in zip(target, values, strict=True)]
+        return getattr(type(target), "_make", tuple)(merged)
+    if isinstance(target, Mapping | list):
+        entries: Any = target
+        for key, new in values.items() if isinstance(values, dict) else enumerate(values):
+            old = entries[key]
+            if (merged_entry := merge_values(old, new)) is not old:
+                entries[key] = merged_entry
+    return target
+
+
+def _point_at(parameter: Any, data: Any) -> None:
+    """A tensor made under inference mode has no version counter, so its data must be of the same sort."""
+    torch = sys.modules["torch"]
+    if parameter.is_inference() == data.is_inference():
+        parameter.data = data
+        return
+    with torch.inference_mode(parameter.is_inference()):
+        alias = torch.empty(0, dtype=data.dtype, device=data.device)
+        parameter.data = alias.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+
+
+class Loading:
+    """One load of a module: the caller fills `state` in the `with` block, and then calls `finish`.
+
+    Each tensor on the meta device has a stand-in in `state`. The module gets the stand-ins only in `finish`,
+    so a load that is refused leaves it as it was.
+    """
+
+    def __init__(self, module: Any, *, binds: bool = False) -> None:
+        self.state = state_of(module)
+        self._module, self._modules, self._binds = module, modules_in(module), binds
+        self._parameters = self._own("_parameters")
+        self._tensors = self._parameters | self._own("_buffers")
+        self._stand_ins: dict[int, Any] = {}
+        self._unsaved: list[str] = []
+        if on_meta := [tensor for tensor in self._tensors.values() if tensor.is_meta]:
+            self._make_stand_ins(on_meta)
+
+    def _own(self, kind: str) -> dict[int, Any]:
+        return {
+            id(tensor): tensor
+            for module in self._modules
+            for tensor in vars(module)[kind].values()
+            if tensor is not None
+        }
+
+    def _device(self) -> Any:
+        """The device of the module's other parameters, else torch's default, else the CPU."""
+        devices = [each.device for each in self._parameters.values()]
+        devices.append(sys.modules["torch"].get_default_device())
+        return next((device for device in devices if device.type != "meta"), "cpu")
+
+    def _make_stand_ins(self, on_meta: list[Any]) -> None:
+        torch, device = sys.modules["torch"], self._device()
+        saved = set(map(id, self.state.values()))
+        for tensor in on_meta:
+            if torch.nn.parameter.is_lazy(tensor):
+                raise SchemaError("this module is not initialised: run the lazy module once first")
+            is_parameter = id(tensor) in self._parameters
+            with torch.inference_mode(tensor.is_inference()):
+                if is_parameter and self._binds and id(tensor) in saved and type(tensor.data) is torch.Tensor:
+                    # A parameter that will be bound needs a shape, and no memory.
+                    made = torch.empty((), dtype=tensor.dtype, device=device).expand(tensor.shape)
+                else:
+                    made = torch.empty_like(tensor.detach(), device=device)
+                if is_parameter:
+                    made = torch.nn.Parameter(made, tensor.requires_grad)
+                    self._parameters[id(made)] = made
+            vars(made).update(vars(tensor) | vars(made))
+            self._stand_ins[id(tensor)] = self._tensors[id(made)] = made
+        for key, value in self.state.items():
+            if id(value) in self._stand_ins:
+                self.state[key] = self._stand_ins[id(value)]
+            elif isinstance(value, torch.Tensor) and value.is_meta:  # A state-dict hook made this one.
+                self.state[key] = torch.empty_like(value.detach(), device=device)
+        for key, buffer in unsaved_buffers(self._modules).items():
+            if buffer.is_meta and key not in self.state:
+                self.state[key] = real = as_real(self._stand_ins[id(buffer)])
+                self._tensors[id(real)] = real
+                self._unsaved.append(key)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, SchemaError) and any(f"no field {key}," in str(error) for key in self._unsaved):
+            raise SchemaError(
+                f"{error}: it is a non-persistent buffer on the meta device, and only weights that were "
+                "published from a module, not from its state dict, have those"
+            ) from None
+
+    def copied_entries(self) -> bytes:
+        """For a bind, a byte for each entry of `state`: 0 for a parameter, and 1 for what is copied."""
+        return bytes(id(value) not in self._parameters for value in self.state.values())
+
+    def _bind(self, stored: dict[str, Any]) -> None:
+        """A parameter gets a copy if it has another type, or if only the version ties it to another one."""
+        # The addresses are read first, since they change as the parameters move.
+        entries = [
+            (value, value.data_ptr(), stored[key])
+            for key, value in self.state.items()
+            if id(value) in self._parameters
+        ]
+        taken: set[int] = set()
+        chosen: dict[tuple[int, int, Any, Any], Any] = {}
+        for parameter, own_address, data in entries:
+            address = data.data_ptr()
+            tie = own_address, address, parameter.dtype, data.shape
+            if tie not in chosen:
+                is_copied = address in taken or data.dtype != parameter.dtype
+                chosen[tie] = data.to(parameter.dtype, copy=True) if is_copied else data
+                taken.add(address)
+            _point_at(parameter, chosen[tie])
+
+    def _install_stand_ins(self) -> None:
+        for module in self._modules:
+            for name, value in [*module._parameters.items(), *module._buffers.items(), *vars(module).items()]:
+                if id(value) in self._stand_ins:
+                    setattr(module, name, self._stand_ins[id(value)])
+
+    def finish(self, values: Any) -> None:
+        """Takes the plain values of what was loaded, or None. For a bind, `values` has the tensors too."""
+        if self._binds:
+            self._bind(values)
+        if self._stand_ins:
+            self._install_stand_ins()
+        # Extra state and the results of state-dict hooks are not the module's own memory.
+        if others := {key: value for key, value in self.state.items() if id(value) not in self._tensors}:
+            if values is not None:
+                merge_values(others, {key: values[key] for key in others})
+            keys = {plain_key(key): key for key in self._module.state_dict(keep_vars=True)}
+            self._module.load_state_dict({keys[key]: value for key, value in others.items()}, strict=False)
