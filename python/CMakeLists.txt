@@ -1,3 +1,14 @@
+# The check comes first, because CMake reports a free-threaded Python as one whose headers are missing.
+if(NOT Python_EXECUTABLE)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+endif()
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import sysconfig; print(sysconfig.get_config_var('Py_GIL_DISABLED') or 0)"
+  OUTPUT_VARIABLE is_free_threaded OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(is_free_threaded)
+  message(FATAL_ERROR "${Python_EXECUTABLE} is a free-threaded Python. rlshm's extension uses the stable ABI "
+                      "and relies on the GIL: install it with a standard build of Python 3.11 or later.")
+endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.c)
