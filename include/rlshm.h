@@ -137,6 +137,19 @@ typedef enum {
     RLSHM_BYTES,   /* in `bytes` */
 } rlshm_kind;
 
+/* What a node is beyond its kind. A reader that ignores forms still gets every value. */
+typedef enum {
+    RLSHM_FORM_PLAIN = 0,
+    RLSHM_FORM_NAMED,       /* a tuple whose children have keys; two of these are matched by key */
+    RLSHM_FORM_BATCH,       /* a dict with a batch size, in `array.ndim` and `array.shape` */
+    RLSHM_FORM_SCALAR,      /* a NumPy scalar: a real, or an array with no axes */
+    RLSHM_FORM_BIG_INTEGER, /* text that is an integer in hexadecimal, such as "-0x1f" */
+    /* An array that views leave out, and that only a model with its key loads. Hidden arrays are the last
+     * children of a dict at the root. */
+    RLSHM_FORM_HIDDEN,
+    RLSHM_FORM_CONVERTIBLE, /* an array of a model to bind, which takes any floating-point type */
+} rlshm_form;
+
 /* A tree is an array of nodes: the root, then each child followed by its own descendants.
  *
  *     rlshm_node row[] = {
@@ -160,8 +173,7 @@ typedef struct {
             size_t size;
         } bytes;
     };
-    /* Stored with the node. It tells a language binding which of its types the node was; C leaves it at 0. */
-    uint8_t form;
+    uint8_t form; /* an rlshm_form */
 } rlshm_node;
 
 typedef struct {
@@ -492,6 +504,8 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
 /* ---- Views ---- */
 
 const rlshm_tree *rlshm_view_tree(const rlshm_view *view);
+/* The tree as it is stored, with its hidden arrays. */
+const rlshm_tree *rlshm_view_whole_tree(const rlshm_view *view);
 uint64_t rlshm_view_version(const rlshm_view *view); /* of weights */
 void rlshm_view_close(rlshm_view *view);
 
@@ -560,8 +574,10 @@ void rlshm_weights_close(rlshm_weights *weights);
 const char *rlshm_weights_name(const rlshm_weights *weights);
 const char *rlshm_weights_handle(const rlshm_weights *weights);
 
-/* Stores the next version: 1, 2, 3 and so on. Arrays that are the same memory are stored once. A `dtype`
- * other than 0 is what floating-point arrays are cast to. */
+/* Stores the next version: 1, 2, 3 and so on. If readers hold the memory that it needs, it waits for them
+ * until a finite timeout, and not at all with RLSHM_FOREVER; then it gives RLSHM_E_NO_SPACE. Arrays that are
+ * the same memory are stored once. A `dtype` other than 0 is what floating-point arrays of 16 bits or more
+ * are cast to. */
 rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tree, rlshm_dtype dtype,
                                    uint64_t *version, double timeout_s);
 
@@ -581,6 +597,9 @@ typedef struct {
     rlshm_digest digest; /* by default there is one unless the version is kept on a GPU */
     /* NULL, or one for each node: the type to store that array as in place of `dtype`, or 0 for its own. */
     const rlshm_dtype *dtypes;
+    /* For ranks that each publish the same arrays with no group. If another attachment's newest version has
+     * the same digest, and this one has not yet been given its number, that number is the result. */
+    bool merges_repeats;
 } rlshm_publish_options;
 
 rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,
@@ -596,7 +615,8 @@ rlshm_result rlshm_weights_wait(rlshm_weights *weights, uint64_t version, uint64
  * none, the reader counts as having the newest. */
 rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t *newest, bool *is_news,
                                  double timeout_s);
-/* Waits until that many live attachments have pulled, bound or viewed `version` or a later one. */
+/* Waits until that many live attachments have pulled, bound or viewed `version` or a later one. A view by
+ * this attachment does not count, nor does a view of a version by its publisher. */
 rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version, int readers,
                                         double timeout_s);
 
@@ -625,7 +645,8 @@ rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view *
 
 /* As view, checked against a model, for the caller to point the model at: the view's tree has the order
  * of `model`. `copied` is NULL or has a byte for each node; an array marked there is copied into, as by
- * pull. The others must have the stored type, and be on one device. Once the model has moved and the view
+ * pull. The others must be on one device, and have the stored type unless they are convertible and at
+ * least one has it. Once the model has moved and the view
  * before is closed, call rlshm_weights_adopt(). */
 rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
                                 rlshm_view **view, double timeout_s);

@@ -261,6 +261,8 @@ static uint64_t weights_reap(owned_thing *weights, const holder *client) {
     if (!shared_of(weights))
         return 0;
     atomic_store(&shared_of(weights)->adopted_by[client->slot], 0);
+    atomic_store(&shared_of(weights)->loaded_by[client->slot], 0);
+    atomic_store(&shared_of(weights)->published_by[client->slot], 0);
     for (size_t at = 0; ledger_next(client->ledger, weights->record->id, &at);)
         released++;
     weights_tidy(weights);

@@ -82,7 +82,7 @@ static PyObject *read_rollouts(rlshm_lease *lease, int64_t group, framework fram
                                : NULL;
 }
 
-/* (lease, is_torch, timeout) -> (name, samples, versions) for each group */
+/* (lease, framework, timeout) -> (name, samples, versions) for each group */
 static FUNCTION(lease_read) {
     double timeout_s;
     rlshm_lease *lease = begin_timed(args, count, 3, "lease", &timeout_s);

@@ -18,7 +18,8 @@ from ._common import (
 from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, Timeout
 from ._group import Group, join
-from ._models import as_module, finish_loading, merge_values, state_of
+from ._loading import Loading, merge_values
+from ._models import as_module
 from ._options import NOT_GIVEN, EpisodeEnd, FieldName, number
 from ._queue import Queue
 from ._shared import SharedTree
@@ -241,22 +242,20 @@ class Job(Shared):
         """
         if into is None:
             return as_result(
-                _core.job_get(self._capsule, encode(key, "a key"), None, self._is_torch, timeout),
+                _core.job_get(self._capsule, encode(key, "a key"), None, self._framework_code, timeout),
                 self.framework,
             )
-        module = as_module(into)
-        state = into if module is None else state_of(module)
-        filled = merge_values(
-            state, _core.job_get(self._capsule, encode(key, "a key"), state, False, timeout)
-        )
-        if module is not None:
-            finish_loading(module, filled)
-        return filled if module is None else into
+        encoded = encode(key, "a key")
+        if (module := as_module(into)) is None:
+            return merge_values(into, _core.job_get(self._capsule, encoded, into, False, timeout))
+        with Loading(module) as loading:
+            loading.finish(_core.job_get(self._capsule, encoded, loading.state, False, timeout))
+        return into
 
     def view(self, key: str, *, timeout: float | None = 0) -> Any:
         """As `get` with no copy, and read-only. It keeps its value when the key is replaced or deleted."""
         return as_result(
-            _core.job_view(self._capsule, encode(key, "a key"), self._is_torch, timeout), self.framework
+            _core.job_view(self._capsule, encode(key, "a key"), self._framework_code, timeout), self.framework
         )
 
     def delete(self, key: str, *, timeout: float | None = None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from . import _core
-from ._common import Framework, Shared, as_result, encode, whole_number
+from ._common import FRAMEWORK_CODES, Framework, Shared, as_result, encode, whole_number
 from ._convert import error_text
 from ._errors import Error
 from ._group import Group, together
@@ -30,7 +30,7 @@ class Lease:
         try:
             self.groups = [
                 Rollouts(name, [as_result(sample, framework) for sample in samples], versions)
-                for name, samples, versions in _core.lease_read(capsule, framework != "numpy", None)
+                for name, samples, versions in _core.lease_read(capsule, FRAMEWORK_CODES[framework], None)
             ]
         except BaseException as error:
             self.__exit__(type(error), error, None)

@@ -18,6 +18,7 @@ import torch
 from . import _job
 from ._errors import Denied, Error, NotFound, SchemaError, SupervisorGone
 from ._meshes import MeshGroups
+from ._named import sequence_like
 from ._shards import mesh_ranks, shard_of
 from ._supervisor import Supervisor, serve
 
@@ -144,7 +145,9 @@ def _merged(target: Any, stored: Any, strict: bool, path: str, copies: list[tupl
             if isinstance(target, list | tuple) and len(target) == len(stored)
             else [None] * len(stored)
         )
-        return type(stored)(_merged(*pair, strict, path, copies) for pair in zip(listed, stored, strict=True))
+        return sequence_like(
+            stored, (_merged(*pair, strict, path, copies) for pair in zip(listed, stored, strict=True))
+        )
     return stored
 
 

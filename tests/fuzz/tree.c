@@ -14,7 +14,10 @@ static char *write_object(const rlshm_tree *tree, uint64_t *size) {
 }
 
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
-    rlshm_node nodes[] = {{.kind = RLSHM_DICT, .children = 3},
+    rlshm_node nodes[] = {{.kind = RLSHM_DICT,
+                           .children = 3,
+                           .array = {.ndim = 1, .shape = (int64_t[]){2}},
+                           .form = RLSHM_FORM_BATCH},
                           {.key = "x", .array = {(int16_t[6]){1}, RLSHM_INT16, 2, (int64_t[]){2, 3}}},
                           {.kind = RLSHM_TUPLE, .children = 2, .index = 7},
                           {.kind = RLSHM_TEXT, .bytes = {"text", 4}},
@@ -41,7 +44,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     OK(object_read(extent, bytes, (object_data){extent, bytes}, &again));
     REQUIRE(again->count == tree->count);
     for (const rlshm_node *a = tree->nodes, *b = again->nodes; a < tree->nodes + tree->count; a++, b++)
-        REQUIRE(a->kind == b->kind &&
+        REQUIRE(a->kind == b->kind && a->form == b->form &&
                 (a->kind != RLSHM_ARRAY || !memcmp(a->array.data, b->array.data, array_bytes(&a->array))));
     return 0;
 }

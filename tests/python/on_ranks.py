@@ -1,11 +1,17 @@
 """What the ranks that torchrun starts for test_shards.py do."""
 
 import asyncio
+import collections
+import os
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from processes import Service
+from tensordict import TensorDict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -107,8 +113,81 @@ def between_supervisors(first, second):
         )
 
 
+def with_table(size=3):
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2))
+    layers.register_buffer("table", torch.arange(size * 1.0), persistent=False)
+    return layers
+
+
+def same_path(directory):
+    """Each rank has a supervisor of its own, with the same socket path, as containers would."""
+    (own := Path(directory) / f"rank-{dist.get_rank()}").mkdir()
+    os.chdir(own)
+    socket = Path("/proc/self/cwd/socket")
+    service = Service(own / "socket", ["--memory", "256M"], None)
+    try:
+        job = rlshm.attach("test", socket=socket, framework="tensordict")
+        weights, values = job.weights("policy"), job.weights("values")
+        assert weights.handle == f"rlshm:{socket}#test/policy"
+        torch.manual_seed(0)
+        trained = with_table()
+        stats = collections.namedtuple("Stats", "mean count")(np.float32(0.5), 10**5000)
+        if dist.get_rank() == 0:
+            weights.publish(trained)
+            values.publish([stats, TensorDict({"x": torch.ones(2, 3)}, [2]), np.True_])
+        assert relay(weights) == weights.version == relay(values) == 1
+        with torch.device("meta"):
+            generator = with_table()
+        weights.pull(generator)
+        assert torch.equal(generator.table, trained.table) and "table" not in weights.view()
+        assert torch.equal(generator[1].weight, trained[1].weight)
+        got, _, flag = rlshm.open(values.handle, framework="torch").view()
+        assert (
+            got == stats
+            and got._fields == stats._fields
+            and type(got.mean) is np.float32
+            and flag is np.True_
+        )
+        if dist.get_rank() == 0:
+            values.publish(TensorDict({"x": torch.ones(2, 3)}, [2]))
+        assert relay(values) == 2 and values.view().batch_size == (2,)
+    finally:
+        service.stop()
+
+
+def whole_tensors():
+    weights, mesh = rlshm.attach("test", framework="torch").weights("policy"), init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    trained = fully_shard(with_table(), mesh=mesh)
+    for step in range(1, 41):
+        whole = {key: value.full_tensor() + step // 2 for key, value in trained.state_dict().items()}
+        assert weights.publish(whole) == step  # Every other step has the values of the one before.
+    dist.barrier()
+    numbers = torch.tensor(weights.publish({"rank": dist.get_rank()}))
+    dist.all_reduce(numbers)
+    assert numbers == 41 + 42
+
+    weights.publish(trained)
+    with torch.device("meta"):
+        generator = fully_shard(with_table(), mesh=mesh)
+    weights.pull(generator)
+    assert torch.equal(generator(torch.ones(4)), trained(torch.ones(4))) and generator.table.tolist() == [
+        0,
+        1,
+        2,
+    ]
+    dist.barrier()
+    assert weights.publish(fully_shard(with_table(3 + dist.get_rank()), mesh=mesh)) == 44
+    with torch.device("meta"), pytest.raises(rlshm.SchemaError, match=r"no field table.*non-persistent"):
+        weights.pull(with_table())
+
+
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    {"gpt_2": gpt_2, "meshes": meshes, "relay": between_supervisors}[sys.argv[1]](*sys.argv[2:])
+    if sys.argv[1] == "same_path":
+        dist.init_process_group()  # With no backend named, the relay must still choose the CPU.
+    else:
+        dist.init_process_group("gloo")
+    cases = {"gpt_2": gpt_2, "meshes": meshes, "relay": between_supervisors}
+    (cases | {"same_path": same_path, "whole_tensors": whole_tensors})[sys.argv[1]](*sys.argv[2:])
     dist.barrier()
     dist.destroy_process_group()
