@@ -19,10 +19,12 @@ C_FILES = $(wildcard gpu/cuda/*.cu \
 BUILT = sed -n 's|^ *"file": "$(CURDIR)/\(.*\.c\)",*$$|\1|p' build/compile_commands.json | sort -u
 PARALLEL := -n 2 --dist worksteal
 OR_NONE_CHOSEN = $(if $(ARGS),|| test $$? = 5)
+# Makes the virtual environment $(1) from tools/$(2), unless it was made from the same.
+environment = cmp -s tools/$(2) $(1)/$(2) || { $(PYTHON) -m venv $(1) && $(1)/bin/pip install -r tools/$(2) && cp tools/$(2) $(1); }
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
 .PHONY: build environment wheel deb demo test test-sanitized test-threads test-models test-mutations test-packages \
-	test-gpu test-vm chaos soak build-fuzzers fuzz bench lint format clean
+	test-minimum test-gpu test-vm chaos soak build-fuzzers fuzz bench lint format clean
 
 build: environment
 	$(CONFIGURE) -B build -DRLSHM_CUDA=$(CUDA)
@@ -30,9 +32,7 @@ build: environment
 
 environment:
 	@tools/install-packages $(PACKAGES)
-	@cmp -s tools/requirements.txt $(VENV)/requirements.txt || { \
-		$(PYTHON) -m venv $(VENV) && $(VENV)/bin/pip install -r tools/requirements.txt && \
-		cp tools/requirements.txt $(VENV); }
+	@$(call environment,$(VENV),requirements.txt)
 
 demo: build
 	$(RUN) examples/cartpole.py $(ARGS)
@@ -68,6 +68,12 @@ test-models: environment
 
 test-mutations: environment
 	$(VENV)/bin/python tests/mutations.py
+
+# With the oldest releases that pyproject.toml admits.
+test-minimum: build
+	@$(call environment,$(CACHE)/minimum,requirements-minimum.txt)
+	PYTHONPATH=$(CURDIR)/build/python $(CACHE)/minimum/bin/python -m pytest \
+		$(foreach name,arrays groups modules sb3 shared tables values weights,tests/python/test_$(name).py) $(ARGS)
 
 test-packages: build wheel deb
 	@tools/install-packages mmdebstrap git
@@ -123,9 +129,7 @@ fuzz-%: build-fuzzers
 
 bench: build
 	@tools/install-packages fio ibverbs-providers
-	@cmp -s tools/requirements-peers.txt $(PEERS)/requirements-peers.txt || { \
-		$(PYTHON) -m venv $(PEERS) && $(PEERS)/bin/pip install -r tools/requirements-peers.txt && \
-		cp tools/requirements-peers.txt $(PEERS); }
+	@$(call environment,$(PEERS),requirements-peers.txt)
 	PEERS_PYTHON=$(PEERS)/bin/python $(RUN) -m bench $(ARGS)
 
 lint: build

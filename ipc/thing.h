@@ -2,8 +2,8 @@
  *
  * A thing is a name and, once it has been opened, a grip on its first segment. Each call asks whether
  * that segment is live. If it is not (after a fork, a removal or the loss of the supervisor), the call
- * opens the name again and gets a new grip. Old grips are severed but stay allocated until the thing is
- * closed, because other threads may be using them.
+ * opens the name again and gets a new grip. Old grips are severed but stay allocated while other threads may
+ * be using them: until the thing is closed, unless its kind knows better.
  */
 #pragma once
 

@@ -44,7 +44,7 @@ static void write_off(table_shared *shared, const rate_rule *rule, int64_t rows)
 
 rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t rows, waiter *wait,
                                 int64_t *admitted) {
-    for (table_shared *shared = grip->shared; segment_is_live(shared);) {
+    for (table_shared *shared = grip->shared; grip_is_live(&grip->grip);) {
         rate_rule rule = rate_rule_now(&shared->rate);
         uint64_t lacking = 0;
         bool is_free = rule.limits.samples_per_insert == 0 || table->is_preloading;
@@ -83,7 +83,7 @@ static bool take_credit(table_shared *shared, const rate_rule *rule, uint64_t ro
 
 rlshm_result limits_admit_sample(rlshm_table *table, table_grip *grip, uint64_t rows, waiter *wait,
                                  uint64_t *counted) {
-    for (table_shared *shared = grip->shared; segment_is_live(shared);) {
+    for (table_shared *shared = grip->shared; grip_is_live(&grip->grip);) {
         rate_rule rule = rate_rule_now(&shared->rate);
         const rlshm_limits *limits = &rule.limits;
         uint64_t lacking;
@@ -128,10 +128,11 @@ void limits_starve(const rlshm_table *table, const table_grip *grip) {
 static rlshm_result ask(rlshm_table *table, const limits_request *wanted, rlshm_limits *current,
                         double timeout_s) {
     AUTO(reply_deinit) reply answer = {0};
-    TRY(table_ask(
-        table,
-        (request){.head = {.op = OP_LIMITS, .payload_bytes = wanted ? sizeof *wanted : 0}, .payload = wanted},
-        &answer, timeout_s));
+    TRY(table_ask(table,
+                  (request){.head = {.op = OP_LIMITS, .payload_bytes = wanted ? sizeof *wanted : 0},
+                            .payload = wanted,
+                            .is_query = !wanted},
+                  &answer, timeout_s));
     if (answer.head.payload_bytes != sizeof *current)
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no limits");
     memcpy(current, answer.payload, sizeof *current);

@@ -98,7 +98,7 @@ static rlshm_result draw(sample *sample, table_grip *grip, waiter *wait) {
             TRY(waiter_pause(wait, 0, "rows of table \"%s\" that last long enough to be copied",
                              table->thing.name));
         }
-        if (!segment_is_live(grip->shared))
+        if (!grip_is_live(&grip->grip))
             return RESULT_STALE;
     }
 }

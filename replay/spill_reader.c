@@ -1,11 +1,14 @@
 #include "replay/spill_reader.h"
 
+#include <sys/stat.h>
+
 #include "shm/copy.h"
 
 #define DEPTH 64
 /* Neighbouring rows are read together, up to this much. */
 #define PIECE_BYTES (60 * KIB)
 #define BUFFER_BYTES (4 * MIB)
+#define ASK_SECONDS 10
 
 typedef struct {
     const table_grip *grip;
@@ -108,8 +111,8 @@ static rlshm_result ask_disk(rlshm_table *table, fetch *job, size_t i) {
     return RLSHM_OK;
 }
 
-rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *rows, size_t count,
-                         char *const *columns) {
+static rlshm_result fetch_once(rlshm_table *table, const window *window, wanted_row *rows, size_t count,
+                               char *const *columns, uint64_t *failed_at) {
     const table_grip *grip = window->grip;
     uint64_t bytes = columns ? count * grip->layout.stride : 0;
     fetch job = {grip,
@@ -130,8 +133,22 @@ rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *r
     if (!job.reader)
         return result;
     result = chunk_reader_finish(job.reader, &job.reading);
-    if (result == RLSHM_E_CORRUPT)
-        report_damage(grip->shared, chunk_reader_failed_at(job.reader));
+    *failed_at = chunk_reader_failed_at(job.reader);
     chunk_reader_free(atomic_exchange(&table->idle_reader, job.reader));
+    return result;
+}
+
+rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *rows, size_t count,
+                         char *const *columns) {
+    uint64_t failed_at = 0;
+    struct stat folder;
+    rlshm_result result = fetch_once(table, window, rows, count, columns, &failed_at);
+    if (result == RLSHM_E_CORRUPT && fstat(table->spill_directory.fd, &folder) == 0 && folder.st_nlink == 0) {
+        waiter wait = waiter_start(ASK_SECONDS);
+        TRY(table_find_spill(table, window->grip->grip.thing_id, &wait));
+        result = fetch_once(table, window, rows, count, columns, &failed_at);
+    }
+    if (result == RLSHM_E_CORRUPT)
+        report_damage(window->grip->shared, failed_at);
     return result;
 }

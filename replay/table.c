@@ -40,38 +40,41 @@ static rlshm_result grip_new(rlshm_table *table, const table_spec *spec, const r
 }
 
 /* The descriptor keeps its number, since other threads may be using it. */
-static void move_spill(rlshm_table *table, reply *folder) {
+rlshm_result table_find_spill(rlshm_table *table, uint64_t thing_id, waiter *wait) {
+    AUTO(reply_deinit) reply folder = {0};
+    request ask = {
+        .head = {.op = OP_SPILL_DIRECTORY, .subject = thing_id}, .keeps_fd = true, .is_query = true};
+    TRY(job_call(table->thing.job, &ask, &folder, wait));
+    if (!folder.has_fd || !folder.payload)
+        return fail(RLSHM_E_CORRUPT, "the supervisor sent no directory of its spilled rows");
     directory *spilled = &table->spill_directory;
     turn_take(&table->thing.turn);
     if (spilled->fd >= 0) {
-        dup3(folder->fd, spilled->fd, O_CLOEXEC);
+        dup3(folder.fd, spilled->fd, O_CLOEXEC);
     } else {
-        spilled->fd = folder->fd;
-        folder->has_fd = false;
+        spilled->fd = folder.fd;
+        folder.has_fd = false;
     }
-    snprintf(spilled->path, sizeof spilled->path, "%.*s", (int)folder->head.payload_bytes, folder->payload);
+    snprintf(spilled->path, sizeof spilled->path, "%.*s", (int)folder.head.payload_bytes, folder.payload);
     turn_give(&table->thing.turn);
+    return RLSHM_OK;
 }
 
 /* With its index and its directory, a client reads spilled rows without the supervisor. */
 static rlshm_result open_spill(rlshm_table *table, const reply *opened, table_grip *grip, waiter *wait) {
-    rlshm_job *job = table->thing.job;
-    AUTO(reply_deinit) reply index = {0}, folder = {0};
+    AUTO(reply_deinit) reply index = {0};
     request ask = {.head = {.op = OP_MAP,
                             .subject = opened->head.subject,
                             .values = {opened->head.values[OPENED_INDEX]}},
                    .map_as = MAPPING_READ_ONLY,
-                   .severable = true};
-    TRY(job_call(job, &ask, &index, wait));
-    ask.head.op = OP_SPILL_DIRECTORY;
-    ask.keeps_fd = true;
-    TRY(job_call(job, &ask, &folder, wait));
-    if (!index.segment || index.segment->bytes < grip->layout.spill.bytes || !folder.has_fd ||
-        !folder.payload)
+                   .severable = true,
+                   .is_query = true};
+    TRY(job_call(table->thing.job, &ask, &index, wait));
+    if (!index.segment || index.segment->bytes < grip->layout.spill.bytes)
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no index of its spilled rows");
+    TRY(table_find_spill(table, opened->head.subject, wait));
     grip->index = (spill_index *)index.segment->base;
     grip->grip.second_segment = TAKE(index.segment);
-    move_spill(table, &folder);
     return RLSHM_OK;
 }
 
@@ -309,7 +312,8 @@ rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_tabl
 rlshm_result table_ask(rlshm_table *table, request asking, reply *answer, double timeout_s) {
     for (waiter wait = waiter_start(timeout_s);; reply_deinit(answer)) {
         AUTO(reply_deinit) reply found = {0};
-        TRY(job_call(table->thing.job, &(request){.head.op = OP_FIND, .name = table->thing.name}, &found,
+        TRY(job_call(table->thing.job,
+                     &(request){.head.op = OP_FIND, .name = table->thing.name, .is_query = true}, &found,
                      &wait));
         if (found.head.values[0] != KIND_TABLE)
             return thing_blame(&table->thing, fail(RLSHM_E_NOT_FOUND, "it was removed"));

@@ -88,6 +88,9 @@ rlshm_result table_ask(rlshm_table *table, request asking, reply *answer, double
 
 rlshm_result table_require_episodes(const rlshm_table *table, const table_grip *grip);
 
+/* Asks for the directory of the table's spilled rows, which is another if that was deleted. */
+rlshm_result table_find_spill(rlshm_table *table, uint64_t thing_id, waiter *wait);
+
 /* For a call that is about to wait, and from here on uses no grip of the table's frames that it has now. */
 void table_keep_only(rlshm_table *table, const table_grip *grip);
 

@@ -327,9 +327,9 @@ rlshm_result writer_store(rlshm_writer *writer, const table_grip *grip, batch *b
         turn_give(&writer->turn);
         if (LIKELY(result != RLSHM_OK || batch->left == 0))
             return thing_blame(&writer->table->thing, result);
-        if (segment_is_live(grip->shared))
+        if (grip_is_live(&grip->grip))
             TRY(await_room(writer->table, grip, batch, wait));
-        if (!segment_is_live(grip->shared))
+        if (!grip_is_live(&grip->grip))
             return RESULT_STALE;
     }
 }

@@ -361,8 +361,8 @@ def attach(
     """Opens or creates a job at `socket`, else at $RLSHM_SOCKET, else at this user's supervisor.
 
     `framework` is what results come back as. `mode` insists on a new job or on an existing one, or with
-    "replace" first destroys any that exists, as `Job.destroy` does with `force`. `config`, any tree, is stored
-    with a job that has none; if the job has another, a SchemaError names what differs.
+    "replace" first destroys any that exists, as `Job.destroy` does with `force`. `config`, any tree, is
+    stored with a job that has none; if the job has another, a SchemaError names what differs.
 
     A job that is only on disk comes back from its newest checkpoint; `defer_load` puts that off until its
     contents are used, so that another can be restored in place of a damaged one.

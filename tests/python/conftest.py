@@ -98,7 +98,7 @@ def state(tmp_path):
 
 @pytest.fixture
 def small_disk(state):
-    """Makes the state directory a file system of that size. Ask for it before `boot`, which must end first."""
+    """Makes the state directory a file system of that size. Ask for it before `boot`, which ends first."""
     state.mkdir()
     yield lambda size: subprocess.run(
         ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", state], check=True

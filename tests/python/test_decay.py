@@ -1,4 +1,4 @@
-"""A disk that decays or loses files costs nothing of which a whole copy exists, and a salvage gets the rest."""
+"""A disk that decays or loses files costs nothing that has a whole copy, and a salvage gets the rest."""
 
 import json
 import os
@@ -216,7 +216,9 @@ def test_a_salvage_lists_exactly_what_each_kind_has_lost(boot, state):
     for _ in range(2):
         assert stored(job.table("replay")).ids.tolist() == [n for n in range(1000) if n != 500]
         assert 500 not in job.table("replay").sample(20_000).ids
-        assert [job.get(key)["text"] for key in job.keys()] == [f"object {n}" for n in range(10) if n != 4]
+        assert [job.get(key)["text"] for key in job.keys("key")] == [
+            f"object {n}" for n in range(10) if n != 4
+        ]
         assert value_of(job.weights("healthy").view()) == 3 and job.queue("queue").aside() == ["lost group"]
         assert service.stop() == 0
         service = boot()
@@ -236,8 +238,12 @@ def test_a_salvage_finds_the_entries_around_a_hole_in_an_index(boot, state):
     lost = json.loads(command("restore", "test", "--salvage", "--json").stdout)["lost"]
     assert sorted((each["name"], each["count"]) for each in lost) == [("objects", None), ("queue", None)]
     job = rlshm.attach("test")
-    assert 850 < len(job.keys()) < 1000 and all(is_blob(job.get(key), int(key[4:])) for key in job.keys())
-    assert queue.put(blob(1000, 2), "group 1000") and (ready := queue.stats()["ready"]) > 950
+    assert 850 < len(job.keys()) < 1000 and all(
+        is_blob(job.get(key), int(key[4:])) for key in job.keys("key")
+    )
+    queue.put(blob(1000, 2), "group 1000")
+    ready = queue.stats()["ready"]
+    assert ready > 950
     groups = queue.take(ready).groups
     assert all(is_blob(each.samples[0], int(each.name[6:])) for each in groups)
     assert groups[-1].name == "group 1000"
