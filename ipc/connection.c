@@ -165,6 +165,8 @@ static rlshm_result open_socket(connection *line, int64_t wait_ns) {
     if (line->fd >= 0 && connect(line->fd, (struct sockaddr *)&target, length) == 0)
         return RLSHM_OK;
     bool absent = errno == ENOENT || errno == ECONNREFUSED || errno == ENOTDIR || errno == EPROTOTYPE;
+    if (absent)
+        line->is_orphaned = true;
     if (errno == EAGAIN || (absent && line->was_reached)) {
         poll(NULL, 0, (int)(wait_ns / MILLISECOND_NS));
         return RESULT_PENDING;
@@ -273,6 +275,8 @@ static rlshm_result greet(connection *line, int64_t wait_ns) {
     if (welcome.segment)
         move_to_area(line, &welcome);
     line->greeted = line->fd >= 0;
+    if (line->greeted)
+        line->is_orphaned = false;
     return line->greeted ? RLSHM_OK : RESULT_PENDING;
 }
 

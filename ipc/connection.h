@@ -61,9 +61,10 @@ typedef struct {
     bool read_only, defer_load;
     bool job_existed;
 
-    int fd;           /* -1 while not connected */
-    bool greeted;     /* the hello on `fd` has been answered */
-    bool was_reached; /* a supervisor has listened there, so one that is missing may come back */
+    int fd;                   /* -1 while not connected */
+    bool greeted;             /* the hello on `fd` has been answered */
+    _Atomic bool is_orphaned; /* since the last greeting, nobody was found listening */
+    bool was_reached;         /* a supervisor has listened there, so one that is missing may come back */
     uint64_t client_id, token;
     uint32_t client_slot;
     mapping *area;

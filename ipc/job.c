@@ -110,14 +110,13 @@ rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait) {
 bool job_memory_is_kept(rlshm_job *job) {
     int64_t now_ns = clock_ns(), checked_ns = job->kept_checked_ns;
     if (now_ns - checked_ns < KEPT_CHECK_NS || !turn_try(&job->line_turn))
-        return !job->is_orphaned;
+        return !job->line.is_orphaned;
     /* The first look waits for a greeting, since the socket may be that of a new supervisor. */
     bool is_first = job->line.greeted;
     rlshm_result result = connection_check(&job->line, is_first ? STEP_NS : 0);
-    job->is_orphaned = result != RLSHM_OK && job->line.fd < 0;
-    job->kept_checked_ns = result == RLSHM_OK || job->is_orphaned ? 0 : clock_ns();
+    job->kept_checked_ns = result == RLSHM_OK || job->line.is_orphaned ? 0 : clock_ns();
     turn_give(&job->line_turn);
-    return !job->is_orphaned;
+    return !job->line.is_orphaned;
 }
 
 /* A refusal carries the news count at which it was given. A new supervisor and a severed area both

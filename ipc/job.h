@@ -23,7 +23,6 @@ struct rlshm_job {
     } kept[KEPT_MAPPINGS];
 
     /* What job_memory_is_kept() last found, and when. */
-    _Atomic bool is_orphaned;
     _Atomic int64_t kept_checked_ns;
 
     turn line_turn;

@@ -70,6 +70,8 @@ static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, con
         if (id >= table->first_resident && !record_is_gap(records)) {
             memcpy(row, records, layout->stride);
             atomic_store_explicit(&row->stamp, stamp_of(id, ROW_COMMITTED), memory_order_relaxed);
+        } else if (id >= table->first_resident) { /* or the rows that link to a lost one would wait for it */
+            atomic_store_explicit(&row->stamp, stamp_of(id, ROW_VOID), memory_order_relaxed);
         }
     }
     return RLSHM_OK;

@@ -35,6 +35,30 @@ MUTATIONS = {
         "!writer->committed && fsync(writer->fd) < 0",
         "test_queues.py -k power",
     ),
+    "the withdrawal of a request": (
+        "ipc/connection.c",
+        "line->unanswered && mailbox_withdraw(&area_of(line)->requests)",
+        "line->unanswered && !line->greeted",
+        "test_once_only.py -k gives_up",
+    ),
+    "the wait for a request that has begun": (
+        "ipc/job.c",
+        "own->state != EXCHANGE_UNSENT && !own->request->is_query",
+        "own->state == EXCHANGE_ANSWERED",
+        "test_once_only.py -k past_its_timeout",
+    ),
+    "the scrub": (
+        "supervisor/scrub.c",
+        "each->id - range.first_id <= range.last_offset",
+        "each->id == range.first_id",
+        "test_decay.py -k scrub",
+    ),
+    "the check of a journal's length": (
+        "disk/journal.c",
+        " || reader->end < reader->start.bytes",
+        "",
+        "test_decay.py -k lacks_an_acknowledged",
+    ),
 }
 
 

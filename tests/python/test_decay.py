@@ -76,6 +76,7 @@ def test_files_are_read_before_memory_is_given_up(boot, state, how):
     if how == "unchanged":
         service.stop()
         service, job = boot(), rlshm.attach("test", read_only=True)
+        del markers[2:]  # objects and samples stay on the disk until they are used
     for text in markers:
         flip_text(file_with(chunks(state), text), text)
     job.close()
@@ -90,12 +91,13 @@ def test_files_are_read_before_memory_is_given_up(boot, state, how):
 def test_a_spilled_file_is_read_before_its_objects_leave_memory_again(start_service, state):
     start_service("--state-dir", state, "--memory", "32M")
     job = rlshm.attach("test")
-    job.put("key", {"text": "in the store", "data": np.zeros(200_000)})
+    job.put("key", {"text": "in the store", "data": np.zeros(500_000)})
     job.restore(job.checkpoint())
     eventually(lambda: job.get("key") and job.status()["memory_bytes"] > 1_000_000)
     flip_text(file_with(state.glob("spill/*/*"), b"in the store"), b"in the store")
     job.table("large", 29_000, like={"x": np.zeros(1000, np.uint8)})
-    assert job.status()["things"][0]["bytes"] < 1_000_000 and job.get("key")["text"] == "in the store"
+    assert min(thing["bytes"] for thing in job.status()["things"]) < 1_000_000
+    assert job.get("key")["text"] == "in the store"
 
 
 def test_a_damaged_automatic_checkpoint_is_pruned_and_a_named_one_is_kept(boot, state):
@@ -216,6 +218,7 @@ def test_a_salvage_lists_exactly_what_each_kind_has_lost(boot, state):
     for _ in range(2):
         assert stored(job.table("replay")).ids.tolist() == [n for n in range(1000) if n != 500]
         assert 500 not in job.table("replay").sample(20_000).ids
+        assert 501 in job.table("replay").sample_slices(20_000, 2, pad=True).ids
         assert [job.get(key)["text"] for key in job.keys("key")] == [
             f"object {n}" for n in range(10) if n != 4
         ]

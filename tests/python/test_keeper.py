@@ -101,7 +101,7 @@ def test_a_deleted_socket_comes_back_with_its_directory_and_outlives_a_restart(d
             eventually((folder / "socket").exists)
             assert contents(rlshm.attach("test")) == contents(job)
             service.crash()
-            assert job.put("key", 1, timeout=10)
+            assert job.weights("policy").publish(model(2), timeout=10)
     finally:
         service.stop()
 

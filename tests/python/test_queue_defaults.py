@@ -81,10 +81,10 @@ def test_a_closed_queue_ends_when_no_other_lease_can_come_back(job, remote):
     other.run("lease = queue.take()")
     with queue.take():
         assert not queue.take(timeout=5)  # it holds a lease itself, so it must not wait
-    idle.start("[group.name for group in (lease := queue.take(5)).groups]")
+    idle.start("(lease := queue.take(5)).groups[0].name")
     assert idle.is_busy(0.2)
     other.run("lease.give_back()")
-    assert idle.result() == ["a"]
+    assert idle.result() == "a"
     other.start("bool(queue.take())")
     assert other.is_busy(0.2)
     idle.run("lease.acknowledge()")

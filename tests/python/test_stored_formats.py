@@ -4,8 +4,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from processes import command
 from rows import assert_whole_slices, rows, stored
+from write_format_2 import VALUE
 
 import rlshm
 
@@ -56,3 +58,24 @@ def test_format_1_with_priorities_frames_and_limits(boot, state):
     assert (batch["obs"] == ids[:, None] + [0, 1]).all() and (batch["next"]["obs"] == batch["obs"] + 1).all()
     assert table.limits() == {"min_size": 3, "samples_per_insert": 2, "tolerance": 50}
     assert sorted(next(table.epoch(20, n_step=3)).ids) == ids.tolist()
+
+
+def test_format_2(boot, state):
+    shutil.copytree(Path(__file__).parent / "stored" / "format-2", state)
+    assert command("verify", state).returncode == 0
+    boot()
+    with pytest.raises(rlshm.SchemaError, match="gamma"):
+        rlshm.attach("fixture", config={"gamma": 0.9})
+    job = rlshm.attach("fixture", config={"gamma": 0.5})
+    batch = next(job.table("replay").epoch(10, n_step=3, gamma=0.5))
+    assert sorted(zip(batch.ids, batch["obs2"], batch.discounts, strict=True)) == [
+        (1, 4, 0.125),
+        (2, 4, 0.25),
+        (3, 4, 0.5),
+    ]
+    value = job.get("value")
+    assert value == VALUE and type(value["pair"].right) is np.float32
+    queue = job.queue("rollouts", durable=True, repeats="new")
+    assert not queue.put("second", "prompt")
+    groups = [(group.name, *group.samples) for group in queue.take(3).groups]
+    assert groups == [("prompt", "first"), ("prompt", "second"), ("other", "third")]
