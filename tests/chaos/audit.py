@@ -102,7 +102,8 @@ def check_all_comes_back(service, state, empty):
     for name in (roles.JOB, "scribbled"):
         with rlshm.attach(name) as job:
             for checkpoint in job.checkpoints():
-                job.delete_checkpoint(checkpoint)
+                if not checkpoint.startswith("auto-"):  # which the timer may prune at any time
+                    job.delete_checkpoint(checkpoint)
             job.destroy()
     left, deadline = footprint(service), time.monotonic() + 10
     while any(left[key] > empty[key] for key in left):

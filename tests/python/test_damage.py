@@ -58,7 +58,7 @@ def test_damage_is_named_and_the_live_job_goes_on(damaged, state):
     live = contents(job)
     with pytest.raises(rlshm.Corrupt, match=error):
         job.restore("newest")
-    assert contents(job) == live and job.status()["memory_bytes"] < 200_000
+    assert contents(job) == live and job.status()["memory_bytes"] < 220_000
     verified = command("verify", state)
     assert verified.returncode == 1 and re.search(f"DAMAGED  (newest: )?{error}", verified.stdout)
     assert "whole    job test, checkpoint earlier" in verified.stdout

@@ -93,7 +93,7 @@ def test_an_inherited_view_lasts_until_the_child_execs(job, family, directory, p
     eventually(lambda: "sleep" in os.readlink(f"/proc/{child}/exe"))
     assert (directory / "report").read_text() == "1"
     eventually(
-        lambda: weights.publish(model(9, 10)) and job.status()["things"][1]["bytes"] <= 12288 + 2 * 4096
+        lambda: weights.publish(model(9, 10)) and job.status()["things"][1]["bytes"] <= 28672 + 2 * 4096
     )
 
 

@@ -175,7 +175,7 @@ def test_frames_are_part_of_their_table(start_service, remote):
     service.crash()
     (described,) = job.status()["things"]
     assert described["bytes"] > 72e6 and table.sample(1)["b"].sum() == 9000
-    job.remove("replay")
+    job.remove("replay", force=True)
     with pytest.raises(rlshm.NotFound):
         other.run("table.sample(1)")
     eventually(lambda: job.status()["memory_bytes"] == 0)

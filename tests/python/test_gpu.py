@@ -193,7 +193,7 @@ def test_nothing_leaks_in_a_thousand_publishes(service, job, client, legacy):
 
     before = footprint_after(20)
     assert all(now <= then + 2 for now, then in zip(footprint_after(1000), before, strict=True))
-    job.destroy()
+    job.destroy(force=True)
     for process in (publisher, reader):
         process.kill()
     eventually(lambda: holds_no_gpu_memory(service))

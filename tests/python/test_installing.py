@@ -50,7 +50,7 @@ def test_an_installed_copy_has_its_units_and_is_found_by_pkg_config_and_cmake(se
     output("cc", ROOT / "examples/client.c", "-o", tmp_path / "client", *flags.split())
     project.mkdir()
     (project / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.25)\nproject(user C)\nfind_package(rlshm 0.1 REQUIRED)\n"
+        "cmake_minimum_required(VERSION 3.25)\nproject(user C)\nfind_package(rlshm 0.2 REQUIRED)\n"
         f"add_executable(client {ROOT}/examples/client.c)\ntarget_link_libraries(client rlshm::rlshm)"
     )
     output("cmake", "-G", "Ninja", "-B", project, "-S", project, f"-DCMAKE_PREFIX_PATH={prefix}")

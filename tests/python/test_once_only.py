@@ -216,9 +216,10 @@ def test_a_shared_tree_is_saved_as_it_was_when_the_call_returned(boot):
     service, job = boot(faults=True), rlshm.attach("test")
     job.table("replay", 100).extend(rows(1, 0, 10))
     trees = [job.shared(name, like=model(1, 300_000), backing=name) for name in ("memory", "file")]
-    with service.faults.holding("checkpoint.written"):
+    with service.faults.holding("checkpoint.written") as reached:
         pending = job.checkpoint("now", wait=False)
         for tree in trees:
             tree.update(model(2, 300_000))
+        reached()
     job.restore(pending.result())
     assert all((tree[key] == 1).all() for tree in trees for key in "ab")

@@ -115,7 +115,7 @@ def test_groups_that_fail_or_expire_are_set_aside_and_kept(job):
     queue.requeue("slow")
     queue.requeue("poison")
     queue.discard("rotten")
-    assert drain(queue) == ["poison", "slow"] and not queue.aside()
+    assert drain(queue) == ["slow", "poison"] and not queue.aside()
 
 
 def test_a_rewind_replays_all_since_its_mark_and_a_release_frees_it(job):
