@@ -268,6 +268,20 @@ static rlshm_result read_start(journal_reader *reader, const record_head *head) 
     return RLSHM_OK;
 }
 
+rlshm_result journal_check_from(journal_reader *reader, uint64_t first) {
+    reader->at = reader->end = first;
+    for (uint64_t at = first;;) {
+        record_head head;
+        TRY(read_record(reader, at, reader->file_bytes, &head));
+        if (!head.change || (at == 0) != (head.change == JOURNAL_START))
+            return check_tail(reader, at);
+        if (at == 0)
+            TRY(read_start(reader, &head));
+        at += record_size(&head);
+        reader->end = head.change == JOURNAL_COMMIT ? at : reader->end;
+    }
+}
+
 /* The length is read first, since a journal that is in use grows. */
 rlshm_result journal_reader_open(const directory *directory, const char *file, journal_reader *out) {
     struct stat status;
@@ -279,16 +293,7 @@ rlshm_result journal_reader_open(const directory *directory, const char *file, j
     if (out->fd < 0 || fstat(out->fd, &status) < 0)
         return fail_errno("cannot read %s/%s", directory->path, file);
     out->file_bytes = (uint64_t)status.st_size;
-    for (uint64_t at = 0;;) {
-        record_head head;
-        TRY(read_record(out, at, out->file_bytes, &head));
-        if (!head.change || (at == 0) != (head.change == JOURNAL_START))
-            return check_tail(out, at);
-        if (at == 0)
-            TRY(read_start(out, &head));
-        at += record_size(&head);
-        out->end = head.change == JOURNAL_COMMIT ? at : out->end;
-    }
+    return journal_check_from(out, 0);
 }
 
 rlshm_result journal_salvage(journal_reader *reader) {

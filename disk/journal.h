@@ -116,6 +116,8 @@ typedef struct {
 /* Checks the whole file. An unfinished last batch is left out; anything else that is wrong is damage. After
  * RLSHM_E_CORRUPT, journal_salvage() lets the reader give those records that are whole. */
 rlshm_result journal_reader_open(const directory *directory, const char *file, journal_reader *out);
+/* The same for only what follows a commit. `first` is within the file. */
+rlshm_result journal_check_from(journal_reader *reader, uint64_t first);
 rlshm_result journal_salvage(journal_reader *reader);
 /* The next change. The record lasts until the next call. Its change is 0 after the last. */
 rlshm_result journal_next(journal_reader *reader, journal_record *out);

@@ -104,7 +104,7 @@ static const rlshm_node *find_child(const rlshm_tree *tree, const rlshm_node *pa
         const rlshm_node *each = &tree->nodes[child];
         bool same_key = each->key && like->key ? strcmp(each->key, like->key) == 0
                                                : each->key == like->key && each->index == like->index;
-        if (parent->kind == RLSHM_DICT ? same_key : i == position)
+        if (parent->kind == RLSHM_DICT || (each->key && like->key) ? same_key : i == position)
             return each;
     }
     return NULL;

@@ -1,6 +1,7 @@
 /* Turning a journal into what a checkpoint would have of its queue. */
 #include <search.h>
 
+#include "disk/chunk_reader.h"
 #include "disk/journal.h"
 #include "shm/random.h"
 #include "store/heap.h"
@@ -38,7 +39,8 @@ static int compare_survivors(const void *a, const void *b) {
     return strcmp(((const survivor *)a)->key, ((const survivor *)b)->key);
 }
 
-static rlshm_result apply(revival *work, const journal_record *record) {
+/* `saved` is where a checkpoint has the object, or zeros. */
+static rlshm_result apply(revival *work, const journal_record *record, place saved) {
     size_t words = record->value_bytes / sizeof(uint64_t);
     if (strlen(record->key) > MAX_ENTRY_KEY || words > MAX_WORDS || record->object_bytes >> PLACE_SIZE_BITS)
         return fail_damaged(work->reader->directory, work->reader->file, "it has an entry that is too large");
@@ -56,7 +58,9 @@ static rlshm_result apply(revival *work, const journal_record *record) {
         return fail_memory();
     entry *made = (entry *)fresh->entry;
     bool keeps_object = old && !record->object_bytes;
-    made->place = keeps_object ? ((entry *)old->entry)->place : place_of(0, 0, record->object_bytes);
+    made->place = saved.slab_id  ? saved
+                  : keeps_object ? ((entry *)old->entry)->place
+                                 : place_of(0, 0, record->object_bytes);
     made->size = (uint16_t)size;
     made->word_count = (uint8_t)words;
     made->is_live = true;
@@ -76,13 +80,17 @@ static rlshm_result copy_records(void *context, uint64_t first, uint64_t count, 
     return RLSHM_OK;
 }
 
-static rlshm_result write_chunk(revival *work, chunk wanted, const char *data, uint64_t bytes) {
-    manifest_entry *made = work->made;
+static rlshm_result list_chunk(manifest_entry *made, chunk wanted) {
     chunk *chunks = realloc(made->chunks, round_up(made->head.chunk_count + 1, 64) * sizeof *chunks);
     if (!chunks)
         return fail_memory();
     made->chunks = chunks;
     chunks[made->head.chunk_count++] = wanted;
+    return RLSHM_OK;
+}
+
+static rlshm_result write_chunk(revival *work, chunk wanted, const char *data, uint64_t bytes) {
+    TRY(list_chunk(work->made, wanted));
     work->source = data;
     work->source_bytes = bytes;
     return chunk_writer_add(work->writer, &wanted, copy_records, work);
@@ -116,11 +124,46 @@ static void store_survivor(const void *node, VISIT visit, void *context) {
         return;
     entry *made = memcpy(work->index + work->indexed, each->entry, ((const entry *)each->entry)->size);
     work->indexed += made->size;
-    if (place_bytes(made->place))
+    if (place_bytes(made->place) && !made->place.slab_id)
         work->result = place_object(work, made, each->object_at);
 }
 
-rlshm_result queue_revive(journal_reader *reader, const directory *into, manifest_entry *out) {
+static rlshm_result copy_index(void *entries, const span *span, const char *records) {
+    for (uint64_t i = 0; i < span->count; i++)
+        memcpy((char *)entries + (span->first - INDEX_RECORDS + i) * SLAB_PAYLOAD,
+               records + i * SLAB_RECORD_BYTES + CHECKSUM_BYTES, SLAB_PAYLOAD);
+    return RLSHM_OK;
+}
+
+/* Starts with a checkpoint's entries, whose objects stay in its slabs. */
+static rlshm_result start_from(revival *work, const manifest_entry *base, const directory *from,
+                               const directory *into) {
+    AUTO_FREE image *planned = NULL;
+    TRY(heap_load(base, &planned));
+    const chunk *index = &base->chunks[planned->kept];
+    AUTO_FREE char *entries = calloc(index->count + 1, SLAB_PAYLOAD);
+    if (!entries)
+        return fail_memory();
+    TRY(chunks_read(&(reading){from, copy_index, NULL, entries, .refuses_lost = true}, index, 1,
+                    &(_Atomic uint64_t){0}));
+    for (uint64_t at = 0, used = base->head.values[VALUE_INDEX_BYTES]; at < used;) {
+        entry *each = (entry *)(entries + at);
+        if (!entry_is_well_formed(each, used - at))
+            break;
+        journal_record record = {JOURNAL_SET, each->key, (const void *)entry_words(each),
+                                 each->word_count * sizeof(uint64_t)};
+        TRY(each->is_live ? apply(work, &record, each->place) : RLSHM_OK);
+        at += each->size;
+    }
+    for (const chunk *slab = base->chunks; slab < index; slab++) {
+        TRY(chunk_link(from, into, slab->id));
+        TRY(list_chunk(work->made, *slab));
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result queue_revive(journal_reader *reader, const manifest_entry *base, const directory *base_directory,
+                          const directory *into, manifest_entry *out) {
     AUTO(revival_deinit) revival work = {reader, .made = out};
     const journal_length *start = &reader->start;
     journal_record record;
@@ -130,11 +173,13 @@ rlshm_result queue_revive(journal_reader *reader, const directory *into, manifes
     if (!out->spec)
         return fail_memory();
     memcpy(out->spec, start->spec, start->spec_bytes);
+    if (base)
+        TRY(start_from(&work, base, base_directory, into));
     for (;;) {
         TRY(journal_next(reader, &record));
         if (!record.change)
             break;
-        TRY(apply(&work, &record));
+        TRY(apply(&work, &record, (place){0}));
     }
 
     work.index = calloc(1, work.index_bytes + sizeof(entry));

@@ -77,10 +77,10 @@ static bool should_keep_journals(const restore *self) {
            (latest && archive_check(stored, latest->number, NULL) != RLSHM_OK);
 }
 
-static const entry_head *saved_copy_of(const restore *self, const char *file) {
+static const manifest_entry *saved_copy_of(const restore *self, const char *file) {
     for (size_t i = 0; i < self->manifest.head.entry_count; i++) {
-        const entry_head *saved = &self->manifest.entries[i].head;
-        if (saved->kind == KIND_QUEUE && strcmp(journal_name_of(saved->name).text, file) == 0)
+        const manifest_entry *saved = &self->manifest.entries[i];
+        if (saved->head.kind == KIND_QUEUE && strcmp(journal_name_of(saved->head.name).text, file) == 0)
             return saved;
     }
     return NULL;
@@ -91,15 +91,29 @@ static bool has_journal_up_to(const entry_head *saved, const journal_length *sta
            saved->values[VALUE_JOURNAL_BYTES] >= bytes;
 }
 
-/* For a damaged journal: readies the reader to give its whole records, or else gives RESULT_DONE to leave the
- * queue to the checkpoint. */
-static rlshm_result cope_with_damage(restore *self, journal_reader *reader) {
+/* Whether the checkpoint has a whole copy of the journal's first part, and the file goes on after it. */
+static bool can_stand_in(const restore *self, const manifest_entry *copy, const journal_reader *reader) {
+    return copy && has_journal_up_to(&copy->head, &reader->start, 1) &&
+           copy->head.values[VALUE_JOURNAL_BYTES] < reader->file_bytes &&
+           chunks_check(&self->directory, copy->chunks, copy->head.chunk_count) == RLSHM_OK;
+}
+
+/* For a damaged journal: readies the reader to give its whole records, which may follow a `*base`, or else
+ * gives RESULT_DONE to leave the queue to the checkpoint. */
+static rlshm_result cope_with_damage(restore *self, journal_reader *reader, const manifest_entry **base) {
     char damage[ERROR_BYTES];
     snprintf(damage, sizeof damage, "%s", rlshm_last_error());
-    const entry_head *saved = saved_copy_of(self, reader->file);
+    const manifest_entry *copy = saved_copy_of(self, reader->file);
+    const entry_head *saved = copy ? &copy->head : NULL;
+    *base = can_stand_in(self, copy, reader) ? copy : NULL;
+    if (*base && journal_check_from(reader, copy->head.values[VALUE_JOURNAL_BYTES]) == RLSHM_OK) {
+        log_line("job \"%s\": its checkpoint stands in for the start of a journal: %s", self->errand.job_name,
+                 damage);
+        return RLSHM_OK;
+    }
     bool loses_nothing = reader->start.bytes && has_journal_up_to(saved, &reader->start, reader->start.bytes);
     if (!loses_nothing && !self->requested)
-        return RLSHM_E_CORRUPT;
+        return fail(RLSHM_E_CORRUPT, "%s", damage);
     if (loses_nothing || !self->losses) {
         log_line("job \"%s\": going on with what its checkpoint has of the queue: %s", self->errand.job_name,
                  damage);
@@ -119,13 +133,14 @@ static rlshm_result revive(void *context, const char *entry) {
     restore *self = context;
     const archive *stored = &self->errand.archive;
     AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
+    const manifest_entry *base = NULL;
     journal_name file;
     if (!journal_is_listed(&stored->directory, entry, &file) ||
         self->count + self->unused_count == stored->journals)
         return RLSHM_OK;
     rlshm_result result = journal_reader_open(&stored->directory, file.text, &reader);
     if (result == RLSHM_E_CORRUPT)
-        result = cope_with_damage(self, &reader);
+        result = cope_with_damage(self, &reader, &base);
     if (result == RESULT_DONE) {
         self->unused[self->unused_count++] = file;
         return RLSHM_OK;
@@ -133,7 +148,7 @@ static rlshm_result revive(void *context, const char *entry) {
     TRY(result);
     arrival *added = &self->arrivals[self->count++];
     *added = (arrival){.directory = &self->revived, .is_from_journal = true};
-    return queue_revive(&reader, &self->revived, &added->entry);
+    return queue_revive(&reader, base, &self->directory, &self->revived, &added->entry);
 }
 
 static bool is_superseded(const restore *self, const entry_head *saved) {

@@ -86,6 +86,15 @@ PyObject *field_names(PyObject *object) {
     return fits ? Py_NewRef(names) : NULL;
 }
 
+/* Takes over a result of decoding. What rlshm stored always decodes. */
+static PyObject *decoded(PyObject *result) {
+    if (!result && PyErr_ExceptionMatches(PyExc_ValueError)) {
+        PyErr_Clear();
+        raise_error(RLSHM_E_CORRUPT, "stored text is not UTF-8, or not a number");
+    }
+    return result;
+}
+
 PyObject *node_key(const rlshm_node *node) {
     if (!node->key)
         return PyLong_FromLongLong(node->index);
@@ -93,7 +102,7 @@ PyObject *node_key(const rlshm_node *node) {
     if (key)
         return key;
     PyErr_Clear();
-    return helper("decode_key", "(y)", node->key);
+    return decoded(helper("decode_key", "(y)", node->key));
 }
 
 PyObject *value_build(const rlshm_node *node) {
@@ -108,8 +117,8 @@ PyObject *value_build(const rlshm_node *node) {
         return PyFloat_FromDouble(node->real);
     case RLSHM_TEXT:
         if (node->form == RLSHM_FORM_BIG_INTEGER)
-            return helper("decode_integer", "(y#)", node->bytes.data, (Py_ssize_t)node->bytes.size);
-        return PyUnicode_DecodeUTF8(node->bytes.data, (Py_ssize_t)node->bytes.size, "surrogatepass");
+            return decoded(helper("decode_integer", "(y#)", node->bytes.data, (Py_ssize_t)node->bytes.size));
+        return decoded(PyUnicode_DecodeUTF8(node->bytes.data, (Py_ssize_t)node->bytes.size, "surrogatepass"));
     case RLSHM_BYTES:
         return PyBytes_FromStringAndSize(node->bytes.data, (Py_ssize_t)node->bytes.size);
     default:

@@ -199,7 +199,7 @@ class Campaign:
             self.harm(self.chance.choice([each for each in files if each.name not in spilled]))
 
     def check_salvage(self, board):
-        """Damage to any file of a stopped supervisor is named by verify and by an attach, and salvaged."""
+        """Damage to any file of a stopped supervisor is named by verify, and costs only what a salvage lists."""
         fresh = list(range(roles.GROUP_SIZE))
         with rlshm.attach(roles.JOB) as job:
             for index in fresh:
@@ -209,11 +209,11 @@ class Campaign:
         verified = command("verify", harmed.parent).stdout
         assert re.search(rf"DAMAGED.*{harmed.name}", verified), verified
         self.boot()
-        losses = []
-        if not harmed.name.startswith("journal"):  # of which the last checkpoint is a whole copy
-            with contextlib.suppress(rlshm.Corrupt):
-                rlshm.attach(roles.JOB)
-                raise AssertionError(f"the job was loaded with {harmed} damaged")
+        try:  # a durable queue is both in its journal and in the checkpoint
+            rlshm.attach(roles.JOB)
+            losses = []
+        except rlshm.Corrupt as error:
+            assert harmed.name in str(error) and not harmed.name.startswith("journal"), error
             losses = rlshm.attach(roles.JOB, defer_load=True).restore(salvage=True)
         audit.check_salvaged(rlshm.attach(roles.JOB), board, losses, fresh)
         self.counts["jobs loaded after damage"] += 1

@@ -82,7 +82,11 @@ class Faults:
         try:
             yield lambda: eventually(held.exists)
         finally:
-            held.unlink(missing_ok=True)
+            try:
+                (self.directory / point).unlink()
+            except FileNotFoundError:  # it has fired
+                eventually(held.exists)
+                held.unlink()
 
 
 class Remote:

@@ -157,6 +157,31 @@ def test_a_journal_costs_nothing_where_a_whole_copy_exists(boot, state, harm, wh
     assert len(texts(rlshm.attach("test").queue("rollouts"))) == 50
 
 
+@pytest.mark.parametrize("also_later", [False, True])
+def test_a_checkpoint_stands_in_for_the_start_of_a_journal(boot, state, also_later):
+    service, job = boot(), rlshm.attach("test")
+    queue = fill_queue(job)
+    job.checkpoint()
+    queue.take(5).acknowledge()
+    for number in range(50, 60):
+        queue.put(f"rollouts {number:03}")
+    service.kill()
+    journal = journal_of(state)
+    flip(journal, 3)
+    for number in (20, 55)[: 1 + also_later]:
+        flip_text(journal, f"rollouts {number:03}".encode())
+    for again in False, True:
+        service, job = boot(), rlshm.attach("test", defer_load=True)
+        if also_later and not again:
+            assert job.restore(salvage=True)[0]["lost"] == "changes"
+        kept = [f"rollouts {number:03}" for number in range(5, 60) if not (also_later and number == 55)]
+        lease = job.queue("rollouts").take(len(kept), timeout=5)
+        assert [group.samples[0] for group in lease.groups] == kept
+        lease.give_back()
+        job.queue("rollouts").mark()  # which waits for a new journal
+        service.kill()
+
+
 def test_a_salvage_skips_damage_in_the_middle_and_sets_short_groups_aside(boot, state):
     service, job = boot(), rlshm.attach("test")
     queue = job.queue("rollouts", group_size=2, durable=True)
