@@ -1,36 +1,10 @@
 /* Loading a checkpoint, for a restore or for a job that is only on disk. The new things are built beside
  * the old under another edition, and replace them by one store once every byte has been checked. */
+#include "supervisor/restore.h"
 #include "disk/chunk_reader.h"
 #include "disk/verify.h"
 #include "shm/random.h"
-#include "store/owner.h"
-#include "supervisor/errand.h"
-#include "supervisor/salvage.h"
 #include "supervisor/state_dir.h"
-
-typedef struct {
-    manifest_entry entry;
-    const directory *directory; /* with its chunks */
-    image *image;
-    uint64_t thing_id;
-    bool is_from_journal, is_left_out;
-} arrival;
-
-typedef struct {
-    errand errand;
-    bool requested;  /* else the job is coming back */
-    bool was_loaded; /* the job has contents in memory */
-    bool keeps_journals;
-    json_t *losses; /* NULL unless it is a salvage */
-    disk_pin pin;
-    uint64_t edition, number, reserved_bytes;
-    directory directory, revived; /* the checkpoint, and the chunks that were made of journals or repaired */
-    manifest manifest;
-    arrival *arrivals;
-    size_t count;
-    journal_name *unused; /* damaged journals that nothing was taken from */
-    size_t unused_count;
-} restore;
 
 static rlshm_result open_checkpoint(restore *self, const archived *chosen) {
     directory_close(&self->directory);
@@ -63,118 +37,6 @@ static rlshm_result read_manifest(errand *errand) {
             return result;
         loss_add(self->losses, "checkpoint", chosen->head.name, "everything", rlshm_last_error());
     }
-    return RLSHM_OK;
-}
-
-/* A restore rewinds the durable queues, unless it is the way out for a job that cannot come back by itself.
- */
-static bool should_keep_journals(const restore *self) {
-    const archive *stored = &self->errand.archive;
-    const archived *latest = archive_resume_point(stored);
-    if (self->was_loaded || !stored->journals)
-        return false;
-    return !self->requested || self->losses || archive_check_journals(stored) != RLSHM_OK ||
-           (latest && archive_check(stored, latest->number, NULL) != RLSHM_OK);
-}
-
-static const manifest_entry *saved_copy_of(const restore *self, const char *file) {
-    for (size_t i = 0; i < self->manifest.head.entry_count; i++) {
-        const manifest_entry *saved = &self->manifest.entries[i];
-        if (saved->head.kind == KIND_QUEUE && strcmp(journal_name_of(saved->head.name).text, file) == 0)
-            return saved;
-    }
-    return NULL;
-}
-
-static bool has_journal_up_to(const entry_head *saved, const journal_length *start, uint64_t bytes) {
-    return saved && start->file_id && saved->values[VALUE_JOURNAL_ID] == start->file_id &&
-           saved->values[VALUE_JOURNAL_BYTES] >= bytes;
-}
-
-/* Whether the checkpoint has a whole copy of the journal's first part, and the file goes on after it. */
-static bool can_stand_in(const restore *self, const manifest_entry *copy, const journal_reader *reader) {
-    return copy && has_journal_up_to(&copy->head, &reader->start, 1) &&
-           copy->head.values[VALUE_JOURNAL_BYTES] < reader->file_bytes &&
-           chunks_check(&self->directory, copy->chunks, copy->head.chunk_count) == RLSHM_OK;
-}
-
-/* For a damaged journal: readies the reader to give its whole records, which may follow a `*base`, or else
- * gives RESULT_DONE to leave the queue to the checkpoint. */
-static rlshm_result cope_with_damage(restore *self, journal_reader *reader, const manifest_entry **base) {
-    char damage[ERROR_BYTES];
-    snprintf(damage, sizeof damage, "%s", rlshm_last_error());
-    const manifest_entry *copy = saved_copy_of(self, reader->file);
-    const entry_head *saved = copy ? &copy->head : NULL;
-    *base = can_stand_in(self, copy, reader) ? copy : NULL;
-    if (*base && journal_check_from(reader, copy->head.values[VALUE_JOURNAL_BYTES]) == RLSHM_OK) {
-        log_line("job \"%s\": its checkpoint stands in for the start of a journal: %s", self->errand.job_name,
-                 damage);
-        return RLSHM_OK;
-    }
-    bool loses_nothing = reader->start.bytes && has_journal_up_to(saved, &reader->start, reader->start.bytes);
-    if (!loses_nothing && !self->requested)
-        return fail(RLSHM_E_CORRUPT, "%s", damage);
-    if (loses_nothing || !self->losses) {
-        log_line("job \"%s\": going on with what its checkpoint has of the queue: %s", self->errand.job_name,
-                 damage);
-        return RESULT_DONE;
-    }
-    rlshm_result result = journal_salvage(reader);
-    if (result != RLSHM_OK && result != RLSHM_E_CORRUPT)
-        return result;
-    bool is_of_use = result == RLSHM_OK && !has_journal_up_to(saved, &reader->start, reader->end);
-    const char *without_it = saved ? "changes since the checkpoint" : "everything";
-    loss_add(self->losses, thing_kind_name(KIND_QUEUE), saved ? saved->name : reader->start.name,
-             is_of_use ? "changes" : without_it, damage);
-    return is_of_use ? RLSHM_OK : RESULT_DONE;
-}
-
-static rlshm_result revive(void *context, const char *entry) {
-    restore *self = context;
-    const archive *stored = &self->errand.archive;
-    AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
-    const manifest_entry *base = NULL;
-    journal_name file;
-    if (!journal_is_listed(&stored->directory, entry, &file) ||
-        self->count + self->unused_count == stored->journals)
-        return RLSHM_OK;
-    rlshm_result result = journal_reader_open(&stored->directory, file.text, &reader);
-    if (result == RLSHM_E_CORRUPT)
-        result = cope_with_damage(self, &reader, &base);
-    if (result == RESULT_DONE) {
-        self->unused[self->unused_count++] = file;
-        return RLSHM_OK;
-    }
-    TRY(result);
-    arrival *added = &self->arrivals[self->count++];
-    *added = (arrival){.directory = &self->revived, .is_from_journal = true};
-    return queue_revive(&reader, base, &self->directory, &self->revived, &added->entry);
-}
-
-static bool is_superseded(const restore *self, const entry_head *saved) {
-    for (const arrival *each = self->arrivals; each < self->arrivals + self->count; each++)
-        if (each->is_from_journal && !kind_is_single(saved->kind) &&
-            strcmp(each->entry.head.name, saved->name) == 0)
-            return true;
-    return false;
-}
-
-/* A job that comes back has its journals in place of what the checkpoint has of those names. */
-static rlshm_result list_arrivals(errand *errand) {
-    restore *self = (restore *)errand;
-    self->arrivals =
-        calloc(self->manifest.head.entry_count + errand->archive.journals + 1, sizeof *self->arrivals);
-    self->unused = calloc(errand->archive.journals + 1, sizeof *self->unused);
-    if (!self->arrivals || !self->unused)
-        return fail_memory();
-    self->keeps_journals = should_keep_journals(self);
-    if (self->keeps_journals || (self->losses && self->number))
-        TRY(archive_begin(&errand->archive, &self->revived));
-    if (self->keeps_journals)
-        TRY(directory_each(&errand->archive.directory, revive, self));
-    for (size_t i = 0; i < self->manifest.head.entry_count; i++)
-        if (!is_superseded(self, &self->manifest.entries[i].head))
-            self->arrivals[self->count++] = (arrival){self->manifest.entries[i], &self->directory};
     return RLSHM_OK;
 }
 
@@ -377,10 +239,15 @@ static void ended(errand *errand) {
         log_line("job \"%s\" cannot be loaded: %s", errand->job_name, errand->error);
 }
 
-static const errand_step steps[] = {
-    {read_manifest, true}, {list_arrivals, true}, {plan, false},
-    {build, true},         {enrol, false},        {errand_claim_ticket, false},
-    {mark, true},          {replace, false},      {0}};
+static const errand_step steps[] = {{read_manifest, true},
+                                    {restore_list_arrivals, true},
+                                    {plan, false},
+                                    {build, true},
+                                    {enrol, false},
+                                    {errand_claim_ticket, false},
+                                    {mark, true},
+                                    {replace, false},
+                                    {0}};
 static const errand_kind kind = {"restore", true, steps, clean_up, ended};
 
 /* `call` is NULL if the job is coming back. */

@@ -33,6 +33,15 @@ def stop_and_start(service, boot):
     return boot("--checkpoint-every", "never")
 
 
+def save_twice(boot):
+    """Leaves two automatic checkpoints of 15 MB that share nothing."""
+    service = boot()
+    for value in range(2):
+        with rlshm.attach("earlier") as earlier:
+            earlier.table("replay", 1500).extend(megabytes(15, value))
+        service = stop_and_start(service, boot)
+
+
 def test_a_spilling_table_turns_on_a_disk_that_its_last_checkpoint_would_fill(small_disk, boot):
     small_disk("60M")
     service = boot()
@@ -48,11 +57,7 @@ def test_a_spilling_table_turns_on_a_disk_that_its_last_checkpoint_would_fill(sm
 
 def test_the_oldest_automatic_checkpoint_of_any_job_gives_way_and_the_last_never(small_disk, boot):
     small_disk("50M")
-    service = boot()
-    for value in range(2):
-        with rlshm.attach("earlier") as earlier:
-            earlier.table("replay", 1500).extend(megabytes(15, value))
-        service = stop_and_start(service, boot)
+    save_twice(boot)
     job = rlshm.attach("test")
     job.table("replay", 5000).extend(megabytes(25))
     job.checkpoint("fits")
@@ -66,11 +71,7 @@ def test_the_oldest_automatic_checkpoint_of_any_job_gives_way_and_the_last_never
 
 def test_a_checkpoint_whose_successor_is_damaged_does_not_give_way(small_disk, boot, state):
     small_disk("50M")
-    service = boot()
-    for value in range(2):
-        with rlshm.attach("earlier") as earlier:
-            earlier.table("replay", 1500).extend(megabytes(15, value))
-        service = stop_and_start(service, boot)
+    save_twice(boot)
     flip(max(newest_checkpoint(state).glob("*.chunk")), 5000)
     job = rlshm.attach("test")
     job.table("replay", 2500).extend(megabytes(25))
