@@ -10,6 +10,8 @@
 #include "shm/random.h"
 
 #define NAME_FILE "name"
+#define RUN_FILE "run"
+#define NEWEST_PREFIX "newest-"
 /* An empty file, by which an automatic checkpoint is known when its manifest is damaged. */
 #define AUTOMATIC_NAME "automatic"
 
@@ -37,6 +39,19 @@ static entry item_entry(uint64_t number, bool is_marker, uint64_t target) {
     return out;
 }
 
+static entry newest_entry(uint64_t number) {
+    entry out;
+    snprintf(out.text, sizeof out.text, NEWEST_PREFIX "%08" PRIu64, number);
+    return out;
+}
+
+/* The second half is a checksum of the first. */
+static entry run_text(uint64_t run) {
+    entry out;
+    snprintf(out.text, sizeof out.text, "%016" PRIx64 " %016" PRIx64, run, checksum(&run, sizeof run, 0));
+    return out;
+}
+
 static entry partial_entry(void) {
     entry out;
     snprintf(out.text, sizeof out.text, PARTIAL_PREFIX "%016" PRIx64, random_entropy());
@@ -45,6 +60,24 @@ static entry partial_entry(void) {
 
 rlshm_result archive_enter(const archive *archive, uint64_t number, directory *out) {
     return directory_open(&archive->directory, item_entry(number, false, 0).text, out);
+}
+
+static rlshm_result append_item(archive *found, archived item) {
+    archived *items = realloc(found->items, round_up(found->count + 1, 64) * sizeof *items);
+    if (!items) {
+        free(item.damage);
+        return fail_memory();
+    }
+    found->items = items;
+    items[found->count++] = item;
+    return RLSHM_OK;
+}
+
+/* The current error says what is wrong with it. */
+static rlshm_result append_damaged(archive *found, uint64_t number, bool is_automatic) {
+    archived item = {number, .damage = strdup(rlshm_last_error()), .head.automatic = is_automatic};
+    snprintf(item.head.name, sizeof item.head.name, "%s", item_entry(number, false, 0).text);
+    return item.damage ? append_item(found, item) : fail_memory();
 }
 
 static rlshm_result add_item(void *context, const char *name) {
@@ -56,6 +89,8 @@ static rlshm_result add_item(void *context, const char *name) {
     archived item = {.number = strtoull(first_dash + 1, NULL, 10),
                      .is_marker = first_dash != strrchr(name, '-')};
     item.target = item.is_marker ? strtoull(strrchr(name, '-') + 1, NULL, 10) : 0;
+    if (strcmp(name, newest_entry(item.number).text) == 0)
+        found->newest = MAX(found->newest, item.number);
     entry proper = item_entry(item.number, item.is_marker, item.target);
     if (item.number == 0 || strcmp(name, proper.text) != 0) {
         bool is_numbered = item.number && strncmp(name, CHECKPOINT_PREFIX, strlen(CHECKPOINT_PREFIX)) == 0 &&
@@ -64,11 +99,6 @@ static rlshm_result add_item(void *context, const char *name) {
                    ? fail(RLSHM_E_CORRUPT, "%s/%s must be named %s", found->directory.path, name, proper.text)
                    : RLSHM_OK;
     }
-    archived *items = realloc(found->items, round_up(found->count + 1, 64) * sizeof *items);
-    if (!items)
-        return fail_memory();
-    found->items = items;
-
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     rlshm_result result = item.is_marker ? RLSHM_OK : archive_enter(found, item.number, &inside);
     if (result == RLSHM_OK && !item.is_marker)
@@ -77,33 +107,27 @@ static rlshm_result add_item(void *context, const char *name) {
         return result;
     if (result != RLSHM_OK && faccessat(found->directory.fd, name, F_OK, AT_SYMLINK_NOFOLLOW) < 0)
         return RLSHM_OK; /* deleted meanwhile */
-    if (result != RLSHM_OK) {
-        item.head = (manifest_head){.automatic = faccessat(inside.fd, AUTOMATIC_NAME, F_OK, 0) == 0};
-        snprintf(item.head.name, sizeof item.head.name, "%s", name);
-        item.damage = strdup(rlshm_last_error());
-        if (!item.damage)
-            return fail_memory();
-    }
-    items[found->count++] = item;
-    return RLSHM_OK;
+    return result == RLSHM_OK
+               ? append_item(found, item)
+               : append_damaged(found, item.number, faccessat(inside.fd, AUTOMATIC_NAME, F_OK, 0) == 0);
 }
 
 static int compare_items(const void *a, const void *b) {
     return COMPARE(((const archived *)a)->number, ((const archived *)b)->number);
 }
 
-rlshm_result archive_read_name(const directory *job, char **out) {
-    return file_read(job, NAME_FILE, RLSHM_MAX_NAME, out, &(size_t){0});
+static rlshm_result read_label(const directory *job, const char *file, char **out) {
+    return file_read(job, file, RLSHM_MAX_NAME, out, &(size_t){0});
 }
 
 static bool is_name_of(const directory *job, const char *name) {
     return strcmp(job_entry(name).text, basename(job->path)) == 0;
 }
 
-static rlshm_result find_name(const directory *job, char name[NAME_FIELD]) {
+rlshm_result archive_find_name(const directory *job, char name[NAME_FIELD]) {
     AUTO_FREE char *text = NULL;
     AUTO_ARCHIVE listed = {.directory = *job};
-    const char *found = archive_read_name(job, &text) == RLSHM_OK && is_name_of(job, text) ? text : NULL;
+    const char *found = read_label(job, NAME_FILE, &text) == RLSHM_OK && is_name_of(job, text) ? text : NULL;
     if (!found && archive_list(&listed) == RLSHM_OK)
         for (const archived *item = listed.items; item < listed.items + listed.count; item++)
             found = is_name_of(job, item->head.job) ? item->head.job : found;
@@ -114,35 +138,52 @@ static rlshm_result find_name(const directory *job, char name[NAME_FIELD]) {
     return RLSHM_OK;
 }
 
-rlshm_result archive_check_name(const directory *job) {
-    return find_name(job, (char[NAME_FIELD]){0});
-}
-
 rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]) {
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     TRY(directory_open(jobs, entry, &inside));
-    return find_name(&inside, name);
+    return archive_find_name(&inside, name);
 }
 
 /* A checkpoint and a journal may both be the first. */
-static rlshm_result write_name(const char *job, const directory *inside) {
+static rlshm_result write_label(const directory *inside, const char *file, const char *text) {
     static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&naming);
     AUTO_FREE char *written = NULL;
-    rlshm_result result = archive_read_name(inside, &written);
-    if (result != RLSHM_OK || strcmp(written, job) != 0) {
-        directory_remove(inside, NAME_FILE);
-        result = file_write(inside, NAME_FILE, job, strlen(job));
+    rlshm_result result = read_label(inside, file, &written);
+    if (result != RLSHM_OK || strcmp(written, text) != 0) {
+        directory_remove(inside, file);
+        result = file_write(inside, file, text, strlen(text));
     }
     pthread_mutex_unlock(&naming);
     return result;
+}
+
+uint64_t archive_read_run(const archive *archive) {
+    AUTO_FREE char *text = NULL;
+    uint64_t run =
+        read_label(&archive->directory, RUN_FILE, &text) == RLSHM_OK ? strtoull(text, NULL, 16) : 0;
+    return run && strcmp(text, run_text(run).text) == 0 ? run : 0;
+}
+
+rlshm_result archive_write_run(const archive *archive, uint64_t run) {
+    return write_label(&archive->directory, RUN_FILE, run_text(run).text);
+}
+
+static bool has_entry(const archive *archive, entry name) {
+    return faccessat(archive->directory.fd, name.text, F_OK, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
 rlshm_result archive_list(archive *archive) {
     TRY(directory_each(&archive->directory, add_item, archive));
     if (archive->count > 1)
         qsort(archive->items, archive->count, sizeof *archive->items, compare_items);
-    return RLSHM_OK;
+    /* The note comes after its checkpoint and goes before it, so this order is right also during either. */
+    entry newest = item_entry(archive->newest, false, 0);
+    if (archive->newest < archive_next_number(archive) || has_entry(archive, newest) ||
+        !has_entry(archive, newest_entry(archive->newest)))
+        return RLSHM_OK;
+    (void)fail(RLSHM_E_CORRUPT, "%s/%s is missing", archive->directory.path, newest.text);
+    return append_damaged(archive, archive->newest, true);
 }
 
 rlshm_result archive_open(const directory *jobs, const char *job, bool create, archive *out) {
@@ -152,7 +193,7 @@ rlshm_result archive_open(const directory *jobs, const char *job, bool create, a
     if (result != RLSHM_OK)
         return result == RLSHM_E_NOT_FOUND && !create ? RLSHM_OK : result;
     if (create)
-        TRY(write_name(job, &out->directory));
+        TRY(write_label(&out->directory, NAME_FILE, job));
     return archive_list(out);
 }
 
@@ -226,6 +267,11 @@ rlshm_result archive_commit(const archive *archive, const directory *partial, ma
     if (result != RLSHM_OK)
         renameat(archive->directory.fd, to.text, archive->directory.fd, from);
     fault_point("checkpoint.committed");
+    /* A note that is missing only hides damage, so a failure here fails nothing. */
+    entry note = newest_entry(archive_next_number(archive));
+    if (result == RLSHM_OK && renameat(archive->directory.fd, newest_entry(archive->newest).text,
+                                       archive->directory.fd, note.text) < 0)
+        file_write(&archive->directory, note.text, "", 0);
     return result;
 }
 
@@ -245,7 +291,10 @@ static rlshm_result discard(const directory *parent, const char *name) {
 }
 
 rlshm_result archive_delete(const archive *archive, uint64_t number) {
-    return discard(&archive->directory, item_entry(number, false, 0).text);
+    entry name = item_entry(number, false, 0);
+    if (unlinkat(archive->directory.fd, newest_entry(number).text, 0) == 0)
+        TRY(directory_sync(&archive->directory));
+    return has_entry(archive, name) ? discard(&archive->directory, name.text) : RLSHM_OK;
 }
 
 void archive_heal(const archive *archive, const directory *from, uint64_t id) {
@@ -331,8 +380,10 @@ rlshm_result archive_destroy(const directory *jobs, const char *job) {
     TRY(archive_mark(&found, 0));
     TRY(archive_drop_journals(jobs, job, NULL));
     for (const archived *item = found.items; item < found.items + found.count; item++)
-        if (item->is_marker || item->head.automatic)
-            TRY(discard(&found.directory, item_entry(item->number, item->is_marker, item->target).text));
+        if (item->is_marker)
+            TRY(discard(&found.directory, item_entry(item->number, true, item->target).text));
+        else if (item->head.automatic)
+            TRY(archive_delete(&found, item->number));
     return RLSHM_OK;
 }
 

@@ -1,6 +1,8 @@
 /* One job's directory of checkpoints.
  *
  *     name                  the job's name
+ *     run                   tells the job from an earlier one of that name
+ *     newest-<n>            empty: checkpoint <n> was made, so a job that has nothing as new has lost it
  *     checkpoint-<n>/       a manifest and its chunks. Checkpoints share chunks as hard links
  *     resume-<n>-<m>/       empty: at <n>, the job was restored to checkpoint <m>, or destroyed if that is 0
  *     journal-<key>         a durable queue, and with another suffix its successor in the making
@@ -31,6 +33,7 @@ typedef struct {
     directory directory;
     archived *items;
     size_t count, journals;
+    uint64_t newest; /* the highest <n> of those files, or 0 */
 } archive;
 
 #define ARCHIVE_NONE ((archive){.directory.fd = -1})
@@ -41,11 +44,12 @@ rlshm_result archive_open(const directory *jobs, const char *job, bool create, a
 /* For one that has only its directory. */
 rlshm_result archive_list(archive *archive);
 void archive_close(archive *archive);
-/* The text of a job's name file. Release it with free(). */
-rlshm_result archive_read_name(const directory *job, char **out);
-/* Whether the job's directory is where its name leads. */
-rlshm_result archive_check_name(const directory *job);
-/* The name of the job in a directory of `jobs`. It comes from a checkpoint if the name file is damaged. */
+/* The name that leads to a job's directory. It comes from a checkpoint if the name file is damaged. */
+rlshm_result archive_find_name(const directory *job, char name[NAME_FIELD]);
+/* 0 if the file is missing or damaged. */
+uint64_t archive_read_run(const archive *archive);
+rlshm_result archive_write_run(const archive *archive, uint64_t run);
+/* The same for a directory of `jobs`. */
 rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]);
 
 const archived *archive_at(const archive *archive, uint64_t number);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "disk/chunk_reader.h"
 #include "shm/error.h"
 
 #define PIECE_BYTES MIB
@@ -80,5 +81,34 @@ rlshm_result chunk_replace(const directory *from, const directory *to, uint64_t 
     draft_name draft = clear_draft(to, id);
     if (WITH_ROOM(linkat(from->fd, CHUNK_NAME(id), to->fd, draft.text, 0)) < 0)
         return fail_errno("cannot link %s/%s into %s", from->path, CHUNK_NAME(id), to->path);
-    return file_rename(to, draft.text, CHUNK_NAME(id));
+    TRY(file_rename(to, draft.text, CHUNK_NAME(id)));
+    directory_remove(to, draft.text); /* a rename does nothing if both names are of one file */
+    return RLSHM_OK;
+}
+
+typedef struct {
+    const chunk *wanted;
+    const directory *parent, *into;
+    int levels_left;
+    bool *is_found;
+} search;
+
+static rlshm_result look_inside(void *context, const char *name) {
+    const search *from = context;
+    AUTO_DIRECTORY inside = DIRECTORY_NONE;
+    if (*from->is_found || directory_open(from->parent, name, &inside) != RLSHM_OK)
+        return RLSHM_OK;
+    if (from->levels_left > 1)
+        directory_each(&inside, look_inside, &(search){from->wanted, &inside, from->into, 1, from->is_found});
+    else if (chunk_check_file(&inside, from->wanted) == RLSHM_OK)
+        *from->is_found = chunks_read(&(reading){&inside, .refuses_lost = true}, from->wanted, 1,
+                                      &(_Atomic uint64_t){0}) == RLSHM_OK &&
+                          chunk_replace(&inside, from->into, from->wanted->id) == RLSHM_OK;
+    return RLSHM_OK;
+}
+
+bool chunk_recover(const directory *jobs, const chunk *wanted, const directory *into) {
+    bool is_found = false;
+    directory_each(jobs, look_inside, &(search){wanted, jobs, into, 2, &is_found});
+    return is_found;
 }

@@ -18,5 +18,9 @@ typedef struct {
 rlshm_result chunk_rewrite(const directory *from, const directory *to, const chunk *chunk,
                            chunk_repair *repair);
 
+/* Looks through the checkpoints of `jobs` for a whole file of that chunk, and puts it in place of the one
+ * that `into` has. False if there is none. */
+bool chunk_recover(const directory *jobs, const chunk *wanted, const directory *into);
+
 /* Puts the file that `from` has in place of the one that `to` has. */
 rlshm_result chunk_replace(const directory *from, const directory *to, uint64_t id);

@@ -118,20 +118,22 @@ static void verify_journal(verifying *all, const directory *job, const char *fil
     AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
     char path[2 * PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", job->path, file);
-    AUTO_FREE char *job_name = NULL;
-    archive_read_name(job, &job_name);
+    char job_name[NAME_FIELD] = "";
+    archive_find_name(job, job_name);
     rlshm_result result = journal_reader_open(job, file, &reader);
-    judge(all, result,
-          (rlshm_verdict){path, job_name ? job_name : "", reader.start.name, reader.end, .is_journal = true});
+    judge(all, result, (rlshm_verdict){path, job_name, reader.start.name, reader.end, .is_journal = true});
 }
 
-/* A job does not load from a directory that is misnamed, or whose entries are. */
+/* A job does not load from a directory that is misnamed, whose entries are, or whose newest is missing. */
 static void verify_job_directory(verifying *all, const directory *job) {
     AUTO_ARCHIVE listed = {.directory = *job};
     rlshm_result result = archive_list(&listed);
+    const archived *newest = result == RLSHM_OK ? archive_resume_point(&listed) : NULL;
+    if (newest && newest->damage && faccessat(job->fd, newest->head.name, F_OK, AT_SYMLINK_NOFOLLOW) < 0)
+        result = fail(RLSHM_E_CORRUPT, "%s", newest->damage);
     listed.directory.fd = -1;
     if (result == RLSHM_OK && archive_resumes(&listed))
-        result = archive_check_name(job);
+        result = archive_find_name(job, (char[NAME_FIELD]){0});
     if (result != RLSHM_OK)
         judge(all, result, (rlshm_verdict){job->path, "", ""});
 }

@@ -494,7 +494,8 @@ rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_
 rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s);
 /* The ids of the stored rows, oldest first. Release them with free(). */
 rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s);
-/* The same, and for each row its episode: the id of that one's first stored row. Release both with free(). */
+/* The same, and for each row its episode: the id of that one's first stored row, or its own if threads
+ * left its order unknown. Release both with free(). */
 rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
                                   double timeout_s);
 /* RLSHM_E_NOT_FOUND if any of the rows is not stored. */

@@ -198,8 +198,10 @@ static rlshm_result send_hello(connection *line, int64_t wait_ns) {
     line->hello_number =
         compose(line, &(request){.head = {.op = OP_HELLO,
                                           .subject = line->client_id,
-                                          .values = {LAYOUT_VERSION, line->token, line->mode, flags}},
-                                 .name = line->address.job});
+                                          .values = {LAYOUT_VERSION, line->token, line->mode, flags},
+                                          .payload_bytes = line->area ? sizeof line->run : 0},
+                                 .name = line->address.job,
+                                 .payload = &line->run});
     /* If this fails, the end of the socket or a refusal is there to be read. */
     channel_send(line->fd, &line->buffer, message_size(&line->buffer), -1);
     return RLSHM_OK;
@@ -247,6 +249,7 @@ static void move_to_area(connection *line, reply *welcome) {
     fork_guard_leave();
     mapping_unref(old);
     line->client_id = welcome->head.subject;
+    line->run = welcome->head.values[2];
     line->client_slot = (uint32_t)welcome->head.values[0] % MAX_CLIENTS;
     line->mode = RLSHM_OPEN; /* to come back is never to create */
 }

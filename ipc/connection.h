@@ -65,7 +65,7 @@ typedef struct {
     bool greeted;             /* the hello on `fd` has been answered */
     _Atomic bool is_orphaned; /* since the last greeting, nobody was found listening */
     bool was_reached;         /* a supervisor has listened there, so one that is missing may come back */
-    uint64_t client_id, token;
+    uint64_t client_id, token, run;
     uint32_t client_slot;
     mapping *area;
     uint32_t *open_hashes; /* of the names that are open in this process, for each area that it gets */

@@ -243,6 +243,8 @@ rlshm_result owned_spill_root(const directory **out);
 /* For any thread: makes a thing's spill directory again if it has been deleted. The descriptor keeps its
  * number. */
 rlshm_result owned_revive_spill_directory(uint64_t thing_id, directory *spilled);
+/* For any thread: chunk_recover() from the state directory. */
+bool owned_recover_chunk(const chunk *wanted, const directory *into);
 
 /* What is free on the state directory's disk. */
 uint64_t owned_disk_free(void);

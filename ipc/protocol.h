@@ -70,8 +70,9 @@ static inline const char *thing_kind_name(thing_kind kind) {
 
 typedef enum {
     /* subject: the client to resume, or 0. values: LAYOUT_VERSION, a token, rlshm_mode, hello_flags.
-     * name: the job, if any. Reply: subject is the client; values are its slot and whether the job
-     * existed. The area comes with it unless the client was resumed. */
+     * name: the job, if any. Reply: subject is the client; values are its slot, whether the job
+     * existed, and its run. The area comes with it unless the client was resumed. A client that was attached
+     * before has that run as its payload. */
     OP_HELLO = 1,
     /* Reply: a segment with JSON for the client's job or, if it has none, for all. */
     OP_STATUS,
@@ -180,6 +181,10 @@ typedef struct {
     ledger ledger;
     open_names open_names;
 } client_area;
+
+static inline bool area_lost_supervisor(const client_area *area) {
+    return atomic_load(&area->supervisor_thread) & FUTEX_OWNER_DIED;
+}
 
 static inline bool area_has_supervisor(const client_area *area) {
     return atomic_load_explicit(&area->supervisor_thread, memory_order_relaxed) & FUTEX_TID_MASK;

@@ -126,7 +126,9 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
         if (own)
             episode_update(table->atlas, &window, own);
         if (own && found->position - own->begin < own->end - own->begin) {
-            firsts[*count] = (int64_t)episode_id(own, own->begin);
+            bool is_unordered =
+                episode_id(own, own->begin) < atomic_load(&window.grip->shared->unordered_end);
+            firsts[*count] = (int64_t)(is_unordered ? id : episode_id(own, own->begin));
             rows[(*count)++] = (int64_t)id;
         }
     }

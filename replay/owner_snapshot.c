@@ -42,9 +42,7 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
     }
     fault_point("checkpoint.copying");
     if (!export_rows(&table->source, first, count, records))
-        return fail(RLSHM_E_SYSTEM,
-                    "writers of table \"%s\" took the supervisor for dead, and overwrote rows before they "
-                    "were saved: try again",
+        return fail(RLSHM_E_SYSTEM, "rows of table \"%s\" were overwritten before they were saved: try again",
                     table->snapshot.entry.head.name);
     table->unwritten = first + count;
     set_hold(table);

@@ -143,6 +143,10 @@ static void repair(spiller *self, const chunk *damaged) {
     char damage[ERROR_BYTES];
     uint64_t lost_before = self->index->lost_rows;
     snprintf(damage, sizeof damage, "%s", rlshm_last_error());
+    if (owned_recover_chunk(damaged, &self->directory)) {
+        log_line("table \"%s\" has a file back from a checkpoint: %s", self->name, damage);
+        return;
+    }
     if (chunk_rewrite(&self->directory, &self->directory, damaged, &(chunk_repair){refill, lose, self}) !=
         RLSHM_OK)
         log_line("table \"%s\" cannot repair a file: %s", self->name, rlshm_last_error());

@@ -101,6 +101,44 @@ static bool is_marked_copy(const char *path, const char *base) {
            (strcmp(path + length - base_length, base) == 0 && is_among(mark, before));
 }
 
+static bool contains_any(const char *text, const char *const *parts) {
+    while (*parts && !strcasestr(text, *parts))
+        parts++;
+    return *parts != NULL;
+}
+
+/* A flag under an unknown name matters only if no field or option has its job. */
+static void find_unknown_ends(const table_spec *spec, const table_layout *layout, field_roles *out) {
+    static const char *const terminations[] = {"terminal", "terminat", NULL};
+    static const char *const time_limits[] = {"trunc",     "timeout",    "time_out", "timed_out",
+                                              "timelimit", "time_limit", NULL};
+    static const char *const boundaries[] = {"done", "is_first", "episode_start", "episode_end", NULL};
+    unsigned present = 0, other_stops = 0;
+    for (size_t f = 0; f < layout->field_count; f++) {
+        present |= out->of[f];
+        other_stops += (out->of[f] & (ROLE_STOPS | ROLE_TERMINATED | ROLE_TRUNCATED)) == ROLE_STOPS;
+    }
+    bool knows_terminations = present & (ROLE_TERMINATED | ROLE_CONTINUES) ||
+                              spec->options.named & NAMED_TERMINATED ||
+                              (other_stops && present & ROLE_TRUNCATED);
+    bool knows_time_limits = present & ROLE_TRUNCATED || spec->options.named & NAMED_TRUNCATED ||
+                             (other_stops && present & (ROLE_TERMINATED | ROLE_CONTINUES));
+    for (size_t f = 0; f < layout->field_count; f++) {
+        const char *path = FIELD_PATH(layout, f);
+        if (out->of[f] || array_elements(&layout->fields[f].like) != 1)
+            continue;
+        if ((!knows_terminations && contains_any(path, terminations)) ||
+            (!knows_time_limits && contains_any(path, time_limits)) ||
+            (!other_stops && present && !(knows_terminations && knows_time_limits) &&
+             contains_any(path, boundaries)))
+            out->possibly_ends = (int)f;
+    }
+    out->lacks_time_limits = present & ROLE_TERMINATED && !knows_time_limits && !spec->options.ends_given &&
+                             !(spec->options.named & NAMED_TERMINATED) &&
+                             index_of(layout, "terminated") == NO_FIELD &&
+                             index_of(layout, "next.terminated") == NO_FIELD;
+}
+
 /* In a row with no known next value, any two fields that are alike may be a value and its next one. */
 static bool is_possibly_next(const table_layout *layout, const field_roles *roles, size_t index,
                              bool has_next_value) {
@@ -113,10 +151,11 @@ static bool is_possibly_next(const table_layout *layout, const field_roles *role
         return true;
     for (size_t f = 0; f < layout->field_count; f++) {
         const field *other = &layout->fields[f];
-        if (f == index || roles->of[f] || (int)f == roles->reward || other->like.dtype != own->like.dtype ||
+        if (f == index || roles->of[f] || (int)f == roles->reward ||
             !array_has_shape(&other->like, 0, &own->like))
             continue;
-        if (is_marked_copy(path, FIELD_PATH(layout, f)) || (!has_next_value && elements > 1 && f < index))
+        if (is_marked_copy(path, FIELD_PATH(layout, f)) ||
+            (!has_next_value && elements > 1 && f < index && other->like.dtype == own->like.dtype))
             return true;
     }
     return false;
@@ -145,10 +184,12 @@ void roles_find(const table_spec *spec, const table_layout *layout, field_roles 
     *out = (field_roles){.end_rule = spec->options.end_rule,
                          .reward = find_reward(layout),
                          .possibly_next = NO_FIELD,
+                         .possibly_ends = NO_FIELD,
                          .needs_rule = NO_FIELD};
     find_stops(spec, layout, out);
     find_mask(layout, out);
     out->termination = find_termination(spec, layout, out);
+    find_unknown_ends(spec, layout, out);
     find_next_values(spec, layout, out);
 }
 
@@ -169,6 +210,18 @@ rlshm_result roles_require_returns(const field_roles *roles, const table_layout 
                     "its fields do not tell termination from a time limit, and n_step= bootstraps only after "
                     "the second: open the table with terminated= or truncated= naming such a field, with "
                     "truncated=None if every end is a termination, or with terminated=None if none is");
+    if (roles->possibly_ends != NO_FIELD)
+        return fail(
+            RLSHM_E_SCHEMA,
+            "field %s may mark where episodes end, and n_step= must not sum past that: open the table "
+            "with terminated= and truncated=, each naming the field that is set in an episode's last row, or "
+            "None",
+            FIELD_PATH(layout, roles->possibly_ends));
+    if (roles->lacks_time_limits)
+        return fail(
+            RLSHM_E_SCHEMA,
+            "no field shows where an episode met a time limit, so n_step= could sum past one: add one "
+            "such as timeouts, or open the table with truncated=None if there are none");
     if (roles->possibly_next == NO_FIELD)
         return RLSHM_OK;
     return fail(RLSHM_E_SCHEMA,

@@ -34,8 +34,10 @@ typedef struct {
     bool has_cuts;
     /* Each of these is the index of a field, or NO_FIELD. */
     int reward;
-    int possibly_next; /* its name or shape suggests a next value */
-    int needs_rule;    /* it has several elements, and `episode_end` says neither any nor all */
+    int possibly_next;      /* its name or shape suggests a next value */
+    int possibly_ends;      /* its name suggests an end that no known field shows */
+    bool lacks_time_limits; /* its one flag is half of a known pair */
+    int needs_rule;         /* it has several elements, and `episode_end` says neither any nor all */
 } field_roles;
 
 /* The spec has passed ends_mark(). */

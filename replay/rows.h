@@ -68,7 +68,7 @@ typedef struct {
     _Atomic uint64_t unordered_end;
     _Alignas(CACHE_LINE) event committed;
     /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */
-    _Atomic uint64_t checkpoint_hold; /* a writer clears it if the supervisor is dead */
+    _Atomic uint64_t checkpoint_hold; /* it does not count while the supervisor is dead */
     _Atomic uint64_t spill_hold;
     _Atomic uint64_t closed;    /* no claim of a lower id may go on */
     _Atomic uint64_t spill_due; /* the head at which there is a chunk to spill */

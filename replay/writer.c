@@ -29,9 +29,17 @@ static bool claim(row_header *row, uint64_t id) {
     return true;
 }
 
-static uint64_t id_limit(table_shared *shared) {
+/* A dead supervisor's checkpoint is over. The next one unmarks the area before it sets a hold. */
+static uint64_t checkpoint_limit(const table_grip *grip) {
+    uint64_t limit = hold_limit(&grip->shared->checkpoint_hold);
+    return UNLIKELY(limit != UINT64_MAX) && area_lost_supervisor((client_area *)grip->grip.area->base)
+               ? UINT64_MAX
+               : limit;
+}
+
+static uint64_t id_limit(const table_grip *grip) {
     /* In this order: an id that the spill allows was allowed before a checkpoint that is not seen here. */
-    uint64_t spill = hold_limit(&shared->spill_hold), checkpoint = hold_limit(&shared->checkpoint_hold);
+    uint64_t spill = hold_limit(&grip->shared->spill_hold), checkpoint = checkpoint_limit(grip);
     return MIN(spill, checkpoint);
 }
 
@@ -45,7 +53,8 @@ static bool reserve(rlshm_writer *writer, batch *batch) {
                                   batch->reserved_count > (uint64_t)batch->left))
         batch->reserved_count = 0;
     if (LIKELY(batch->reserved_count == 0)) {
-        uint64_t wanted = MIN((uint64_t)batch->left, writer->grip->layout.run), limit = id_limit(shared);
+        uint64_t wanted = MIN((uint64_t)batch->left, writer->grip->layout.run),
+                 limit = id_limit(writer->grip);
         if (!segment_is_live(shared) || (limit != UINT64_MAX && atomic_load(&shared->head) + wanted > limit))
             return false;
         batch->reserved_first = atomic_fetch_add(&shared->head, wanted);
@@ -53,7 +62,7 @@ static bool reserve(rlshm_writer *writer, batch *batch) {
         writer->reserved_end = batch->reserved_first + wanted;
         fault_point("table.reserved");
     }
-    return writer->reserved_end <= id_limit(shared) && segment_is_live(shared);
+    return writer->reserved_end <= id_limit(writer->grip) && segment_is_live(shared);
 }
 
 static void void_run(const run *run, size_t first) {
@@ -280,19 +289,6 @@ static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip
     return RLSHM_OK;
 }
 
-/* A dead supervisor's checkpoint is over. Should it be alive after all, it notices the overwritten rows. */
-static rlshm_result await_checkpoint(rlshm_table *table, table_shared *shared, waiter *wait) {
-    waiter briefly = waiter_start(0);
-    rlshm_result result = job_require_supervisor(table->thing.job, &briefly);
-    if (result == RLSHM_E_INTERRUPTED)
-        return result;
-    if (result != RLSHM_E_GONE)
-        return waiter_sleep(wait, &shared->room, "a checkpoint to copy the oldest rows of table \"%s\"",
-                            table->thing.name);
-    atomic_store(&shared->checkpoint_hold, 0);
-    return RLSHM_OK;
-}
-
 static rlshm_result await_spill(rlshm_table *table, table_shared *shared, waiter *wait) {
     uint32_t result = atomic_load(&shared->spill_result);
     if (result != RLSHM_OK)
@@ -312,8 +308,9 @@ static rlshm_result await_room(rlshm_table *table, const table_grip *grip, batch
                        : atomic_load(&shared->head) + MIN((uint64_t)batch->left, grip->layout.run);
     if (end > hold_limit(&shared->spill_hold))
         return await_spill(table, shared, wait);
-    if (end > hold_limit(&shared->checkpoint_hold))
-        return await_checkpoint(table, shared, wait);
+    if (end > checkpoint_limit(grip))
+        return waiter_sleep(wait, &shared->room, "a checkpoint to copy the oldest rows of table \"%s\"",
+                            table->thing.name);
     if (!batch->found_no_slot)
         return RLSHM_OK;
     return waiter_pause(wait, MILLISECOND_NS, "a slot in table \"%s\", where other writers hold all",

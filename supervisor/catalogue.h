@@ -16,6 +16,7 @@
 typedef struct {
     _Atomic uint64_t id;
     uint64_t creator_token; /* tells a repeated greeting from a second creator */
+    uint64_t run;           /* random: tells it from an earlier job of its name. 0 if that was never stored */
     char name[RLSHM_MAX_NAME + 1];
     /* Names the job's contents, so that a restore replaces them all by one store. 0 while they are only on
      * disk. */

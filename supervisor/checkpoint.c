@@ -68,6 +68,7 @@ static bool needs_none(const checkpoint *self) {
 static rlshm_result prepare(errand *errand) {
     checkpoint *self = (checkpoint *)errand;
     TRY(state_dir_archive(errand->job_name, true, &errand->archive));
+    TRY(archive_write_run(&errand->archive, errand->job->run));
     for (const archived *item = errand->archive.items; item < errand->archive.items + errand->archive.count;
          item++)
         if (item->head.token == errand->token && !item->is_marker &&

@@ -157,6 +157,7 @@ static rlshm_result watch_over(client_record *record) {
     client->area = (client_area *)client->segment.base;
     client->holder = (holder){record->id, (uint32_t)(client - clients), record->pid, record->read_only,
                               &client->area->ledger};
+    atomic_store(&client->area->supervisor_thread, 0);
     client->vigil = (task){vigil_run, vigil_done};
     segment_mark(&client->segment,
                  !record->job_id || catalogue_job(record->job_id) ? SEGMENT_LIVE : SEGMENT_RETIRED);
@@ -225,12 +226,15 @@ rlshm_result client_admit(const message *hello, pid_t pid, message *reply, int *
     if (hello->head.name_bytes && hello->body[0]) {
         job_record *job;
         bool existed;
+        const void *known_run =
+            hello->head.payload_bytes == sizeof job->run ? hello->body + hello->head.name_bytes : NULL;
         TRY(job_open(hello->body, (rlshm_mode)values[2], (hello_flags)(values[3] & UINT8_MAX), wanted.token,
-                     &job, &existed));
+                     known_run, &job, &existed));
         wanted.job_id = job->id;
         job->changes += !wanted.read_only;
         jobs_changed();
         reply->head.values[1] = existed;
+        reply->head.values[2] = job->run;
     }
     TRY(enrol(record, &wanted, area_fd));
     *out = client_at(record);

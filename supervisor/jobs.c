@@ -19,23 +19,28 @@ job_state *job_state_of(const job_record *job) {
     return &states[job - book->jobs];
 }
 
-static rlshm_result look_on_disk(const char *name, bool *resumes, bool *has_checkpoints) {
+static rlshm_result look_on_disk(const char *name, bool *resumes, bool *has_checkpoints, uint64_t *run) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     if (state_dir_jobs())
         TRY(state_dir_archive(name, false, &stored));
     *resumes = archive_resumes(&stored);
     *has_checkpoints = stored.count > 0;
+    *run = *resumes ? archive_read_run(&stored) : random_entropy() | 1;
     return RLSHM_OK;
 }
 
-rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token, job_record **out,
-                      bool *existed) {
+rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token,
+                      const uint64_t *known_run, job_record **out, bool *existed) {
     TRY(job_name_check(name));
     job_record *job = catalogue_job_named(name);
     bool has_checkpoints = false;
     *existed = job && job->creator_token != token;
+    uint64_t run = job ? job->run : 0;
     if (!job)
-        TRY(look_on_disk(name, existed, &has_checkpoints));
+        TRY(look_on_disk(name, existed, &has_checkpoints, &run));
+    if (*existed && known_run && run && run != *known_run)
+        return fail(RLSHM_E_NOT_FOUND,
+                    "job \"%s\" is gone, and another run has its name now: attach again to join that", name);
     if (*existed && mode == RLSHM_NEW)
         return fail(RLSHM_E_SCHEMA, "job \"%s\" exists: attach without mode=\"new\", or destroy it first",
                     name);
@@ -47,7 +52,8 @@ rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint
         job = CATALOGUE_VACANCY(jobs);
         if (!job)
             return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d jobs: destroy some", MAX_JOBS);
-        *job = (job_record){.creator_token = *existed ? 0 : token, .edition = on_disk ? 0 : random_entropy()};
+        *job = (job_record){
+            .creator_token = *existed ? 0 : token, .run = run, .edition = on_disk ? 0 : random_entropy()};
         snprintf(job->name, sizeof job->name, "%s", name);
         atomic_store(&job->id, catalogue_next_id());
         fault_point("supervisor.job_created");

@@ -6,16 +6,27 @@
 #include "shm/random.h"
 #include "supervisor/state_dir.h"
 
+/* A file that is missing or cut short may be whole in another checkpoint. */
+static void recover_files(const manifest_entry *entry, const directory *checkpoint) {
+    for (const chunk *each = entry->chunks; each < entry->chunks + entry->head.chunk_count; each++)
+        if (chunk_check_file(checkpoint, each) == RLSHM_E_CORRUPT)
+            owned_recover_chunk(each, checkpoint);
+}
+
 static rlshm_result open_checkpoint(restore *self, const archived *chosen) {
     directory_close(&self->directory);
     manifest_deinit(&self->manifest);
-    rlshm_result result = archive_enter(&self->errand.archive, chosen->number, &self->directory);
+    rlshm_result result = chosen->damage
+                              ? fail(RLSHM_E_CORRUPT, "%s", chosen->damage)
+                              : archive_enter(&self->errand.archive, chosen->number, &self->directory);
     if (result == RLSHM_OK)
         result = manifest_read(&self->directory, &self->manifest);
     if (result != RLSHM_OK)
         self->manifest.head = (manifest_head){0};
     self->number = result == RLSHM_OK ? chosen->number : 0;
     self->errand.total_bytes = self->manifest.head.data_bytes;
+    for (size_t i = 0; i < self->manifest.head.entry_count; i++)
+        recover_files(&self->manifest.entries[i], &self->directory);
     return result;
 }
 
@@ -308,8 +319,8 @@ rlshm_result job_require_loaded(job_record *job, const holder *client) {
         return result;
     return fail(
         result,
-        "%.700s. To load all that is whole, run `rlshm restore JOB --salvage`, or call "
+        "%.700s. To load all that is whole, run `rlshm restore` on the job with --salvage, or call "
         "restore(salvage=True) after attaching with defer_load=True. To go on from an earlier checkpoint, "
-        "run `rlshm restore JOB NAME`",
+        "give either its name",
         rlshm_last_error());
 }

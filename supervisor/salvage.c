@@ -2,6 +2,7 @@
 
 #include "disk/chunk_reader.h"
 #include "disk/chunk_repair.h"
+#include "ipc/owner.h"
 #include "shm/error.h"
 
 static void note_lost(void *context, const chunk *chunk, uint64_t number) {
@@ -29,9 +30,10 @@ rlshm_result salvage_chunks(const manifest_entry *entry, const directory *from, 
             TRY(result == RLSHM_OK ? chunk_link(from, to, each->id) : result);
             continue;
         }
-        if (!out->cause[0])
+        if (!out->count)
             snprintf(out->cause, sizeof out->cause, "%s", rlshm_last_error());
-        TRY(chunk_rewrite(from, to, each, &(chunk_repair){.lose = note_lost, .context = out}));
+        if (!owned_recover_chunk(each, to))
+            TRY(chunk_rewrite(from, to, each, &(chunk_repair){.lose = note_lost, .context = out}));
     }
     return out->is_out_of_memory ? fail_memory() : RLSHM_OK;
 }

@@ -17,7 +17,9 @@ static rlshm_result repair(const errand *checkpoint, snapshot *of, const chunk *
     char damage[ERROR_BYTES];
     snprintf(damage, sizeof damage, "%s", rlshm_last_error());
     chunk_repair work = {.refill = of->refill, .context = of};
-    TRY(chunk_rewrite(from, partial, damaged, &work));
+    bool is_copied = owned_recover_chunk(damaged, partial);
+    if (!is_copied)
+        TRY(chunk_rewrite(from, partial, damaged, &work));
     if (work.lost && !of->repaired)
         return fail(RLSHM_E_CORRUPT, "%s", damage);
     if (work.lost)
@@ -25,8 +27,8 @@ static rlshm_result repair(const errand *checkpoint, snapshot *of, const chunk *
                  " records of \"%s\", which are not in memory: %s",
                  checkpoint->job_name, work.lost, of->entry.head.name, damage);
     else
-        log_line("job \"%s\": repaired a file of \"%s\" from memory: %s", checkpoint->job_name,
-                 of->entry.head.name, damage);
+        log_line("job \"%s\": repaired a file of \"%s\" from %s: %s", checkpoint->job_name,
+                 of->entry.head.name, is_copied ? "a checkpoint" : "memory", damage);
     if (!work.lost)
         archive_heal(&checkpoint->archive, partial, damaged->id);
     if (of->repaired)

@@ -72,8 +72,9 @@ typedef struct {
 } job_state;
 
 job_state *job_state_of(const job_record *job);
-rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token, job_record **out,
-                      bool *existed);
+/* `known_run` is NULL unless the client was attached to a job of that name before. */
+rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token,
+                      const uint64_t *known_run, job_record **out, bool *existed);
 /* Frees its memory. Its checkpoints stay. */
 void job_drop(job_record *job);
 /* The value of `changes` that a checkpoint taken now would save. */

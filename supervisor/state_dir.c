@@ -1,5 +1,7 @@
 #include "supervisor/state_dir.h"
 
+#include "disk/chunk_repair.h"
+
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -22,13 +24,25 @@ static state_dir own = STATE_DIR_NONE;
 static _Atomic uint64_t replaced_ns;
 static _Atomic bool replacement_is_news;
 
+/* One text for all spellings of a path, whose last parts need not exist. */
+static uint64_t path_checksum(const char *path, uint64_t seed) {
+    char whole[2 * PATH_MAX], real[PATH_MAX] = "";
+    size_t length = (size_t)snprintf(whole, sizeof whole, "%s", path);
+    while (length > 0 && !realpath(whole, real)) {
+        char *slash = strrchr(whole, '/');
+        whole[length = slash ? (size_t)(slash - whole) : 0] = '\0';
+    }
+    snprintf(whole, sizeof whole, "%s%s", length ? real : "", path + length);
+    return checksum(whole, strlen(whole), seed);
+}
+
 /* Cluster nodes share a home, so the name has the host as well as the socket. */
 rlshm_result state_dir_default(const char *socket, char path[PATH_MAX]) {
     char home[PATH_MAX], host[HOST_NAME_MAX + 1] = "";
     const char *setting = getenv("XDG_STATE_HOME");
     TRY(path_expand(setting && (*setting == '/' || *setting == '~') ? setting : "~/.local/state", home));
     gethostname(host, sizeof host - 1);
-    uint64_t key = checksum(socket, strlen(socket), checksum(host, strlen(host), 0));
+    uint64_t key = path_checksum(socket, checksum(host, strlen(host), 0));
     host[strspn(host, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-")] = '\0';
     if (snprintf(path, PATH_MAX, "%s/rlshm-serve/%s-%016" PRIx64, home, host, key) >= PATH_MAX)
         return fail(RLSHM_E_SCHEMA, "the path %.100s... is too long", home);
@@ -199,7 +213,9 @@ rlshm_result state_dir_archive(const char *job, bool create, archive *out) {
 rlshm_result owned_job_directory(const owned_thing *thing, directory *out) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     state_dir_refresh();
-    TRY(state_dir_archive(catalogue_job(thing->record->job_id)->name, true, &stored));
+    const job_record *job = catalogue_job(thing->record->job_id);
+    TRY(state_dir_archive(job->name, true, &stored));
+    TRY(archive_write_run(&stored, job->run));
     *out = stored.directory;
     stored.directory.fd = -1;
     return RLSHM_OK;
@@ -208,6 +224,10 @@ rlshm_result owned_job_directory(const owned_thing *thing, directory *out) {
 void state_dir_drop_journals(const char *job, const char *name) {
     if (own.top.fd >= 0 && archive_drop_journals(&own.jobs, job, name) != RLSHM_OK)
         log_line("job \"%s\": %s", job, rlshm_last_error());
+}
+
+bool owned_recover_chunk(const chunk *wanted, const directory *into) {
+    return own.top.fd >= 0 && chunk_recover(&own.jobs, wanted, into);
 }
 
 rlshm_result owned_spill_root(const directory **out) {

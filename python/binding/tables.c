@@ -279,7 +279,8 @@ static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *
             CALL(rlshm_writer_extend(writer, rows.arrays, *last, kept, priority.array, data, timeout_s));
     else
         written = CALL(rlshm_writer_append(writer, rows.arrays, kept, priority.array, data, timeout_s));
-    if (written)
+    /* A signal that came meanwhile would raise just after the call, and hide the ids. */
+    if (written && PyErr_CheckSignals() == 0)
         return Py_NewRef(ids);
     if (!PyErr_ExceptionMatches(error_class(RLSHM_E_SCHEMA)))
         add_ids_to_error(ids);

@@ -139,7 +139,12 @@ def as_dict(value: Any, in_place: bool) -> dict[Any, Any] | None:
         return dict(value)
     if in_place and isinstance(value, tensordict.LazyStackedTensorDict):
         raise SchemaError("is a lazy stack, whose entries are copies: call contiguous() on it")
-    return {k: v.tolist() if tensordict.utils.is_non_tensor(v) else v for k, v in value.items()}
+
+    def plain(entry: Any) -> Any:
+        is_one_text = isinstance(entry, tensordict.NonTensorData) and isinstance(entry.data, str)
+        return entry.data if is_one_text else entry.tolist()
+
+    return {k: plain(v) if tensordict.utils.is_non_tensor(v) else v for k, v in value.items()}
 
 
 def batch_size_of(mapping: Any) -> Any:

@@ -199,7 +199,7 @@ class Campaign:
             self.harm(self.chance.choice([each for each in files if each.name not in spilled]))
 
     def check_salvage(self, board):
-        """Damage to any file of a stopped supervisor is named by verify, and costs only what a salvage lists."""
+        """verify names damage to any file of a stopped supervisor, which costs only what a salvage lists."""
         fresh = list(range(roles.GROUP_SIZE))
         with rlshm.attach(roles.JOB) as job:
             for index in fresh:

@@ -142,8 +142,10 @@ def test_each_call_of_a_checkpoint_can_fail(boot, state, tmp_path, monkeypatch, 
             assert re.search(f"{state}.*: {os.strerror(number)}", str(error)) and job.checkpoints() == [
                 "earlier"
             ]
-    assert skip > 0 and not service.faults.fired(), "a failure went unnoticed"
-    (service.faults.directory / f"io.{call}").unlink()
+    # The last rename is of the file that names the newest checkpoint, which is then made anew.
+    assert skip > 0 and service.faults.fired() == (call == "rename"), "a failure went unnoticed"
+    assert max(state.glob("jobs/*/newest-*")).name[-8:] == max(state.glob("jobs/*/checkpoint-*")).name[-8:]
+    (service.faults.directory / f"io.{call}").unlink(missing_ok=True)
     live = contents(job)
     for name, expected in [("earlier", earlier), ("later", live)]:
         job.restore(name)

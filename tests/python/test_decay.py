@@ -1,5 +1,6 @@
 """A disk that decays or loses files costs nothing that has a whole copy, and a salvage gets the rest."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -98,6 +99,60 @@ def test_a_spilled_file_is_read_before_its_objects_leave_memory_again(start_serv
     job.table("large", 29_000, like={"x": np.zeros(1000, np.uint8)})
     assert min(thing["bytes"] for thing in job.status()["things"]) < 1_000_000
     assert job.get("key")["text"] == "in the store"
+
+
+@pytest.mark.parametrize("harm", ["deleted", "flipped in a copy"])
+def test_a_file_comes_back_from_another_checkpoint(boot, state, harm):
+    service, job = boot(), rlshm.attach("test")
+    markers = marked(job)
+    job.checkpoint("earlier")
+    job.table("later", 10).append({"x": 1})
+    service.stop()
+    for text in markers:
+        path = file_with(chunks(state), text)
+        content = path.read_bytes()
+        path.unlink()
+        if harm != "deleted":
+            path.write_bytes(content)
+            flip_text(path, text)
+    boot()
+    job = rlshm.attach("test", defer_load=True)
+    assert harm == "deleted" or job.restore(salvage=True) == []
+    check_marked(job)
+
+
+def test_a_spilled_file_comes_back_from_a_checkpoint(boot, state):
+    boot()
+    job = rlshm.attach("test")
+    table = job.table("replay", 3000, memory="2M")
+    table.extend({"x": np.ones((2000, 512))})
+    job.checkpoint()
+    min(state.glob("spill/*/*.chunk"), key=lambda path: path.stat().st_mtime).unlink()
+
+    def reads():
+        with contextlib.suppress(rlshm.Corrupt):
+            return table.read(np.arange(2000))["x"].all()
+
+    eventually(reads)
+    assert job.status()["things"][0]["lost_rows"] == 0
+
+
+def test_a_newest_checkpoint_that_is_missing_is_not_passed_over(boot, state):
+    service, job = boot(), rlshm.attach("test")
+    for name in "earlier", "deleted on purpose":
+        job.put(name, 1)
+        job.checkpoint(name)
+    job.delete_checkpoint("deleted on purpose")
+    assert is_whole(state)
+    service.stop()
+    shutil.rmtree(missing := newest_checkpoint(state))
+    assert f"{missing.name} is missing" in command("verify", state).stdout
+    boot()
+    with pytest.raises(rlshm.Corrupt, match=f"{missing.name} is missing"):
+        rlshm.attach("test")
+    job = rlshm.attach("test", defer_load=True)
+    assert [loss["kind"] for loss in job.restore(salvage=True)] == ["checkpoint"]
+    assert job.keys() == ["earlier"] and is_whole(state)
 
 
 def test_a_damaged_automatic_checkpoint_is_pruned_and_a_named_one_is_kept(boot, state):

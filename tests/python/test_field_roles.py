@@ -173,3 +173,22 @@ def test_fields_can_be_named_for_a_table_of_format_1(boot, state):
     batch = next(rlshm.open(table.handle).epoch(20, n_step=3))
     assert (batch["obs"][:, 0] > batch.ids).any() and (batch["next"]["obs"] == batch["obs"] + 1).all()
     assert table.ids().tolist() == list(range(5, 25))
+
+
+@pytest.mark.parametrize(
+    ("fields", "answer"),
+    [
+        ({"terminal": STEP == 2, "truncated": STEP < 0}, {"terminated": "terminal"}),
+        ({"terminated": STEP < 0, "timeout": STEP == 2}, {"truncated": "timeout"}),
+        ({"terminated": STEP < 0, "info": {"TimeLimit": STEP == 2}}, {"truncated": "info.TimeLimit"}),
+        ({"next": {"done": STEP == 2, "time_limit": STEP == 2}}, {"truncated": "next.time_limit"}),
+        ({"is_first": STEP == 0, "is_terminal": STEP == 2}, {"truncated": None}),
+        ({"terminals": STEP == 2}, {"truncated": None}),
+    ],
+)
+def test_an_end_that_no_known_field_may_show_is_asked_about(job, fields, answer):
+    with pytest.raises(rlshm.SchemaError, match="truncated="):
+        returns(filled(job, fields))
+    table = job.table("replay", **answer)
+    table.end_episode()
+    assert returns(table, "reward")[:4] == [1.75, 1.5, 1, 1.75]

@@ -130,7 +130,8 @@ def test_with_no_flags_each_socket_keeps_its_jobs_across_a_stop(start_service, d
     assert rlshm.jobs(directory / "other") == []
     other.terminate()
     assert other.wait(30) == 0
-    start_service()
+    (directory / "link").symlink_to(directory)
+    start_service("--socket", directory / "link" / "socket")
     assert is_blob(rlshm.attach("test", mode="open").get("key"), 1)
 
 

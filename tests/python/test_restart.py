@@ -153,7 +153,9 @@ def test_after_a_full_stop_nothing_is_written_into_the_void(service, start_servi
     with pytest.raises(rlshm.NotFound):
         table.append(row(1, 1))
     fresh = rlshm.attach("test").table("replay", capacity=100)
-    assert table.append(row(1, 1)) == 0 and len(fresh) == 1
+    with pytest.raises(rlshm.NotFound, match="another run"):
+        table.append(row(1, 1))
+    assert len(fresh) == 0
 
 
 def test_a_dead_supervisors_socket_can_be_used_again(start_service):

@@ -56,6 +56,22 @@ def test_a_name_stays_open_after_a_stop(boot, remote):
         job.remove("replay")
 
 
+@pytest.mark.parametrize("stops_again", [False, True])
+def test_a_client_that_slept_through_a_stop_does_not_join_the_next_run(boot, remote, stops_again):
+    service, job = boot(), filled()
+    old = remote(table=job.table("replay"))
+    old.run("len(table)")
+    service.stop()
+    service = boot()
+    new = filled(mode="replace")
+    if stops_again:
+        service.stop()
+        boot()
+    with pytest.raises(rlshm.NotFound, match="another run"):
+        old.run("table.extend(rows(2, 0, 1))")
+    assert len(new.table("replay")) == 7
+
+
 def test_replace_starts_empty_and_keeps_named_checkpoints(boot, remote):
     boot()
     filled(config={"seed": 1}).checkpoint("best")

@@ -36,6 +36,18 @@ def test_an_interrupted_write_says_which_rows_it_stored(job, remote):
     assert caught.value.ids.tolist() == list(range(20, 59)) + [-1] * 51
 
 
+def test_a_signal_during_a_write_that_finishes_does_not_hide_its_ids(job, remote):
+    table = job.table("replay", 100, like=row(1, 0))
+    writer = remote(table=table, faults=True)
+    with writer.faults.holding("table.committed") as reached:
+        writer.start("table.extend(rows(1, 0, 5))")
+        reached()
+        writer.process.send_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        writer.result()
+    assert caught.value.ids.tolist() == table.ids().tolist() == list(range(5))
+
+
 def test_a_late_end_of_episode_leaves_the_mark_of_the_slots_next_row(job, remote):
     step = {"reward": 1.0, "terminated": False}
     table = job.table("replay", 4)

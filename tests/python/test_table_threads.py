@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from processes import command
 from rows import EPISODE, assert_whole_slices, row, rows
 
 import rlshm
@@ -122,3 +123,10 @@ def test_clearing_under_threads_that_are_in_calls_frees_the_old_mappings(job, re
     grown = client.run("min(churn(1) or mapped_mb() for _ in range(20))") - before
     assert client.run("stop.set() or [each.exception() for each in loops]") == [None] * 3
     assert grown < 200
+
+
+def test_an_export_makes_no_episode_of_rows_whose_order_is_unknown(job, in_turns, directory):
+    in_turns(job.table("replay", 100), "abab", [1] * 4)
+    for arguments in ("export", "test", "replay"), ("import", "test", "copy"):
+        assert command(*arguments, directory / "rows").returncode == 0
+    assert job.table("copy").sample_slices(20, 2, pad=True).mask[:, 1].sum() == 0

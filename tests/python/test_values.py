@@ -183,10 +183,11 @@ def test_a_tensordict_keeps_its_batch_size(service):
     job = rlshm.attach("test", framework="tensordict")
     text = NonTensorStack(NonTensorData("a"), NonTensorData("b"))
     inner = TensorDict({"x": torch.rand(2, 3, 4)}, [2, 3])
-    value = TensorDict({"inner": inner, "empty": TensorDict({}, [2, 5]), "text": text}, [2])
+    value = TensorDict({"inner": inner, "empty": TensorDict({}, [2, 5]), "text": text, "same": "hi"}, [2])
     for got, step in round_trips(job, [value, 7]):
         assert (got.batch_size, got["inner"].batch_size, got["empty"].batch_size) == ((2,), (2, 3), (2, 5))
         assert torch.equal(got["inner", "x"], inner["x"]) and got[1]["text"] == "b" and step == 7
+        assert got["same"] == "hi"
     job.weights("weights").publish(inner)
     assert job.weights("weights").view().batch_size == (2, 3)
     assert type(rlshm.attach("test", framework="torch").get("key")[0]["inner"]) is dict
