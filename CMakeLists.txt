@@ -46,19 +46,60 @@ if(RLSHM_SANITIZE)
   add_compile_options("$<$<C_COMPILER_ID:Clang>:-fno-sanitize=pointer-overflow;-Wno-pass-failed>")
 endif()
 
-# What only the supervisor needs stays out of the library, which is loaded into other people's processes.
-file(GLOB client_sources CONFIGURE_DEPENDS shm/*.c disk/*.c gpu/*.c ipc/*.c replay/*.c store/*.c)
-file(GLOB host_sources CONFIGURE_DEPENDS
-  shm/segment.c shm/placement.c shm/headroom.c */owner*.c supervisor/*.c tools/*.c)
-list(REMOVE_ITEM client_sources ${host_sources})
+# The tests build everything a second time, as "faulty", with a fault_point() that can kill or stop the process.
+set(variants rlshm)
+if(RLSHM_TESTS)
+  list(APPEND variants faulty)
+endif()
+foreach(variant IN LISTS variants)
+  add_library(${variant}_client INTERFACE)
+  add_library(${variant}_server INTERFACE)
+  add_library(${variant}_tools INTERFACE)
+  target_link_libraries(${variant}_client INTERFACE Threads::Threads PkgConfig::DISK m)
+  target_link_libraries(${variant}_server INTERFACE ${variant}_client PkgConfig::HOST)
+  target_link_libraries(${variant}_tools INTERFACE ${variant}_server)
+endforeach()
+
+# Compiles sources as the target <variant>_<name>, and adds them to <variant>_<part>.
+function(add_code part name)
+  foreach(variant IN LISTS variants)
+    add_library(${variant}_${name} OBJECT ${ARGN})
+    target_link_libraries(${variant}_${name} PRIVATE PkgConfig::DISK PkgConfig::HOST)
+    target_sources(${variant}_${part} INTERFACE $<TARGET_OBJECTS:${variant}_${name}>)
+  endforeach()
+  if(RLSHM_TESTS)
+    target_compile_definitions(faulty_${name} PRIVATE RLSHM_FAULT_POINTS)
+    # clang-tidy would look at each source twice.
+    set_target_properties(faulty_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  endif()
+endfunction()
+
+# Client code is the library, which is loaded into other people's processes. Server code is what only the
+# supervisor needs. The command has both, and its own.
+function(add_client_code name)
+  add_code(client ${name} ${ARGN})
+endfunction()
+function(add_server_code name)
+  add_code(server ${name} ${ARGN})
+endfunction()
+function(add_command_code name)
+  add_code(tools ${name} ${ARGN})
+endfunction()
+
+# From the bottom up: a folder calls only those before it. tests/test_layers.py checks that.
+foreach(folder base tensor shm disk gpu ipc supervisor config collective weights store replay library tools)
+  add_subdirectory(${folder})
+endforeach()
 
 # Defines <prefix>_library and <prefix>_command, built into `directory`. Further arguments are libraries.
 function(rlshm_build prefix directory)
-  add_library(${prefix}_client OBJECT ${client_sources})
-  target_link_libraries(${prefix}_client PUBLIC Threads::Threads PkgConfig::DISK m ${ARGN})
+  target_link_libraries(${prefix}_client INTERFACE ${ARGN})
 
   add_library(${prefix}_library SHARED)
   target_link_libraries(${prefix}_library PRIVATE ${prefix}_client)
+  if(NOT RLSHM_SANITIZE) # a call from client code to server code must not link
+    target_link_options(${prefix}_library PRIVATE LINKER:--no-undefined)
+  endif()
   # Its threads and fork handlers outlive any dlclose().
   target_link_options(${prefix}_library PRIVATE
     "LINKER:--version-script=${PROJECT_SOURCE_DIR}/include/rlshm.map,-Bsymbolic,-z,nodelete")
@@ -67,8 +108,8 @@ function(rlshm_build prefix directory)
     set_target_properties(${prefix}_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
   endif()
 
-  add_executable(${prefix}_command ${host_sources})
-  target_link_libraries(${prefix}_command PRIVATE ${prefix}_client PkgConfig::HOST)
+  add_executable(${prefix}_command)
+  target_link_libraries(${prefix}_command PRIVATE ${prefix}_tools)
   set_target_properties(${prefix}_command PROPERTIES OUTPUT_NAME rlshm RUNTIME_OUTPUT_DIRECTORY ${directory}/bin)
 
   # Where dlopen() finds the GPU plug-ins.
@@ -94,7 +135,7 @@ endif()
 
 if(NOT SKBUILD)
   add_subdirectory(systemd)
-  include(tools/packaging.cmake)
+  include(tools/packaging/packaging.cmake)
 endif()
 if(RLSHM_PYTHON)
   add_subdirectory(python)

@@ -13,10 +13,12 @@ PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv 
 CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
 RUN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tools $(VENV)/bin/python
-C_FILES = $(wildcard gpu/cuda/*.cu \
-	$(addsuffix /*.[ch],include shm disk gpu gpu/cuda ipc replay store supervisor tools examples python/binding tests/*))
+C_FILES = $(shell find . -path ./build -prune -o -name '.?*' -prune -o \( -name '*.[ch]' -o -name '*.cu' \) -print)
 # What the build has compiled, which without the CUDA toolkit is not all.
 BUILT = sed -n 's|^ *"file": "$(CURDIR)/\(.*\.c\)",*$$|\1|p' build/compile_commands.json | sort -u
+tests_named = $(wildcard $(1:%=tests/*/test_%.py))
+# For the tests that do without the fixtures of tests/conftest.py.
+by_themselves = --confcutdir=$(1) $(1)
 PARALLEL := -n 2 --dist worksteal
 OR_NONE_CHOSEN = $(if $(ARGS),|| test $$? = 5)
 # Makes the virtual environment $(1) from tools/$(2), unless it was made from the same.
@@ -59,12 +61,12 @@ test-threads: environment
 	setarch -R cmake --build build/threads
 	rm -f build/threads/report.*
 	setarch -R env OMP_NUM_THREADS=1 LD_PRELOAD=$$(gcc -print-file-name=libtsan.so) PYTHONPATH=$(CURDIR)/build/threads/python \
-		$(VENV)/bin/python -m pytest $(PARALLEL) -m "not unsanitized" $(THREAD_TESTS:%=tests/python/test_%.py) $(ARGS)
+		$(VENV)/bin/python -m pytest $(PARALLEL) -m "not unsanitized" $(call tests_named,$(THREAD_TESTS)) $(ARGS)
 	! grep -s SUMMARY build/threads/report.* | sort -k2 | uniq -f1 | grep .
 
 test-models: environment
 	@tools/install-packages spin
-	$(VENV)/bin/python -m pytest -v tests/models $(ARGS)
+	$(VENV)/bin/python -m pytest -v $(call by_themselves,tests/models) $(ARGS)
 
 test-mutations: environment
 	$(VENV)/bin/python tests/mutations.py
@@ -73,11 +75,11 @@ test-mutations: environment
 test-minimum: build
 	@$(call environment,$(CACHE)/minimum,requirements-minimum.txt)
 	PYTHONPATH=$(CURDIR)/build/python $(CACHE)/minimum/bin/python -m pytest \
-		$(foreach name,arrays groups modules sb3 shared tables values weights,tests/python/test_$(name).py) $(ARGS)
+		$(call tests_named,arrays groups modules sb3 shared tables values weights) $(ARGS)
 
 test-packages: build wheel deb
 	@tools/install-packages mmdebstrap git
-	$(VENV)/bin/python -m pytest -v tests/packages $(ARGS)
+	$(VENV)/bin/python -m pytest -v $(call by_themselves,tests/packages) $(ARGS)
 
 # It carries every library that it needs, but for the driver's and NCCL.
 DIST ?= dist
@@ -92,7 +94,7 @@ test-gpu: $(if $(wildcard $(DIST)/rlshm-*.whl),,wheel)
 	rm -rf build/installed
 	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --target build/installed $(DIST)/rlshm-*.whl
 	ln -s "$$($(GPU_PYTHON) -c 'import torch; print(torch.__path__[0])')/../nvidia" build/installed/nvidia
-	PYTHONPATH=$(CURDIR)/build/installed:$(CURDIR)/tools timeout -s INT -k 10 470 $(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/installed:$(CURDIR)/tools timeout -s INT -k 10 470 $(GPU_PYTHON) -m pytest -q $(call by_themselves,tests/hardware) $(ARGS)
 
 deb:
 	@tools/install-packages $(PACKAGES)
@@ -102,9 +104,9 @@ deb:
 test-vm: build deb
 	@tools/install-packages mmdebstrap qemu-system-x86 e2fsprogs fakeroot
 	@test $(CACHE)/guest.tar -nt tests/vm/make-root || tests/vm/make-root $(CACHE)/guest.tar
-	GUEST_ROOT=$(CACHE)/guest.tar $(RUN) -m pytest -v tests/vm $(ARGS)
+	GUEST_ROOT=$(CACHE)/guest.tar $(RUN) -m pytest -v $(call by_themselves,tests/vm) $(ARGS)
 
-CAMPAIGN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tests/python $(VENV)/bin/python
+CAMPAIGN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tests/support $(VENV)/bin/python
 chaos: build
 	LD_LIBRARY_PATH=$(CURDIR)/build/faults/lib $(CAMPAIGN) tests/chaos/campaign.py $(ARGS)
 

@@ -4,10 +4,10 @@
 #include <pthread.h>
 #include <sys/stat.h>
 
+#include "base/error.h"
+#include "base/random.h"
 #include "disk/chunk_reader.h"
 #include "disk/chunk_repair.h"
-#include "shm/error.h"
-#include "shm/random.h"
 
 #define NAME_FILE "name"
 #define RUN_FILE "run"
@@ -268,10 +268,10 @@ rlshm_result archive_commit(const archive *archive, const directory *partial, ma
         renameat(archive->directory.fd, to.text, archive->directory.fd, from);
     fault_point("checkpoint.committed");
     /* A note that is missing only hides damage, so a failure here fails nothing. */
-    entry note = newest_entry(archive_next_number(archive));
+    entry marker = newest_entry(archive_next_number(archive));
     if (result == RLSHM_OK && renameat(archive->directory.fd, newest_entry(archive->newest).text,
-                                       archive->directory.fd, note.text) < 0)
-        file_write(&archive->directory, note.text, "", 0);
+                                       archive->directory.fd, marker.text) < 0)
+        file_write(&archive->directory, marker.text, "", 0);
     return result;
 }
 

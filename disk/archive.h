@@ -79,7 +79,7 @@ rlshm_result archive_check(const archive *archive, uint64_t number, const direct
 rlshm_result archive_check_journals(const archive *archive);
 /* Durably says that the job goes on from checkpoint `target` or, with 0, from nothing. */
 rlshm_result archive_mark(const archive *archive, uint64_t target);
-/* Durably deletes the journal of one thing or, with NULL, all. */
+/* Durably deletes the journal of one resource or, with NULL, all. */
 rlshm_result archive_drop_journals(const directory *jobs, const char *job, const char *name);
 /* Marks the job as destroyed, and deletes all but its named checkpoints. */
 rlshm_result archive_destroy(const directory *jobs, const char *job);

@@ -2,20 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <xxhash.h>
-#ifdef RLSHM_XXHASH_DISPATCH
-#include <xxh_x86dispatch.h>
-#endif
 
-#include "shm/error.h"
+#include "base/error.h"
 
 const char *chunk_name(uint64_t id, char name[CHUNK_NAME_BYTES]) {
     snprintf(name, CHUNK_NAME_BYTES, "%016" PRIx64 ".chunk", id);
     return name;
-}
-
-uint64_t checksum(const void *bytes, size_t size, uint64_t seed) {
-    return XXH3_64bits_withSeed(bytes, size, seed);
 }
 
 int chunk_open(const directory *directory, uint64_t id, int flags) {

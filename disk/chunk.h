@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "base/checksum.h"
 #include "disk/engine.h"
 #include "disk/files.h"
 
@@ -28,8 +29,6 @@ static inline uint64_t chunk_file_bytes(const chunk *chunk) {
 const char *chunk_name(uint64_t id, char name[CHUNK_NAME_BYTES]);
 /* Valid until the end of the enclosing block. */
 #define CHUNK_NAME(id) chunk_name(id, (char[CHUNK_NAME_BYTES]){0})
-
-uint64_t checksum(const void *bytes, size_t size, uint64_t seed);
 
 static inline uint64_t record_checksum(const chunk *chunk, uint64_t number, const char *record) {
     return checksum(record + CHECKSUM_BYTES, chunk->record_bytes - CHECKSUM_BYTES, chunk->id + number);

@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 
-#include "shm/error.h"
-#include "shm/pool.h"
+#include "base/error.h"
+#include "base/pool.h"
 
 #define MAX_BUFFER_BYTES (32 * MIB)
 #define BULK_DEPTH 16
@@ -54,7 +54,7 @@ static uint64_t offset_of(const span *span, uint64_t record) {
     return (span->first + record - span->chunk.first) * span->chunk.record_bytes;
 }
 
-static rlshm_result deliver(const reading *job, const transfer *read, const span *span) {
+static rlshm_result deliver(const chunk_read *job, const transfer *read, const span *span) {
     const chunk *chunk = &span->chunk;
     const char *name = CHUNK_NAME(chunk->id), *records = read->buffer + (offset_of(span, 0) - read->offset);
     errno = read->error;
@@ -78,7 +78,7 @@ static rlshm_result deliver(const reading *job, const transfer *read, const span
     return job->take ? job->take(job->context, span, records) : RLSHM_OK;
 }
 
-static bool collect_one(chunk_reader *reader, const reading *job) {
+static bool collect_one(chunk_reader *reader, const chunk_read *job) {
     transfer *read = engine_collect(reader->engine);
     if (!read)
         return false;
@@ -89,7 +89,7 @@ static bool collect_one(chunk_reader *reader, const reading *job) {
 }
 
 /* A file is open only while it is read, so no reader keeps a deleted one on the disk. */
-static rlshm_result start_read(chunk_reader *reader, const reading *job, const span *piece) {
+static rlshm_result start_read(chunk_reader *reader, const chunk_read *job, const span *piece) {
     transfer *read;
     while (!(read = engine_spare(reader->engine)))
         collect_one(reader, job);
@@ -109,7 +109,7 @@ static rlshm_result start_read(chunk_reader *reader, const reading *job, const s
     return RLSHM_OK;
 }
 
-void chunk_reader_add(chunk_reader *reader, const reading *job, span wanted) {
+void chunk_reader_add(chunk_reader *reader, const chunk_read *job, span wanted) {
     uint64_t most = MAX(reader->piece_bytes / wanted.chunk.record_bytes, 1);
     for (uint64_t done = 0; done < wanted.count && reader->result == RLSHM_OK; done += most) {
         span piece = {wanted.chunk, wanted.first + done, MIN(most, wanted.count - done), wanted.tag + done};
@@ -117,7 +117,7 @@ void chunk_reader_add(chunk_reader *reader, const reading *job, span wanted) {
     }
 }
 
-rlshm_result chunk_reader_finish(chunk_reader *reader, const reading *job) {
+rlshm_result chunk_reader_finish(chunk_reader *reader, const chunk_read *job) {
     while (collect_one(reader, job))
         continue;
     rlshm_result result = reader->result;
@@ -130,7 +130,7 @@ uint64_t chunk_reader_failed_at(const chunk_reader *reader) {
 }
 
 typedef struct {
-    const reading *job;
+    const chunk_read *job;
     const chunk *chunks;
     size_t count, record_bytes;
     _Atomic size_t next;
@@ -160,7 +160,8 @@ static void run_share(void *context, size_t share) {
         snprintf(all->error, sizeof all->error, "%s", rlshm_last_error());
 }
 
-rlshm_result chunks_read(const reading *job, const chunk *chunks, size_t count, _Atomic uint64_t *progress) {
+rlshm_result chunks_read(const chunk_read *job, const chunk *chunks, size_t count,
+                         _Atomic uint64_t *progress) {
     bulk all = {.job = job, .chunks = chunks, .count = count, .progress = progress};
     uint64_t bytes = 0;
     for (size_t i = 0; i < count; i++) {
@@ -174,5 +175,5 @@ rlshm_result chunks_read(const reading *job, const chunk *chunks, size_t count, 
 
 rlshm_result chunks_check(const directory *directory, const chunk *chunks, size_t count) {
     _Atomic uint64_t progress = 0;
-    return chunks_read(&(reading){.directory = directory}, chunks, count, &progress);
+    return chunks_read(&(chunk_read){.directory = directory}, chunks, count, &progress);
 }

@@ -20,7 +20,7 @@ typedef struct {
     bool (*excuse)(void *context, const span *span);
     void *context;
     bool refuses_lost; /* a lost record is an error, since its payload would pass for data */
-} reading;
+} chunk_read;
 
 /* Each transfer is about `piece_bytes`, and at least one record of up to `record_bytes`. */
 rlshm_result chunk_reader_new(size_t depth, size_t piece_bytes, size_t record_bytes, chunk_reader **out);
@@ -28,9 +28,9 @@ void chunk_reader_free(chunk_reader *reader);
 bool chunk_reader_is_inherited(const chunk_reader *reader);
 
 /* Asks for a span. The first failure stops further reads, and comes from chunk_reader_finish(). */
-void chunk_reader_add(chunk_reader *reader, const reading *job, span wanted);
+void chunk_reader_add(chunk_reader *reader, const chunk_read *job, span wanted);
 /* Waits for all that was asked for. The reader can then be used again. */
-rlshm_result chunk_reader_finish(chunk_reader *reader, const reading *job);
+rlshm_result chunk_reader_finish(chunk_reader *reader, const chunk_read *job);
 
 /* After chunk_reader_finish() has failed: the first record of the span that did. */
 uint64_t chunk_reader_failed_at(const chunk_reader *reader);
@@ -40,4 +40,5 @@ rlshm_result chunks_check(const directory *directory, const chunk *chunks, size_
 
 /* Checks and reads whole chunks, and adds their bytes to `*progress` along the way. `job->take` may be
  * NULL, and is called from several threads. */
-rlshm_result chunks_read(const reading *job, const chunk *chunks, size_t count, _Atomic uint64_t *progress);
+rlshm_result chunks_read(const chunk_read *job, const chunk *chunks, size_t count,
+                         _Atomic uint64_t *progress);

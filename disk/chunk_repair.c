@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 
+#include "base/error.h"
 #include "disk/chunk_reader.h"
-#include "shm/error.h"
 
 #define PIECE_BYTES MIB
 
@@ -101,7 +101,7 @@ static rlshm_result look_inside(void *context, const char *name) {
     if (from->levels_left > 1)
         directory_each(&inside, look_inside, &(search){from->wanted, &inside, from->into, 1, from->is_found});
     else if (chunk_check_file(&inside, from->wanted) == RLSHM_OK)
-        *from->is_found = chunks_read(&(reading){&inside, .refuses_lost = true}, from->wanted, 1,
+        *from->is_found = chunks_read(&(chunk_read){&inside, .refuses_lost = true}, from->wanted, 1,
                                       &(_Atomic uint64_t){0}) == RLSHM_OK &&
                           chunk_replace(&inside, from->into, from->wanted->id) == RLSHM_OK;
     return RLSHM_OK;

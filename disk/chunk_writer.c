@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "shm/error.h"
+#include "base/error.h"
 
 #define DEPTH 16
 #define MAX_BUFFER_BYTES (32 * MIB)

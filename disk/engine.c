@@ -3,10 +3,10 @@
 #include <liburing.h>
 #include <sys/mman.h>
 
-#include "shm/error.h"
+#include "base/error.h"
+#include "base/lock.h"
+#include "base/text.h"
 #include "shm/mapping.h"
-#include "shm/text.h"
-#include "shm/turn.h"
 
 /* Small transfers go to the kernel this many bytes at a time. */
 #define SUBMIT_BYTES (256 * KIB)

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 /* O_DIRECT wants offsets, lengths and addresses that are multiples of this, on any disk. */
 #define BLOCK_BYTES (4 * KIB)

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "shm/error.h"
+#include "base/error.h"
 
 bool (*disk_full_hook)(void);
 

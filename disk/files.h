@@ -3,7 +3,7 @@
 
 #include <limits.h>
 
-#include "shm/base.h"
+#include "base/base.h"
 
 typedef struct {
     int fd;

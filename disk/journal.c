@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "shm/error.h"
-#include "shm/random.h"
+#include "base/error.h"
+#include "base/random.h"
 
 #define BUFFER_BYTES (4 * MIB)
 
@@ -12,10 +12,11 @@ static uint64_t checksum_of(const char *record, uint64_t size, uint64_t offset) 
     return checksum(record + CHECKSUM_BYTES, size - CHECKSUM_BYTES, offset);
 }
 
-journal_name journal_name_of(const char *thing_name) {
+journal_name journal_name_of(const char *resource_name) {
     journal_name out;
     snprintf(out.text, sizeof out.text, JOURNAL_PREFIX "%016" PRIx64 "%016" PRIx64,
-             checksum(thing_name, strlen(thing_name), 0), checksum(thing_name, strlen(thing_name), 1));
+             checksum(resource_name, strlen(resource_name), 0),
+             checksum(resource_name, strlen(resource_name), 1));
     return out;
 }
 
@@ -69,22 +70,23 @@ rlshm_result journal_delete(const directory *directory, const char *file) {
     return RLSHM_OK;
 }
 
-rlshm_result journal_begin(const directory *directory, const char *thing_name, const void *spec,
+rlshm_result journal_begin(const directory *directory, const char *resource_name, const void *spec,
                            size_t spec_bytes, journal_writer *out) {
     *out = (journal_writer){.directory = directory,
                             .length_fd = -1,
                             .length = {.file_id = random_entropy() | 1, .spec_bytes = spec_bytes}};
     journal_length *start = &out->length;
-    snprintf(start->name, sizeof start->name, "%s", thing_name);
+    snprintf(start->name, sizeof start->name, "%s", resource_name);
     memcpy(start->spec, spec, spec_bytes);
-    snprintf(out->name.text, sizeof out->name.text, "%.40s.%016" PRIx64, journal_name_of(thing_name).text,
+    snprintf(out->name.text, sizeof out->name.text, "%.40s.%016" PRIx64, journal_name_of(resource_name).text,
              start->file_id);
     out->fd = WITH_ROOM(openat(directory->fd, out->name.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
     if (out->fd < 0)
         return fail_errno("cannot create %s/%s", directory->path, out->name.text);
     char *object;
-    TRY(journal_add(
-        out, &(journal_record){JOURNAL_START, thing_name, spec, spec_bytes, sizeof start->file_id}, &object));
+    TRY(journal_add(out,
+                    &(journal_record){JOURNAL_START, resource_name, spec, spec_bytes, sizeof start->file_id},
+                    &object));
     memcpy(object, &start->file_id, sizeof start->file_id);
     return RLSHM_OK;
 }

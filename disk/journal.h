@@ -18,7 +18,7 @@ typedef struct {
     char text[64];
 } journal_name;
 
-journal_name journal_name_of(const char *thing_name);
+journal_name journal_name_of(const char *resource_name);
 /* False also for one that is still in the making. */
 bool journal_is_named(const char *file);
 
@@ -85,8 +85,8 @@ typedef struct {
 
 #define JOURNAL_WRITER_NONE ((journal_writer){.fd = -1, .length_fd = -1})
 
-/* Begins a file that is to replace the thing's journal. After any failure, a writer can only be closed. */
-rlshm_result journal_begin(const directory *directory, const char *thing_name, const void *spec,
+/* Begins a file that is to replace the resource's journal. After any failure, a writer can only be closed. */
+rlshm_result journal_begin(const directory *directory, const char *resource_name, const void *spec,
                            size_t spec_bytes, journal_writer *out);
 /* Sets room on the disk aside, so that writes up to that offset cannot find it full. A failure of this one
  * does the writer no harm. */

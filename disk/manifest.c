@@ -1,6 +1,6 @@
 #include "disk/manifest.h"
 
-#include "shm/error.h"
+#include "base/error.h"
 
 #define MAGIC "rlshmCKP"
 #define MAX_MANIFEST_BYTES (4 * GIB)

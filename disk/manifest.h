@@ -17,7 +17,7 @@ typedef struct {
     uint64_t entry_count;
     uint64_t time_ns;    /* of the cut, since 1970 */
     uint64_t data_bytes; /* of all its chunks */
-    uint64_t edition;    /* checkpoints of one edition continue one another */
+    uint64_t generation; /* checkpoints of one generation continue one another */
     uint64_t token;      /* of the request that asked for it */
     char job[NAME_FIELD], name[NAME_FIELD];
 } manifest_head;
@@ -27,7 +27,7 @@ static_assert(sizeof(manifest_head) == 496, "manifest_head is part of the format
 typedef struct {
     uint32_t kind, spec_bytes;
     uint64_t chunk_count;
-    uint64_t lineage;   /* stays with a thing through checkpoints and restores */
+    uint64_t lineage;   /* stays with a resource through checkpoints and restores */
     uint64_t values[4]; /* the kind's */
     char name[NAME_FIELD];
 } entry_head;

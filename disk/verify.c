@@ -5,11 +5,11 @@
 #include <search.h>
 #include <sys/stat.h>
 
+#include "base/error.h"
+#include "base/text.h"
+#include "base/wait.h"
 #include "disk/archive.h"
 #include "disk/chunk_reader.h"
-#include "shm/error.h"
-#include "shm/text.h"
-#include "shm/wait.h"
 
 /* From a state directory down to a checkpoint. */
 #define MAX_DEPTH 3

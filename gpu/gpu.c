@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
-#include "shm/turn.h"
-#include "shm/wait.h"
+#include "base/lock.h"
+#include "base/wait.h"
 
 #define PLUGIN_FILE "librlshm_cuda.so"
 

@@ -1,8 +1,8 @@
 /* Loading the GPU plug-in, and calling it. */
 #pragma once
 
+#include "base/error.h"
 #include "gpu/plugin.h"
-#include "shm/error.h"
 
 /* Loads it on first use. Fails with the reason if there is no plug-in, driver or GPU. */
 rlshm_result gpu_require(const gpu_plugin **out);

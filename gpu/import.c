@@ -1,8 +1,8 @@
 #include "gpu/import.h"
 
-#include "shm/turn.h"
+#include "base/lock.h"
 
-static turn list_turn;
+static lock list_lock;
 static gpu_import *read_only;
 
 rlshm_result gpu_import_new(const gpu_handle *handle, bool writable, gpu_import **out) {
@@ -12,10 +12,10 @@ rlshm_result gpu_import_new(const gpu_handle *handle, bool writable, gpu_import 
     (*out)->handle = *handle;
     (*out)->writable = writable;
     if (!writable) {
-        turn_take(&list_turn);
+        lock_acquire(&list_lock);
         (*out)->next = read_only;
         read_only = *out;
-        turn_give(&list_turn);
+        lock_release(&list_lock);
     }
     return RLSHM_OK;
 }
@@ -36,12 +36,12 @@ void gpu_import_free(void *import) {
     gpu_import *gone = import;
     char error[ERROR_BYTES];
     if (!gone->writable) {
-        turn_take(&list_turn);
+        lock_acquire(&list_lock);
         gpu_import **link = &read_only;
         while (*link != gone)
             link = &(*link)->next;
         *link = gone->next;
-        turn_give(&list_turn);
+        lock_release(&list_lock);
     }
     snprintf(error, sizeof error, "%s", rlshm_last_error());
     /* These fail only in a context that is dead, or a forked child's, and neither reads any more. */
@@ -53,9 +53,9 @@ void gpu_import_free(void *import) {
 
 bool gpu_is_read_only(const void *address) {
     bool inside = false;
-    turn_take(&list_turn);
+    lock_acquire(&list_lock);
     for (const gpu_import *each = read_only; each && !inside; each = each->next)
         inside = each->address && (uintptr_t)address - (uintptr_t)each->address < each->handle.bytes;
-    turn_give(&list_turn);
+    lock_release(&list_lock);
     return inside;
 }

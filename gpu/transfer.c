@@ -1,7 +1,7 @@
 #include "gpu/transfer.h"
 
 /* Pairs that need scratch memory go about this much at a time. */
-#define CONVOY_BYTES (64 * MIB)
+#define TRANSFER_BATCH_BYTES (64 * MIB)
 
 rlshm_result scratch_new(const rlshm_array *like, rlshm_dtype dtype, int device, rlshm_array *out) {
     *out = (rlshm_array){NULL, dtype, like->ndim, like->shape, NULL, device};
@@ -90,37 +90,37 @@ typedef struct {
     rlshm_array scratch[RLSHM_MAX_GPUS + 1];
     array_pair *before, *after;
     size_t count;
-} convoy;
+} transfer_batch;
 
-static void convoy_deinit(convoy *convoy) {
+static void transfer_batch_deinit(transfer_batch *batch) {
     for (int device = RLSHM_HOST; device <= RLSHM_MAX_GPUS; device++)
-        scratch_free(&convoy->scratch[device]);
-    free(convoy->before);
+        scratch_free(&batch->scratch[device]);
+    free(batch->before);
 }
 
 /* Until the memory is there, the result's data is of no use. */
-static rlshm_array convoy_take(convoy *convoy, const array_pair *pair, int device) {
+static rlshm_array transfer_batch_take(transfer_batch *batch, const array_pair *pair, int device) {
     rlshm_array taken = crossing_as(pair, device);
     taken.data =
-        convoy->scratch[device].data ? (char *)convoy->scratch[device].data + convoy->bytes[device] : NULL;
-    convoy->bytes[device] += (int64_t)round_up(array_bytes(&taken), 256);
+        batch->scratch[device].data ? (char *)batch->scratch[device].data + batch->bytes[device] : NULL;
+    batch->bytes[device] += (int64_t)round_up(array_bytes(&taken), 256);
     return taken;
 }
 
 /* Plans as many pairs as fit, and returns that number. The dense ends of each are in `before` and `after`. */
-static size_t convoy_plan(convoy *convoy, const array_pair *pairs, size_t count) {
+static size_t transfer_batch_plan(transfer_batch *batch, const array_pair *pairs, size_t count) {
     size_t planned = 0;
-    memset(convoy->bytes, 0, sizeof convoy->bytes);
-    convoy->count = 0;
-    for (uint64_t bytes = 0; planned < count && bytes < CONVOY_BYTES; planned++) {
+    memset(batch->bytes, 0, sizeof batch->bytes);
+    batch->count = 0;
+    for (uint64_t bytes = 0; planned < count && bytes < TRANSFER_BATCH_BYTES; planned++) {
         const array_pair *pair = &pairs[planned];
         if (!crosses(pair))
             continue;
         bool first = converts_first(pair), after = converts_after(pair);
-        convoy->before[convoy->count] =
-            (array_pair){first ? convoy_take(convoy, pair, pair->from.device) : pair->from, pair->from};
-        convoy->after[convoy->count++] =
-            (array_pair){pair->to, after ? convoy_take(convoy, pair, pair->to.device) : pair->to};
+        batch->before[batch->count] = (array_pair){
+            first ? transfer_batch_take(batch, pair, pair->from.device) : pair->from, pair->from};
+        batch->after[batch->count++] =
+            (array_pair){pair->to, after ? transfer_batch_take(batch, pair, pair->to.device) : pair->to};
         bytes += first || after ? array_bytes(&pair->from) : 0;
     }
     return planned;
@@ -140,37 +140,37 @@ static rlshm_result await_all(const bool *involved) {
     return RLSHM_OK;
 }
 
-static rlshm_result convoy_run(convoy *convoy, const bool *involved) {
-    TRY(convert_all(convoy->before, convoy->count, involved));
+static rlshm_result transfer_batch_run(transfer_batch *batch, const bool *involved) {
+    TRY(convert_all(batch->before, batch->count, involved));
     TRY(await_all(involved));
-    for (size_t i = 0; i < convoy->count; i++) {
-        const rlshm_array *from = &convoy->before[i].to, *to = &convoy->after[i].from;
+    for (size_t i = 0; i < batch->count; i++) {
+        const rlshm_array *from = &batch->before[i].to, *to = &batch->after[i].from;
         TRY(GPU(copy, to->device, to->data, from->device, from->data, array_bytes(to),
                 gpu_stream(to->device ? to->device : from->device)));
     }
     TRY(await_all(involved));
-    return convert_all(convoy->after, convoy->count, involved);
+    return convert_all(batch->after, batch->count, involved);
 }
 
 static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool *involved) {
-    AUTO(convoy_deinit) convoy convoy = {.before = calloc(2 * count, sizeof(array_pair))};
+    AUTO(transfer_batch_deinit) transfer_batch batch = {.before = calloc(2 * count, sizeof(array_pair))};
     int64_t most[RLSHM_MAX_GPUS + 1] = {0};
-    if (!convoy.before)
+    if (!batch.before)
         return fail_memory();
-    convoy.after = convoy.before + count;
+    batch.after = batch.before + count;
     for (size_t done = 0; done < count;) {
-        done += convoy_plan(&convoy, pairs + done, count - done);
+        done += transfer_batch_plan(&batch, pairs + done, count - done);
         for (int device = RLSHM_HOST; device <= RLSHM_MAX_GPUS; device++)
-            most[device] = MAX(most[device], convoy.bytes[device]);
+            most[device] = MAX(most[device], batch.bytes[device]);
     }
     for (int device = RLSHM_HOST; device <= RLSHM_MAX_GPUS; device++)
         if (most[device])
             TRY(scratch_new(&(rlshm_array){.ndim = 1, .shape = &most[device]}, RLSHM_UINT8, device,
-                            &convoy.scratch[device]));
+                            &batch.scratch[device]));
     rlshm_result result = RLSHM_OK;
     for (size_t done = 0; done < count && result == RLSHM_OK;) {
-        done += convoy_plan(&convoy, pairs + done, count - done);
-        result = convoy.count ? convoy_run(&convoy, involved) : RLSHM_OK;
+        done += transfer_batch_plan(&batch, pairs + done, count - done);
+        result = batch.count ? transfer_batch_run(&batch, involved) : RLSHM_OK;
     }
     const gpu_plugin *gpu;
     for (int device = RLSHM_CUDA(0); result != RLSHM_OK && device <= RLSHM_MAX_GPUS; device++)

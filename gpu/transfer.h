@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/gpu.h"
-#include "shm/array.h"
+#include "tensor/array.h"
 
 static inline bool any_on_gpu(const rlshm_array *arrays, size_t count) {
     int devices = 0;

@@ -29,12 +29,21 @@ extern "C" {
 #define RLSHM_VERSION "0.2.0"
 #define RLSHM_FOREVER HUGE_VAL
 
-#define RLSHM_MAX_NAME 200        /* bytes in the name of a job, or of a thing in it */
+#define RLSHM_MAX_NAME 200        /* bytes in the name of a job, or of a resource in it */
 #define RLSHM_MAX_KEY 1024        /* bytes in a key of the store, or in the name of a queue's group */
 #define RLSHM_MAX_DIMS 12         /* axes of an array, the leading axes of a batch included */
 #define RLSHM_MAX_DEPTH 32        /* nesting of a tree */
 #define RLSHM_MAX_NODES (1 << 20) /* containers and leaves in a tree */
 #define RLSHM_MAX_FIELDS 256      /* arrays in a row */
+
+/* Makes one of the structs of options, and records its size in it:
+ *
+ *     rlshm_table_open(job, "replay", &RLSHM_OPTIONS(rlshm_table_options, .capacity = 1000), &table, 10);
+ *
+ * A later release adds members only after `struct_bytes`, and reads no more than that many bytes, so a
+ * compiled program keeps working. A `struct_bytes` of 0 means that the struct ends with that member. An older
+ * library gives RLSHM_E_SCHEMA for a member that it does not know, unless the member is zero. */
+#define RLSHM_OPTIONS(type, ...) ((type){__VA_ARGS__, .struct_bytes = sizeof(type)})
 
 /* ---- Results and hooks ---- */
 
@@ -43,7 +52,7 @@ typedef enum {
     RLSHM_E_SCHEMA,      /* a wrong name, field, shape, type, option or argument */
     RLSHM_E_NO_SPACE,    /* out of memory or disk, or past a limit */
     RLSHM_E_TIMEOUT,     /* what the call waited for did not happen in time */
-    RLSHM_E_NOT_FOUND,   /* no such job, thing, row, key or checkpoint */
+    RLSHM_E_NOT_FOUND,   /* no such job, resource, row, key or checkpoint */
     RLSHM_E_DENIED,      /* another user's supervisor, or a write through a read-only attachment */
     RLSHM_E_GONE,        /* no supervisor answers */
     RLSHM_E_CORRUPT,     /* a file or shared memory holds what rlshm did not write */
@@ -209,6 +218,7 @@ typedef struct {
     uint64_t memory_bytes;                     /* default: as for `rlshm serve` */
     double checkpoint_every_s, unload_after_s; /* the same; RLSHM_FOREVER means never */
     uint64_t gpu_memory_bytes;                 /* the same */
+    size_t struct_bytes;                       /* see RLSHM_OPTIONS() */
 } rlshm_serve_options;
 
 /* Starts a private supervisor, which ends when it is stopped or this process ends. */
@@ -240,6 +250,7 @@ typedef struct {
     bool force; /* with RLSHM_REPLACE: even if another process is attached */
     /* Stored with a job that has none. If the job has another, RLSHM_E_SCHEMA names what differs. */
     const rlshm_tree *config;
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_attach_options;
 
 /* A job that is only on disk comes back from its newest checkpoint. `options` may be NULL. */
@@ -272,8 +283,9 @@ rlshm_result rlshm_job_force_destroy(rlshm_job *job, double timeout_s);
  * They need a supervisor with a state directory. */
 
 typedef struct {
-    const char *name; /* default: "manual-<number>". An older checkpoint of that name is replaced */
-    bool full;        /* write anew all that is in memory, and read spilled files before sharing them */
+    const char *name;    /* default: "manual-<number>". An older checkpoint of that name is replaced */
+    bool full;           /* write anew all that is in memory, and read spilled files before sharing them */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_checkpoint_options;
 
 /* Saves everything in the job as it is at one instant. It is durable on return. `options` and `name` may
@@ -366,7 +378,8 @@ typedef struct {
     const char *const *next_fields;
     /* Whether any element of a field that ends episodes must be set, or all. Needed if they can differ. */
     rlshm_end_rule end_rule;
-    unsigned absent; /* rlshm_table_option bits: an existing table must not have those */
+    unsigned absent;     /* rlshm_table_option bits: an existing table must not have those */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_table_options;
 
 /* Creates or opens. With no capacity it waits for the table to be created. `options` may be NULL. */
@@ -457,8 +470,9 @@ typedef struct {
      * tell what comes next are those of the last step. A row is drawn only once all those are written. */
     int64_t n_step;
     double gamma;
-    const char *reward; /* its path; default: "next.reward", else "reward" or "rewards" */
-    rlshm_epoch *epoch; /* take its next rows, but for those that are gone or cannot be drawn */
+    const char *reward;  /* its path; default: "next.reward", else "reward" or "rewards" */
+    rlshm_epoch *epoch;  /* take its next rows, but for those that are gone or cannot be drawn */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_sample_options;
 
 /* All but `fields` may be NULL. */
@@ -564,6 +578,7 @@ typedef struct {
     /* Share them by cudaIpcMemHandle_t, as on a GPU that has no other way. Such versions do not outlive the
      * supervisor, and views of them are copies. */
     bool legacy_ipc;
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_weights_options;
 
 /* Creates or opens. A read-only attachment waits for the weights to be created, if it has a time limit.
@@ -601,6 +616,7 @@ typedef struct {
     /* For ranks that each publish the same arrays with no group. If another attachment's newest version has
      * the same digest, and this one has not yet been given its number, that number is the result. */
     bool merges_repeats;
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_publish_options;
 
 rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,
@@ -614,7 +630,7 @@ rlshm_result rlshm_weights_wait(rlshm_weights *weights, uint64_t version, uint64
 /* For a reader that has version `had`: waits for a first version, and says whether there is one to take.
  * There also is if the weights were restored or made anew since this object last took any. If there is
  * none, the reader counts as having the newest. */
-rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t *newest, bool *is_news,
+rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t *newest, bool *is_new,
                                  double timeout_s);
 /* Waits until that many live attachments have pulled, bound or viewed `version` or a later one. A view by
  * this attachment does not count, nor does a view of a version by its publisher. */
@@ -632,6 +648,7 @@ typedef struct {
     const rlshm_shard *shards; /* NULL, or one for each node */
     rlshm_group *group;        /* all its ranks call this, and get one version */
     bool check;                /* RLSHM_E_CORRUPT, with nothing copied, unless the version has its digest */
+    size_t struct_bytes;       /* see RLSHM_OPTIONS() */
 } rlshm_pull_options;
 
 rlshm_result rlshm_weights_pull_with(rlshm_weights *weights, const rlshm_tree *into,
@@ -696,6 +713,7 @@ typedef struct {
     int64_t count;          /* stacks so many, along a new first axis */
     const char *backing;    /* "memory" or "file" */
     int device;
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_shared_options;
 
 /* Waits until it has its first values. `options` may be NULL. */
@@ -706,10 +724,11 @@ const char *rlshm_shared_name(const rlshm_shared *shared);
 const char *rlshm_shared_handle(const rlshm_shared *shared);
 int64_t rlshm_shared_count(const rlshm_shared *shared); /* 0 unless it is a stack */
 
-/* Its arrays, to be written in place. A forked child shares them too. The view's version is the edition. */
+/* Its arrays, to be written in place. A forked child shares them too. The view's version is the generation.
+ */
 rlshm_result rlshm_shared_map(rlshm_shared *shared, rlshm_view **view, double timeout_s);
 /* It changes when the name comes to mean other memory, as after a restore. */
-rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *edition, double timeout_s);
+rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *generation, double timeout_s);
 
 /* ---- Rollout queues ---- */
 
@@ -740,7 +759,8 @@ typedef struct {
     int64_t max_attempts; /* a group is set aside once so many leases of it have failed */
     double expire_s;      /* or once it has been incomplete so long */
     rlshm_repeats repeats;
-    unsigned absent; /* rlshm_queue_option bits: an existing queue must not have those */
+    unsigned absent;     /* rlshm_queue_option bits: an existing queue must not have those */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_queue_options;
 
 /* Creates or opens. `options` may be NULL, and can still be chosen until the first put. */
@@ -812,7 +832,7 @@ rlshm_result rlshm_queue_read_stats(rlshm_queue *queue, rlshm_queue_stats *stats
 
 /* ---- Handles ---- */
 
-/* The job, and at most one thing in it. Close each member that is not NULL. */
+/* The job, and at most one resource in it. Close each member that is not NULL. */
 typedef struct {
     rlshm_job *job;
     rlshm_table *table;

@@ -3,8 +3,8 @@
 #include <limits.h>
 #include <pwd.h>
 
-#include "shm/error.h"
-#include "shm/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 #define SCHEME "rlshm:"
 
@@ -51,7 +51,7 @@ rlshm_result job_name_check(const char *name) {
     return name_check("job", name, "#/");
 }
 
-rlshm_result thing_name_check(const char *what, const char *name) {
+rlshm_result resource_name_check(const char *what, const char *name) {
     return name_check(what, name, "#");
 }
 
@@ -74,7 +74,7 @@ rlshm_result handle_parse(const char *handle, address *out) {
     char *name = strchr(job, '/');
     if (name) {
         *name++ = '\0';
-        TRY(thing_name_check("handle's", name));
+        TRY(resource_name_check("handle's", name));
     }
     TRY(job_name_check(job));
     snprintf(out->job, sizeof out->job, "%s", job);

@@ -1,7 +1,7 @@
 /* Where a supervisor listens, and handles: "rlshm:<socket>#<job>/<name>". */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 #define SOCKET_PATH_BYTES 108
 #define HANDLE_BYTES (SOCKET_PATH_BYTES + 2 * RLSHM_MAX_NAME + 16)
@@ -17,7 +17,7 @@ typedef struct {
 rlshm_result socket_locate(const char *named, char path[SOCKET_PATH_BYTES], bool *own_directory);
 
 rlshm_result job_name_check(const char *name);
-rlshm_result thing_name_check(const char *what, const char *name);
+rlshm_result resource_name_check(const char *what, const char *name);
 
 /* `name` is NULL for a job. */
 void handle_format(const char *socket, const char *job, const char *name, char handle[HANDLE_BYTES]);

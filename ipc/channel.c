@@ -1,6 +1,6 @@
 #include "ipc/channel.h"
 
-#include "shm/error.h"
+#include "base/error.h"
 
 typedef union {
     struct cmsghdr aligned;

@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "shm/base.h"
+#include "base/base.h"
 
 /* A leading '@' means the abstract namespace. */
 rlshm_result channel_address(const char *path, struct sockaddr_un *address, socklen_t *length);

@@ -1,7 +1,8 @@
 /* The public calls on a job's checkpoints. */
-#include "ipc/thing.h"
-#include "shm/random.h"
-#include "shm/text.h"
+#include "base/options.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "ipc/resource.h"
 
 static rlshm_result check_name(const char *name) {
     return name_check("checkpoint", name, "");
@@ -9,18 +10,22 @@ static rlshm_result check_name(const char *name) {
 
 static rlshm_result ask_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options, uint64_t token,
                                    checkpoint_phase phase, char *name, double timeout_s) {
-    rlshm_checkpoint_options chosen = options ? *options : (rlshm_checkpoint_options){0};
+    rlshm_checkpoint_options chosen;
+    TRY(OPTIONS_READ(&chosen, options));
     TRY(job_require_writable(job));
     if (chosen.name)
         TRY(check_name(chosen.name));
     waiter wait = waiter_start(timeout_s);
     AUTO(reply_deinit) reply answer = {0};
-    request ask = {.head = {.op = OP_CHECKPOINT, .values = {token, phase, chosen.full}},
+    checkpoint_request wanted = {.phase = phase, .full = chosen.full};
+    request ask = {.op = OP_CHECKPOINT,
+                   .token = token,
+                   .fields = STRUCT_AT(&wanted),
                    .name = chosen.name,
                    .is_query = phase == CHECKPOINT_RESULT};
     TRY((ask.is_query ? job_call : job_call_with_ticket)(job, &ask, &answer, &wait));
     if (name)
-        snprintf(name, RLSHM_MAX_NAME + 1, "%.*s", (int)answer.head.payload_bytes,
+        snprintf(name, RLSHM_MAX_NAME + 1, "%.*s", (int)answer.payload_bytes,
                  answer.payload ? answer.payload : "");
     return RLSHM_OK;
 }
@@ -51,12 +56,12 @@ rlshm_result rlshm_job_delete_checkpoint(rlshm_job *job, const char *name, doubl
     TRY(job_require_writable(job));
     TRY(check_name(name));
     waiter wait = waiter_start(timeout_s);
-    AUTO(reply_deinit) reply found = {0};
-    TRY(job_call(job, &(request){.head.op = OP_FIND_CHECKPOINT, .name = name, .is_query = true}, &found,
-                 &wait));
+    checkpoint_number found;
+    request find = {
+        .op = OP_FIND_CHECKPOINT, .name = name, .reply_fields = STRUCT_AT(&found), .is_query = true};
+    TRY(job_call(job, &find, NULL, &wait));
     request delete = {
-        .head = {.op = OP_DELETE_CHECKPOINT, .subject = found.head.subject, .values = {random_entropy()}},
-        .name = name};
+        .op = OP_DELETE_CHECKPOINT, .token = random_entropy(), .name = name, .fields = STRUCT_AT(&found)};
     return job_call_with_ticket(job, &delete, NULL, &wait);
 }
 
@@ -65,9 +70,10 @@ static rlshm_result restore(rlshm_job *job, const char *name, bool salvages, rep
     if (name)
         TRY(check_name(name));
     waiter wait = waiter_start(timeout_s);
-    request ask = {.head = {.op = OP_RESTORE, .values = {random_entropy(), salvages}}, .name = name};
+    restore_request wanted = {.salvages = salvages};
+    request ask = {.op = OP_RESTORE, .token = random_entropy(), .name = name, .fields = STRUCT_AT(&wanted)};
     TRY(job_call_with_ticket(job, &ask, out, &wait));
-    things_shed(job);
+    resources_unmap_retired(job);
     return RLSHM_OK;
 }
 
@@ -78,6 +84,6 @@ rlshm_result rlshm_job_restore(rlshm_job *job, const char *name, double timeout_
 rlshm_result rlshm_job_salvage(rlshm_job *job, const char *name, char **json, double timeout_s) {
     AUTO(reply_deinit) reply answer = {0};
     TRY(restore(job, name, true, &answer, timeout_s));
-    *json = answer.payload ? strndup(answer.payload, answer.head.payload_bytes) : strdup("[]");
+    *json = answer.payload ? strndup(answer.payload, answer.payload_bytes) : strdup("[]");
     return *json ? RLSHM_OK : fail_memory();
 }

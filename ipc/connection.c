@@ -2,9 +2,9 @@
 
 #include <poll.h>
 
+#include "base/error.h"
+#include "base/random.h"
 #include "ipc/channel.h"
-#include "shm/error.h"
-#include "shm/random.h"
 
 /* About what it costs to sleep and be woken. */
 #define SPIN_NS (30 * MICROSECOND_NS)
@@ -95,31 +95,50 @@ void connection_drop_name(connection *line, const char *name) {
 /* Returns the request's number. */
 static uint64_t compose(connection *line, const request *request) {
     message *out = &line->buffer;
-    out->head = request->head;
-    out->head.number = ++line->last_number;
+    ASSERT(request->fields.bytes <= MAX_MESSAGE_STRUCT && request->payload_bytes <= MAX_PAYLOAD);
+    out->head = (message_head){.number = ++line->last_number,
+                               .op = request->op,
+                               .subject = request->subject,
+                               .layout_version = LAYOUT_VERSION,
+                               .token = request->token,
+                               .kind = request->kind,
+                               .open_flags = request->open_flags,
+                               .data_bytes = (uint32_t)(request->fields.bytes + request->payload_bytes)};
     if (request->name) {
         out->head.name_bytes = (uint32_t)round_up(strlen(request->name) + 1, 8);
         strncpy(out->body, request->name, out->head.name_bytes);
     }
-    if (request->head.payload_bytes)
-        memcpy(out->body + out->head.name_bytes, request->payload, request->head.payload_bytes);
+    char *data = out->body + out->head.name_bytes;
+    if (request->fields.bytes)
+        memcpy(data, request->fields.data, request->fields.bytes);
+    if (request->payload_bytes)
+        memcpy(data + request->fields.bytes, request->payload, request->payload_bytes);
     return out->head.number;
 }
 
-/* Takes the reply in the buffer, if it is the one that is due. */
-static rlshm_result accept_reply(connection *line, uint64_t number, ssize_t size, reply *out) {
+/* Unpacks the reply in the buffer, if it has the number that is due. The size of every reply is checked here.
+ */
+static rlshm_result accept_reply(connection *line, uint64_t number, const request *request, ssize_t size,
+                                 reply *out) {
     const message *in = &line->buffer;
-    bool turned_away = in->head.number == 0 && in->head.result != RLSHM_OK;
-    if (!message_well_formed(in, size) || (in->head.number != number && !turned_away))
+    const message_struct *fields = &request->reply_fields;
+    bool was_refused = in->head.number == 0 && in->head.result != RLSHM_OK;
+    if (!message_well_formed(in, size) || (in->head.number != number && !was_refused))
         return hang_up(line, RESULT_PENDING);
-    out->head = in->head;
+    out->subject = in->head.subject;
+    out->wakeup_count = in->head.wakeup_count;
     if (in->head.result != RLSHM_OK)
-        return fail(in->head.result, "%.*s", (int)in->head.payload_bytes, in->body);
-    if (in->head.payload_bytes) {
-        out->payload = malloc(in->head.payload_bytes);
+        return fail(in->head.result, "%.*s", (int)in->head.data_bytes, in->body);
+    if (in->head.data_bytes < fields->bytes)
+        return fail(RLSHM_E_CORRUPT, "the supervisor's reply is too short");
+    if (fields->bytes)
+        memcpy(fields->data, in->body, fields->bytes);
+    out->payload_bytes = in->head.data_bytes - fields->bytes;
+    if (out->payload_bytes) {
+        out->payload = malloc(out->payload_bytes);
         if (!out->payload)
             return fail_memory();
-        memcpy(out->payload, in->body, in->head.payload_bytes);
+        memcpy(out->payload, in->body + fields->bytes, out->payload_bytes);
     }
     return RLSHM_OK;
 }
@@ -127,7 +146,8 @@ static rlshm_result accept_reply(connection *line, uint64_t number, ssize_t size
 static rlshm_result take_descriptor(connection *line, const request *request, int *fd, reply *out) {
     out->has_fd = request->keeps_fd;
     if (!out->has_fd)
-        return mapping_new(*fd, request->map_as, request->severable ? line : NULL, &out->segment);
+        return mapping_new(*fd, request->map_as, request->is_invalidated_if_lost ? line : NULL,
+                           &out->segment);
     out->fd = take_fd(fd);
     return RLSHM_OK;
 }
@@ -147,7 +167,7 @@ static rlshm_result receive(connection *line, uint64_t number, const request *re
     fork_guard_leave();
     if (result != RLSHM_OK)
         return hang_up(line, result);
-    return empty || size == 1 ? RESULT_PENDING : accept_reply(line, number, size, out);
+    return empty || size == 1 ? RESULT_PENDING : accept_reply(line, number, request, size, out);
 }
 
 static bool readable_within(const connection *line, int64_t wait_ns) {
@@ -194,14 +214,16 @@ static rlshm_result send_hello(connection *line, int64_t wait_ns) {
                     "`rlshm serve`",
                     line->address.socket, owner, geteuid());
     line->was_reached = true;
-    hello_flags flags = (line->read_only ? HELLO_READ_ONLY : 0) | (line->defer_load ? HELLO_DEFER_LOAD : 0);
-    line->hello_number =
-        compose(line, &(request){.head = {.op = OP_HELLO,
-                                          .subject = line->client_id,
-                                          .values = {LAYOUT_VERSION, line->token, line->mode, flags},
-                                          .payload_bytes = line->area ? sizeof line->run : 0},
-                                 .name = line->address.job,
-                                 .payload = &line->run});
+    hello_request hello = {.mode = line->mode,
+                           .read_only = line->read_only,
+                           .defer_load = line->defer_load,
+                           .was_attached = line->area != NULL,
+                           .run = line->run};
+    line->hello_number = compose(line, &(request){.op = OP_HELLO,
+                                                  .subject = line->client_id,
+                                                  .token = line->token,
+                                                  .name = line->address.job,
+                                                  .fields = STRUCT_AT(&hello)});
     /* If this fails, the end of the socket or a refusal is there to be read. */
     channel_send(line->fd, &line->buffer, message_size(&line->buffer), -1);
     return RLSHM_OK;
@@ -217,9 +239,9 @@ static void deliver(connection *line, bool from_socket) {
     ssize_t size = from_socket ? 0 : mailbox_take(&area_of(line)->replies, &line->buffer);
     if (!from_socket && size == 0)
         return;
-    rlshm_result result = from_socket
-                              ? receive(line, line->unanswered, call ? call->request : &unwanted_request, out)
-                              : accept_reply(line, line->unanswered, size, out);
+    const request *asked = call ? call->request : &unwanted_request;
+    rlshm_result result = from_socket ? receive(line, line->unanswered, asked, out)
+                                      : accept_reply(line, line->unanswered, asked, size, out);
     if (result == RESULT_PENDING) {
         reply_deinit(out);
         return;
@@ -236,11 +258,11 @@ static void deliver(connection *line, bool from_socket) {
     atomic_store_explicit(&call->state, EXCHANGE_ANSWERED, memory_order_release);
 }
 
-static void move_to_area(connection *line, reply *welcome) {
+static void move_to_area(connection *line, reply *welcome, const hello_reply *admitted) {
     if (line->area)
-        mapping_sever(line->area);
+        mapping_invalidate(line->area);
     else
-        line->job_existed = welcome->head.values[1];
+        line->job_existed = admitted->job_existed;
     line->came_back = line->client_id != 0;
     fork_guard_enter();
     mapping *old = line->area;
@@ -248,9 +270,9 @@ static void move_to_area(connection *line, reply *welcome) {
     publish_names(line, 0, line->open_count);
     fork_guard_leave();
     mapping_unref(old);
-    line->client_id = welcome->head.subject;
-    line->run = welcome->head.values[2];
-    line->client_slot = (uint32_t)welcome->head.values[0] % MAX_CLIENTS;
+    line->client_id = welcome->subject;
+    line->run = admitted->run;
+    line->client_slot = (uint32_t)admitted->client_slot % MAX_CLIENTS;
     line->mode = RLSHM_OPEN; /* to come back is never to create */
 }
 
@@ -261,7 +283,9 @@ static rlshm_result greet(connection *line, int64_t wait_ns) {
     if (!readable_within(line, wait_ns))
         return RESULT_PENDING;
     AUTO(reply_deinit) reply welcome = {0};
-    result = receive(line, line->hello_number, &(request){.map_as = MAPPING_SHARED}, &welcome);
+    hello_reply admitted = {0};
+    request hello = {.reply_fields = STRUCT_AT(&admitted), .map_as = MAPPING_SHARED};
+    result = receive(line, line->hello_number, &hello, &welcome);
     if (result == RESULT_PENDING)
         return result;
     /* Before it greets anybody, a supervisor answers the request that the one before it died with. */
@@ -270,13 +294,13 @@ static rlshm_result greet(connection *line, int64_t wait_ns) {
     forget_request(line);
     if (welcome.segment || result == RLSHM_E_NOT_FOUND) {
         fork_guard_enter();
-        mapping_sever_all(line);
+        mapping_invalidate_all(line);
         fork_guard_leave();
     }
     if (result != RLSHM_OK)
         return hang_up(line, result);
     if (welcome.segment)
-        move_to_area(line, &welcome);
+        move_to_area(line, &welcome, &admitted);
     line->greeted = line->fd >= 0;
     if (line->greeted)
         line->is_orphaned = false;

@@ -2,32 +2,46 @@
  *
  * The supervisor knows the client by its area, not by its socket. When the socket breaks, the client
  * connects again and is resumed. When the supervisor no longer knows it, or after a fork, it attaches
- * afresh and severs all that it had mapped.
+ * afresh and invalidates all that it had mapped.
  */
 #pragma once
 
+#include "base/error.h"
 #include "ipc/address.h"
 #include "ipc/protocol.h"
-#include "shm/error.h"
 #include "shm/mapping.h"
 
 #define STEP_NS (50 * MILLISECOND_NS)
 /* The step ended with no answer yet. */
 #define RESULT_PENDING ((rlshm_result)102)
 
+/* An operation's struct in the caller's memory. */
+typedef struct {
+    void *data;
+    size_t bytes;
+} message_struct;
+#define STRUCT_AT(pointer) ((message_struct){(pointer), sizeof *(pointer)})
+
+/* protocol.h says which members each operation needs. */
 typedef struct request {
-    message_head head;
+    uint32_t op, kind;
+    open_flags open_flags;
+    uint64_t subject, token;
     const char *name;
+    message_struct fields;       /* sent */
+    message_struct reply_fields; /* filled in by a reply of RLSHM_OK */
     const void *payload;
-    mapping_mode map_as; /* for a segment that comes with the reply */
-    bool severable;      /* that mapping goes when the attachment is lost */
-    bool keeps_fd;       /* what comes is no segment, but a directory or GPU memory */
-    bool is_query;       /* it changes nothing, so its caller may leave without the reply */
+    size_t payload_bytes;
+    mapping_mode map_as;         /* for a segment that comes with the reply */
+    bool is_invalidated_if_lost; /* that mapping goes when the attachment is lost */
+    bool keeps_fd;               /* what comes is no segment, but a directory or GPU memory */
+    bool is_query;               /* it changes nothing, so its caller may leave without the reply */
 } request;
 
 typedef struct {
-    message_head head;
+    uint64_t subject, wakeup_count;
     char *payload;
+    size_t payload_bytes;
     mapping *segment;
     bool has_fd; /* in place of a segment */
     int fd;

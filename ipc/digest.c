@@ -1,7 +1,7 @@
-#include "disk/chunk.h"
+#include "base/checksum.h"
+#include "base/pool.h"
 #include "gpu/transfer.h"
 #include "ipc/object.h"
-#include "shm/pool.h"
 
 /* It is still in the cache once it has been copied. */
 #define DIGEST_BLOCK (32 * KIB)

@@ -1,6 +1,6 @@
 #include "ipc/job.h"
 
-#include "shm/error.h"
+#include "base/error.h"
 
 #define GONE_AFTER_NS (30 * SECOND_NS)
 /* However short a call's timeout, a supervisor that is there gets this long to answer. */
@@ -62,11 +62,11 @@ static rlshm_result take_steps(rlshm_job *job, exchange *own, waiter *wait) {
     waiter committed = waiter_committed();
     bool greeted = true;
     for (int64_t asked_ns = clock_ns(), heard_ns = asked_ns;;) {
-        if (turn_try(&job->line_turn) || turn_await(&job->line_turn, STEP_NS)) {
+        if (lock_try(&job->line_lock) || lock_acquire_within(&job->line_lock, STEP_NS)) {
             rlshm_result result =
                 own ? connection_step(&job->line, own) : connection_check(&job->line, STEP_NS);
             greeted = job->line.greeted;
-            turn_give(&job->line_turn);
+            lock_release(&job->line_lock);
             if (result != RESULT_PENDING)
                 return result;
         }
@@ -92,9 +92,9 @@ static rlshm_result converse(rlshm_job *job, const request *request, reply *out,
     will_block();
     rlshm_result result = take_steps(job, &own, wait);
     if (UNLIKELY(own.state == EXCHANGE_SENT)) {
-        turn_take(&job->line_turn);
+        lock_acquire(&job->line_lock);
         connection_abandon(&job->line, &own);
-        turn_give(&job->line_turn);
+        lock_release(&job->line_lock);
     }
     if (result == RLSHM_OK && !wait->is_committed)
         tell_if_came_back(job);
@@ -106,28 +106,29 @@ rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait) {
     return take_steps(job, NULL, wait);
 }
 
-/* A supervisor that will come back has left its socket with its keeper, so a connection is queued there. */
+/* A supervisor that will come back has left its socket with its fd holder, so a connection is queued there.
+ */
 bool job_memory_is_kept(rlshm_job *job) {
     int64_t now_ns = clock_ns(), checked_ns = job->kept_checked_ns;
-    if (now_ns - checked_ns < KEPT_CHECK_NS || !turn_try(&job->line_turn))
+    if (now_ns - checked_ns < KEPT_CHECK_NS || !lock_try(&job->line_lock))
         return !job->line.is_orphaned;
     /* The first look waits for a greeting, since the socket may be that of a new supervisor. */
     bool is_first = job->line.greeted;
     rlshm_result result = connection_check(&job->line, is_first ? STEP_NS : 0);
     job->kept_checked_ns = result == RLSHM_OK || job->line.is_orphaned ? 0 : clock_ns();
-    turn_give(&job->line_turn);
+    lock_release(&job->line_lock);
     return !job->line.is_orphaned;
 }
 
-/* A refusal carries the news count at which it was given. A new supervisor and a severed area both
+/* A refusal carries the news count at which it was given. A new supervisor and a invalidated area both
  * change the count. */
-static rlshm_result await_news(rlshm_job *job, const reply *refusal, waiter *wait) {
+static rlshm_result await_wakeup(rlshm_job *job, const reply *refusal, waiter *wait) {
     client_area *area = (client_area *)refusal->area->base;
     char what[ERROR_BYTES];
     snprintf(what, sizeof what, "%s", rlshm_last_error());
-    while (atomic_load(&area->news_count) == refusal->head.values[0]) {
+    while (atomic_load(&area->wakeup_count) == refusal->wakeup_count) {
         TRY(job_require_supervisor(job, wait));
-        TRY(waiter_sleep(wait, &area->news, "%s", what));
+        TRY(waiter_sleep(wait, &area->wakeup, "%s", what));
     }
     wait->armed = NULL;
     return RLSHM_OK;
@@ -139,31 +140,31 @@ rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter
         rlshm_result result = converse(job, request, out, wait);
         if (result != RESULT_AGAIN || !out->area)
             return result;
-        TRY(await_news(job, out, wait));
+        TRY(await_wakeup(job, out, wait));
     }
 }
 
-rlshm_result job_take_note(rlshm_job *job, uint64_t under, waiter *wait, job_note *out) {
+rlshm_result job_take_hazard(rlshm_job *job, uint64_t under, waiter *wait, job_hazard *out) {
     TRY(job_require_supervisor(job, wait));
     fork_guard_enter();
     out->area = mapping_ref(job->line.area);
     fork_guard_leave();
-    return ledger_take(&((client_area *)out->area->base)->ledger, under, &out->note);
+    return hazard_slot_take(&((client_area *)out->area->base)->hazards, under, &out->hazard);
 }
 
-void job_note_release(job_note *held) {
-    note_release(TAKE(held->note));
+void job_hazard_release(job_hazard *held) {
+    hazard_slot_release(TAKE(held->hazard));
     mapping_unref(TAKE(held->area));
 }
 
 static rlshm_result try_with_ticket(rlshm_job *job, const request *request, reply *out, waiter *wait) {
-    uint64_t token = request->head.values[0];
-    AUTO(job_note_release) job_note ticket = {0};
-    TRY(job_take_note(job, TICKET_NOTE, wait, &ticket));
-    ticket_issue(ticket.note, token);
+    uint64_t token = request->token;
+    AUTO(job_hazard_release) job_hazard ticket = {0};
+    TRY(job_take_hazard(job, TICKET_HAZARD, wait, &ticket));
+    ticket_issue(ticket.hazard, token);
     rlshm_result result = job_call(job, request, out, wait);
     bool gave_up = result == RLSHM_E_TIMEOUT || result == RLSHM_E_INTERRUPTED || result == RLSHM_E_GONE;
-    if (!gave_up || ticket_withdraw(ticket.note, token))
+    if (!gave_up || ticket_withdraw(ticket.hazard, token))
         return result;
     waiter committed = waiter_committed();
     reply_deinit(out);
@@ -174,7 +175,7 @@ rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply 
     AUTO(reply_deinit) reply unwanted = {0};
     for (out = out ? out : &unwanted;; reply_deinit(out)) {
         rlshm_result result = try_with_ticket(job, request, out, wait);
-        if (result != RESULT_STALE) /* the ticket was in the ledger of an attachment that was lost */
+        if (result != RESULT_STALE) /* the ticket was in the hazard table of an attachment that was lost */
             return result;
         TRY(waiter_pause(wait, MILLISECOND_NS, "job \"%s\"", job->line.address.job));
     }
@@ -199,17 +200,25 @@ open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *
 
 static rlshm_result load(rlshm_job *job, waiter *wait) {
     AUTO(reply_deinit) reply loaded = {0};
-    request ask = {.head = {.op = OP_LOAD, .values = {!job->line.read_only}}, .is_query = true};
+    request ask = {.op = OP_LOAD, .is_query = true};
     TRY(job_call(job, &ask, &loaded, wait));
     if (loaded.payload)
-        log_to_caller("%.*s", (int)loaded.head.payload_bytes, loaded.payload);
+        log_to_caller("%.*s", (int)loaded.payload_bytes, loaded.payload);
+    return RLSHM_OK;
+}
+
+rlshm_result job_find(rlshm_job *job, const char *name, found_resource *out, waiter *wait) {
+    AUTO(reply_deinit) reply answer = {0};
+    find_reply found;
+    request ask = {.op = OP_FIND, .name = name, .reply_fields = STRUCT_AT(&found), .is_query = true};
+    TRY(job_call(job, &ask, &answer, wait));
+    *out = (found_resource){.id = answer.subject, .kind = found.kind};
     return RLSHM_OK;
 }
 
 rlshm_result job_fetch_json(rlshm_job *job, operation op, char **json, waiter *wait) {
     AUTO(reply_deinit) reply answer = {0};
-    TRY(job_call(job, &(request){.head.op = op, .map_as = MAPPING_READ_ONLY, .is_query = true}, &answer,
-                 wait));
+    TRY(job_call(job, &(request){.op = op, .map_as = MAPPING_READ_ONLY, .is_query = true}, &answer, wait));
     if (!answer.segment)
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no text");
     *json = strndup(answer.segment->base, answer.segment->bytes);
@@ -237,10 +246,10 @@ rlshm_result job_attach(const address *address, const rlshm_attach_options *opti
 
 /* The area changes only on the line's turn. A line that is busy is taken for one that works. */
 static bool may_share(rlshm_job *job) {
-    if (!turn_try(&job->line_turn))
+    if (!lock_try(&job->line_lock))
         return job->line.mode == RLSHM_OPEN;
     bool live = job->line.greeted && segment_is_live(job->line.area->base);
-    turn_give(&job->line_turn);
+    lock_release(&job->line_lock);
     return live;
 }
 
@@ -262,4 +271,16 @@ rlshm_result job_require_writable(const rlshm_job *job) {
         return RLSHM_OK;
     return fail(RLSHM_E_DENIED, "job \"%s\" is attached read-only: attach without read_only to write",
                 job->line.address.job);
+}
+
+const char *rlshm_job_name(const rlshm_job *job) {
+    return job->line.address.job;
+}
+
+const char *rlshm_job_handle(const rlshm_job *job) {
+    return job->handle;
+}
+
+bool rlshm_job_resumed(const rlshm_job *job) {
+    return job->line.job_existed;
 }

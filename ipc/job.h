@@ -1,8 +1,8 @@
 /* An attachment to a job, and calls to the supervisor through it. */
 #pragma once
 
+#include "base/lock.h"
 #include "ipc/connection.h"
-#include "shm/turn.h"
 
 #define KEPT_MAPPINGS 64
 
@@ -11,11 +11,11 @@ struct rlshm_job {
     rlshm_job *next; /* among this process's attachments, inside the fork guard */
     char handle[HANDLE_BYTES];
 
-    turn things_turn;
-    struct thing *things;
+    lock resources_lock;
+    struct resource *resources;
 
     /* Slabs stay mapped from one call to the next, which saves their page faults. */
-    turn kept_turn;
+    lock kept_lock;
     size_t next_victim;
     struct {
         uint64_t segment_id;
@@ -25,7 +25,7 @@ struct rlshm_job {
     /* What job_memory_is_kept() last found, and when. */
     _Atomic int64_t kept_checked_ns;
 
-    turn line_turn;
+    lock line_lock;
     connection line;
 };
 
@@ -41,20 +41,20 @@ void job_close_at(rlshm_job **job);
  * be NULL; else it starts zeroed, and the caller releases it whatever the result. */
 rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter *wait);
 
-/* The same for work on the disk. The request's first value is its token. */
+/* The same for work on the disk. The request must have a token. */
 rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply *out, waiter *wait);
 
-/* A note in the attachment's ledger that belongs to no thing. */
+/* A note in the attachment's hazard table that belongs to no resource. */
 typedef struct {
     mapping *area;
-    note *note;
-} job_note;
+    hazard_slot *hazard;
+} job_hazard;
 
 /* `out` starts zeroed, and is released whatever the result. */
-rlshm_result job_take_note(rlshm_job *job, uint64_t under, waiter *wait, job_note *out);
-void job_note_release(job_note *held);
+rlshm_result job_take_hazard(rlshm_job *job, uint64_t under, waiter *wait, job_hazard *out);
+void job_hazard_release(job_hazard *held);
 
-/* While a name is added, other processes cannot remove the thing unless they force it. */
+/* While a name is added, other processes cannot remove the resource unless they force it. */
 rlshm_result job_add_name(rlshm_job *job, const char *name);
 void job_drop_name(rlshm_job *job, const char *name);
 /* A read-only client waits for a name to be created only if it gives a time limit. */
@@ -63,6 +63,13 @@ open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *
 /* For when the supervisor has died: false if no other will take over its memory. It does not block for long,
  * and enters the kernel only now and then. */
 bool job_memory_is_kept(rlshm_job *job);
+
+typedef struct {
+    uint64_t id, kind;
+} found_resource;
+
+/* Looks up a name in the job. RLSHM_E_NOT_FOUND if no resource has it. */
+rlshm_result job_find(rlshm_job *job, const char *name, found_resource *out, waiter *wait);
 
 /* For a request that is answered with JSON. Release the text with free(). */
 rlshm_result job_fetch_json(rlshm_job *job, operation op, char **json, waiter *wait);

@@ -1,9 +1,9 @@
 #include "ipc/object.h"
 
+#include "base/error.h"
 #include "gpu/import.h"
 #include "gpu/transfer.h"
-#include "shm/codec.h"
-#include "shm/error.h"
+#include "tensor/codec.h"
 
 #define ARRAY_ALIGNMENT 256 /* what cudaMalloc gives, and cuBLAS is fastest with */
 #define MAX_OBJECT_BYTES ((uint64_t)1 << 50)

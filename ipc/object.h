@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "shm/tree.h"
+#include "tensor/tree.h"
 
 typedef struct {
     rlshm_dtype floats;        /* unless 0, the type for floating-point arrays of 16 bits or more */

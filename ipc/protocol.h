@@ -13,20 +13,21 @@
  * - No request makes the supervisor wait. It answers RESULT_AGAIN, which means that nothing has changed yet,
  *   and the client repeats the request when there is news.
  * - Work on the disk goes on between those repeats. Such a request carries a random token, by which a repeat
- *   finds the outcome, and its caller has a ticket for it in its ledger. The supervisor claims the ticket
- *   before the work takes effect, and the caller gives up only by withdrawing it (ledger.h).
+ *   finds the outcome, and its caller has a ticket for it in its hazard table. The supervisor claims the
+ * ticket before the work takes effect, and the caller gives up only by withdrawing it (hazard_table.h).
  */
 #pragma once
 
 #include <linux/futex.h>
+#include <stddef.h>
 
-#include "disk/chunk.h"
-#include "ipc/ledger.h"
+#include "base/checksum.h"
+#include "base/wait.h"
+#include "ipc/hazard_table.h"
 #include "shm/mailbox.h"
-#include "shm/wait.h"
 
 /* Covers the messages and every shared layout. Both sides must have the same. */
-#define LAYOUT_VERSION 7
+#define LAYOUT_VERSION 8
 #define SEGMENT_MAGIC 0x6d68736cU
 
 #define MAX_CLIENTS 1024
@@ -35,112 +36,127 @@
 #define RESULT_AGAIN ((rlshm_result)100) /* the text says what the request waits for */
 #define RESULT_STALE ((rlshm_result)101) /* the subject is gone: open it again by name */
 
-/* Manifests store these numbers. */
+/* Each kind of resource has a number below this, and a name. The kind's own header declares both. Manifests
+ * store the number, and docs/format.md lists those in use. */
+#define MAX_KINDS 32
+
+/* A message is a head, a name, the operation's own struct, and a payload of any size. Each part but the head
+ * may be missing. The structs have only 8-byte members, so that any bytes are a valid struct and the payload
+ * is aligned. */
 typedef enum {
-    KIND_ANY,
-    KIND_TABLE,
-    KIND_WEIGHTS,
-    KIND_FRAMES,
-    KIND_STORE,
-    KIND_QUEUE,
-    KIND_SHARED,
-    KIND_GROUP,
-    KIND_CONFIG,
-    KIND_COUNT
-} thing_kind;
-
-/* A part has the name of the thing that it belongs to, whose owner makes it, and is removed with it. */
-static inline bool kind_is_part(uint64_t kind) {
-    return kind == KIND_FRAMES;
-}
-
-/* A job has at most one thing of such a kind. Other things may have its name too. */
-static inline bool kind_is_single(uint64_t kind) {
-    return kind == KIND_STORE || kind == KIND_CONFIG;
-}
-
-/* The store is made when it is first asked for. */
-#define STORE_NAME "objects"
-
-static inline const char *thing_kind_name(thing_kind kind) {
-    static const char *const names[] = {"thing", "table",       "weights", "frames of table", "store",
-                                        "queue", "shared tree", "group",   "config"};
-    return names[kind];
-}
-
-typedef enum {
-    /* subject: the client to resume, or 0. values: LAYOUT_VERSION, a token, rlshm_mode, hello_flags.
-     * name: the job, if any. Reply: subject is the client; values are its slot, whether the job
-     * existed, and its run. The area comes with it unless the client was resumed. A client that was attached
-     * before has that run as its payload. */
+    /* name: the job, if any. subject: the client to resume, or 0. hello_request -> hello_reply, with the
+     * client as the subject. The client's area comes with the reply, unless the client was resumed. */
     OP_HELLO = 1,
-    /* Reply: a segment with JSON for the client's job or, if it has none, for all. */
-    OP_STATUS,
-    /* name; values: thing_kind, open_flags; payload: the kind's options.
-     * Reply: subject is the thing; the payload is the kind's; the thing's first segment, if it has one. */
+    OP_STATUS, /* Reply: a segment with JSON for the client's job or, if it has none, for all jobs */
+    /* name, kind, open_flags; the structs and payloads are the kind's. The reply's subject is the resource,
+     * and the resource's first segment comes with it, if there is one. */
     OP_OPEN,
-    OP_FIND,    /* name. Reply: subject is the thing; values: its thing_kind */
-    OP_REMOVE,  /* subject; values: whether to force it */
-    OP_RENEW,   /* subject: replaces it with an empty thing of the same spec */
-    OP_DESTROY, /* the client's job; values: a token, whether to force it */
-    OP_MAP, /* subject; values: a segment's id, presence. Reply: that segment, and its gpu_handle if any */
-    OP_MAP_GPU, /* subject; values: a segment's id. Reply: its GPU memory's descriptor, unless that is legacy
-                 */
-    /* Brings the job back from disk, as any request for its contents also does. values: whether to describe
-     * it. Reply: for the first client of a job that has data, a line that says what it resumes. */
+    OP_FIND,    /* name -> find_reply, with the resource as the subject */
+    OP_REMOVE,  /* subject, remove_request */
+    OP_DESTROY, /* token, remove_request: destroys the client's job */
+    OP_MAP,     /* subject, map_request. Reply: the segment, and as payload its gpu_handle if it has one */
+    OP_MAP_GPU, /* subject, map_request. Reply: the descriptor of the segment's GPU memory, unless legacy */
+    /* Brings the job back from disk, as any request for its contents also does. The reply's payload may be a
+     * line for the log, which says what data the first writer of a job resumes. */
     OP_LOAD,
-    OP_CONFIG, /* values: config_action; payload: an object. Reply: the object that the job has, if any */
-    /* name, if any; values: a token, checkpoint_phase, whether to write it in full. Reply: its name. */
-    OP_CHECKPOINT,
+    OP_CHECKPOINT,        /* name if any, token, checkpoint_request. Reply payload: the checkpoint's name */
     OP_CHECKPOINTS,       /* Reply: a segment with JSON */
-    OP_FIND_CHECKPOINT,   /* name. Reply: subject is its number */
-    OP_DELETE_CHECKPOINT, /* name; subject: the highest number that it may have; values: a token */
-    OP_RESTORE, /* name, if any; values: a token, whether to salvage. Reply: JSON of what was lost */
-    OP_KIND,    /* this and above: for the subject's kind. With no subject: for the thing of that name, whose
-                   kind is the last value */
+    OP_FIND_CHECKPOINT,   /* name -> checkpoint_number */
+    OP_DELETE_CHECKPOINT, /* name, token, checkpoint_number: the highest that the checkpoint may have */
+    OP_RESTORE,           /* name if any, token, restore_request. Reply payload: JSON of what was lost */
+    /* Each kind numbers its own operations from here. They go to the subject or, with no subject, to the
+     * resource with that kind and name. */
+    OP_KIND,
 } operation;
 
-typedef enum { HELLO_READ_ONLY = 1, HELLO_DEFER_LOAD = 2 } hello_flags;
-/* Answer after the cut; answer at the end; answer at the end, but never begin one. */
-typedef enum { CHECKPOINT_BEGIN, CHECKPOINT_WHOLE, CHECKPOINT_RESULT } checkpoint_phase;
-typedef enum { CONFIG_GET, CONFIG_SET_IF_NONE, CONFIG_SET } config_action;
-typedef enum { OPEN_CREATE = 1, OPEN_AWAIT = 2 } open_flags;
+typedef struct {
+    uint64_t mode; /* an rlshm_mode */
+    uint64_t read_only, defer_load;
+    uint64_t was_attached, run; /* the job's run at that earlier attachment */
+} hello_request;
 
 typedef struct {
-    uint64_t number; /* a reply has its request's, or 0 to turn a connection away unheard */
+    uint64_t client_slot, job_existed, run;
+} hello_reply;
+
+typedef struct {
+    uint64_t kind;
+} find_reply;
+
+typedef struct {
+    uint64_t force; /* even if another process uses it */
+} remove_request;
+
+typedef struct {
+    uint64_t segment_id;
+    uint64_t as_view; /* the mapping itself pins the segment: PRESENCE_VIEWED in shm/presence.h */
+} map_request;
+
+typedef enum {
+    CHECKPOINT_BEGIN,  /* answer once the checkpoint's instant has passed */
+    CHECKPOINT_WHOLE,  /* answer once it is on disk */
+    CHECKPOINT_RESULT, /* the same, but never begin a checkpoint */
+} checkpoint_phase;
+
+typedef struct {
+    uint64_t phase; /* a checkpoint_phase */
+    uint64_t full;  /* share no file with an earlier checkpoint */
+} checkpoint_request;
+
+typedef struct {
+    uint64_t number;
+} checkpoint_number;
+
+typedef struct {
+    uint64_t salvages;
+} restore_request;
+
+typedef enum { OPEN_CREATE = 1, OPEN_AWAIT = 2 } open_flags;
+
+/* Every release has this size of head, with `number`, `op`, `result`, `layout_version` and the two sizes in
+ * these places, so that a client of another release is refused with a message that it can read. */
+typedef struct {
+    uint64_t number; /* a reply has its request's, or 0 to refuse a connection unheard */
     uint32_t op;
-    uint32_t result; /* in a reply. Unless RLSHM_OK, the payload is the error's text */
-    uint64_t subject;
-    uint64_t values[4];
-    uint32_t name_bytes; /* the body is a name with its NUL, padded to 8 bytes, and then the payload */
-    uint32_t payload_bytes;
+    uint32_t result;  /* in a reply. Unless RLSHM_OK, the body is the error's text */
+    uint64_t subject; /* the id of a resource, or in a greeting of a client */
+    uint64_t layout_version;
+    uint64_t token;        /* random; the same in each repeat of a greeting or of a request for disk work */
+    uint64_t wakeup_count; /* in a reply of RESULT_AGAIN: the count in the client's area at the time */
+    uint32_t kind, open_flags;
+    uint32_t name_bytes; /* the name with its NUL, padded to 8 bytes */
+    uint32_t data_bytes; /* the struct and the payload */
 } message_head;
+static_assert(sizeof(message_head) == 64 && offsetof(message_head, layout_version) == 24,
+              "other releases read a message_head");
 
 #define MAX_NAME_FIELD (RLSHM_MAX_NAME + 8)
+#define MAX_MESSAGE_STRUCT 512
 #define MAX_PAYLOAD (60 * KIB)
 
 typedef struct {
     message_head head;
     char body[MAX_MESSAGE - sizeof(message_head)];
 } message;
+static_assert(MAX_NAME_FIELD + MAX_MESSAGE_STRUCT + MAX_PAYLOAD <= sizeof((message){0}).body, "");
 
 static inline size_t message_size(const message *message) {
-    return sizeof message->head + message->head.name_bytes + message->head.payload_bytes;
+    return sizeof message->head + message->head.name_bytes + message->head.data_bytes;
 }
 
 static inline bool message_well_formed(const message *message, ssize_t size) {
     const message_head *head = &message->head;
     return size >= (ssize_t)sizeof *head && head->name_bytes <= MAX_NAME_FIELD && head->name_bytes % 8 == 0 &&
-           head->payload_bytes <= MAX_PAYLOAD && message_size(message) == (size_t)size &&
+           head->data_bytes <= MAX_MESSAGE_STRUCT + MAX_PAYLOAD && message_size(message) == (size_t)size &&
            (head->name_bytes == 0 || message->body[head->name_bytes - 1] == '\0');
 }
 
-/* Clients use a segment only while it is live, and otherwise open its thing again by name. Zero is not
- * live, so a severed mapping takes the same way. Only the supervisor changes the state:
+/* Clients use a segment only while it is live, and otherwise open its resource again by name. Zero is not
+ * live, so a invalidated mapping takes the same way. Only the supervisor changes the state:
  *
  *   live   -> paused    it was told to stop, and what is written from now on might be lost
  *   paused -> live      it is back, with the same segments
- *   any    -> retired   the thing was removed
+ *   any    -> retired   the resource was removed
  */
 typedef enum { SEGMENT_RETIRED, SEGMENT_LIVE, SEGMENT_PAUSED } segment_state;
 
@@ -175,10 +191,10 @@ typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint32_t client_sleeps;
     _Alignas(CACHE_LINE) _Atomic uint32_t supervisor_listens;
     _Atomic uint64_t sent_by_socket; /* the number of the last such reply, which ends the client's spin */
-    _Atomic uint64_t news_count;     /* grows when a request that got RESULT_AGAIN may now succeed */
-    event news;
+    _Atomic uint64_t wakeup_count;   /* grows when a request that got RESULT_AGAIN may now succeed */
+    event wakeup;
     mailbox requests, replies;
-    ledger ledger;
+    hazard_table hazards;
     open_names open_names;
 } client_area;
 

@@ -11,7 +11,7 @@ rlshm_result view_new(rlshm_view **out) {
 void view_unpin(rlshm_view *view) {
     mapping_unref(TAKE(view->replica));
     mapping_unref(TAKE(view->buffer));
-    note_release(TAKE(view->pin));
+    hazard_slot_release(TAKE(view->pin));
     mapping_unref(TAKE(view->area));
     rlshm_job_close(TAKE(view->job));
 }

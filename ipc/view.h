@@ -7,7 +7,7 @@
 struct rlshm_view {
     rlshm_job *job; /* a pin lasts only as long as the attachment */
     mapping *area, *buffer, *replica;
-    note *pin;
+    hazard_slot *pin;
     result_memory own; /* the whole object, if that is a copy */
     rlshm_array copy;  /* or only the data, on any device */
     uint64_t version;

@@ -7,7 +7,7 @@
 
 static _Thread_local caller this_caller;
 pthread_key_t caller_key;
-const grip_count every_table;
+const binding_count every_table;
 
 /* The fork guard protects the list and the two variables that follow it. */
 static caller *callers;
@@ -54,9 +54,9 @@ __attribute__((constructor)) static void watch_threads(void) {
     pthread_atfork(NULL, NULL, keep_only_this_thread);
 }
 
-void call_advance(const grip_count *grips, uint64_t count) {
-    if (atomic_load(&this_caller.inside) == grips)
-        atomic_store(&this_caller.grips_seen, count);
+void call_advance(const binding_count *bindings, uint64_t count) {
+    if (atomic_load(&this_caller.inside) == bindings)
+        atomic_store(&this_caller.bindings_seen, count);
 }
 
 static bool order_all_threads(void) {
@@ -64,16 +64,16 @@ static bool order_all_threads(void) {
            syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0;
 }
 
-bool old_grips_are_unused(const grip_count *grips) {
+bool old_bindings_are_unused(const binding_count *bindings) {
     bool is_ordered = order_all_threads();
     fork_guard_enter();
     bool unused = !is_list_incomplete;
     for (const caller *thread = callers; unused && thread; thread = thread->next) {
-        const grip_count *inside = atomic_load(&thread->inside);
+        const binding_count *inside = atomic_load(&thread->inside);
         if (thread != &this_caller && !is_ordered)
             unused = false; /* without the barrier, another thread's record may be out of date */
-        else if (inside == grips)
-            unused = atomic_load(&thread->grips_seen) == atomic_load(grips);
+        else if (inside == bindings)
+            unused = atomic_load(&thread->bindings_seen) == atomic_load(bindings);
         else
             unused = inside != &every_table;
     }

@@ -1,6 +1,6 @@
 #include "replay/columns.h"
 
-#include "shm/error.h"
+#include "base/error.h"
 
 #define KEPT_STAGING_BYTES (16 * MIB)
 

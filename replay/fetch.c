@@ -1,11 +1,11 @@
 #include "replay/fetch.h"
 
-#include "shm/copy.h"
+#include "tensor/copy.h"
 
 #define SURVEY_AHEAD 16
 
 rlshm_result table_survey(rlshm_table *table, const window *window, wanted_row *rows, size_t count) {
-    if (window->grip->index)
+    if (window->binding->index)
         return spill_fetch(table, window, rows, count, NULL);
     for (wanted_row *wanted = rows; wanted < rows + count; wanted++) {
         if (wanted + SURVEY_AHEAD < rows + count && window_has(window, wanted[SURVEY_AHEAD].id))
@@ -13,7 +13,7 @@ rlshm_result table_survey(rlshm_table *table, const window *window, wanted_row *
         wanted->stored = false;
         if (!window_has(window, wanted->id))
             continue;
-        read_link(&window->grip->layout, window_row(window, wanted->id), wanted);
+        read_link(&window->binding->layout, window_row(window, wanted->id), wanted);
         atomic_thread_fence(memory_order_acquire); /* as in gather_block() */
         wanted->stored &= window_stores(window, wanted->id);
     }
@@ -38,8 +38,8 @@ static rlshm_result fetch_spilled(rlshm_table *table, const window *window, int6
 /* The fields as they are stored. */
 static rlshm_result fetch_stored(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                                  char *const *columns, bool *whole) {
-    const table_layout *layout = &window->grip->layout;
-    if (window->grip->index)
+    const table_layout *layout = &window->binding->layout;
+    if (window->binding->index)
         return fetch_spilled(table, window, ids, count, columns, whole);
     for (size_t first = 0, end; first < count; first = end + 1) {
         for (end = first; end < count && window_has(window, (uint64_t)ids[end]);)
@@ -85,7 +85,7 @@ static rlshm_result fetch_frames(rlshm_table *table, const window *rows, const f
 
 static rlshm_result fetch_shared(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                                  char *const *columns, bool *whole) {
-    const table_layout *layout = &window->grip->layout;
+    const table_layout *layout = &window->binding->layout;
     AUTO_FREE void *frame_ids =
         malloc(count * layout->frames.stacks * layout->frames.most_per_row * sizeof(int64_t));
     if (!frame_ids)
@@ -100,7 +100,7 @@ static rlshm_result fetch_shared(rlshm_table *table, const window *window, int64
         if (columns[f] && layout->fields[f].frames)
             TRY(fetch_frames(table, window, &layout->fields[f], (int64_t *)stored[f], ids, count, columns[f],
                              whole));
-    if (!segment_is_live(window->grip->shared)) { /* the frames may be another table's */
+    if (!segment_is_live(window->binding->shared)) { /* the frames may be another table's */
         memset(ids, NO_ROW, count * sizeof *ids);
         *whole = false;
     }

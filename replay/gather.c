@@ -1,7 +1,7 @@
 #include "replay/gather.h"
 
-#include "shm/copy.h"
-#include "shm/pool.h"
+#include "base/pool.h"
+#include "tensor/copy.h"
 
 /* Rows whose cache misses overlap, and which stay in the first-level cache while each field is copied. */
 #define BLOCK 64
@@ -25,7 +25,7 @@ typedef struct {
 /* Into the second-level cache, which can have more misses under way than the first. */
 ALWAYS_INLINE void fetch_rows(const gathering *job, lookahead *next, size_t count) {
     const window window = *job->window;
-    size_t last = MIN(window.grip->layout.stride, PREFETCH_BYTES) - 1;
+    size_t last = MIN(window.binding->layout.stride, PREFETCH_BYTES) - 1;
     size_t i = next->fetched, end = next->fetched = MIN(i + count, next->count);
     for (; i < end; i++) {
         char *row = next->rows[i] = (char *)window_row(&window, (uint64_t)job->ids[next->at + i]);
@@ -38,7 +38,7 @@ ALWAYS_INLINE void fetch_rows(const gathering *job, lookahead *next, size_t coun
 
 static size_t gather_block(const gathering *job, size_t at, size_t count, char *const *rows,
                            lookahead *next) {
-    const table_layout *layout = &job->window->grip->layout;
+    const table_layout *layout = &job->window->binding->layout;
     int64_t *ids = job->ids + at;
     bool whole[BLOCK];
     /* A core stalls on more than a dozen or so misses, so the fetches are spread between the copies. */
@@ -90,7 +90,7 @@ static void gather_piece(void *context, size_t piece) {
 }
 
 size_t gather(const window *window, int64_t *ids, size_t count, char *const *columns) {
-    uint64_t stride = window->grip->layout.stride, bytes = count * stride;
+    uint64_t stride = window->binding->layout.stride, bytes = count * stride;
     gathering job = {window, ids, count, 0, columns, bytes >= STREAM_WORTH_BYTES, 0};
     if (bytes < LONG_COPY_BYTES)
         return gather_range(&job, 0, count);

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 /* A learner may draw this many batches before it updates the first. A write or a list counts as one. */
 #define MAX_BATCHES_AHEAD 8

@@ -23,7 +23,7 @@ static bool take_cut_off(hand_overs *seen, uint64_t thread) {
     return true;
 }
 
-void hand_overs_note(hand_overs *seen, uint64_t thread, bool is_mid_episode) {
+void hand_overs_record(hand_overs *seen, uint64_t thread, bool is_mid_episode) {
     if (!is_mid_episode)
         hand_overs_end_episode(seen);
     if (thread == seen->thread)

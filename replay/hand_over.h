@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 typedef struct {
     uint64_t thread;   /* the number of the thread that wrote last, or 0 */
@@ -17,7 +17,7 @@ typedef struct {
 } hand_overs;
 
 /* To be called before a thread commits rows, unless it wrote last and `has_happened` is false. */
-void hand_overs_note(hand_overs *seen, uint64_t thread, bool is_mid_episode);
+void hand_overs_record(hand_overs *seen, uint64_t thread, bool is_mid_episode);
 
 static inline void hand_overs_end_episode(hand_overs *seen) {
     seen->has_happened = seen->is_unordered = false;

@@ -1,8 +1,8 @@
 #include "replay/layout.h"
 
-#include "replay/ends.h"
-#include "shm/error.h"
-#include "shm/text.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "replay/fields/ends.h"
 
 #define MAX_ROW_BYTES (16 * GIB)
 #define MAX_LEADING_AXES 2

@@ -2,11 +2,11 @@
  * nobody trusts a size or an offset in shared memory. */
 #pragma once
 
-#include "replay/priority_tree.h"
+#include "replay/priority/priority_tree.h"
 #include "replay/rows.h"
 #include "replay/spec.h"
 #include "replay/spill_index.h"
-#include "shm/tree.h"
+#include "tensor/tree.h"
 
 #define MAX_CAPACITY UINT32_MAX
 

@@ -7,19 +7,19 @@
 #define ALL_LIMITS (RLSHM_MIN_SIZE | RLSHM_SAMPLES_PER_INSERT | RLSHM_TOLERANCE)
 
 /* How many rows the table lacks of its min_size. Once the ring has turned, gaps are no reason to wait. */
-static rlshm_result shortfall(rlshm_table *table, table_grip *grip, uint64_t min_size, waiter *wait,
+static rlshm_result shortfall(rlshm_table *table, table_binding *binding, uint64_t min_size, waiter *wait,
                               uint64_t *out) {
     *out = 0;
-    if (min_size <= grip->size_reached)
+    if (min_size <= binding->size_reached)
         return RLSHM_OK;
     window window;
-    TRY(window_open(table, grip, wait, &window));
+    TRY(window_open(table, binding, wait, &window));
     int64_t size = (int64_t)window.count;
     if (window.count >= min_size && window.first == 0)
         TRY(window_count(table, &window, NULL, &size));
     *out = min_size - MIN((uint64_t)size, min_size);
     if (*out == 0)
-        grip->size_reached = min_size;
+        binding->size_reached = min_size;
     return RLSHM_OK;
 }
 
@@ -42,9 +42,9 @@ static void write_off(table_shared *shared, const rate_rule *rule, int64_t rows)
                      (uint64_t)fmax(fmin(owed, (double)rows * rule->limits.samples_per_insert), 0));
 }
 
-rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t rows, waiter *wait,
+rlshm_result limits_admit_write(rlshm_table *table, table_binding *binding, int64_t rows, waiter *wait,
                                 int64_t *admitted) {
-    for (table_shared *shared = grip->shared; grip_is_live(&grip->grip);) {
+    for (table_shared *shared = binding->shared; binding_is_live(&binding->binding);) {
         rate_rule rule = rate_rule_now(&shared->rate);
         uint64_t lacking = 0;
         bool is_free = rule.limits.samples_per_insert == 0 || table->is_preloading;
@@ -52,16 +52,16 @@ rlshm_result limits_admit_write(rlshm_table *table, table_grip *grip, int64_t ro
         if (table->is_preloading)
             write_off(shared, &rule, rows);
         if (*admitted == 0)
-            TRY(shortfall(table, grip, rule.limits.min_size, wait, &lacking));
+            TRY(shortfall(table, binding, rule.limits.min_size, wait, &lacking));
         *admitted += (int64_t)MIN(lacking, (uint64_t)rows);
         if (*admitted == 0 && atomic_load(&shared->head) < atomic_load(&shared->rate.starved_head))
             *admitted = MIN(rows, STARVED_ROWS);
         if (*admitted > 0)
             return RLSHM_OK;
-        table_keep_only(table, grip);
+        table_keep_only(table, binding);
         TRY(waiter_sleep(wait, &shared->room,
-                         "samplers of table \"%s\" to catch up with samples_per_insert=%g", table->thing.name,
-                         rule.limits.samples_per_insert));
+                         "samplers of table \"%s\" to catch up with samples_per_insert=%g",
+                         table->resource.name, rule.limits.samples_per_insert));
     }
     return RESULT_STALE;
 }
@@ -81,74 +81,62 @@ static bool take_credit(table_shared *shared, const rate_rule *rule, uint64_t ro
     return allowed;
 }
 
-rlshm_result limits_admit_sample(rlshm_table *table, table_grip *grip, uint64_t rows, waiter *wait,
+rlshm_result limits_admit_sample(rlshm_table *table, table_binding *binding, uint64_t rows, waiter *wait,
                                  uint64_t *counted) {
-    for (table_shared *shared = grip->shared; grip_is_live(&grip->grip);) {
+    for (table_shared *shared = binding->shared; binding_is_live(&binding->binding);) {
         rate_rule rule = rate_rule_now(&shared->rate);
         const rlshm_limits *limits = &rule.limits;
         uint64_t lacking;
-        uint64_t counts = limits->samples_per_insert > 0 && !table->thing.job->line.read_only ? rows : 0;
+        uint64_t counts = limits->samples_per_insert > 0 && !table->resource.job->line.read_only ? rows : 0;
         if (counts && limits->tolerance > 0 &&
             (double)rows + limits->samples_per_insert > 2 * limits->tolerance)
-            return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA,
-                                                   "tolerance=%g is too narrow for a sample of %" PRIu64
-                                                   " rows: make it at least %g",
-                                                   limits->tolerance, rows,
-                                                   ceil(((double)rows + limits->samples_per_insert) / 2)));
-        TRY(shortfall(table, grip, limits->min_size, wait, &lacking));
+            return resource_add_context(
+                &table->resource,
+                fail(RLSHM_E_SCHEMA,
+                     "tolerance=%g is too narrow for a sample of %" PRIu64 " rows: make it at least %g",
+                     limits->tolerance, rows, ceil(((double)rows + limits->samples_per_insert) / 2)));
+        TRY(shortfall(table, binding, limits->min_size, wait, &lacking));
         if (!lacking && (!counts || take_credit(shared, &rule, counts))) {
             *counted = counts;
             return RLSHM_OK;
         }
-        table_keep_only(table, grip);
+        table_keep_only(table, binding);
         if (lacking)
             TRY(waiter_sleep(wait, &shared->committed, "table \"%s\" to have min_size=%" PRIu64 " rows",
-                             table->thing.name, limits->min_size));
+                             table->resource.name, limits->min_size));
         else
             TRY(waiter_sleep(wait, &shared->committed,
                              "writers of table \"%s\" to catch up with samples_per_insert=%g",
-                             table->thing.name, limits->samples_per_insert));
+                             table->resource.name, limits->samples_per_insert));
     }
     return RESULT_STALE;
 }
 
-void limits_give_back(const table_grip *grip, uint64_t rows) {
-    atomic_fetch_sub(&grip->shared->rate.sampled, rows);
-    event_signal(&grip->shared->committed);
+void limits_give_back(const table_binding *binding, uint64_t rows) {
+    atomic_fetch_sub(&binding->shared->rate.sampled, rows);
+    event_signal(&binding->shared->committed);
 }
 
-void limits_starve(const rlshm_table *table, const table_grip *grip) {
-    table_shared *shared = grip->shared;
-    if (!atomic_load(&shared->rate.edition) || table->thing.job->line.read_only)
+void limits_starve(const rlshm_table *table, const table_binding *binding) {
+    table_shared *shared = binding->shared;
+    if (!atomic_load(&shared->rate.generation) || table->resource.job->line.read_only)
         return;
     atomic_store(&shared->rate.starved_head, atomic_load(&shared->head) + 1);
     event_signal(&shared->room);
 }
 
-static rlshm_result ask(rlshm_table *table, const limits_request *wanted, rlshm_limits *current,
-                        double timeout_s) {
-    AUTO(reply_deinit) reply answer = {0};
-    TRY(table_ask(table,
-                  (request){.head = {.op = OP_LIMITS, .payload_bytes = wanted ? sizeof *wanted : 0},
-                            .payload = wanted,
-                            .is_query = !wanted},
-                  &answer, timeout_s));
-    if (answer.head.payload_bytes != sizeof *current)
-        return fail(RLSHM_E_CORRUPT, "the supervisor sent no limits");
-    memcpy(current, answer.payload, sizeof *current);
-    return RLSHM_OK;
-}
-
 rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s) {
-    return ask(table, NULL, limits, timeout_s);
+    request ask = {.op = OP_GET_LIMITS, .reply_fields = STRUCT_AT(limits), .is_query = true};
+    return table_ask(table, ask, timeout_s);
 }
 
 rlshm_result rlshm_table_change_limits(rlshm_table *table, const rlshm_limits *limits, unsigned which,
                                        double timeout_s) {
-    TRY(job_require_writable(table->thing.job));
+    TRY(job_require_writable(table->resource.job));
     if (which & ~ALL_LIMITS)
-        return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA, "only its limits can be changed"));
-    return ask(table, &(limits_request){.limits = *limits, .which = which}, &(rlshm_limits){0}, timeout_s);
+        return resource_add_context(&table->resource, fail(RLSHM_E_SCHEMA, "only its limits can be changed"));
+    limits_request wanted = {.limits = *limits, .which = which};
+    return table_ask(table, (request){.op = OP_SET_LIMITS, .fields = STRUCT_AT(&wanted)}, timeout_s);
 }
 
 rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s) {

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 typedef struct {
     rlshm_limits limits;
@@ -14,8 +14,9 @@ typedef struct {
 } rate_rule;
 
 typedef struct {
-    /* The supervisor writes the rule that is not in force, and then raises the edition. 0: no limits yet. */
-    _Alignas(CACHE_LINE) _Atomic uint64_t edition;
+    /* The supervisor writes the rule that is not in force, and then raises the generation. 0: no limits yet.
+     */
+    _Alignas(CACHE_LINE) _Atomic uint64_t generation;
     rate_rule rules[2];
     _Alignas(CACHE_LINE) _Atomic uint64_t sampled;
     _Atomic uint64_t largest_sample; /* since the rule was set; writers leave room for one */
@@ -23,11 +24,11 @@ typedef struct {
 } rate_shared;
 
 static inline rate_rule rate_rule_now(const rate_shared *rate) {
-    uint64_t edition = atomic_load(&rate->edition);
-    rate_rule rule = rate->rules[edition % 2];
+    uint64_t generation = atomic_load(&rate->generation);
+    rate_rule rule = rate->rules[generation % 2];
     atomic_thread_fence(memory_order_acquire); /* pairs with the fence in rate_set() */
-    for (int retry = 0; retry < 8 && atomic_load(&rate->edition) != edition; retry++)
-        rule = rate->rules[(edition = atomic_load(&rate->edition)) % 2];
+    for (int retry = 0; retry < 8 && atomic_load(&rate->generation) != generation; retry++)
+        rule = rate->rules[(generation = atomic_load(&rate->generation)) % 2];
     return rule;
 }
 
@@ -47,9 +48,9 @@ static inline void rate_set(rate_shared *rate, const rlshm_limits *limits, uint6
     double tolerance = rate_tolerance(limits, 0), ratio = limits->samples_per_insert;
     credit = head <= limits->min_size ? -(double)(limits->min_size - head) * ratio
                                       : CLAMP(credit, -tolerance, tolerance);
-    uint64_t edition = atomic_load(&rate->edition) + 1;
+    uint64_t generation = atomic_load(&rate->generation) + 1;
     atomic_thread_fence(memory_order_release);
-    rate->rules[edition % 2] = (rate_rule){*limits, (double)head * ratio - (double)rate->sampled - credit};
+    rate->rules[generation % 2] = (rate_rule){*limits, (double)head * ratio - (double)rate->sampled - credit};
     atomic_store(&rate->largest_sample, 0);
-    atomic_store(&rate->edition, edition);
+    atomic_store(&rate->generation, generation);
 }

@@ -4,7 +4,7 @@
  * the committed ones among the newest `capacity` ids. Rows lie whole, header first, so a small row is
  * one or two cache misses.
  *
- * A writer reserves a run of ids with one fetch-add, notes the run in its ledger, claims each slot,
+ * A writer reserves a run of ids with one fetch-add, notes the run in its hazard table, claims each slot,
  * fills it and commits it. It passes over a slot that another writer holds or that has a newer id, so a
  * stopped writer delays nobody, and can damage nothing when it resumes: the slot is still its own. The
  * data of a committed row never changes. A reader copies a row and keeps the copy if the stamp said
@@ -18,9 +18,9 @@
  */
 #pragma once
 
+#include "base/error.h"
 #include "ipc/protocol.h"
 #include "replay/rate.h"
-#include "shm/error.h"
 
 /* A stamp is a row id and a state. The id in a slot never decreases.
  *
@@ -104,23 +104,23 @@ static inline void report_damage(table_shared *shared, uint64_t id) {
 #define ROWS_OFFSET (4 * KIB)
 static_assert(sizeof(table_shared) <= ROWS_OFFSET, "the rows follow the shared header");
 
-/* A writer's ledger note: its latest run. */
+/* A writer's hazard table note: its latest run. */
 #define MAX_RUN 64
 
-static inline uint64_t run_note(uint64_t first_id, uint64_t count) {
+static inline uint64_t run_hazard(uint64_t first_id, uint64_t count) {
     return first_id << 8 | count;
 }
 
-static inline uint64_t run_first(uint64_t note) {
-    return note >> 8;
+static inline uint64_t run_first(uint64_t hazard) {
+    return hazard >> 8;
 }
 
-static inline uint64_t run_count(uint64_t note) {
-    return note & 0xff;
+static inline uint64_t run_count(uint64_t hazard) {
+    return hazard & 0xff;
 }
 
 /* The note of a client that is changing priorities. No run has this count. */
-#define PRIORITY_NOTE 0xff
+#define PRIORITY_HAZARD 0xff
 
 /* Gives up a claim. False if the slot no longer holds one for `id`. */
 static inline bool row_void(row_header *row, uint64_t id) {

@@ -1,7 +1,7 @@
 #include "replay/spec.h"
 
+#include "base/text.h"
 #include "gpu/gpu.h"
-#include "shm/text.h"
 
 static rlshm_result encode_backing(const char *name, table_options *options) {
     options->backing_given = true;

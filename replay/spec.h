@@ -44,13 +44,23 @@ static_assert(sizeof(table_options) == 128, "table_options is part of the format
 #define MAX_STACKS 16
 #define MAX_FRAMES 256 /* in a stack */
 
+#define KIND_TABLE 1
+#define TABLE_KIND_NAME "table"
+#define KIND_FRAMES 3 /* the part of a table that has its shared frames */
+#define FRAMES_KIND_NAME "frames of table"
+
+/* OP_OPEN has a spec as the payload both ways, and a table_open_reply. */
 enum {
-    OP_SPILL_DIRECTORY = OP_KIND, /* Reply: the directory, and its path */
-    OP_LIMITS,                    /* payload: a limits_request, or none. Reply: those in force */
+    OP_SPILL_DIRECTORY = OP_KIND, /* Reply: the directory's descriptor, and its path as the payload */
+    OP_GET_LIMITS,                /* -> rlshm_limits */
+    OP_SET_LIMITS,                /* limits_request */
+    OP_CLEAR,                     /* replaces the table with an empty one of the same spec */
 };
 
-/* The values of the reply to OP_OPEN. */
-enum { OPENED_INDEX, OPENED_LINEAGE };
+typedef struct {
+    uint64_t index_segment_id; /* 0 unless the table spills */
+    uint64_t lineage;
+} table_open_reply;
 
 typedef struct {
     rlshm_limits limits;

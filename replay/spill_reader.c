@@ -2,7 +2,7 @@
 
 #include <sys/stat.h>
 
-#include "shm/copy.h"
+#include "tensor/copy.h"
 
 #define DEPTH 64
 /* Neighbouring rows are read together, up to this much. */
@@ -11,28 +11,28 @@
 #define ASK_SECONDS 10
 
 typedef struct {
-    const table_grip *grip;
+    const table_binding *binding;
     wanted_row *rows;
     char *const *columns;
     bool stream;
-    reading reading;
+    chunk_read chunk_read;
     chunk_reader *reader;
     span pending;
 } fetch;
 
-static row_header *slot_of(const table_grip *grip, uint64_t id) {
-    return layout_row(&grip->layout, grip->shared, id % grip->layout.slots);
+static row_header *slot_of(const table_binding *binding, uint64_t id) {
+    return layout_row(&binding->layout, binding->shared, id % binding->layout.slots);
 }
 
 /* In this order, because a row leaves the ring only after it has been spilled. */
-bool spill_stores(const table_grip *grip, uint64_t id) {
-    const spill_layout *spill = &grip->layout.spill;
-    return spill_has_row(grip->index, spill, id) || row_is_committed(slot_of(grip, id), id) ||
-           spill_has_row(grip->index, spill, id);
+bool spill_stores(const table_binding *binding, uint64_t id) {
+    const spill_layout *spill = &binding->layout.spill;
+    return spill_has_row(binding->index, spill, id) || row_is_committed(slot_of(binding, id), id) ||
+           spill_has_row(binding->index, spill, id);
 }
 
 static void copy_out(const fetch *job, const char *row, size_t place) {
-    const table_layout *layout = &job->grip->layout;
+    const table_layout *layout = &job->binding->layout;
     for (size_t f = 0; job->columns && f < layout->field_count; f++) {
         size_t offset = layout->fields[f].offset,
                width = job->columns[f] ? layout->fields[f].stored_bytes : 0;
@@ -45,8 +45,8 @@ static void copy_out(const fetch *job, const char *row, size_t place) {
 
 /* As gather_block() does it. */
 static bool take_from_ring(const fetch *job, wanted_row *wanted) {
-    const row_header *row = slot_of(job->grip, wanted->id);
-    read_link(&job->grip->layout, row, wanted);
+    const row_header *row = slot_of(job->binding, wanted->id);
+    read_link(&job->binding->layout, row, wanted);
     if (!wanted->stored)
         return false;
     copy_out(job, (const char *)row, wanted->place);
@@ -58,7 +58,7 @@ static bool take_from_ring(const fetch *job, wanted_row *wanted) {
 static rlshm_result take_records(void *context, const span *span, const char *records) {
     const fetch *job = context;
     for (wanted_row *wanted = job->rows + span->tag; wanted < job->rows + span->tag + span->count; wanted++) {
-        read_link(&job->grip->layout, (const row_header *)records, wanted);
+        read_link(&job->binding->layout, (const row_header *)records, wanted);
         wanted->stored = wanted->previous_id != GAP_LINK;
         copy_out(job, records, wanted->place);
         records += span->chunk.record_bytes;
@@ -68,8 +68,9 @@ static rlshm_result take_records(void *context, const span *span, const char *re
 
 /* The table has moved on, has given those rows up, or is gone. */
 static bool was_dropped(void *context, const span *span) {
-    const table_grip *grip = ((fetch *)context)->grip;
-    return !spill_has_row(grip->index, &grip->layout.spill, span->first) || !segment_is_live(grip->shared);
+    const table_binding *binding = ((fetch *)context)->binding;
+    return !spill_has_row(binding->index, &binding->layout.spill, span->first) ||
+           !segment_is_live(binding->shared);
 }
 
 static rlshm_result flush(rlshm_table *table, fetch *job) {
@@ -81,24 +82,24 @@ static rlshm_result flush(rlshm_table *table, fetch *job) {
         if (job->reader && chunk_reader_is_inherited(job->reader))
             chunk_reader_free(TAKE(job->reader));
     }
-    uint64_t stride = job->grip->layout.stride;
+    uint64_t stride = job->binding->layout.stride;
     if (!job->reader)
         TRY(chunk_reader_new(CLAMP(BUFFER_BYTES / MAX(stride, PIECE_BYTES), 4, DEPTH), PIECE_BYTES, stride,
                              &job->reader));
     fault_point("spill.reading");
-    chunk_reader_add(job->reader, &job->reading, job->pending);
+    chunk_reader_add(job->reader, &job->chunk_read, job->pending);
     job->pending.count = 0;
     return RLSHM_OK;
 }
 
 static rlshm_result ask_disk(rlshm_table *table, fetch *job, size_t i) {
-    const table_grip *grip = job->grip;
-    const spill_layout *spill = &grip->layout.spill;
+    const table_binding *binding = job->binding;
+    const spill_layout *spill = &binding->layout.spill;
     uint64_t id = job->rows[i].id;
-    if (id >= atomic_load(&grip->index->spilled))
+    if (id >= atomic_load(&binding->index->spilled))
         return RLSHM_OK;
-    chunk home = spill_chunk(grip->index, spill, grip->layout.stride, id / spill->chunk_rows);
-    if (!spill_has_row(grip->index, spill, id)) /* which also says that the entry was still that chunk's */
+    chunk home = spill_chunk(binding->index, spill, binding->layout.stride, id / spill->chunk_rows);
+    if (!spill_has_row(binding->index, spill, id)) /* which also says that the entry was still that chunk's */
         return RLSHM_OK;
     span *pending = &job->pending;
     if (pending->count && pending->chunk.id == home.id && pending->first + pending->count == id &&
@@ -113,9 +114,9 @@ static rlshm_result ask_disk(rlshm_table *table, fetch *job, size_t i) {
 
 static rlshm_result fetch_once(rlshm_table *table, const window *window, wanted_row *rows, size_t count,
                                char *const *columns, uint64_t *failed_at) {
-    const table_grip *grip = window->grip;
-    uint64_t bytes = columns ? count * grip->layout.stride : 0;
-    fetch job = {grip,
+    const table_binding *binding = window->binding;
+    uint64_t bytes = columns ? count * binding->layout.stride : 0;
+    fetch job = {binding,
                  rows,
                  columns,
                  bytes >= STREAM_WORTH_BYTES,
@@ -132,7 +133,7 @@ static rlshm_result fetch_once(rlshm_table *table, const window *window, wanted_
         result = flush(table, &job);
     if (!job.reader)
         return result;
-    result = chunk_reader_finish(job.reader, &job.reading);
+    result = chunk_reader_finish(job.reader, &job.chunk_read);
     *failed_at = chunk_reader_failed_at(job.reader);
     chunk_reader_free(atomic_exchange(&table->idle_reader, job.reader));
     return result;
@@ -145,10 +146,10 @@ rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *r
     rlshm_result result = fetch_once(table, window, rows, count, columns, &failed_at);
     if (result == RLSHM_E_CORRUPT && fstat(table->spill_directory.fd, &folder) == 0 && folder.st_nlink == 0) {
         waiter wait = waiter_start(ASK_SECONDS);
-        TRY(table_find_spill(table, window->grip->grip.thing_id, &wait));
+        TRY(table_find_spill(table, window->binding->binding.resource_id, &wait));
         result = fetch_once(table, window, rows, count, columns, &failed_at);
     }
     if (result == RLSHM_E_CORRUPT)
-        report_damage(window->grip->shared, failed_at);
+        report_damage(window->binding->shared, failed_at);
     return result;
 }

@@ -27,7 +27,7 @@ static inline void read_link(const table_layout *layout, const row_header *row, 
         }
 }
 
-bool spill_stores(const table_grip *grip, uint64_t id);
+bool spill_stores(const table_binding *binding, uint64_t id);
 
 /* Finds each row that the window has, and copies it as gather() does unless `columns` is NULL. A damaged file
  * is an error. */

@@ -2,9 +2,10 @@
 
 #include <fcntl.h>
 
-#include "replay/atlas.h"
-#include "shm/codec.h"
-#include "shm/error.h"
+#include "base/error.h"
+#include "base/options.h"
+#include "replay/sample/episode_index.h"
+#include "tensor/codec.h"
 
 /* With small pages, the page tables of a larger table are left to fill as it is used. */
 #define PREFAULT_BYTES (4 * GIB)
@@ -20,61 +21,62 @@ static rlshm_result settle_schema(rlshm_table *table, const rlshm_tree *like) {
     return RLSHM_OK;
 }
 
-static rlshm_result grip_new(rlshm_table *table, const table_spec *spec, const rlshm_tree *like,
-                             table_grip **out) {
+static rlshm_result binding_new(rlshm_table *table, const table_spec *spec, const rlshm_tree *like,
+                                table_binding **out) {
     AUTO_FREE rlshm_tree *stored = NULL;
     table_layout layout;
     TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &stored));
     TRY(layout_compute(spec, stored, &layout));
-    size_t blocks = layout.capacity / CENSUS_BLOCK + 2;
-    AUTO_FREE table_grip *grip = calloc(1, sizeof *grip + blocks * sizeof grip->whole_blocks[0]);
-    if (!grip)
+    size_t blocks = layout.capacity / ROW_COUNT_BLOCK + 2;
+    AUTO_FREE table_binding *binding = calloc(1, sizeof *binding + blocks * sizeof binding->whole_blocks[0]);
+    if (!binding)
         return fail_memory();
-    grip->census_blocks = blocks;
+    binding->row_count_blocks = blocks;
     if (like)
-        TRY(layout_reorder(&layout, like, &grip->layout));
+        TRY(layout_reorder(&layout, like, &binding->layout));
     TRY(settle_schema(table, like ? like : stored));
-    TRY(layout_reorder(&layout, atomic_load(&table->schema), &grip->layout));
-    *out = TAKE(grip);
+    TRY(layout_reorder(&layout, atomic_load(&table->schema), &binding->layout));
+    *out = TAKE(binding);
     return RLSHM_OK;
 }
 
 /* The descriptor keeps its number, since other threads may be using it. */
-rlshm_result table_find_spill(rlshm_table *table, uint64_t thing_id, waiter *wait) {
+rlshm_result table_find_spill(rlshm_table *table, uint64_t resource_id, waiter *wait) {
     AUTO(reply_deinit) reply folder = {0};
-    request ask = {
-        .head = {.op = OP_SPILL_DIRECTORY, .subject = thing_id}, .keeps_fd = true, .is_query = true};
-    TRY(job_call(table->thing.job, &ask, &folder, wait));
+    request ask = {.op = OP_SPILL_DIRECTORY, .subject = resource_id, .keeps_fd = true, .is_query = true};
+    TRY(job_call(table->resource.job, &ask, &folder, wait));
     if (!folder.has_fd || !folder.payload)
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no directory of its spilled rows");
     directory *spilled = &table->spill_directory;
-    turn_take(&table->thing.turn);
+    lock_acquire(&table->resource.lock);
     if (spilled->fd >= 0) {
         dup3(folder.fd, spilled->fd, O_CLOEXEC);
     } else {
         spilled->fd = folder.fd;
         folder.has_fd = false;
     }
-    snprintf(spilled->path, sizeof spilled->path, "%.*s", (int)folder.head.payload_bytes, folder.payload);
-    turn_give(&table->thing.turn);
+    snprintf(spilled->path, sizeof spilled->path, "%.*s", (int)folder.payload_bytes, folder.payload);
+    lock_release(&table->resource.lock);
     return RLSHM_OK;
 }
 
 /* With its index and its directory, a client reads spilled rows without the supervisor. */
-static rlshm_result open_spill(rlshm_table *table, const reply *opened, table_grip *grip, waiter *wait) {
+static rlshm_result open_spill(rlshm_table *table, const reply *opened, uint64_t index_segment_id,
+                               table_binding *binding, waiter *wait) {
     AUTO(reply_deinit) reply index = {0};
-    request ask = {.head = {.op = OP_MAP,
-                            .subject = opened->head.subject,
-                            .values = {opened->head.values[OPENED_INDEX]}},
+    map_request wanted = {.segment_id = index_segment_id};
+    request ask = {.op = OP_MAP,
+                   .subject = opened->subject,
+                   .fields = STRUCT_AT(&wanted),
                    .map_as = MAPPING_READ_ONLY,
-                   .severable = true,
+                   .is_invalidated_if_lost = true,
                    .is_query = true};
-    TRY(job_call(table->thing.job, &ask, &index, wait));
-    if (!index.segment || index.segment->bytes < grip->layout.spill.bytes)
+    TRY(job_call(table->resource.job, &ask, &index, wait));
+    if (!index.segment || index.segment->bytes < binding->layout.spill.bytes)
         return fail(RLSHM_E_CORRUPT, "the supervisor sent no index of its spilled rows");
-    TRY(table_find_spill(table, opened->head.subject, wait));
-    grip->index = (spill_index *)index.segment->base;
-    grip->grip.second_segment = TAKE(index.segment);
+    TRY(table_find_spill(table, opened->subject, wait));
+    binding->index = (spill_index *)index.segment->base;
+    binding->binding.second_segment = TAKE(index.segment);
     return RLSHM_OK;
 }
 
@@ -83,31 +85,33 @@ static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *n
 
 static rlshm_result open_frames(rlshm_table *table, waiter *wait) {
     rlshm_table *frames;
-    if (table->frames || table->thing.kind != KIND_TABLE)
+    if (table->frames || table->resource.kind != KIND_TABLE)
         return table->frames ? RLSHM_OK : fail(RLSHM_E_CORRUPT, "its options are damaged");
-    TRY(table_open(table->thing.job, table, table->thing.name, &(rlshm_table_options){0}, wait, &frames));
+    TRY(table_open(table->resource.job, table, table->resource.name, &(rlshm_table_options){0}, wait,
+                   &frames));
     if (!atomic_compare_exchange_strong(&table->frames, &(rlshm_table *){NULL}, frames))
         rlshm_table_close(frames);
     return RLSHM_OK;
 }
 
-static void shed_frames(thing *thing) {
-    rlshm_table *frames = ((rlshm_table *)thing)->frames;
+static void unmap_frames(resource *resource) {
+    rlshm_table *frames = ((rlshm_table *)resource)->frames;
     if (frames)
-        thing_shed_if_retired(&frames->thing);
+        resource_unmap_if_retired(&frames->resource);
 }
 
 /* The two may be of different tables if this one was just replaced, but this one is then no longer live. */
 rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window) {
-    const frames_layout *wanted = &window->grip->layout.frames;
-    table_grip *frames;
-    TRY(unless_cleared(window->grip->shared, table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames)));
+    const frames_layout *wanted = &window->binding->layout.frames;
+    table_binding *frames;
+    TRY(unless_cleared(window->binding->shared,
+                       table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames)));
     bool fits = frames->layout.field_count == wanted->stacks;
     for (size_t i = 0; fits && i < wanted->stacks; i++)
         fits = frames->layout.fields[i].bytes == wanted->frame_bytes[i];
     if (!fits)
-        return thing_blame(&table->thing,
-                           fail(RLSHM_E_SCHEMA, "it was made anew with other frames: open it again"));
+        return resource_add_context(
+            &table->resource, fail(RLSHM_E_SCHEMA, "it was made anew with other frames: open it again"));
     window->frames = frames;
     window->first_frame = window_now(frames).first;
     return RLSHM_OK;
@@ -115,63 +119,67 @@ rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window)
 
 rlshm_result table_look(rlshm_table *table, double timeout_s, window *out) {
     for (waiter wait = waiter_start(timeout_s);;) {
-        table_grip *grip;
-        TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
+        table_binding *binding;
+        TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
         *out = (window){0};
-        rlshm_result result = grip ? window_open(table, grip, &wait, out) : RLSHM_OK;
+        rlshm_result result = binding ? window_open(table, binding, &wait, out) : RLSHM_OK;
         if (result != RESULT_STALE)
             return result;
     }
 }
 
-/* things_shed() looks at the grips of every object, from outside any call, under the job's turn. */
-static void free_old_grips(rlshm_table *whole) {
-    const grip *current = atomic_load(&whole->thing.grip);
-    const grip *frames = whole->frames ? atomic_load(&whole->frames->thing.grip) : NULL;
-    if (!((current && current->older) || (frames && frames->older)) || !old_grips_are_unused(&whole->grips))
+/* resources_unmap_retired() looks at the bindings of every object, from outside any call, under the job's
+ * turn. */
+static void free_old_bindings(rlshm_table *whole) {
+    const binding *current = atomic_load(&whole->resource.binding);
+    const binding *frames = whole->frames ? atomic_load(&whole->frames->resource.binding) : NULL;
+    if (!((current && current->older) || (frames && frames->older)) ||
+        !old_bindings_are_unused(&whole->bindings))
         return;
-    turn_take(&whole->thing.job->things_turn);
-    thing_free_old_grips(&whole->thing);
+    lock_acquire(&whole->resource.job->resources_lock);
+    resource_free_old_bindings(&whole->resource);
     if (frames)
-        thing_free_old_grips(&whole->frames->thing);
-    turn_give(&whole->thing.job->things_turn);
+        resource_free_old_bindings(&whole->frames->resource);
+    lock_release(&whole->resource.job->resources_lock);
 }
 
-/* Takes over `grip`. The grip that it replaces is freed by a later call of this, since other threads are
- * likely to be using that one now. */
-static rlshm_result install_grip(rlshm_table *table, reply *opened, table_grip *grip) {
+/* Takes over `binding`. The binding that it replaces is freed by a later call of this, since other threads
+ * are likely to be using that one now. */
+static rlshm_result install_binding(rlshm_table *table, reply *opened, table_binding *binding) {
     rlshm_table *whole = table->whole;
-    turn_take(&whole->grips_turn);
-    free_old_grips(whole);
-    table_grip *before = (table_grip *)atomic_load(&table->thing.grip);
-    if (before && before->grip.thing_id != opened->head.subject) {
-        given_ids_rewind(&table->given, grip_kept_end(grip, before->lineage));
+    lock_acquire(&whole->bindings_lock);
+    free_old_bindings(whole);
+    table_binding *before = (table_binding *)atomic_load(&table->resource.binding);
+    if (before && before->binding.resource_id != opened->subject) {
+        given_ids_rewind(&table->given, binding_kept_end(binding, before->lineage));
     } else if (before) {
-        before->roles = grip->roles;
-        before->naming = atomic_load(&grip->naming);
+        before->roles = binding->roles;
+        before->naming = atomic_load(&binding->naming);
     }
-    grip->number = whole->grips + 1;
-    rlshm_result result = thing_install(&table->thing, opened, &grip->grip, grip->layout.bytes);
-    if ((table_grip *)atomic_load(&table->thing.grip) != before)
-        atomic_fetch_add(&whole->grips, 1);
-    turn_give(&whole->grips_turn);
+    binding->number = whole->bindings + 1;
+    rlshm_result result =
+        resource_install(&table->resource, opened, &binding->binding, binding->layout.bytes);
+    if ((table_binding *)atomic_load(&table->resource.binding) != before)
+        atomic_fetch_add(&whole->bindings, 1);
+    lock_release(&whole->bindings_lock);
     return result;
 }
 
 /* The names that a read-only object was given are not stored, and hold for that object alone. */
-static rlshm_result find_roles(const rlshm_table *table, const table_spec *stored, table_grip *grip) {
+static rlshm_result find_roles(const rlshm_table *table, const table_spec *stored, table_binding *binding) {
     table_spec own, named = *stored;
     TRY(spec_parse(table->options, table->options_bytes, &own));
     spec_add_names(&named, &own);
-    roles_find(&named, &grip->layout, &grip->roles);
-    grip->naming = spec_naming(stored);
+    roles_find(&named, &binding->layout, &binding->roles);
+    binding->naming = spec_naming(stored);
     return RLSHM_OK;
 }
 
-static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree *like, waiter *wait) {
+static rlshm_result install(rlshm_table *table, reply *opened, const table_open_reply *found,
+                            const rlshm_tree *like, waiter *wait) {
     table_spec spec;
-    table_grip *grip;
-    TRY(thing_blame(&table->thing, spec_parse(opened->payload, opened->head.payload_bytes, &spec)));
+    table_binding *binding;
+    TRY(resource_add_context(&table->resource, spec_parse(opened->payload, opened->payload_bytes, &spec)));
     atomic_store(&table->capacity, spec.options.capacity);
     atomic_store(&table->min_size, spec.options.limits.min_size);
     atomic_store(&table->alpha, spec.options.prioritized ? spec.options.alpha : -1);
@@ -179,33 +187,34 @@ static rlshm_result install(rlshm_table *table, reply *opened, const rlshm_tree 
         return RLSHM_OK;
     if (spec.stack_count)
         TRY(unless_cleared(opened->segment->base, open_frames(table, wait)));
-    TRY(thing_blame(&table->thing, grip_new(table, &spec, like, &grip)));
-    rlshm_result result = find_roles(table, &spec, grip);
-    if (result == RLSHM_OK && layout_spills(&grip->layout))
-        result = open_spill(table, opened, grip, wait);
+    TRY(resource_add_context(&table->resource, binding_new(table, &spec, like, &binding)));
+    rlshm_result result = find_roles(table, &spec, binding);
+    if (result == RLSHM_OK && layout_spills(&binding->layout))
+        result = open_spill(table, opened, found->index_segment_id, binding, wait);
     if (result != RLSHM_OK) {
-        free(grip);
+        free(binding);
         return result;
     }
-    grip->shared = (table_shared *)opened->segment->base;
-    grip->lineage = opened->head.values[OPENED_LINEAGE];
-    if (table->thing.job->line.read_only)
+    binding->shared = (table_shared *)opened->segment->base;
+    binding->lineage = found->lineage;
+    if (table->resource.job->line.read_only)
         mapping_protect(opened->segment, ROWS_OFFSET);
     if (spec.options.backing != BACKING_FILE && opened->segment->bytes <= PREFAULT_BYTES)
         mapping_prefault(opened->segment);
-    return install_grip(table, opened, grip);
+    return install_binding(table, opened, binding);
 }
 
 static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rlshm_tree *like,
                                  bool await_fields, waiter *wait) {
     if (like)
-        TRY(thing_blame(&table->thing, schema_check(like)));
+        TRY(resource_add_context(&table->resource, schema_check(like)));
     size_t size = table->options_bytes + (like ? tree_encoded_size(like) : 0);
     if (size > MAX_PAYLOAD)
-        return thing_blame(&table->thing, fail(RLSHM_E_SCHEMA,
-                                               "the names and shapes of its fields take more than "
-                                               "%zu bytes",
-                                               MAX_PAYLOAD));
+        return resource_add_context(&table->resource,
+                                    fail(RLSHM_E_SCHEMA,
+                                         "the names and shapes of its fields take more than "
+                                         "%zu bytes",
+                                         MAX_PAYLOAD));
     AUTO_FREE char *spec = malloc(size);
     if (!spec)
         return fail_memory();
@@ -215,47 +224,50 @@ static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rls
         tree_encode(like, NULL, spec + table->options_bytes);
     for (;;) {
         AUTO(reply_deinit) reply opened = {0};
-        TRY(thing_open(&table->thing, flags, spec, size, &opened, wait));
-        rlshm_result result = install(table, &opened, like, wait);
+        table_open_reply found;
+        request open = {
+            .open_flags = flags, .payload = spec, .payload_bytes = size, .reply_fields = STRUCT_AT(&found)};
+        TRY(resource_open(&table->resource, open, &opened, wait));
+        rlshm_result result = install(table, &opened, &found, like, wait);
         if (result != RESULT_STALE)
             return result;
     }
 }
 
-rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait, table_grip **out) {
+rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait, table_binding **out) {
     for (;;) {
         const rlshm_tree *like = policy == UNDEFINED_WRITE ? atomic_load(&table->schema) : NULL;
-        /* A call that waits through many clears must not keep all their grips. These two do nothing for a
-         * table's frames, whose caller is using the table's grip. */
-        call_advance(&table->grips, table->grips);
+        /* A call that waits through many clears must not keep all their bindings. These two do nothing for a
+         * table's frames, whose caller is using the table's binding. */
+        call_advance(&table->bindings, table->bindings);
         TRY(open_by_name(table, 0, like, policy == UNDEFINED_AWAIT, wait));
-        call_advance(&table->grips, table->grips);
-        *out = (table_grip *)thing_live_grip(&table->thing);
+        call_advance(&table->bindings, table->bindings);
+        *out = (table_binding *)resource_live_binding(&table->resource);
         if (*out || policy == UNDEFINED_PEEK)
             return RLSHM_OK;
         if (!atomic_load(&table->schema))
-            return thing_blame(&table->thing,
-                               fail(RLSHM_E_SCHEMA, "it has no fields yet: write a row or pass like= "
-                                                    "first (in C, call rlshm_table_define)"));
-        TRY(waiter_pause(wait, MILLISECOND_NS, "table \"%s\"", table->thing.name));
+            return resource_add_context(
+                &table->resource, fail(RLSHM_E_SCHEMA, "it has no fields yet: write a row or pass like= "
+                                                       "first (in C, call rlshm_table_define)"));
+        TRY(waiter_pause(wait, MILLISECOND_NS, "table \"%s\"", table->resource.name));
     }
 }
 
-void table_keep_only(rlshm_table *table, const table_grip *grip) {
-    uint64_t count = atomic_load(&table->grips); /* before the grip, which is stored before the count */
-    if (atomic_load(&table->thing.grip) == &grip->grip)
-        call_advance(&table->grips, count);
+void table_keep_only(rlshm_table *table, const table_binding *binding) {
+    uint64_t count = atomic_load(&table->bindings); /* before the binding, which is stored before the count */
+    if (atomic_load(&table->resource.binding) == &binding->binding)
+        call_advance(&table->bindings, count);
 }
 
-rlshm_result table_roles(rlshm_table *table, table_grip *grip, waiter *wait, field_roles *out) {
-    if (UNLIKELY(atomic_load(&grip->shared->naming) != atomic_load(&grip->naming))) {
+rlshm_result table_roles(rlshm_table *table, table_binding *binding, waiter *wait, field_roles *out) {
+    if (UNLIKELY(atomic_load(&binding->shared->naming) != atomic_load(&binding->naming))) {
         TRY(open_by_name(table, 0, NULL, false, wait));
-        if (thing_live_grip(&table->thing) != &grip->grip)
+        if (resource_live_binding(&table->resource) != &binding->binding)
             return RESULT_STALE;
     }
-    turn_take(&table->grips_turn);
-    *out = grip->roles;
-    turn_give(&table->grips_turn);
+    lock_acquire(&table->bindings_lock);
+    *out = binding->roles;
+    lock_release(&table->bindings_lock);
     return RLSHM_OK;
 }
 
@@ -263,12 +275,12 @@ void rlshm_table_close(rlshm_table *table) {
     if (!table || atomic_fetch_sub(&table->references, 1) != 1)
         return;
     writer_free(table->own_writer);
-    thing_deinit(&table->thing);
+    resource_deinit(&table->resource);
     rlshm_table_close(table->frames);
-    atlas_free(table->atlas);
+    episode_index_free(table->episode_index);
     chunk_reader_free(table->idle_reader);
     directory_close(&table->spill_directory);
-    courier_deinit(&table->courier);
+    staging_pool_deinit(&table->staging);
     free(table->schema);
     free(table);
 }
@@ -285,13 +297,16 @@ static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *n
         return fail_memory();
     made->references = 1;
     made->spill_directory.fd = -1;
-    made->thing.shed = shed_frames;
+    made->resource.unmap_extras = unmap_frames;
     made->whole = whole ? whole : made;
-    thing_kind kind = whole ? KIND_FRAMES : KIND_TABLE;
-    TRY(thing_init(&made->thing, job, kind, name));
-    TRY(thing_blame(&made->thing, spec_encode_options(options, made->options, &made->options_bytes)));
+    TRY(resource_init(&made->resource, job, whole ? KIND_FRAMES : KIND_TABLE,
+                      whole ? FRAMES_KIND_NAME : TABLE_KIND_NAME, name));
+    TRY(resource_add_context(&made->resource,
+                             spec_encode_options(options, made->options, &made->options_bytes)));
     TRY(writer_new(made, RLSHM_PLAIN_ROWS, &made->own_writer));
-    open_flags flags = kind_is_part(kind) ? 0 : options->capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT;
+    open_flags flags = 0;
+    if (!whole)
+        flags = options->capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT;
     TRY(open_by_name(made, flags, options->like, false, wait));
     /* Any client may change the limits, and that must not keep this object from opening the table again. */
     table_options *kept = (table_options *)made->options;
@@ -303,48 +318,47 @@ static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *n
 
 rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,
                               rlshm_table **table, double timeout_s) {
+    rlshm_table_options chosen;
+    TRY(OPTIONS_READ(&chosen, options));
     waiter wait = waiter_start(timeout_s);
-    TRY(table_open(job, NULL, name, options ? options : &(rlshm_table_options){0}, &wait, table));
-    (*table)->is_preloading = options && options->is_preloading;
+    TRY(table_open(job, NULL, name, &chosen, &wait, table));
+    (*table)->is_preloading = chosen.is_preloading;
     return RLSHM_OK;
 }
 
-rlshm_result table_ask(rlshm_table *table, request asking, reply *answer, double timeout_s) {
-    for (waiter wait = waiter_start(timeout_s);; reply_deinit(answer)) {
-        AUTO(reply_deinit) reply found = {0};
-        TRY(job_call(table->thing.job,
-                     &(request){.head.op = OP_FIND, .name = table->thing.name, .is_query = true}, &found,
-                     &wait));
-        if (found.head.values[0] != KIND_TABLE)
-            return thing_blame(&table->thing, fail(RLSHM_E_NOT_FOUND, "it was removed"));
-        asking.head.subject = found.head.subject;
-        rlshm_result result = job_call(table->thing.job, &asking, answer, &wait);
+rlshm_result table_ask(rlshm_table *table, request asking, double timeout_s) {
+    for (waiter wait = waiter_start(timeout_s);;) {
+        found_resource found;
+        TRY(job_find(table->resource.job, table->resource.name, &found, &wait));
+        if (found.kind != KIND_TABLE)
+            return resource_add_context(&table->resource, fail(RLSHM_E_NOT_FOUND, "it was removed"));
+        asking.subject = found.id;
+        rlshm_result result = job_call(table->resource.job, &asking, NULL, &wait);
         if (result != RESULT_STALE)
             return result;
     }
 }
 
 rlshm_result rlshm_table_clear(rlshm_table *table, double timeout_s) {
-    AUTO(reply_deinit) reply answer = {0};
-    TRY(job_require_writable(table->thing.job));
-    TRY(table_ask(table, (request){.head.op = OP_RENEW}, &answer, timeout_s));
-    things_shed(table->thing.job);
+    TRY(job_require_writable(table->resource.job));
+    TRY(table_ask(table, (request){.op = OP_CLEAR}, timeout_s));
+    resources_unmap_retired(table->resource.job);
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_defined(rlshm_table *table, bool *defined, double timeout_s) {
     ENTER_TABLE(table);
     waiter wait = waiter_start(timeout_s);
-    table_grip *grip;
-    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
-    *defined = grip != NULL;
+    table_binding *binding;
+    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
+    *defined = binding != NULL;
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, double timeout_s) {
     ENTER_TABLE(table);
-    TRY(job_require_writable(table->thing.job));
-    TRY(thing_blame(&table->thing, tree_check(like)));
+    TRY(job_require_writable(table->resource.job));
+    TRY(resource_add_context(&table->resource, tree_check(like)));
     waiter wait = waiter_start(timeout_s);
     return open_by_name(table, 0, like, false, &wait);
 }
@@ -352,29 +366,29 @@ rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, doub
 rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, double timeout_s) {
     ENTER_TABLE(table);
     waiter wait = waiter_start(timeout_s);
-    table_grip *grip;
+    table_binding *binding;
     if (!atomic_load(&table->schema))
-        TRY(table_acquire(table, UNDEFINED_AWAIT, &wait, &grip));
+        TRY(table_acquire(table, UNDEFINED_AWAIT, &wait, &binding));
     *schema = atomic_load(&table->schema);
     return RLSHM_OK;
 }
 
-rlshm_result table_require_episodes(const rlshm_table *table, const table_grip *grip) {
-    if (grip->layout.has_episodes)
+rlshm_result table_require_episodes(const rlshm_table *table, const table_binding *binding) {
+    if (binding->layout.has_episodes)
         return RLSHM_OK;
-    return thing_blame(
-        &table->thing,
+    return resource_add_context(
+        &table->resource,
         fail(RLSHM_E_SCHEMA,
              "no field says where an episode ends: add done, terminated "
              "or truncated, name another with episode_end=, or pass episode_end=() for one endless stream"));
 }
 
 const char *rlshm_table_name(const rlshm_table *table) {
-    return table->thing.name;
+    return table->resource.name;
 }
 
 const char *rlshm_table_handle(const rlshm_table *table) {
-    return table->thing.handle;
+    return table->resource.handle;
 }
 
 uint64_t rlshm_table_capacity(const rlshm_table *table) {

@@ -1,9 +1,9 @@
 /* Writing rows: the writer's half of the protocol in rows.h. */
 #include "replay/writer.h"
+#include "base/error.h"
+#include "base/pool.h"
 #include "gpu/transfer.h"
-#include "shm/copy.h"
-#include "shm/error.h"
-#include "shm/pool.h"
+#include "tensor/copy.h"
 
 #define MAX_ENVS (1 << 20)
 /* A field this large will have left the cache before anyone samples it. */
@@ -30,16 +30,16 @@ static bool claim(row_header *row, uint64_t id) {
 }
 
 /* A dead supervisor's checkpoint is over. The next one unmarks the area before it sets a hold. */
-static uint64_t checkpoint_limit(const table_grip *grip) {
-    uint64_t limit = hold_limit(&grip->shared->checkpoint_hold);
-    return UNLIKELY(limit != UINT64_MAX) && area_lost_supervisor((client_area *)grip->grip.area->base)
+static uint64_t checkpoint_limit(const table_binding *binding) {
+    uint64_t limit = hold_limit(&binding->shared->checkpoint_hold);
+    return UNLIKELY(limit != UINT64_MAX) && area_lost_supervisor((client_area *)binding->binding.area->base)
                ? UINT64_MAX
                : limit;
 }
 
-static uint64_t id_limit(const table_grip *grip) {
+static uint64_t id_limit(const table_binding *binding) {
     /* In this order: an id that the spill allows was allowed before a checkpoint that is not seen here. */
-    uint64_t spill = hold_limit(&grip->shared->spill_hold), checkpoint = checkpoint_limit(grip);
+    uint64_t spill = hold_limit(&binding->shared->spill_hold), checkpoint = checkpoint_limit(binding);
     return MIN(spill, checkpoint);
 }
 
@@ -47,14 +47,14 @@ static uint64_t id_limit(const table_grip *grip) {
  * them and then reads the head, so it counts these ids or this writer sees it. The check before only
  * keeps a writer that gives up from leaving a gap. */
 static bool reserve(rlshm_writer *writer, batch *batch) {
-    table_shared *shared = writer->grip->shared;
+    table_shared *shared = writer->binding->shared;
     /* Another thread has gone on with these streams, and ids must grow along a stream. */
     if (batch->reserved_count && (batch->reserved_first + batch->reserved_count != writer->reserved_end ||
                                   batch->reserved_count > (uint64_t)batch->left))
         batch->reserved_count = 0;
     if (LIKELY(batch->reserved_count == 0)) {
-        uint64_t wanted = MIN((uint64_t)batch->left, writer->grip->layout.run),
-                 limit = id_limit(writer->grip);
+        uint64_t wanted = MIN((uint64_t)batch->left, writer->binding->layout.run),
+                 limit = id_limit(writer->binding);
         if (!segment_is_live(shared) || (limit != UINT64_MAX && atomic_load(&shared->head) + wanted > limit))
             return false;
         batch->reserved_first = atomic_fetch_add(&shared->head, wanted);
@@ -62,7 +62,7 @@ static bool reserve(rlshm_writer *writer, batch *batch) {
         writer->reserved_end = batch->reserved_first + wanted;
         fault_point("table.reserved");
     }
-    return writer->reserved_end <= id_limit(writer->grip) && segment_is_live(shared);
+    return writer->reserved_end <= id_limit(writer->binding) && segment_is_live(shared);
 }
 
 static void void_run(const run *run, size_t first) {
@@ -72,10 +72,10 @@ static void void_run(const run *run, size_t first) {
 
 static void claim_run(rlshm_writer *writer, uint64_t first, uint64_t wanted, run *run) {
     const table_layout *layout = run->layout;
-    table_shared *shared = writer->grip->shared;
+    table_shared *shared = writer->binding->shared;
     uint64_t slot = first % layout->slots;
     /* Before any claim, or a death would leave one that the supervisor cannot find. */
-    atomic_store_explicit(&writer->note->value, run_note(first, wanted), memory_order_release);
+    atomic_store_explicit(&writer->hazard->value, run_hazard(first, wanted), memory_order_release);
     fault_point("table.noted");
     size_t count = 0;
     for (uint64_t id = first; id != first + wanted; id++, slot = slot + 1 == layout->slots ? 0 : slot + 1) {
@@ -188,9 +188,9 @@ static size_t commit_after_hand_over(rlshm_writer *writer, const batch *batch, c
     uint64_t step = writer->streams[0].step;
     if (run->count == 0)
         return 0;
-    hand_overs_note(seen, batch->thread, step > 0);
+    hand_overs_record(seen, batch->thread, step > 0);
     if (seen->is_unordered) {
-        _Atomic uint64_t *mark = &writer->grip->shared->unordered_end;
+        _Atomic uint64_t *mark = &writer->binding->shared->unordered_end;
         uint64_t end = run->ids[run->count - 1] + 1, marked = atomic_load(mark);
         while (marked < end && !atomic_compare_exchange_weak(mark, &marked, end))
             continue;
@@ -225,53 +225,53 @@ static size_t write_run(rlshm_writer *writer, batch *batch, run *run) {
     batch->next = batch_pick(batch, writer->envs, batch->next, run->count, run->picks, run->envs);
     fill_run(run);
     if (layout_is_prioritized(run->layout))
-        set_leaves(grip_tree(writer->grip), batch, run);
+        set_leaves(binding_tree(writer->binding), batch, run);
     bool is_handed_over = batch->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
     size_t stored = UNLIKELY(is_handed_over) ? commit_after_hand_over(writer, batch, run)
                                              : commit_run(writer, batch, run);
     if (layout_is_prioritized(run->layout))
-        settle_leaves(grip_tree(writer->grip), batch->reserved_first, reserved, run, stored);
+        settle_leaves(binding_tree(writer->binding), batch->reserved_first, reserved, run, stored);
     if (UNLIKELY(stored < run->count)) {
         void_run(run, stored);
         batch->next = (position){run->picks[stored] % batch->steps, run->envs[stored]};
     }
     batch->left -= (int64_t)stored;
     batch->stored += (int64_t)stored;
-    table_shared *shared = writer->grip->shared;
+    table_shared *shared = writer->binding->shared;
     event_signal(&shared->committed);
     if (layout_spills(run->layout) && writer->reserved_end >= atomic_load(&shared->spill_due))
         event_signal(&shared->spill_wanted);
     return stored;
 }
 
-static void release_note(rlshm_writer *writer) {
-    note_release(TAKE(writer->note));
-    mapping_unref(TAKE(writer->note_area));
+static void release_hazard(rlshm_writer *writer) {
+    hazard_slot_release(TAKE(writer->hazard));
+    mapping_unref(TAKE(writer->hazard_area));
 }
 
 /* After a fork, or in a table made anew, the streams start again. */
-static rlshm_result follow_grip(rlshm_writer *writer, const table_grip *grip) {
-    release_note(writer);
+static rlshm_result follow_binding(rlshm_writer *writer, const table_binding *binding) {
+    release_hazard(writer);
     hand_overs_reset(&writer->hand_overs);
-    writer->grip_number = 0;
+    writer->binding_number = 0;
     writer->reserved_end = 0;
-    TRY(grip_take_note(&grip->grip, &writer->note));
+    TRY(binding_take_hazard(&binding->binding, &writer->hazard));
     memset(writer->streams, 0, (size_t)writer->envs * sizeof writer->streams[0]);
-    writer->note_area = mapping_ref(grip->grip.area);
-    writer->grip = grip;
-    writer->grip_number = grip->number;
+    writer->hazard_area = mapping_ref(binding->binding.area);
+    writer->binding = binding;
+    writer->binding_number = binding->number;
     return RLSHM_OK;
 }
 
 /* Writes until the batch is done, a hold is in the way, or a whole lap of the ring has had no free slot. */
-static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip, batch *batch) {
-    const table_layout *layout = &grip->layout;
+static rlshm_result write_available(rlshm_writer *writer, const table_binding *binding, batch *batch) {
+    const table_layout *layout = &binding->layout;
     column columns[RLSHM_MAX_FIELDS];
     run run;
     run.layout = layout;
     run.columns = batch->columns ? batch->columns : columns;
-    if (UNLIKELY(writer->grip_number != grip->number))
-        TRY(follow_grip(writer, grip));
+    if (UNLIKELY(writer->binding_number != binding->number))
+        TRY(follow_binding(writer, binding));
     if ((uint64_t)batch->left * layout->stride >= LONG_COPY_BYTES)
         will_block();
     if (!batch->columns)
@@ -292,48 +292,49 @@ static rlshm_result write_available(rlshm_writer *writer, const table_grip *grip
 static rlshm_result await_spill(rlshm_table *table, table_shared *shared, waiter *wait) {
     uint32_t result = atomic_load(&shared->spill_result);
     if (result != RLSHM_OK)
-        return thing_blame(&table->thing, fail(MIN(result, RLSHM_E_SYSTEM), "its memory is full, and it %.*s",
-                                               ERROR_BYTES - 1, shared->spill_error));
+        return resource_add_context(&table->resource,
+                                    fail(MIN(result, RLSHM_E_SYSTEM), "its memory is full, and it %.*s",
+                                         ERROR_BYTES - 1, shared->spill_error));
     event_signal(
         &shared->spill_wanted); /* the writer that filled the chunk may have died before it said so */
-    TRY(job_require_supervisor(table->thing.job, wait));
+    TRY(job_require_supervisor(table->resource.job, wait));
     return waiter_sleep(wait, &shared->room, "the oldest rows of table \"%s\" to reach the disk",
-                        table->thing.name);
+                        table->resource.name);
 }
 
-static rlshm_result await_room(rlshm_table *table, const table_grip *grip, batch *batch, waiter *wait) {
-    table_shared *shared = grip->shared;
+static rlshm_result await_room(rlshm_table *table, const table_binding *binding, batch *batch, waiter *wait) {
+    table_shared *shared = binding->shared;
     uint64_t end = batch->reserved_count
                        ? batch->reserved_first + batch->reserved_count
-                       : atomic_load(&shared->head) + MIN((uint64_t)batch->left, grip->layout.run);
+                       : atomic_load(&shared->head) + MIN((uint64_t)batch->left, binding->layout.run);
     if (end > hold_limit(&shared->spill_hold))
         return await_spill(table, shared, wait);
-    if (end > checkpoint_limit(grip))
+    if (end > checkpoint_limit(binding))
         return waiter_sleep(wait, &shared->room, "a checkpoint to copy the oldest rows of table \"%s\"",
-                            table->thing.name);
+                            table->resource.name);
     if (!batch->found_no_slot)
         return RLSHM_OK;
     return waiter_pause(wait, MILLISECOND_NS, "a slot in table \"%s\", where other writers hold all",
-                        table->thing.name);
+                        table->resource.name);
 }
 
-rlshm_result writer_store(rlshm_writer *writer, const table_grip *grip, batch *batch, waiter *wait) {
+rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, batch *batch, waiter *wait) {
     for (;;) {
-        turn_take(&writer->turn);
-        rlshm_result result = write_available(writer, grip, batch);
-        turn_give(&writer->turn);
+        lock_acquire(&writer->lock);
+        rlshm_result result = write_available(writer, binding, batch);
+        lock_release(&writer->lock);
         if (LIKELY(result != RLSHM_OK || batch->left == 0))
-            return thing_blame(&writer->table->thing, result);
-        if (grip_is_live(&grip->grip))
-            TRY(await_room(writer->table, grip, batch, wait));
-        if (!grip_is_live(&grip->grip))
+            return resource_add_context(&writer->table->resource, result);
+        if (binding_is_live(&binding->binding))
+            TRY(await_room(writer->table, binding, batch, wait));
+        if (!binding_is_live(&binding->binding))
             return RESULT_STALE;
     }
 }
 
 rlshm_result writer_write(rlshm_writer *writer, batch *batch, double timeout_s) {
     rlshm_table *table = writer->table;
-    TRY(job_require_writable(table->thing.job));
+    TRY(job_require_writable(table->resource.job));
     int64_t rows = batch->left = leading_rows(&batch->lead);
     for (int64_t i = 0; batch->mask && i < rows; i++) {
         batch->left -= !batch->mask[i];
@@ -342,16 +343,17 @@ rlshm_result writer_write(rlshm_writer *writer, batch *batch, double timeout_s) 
     }
     AUTO_FREE rlshm_array *fetched = NULL;
     for (waiter wait = waiter_start(timeout_s);;) {
-        table_grip *grip;
-        TRY(table_acquire(table, UNDEFINED_WRITE, &wait, &grip));
-        if (UNLIKELY(any_on_gpu(batch->arrays, grip->layout.field_count))) {
-            TRY(thing_blame(&table->thing, fetch_to_host(batch->arrays, grip->layout.field_count, &fetched)));
+        table_binding *binding;
+        TRY(table_acquire(table, UNDEFINED_WRITE, &wait, &binding));
+        if (UNLIKELY(any_on_gpu(batch->arrays, binding->layout.field_count))) {
+            TRY(resource_add_context(&table->resource,
+                                     fetch_to_host(batch->arrays, binding->layout.field_count, &fetched)));
             batch->arrays = fetched;
         }
-        bool is_plain =
-            !batch->priority && !grip->layout.frames.stacks && !atomic_load(&grip->shared->rate.edition);
-        rlshm_result result =
-            LIKELY(is_plain) ? writer_store(writer, grip, batch, &wait) : intake(writer, grip, batch, &wait);
+        bool is_plain = !batch->priority && !binding->layout.frames.stacks &&
+                        !atomic_load(&binding->shared->rate.generation);
+        rlshm_result result = LIKELY(is_plain) ? writer_store(writer, binding, batch, &wait)
+                                               : slow_path_write(writer, binding, batch, &wait);
         if (LIKELY(result != RESULT_STALE))
             return result;
     }
@@ -405,8 +407,8 @@ rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, i
  *
  * Another row may take the slot at any moment. The CAS never replaces that row's own mark, and where it has
  * none, a mark with another id means nothing. */
-static void end_stream(const table_grip *grip, stream *own) {
-    row_header *row = layout_row(&grip->layout, grip->shared, own->previous_id % grip->layout.slots);
+static void end_stream(const table_binding *binding, stream *own) {
+    row_header *row = layout_row(&binding->layout, binding->shared, own->previous_id % binding->layout.slots);
     uint32_t mark = atomic_load(&row->end_mark);
     while (own->has_previous && row_is_committed(row, own->previous_id)) {
         fault_point("table.ending");
@@ -419,23 +421,23 @@ static void end_stream(const table_grip *grip, stream *own) {
 rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s) {
     rlshm_table *table = writer->table;
     ENTER_TABLE(table);
-    TRY(job_require_writable(table->thing.job));
+    TRY(job_require_writable(table->resource.job));
     if (env < RLSHM_ALL_ENVS || env >= writer->envs)
         return fail(RLSHM_E_SCHEMA, "env=%" PRId64 " is not one of this writer's %" PRId64, env,
                     writer->envs);
     waiter wait = waiter_start(timeout_s);
-    table_grip *grip;
-    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &grip));
-    if (grip)
-        TRY(table_require_episodes(table, grip));
+    table_binding *binding;
+    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
+    if (binding)
+        TRY(table_require_episodes(table, binding));
     bool all = env == RLSHM_ALL_ENVS;
-    turn_take(&writer->turn);
-    bool has_streams = grip && writer->grip_number == grip->number;
+    lock_acquire(&writer->lock);
+    bool has_streams = binding && writer->binding_number == binding->number;
     for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
-        end_stream(grip, &writer->streams[each]);
-    turn_give(&writer->turn);
-    if (grip)
-        event_signal(&grip->shared->committed);
+        end_stream(binding, &writer->streams[each]);
+    lock_release(&writer->lock);
+    if (binding)
+        event_signal(&binding->shared->committed);
     return RLSHM_OK;
 }
 
@@ -461,7 +463,7 @@ rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out) {
 void writer_free(rlshm_writer *writer) {
     if (!writer)
         return;
-    release_note(writer);
+    release_hazard(writer);
     hand_overs_reset(&writer->hand_overs);
     history_free(writer->history);
     free(writer->staging.bytes);
@@ -469,7 +471,7 @@ void writer_free(rlshm_writer *writer) {
 }
 
 rlshm_result rlshm_table_writer(rlshm_table *table, int64_t envs, rlshm_writer **writer) {
-    TRY(job_require_writable(table->thing.job));
+    TRY(job_require_writable(table->resource.job));
     TRY(writer_new(table, envs, writer));
     atomic_fetch_add(&table->references, 1);
     return RLSHM_OK;

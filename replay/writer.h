@@ -1,5 +1,5 @@
-/* What the files of the writer share. writer.c stores rows as they are given; intake.c does what priorities,
- * limits and shared frames need first. */
+/* What the files of the writer share. writer.c stores rows as they are given; slow_path_write.c does what
+ * priorities, limits and shared frames need first. */
 #pragma once
 
 #include "replay/columns.h"
@@ -18,13 +18,13 @@ struct rlshm_writer {
     int64_t envs;
     bool has_env_axis;               /* false if it takes plain rows, as one stream */
     struct history *_Atomic history; /* a thread takes it out while it works on frames */
-    turn turn;                       /* guards all below */
-    /* The note and the streams belong to this grip. The pointer is valid only while the number is that of a
-     * grip which the call has acquired. */
-    const table_grip *grip;
-    uint64_t grip_number;
-    note *note;
-    mapping *note_area; /* keeps the note mapped */
+    lock lock;                       /* guards all below */
+    /* The note and the streams belong to this binding. The pointer is valid only while the number is that of
+     * a binding which the call has acquired. */
+    const table_binding *binding;
+    uint64_t binding_number;
+    hazard_slot *hazard;
+    mapping *hazard_area; /* keeps the note mapped */
     hand_overs hand_overs;
     uint64_t reserved_end; /* of its latest run */
     staging staging;
@@ -44,7 +44,7 @@ typedef struct {
     int64_t *ids;
     position next;
     int64_t left, stored; /* rows still to write, and those written */
-    /* From intake.c, or NULL: the fields as they are to be stored, and each row's leaf. */
+    /* From slow_path_write.c, or NULL: the fields as they are to be stored, and each row's leaf. */
     const column *columns;
     const float *leaves;
     /* Ids that it has reserved and that a hold keeps it from using yet. */
@@ -71,9 +71,9 @@ static inline position batch_pick(const batch *batch, int64_t writer_envs, posit
 /* A whole write, from a thread that has entered the table. */
 rlshm_result writer_write(rlshm_writer *writer, batch *batch, double timeout_s);
 
-/* Both write all that is left of the batch, and give RESULT_STALE if the grip ceases to be live first. */
-rlshm_result writer_store(rlshm_writer *writer, const table_grip *grip, batch *batch, waiter *wait);
-rlshm_result intake(rlshm_writer *writer, table_grip *grip, batch *batch, waiter *wait);
+/* Both write all that is left of the batch, and give RESULT_STALE if the binding ceases to be live first. */
+rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, batch *batch, waiter *wait);
+rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, batch *batch, waiter *wait);
 
 /* ---- frame_writer.c ---- */
 
@@ -81,6 +81,6 @@ rlshm_result intake(rlshm_writer *writer, table_grip *grip, batch *batch, waiter
 int64_t frames_piece(const table_layout *layout);
 /* Stores the new frames of the batch's next `count` rows. `given` has the fields as the caller does, and each
  * column of `stored` that is a field's frame ids is filled in. */
-rlshm_result frames_store(rlshm_writer *writer, const table_grip *grip, const batch *batch, int64_t count,
-                          const column *given, const column *stored, waiter *wait);
+rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const batch *batch,
+                          int64_t count, const column *given, const column *stored, waiter *wait);
 void history_free(struct history *history);

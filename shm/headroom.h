@@ -1,7 +1,7 @@
 /* How much memory this process can take before the OOM killer comes. Only the supervisor links this. */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 /* The machine's memory, or the tightest cgroup limit above this process. */
 uint64_t headroom_total(void);

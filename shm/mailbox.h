@@ -6,7 +6,7 @@
  * stamp, so exactly one of them succeeds. */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 #define MAX_MESSAGE (64 * KIB - sizeof(uint64_t))
 

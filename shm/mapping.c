@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "shm/error.h"
-#include "shm/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 #define SCRATCH (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
@@ -97,21 +97,21 @@ void mapping_protect(mapping *mapping, size_t offset) {
         mprotect(mapping->base + from, mapping->bytes - from, PROT_READ);
 }
 
-void mapping_sever(mapping *mapping) {
-    if (!atomic_exchange(&mapping->severed, true))
+void mapping_invalidate(mapping *mapping) {
+    if (!atomic_exchange(&mapping->is_invalidated, true))
         (void)mmap(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE, SCRATCH | MAP_FIXED, -1, 0);
 }
 
-void mapping_sever_all(const void *owner) {
+void mapping_invalidate_all(const void *owner) {
     for (mapping *each = mappings; each; each = each->next)
         if (each->owner == owner)
-            mapping_sever(each);
+            mapping_invalidate(each);
 }
 
 static void leave_in_child(void) {
     for (mapping *each = mappings; each; each = each->next)
         if (each->mode != MAPPING_VIEW && each->mode != MAPPING_KEPT)
-            mapping_sever(each);
+            mapping_invalidate(each);
     fork_guard_leave();
 }
 

@@ -1,12 +1,12 @@
 /* A process's mappings of segments.
  *
- * A mapping is never unmapped under a running call. It is severed instead: replaced in place by private
+ * A mapping is never unmapped under a running call. It is invalidated instead: replaced in place by private
  * zeros. Pointers into it stay valid, the segment is let go, and every shared structure reads as "not
- * live", which sends its user to open it again. A forked child severs all but views and shared trees.
+ * live", which sends its user to open it again. A forked child invalidates all but views and shared trees.
  */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 typedef enum {
     MAPPING_SHARED,
@@ -20,7 +20,7 @@ typedef struct mapping {
     size_t bytes;
     mapping_mode mode;
     const void *owner;
-    _Atomic bool severed;
+    _Atomic bool is_invalidated;
     _Atomic unsigned references;
     /* What else of the segment is mapped. It goes first, since this mapping stands for both. */
     void *annex;
@@ -46,6 +46,6 @@ void mapping_prefault(mapping *mapping);
 /* Makes all from the first page boundary after `offset` read-only, where the page size allows. */
 void mapping_protect(mapping *mapping, size_t offset);
 
-void mapping_sever(mapping *mapping);
-/* Inside the fork guard: severs every mapping made for `owner`. */
-void mapping_sever_all(const void *owner);
+void mapping_invalidate(mapping *mapping);
+/* Inside the fork guard: invalidates every mapping made for `owner`. */
+void mapping_invalidate_all(const void *owner);

@@ -4,7 +4,7 @@
 #include <numa.h>
 #include <numaif.h>
 
-#include "shm/error.h"
+#include "base/error.h"
 
 static void topology_destroy_at(hwloc_topology_t *topology) {
     if (*topology)

@@ -1,7 +1,7 @@
 /* Which NUMA nodes a segment's pages go to. Only the supervisor links this. */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 #define PLACEMENT_TEXT 32
 

@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include "shm/error.h"
+#include "base/error.h"
 
 rlshm_result presence_lend(int fd, presence level, bool read_only, int *lent) {
     char path[32];

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "shm/base.h"
+#include "base/base.h"
 
 typedef enum {
     PRESENCE_MAPPED, /* any mapping */

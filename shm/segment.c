@@ -7,10 +7,10 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include "shm/error.h"
+#include "base/error.h"
+#include "base/text.h"
 #include "shm/headroom.h"
 #include "shm/mapping.h"
-#include "shm/text.h"
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25

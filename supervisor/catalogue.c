@@ -1,47 +1,47 @@
 #include "supervisor/catalogue.h"
 
-#include "shm/error.h"
-#include "shm/random.h"
-#include "supervisor/manager.h"
+#include "base/error.h"
+#include "base/random.h"
 #include "supervisor/serve.h"
+#include "supervisor/service_manager.h"
 
 #define CATALOGUE_NAME "catalogue"
 
-catalogue *book;
+catalogue_records *catalogue;
 
 static bool inherit(segment *memory) {
-    int fd = manager_claim(CATALOGUE_NAME);
+    int fd = service_manager_claim(CATALOGUE_NAME);
     if (fd < 0)
         return false;
-    if (segment_inherit(fd, sizeof *book, memory) == RLSHM_OK) {
-        book = (catalogue *)memory->base;
-        if (book->magic == SEGMENT_MAGIC && book->layout_version == LAYOUT_VERSION)
+    if (segment_inherit(fd, sizeof *catalogue, memory) == RLSHM_OK) {
+        catalogue = (catalogue_records *)memory->base;
+        if (catalogue->magic == SEGMENT_MAGIC && catalogue->layout_version == LAYOUT_VERSION)
             return true;
         segment_close(memory);
     }
     log_line("the memory kept from before has another version's layout; starting without it");
-    manager_unpark(CATALOGUE_NAME);
+    service_manager_remove_fd(CATALOGUE_NAME);
     return false;
 }
 
 rlshm_result catalogue_open(void) {
     static segment memory;
     if (inherit(&memory)) {
-        book->restarts++;
+        catalogue->restarts++;
         return RLSHM_OK;
     }
-    TRY(segment_create_sparse("rlshm-catalogue", sizeof *book, &memory));
-    book = (catalogue *)memory.base;
-    book->magic = SEGMENT_MAGIC;
-    book->layout_version = LAYOUT_VERSION;
-    book->identity = random_entropy();
+    TRY(segment_create_sparse("rlshm-catalogue", sizeof *catalogue, &memory));
+    catalogue = (catalogue_records *)memory.base;
+    catalogue->magic = SEGMENT_MAGIC;
+    catalogue->layout_version = LAYOUT_VERSION;
+    catalogue->identity = random_entropy();
     /* Clients may still quote the ids of an earlier supervisor at this socket. */
-    book->last_id = wall_clock_ns() / MICROSECOND_NS;
-    return manager_park(CATALOGUE_NAME, memory.fd);
+    catalogue->last_id = wall_clock_ns() / MICROSECOND_NS;
+    return service_manager_store_fd(CATALOGUE_NAME, memory.fd);
 }
 
 uint64_t catalogue_next_id(void) {
-    return ++book->last_id;
+    return ++catalogue->last_id;
 }
 
 void *catalogue_vacancy(void *records, size_t size, size_t limit, uint32_t *used) {

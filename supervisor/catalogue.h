@@ -7,10 +7,10 @@
  */
 #pragma once
 
-#include "ipc/owner.h"
+#include "supervisor/kind.h"
 
 #define MAX_JOBS 1024
-#define MAX_THINGS 4096
+#define MAX_RESOURCES 4096
 #define MAX_SEGMENTS 8192
 
 typedef struct {
@@ -20,8 +20,8 @@ typedef struct {
     char name[RLSHM_MAX_NAME + 1];
     /* Names the job's contents, so that a restore replaces them all by one store. 0 while they are only on
      * disk. */
-    _Atomic uint64_t edition;
-    uint64_t origin; /* the number of the checkpoint that this edition was loaded from, or 0 */
+    _Atomic uint64_t generation;
+    uint64_t origin; /* the number of the checkpoint that this generation was loaded from, or 0 */
     /* It needs a checkpoint while these differ, or a client that can write is attached. */
     uint64_t changes, saved_changes;
     uint64_t checkpoint_bytes;
@@ -50,17 +50,17 @@ typedef struct {
     uint32_t magic, layout_version;
     uint64_t identity; /* random: it tells this supervisor from every other, and lasts across restarts */
     uint64_t last_id;
-    uint64_t restarts, clients_reaped, repairs[KIND_COUNT];
+    uint64_t restarts, clients_reaped, repairs[MAX_KINDS];
     serving_record serving;
     /* No record from here on was ever used. */
-    uint32_t jobs_used, clients_used, things_used, segments_used;
+    uint32_t jobs_used, clients_used, resources_used, segments_used;
     job_record jobs[MAX_JOBS];
     client_record clients[MAX_CLIENTS];
     segment_record segments[MAX_SEGMENTS];
-    thing_record things[MAX_THINGS];
-} catalogue;
+    resource_record resources[MAX_RESOURCES];
+} catalogue_records;
 
-extern catalogue *book;
+extern catalogue_records *catalogue;
 
 /* Takes over the parked catalogue, or starts one. */
 rlshm_result catalogue_open(void);
@@ -71,12 +71,13 @@ void *catalogue_vacancy(void *records, size_t size, size_t limit, uint32_t *used
 
 /* A free record of `book->array`, or NULL. */
 #define CATALOGUE_VACANCY(array)                                                                             \
-    ((typeof(&book->array[0]))catalogue_vacancy(book->array, sizeof book->array[0], COUNT_OF(book->array),   \
-                                                &book->array##_used))
+    ((typeof(&catalogue->array[0]))catalogue_vacancy(catalogue->array, sizeof catalogue->array[0],           \
+                                                     COUNT_OF(catalogue->array), &catalogue->array##_used))
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `record` is declared here */
 #define CATALOGUE_EACH(record, array)                                                                        \
-    for (typeof(&book->array[0]) record = book->array; record < book->array + book->array##_used; record++)  \
+    for (typeof(&catalogue->array[0]) record = catalogue->array;                                             \
+         record < catalogue->array + catalogue->array##_used; record++)                                      \
         if (record->id)
 /* NOLINTEND(bugprone-macro-parentheses) */
 

@@ -3,29 +3,29 @@
 #include <sys/syscall.h>
 
 #include "shm/presence.h"
-#include "supervisor/manager.h"
+#include "supervisor/service_manager.h"
 #include "supervisor/state.h"
 
 #define SOON_NS (5 * MILLISECOND_NS)
 
 static client clients[MAX_CLIENTS];
-static int64_t news_due_ns = INT64_MAX;
+static int64_t wakeup_due_ns = INT64_MAX;
 
 client *client_at(const client_record *record) {
-    return &clients[record - book->clients];
+    return &clients[record - catalogue->clients];
 }
 
-static const char *parked_name(const client_record *record) {
+static const char *stored_fd_name(const client_record *record) {
     static char name[FD_NAME_BYTES];
-    snprintf(name, sizeof name, "c%d", (int)(record - book->clients));
+    snprintf(name, sizeof name, "c%d", (int)(record - catalogue->clients));
     return name;
 }
 
-const holder *owned_next_holder(const owned_thing *thing, size_t *cursor) {
-    while (*cursor < book->clients_used) {
-        const client_record *record = &book->clients[(*cursor)++];
-        if (record->id && record->job_id == thing->record->job_id && !client_at(record)->dead)
-            return &client_at(record)->holder;
+const client_info *resource_next_client(const server_resource *resource, size_t *cursor) {
+    while (*cursor < catalogue->clients_used) {
+        const client_record *record = &catalogue->clients[(*cursor)++];
+        if (record->id && record->job_id == resource->record->job_id && !client_at(record)->dead)
+            return &client_at(record)->info;
     }
     return NULL;
 }
@@ -47,13 +47,13 @@ static bool has_open(const client *client, const char *name) {
     return found;
 }
 
-rlshm_result clients_require_no_other_writer(const job_record *job, const holder *caller, const char *name,
-                                             const char *advice) {
+rlshm_result clients_require_no_other_writer(const job_record *job, const client_info *caller,
+                                             const char *name, const char *advice) {
     clients_sweep();
     CATALOGUE_EACH(record, clients) {
         const client *other = client_at(record);
         if (record->job_id != job->id || other->dead || record->read_only ||
-            holders_share_process(&other->holder, caller))
+            clients_share_process(&other->info, caller))
             continue;
         if (!name)
             return fail(RLSHM_E_DENIED, "job \"%s\" is in use while pid %d is attached to it: %s", job->name,
@@ -66,29 +66,29 @@ rlshm_result clients_require_no_other_writer(const job_record *job, const holder
 }
 
 static void tell(client *client) {
-    client->wants_news = false;
-    atomic_fetch_add(&client->area->news_count, 1);
-    event_signal(&client->area->news);
+    client->wants_wakeup = false;
+    atomic_fetch_add(&client->area->wakeup_count, 1);
+    event_signal(&client->area->wakeup);
 }
 
-void clients_send_news(void) {
+void clients_wake(void) {
     CATALOGUE_EACH(record, clients) {
-        if (client_at(record)->wants_news)
+        if (client_at(record)->wants_wakeup)
             tell(client_at(record));
     }
 }
 
-void clients_send_news_soon(void) {
+void clients_wake_soon(void) {
     int64_t due_ns = clock_ns() + SOON_NS;
-    news_due_ns = MIN(news_due_ns, due_ns);
+    wakeup_due_ns = MIN(wakeup_due_ns, due_ns);
 }
 
 int64_t clients_attend(void) {
-    if (news_due_ns != INT64_MAX && clock_ns() >= news_due_ns) {
-        news_due_ns = INT64_MAX;
-        clients_send_news();
+    if (wakeup_due_ns != INT64_MAX && clock_ns() >= wakeup_due_ns) {
+        wakeup_due_ns = INT64_MAX;
+        clients_wake();
     }
-    return news_due_ns;
+    return wakeup_due_ns;
 }
 
 void clients_lose_job(uint64_t job_id) {
@@ -96,7 +96,7 @@ void clients_lose_job(uint64_t job_id) {
         if (record->job_id == job_id)
             segment_mark(&client_at(record)->segment, SEGMENT_RETIRED);
     }
-    clients_send_news();
+    clients_wake();
 }
 
 static void reap(client *client) {
@@ -104,16 +104,17 @@ static void reap(client *client) {
         return;
     client->dead = true;
     peer_close(client->peer);
-    CATALOGUE_EACH(record, things) {
-        if (record->job_id == client->record->job_id)
-            book->repairs[kind_is_part(record->kind) ? KIND_TABLE : record->kind] +=
-                owners[record->kind]->reap(thing_at(record), &client->holder);
+    CATALOGUE_EACH(record, resources) {
+        const resource_kind *kind = kind_of(record);
+        if (record->job_id == client->record->job_id && kind->reap)
+            catalogue->repairs[kind->part_of ? kind->part_of : kind->number] +=
+                kind->reap(resource_at(record), &client->info);
     }
     job_record *job = catalogue_job(client->record->job_id);
-    if (job && !client->record->read_only && job->edition)
+    if (job && !client->record->read_only && job->generation)
         job->last_writer_ns = wall_clock_ns();
     jobs_changed();
-    book->clients_reaped += client->record->job_id != 0;
+    catalogue->clients_reaped += client->record->job_id != 0;
 }
 
 void clients_sweep(void) {
@@ -125,16 +126,16 @@ void clients_sweep(void) {
 
 static void forget(client *client) {
     atomic_store(&client->record->id, 0);
-    manager_unpark(parked_name(client->record));
+    service_manager_remove_fd(stored_fd_name(client->record));
     segment_close(&client->segment);
     *client = (struct client){0};
 }
 
 /* The thread holds a robust futex in the client's area meanwhile, so the kernel tells the client of this
  * process's death. The list is private: only the word is where the client can write. */
-static void vigil_run(task *vigil) {
+static void exit_watcher_run(task *exit_watcher) {
     static const struct robust_list_head none = {.list = {(struct robust_list *)&none.list}};
-    const client *watched = (client *)vigil;
+    const client *watched = (client *)exit_watcher;
     _Atomic uint32_t *word = &watched->area->supervisor_thread;
     struct robust_list_head head;
     struct robust_list entry = {&head.list};
@@ -145,9 +146,9 @@ static void vigil_run(task *vigil) {
     syscall(SYS_set_robust_list, &none, sizeof none);
 }
 
-static void vigil_done(task *vigil) {
-    reap((client *)vigil);
-    forget((client *)vigil);
+static void exit_watcher_done(task *exit_watcher) {
+    reap((client *)exit_watcher);
+    forget((client *)exit_watcher);
 }
 
 /* The record and the segment are in place. */
@@ -155,21 +156,21 @@ static rlshm_result watch_over(client_record *record) {
     client *client = client_at(record);
     client->record = record;
     client->area = (client_area *)client->segment.base;
-    client->holder = (holder){record->id, (uint32_t)(client - clients), record->pid, record->read_only,
-                              &client->area->ledger};
+    client->info = (client_info){record->id, (uint32_t)(client - clients), record->pid, record->read_only,
+                                 &client->area->hazards};
     atomic_store(&client->area->supervisor_thread, 0);
-    client->vigil = (task){vigil_run, vigil_done};
+    client->exit_watcher = (task){exit_watcher_run, exit_watcher_done};
     segment_mark(&client->segment,
                  !record->job_id || catalogue_job(record->job_id) ? SEGMENT_LIVE : SEGMENT_RETIRED);
     atomic_store(&client->area->supervisor_listens, false);
     tell(client);
-    return task_start(&client->vigil);
+    return task_start(&client->exit_watcher);
 }
 
 /* A client that cannot be taken over may still hold pins, so the supervisor does not start without it. */
 rlshm_result clients_recover(void) {
     CATALOGUE_EACH(record, clients) {
-        int fd = manager_claim(parked_name(record));
+        int fd = service_manager_claim(stored_fd_name(record));
         if (fd < 0) {
             log_line("the service manager did not keep the ledger of pid %d", record->pid);
             atomic_store(&record->id, 0);
@@ -187,7 +188,7 @@ static rlshm_result enrol(client_record *record, const client_record *wanted, in
                        &client->segment));
     rlshm_result result = presence_lend(client->segment.fd, PRESENCE_MAPPED, false, area_fd);
     if (result == RLSHM_OK)
-        result = manager_park(parked_name(record), client->segment.fd);
+        result = service_manager_store_fd(stored_fd_name(record), client->segment.fd);
     if (result != RLSHM_OK) {
         segment_close(&client->segment);
         return result;
@@ -209,36 +210,32 @@ static client *resume(uint64_t id, uint64_t token) {
     return known;
 }
 
-rlshm_result client_admit(const message *hello, pid_t pid, message *reply, int *area_fd, client **out) {
-    const uint64_t *values = hello->head.values;
-    if (hello->head.op != OP_HELLO || values[0] != LAYOUT_VERSION || values[2] > RLSHM_OPEN)
-        return fail(RLSHM_E_SCHEMA,
-                    "the supervisor is rlshm " RLSHM_VERSION " and this client is of a version that "
-                    "cannot share memory with it: install the same for both");
-    *out = resume(hello->head.subject, values[1]);
+rlshm_result client_admit(pid_t pid, const server_call *call, client **out) {
+    const hello_request *hello = call->fields;
+    hello_reply *admitted = call->reply->fields;
+    if (hello->mode > RLSHM_OPEN)
+        return fail(RLSHM_E_SCHEMA, "the mode is unknown");
+    *out = resume(call->subject, call->token);
     if (*out)
         return RLSHM_OK;
 
     client_record *record = CATALOGUE_VACANCY(clients);
-    client_record wanted = {.token = values[1], .pid = pid, .read_only = values[3] & HELLO_READ_ONLY};
+    client_record wanted = {.token = call->token, .pid = pid, .read_only = hello->read_only};
     if (!record)
         return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d clients", MAX_CLIENTS);
-    if (hello->head.name_bytes && hello->body[0]) {
+    if (*call->name) {
         job_record *job;
         bool existed;
-        const void *known_run =
-            hello->head.payload_bytes == sizeof job->run ? hello->body + hello->head.name_bytes : NULL;
-        TRY(job_open(hello->body, (rlshm_mode)values[2], (hello_flags)(values[3] & UINT8_MAX), wanted.token,
-                     known_run, &job, &existed));
+        TRY(job_open(call->name, hello, call->token, &job, &existed));
         wanted.job_id = job->id;
         job->changes += !wanted.read_only;
         jobs_changed();
-        reply->head.values[1] = existed;
-        reply->head.values[2] = job->run;
+        admitted->job_existed = existed;
+        admitted->run = job->run;
     }
-    TRY(enrol(record, &wanted, area_fd));
+    TRY(enrol(record, &wanted, call->fd));
     *out = client_at(record);
-    reply->head.subject = record->id;
-    reply->head.values[0] = (*out)->holder.slot;
+    call->reply->subject = record->id;
+    admitted->client_slot = (*out)->info.slot;
     return RLSHM_OK;
 }

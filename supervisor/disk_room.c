@@ -1,5 +1,5 @@
 /* Room on the state directory's disk. When it is full, the oldest automatic checkpoint gives way, unless a
- * job would come back from it. Such a checkpoint may be all that keeps a spilling table's old files, so a
+ * job would come back from it. Such a checkpoint may be all that keeps a resource's old spill files, so a
  * writer can also ask for a round: each job takes a new checkpoint, which shares the live files, and the old
  * one then goes.
  */
@@ -112,7 +112,7 @@ static bool delete_oldest(void) {
     return is_deleted;
 }
 
-uint64_t owned_disk_free(void) {
+uint64_t supervisor_disk_free(void) {
     struct statfs disk = {0};
     fstatfs(state_dir_jobs()->fd, &disk);
     return disk.f_bavail * (uint64_t)disk.f_bsize;
@@ -121,23 +121,23 @@ uint64_t owned_disk_free(void) {
 /* True if it has deleted any. */
 static bool delete_until_free(uint64_t wanted_bytes) {
     bool any = false;
-    while (owned_disk_free() < wanted_bytes && delete_oldest())
+    while (supervisor_disk_free() < wanted_bytes && delete_oldest())
         any = true;
     return any;
 }
 
-bool owned_make_disk_room(uint64_t wanted_bytes) {
+bool supervisor_make_disk_room(uint64_t wanted_bytes) {
     bool any = delete_until_free(wanted_bytes);
-    if (owned_disk_free() >= wanted_bytes)
+    if (supervisor_disk_free() >= wanted_bytes)
         return any;
-    uint64_t free_before = owned_disk_free();
+    uint64_t free_before = supervisor_disk_free();
     pthread_mutex_lock(&rounds);
     uint64_t own = rounds_wanted = rounds_begun + 1;
     disk_room_wake_loop();
     while (rounds_ended < own)
         pthread_cond_wait(&round_ended, &rounds);
     pthread_mutex_unlock(&rounds);
-    return delete_until_free(wanted_bytes) || any || owned_disk_free() > free_before;
+    return delete_until_free(wanted_bytes) || any || supervisor_disk_free() > free_before;
 }
 
 bool disk_room_begin_round(void) {
@@ -176,10 +176,10 @@ static bool is_first_sight(tally *count, ino_t inode) {
     return !tfind(key, &count->counted, compare_inodes) && tsearch(key, &count->counted, compare_inodes);
 }
 
-static rlshm_result stop_if_spilled(void *context, const char *thing) {
+static rlshm_result stop_if_spilled(void *context, const char *resource) {
     const tally *count = context;
     char path[2 * NAME_MAX + 2];
-    snprintf(path, sizeof path, "%s/%s", thing, count->file);
+    snprintf(path, sizeof path, "%s/%s", resource, count->file);
     return faccessat(count->spill_root->fd, path, F_OK, 0) == 0 ? RESULT_AGAIN : RLSHM_OK;
 }
 
@@ -214,9 +214,9 @@ static void keep(void *inode) {
     (void)inode;
 }
 
-uint64_t owned_disk_room(void) {
-    tally count = {{count_checkpoint}, .bytes = (int64_t)owned_disk_free()};
-    owned_spill_root(&count.spill_root);
+uint64_t supervisor_disk_room(void) {
+    tally count = {{count_checkpoint}, .bytes = (int64_t)supervisor_disk_free()};
+    supervisor_spill_root(&count.spill_root);
     each_checkpoint(&count.visitor);
     tdestroy(count.counted, keep);
     return (uint64_t)MAX(count.bytes, 0);

@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
+#include "base/random.h"
 #include "ipc/channel.h"
-#include "shm/random.h"
 #include "supervisor/gpu_protocol.h"
 #include "supervisor/state.h"
 
@@ -17,7 +17,7 @@
 #define NCCL_REST_NS (600 * SECOND_NS)
 
 typedef struct {
-    pthread_mutex_t mutex; /* held through a whole errand */
+    pthread_mutex_t mutex; /* held through a whole disk task */
     int socket;
     _Atomic pid_t pid;
     _Atomic uint64_t life; /* random for each process, and 0 with none */
@@ -90,7 +90,8 @@ static rlshm_result command(helper *helper, helper_message *order, int fd, doubl
 }
 
 rlshm_result gpu_allocate(gpu_memory *memory, uint64_t used) {
-    helper_message order = {HELPER_ALLOCATE, .handle = memory->handle, .offset = used, .bytes = budget};
+    helper_message order = {HELPER_ALLOCATE, .handle = memory->handle, .used_bytes = used,
+                            .budget_bytes = budget};
     pthread_mutex_lock(&allocator.mutex);
     rlshm_result result = engage(&allocator);
     if (result == RLSHM_OK)
@@ -102,7 +103,7 @@ rlshm_result gpu_allocate(gpu_memory *memory, uint64_t used) {
     return result;
 }
 
-bool owned_gpu_is_lost(const gpu_handle *handle) {
+bool supervisor_gpu_is_lost(const gpu_handle *handle) {
     return handle->is_legacy && (handle->exporter != allocator.life || !is_running(&allocator));
 }
 
@@ -111,7 +112,7 @@ void gpu_free(gpu_memory *memory) {
     if (!memory->handle.exported_at)
         return;
     pthread_mutex_lock(&allocator.mutex);
-    if (!owned_gpu_is_lost(&memory->handle) &&
+    if (!supervisor_gpu_is_lost(&memory->handle) &&
         command(&allocator, &(helper_message){HELPER_FREE, .handle = memory->handle}, -1, DEADLINE_S, NULL) !=
             RLSHM_OK)
         log_line("cannot free GPU memory: %s", rlshm_last_error());
@@ -134,12 +135,12 @@ static rlshm_result work_on(const gpu_memory *buffers, size_t count, helper_mess
     if (result != RLSHM_OK)
         dismiss(&copier);
     pthread_mutex_unlock(&copier.mutex);
-    if (result == RLSHM_OK && owned_gpu_is_lost(&buffers[0].handle))
+    if (result == RLSHM_OK && supervisor_gpu_is_lost(&buffers[0].handle))
         return fail(RLSHM_E_GONE, "legacy GPU memory was lost while it was copied");
     return result;
 }
 
-rlshm_result owned_gpu_read(const gpu_memory *from, uint64_t offset, uint64_t bytes, void *to) {
+rlshm_result supervisor_gpu_read(const gpu_memory *from, uint64_t offset, uint64_t bytes, void *to) {
     AUTO_CLOSE int fd = memfd_create("rlshm-gpu-window", MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, (off_t)bytes) < 0)
         return fail_errno("cannot make a buffer for GPU memory");
@@ -147,7 +148,7 @@ rlshm_result owned_gpu_read(const gpu_memory *from, uint64_t offset, uint64_t by
     return pread(fd, to, bytes, 0) == (ssize_t)bytes ? RLSHM_OK : fail_errno("cannot read GPU memory");
 }
 
-rlshm_result owned_gpu_broadcast(const gpu_memory *buffers, size_t count, uint64_t bytes, bool *killed) {
+rlshm_result supervisor_gpu_broadcast(const gpu_memory *buffers, size_t count, uint64_t bytes, bool *killed) {
     *killed = false;
     if (clock_ns() >= nccl_rests_until_ns) {
         if (work_on(buffers, count, (helper_message){HELPER_BROADCAST, .bytes = bytes}, -1,

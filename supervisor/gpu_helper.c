@@ -4,9 +4,9 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
+#include "base/text.h"
 #include "gpu/gpu.h"
 #include "ipc/channel.h"
-#include "shm/text.h"
 #include "supervisor/gpu_protocol.h"
 #include "supervisor/serve.h"
 
@@ -21,8 +21,8 @@ static rlshm_result allocate(helper_message *order, int *fd) {
     gpu_identity gpu;
     TRY(GPU(find, &order->handle.uuid, &device));
     TRY(GPU(identify, device, &gpu));
-    uint64_t budget = order->bytes ? order->bytes : gpu.total_bytes / 5 * 4,
-             used = MIN(order->offset, budget);
+    uint64_t budget = order->budget_bytes ? order->budget_bytes : gpu.total_bytes / 5 * 4,
+             used = MIN(order->used_bytes, budget);
     uint64_t needed = round_up(order->handle.bytes, HUGE_PAGE);
     if (needed > budget - used)
         return fail(RLSHM_E_NO_SPACE, "needs %s on %s and %s of the supervisor's %s there is free",

@@ -2,12 +2,11 @@
  * most one descriptor, and then its answer. */
 #pragma once
 
+#include "base/error.h"
 #include "gpu/plugin.h"
-#include "shm/error.h"
 
 typedef enum {
-    HELPER_ALLOCATE, /* handle; offset: the bytes in use on its GPU; bytes: the budget, or 0. Answer: handle,
-                        descriptor */
+    HELPER_ALLOCATE, /* handle, used_bytes, budget_bytes. Answer: handle, descriptor */
     HELPER_FREE,     /* a legacy handle */
     HELPER_MAP,  /* handle and descriptor: adds a buffer for the next of the orders below, which unmap all */
     HELPER_READ, /* offset, bytes, and a memfd to put them in */
@@ -20,5 +19,6 @@ typedef struct {
     rlshm_result result;
     gpu_handle handle;
     uint64_t offset, bytes;
+    uint64_t used_bytes, budget_bytes; /* on the handle's GPU; a budget of 0 is the default */
     char error[ERROR_BYTES];
 } helper_message;

@@ -1,7 +1,7 @@
 /* Jobs, and the supervisor's own decisions about them: a checkpoint on the timer and at the end, and
  * unloading those that nobody uses. With no job in memory, nothing is ever due. */
-#include "shm/random.h"
-#include "supervisor/errand.h"
+#include "base/random.h"
+#include "supervisor/disk_task.h"
 #include "supervisor/state_dir.h"
 
 #define NEVER INT64_MAX
@@ -16,7 +16,7 @@ typedef struct {
 } attendance;
 
 job_state *job_state_of(const job_record *job) {
-    return &states[job - book->jobs];
+    return &states[job - catalogue->jobs];
 }
 
 static rlshm_result look_on_disk(const char *name, bool *resumes, bool *has_checkpoints, uint64_t *run) {
@@ -29,8 +29,8 @@ static rlshm_result look_on_disk(const char *name, bool *resumes, bool *has_chec
     return RLSHM_OK;
 }
 
-rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token,
-                      const uint64_t *known_run, job_record **out, bool *existed) {
+rlshm_result job_open(const char *name, const hello_request *hello, uint64_t token, job_record **out,
+                      bool *existed) {
     TRY(job_name_check(name));
     job_record *job = catalogue_job_named(name);
     bool has_checkpoints = false;
@@ -38,22 +38,22 @@ rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint
     uint64_t run = job ? job->run : 0;
     if (!job)
         TRY(look_on_disk(name, existed, &has_checkpoints, &run));
-    if (*existed && known_run && run && run != *known_run)
+    if (*existed && hello->was_attached && run && run != hello->run)
         return fail(RLSHM_E_NOT_FOUND,
                     "job \"%s\" is gone, and another run has its name now: attach again to join that", name);
-    if (*existed && mode == RLSHM_NEW)
+    if (*existed && hello->mode == RLSHM_NEW)
         return fail(RLSHM_E_SCHEMA, "job \"%s\" exists: attach without mode=\"new\", or destroy it first",
                     name);
     /* A destroyed job's checkpoints can be reached without creating it. */
-    bool on_disk = *existed || (has_checkpoints && flags & HELLO_DEFER_LOAD);
-    if (!job && !on_disk && (flags & HELLO_READ_ONLY || mode == RLSHM_OPEN))
+    bool on_disk = *existed || (has_checkpoints && hello->defer_load);
+    if (!job && !on_disk && (hello->read_only || hello->mode == RLSHM_OPEN))
         return fail(RLSHM_E_NOT_FOUND, "there is no job \"%s\": `rlshm status` lists those there are", name);
     if (!job) {
         job = CATALOGUE_VACANCY(jobs);
         if (!job)
             return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d jobs: destroy some", MAX_JOBS);
         *job = (job_record){
-            .creator_token = *existed ? 0 : token, .run = run, .edition = on_disk ? 0 : random_entropy()};
+            .creator_token = *existed ? 0 : token, .run = run, .generation = on_disk ? 0 : random_entropy()};
         snprintf(job->name, sizeof job->name, "%s", name);
         atomic_store(&job->id, catalogue_next_id());
         fault_point("supervisor.job_created");
@@ -65,7 +65,7 @@ rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint
 void job_drop(job_record *job) {
     uint64_t id = atomic_exchange(&job->id, 0);
     fault_point("supervisor.destroying");
-    things_keep_edition(id, 0);
+    resources_keep_generation(id, 0);
     clients_lose_job(id);
     free(job_state_of(job)->checkpoint_error);
     *job_state_of(job) = (job_state){0};
@@ -133,23 +133,23 @@ static int64_t attend(job_record *job, int64_t now_ns) {
     state->idle_since_ns = present.any ? 0 : state->idle_since_ns ? state->idle_since_ns : now_ns;
     if (state->must_unload && present.any) {
         state->must_unload = false;
-        clients_send_news();
+        clients_wake();
     }
-    if (state->errand)
+    if (state->disk_task)
         return NEVER;
-    bool changed = job->edition && job->changes != job->saved_changes;
-    bool stays = job->edition && !state->must_unload;
+    bool changed = job->generation && job->changes != job->saved_changes;
+    bool stays = job->generation && !state->must_unload;
     int64_t unload_ns = present.any ? NEVER : later(state->idle_since_ns, stays ? unload_after_ns : 0);
     bool renews = state->must_renew && changed && job->checkpoint_is_automatic;
     state->must_renew = state->is_renewing = false;
     /* Memory is given up only right after a look at the disk. */
-    bool may_go = !job->edition || (!changed && state->just_saved);
+    bool may_go = !job->generation || (!changed && state->just_saved);
     state->just_saved = false;
     if (may_go && now_ns >= unload_ns) {
         job_drop(job);
         return NEVER;
     }
-    if (!job->edition)
+    if (!job->generation)
         return NEVER;
     if (changed && !state->checkpoint_due_ns)
         state->checkpoint_due_ns = later(now_ns, checkpoint_every_ns);
@@ -162,8 +162,8 @@ static int64_t attend(job_record *job, int64_t now_ns) {
         return due_ns;
     state->had_last_checkpoint = stopping;
     checkpoint_automatically(job, !changed, stopping || now_ns >= unload_ns);
-    state->is_renewing = renews && state->errand;
-    return state->errand ? NEVER : state->retry_after_ns;
+    state->is_renewing = renews && state->disk_task;
+    return state->disk_task ? NEVER : state->retry_after_ns;
 }
 
 int64_t jobs_attend(void) {
@@ -191,7 +191,7 @@ int64_t jobs_attend(void) {
 }
 
 static bool could_unload(const job_record *job) {
-    return state_dir_jobs() && job->edition && clock_ns() >= job_state_of(job)->retry_after_ns &&
+    return state_dir_jobs() && job->generation && clock_ns() >= job_state_of(job)->retry_after_ns &&
            !count_clients(job).any;
 }
 
@@ -222,7 +222,7 @@ void jobs_unload_one(void) {
 
 void jobs_begin_stopping(void) {
     stopping = true;
-    things_mark();
+    resources_mark();
     state_dir_announce_stop();
     jobs_changed();
 }
@@ -235,7 +235,7 @@ bool jobs_have_stopped(rlshm_result *result) {
     if (!stopping)
         return false;
     CATALOGUE_EACH(job, jobs) {
-        if (job_state_of(job)->errand)
+        if (job_state_of(job)->disk_task)
             return false;
     }
     *result = unsaved ? fail(RLSHM_E_SYSTEM, "stopping, though not every job could be saved") : RLSHM_OK;

@@ -3,8 +3,8 @@
 #include <libgen.h>
 #include <sys/stat.h>
 
+#include "base/error.h"
 #include "ipc/channel.h"
-#include "shm/error.h"
 
 /* It has a known name in /tmp, where another user could have been first. */
 static rlshm_result make_own_directory(const char *path) {

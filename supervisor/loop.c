@@ -3,7 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/signalfd.h>
 
-#include "supervisor/manager.h"
+#include "supervisor/service_manager.h"
 #include "supervisor/state.h"
 #include "supervisor/state_dir.h"
 
@@ -49,34 +49,34 @@ static char *const *own_argv;
 
 static void take_signal(watch *signals) {
     struct signalfd_siginfo signal = {0};
-    if (read(signals->fd, &signal, sizeof signal) > 0 && signal.ssi_signo == KEEPER_DIED_SIGNAL) {
-        manager_succeed_keeper(own_argv);
+    if (read(signals->fd, &signal, sizeof signal) > 0 && signal.ssi_signo == FD_HOLDER_DIED_SIGNAL) {
+        service_manager_replace_fd_holder(own_argv);
         return;
     }
     loop_close(signals);
     peers_stop_listening();
-    manager_stopping();
+    service_manager_stopping();
     jobs_begin_stopping();
 }
 
-/* Every ledger is counted and every announcement is current before the first request is served. */
+/* Every hazard table is counted and every announcement is current before the first request is served. */
 static rlshm_result recover(void) {
     TRY(catalogue_open());
     memory_recover();
     TRY(clients_recover());
-    manager_drop_unclaimed();
+    service_manager_drop_unclaimed();
     state_dir_sweep_jobs(); /* before any journal is begun */
-    things_recover();
+    resources_recover();
     peers_finish_interrupted();
     clients_sweep();
-    things_tidy(NULL);
+    resources_tidy(NULL);
     state_dir_sweep_spill();
     fault_point("supervisor.recovered");
     return RLSHM_OK;
 }
 
 rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
-    int listener_fd = manager_claim(LISTENER_NAME);
+    int listener_fd = service_manager_claim(LISTENER_NAME);
     if (listener_fd < 0)
         return fail(RLSHM_E_SCHEMA, "the service manager passed no socket named \"" LISTENER_NAME "\"");
     epoll_fd = epoll_create1(EPOLL_CLOEXEC);
@@ -96,17 +96,17 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     TRY(recover());
     TRY(peers_listen(listener_fd));
     socket_watch_start(settings);
-    manager_ready();
+    service_manager_ready();
     own_argv = settings->argv;
-    manager_succeed_keeper(own_argv); /* it may have died before its signal was asked for */
+    service_manager_replace_fd_holder(own_argv); /* it may have died before its signal was asked for */
 
     for (rlshm_result result;;) {
-        int64_t jobs_due_ns = jobs_attend(), manager_due_ns = manager_attend(),
-                news_due_ns = clients_attend();
+        int64_t jobs_due_ns = jobs_attend(), service_manager_due_ns = service_manager_attend(),
+                wakeup_due_ns = clients_attend();
         int64_t socket_due_ns = socket_watch_attend();
         if (!awaited_tasks && jobs_have_stopped(&result))
             return result;
-        int64_t due_ns = MIN(MIN(jobs_due_ns, manager_due_ns), MIN(news_due_ns, socket_due_ns));
+        int64_t due_ns = MIN(MIN(jobs_due_ns, service_manager_due_ns), MIN(wakeup_due_ns, socket_due_ns));
         int64_t wait_ms = (due_ns - clock_ns()) / MILLISECOND_NS + 1;
         /* One event at a time, since handling one may free the watch of another. */
         struct epoll_event event;

@@ -2,7 +2,7 @@
  * kept on the books until the last client has unmapped it. */
 #include "shm/headroom.h"
 #include "shm/presence.h"
-#include "supervisor/manager.h"
+#include "supervisor/service_manager.h"
 #include "supervisor/state.h"
 #include "supervisor/state_dir.h"
 
@@ -12,7 +12,7 @@
 /* A segment in the making or, after a failure, the news of it. */
 typedef struct build {
     task task;
-    owned_thing *thing; /* NULL once it is not wanted */
+    server_resource *resource; /* NULL once it is not wanted */
     uint64_t client_id;
     uint32_t slot;
     segment_spec spec;
@@ -26,7 +26,7 @@ typedef struct build {
 } build;
 
 typedef struct {
-    owned_segment owned;
+    server_segment entry;
     task release;
     bool releasing;
 } held_segment;
@@ -39,24 +39,24 @@ void memory_init(const serve_settings *settings) {
     budget = settings->memory_bytes ? settings->memory_bytes : headroom_total() / 5 * 4;
 }
 
-uint64_t owned_budget(void) {
+uint64_t supervisor_memory_budget(void) {
     return budget;
 }
 
 static held_segment *held_at(const segment_record *record) {
-    return &held[record - book->segments];
+    return &held[record - catalogue->segments];
 }
 
 /* 's' for the segment, 'g' for its GPU memory. */
-static const char *parked_name(char what, const segment_record *record) {
+static const char *stored_fd_name(char what, const segment_record *record) {
     static char name[FD_NAME_BYTES];
-    snprintf(name, sizeof name, "%c%d", what, (int)(record - book->segments));
+    snprintf(name, sizeof name, "%c%d", what, (int)(record - catalogue->segments));
     return name;
 }
 
 /* Its task is about to give the memory back. */
 static bool is_leaving(const segment_record *record) {
-    return held_at(record)->releasing && !presence_held(held_at(record)->owned.segment.fd, PRESENCE_MAPPED);
+    return held_at(record)->releasing && !presence_held(held_at(record)->entry.segment.fd, PRESENCE_MAPPED);
 }
 
 usage memory_usage(uint64_t job_id) {
@@ -79,16 +79,16 @@ void segment_mark(const segment *segment, segment_state state) {
     atomic_store(&header->state, state);
 }
 
-owned_segment *owned_segment_at(const owned_thing *thing, uint32_t slot) {
-    owned_segment *each = thing->segments;
+server_segment *resource_segment_at(const server_resource *resource, uint32_t slot) {
+    server_segment *each = resource->segments;
     while (each && each->record->slot != slot)
         each = each->next;
     return each;
 }
 
-static void give_to(owned_thing *thing, owned_segment *owned) {
-    owned->next = thing->segments;
-    thing->segments = owned;
+static void give_to(server_resource *resource, server_segment *entry) {
+    entry->next = resource->segments;
+    resource->segments = entry;
 }
 
 static held_segment *held_of(task *release) {
@@ -96,29 +96,29 @@ static held_segment *held_of(task *release) {
 }
 
 static void release_run(task *release) {
-    segment *segment = &held_of(release)->owned.segment;
+    segment *segment = &held_of(release)->entry.segment;
     presence_await_none(segment->fd);
     segment_discard(segment);
-    owned_segment *owned = &held_of(release)->owned;
-    gpu_free(&(gpu_memory){owned->record->gpu, -1});
+    server_segment *entry = &held_of(release)->entry;
+    gpu_free(&(gpu_memory){entry->record->gpu, -1});
 }
 
 static void release_done(task *release) {
     held_segment *gone = held_of(release);
-    atomic_store(&gone->owned.record->id, 0);
-    manager_unpark(parked_name('s', gone->owned.record));
-    if (gone->owned.gpu_fd >= 0)
-        manager_unpark(parked_name('g', gone->owned.record));
-    close_at(&gone->owned.gpu_fd);
-    segment_close(&gone->owned.segment);
-    clients_send_news();
+    atomic_store(&gone->entry.record->id, 0);
+    service_manager_remove_fd(stored_fd_name('s', gone->entry.record));
+    if (gone->entry.gpu_fd >= 0)
+        service_manager_remove_fd(stored_fd_name('g', gone->entry.record));
+    close_at(&gone->entry.gpu_fd);
+    segment_close(&gone->entry.segment);
+    clients_wake();
 }
 
 static void retire(held_segment *each) {
-    atomic_store(&each->owned.record->thing_id, 0);
+    atomic_store(&each->entry.record->resource_id, 0);
     fault_point("supervisor.retiring");
-    if (presence_held(each->owned.segment.fd, PRESENCE_MAPPED))
-        segment_mark(&each->owned.segment, SEGMENT_RETIRED);
+    if (presence_held(each->entry.segment.fd, PRESENCE_MAPPED))
+        segment_mark(&each->entry.segment, SEGMENT_RETIRED);
     each->release = (task){release_run, release_done};
     each->releasing = true;
     /* With no thread to wait, the kernel frees it after the last unmap all the same, but uncounted. */
@@ -126,21 +126,21 @@ static void retire(held_segment *each) {
         release_done(&each->release);
 }
 
-static held_segment *take_from(owned_thing *thing, owned_segment *segment) {
-    owned_segment **link = &thing->segments;
+static held_segment *take_from(server_resource *resource, server_segment *segment) {
+    server_segment **link = &resource->segments;
     while (*link != segment)
         link = &(*link)->next;
     *link = segment->next;
     return held_at(segment->record);
 }
 
-void owned_retire(owned_thing *thing, owned_segment *segment) {
-    retire(take_from(thing, segment));
+void resource_retire_segment(server_resource *resource, server_segment *segment) {
+    retire(take_from(resource, segment));
 }
 
-void owned_discard(owned_thing *thing, owned_segment *segment) {
-    held_segment *gone = take_from(thing, segment);
-    atomic_store(&segment->record->thing_id, 0);
+void resource_discard_segment(server_resource *resource, server_segment *segment) {
+    held_segment *gone = take_from(resource, segment);
+    atomic_store(&segment->record->resource_id, 0);
     segment_discard(&segment->segment);
     release_done(&gone->release);
 }
@@ -148,44 +148,44 @@ void owned_discard(owned_thing *thing, owned_segment *segment) {
 void memory_recover(void) {
     CATALOGUE_EACH(record, segments) {
         held_segment *each = held_at(record);
-        int fd = manager_claim(parked_name('s', record));
-        owned_thing *thing = thing_by_id(NULL, record->thing_id);
-        each->owned.record = record;
-        if (segment_inherit(fd, record->bytes, &each->owned.segment) != RLSHM_OK) {
-            log_line("\"%s\" is lost: %s", thing ? thing->record->name : "", rlshm_last_error());
+        int fd = service_manager_claim(stored_fd_name('s', record));
+        server_resource *resource = resource_by_id(NULL, record->resource_id);
+        each->entry.record = record;
+        if (segment_inherit(fd, record->bytes, &each->entry.segment) != RLSHM_OK) {
+            log_line("\"%s\" is lost: %s", resource ? resource->record->name : "", rlshm_last_error());
             atomic_store(&record->id, 0);
             if (fd >= 0)
-                manager_unpark(parked_name('s', record));
-            if (thing)
-                thing->record->job_id = 0; /* things_recover() removes the rest of it */
+                service_manager_remove_fd(stored_fd_name('s', record));
+            if (resource)
+                resource->record->job_id = 0; /* resources_recover() removes the rest of it */
             continue;
         }
-        each->owned.gpu_fd = record->gpu.bytes ? manager_claim(parked_name('g', record)) : -1;
-        if (thing)
-            give_to(thing, &each->owned);
+        each->entry.gpu_fd = record->gpu.bytes ? service_manager_claim(stored_fd_name('g', record)) : -1;
+        if (resource)
+            give_to(resource, &each->entry);
         else
             retire(each);
     }
 }
 
-rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec *spec, const uint64_t *notes,
-                          segment *made, gpu_memory *gpu) {
+rlshm_result memory_enrol(server_resource *resource, uint32_t slot, const segment_spec *spec,
+                          const uint64_t *attributes, segment *made, gpu_memory *gpu) {
     segment_record *record = CATALOGUE_VACANCY(segments);
     rlshm_result result =
-        record ? manager_park_data(parked_name('s', record), made->fd)
+        record ? service_manager_store_data_fd(stored_fd_name('s', record), made->fd)
                : fail(RLSHM_E_NO_SPACE, "the supervisor already has %d segments", MAX_SEGMENTS);
     if (result == RLSHM_OK && gpu && gpu->fd >= 0) {
-        result = manager_park_data(parked_name('g', record), gpu->fd);
+        result = service_manager_store_data_fd(stored_fd_name('g', record), gpu->fd);
         if (result != RLSHM_OK)
-            manager_unpark(parked_name('s', record));
+            service_manager_remove_fd(stored_fd_name('s', record));
     }
     if (result != RLSHM_OK) {
         segment_close(made);
         return result;
     }
     segment_mark(made, SEGMENT_LIVE);
-    *record = (segment_record){.thing_id = thing->record->id,
-                               .job_id = thing->record->job_id,
+    *record = (segment_record){.resource_id = resource->record->id,
+                               .job_id = resource->record->job_id,
                                .bytes = made->bytes,
                                .huge_bytes = made->huge_bytes,
                                .backing = made->backing,
@@ -193,15 +193,15 @@ rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec 
                                .is_private = spec->is_private,
                                .slot = slot,
                                .gpu = gpu ? gpu->handle : (gpu_handle){.bytes = 0}};
-    for (size_t i = 0; notes && i < SEGMENT_NOTES; i++)
-        record->notes[i] = notes[i];
+    for (size_t i = 0; attributes && i < SEGMENT_ATTRIBUTES; i++)
+        record->attributes[i] = attributes[i];
     atomic_store(&record->id, catalogue_next_id());
     fault_point("supervisor.enrolled");
-    *held_at(record) = (held_segment){.owned = {record, *made, gpu ? gpu->fd : -1, NULL}};
+    *held_at(record) = (held_segment){.entry = {record, *made, gpu ? gpu->fd : -1, NULL}};
     if (gpu)
         *gpu = (gpu_memory){.fd = -1};
     *made = SEGMENT_NONE;
-    give_to(thing, &held_at(record)->owned);
+    give_to(resource, &held_at(record)->entry);
     return RLSHM_OK;
 }
 
@@ -213,9 +213,9 @@ static void build_free(build *gone) {
     free(gone);
 }
 
-static build *build_for(const owned_thing *thing) {
+static build *build_for(const server_resource *resource) {
     build *each = builds;
-    while (each && each->thing != thing)
+    while (each && each->resource != resource)
         each = each->next;
     return each;
 }
@@ -232,28 +232,28 @@ static void build_run(task *task) {
 
 static void build_done(task *task) {
     build *work = (build *)task;
-    owned_thing *thing = work->thing;
-    if (!thing) {
+    server_resource *resource = work->resource;
+    if (!resource) {
         segment_close(&work->segment);
     } else if (work->result == RLSHM_OK) {
-        work->result = memory_enrol(thing, work->slot, &work->spec, NULL, &work->segment, &work->gpu);
+        work->result = memory_enrol(resource, work->slot, &work->spec, NULL, &work->segment, &work->gpu);
         snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
     }
     gpu_free(&work->gpu); /* if it was not enrolled */
-    work->failed = thing && work->result != RLSHM_OK;
-    if (thing)
-        thing->growing = false;
+    work->failed = resource && work->result != RLSHM_OK;
+    if (resource)
+        resource->growing = false;
     if (!work->failed)
         build_free(work);
-    clients_send_news();
+    clients_wake();
 }
 
-void memory_forget(owned_thing *thing) {
-    build *work = build_for(thing);
+void memory_forget(server_resource *resource) {
+    build *work = build_for(resource);
     if (work && work->failed)
         build_free(work);
     else if (work)
-        work->thing = NULL;
+        work->resource = NULL;
 }
 
 static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char *advice) {
@@ -270,7 +270,7 @@ static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char
                 SIZE_TEXT(free_bytes), SIZE_TEXT(budget), remark, advice);
 }
 
-uint64_t owned_room(void) {
+uint64_t supervisor_free_memory(void) {
     uint64_t used = memory_usage(0).memory_bytes + reserved;
     for (const build *each = builds; each; each = each->next)
         if (!each->failed && each->spec.backing != BACKING_FILE)
@@ -278,31 +278,32 @@ uint64_t owned_room(void) {
     return budget - MIN(used, budget);
 }
 
-rlshm_result owned_check_size(const segment_spec *spec, const char *advice) {
+rlshm_result supervisor_check_size(const segment_spec *spec, const char *advice) {
     bool fits = spec->backing == BACKING_FILE || spec->bytes <= budget;
-    return fits ? RLSHM_OK : fail_budget(spec->bytes, owned_room(), advice);
+    return fits ? RLSHM_OK : fail_budget(spec->bytes, supervisor_free_memory(), advice);
 }
 
 /* Frees what it can towards `bytes`. It unloads idle jobs, and then spills, only if that could be enough. */
-static rlshm_result make_room(uint64_t bytes, const owned_thing *for_thing) {
-    if (bytes > owned_room())
-        things_tidy(for_thing);
-    uint64_t idle_bytes = bytes > owned_room() ? jobs_idle_bytes() : 0;
-    if (idle_bytes && bytes <= owned_room() + idle_bytes + things_yieldable()) {
+static rlshm_result make_room(uint64_t bytes, const server_resource *for_resource) {
+    if (bytes > supervisor_free_memory())
+        resources_tidy(for_resource);
+    uint64_t idle_bytes = bytes > supervisor_free_memory() ? jobs_idle_bytes() : 0;
+    if (idle_bytes && bytes <= supervisor_free_memory() + idle_bytes + resources_yieldable()) {
         if (!memory_is_coming_back())
             jobs_unload_one();
         return fail(RESULT_AGAIN, "a job with no client to be saved and unloaded");
     }
     yielding how = YIELDED;
-    while (how == YIELDED && bytes > owned_room() && bytes <= owned_room() + things_yieldable())
-        how = things_yield();
-    return how == YIELDS_SOON ? fail(RESULT_AGAIN, "objects to spill to disk") : RLSHM_OK;
+    while (how == YIELDED && bytes > supervisor_free_memory() &&
+           bytes <= supervisor_free_memory() + resources_yieldable())
+        how = resources_yield();
+    return how == YIELDS_SOON ? fail(RESULT_AGAIN, "data to spill to disk") : RLSHM_OK;
 }
 
 rlshm_result memory_reserve(uint64_t bytes, const char *advice) {
     TRY(make_room(bytes, NULL));
-    if (bytes > owned_room())
-        return fail_budget(bytes, owned_room(), advice);
+    if (bytes > supervisor_free_memory())
+        return fail_budget(bytes, supervisor_free_memory(), advice);
     reserved += bytes;
     return RLSHM_OK;
 }
@@ -313,7 +314,7 @@ void memory_unreserve(uint64_t bytes) {
 
 bool memory_is_coming_back(void) {
     for (const build *each = builds; each; each = each->next)
-        if (!each->thing)
+        if (!each->resource)
             return true;
     CATALOGUE_EACH(record, segments) {
         if (is_leaving(record))
@@ -323,7 +324,7 @@ bool memory_is_coming_back(void) {
 }
 
 static rlshm_result check_budget(const segment_spec *spec, const char *advice) {
-    uint64_t needed = segment_size(spec->bytes), free_bytes = owned_room();
+    uint64_t needed = segment_size(spec->bytes), free_bytes = supervisor_free_memory();
     bool fits = spec->backing == BACKING_FILE || needed <= free_bytes;
     /* Even where the budget has room, the machine has it only once those pages are really free. */
     if ((!fits || spec->bytes > QUICK_BYTES) && memory_is_coming_back())
@@ -341,14 +342,14 @@ static uint64_t gpu_bytes_on(const gpu_uuid *uuid) {
     return used;
 }
 
-rlshm_result owned_grow(owned_thing *thing, const holder *client, uint32_t slot, const segment_spec *spec,
-                        const char *advice) {
-    return owned_grow_gpu(thing, client, slot, spec, &(gpu_handle){0}, advice);
+rlshm_result resource_grow(server_resource *resource, const client_info *client, uint32_t slot,
+                           const segment_spec *spec, const char *advice) {
+    return resource_grow_gpu(resource, client, slot, spec, &(gpu_handle){0}, advice);
 }
 
-rlshm_result owned_grow_gpu(owned_thing *thing, const holder *client, uint32_t slot, const segment_spec *spec,
-                            const gpu_handle *gpu, const char *advice) {
-    build *work = build_for(thing);
+rlshm_result resource_grow_gpu(server_resource *resource, const client_info *client, uint32_t slot,
+                               const segment_spec *spec, const gpu_handle *gpu, const char *advice) {
+    build *work = build_for(resource);
     if (work && work->failed) {
         rlshm_result result = work->client_id == client->id
                                   ? fail(work->result, "%s%s%s", work->error,
@@ -358,8 +359,8 @@ rlshm_result owned_grow_gpu(owned_thing *thing, const holder *client, uint32_t s
         build_free(work);
         TRY(result);
     }
-    if (!thing->growing) {
-        TRY(make_room(spec->backing == BACKING_FILE ? 0 : segment_size(spec->bytes), thing));
+    if (!resource->growing) {
+        TRY(make_room(spec->backing == BACKING_FILE ? 0 : segment_size(spec->bytes), resource));
         TRY(check_budget(spec, advice));
         if (gpu->bytes && memory_is_coming_back())
             return fail(RESULT_AGAIN, "removed memory to be freed");
@@ -368,17 +369,17 @@ rlshm_result owned_grow_gpu(owned_thing *thing, const holder *client, uint32_t s
         if (spec->bytes <= QUICK_BYTES && spec->backing != BACKING_FILE && !gpu->bytes) {
             segment made;
             TRY(segment_create(&wanted, &made));
-            return memory_enrol(thing, slot, spec, NULL, &made, NULL);
+            return memory_enrol(resource, slot, spec, NULL, &made, NULL);
         }
         AUTO_FREE build *fresh = malloc(sizeof *fresh);
         if (!fresh)
             return fail_memory();
         *fresh = (build){
-            {build_run, build_done},  thing,         client->id, slot, wanted, SEGMENT_NONE, {*gpu, -1},
+            {build_run, build_done},  resource,      client->id, slot, wanted, SEGMENT_NONE, {*gpu, -1},
             gpu_bytes_on(&gpu->uuid), .next = builds};
         TRY(task_start(&fresh->task));
         builds = TAKE(fresh);
-        thing->growing = true;
+        resource->growing = true;
     }
-    return fail(RESULT_AGAIN, "memory for \"%s\" to be reserved", thing->record->name);
+    return fail(RESULT_AGAIN, "memory for \"%s\" to be reserved", resource->record->name);
 }

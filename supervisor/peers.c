@@ -48,7 +48,7 @@ static void reply_finish(rlshm_result result, int *fd) {
     if (result == RLSHM_OK)
         return;
     close_at(fd);
-    reply.head.payload_bytes = (uint32_t)snprintf(reply.body, ERROR_BYTES, "%s", rlshm_last_error());
+    reply.head.data_bytes = (uint32_t)snprintf(reply.body, ERROR_BYTES, "%s", rlshm_last_error());
 }
 
 /* False if the peer has to go. */
@@ -77,10 +77,10 @@ static bool serve_claimed(client *client, ssize_t size) {
 }
 
 /* Only this process's death can come between these stores, so they need no more than their order. */
-static void note_serving(uint64_t client_id) {
-    atomic_store_explicit(&book->serving.client_id, client_id, memory_order_release);
+static void record_serving(uint64_t client_id) {
+    atomic_store_explicit(&catalogue->serving.client_id, client_id, memory_order_release);
     for (size_t i = 0; client_id == 0 && i < INTENT_WORDS; i++)
-        atomic_store_explicit(&book->serving.intent[i], 0, memory_order_release);
+        atomic_store_explicit(&catalogue->serving.intent[i], 0, memory_order_release);
 }
 
 /* False if the peer has to go. */
@@ -88,25 +88,25 @@ static bool serve_next(client *client, bool *served) {
     *served = mailbox_has_message(&client->area->requests);
     if (!*served)
         return true;
-    book->serving.reply_stamp = atomic_load_explicit(&client->area->replies.stamp, memory_order_relaxed);
-    note_serving(client->holder.id);
+    catalogue->serving.reply_stamp = atomic_load_explicit(&client->area->replies.stamp, memory_order_relaxed);
+    record_serving(client->info.id);
     ssize_t size = mailbox_claim(&client->area->requests, &request);
     bool is_sound = size == 0 || serve_claimed(client, size);
-    note_serving(0);
+    record_serving(0);
     return is_sound;
 }
 
 void peers_finish_interrupted(void) {
     CATALOGUE_EACH(record, clients) {
         client *client = client_at(record);
-        if (record->id != book->serving.client_id || book->serving.deaths++ == MAX_DEATHS)
+        if (record->id != catalogue->serving.client_id || catalogue->serving.deaths++ == MAX_DEATHS)
             continue;
         ssize_t size = mailbox_read_claimed(&client->area->requests, &request);
-        if (size > 0 && atomic_load(&client->area->replies.stamp) == book->serving.reply_stamp)
+        if (size > 0 && atomic_load(&client->area->replies.stamp) == catalogue->serving.reply_stamp)
             serve_claimed(client, size);
     }
-    note_serving(0);
-    book->serving.deaths = 0;
+    record_serving(0);
+    catalogue->serving.deaths = 0;
 }
 
 static bool serve_mailbox(client *client) {
@@ -130,7 +130,7 @@ static bool greet(peer *peer, ssize_t size) {
     if (!message_well_formed(&request, size))
         return false;
     reply_begin(request.head.number);
-    reply_finish(client_admit(&request, peer->pid, &reply, &fd, &client), &fd);
+    reply_finish(request_serve_hello(peer->pid, &request, &reply, &fd, &client), &fd);
     if (!channel_send(peer->watch.fd, &reply, message_size(&reply), fd) || reply.head.result != RLSHM_OK)
         return false;
     stop_being_stranger(peer);
@@ -151,7 +151,7 @@ static void peer_ready(watch *watch) {
 }
 
 /* Closing a socket with a packet unread would reset it, and the reason would be lost. */
-static void turn_away(int fd, rlshm_result result) {
+static void refuse_connection(int fd, rlshm_result result) {
     AUTO_CLOSE int unwanted = -1;
     shutdown(fd, SHUT_RD);
     channel_receive(fd, &request, sizeof request, &unwanted);
@@ -170,10 +170,10 @@ static void accept_peer(watch *listener) {
     }
     struct ucred who = channel_peer(fd);
     if (who.uid != geteuid()) {
-        turn_away(fd, fail(RLSHM_E_DENIED,
-                           "this supervisor serves user %u and admits no other: start yours with "
-                           "`rlshm serve`",
-                           geteuid()));
+        refuse_connection(fd, fail(RLSHM_E_DENIED,
+                                   "this supervisor serves user %u and admits no other: start yours with "
+                                   "`rlshm serve`",
+                                   geteuid()));
         return;
     }
     AUTO_FREE peer *made = malloc(sizeof *made);

@@ -1,38 +1,35 @@
 /* The supervisor's state as JSON. docs/command.md lists the keys. */
 #include <sys/mman.h>
 
-#include "supervisor/errand.h"
-#include "supervisor/manager.h"
+#include "supervisor/disk_task.h"
+#include "supervisor/service_manager.h"
 #include "supervisor/state_dir.h"
 
-/* Its part is counted in. */
-static json_t *describe_thing(owned_thing *thing) {
-    json_int_t bytes = 0, huge_bytes = 0;
-    for (const owned_segment *each = thing->segments; each; each = each->next) {
-        bytes += (json_int_t)each->record->bytes;
-        huge_bytes += (json_int_t)each->record->huge_bytes;
+static void add_memory_of(const server_resource *resource, json_int_t *bytes, json_int_t *huge_bytes) {
+    for (const server_segment *each = resource ? resource->segments : NULL; each; each = each->next) {
+        *bytes += (json_int_t)each->record->bytes;
+        *huge_bytes += (json_int_t)each->record->huge_bytes;
     }
-    const thing_record *record = thing->record;
-    const owned_segment *first = owned_segment_at(thing, 0);
-    json_t *entry = json_pack("{ss ss sI sI ss?}", "name", record->name, "kind",
-                              thing_kind_name(record->kind), "bytes", bytes, "huge_page_bytes", huge_bytes,
-                              "backing", first ? backing_name(first->record->backing) : NULL);
-    owners[record->kind]->describe(thing, entry);
-    owned_thing *part = owned_part(thing);
-    AUTO(json_decrefp) json_t *inner = part ? describe_thing(part) : NULL;
-    static const char *const sums[] = {"bytes", "huge_page_bytes", "spilled_bytes", "lost_rows"};
-    for (size_t i = 0; i < COUNT_OF(sums); i++)
-        if (json_object_get(inner, sums[i]))
-            json_object_set_new(entry, sums[i],
-                                json_integer(json_integer_value(json_object_get(entry, sums[i])) +
-                                             json_integer_value(json_object_get(inner, sums[i]))));
-    if (json_object_get(inner, "spill_error") && !json_is_string(json_object_get(entry, "spill_error")))
-        json_object_set(entry, "spill_error", json_object_get(inner, "spill_error"));
+}
+
+/* NULL for a resource that the status leaves out. The memory of the resource's part is counted in. */
+static json_t *describe_resource(server_resource *resource) {
+    const resource_kind *kind = kind_of(resource->record);
+    if (!kind->describe || kind->part_of || (kind->fixed_name && !resource->segments))
+        return NULL;
+    json_int_t bytes = 0, huge_bytes = 0;
+    add_memory_of(resource, &bytes, &huge_bytes);
+    add_memory_of(resource_part(resource), &bytes, &huge_bytes);
+    const server_segment *first = resource_segment_at(resource, 0);
+    json_t *entry = json_pack("{ss ss sI sI ss?}", "name", resource->record->name, "kind", kind->name,
+                              "bytes", bytes, "huge_page_bytes", huge_bytes, "backing",
+                              first ? backing_name(first->record->backing) : NULL);
+    kind->describe(resource, entry);
     return entry;
 }
 
 static json_t *describe_job(const job_record *job) {
-    json_t *clients = json_array(), *things = json_array();
+    json_t *clients = json_array(), *resources = json_array();
     CATALOGUE_EACH(record, clients) {
         if (record->job_id == job->id && !client_at(record)->dead)
             json_array_append_new(clients,
@@ -40,23 +37,21 @@ static json_t *describe_job(const job_record *job) {
     }
     usage used = memory_usage(job->id);
     used.disk_bytes += job->checkpoint_bytes;
-    CATALOGUE_EACH(record, things) {
-        bool is_shown =
-            !kind_is_part(record->kind) && (!kind_is_single(record->kind) || thing_at(record)->segments);
-        json_t *thing = thing_is_in(record, job) && is_shown ? describe_thing(thing_at(record)) : NULL;
-        used.disk_bytes += (uint64_t)json_integer_value(json_object_get(thing, "spilled_bytes"));
-        json_array_append_new(things, thing);
+    CATALOGUE_EACH(record, resources) {
+        json_t *resource = resource_is_in(record, job) ? describe_resource(resource_at(record)) : NULL;
+        used.disk_bytes += (uint64_t)json_integer_value(json_object_get(resource, "spilled_bytes"));
+        json_array_append_new(resources, resource);
     }
     const job_state *state = job_state_of(job);
-    const errand *busy = state->errand;
+    const disk_task *busy = state->disk_task;
     json_t *activity =
         busy ? json_pack("{ss sI sI}", "what", busy->kind->what, "done_bytes", (json_int_t)busy->done_bytes,
                          "total_bytes", (json_int_t)busy->total_bytes)
              : NULL;
     return json_pack("{ss sI sI sI so so so? ss? so?}", "name", job->name, "gpu_bytes",
                      (json_int_t)used.gpu_bytes, "memory_bytes", (json_int_t)used.memory_bytes, "disk_bytes",
-                     (json_int_t)used.disk_bytes, "clients", clients, "things", things, "activity", activity,
-                     "checkpoint_error", state->checkpoint_error, "checkpoint_time",
+                     (json_int_t)used.disk_bytes, "clients", clients, "things", resources, "activity",
+                     activity, "checkpoint_error", state->checkpoint_error, "checkpoint_time",
                      job->checkpoint_time_ns ? json_real((double)job->checkpoint_time_ns / 1e9) : NULL);
 }
 
@@ -78,22 +73,24 @@ static rlshm_result add_if_on_disk(void *all, const char *entry) {
 
 static json_t *describe_memory(void) {
     usage used = memory_usage(0);
-    return json_pack("{sI sI sI s{sI sI sI sI} sI sI}", "budget_bytes", (json_int_t)owned_budget(),
-                     "memory_bytes", (json_int_t)used.memory_bytes, "huge_page_bytes",
-                     (json_int_t)used.huge_page_bytes, "bytes_by_backing", "hugetlb",
-                     (json_int_t)used.hugetlb_bytes, "memory",
-                     (json_int_t)(used.memory_bytes - used.hugetlb_bytes), "file",
-                     (json_int_t)used.disk_bytes, "gpu", (json_int_t)used.gpu_bytes, "kept_descriptors",
-                     (json_int_t)manager_parked(), "kept_descriptors_limit", (json_int_t)manager_capacity());
+    return json_pack(
+        "{sI sI sI s{sI sI sI sI} sI sI}", "budget_bytes", (json_int_t)supervisor_memory_budget(),
+        "memory_bytes", (json_int_t)used.memory_bytes, "huge_page_bytes", (json_int_t)used.huge_page_bytes,
+        "bytes_by_backing", "hugetlb", (json_int_t)used.hugetlb_bytes, "memory",
+        (json_int_t)(used.memory_bytes - used.hugetlb_bytes), "file", (json_int_t)used.disk_bytes, "gpu",
+        (json_int_t)used.gpu_bytes, "kept_descriptors", (json_int_t)service_manager_stored_count(),
+        "kept_descriptors_limit", (json_int_t)service_manager_capacity());
 }
 
 static json_t *describe_repairs(void) {
     json_t *by_kind = json_object();
     json_int_t repairs = 0;
-    for (thing_kind kind = KIND_TABLE; kind < KIND_COUNT; repairs += (json_int_t)book->repairs[kind++])
-        if (!kind_is_part(kind) && kind != KIND_CONFIG)
-            json_object_set_new(by_kind, thing_kind_name(kind),
-                                json_integer((json_int_t)book->repairs[kind]));
+    for (uint32_t number = 0; number < MAX_KINDS; number++) {
+        const resource_kind *kind = kind_numbered(number);
+        repairs += (json_int_t)catalogue->repairs[number];
+        if (kind && kind->reap && !kind->part_of)
+            json_object_set_new(by_kind, kind->name, json_integer((json_int_t)catalogue->repairs[number]));
+    }
     return json_pack("{sI so}", "repairs", repairs, "repairs_by_kind", by_kind);
 }
 
@@ -107,13 +104,15 @@ static json_t *describe_all(void) {
     }
     char state_dir[PATH_MAX];
     rlshm_escape(state_dir_for_files(), state_dir, sizeof state_dir);
-    json_t *all = json_pack("{ss si ss? sI sI sI}", "version", RLSHM_VERSION, "pid", getpid(), "state_dir",
-                            state_dir_jobs() ? state_dir : NULL, "disk_bytes", disk_bytes, "restarts",
-                            (json_int_t)book->restarts, "clients_reaped", (json_int_t)book->clients_reaped);
-    json_object_set_new(all, "id", json_sprintf("%016" PRIx64, book->identity));
+    json_t *all =
+        json_pack("{ss si ss? sI sI sI}", "version", RLSHM_VERSION, "pid", getpid(), "state_dir",
+                  state_dir_jobs() ? state_dir : NULL, "disk_bytes", disk_bytes, "restarts",
+                  (json_int_t)catalogue->restarts, "clients_reaped", (json_int_t)catalogue->clients_reaped);
+    json_object_set_new(all, "id", json_sprintf("%016" PRIx64, catalogue->identity));
     uint64_t replaced_ns = state_dir_replaced_ns();
     json_object_update_new(
-        all, json_pack("{so? so?}", "keeper_pid", manager_keeper() ? json_integer(manager_keeper()) : NULL,
+        all, json_pack("{so? so?}", "keeper_pid",
+                       service_manager_fd_holder_pid() ? json_integer(service_manager_fd_holder_pid()) : NULL,
                        "state_dir_replaced_time", replaced_ns ? json_real((double)replaced_ns / 1e9) : NULL));
     json_object_update_new(all, describe_memory());
     json_object_update_new(all, describe_repairs());
@@ -137,23 +136,23 @@ static rlshm_result send_json(json_t *value, int *fd) {
 
 rlshm_result report_status(const job_record *job, int *fd) {
     clients_sweep();
-    things_tidy(NULL);
+    resources_tidy(NULL);
     state_dir_refresh();
     return send_json(job ? describe_job(job) : describe_all(), fd);
 }
 
-/* Writes "table \"replay\" (rows: 5)" or the like. False for a thing that has no data. */
-static bool print_contents(FILE *to, const json_t *thing, const char *separator) {
-    static const char *const measures[] = {"rows", "version", "keys", "puts"};
-    const char *kind = json_string_value(json_object_get(thing, "kind")),
-               *name = json_string_value(json_object_get(thing, "name"));
-    for (size_t i = 0; i < COUNT_OF(measures); i++) {
-        json_int_t amount = json_integer_value(json_object_get(thing, measures[i]));
-        if (amount)
-            return fprintf(to, "%s%s \"%s\" (%s: %lld)", separator, kind, name, measures[i], amount) > 0;
-    }
-    return strcmp(kind, thing_kind_name(KIND_SHARED)) == 0 &&
-           fprintf(to, "%s%s \"%s\"", separator, kind, name) > 0;
+/* Writes a resource's kind, its name and how much it holds. False if it has no data. */
+static bool print_contents(FILE *to, server_resource *resource, const char *separator) {
+    const resource_kind *kind = kind_of(resource->record);
+    AUTO(json_decrefp) json_t *described = kind->snapshot ? describe_resource(resource) : NULL;
+    json_int_t amount =
+        kind->amount_key ? json_integer_value(json_object_get(described, kind->amount_key)) : 1;
+    if (!described || !amount)
+        return false;
+    fprintf(to, "%s%s \"%s\"", separator, kind->name, resource->record->name);
+    if (kind->amount_key)
+        fprintf(to, " (%s: %lld)", kind->amount_key, amount);
+    return true;
 }
 
 static void print_age(FILE *to, uint64_t since_ns) {
@@ -168,15 +167,13 @@ static void print_age(FILE *to, uint64_t since_ns) {
         fprintf(to, " from %.0f days ago", seconds / 86400);
 }
 
-size_t report_resumption(const job_record *job, const holder *caller, char *text, size_t size) {
+size_t report_resumption(const job_record *job, const client_info *caller, char *text, size_t size) {
     clients_sweep();
     CATALOGUE_EACH(record, clients) {
         if (record->job_id == job->id && !record->read_only && !client_at(record)->dead &&
             record->id < caller->id)
             return 0;
     }
-    AUTO(json_decrefp) json_t *described = describe_job(job);
-    const json_t *things = json_object_get(described, "things");
     uint64_t since_ns = job->last_writer_ns ? job->last_writer_ns : job->checkpoint_time_ns;
     bool has_data = false;
     FILE *line = fmemopen(text, size, "w");
@@ -186,8 +183,10 @@ size_t report_resumption(const job_record *job, const holder *caller, char *text
     if (since_ns)
         print_age(line, since_ns);
     fputs(" (mode=\"replace\" would start empty)", line);
-    for (size_t i = 0; i < json_array_size(things); i++)
-        has_data |= print_contents(line, json_array_get(things, i), has_data ? ", " : ": ");
+    CATALOGUE_EACH(record, resources) {
+        if (resource_is_in(record, job))
+            has_data |= print_contents(line, resource_at(record), has_data ? ", " : ": ");
+    }
     fclose(line);
     return has_data ? strnlen(text, size) : 0;
 }

@@ -1,147 +1,245 @@
-/* What each request means. A client reaches only the things of the job that it is attached to. */
+/* Checks each request, and hands it to its handler. A client reaches only the resources of its own job. */
 #include <fcntl.h>
 
 #include "shm/presence.h"
-#include "supervisor/errand.h"
+#include "supervisor/disk_task.h"
 #include "supervisor/state_dir.h"
 
-static rlshm_result open_thing(job_record *job, const char *name, const owner_call *call) {
-    owned_thing *thing;
-    TRY(thing_open_for(job, name, call, &thing));
-    call->reply->head.subject = thing->record->id;
-    owned_segment *first = owned_segment_at(thing, 0);
+/* A request from its arrival to its reply. */
+typedef struct {
+    const message *request;
+    message *reply;
+    server_call call;
+    server_reply answer;
+} serving;
+
+static rlshm_result fail_unknown(void) {
+    return fail(RLSHM_E_SCHEMA, "the request is unknown");
+}
+
+/* Checks the request's size and the client's rights, and points the call at the parts of both messages. */
+static rlshm_result unpack(serving *self, const message_rule *rule) {
+    const message_head *head = &self->request->head;
+    ASSERT(rule->request_bytes % 8 == 0 && rule->reply_bytes % 8 == 0 &&
+           rule->reply_bytes <= MAX_MESSAGE_STRUCT);
+    if (rule->writes && self->call.client->read_only)
+        return fail(RLSHM_E_DENIED, "a read-only attachment cannot change anything");
+    if (head->data_bytes < rule->request_bytes ||
+        head->data_bytes - rule->request_bytes > (rule->has_payload ? MAX_PAYLOAD : 0))
+        return fail(RLSHM_E_SCHEMA, "the request has the wrong size");
+    const char *data = self->request->body + head->name_bytes;
+    self->call.fields = data;
+    self->call.payload = data + rule->request_bytes;
+    self->call.payload_bytes = head->data_bytes - rule->request_bytes;
+    memset(self->reply->body, 0, rule->reply_bytes);
+    self->answer.payload = self->reply->body + rule->reply_bytes;
+    return RLSHM_OK;
+}
+
+/* ---- Requests that a kind answers ---- */
+
+static rlshm_result serve_open(job_record *job, serving *self) {
+    const resource_kind *kind = kind_numbered(self->request->head.kind);
+    const request_handler *open = kind ? kind_find_handler(kind, OP_OPEN) : NULL;
+    server_resource *resource;
+    if (!open)
+        return fail(RLSHM_E_SCHEMA, "the request names an unknown kind of resource");
+    TRY(unpack(self, &open->rule));
+    TRY(resource_open_for(job, kind, open, &self->call, &resource));
+    self->answer.subject = resource->record->id;
+    server_segment *first = resource_segment_at(resource, 0);
     if (!first)
         return RLSHM_OK;
     segment_mark(&first->segment, SEGMENT_LIVE);
-    return presence_lend(first->segment.fd, PRESENCE_MAPPED, false, call->fd);
+    return presence_lend(first->segment.fd, PRESENCE_MAPPED, false, self->call.fd);
 }
 
-static rlshm_result find_thing(const job_record *job, const char *name, message *reply) {
-    owned_thing *thing = thing_by_name(job, name);
-    if (!thing)
-        return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has nothing named \"%s\"", job->name, name);
-    reply->head.subject = thing->record->id;
-    reply->head.values[0] = thing->record->kind;
+static rlshm_result run_handler(server_resource *resource, const resource_kind *kind, serving *self) {
+    const request_handler *handler = kind_find_handler(kind, self->call.op);
+    if (!handler)
+        return fail_unknown();
+    TRY(unpack(self, &handler->rule));
+    if (kind->begin_request)
+        TRY(kind->begin_request(resource, &self->call));
+    TRY(handler->serve(resource, &self->call));
+    if (kind->end_request)
+        kind->end_request(resource, &self->call);
     return RLSHM_OK;
 }
 
-static rlshm_result map_segment(const owned_thing *thing, const owner_call *call) {
-    const owned_segment *found = thing->segments;
-    while (found && found->record->id != call->head->values[0])
+static rlshm_result serve_for_kind(job_record *job, serving *self) {
+    const message_head *head = &self->request->head;
+    server_resource *resource = head->subject ? resource_by_id(job, head->subject) : NULL;
+    if (!head->subject)
+        TRY(resource_addressed(job, kind_numbered(head->kind), self->call.name, &resource));
+    /* With an intent, the request is being served again, and its first run has replaced the resource. */
+    if (!resource)
+        return self->call.intent[0] ? RLSHM_OK : fail(RESULT_STALE, "the resource is gone");
+    const resource_record *record = resource->record;
+    const resource_kind *kind = kind_of(record);
+    rlshm_result result = run_handler(resource, kind, self);
+    if (result != RLSHM_OK && result != RESULT_AGAIN && !kind->fixed_name)
+        error_prefix("%s \"%s\"", kind->name, record->name);
+    return result;
+}
+
+/* ---- Requests that the supervisor answers by itself ---- */
+
+static rlshm_result serve_status(job_record *job, const server_call *call) {
+    return report_status(job, call->fd);
+}
+
+static rlshm_result serve_checkpoints(job_record *job, const server_call *call) {
+    return report_checkpoints(job, call->fd);
+}
+
+static rlshm_result serve_load(job_record *job, const server_call *call) {
+    if (!call->client->read_only)
+        call->reply->payload_bytes = report_resumption(job, call->client, call->reply->payload, ERROR_BYTES);
+    return RLSHM_OK;
+}
+
+static rlshm_result serve_find(job_record *job, const server_call *call) {
+    find_reply *found = call->reply->fields;
+    server_resource *resource = resource_by_name(job, call->name);
+    if (!resource)
+        return fail(RLSHM_E_NOT_FOUND, "job \"%s\" has nothing named \"%s\"", job->name, call->name);
+    call->reply->subject = resource->record->id;
+    found->kind = resource->record->kind;
+    return RLSHM_OK;
+}
+
+static rlshm_result serve_map(job_record *job, const server_call *call) {
+    const map_request *request = call->fields;
+    const server_resource *resource = resource_by_id(job, call->subject);
+    const server_segment *found = resource ? resource->segments : NULL;
+    while (found && found->record->id != request->segment_id)
         found = found->next;
-    if (!found || found->record->is_private || owned_gpu_is_lost(&found->record->gpu))
+    if (!found || found->record->is_private || supervisor_gpu_is_lost(&found->record->gpu))
         return fail(RESULT_STALE, "the segment is gone");
     const segment_record *record = found->record;
-    if (call->head->op == OP_MAP_GPU) {
+    if (call->op == OP_MAP_GPU) {
         *call->fd = found->gpu_fd < 0 ? -1 : fcntl(found->gpu_fd, F_DUPFD_CLOEXEC, 0);
         return found->gpu_fd >= 0 && *call->fd < 0 ? fail_errno("cannot share GPU memory") : RLSHM_OK;
     }
-    call->reply->head.payload_bytes = record->gpu.bytes ? sizeof record->gpu : 0;
-    memcpy(call->reply->body, &record->gpu, sizeof record->gpu);
-    return presence_lend(found->segment.fd, call->head->values[1] ? PRESENCE_VIEWED : PRESENCE_MAPPED,
+    call->reply->payload_bytes = record->gpu.bytes ? sizeof record->gpu : 0;
+    memcpy(call->reply->payload, &record->gpu, sizeof record->gpu);
+    return presence_lend(found->segment.fd, request->as_view ? PRESENCE_VIEWED : PRESENCE_MAPPED,
                          record->read_only, call->fd);
 }
 
-static rlshm_result serve_subject(owned_thing *thing, const owner_call *call) {
-    if (!thing)
-        return fail(RESULT_STALE, "the thing is gone");
-    if (call->head->op == OP_MAP || call->head->op == OP_MAP_GPU)
-        return map_segment(thing, call);
-    const thing_record *record = thing->record;
-    if (call->head->op < OP_KIND || !owners[record->kind]->request)
-        return fail(RLSHM_E_SCHEMA, "the request is unknown");
-    rlshm_result result = owners[record->kind]->request(thing, call);
-    if (result != RLSHM_OK && result != RESULT_AGAIN && record->kind != KIND_STORE)
-        error_prefix("%s \"%s\"", thing_kind_name(record->kind), record->name);
-    return result;
-}
-
-/* Its journal goes first, in case of a death, and again in case it was being replaced just then. */
-static rlshm_result remove_for_good(const job_record *job, owned_thing *thing, const owner_call *call) {
-    char name[sizeof thing->record->name];
-    memcpy(name, thing->record->name, sizeof name);
-    if (!call->head->values[0] && !call->intent[0])
+/* The resource's journal is deleted first, in case this supervisor dies, and again afterwards, in case the
+ * journal was being replaced just then. */
+static rlshm_result serve_remove(job_record *job, const server_call *call) {
+    const remove_request *request = call->fields;
+    server_resource *resource = resource_by_id(job, call->subject);
+    if (!resource) /* the request may be served twice */
+        return RLSHM_OK;
+    char name[sizeof resource->record->name];
+    memcpy(name, resource->record->name, sizeof name);
+    if (!request->force && !call->intent[0])
         TRY(clients_require_no_other_writer(job, call->client, name, "close it there, or pass force=True"));
     call->intent[0] = true;
     state_dir_drop_journals(job->name, name);
-    thing_remove(thing);
+    resource_remove(resource);
     state_dir_drop_journals(job->name, name);
     return RLSHM_OK;
 }
 
-static rlshm_result renew(const job_record *job, owned_thing *thing, const owner_call *call) {
-    if (!thing)
-        return call->intent[0] ? RLSHM_OK : fail(RESULT_STALE, "the thing is gone");
-    call->intent[0] = true;
-    return thing_renew(job, thing);
-}
+typedef struct {
+    message_rule rule;
+    rlshm_result (*serve)(job_record *job, const server_call *call);
+    bool needs_contents; /* a job that is only on disk is loaded first */
+} job_handler;
 
-static rlshm_result serve_contents(job_record *job, const char *name, const owner_call *call) {
-    TRY(job_require_loaded(job, call->client));
-    owned_thing *subject = call->head->subject ? thing_by_id(job, call->head->subject) : NULL;
-    switch (call->head->op) {
-    case OP_LOAD:
-        if (call->head->values[0])
-            call->reply->head.payload_bytes =
-                (uint32_t)report_resumption(job, call->client, call->reply->body, ERROR_BYTES);
-        return RLSHM_OK;
-    case OP_CONFIG:
-        return config_serve(job, call);
-    case OP_OPEN:
-        return open_thing(job, name, call);
-    case OP_FIND:
-        return find_thing(job, name, call->reply);
-    case OP_CHECKPOINT:
-        return checkpoint_serve(job, name, call);
-    case OP_REMOVE:
-        return subject ? remove_for_good(job, subject, call) : RLSHM_OK; /* it may be served twice */
-    case OP_RENEW:
-        return renew(job, subject, call);
-    default:
-        if (!call->head->subject && call->head->op >= OP_KIND)
-            TRY(thing_addressed(job, call->head->values[3], name, &subject));
-        return serve_subject(subject, call);
-    }
-}
+static const job_handler job_handlers[OP_KIND] = {
+    [OP_STATUS] = {{OP_STATUS}, serve_status},
+    [OP_FIND] = {{OP_FIND, .reply_bytes = sizeof(find_reply)}, serve_find, .needs_contents = true},
+    [OP_REMOVE] = {{OP_REMOVE, sizeof(remove_request), .writes = true}, serve_remove, .needs_contents = true},
+    [OP_DESTROY] = {{OP_DESTROY, sizeof(remove_request), .writes = true}, deletion_serve_job},
+    [OP_MAP] = {{OP_MAP, sizeof(map_request)}, serve_map, .needs_contents = true},
+    [OP_MAP_GPU] = {{OP_MAP_GPU, sizeof(map_request)}, serve_map, .needs_contents = true},
+    [OP_LOAD] = {{OP_LOAD}, serve_load, .needs_contents = true},
+    [OP_CHECKPOINT] = {{OP_CHECKPOINT, sizeof(checkpoint_request), .writes = true},
+                       checkpoint_serve,
+                       .needs_contents = true},
+    [OP_CHECKPOINTS] = {{OP_CHECKPOINTS}, serve_checkpoints},
+    [OP_FIND_CHECKPOINT] = {{OP_FIND_CHECKPOINT, .reply_bytes = sizeof(checkpoint_number)}, deletion_find},
+    [OP_DELETE_CHECKPOINT] = {{OP_DELETE_CHECKPOINT, sizeof(checkpoint_number), .writes = true},
+                              deletion_serve_checkpoint},
+    [OP_RESTORE] = {{OP_RESTORE, sizeof(restore_request), .writes = true}, restore_serve},
+};
 
-static rlshm_result dispatch(const client *client, const char *name, const owner_call *call) {
+static rlshm_result dispatch(const client *client, serving *self) {
     job_record *job = catalogue_job(client->record->job_id);
-    uint32_t op = call->head->op;
-    bool writes = op == OP_REMOVE || op == OP_RENEW || op == OP_DESTROY || op == OP_CHECKPOINT ||
-                  op == OP_DELETE_CHECKPOINT || op == OP_RESTORE;
-    if (writes && call->client->read_only)
-        return fail(RLSHM_E_DENIED, "a read-only attachment cannot change anything");
+    uint32_t op = self->call.op;
+    bool is_for_kind = op == OP_OPEN || op >= OP_KIND;
+    const job_handler *handler = is_for_kind ? NULL : &job_handlers[op];
+    if (handler && !handler->serve)
+        return fail_unknown();
+    if (handler)
+        TRY(unpack(self, &handler->rule));
     if (op == OP_STATUS && (job || !client->record->job_id))
-        return report_status(job, call->fd);
+        return serve_status(job, &self->call);
     if (jobs_are_stopping())
         return fail(RESULT_AGAIN, "the supervisor to stop and start again");
-    if (!job) /* a removal may be a repeat */
-        return op == OP_REMOVE || op == OP_DESTROY
-                   ? RLSHM_OK
-                   : fail(RLSHM_E_NOT_FOUND, "the job was destroyed: attach again to start an empty one");
-    switch (op) {
-    case OP_CHECKPOINTS:
-        return report_checkpoints(job, call->fd);
-    case OP_FIND_CHECKPOINT:
-        return deletion_find(job, name, call);
-    case OP_DELETE_CHECKPOINT:
-    case OP_DESTROY:
-        return deletion_serve(job, name, call);
-    case OP_RESTORE:
-        return restore_serve(job, name, call);
-    default:
-        return serve_contents(job, name, call);
-    }
+    if (!job && (op == OP_REMOVE || op == OP_DESTROY)) /* a repeat */
+        return RLSHM_OK;
+    if (!job)
+        return fail(RLSHM_E_NOT_FOUND, "the job was destroyed: attach again to start an empty one");
+    if (!handler || handler->needs_contents)
+        TRY(job_require_loaded(job, self->call.client));
+    if (handler)
+        return handler->serve(job, &self->call);
+    return op == OP_OPEN ? serve_open(job, self) : serve_for_kind(job, self);
+}
+
+static void serving_begin(serving *self, const client_info *client, const message *request, message *reply,
+                          int *fd) {
+    const message_head *head = &request->head;
+    self->request = request;
+    self->reply = reply;
+    self->answer = (server_reply){.fields = reply->body, .payload = reply->body};
+    self->call = (server_call){.client = client,
+                               .op = head->op,
+                               .open_flags = (open_flags)(head->open_flags & (OPEN_CREATE | OPEN_AWAIT)),
+                               .subject = head->subject,
+                               .token = head->token,
+                               .name = head->name_bytes ? request->body : "",
+                               .reply = &self->answer,
+                               .fd = fd,
+                               .intent = catalogue->serving.intent};
+}
+
+static void serving_end(const serving *self) {
+    ASSERT(self->answer.payload_bytes <= MAX_PAYLOAD);
+    self->reply->head.subject = self->answer.subject;
+    self->reply->head.data_bytes =
+        (uint32_t)(self->answer.payload + self->answer.payload_bytes - self->reply->body);
 }
 
 rlshm_result request_serve(client *client, const message *request, message *reply, int *fd) {
-    owner_call call = {
-        &client->holder,     &request->head, request->body + request->head.name_bytes, reply, fd,
-        book->serving.intent};
-    rlshm_result result = dispatch(client, request->head.name_bytes ? request->body : "", &call);
+    serving self;
+    serving_begin(&self, &client->info, request, reply, fd);
+    rlshm_result result = dispatch(client, &self);
+    serving_end(&self);
     if (result == RESULT_AGAIN) {
-        client->wants_news = true;
-        reply->head.values[0] = atomic_load(&client->area->news_count);
+        client->wants_wakeup = true;
+        reply->head.wakeup_count = atomic_load(&client->area->wakeup_count);
     }
     return result;
+}
+
+rlshm_result request_serve_hello(pid_t pid, const message *request, message *reply, int *fd, client **out) {
+    static const message_rule rule = {OP_HELLO, sizeof(hello_request), sizeof(hello_reply)};
+    if (request->head.op != OP_HELLO || request->head.layout_version != LAYOUT_VERSION)
+        return fail(RLSHM_E_SCHEMA,
+                    "the supervisor is rlshm " RLSHM_VERSION " and this client is of a version that "
+                    "cannot share memory with it: install the same for both");
+    serving self;
+    serving_begin(&self, NULL, request, reply, fd);
+    TRY(unpack(&self, &rule));
+    TRY(client_admit(pid, &self.call, out));
+    serving_end(&self);
+    return RLSHM_OK;
 }

@@ -1,25 +1,25 @@
 /* What the steps of a restore share. */
 #pragma once
 
-#include "supervisor/errand.h"
+#include "supervisor/disk_task.h"
 #include "supervisor/salvage.h"
 
 typedef struct {
     manifest_entry entry;
     const directory *directory; /* with its chunks */
     image *image;
-    uint64_t thing_id;
+    uint64_t resource_id;
     bool is_from_journal, is_left_out;
 } arrival;
 
 typedef struct {
-    errand errand;
+    disk_task disk_task;
     bool requested;  /* else the job is coming back */
     bool was_loaded; /* the job has contents in memory */
     bool keeps_journals;
     json_t *losses; /* NULL unless it is a salvage */
     disk_pin pin;
-    uint64_t edition, number, reserved_bytes;
+    uint64_t generation, number, reserved_bytes;
     directory directory, revived; /* the checkpoint, and the chunks that were made of journals or repaired */
     manifest manifest;
     arrival *arrivals;
@@ -28,6 +28,6 @@ typedef struct {
     size_t unused_count;
 } restore;
 
-/* The step that chooses each thing's source. A job that comes back has its journals in place of what the
+/* The step that chooses each resource's source. A job that comes back has its journals in place of what the
  * checkpoint has of those names. */
-rlshm_result restore_list_arrivals(errand *errand);
+rlshm_result restore_list_arrivals(disk_task *disk_task);

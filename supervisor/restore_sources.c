@@ -1,15 +1,15 @@
 /* Choosing between a checkpoint and the journals, whole or damaged, as the source of what a restore loads. */
 #include "disk/chunk_reader.h"
 #include "disk/verify.h"
-#include "store/owner.h"
 #include "supervisor/restore.h"
 
-/* A restore rewinds the durable queues, unless it is the way out for a job that cannot come back by itself.
+/* A restore rewinds the resources that have journals, unless it is the way out for a job that cannot come
+ * back by itself.
  */
 static bool should_keep_journals(const restore *self) {
-    const archive *stored = &self->errand.archive;
+    const archive *stored = &self->disk_task.archive;
     const archived *latest = archive_resume_point(stored);
-    if (self->was_loaded || !stored->journals)
+    if (self->was_loaded || !stored->journals || !kind_with_journals())
         return false;
     return !self->requested || self->losses || archive_check_journals(stored) != RLSHM_OK ||
            (latest && archive_check(stored, latest->number, NULL) != RLSHM_OK);
@@ -18,7 +18,8 @@ static bool should_keep_journals(const restore *self) {
 static const manifest_entry *saved_copy_of(const restore *self, const char *file) {
     for (size_t i = 0; i < self->manifest.head.entry_count; i++) {
         const manifest_entry *saved = &self->manifest.entries[i];
-        if (saved->head.kind == KIND_QUEUE && strcmp(journal_name_of(saved->head.name).text, file) == 0)
+        if (saved->head.kind == kind_with_journals()->number &&
+            strcmp(journal_name_of(saved->head.name).text, file) == 0)
             return saved;
     }
     return NULL;
@@ -37,7 +38,7 @@ static bool can_stand_in(const restore *self, const manifest_entry *copy, const 
 }
 
 /* For a damaged journal: readies the reader to give its whole records, which may follow a `*base`, or else
- * gives RESULT_DONE to leave the queue to the checkpoint. */
+ * gives RESULT_DONE to leave the resource to the checkpoint. */
 static rlshm_result cope_with_damage(restore *self, journal_reader *reader, const manifest_entry **base) {
     char damage[ERROR_BYTES];
     snprintf(damage, sizeof damage, "%s", rlshm_last_error());
@@ -45,16 +46,16 @@ static rlshm_result cope_with_damage(restore *self, journal_reader *reader, cons
     const entry_head *saved = copy ? &copy->head : NULL;
     *base = can_stand_in(self, copy, reader) ? copy : NULL;
     if (*base && journal_check_from(reader, copy->head.values[VALUE_JOURNAL_BYTES]) == RLSHM_OK) {
-        log_line("job \"%s\": its checkpoint stands in for the start of a journal: %s", self->errand.job_name,
-                 damage);
+        log_line("job \"%s\": its checkpoint stands in for the start of a journal: %s",
+                 self->disk_task.job_name, damage);
         return RLSHM_OK;
     }
     bool loses_nothing = reader->start.bytes && has_journal_up_to(saved, &reader->start, reader->start.bytes);
     if (!loses_nothing && !self->requested)
         return fail(RLSHM_E_CORRUPT, "%s", damage);
     if (loses_nothing || !self->losses) {
-        log_line("job \"%s\": going on with what its checkpoint has of the queue: %s", self->errand.job_name,
-                 damage);
+        log_line("job \"%s\": going on with what its checkpoint has of the %s: %s", self->disk_task.job_name,
+                 kind_with_journals()->name, damage);
         return RESULT_DONE;
     }
     rlshm_result result = journal_salvage(reader);
@@ -62,14 +63,14 @@ static rlshm_result cope_with_damage(restore *self, journal_reader *reader, cons
         return result;
     bool is_of_use = result == RLSHM_OK && !has_journal_up_to(saved, &reader->start, reader->end);
     const char *without_it = saved ? "changes since the checkpoint" : "everything";
-    loss_add(self->losses, thing_kind_name(KIND_QUEUE), saved ? saved->name : reader->start.name,
+    loss_add(self->losses, kind_with_journals()->name, saved ? saved->name : reader->start.name,
              is_of_use ? "changes" : without_it, damage);
     return is_of_use ? RLSHM_OK : RESULT_DONE;
 }
 
 static rlshm_result revive(void *context, const char *entry) {
     restore *self = context;
-    const archive *stored = &self->errand.archive;
+    const archive *stored = &self->disk_task.archive;
     AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
     const manifest_entry *base = NULL;
     journal_name file;
@@ -86,29 +87,31 @@ static rlshm_result revive(void *context, const char *entry) {
     TRY(result);
     arrival *added = &self->arrivals[self->count++];
     *added = (arrival){.directory = &self->revived, .is_from_journal = true};
-    return queue_revive(&reader, base, &self->directory, &self->revived, &added->entry);
+    return kind_with_journals()->replay_journal(&reader, base, &self->directory, &self->revived,
+                                                &added->entry);
 }
 
 static bool is_superseded(const restore *self, const entry_head *saved) {
+    const resource_kind *kind = kind_numbered(saved->kind);
     for (const arrival *each = self->arrivals; each < self->arrivals + self->count; each++)
-        if (each->is_from_journal && !kind_is_single(saved->kind) &&
+        if (each->is_from_journal && !(kind && kind->fixed_name) &&
             strcmp(each->entry.head.name, saved->name) == 0)
             return true;
     return false;
 }
 
-rlshm_result restore_list_arrivals(errand *errand) {
-    restore *self = (restore *)errand;
+rlshm_result restore_list_arrivals(disk_task *disk_task) {
+    restore *self = (restore *)disk_task;
     self->arrivals =
-        calloc(self->manifest.head.entry_count + errand->archive.journals + 1, sizeof *self->arrivals);
-    self->unused = calloc(errand->archive.journals + 1, sizeof *self->unused);
+        calloc(self->manifest.head.entry_count + disk_task->archive.journals + 1, sizeof *self->arrivals);
+    self->unused = calloc(disk_task->archive.journals + 1, sizeof *self->unused);
     if (!self->arrivals || !self->unused)
         return fail_memory();
     self->keeps_journals = should_keep_journals(self);
     if (self->keeps_journals || (self->losses && self->number))
-        TRY(archive_begin(&errand->archive, &self->revived));
+        TRY(archive_begin(&disk_task->archive, &self->revived));
     if (self->keeps_journals)
-        TRY(directory_each(&errand->archive.directory, revive, self));
+        TRY(directory_each(&disk_task->archive.directory, revive, self));
     for (size_t i = 0; i < self->manifest.head.entry_count; i++)
         if (!is_superseded(self, &self->manifest.entries[i].head))
             self->arrivals[self->count++] = (arrival){self->manifest.entries[i], &self->directory};

@@ -1,11 +1,11 @@
 #include "supervisor/salvage.h"
 
+#include "base/error.h"
 #include "disk/chunk_reader.h"
 #include "disk/chunk_repair.h"
-#include "ipc/owner.h"
-#include "shm/error.h"
+#include "supervisor/kind.h"
 
-static void note_lost(void *context, const chunk *chunk, uint64_t number) {
+static void record_lost(void *context, const chunk *chunk, uint64_t number) {
     damage_list *list = context;
     lost_records *last = list->count ? &list->runs[list->count - 1] : NULL;
     if (last && last->chunk_id == chunk->id && last->first + last->count == number) {
@@ -25,15 +25,15 @@ rlshm_result salvage_chunks(const manifest_entry *entry, const directory *from, 
                             damage_list *out) {
     for (const chunk *each = entry->chunks; each < entry->chunks + entry->head.chunk_count; each++) {
         _Atomic uint64_t progress = 0;
-        rlshm_result result = chunks_read(&(reading){from, .refuses_lost = true}, each, 1, &progress);
+        rlshm_result result = chunks_read(&(chunk_read){from, .refuses_lost = true}, each, 1, &progress);
         if (result != RLSHM_E_CORRUPT) {
             TRY(result == RLSHM_OK ? chunk_link(from, to, each->id) : result);
             continue;
         }
         if (!out->count)
             snprintf(out->cause, sizeof out->cause, "%s", rlshm_last_error());
-        if (!owned_recover_chunk(each, to))
-            TRY(chunk_rewrite(from, to, each, &(chunk_repair){.lose = note_lost, .context = out}));
+        if (!supervisor_recover_chunk(each, to))
+            TRY(chunk_rewrite(from, to, each, &(chunk_repair){.lose = record_lost, .context = out}));
     }
     return out->is_out_of_memory ? fail_memory() : RLSHM_OK;
 }

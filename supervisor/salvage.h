@@ -1,8 +1,8 @@
 /* Loading what is whole of a damaged checkpoint, and listing what is lost. All of it runs on a thread. */
 #pragma once
 
-#include "ipc/owner.h"
-#include "shm/error.h"
+#include "base/error.h"
+#include "supervisor/kind.h"
 
 typedef struct {
     lost_records *runs;
@@ -15,7 +15,7 @@ typedef struct {
 rlshm_result salvage_chunks(const manifest_entry *entry, const directory *from, const directory *to,
                             damage_list *out);
 
-/* Adds an item to `losses`, a JSON array, and returns it. `what` is what was lost, such as "rows". */
+/* Adds an item to `losses`, a JSON array, and returns it. `what` is what was lost, such as "everything". */
 json_t *loss_add(json_t *losses, const char *kind, const char *name, const char *what, const char *cause);
 /* Logs each, and returns the array as text that fits a reply. Release it with free(). */
 char *losses_report(const char *job, json_t *losses);

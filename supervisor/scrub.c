@@ -12,12 +12,12 @@ scrub_range scrub_next_range(uint64_t first_id, uint64_t bytes) {
 }
 
 /* The current error says what is wrong with the file in `from`. */
-static rlshm_result repair(const errand *checkpoint, snapshot *of, const chunk *damaged,
+static rlshm_result repair(const disk_task *checkpoint, snapshot *of, const chunk *damaged,
                            const directory *from, const directory *partial) {
     char damage[ERROR_BYTES];
     snprintf(damage, sizeof damage, "%s", rlshm_last_error());
     chunk_repair work = {.refill = of->refill, .context = of};
-    bool is_copied = owned_recover_chunk(damaged, partial);
+    bool is_copied = supervisor_recover_chunk(damaged, partial);
     if (!is_copied)
         TRY(chunk_rewrite(from, partial, damaged, &work));
     if (work.lost && !of->repaired)
@@ -36,7 +36,7 @@ static rlshm_result repair(const errand *checkpoint, snapshot *of, const chunk *
     return RLSHM_OK;
 }
 
-rlshm_result scrub_link(const errand *checkpoint, snapshot *of, const chunk *kept, const directory *from,
+rlshm_result scrub_link(const disk_task *checkpoint, snapshot *of, const chunk *kept, const directory *from,
                         const directory *partial) {
     rlshm_result result = chunk_check_file(from, kept);
     if (result == RLSHM_E_CORRUPT)
@@ -44,7 +44,7 @@ rlshm_result scrub_link(const errand *checkpoint, snapshot *of, const chunk *kep
     return result == RLSHM_OK ? chunk_link(from, partial, kept->id) : result;
 }
 
-rlshm_result scrub_snapshot(const errand *checkpoint, snapshot *of, scrub_range range,
+rlshm_result scrub_snapshot(const disk_task *checkpoint, snapshot *of, scrub_range range,
                             const directory *partial) {
     AUTO_FREE chunk *chosen = calloc(of->kept + 1, sizeof *chosen);
     size_t count = 0;

@@ -2,7 +2,7 @@
  * memory. All of it runs on the checkpoint's thread. */
 #pragma once
 
-#include "supervisor/errand.h"
+#include "supervisor/disk_task.h"
 
 /* Chunk ids are random, so a range of them is a random share of the files. */
 typedef struct {
@@ -15,8 +15,8 @@ typedef struct {
 scrub_range scrub_next_range(uint64_t first_id, uint64_t bytes);
 
 /* Gives `partial` a kept chunk, repaired if its file is missing or has the wrong size. */
-rlshm_result scrub_link(const errand *checkpoint, snapshot *of, const chunk *kept, const directory *from,
+rlshm_result scrub_link(const disk_task *checkpoint, snapshot *of, const chunk *kept, const directory *from,
                         const directory *partial);
 /* Reads those of the snapshot's kept chunks that are in the range, and repairs the damaged ones. */
-rlshm_result scrub_snapshot(const errand *checkpoint, snapshot *of, scrub_range range,
+rlshm_result scrub_snapshot(const disk_task *checkpoint, snapshot *of, scrub_range range,
                             const directory *partial);

@@ -7,8 +7,8 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
-#include "supervisor/keeper.h"
-#include "supervisor/manager.h"
+#include "supervisor/fd_holder.h"
+#include "supervisor/service_manager.h"
 #include "supervisor/state.h"
 #include "supervisor/state_dir.h"
 
@@ -49,12 +49,12 @@ rlshm_result serve(const serve_settings *given) {
     char state_path[PATH_MAX];
     serve_settings chosen = *given, *settings = &chosen;
     TRY(choose_state_dir(settings, state_path));
-    bool managed = manager_present();
+    bool managed = service_manager_present();
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
     sigaddset(&signals, SIGINT);
-    sigaddset(&signals, KEEPER_DIED_SIGNAL);
+    sigaddset(&signals, FD_HOLDER_DIED_SIGNAL);
     /* Under nohup, SIGHUP stays ignored. */
     if (signal(SIGHUP, SIG_IGN) != SIG_IGN) {
         signal(SIGHUP, SIG_DFL);
@@ -74,9 +74,9 @@ rlshm_result serve(const serve_settings *given) {
     setenv("HWLOC_PLUGINS_PATH", "", 1);
     prctl(PR_SET_NAME, managed ? "rlshm" : "rlshm-keeper");
     if (managed)
-        manager_inherit();
+        service_manager_inherit();
     AUTO_CLOSE int signal_fd = signalfd(-1, &signals, SFD_CLOEXEC);
     if (signal_fd < 0)
         return fail_errno("cannot watch signals");
-    return managed ? supervisor_run(settings, signal_fd) : keeper_run(settings, signal_fd);
+    return managed ? supervisor_run(settings, signal_fd) : fd_holder_run(settings, signal_fd);
 }

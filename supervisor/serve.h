@@ -1,7 +1,7 @@
 /* `rlshm serve`. */
 #pragma once
 
-#include "ipc/owner.h"
+#include "supervisor/kind.h"
 
 typedef struct {
     const char *socket;        /* NULL: where clients look by default */
@@ -18,7 +18,7 @@ typedef struct {
 } serve_settings;
 
 /* Serves until told to stop. Under a service manager this process is the supervisor; otherwise it stays
- * as the keeper, and runs the supervisor as its child. */
+ * as the fd holder, and runs the supervisor as its child. */
 rlshm_result serve(const serve_settings *given);
 
 /* `rlshm gpu-helper`, which only the supervisor starts. */

@@ -1,12 +1,12 @@
 /* A cleaner of /tmp may delete the socket's file, after which no client could reach the supervisor. So under
- * a keeper it watches that file, and listens anew once the path is free. A service manager looks after its
- * own. */
+ * an fd holder it watches that file, and listens anew once the path is free. A service manager looks after
+ * its own. */
 #include <libgen.h>
 #include <sys/inotify.h>
 #include <sys/stat.h>
 
 #include "supervisor/listener.h"
-#include "supervisor/manager.h"
+#include "supervisor/service_manager.h"
 #include "supervisor/state.h"
 
 /* So that whoever is removing the whole directory can finish. */
@@ -35,13 +35,13 @@ static rlshm_result listen_again(void) {
     AUTO_CLOSE int fd = -1;
     mkdir(dirname(memcpy(parent, path, sizeof parent)), 0700);
     TRY(listener_open(named_socket, path, &fd));
-    TRY(manager_replace_listener(fd));
+    TRY(service_manager_replace_listener(fd));
     log_line("%s was deleted; listening there again", path);
     return peers_listen(take_fd(&fd));
 }
 
 void socket_watch_start(const serve_settings *settings) {
-    if (!manager_keeper() || socket_locate(settings->socket, path, NULL) != RLSHM_OK)
+    if (!service_manager_fd_holder_pid() || socket_locate(settings->socket, path, NULL) != RLSHM_OK)
         return;
     named_socket = settings->socket;
     changes.fd = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);

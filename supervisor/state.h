@@ -2,10 +2,11 @@
  * tasks. What it keeps outside the catalogue can be rebuilt from the catalogue. */
 #pragma once
 
+#include "base/error.h"
+#include "base/text.h"
 #include "ipc/address.h"
-#include "shm/error.h"
-#include "shm/text.h"
 #include "supervisor/catalogue.h"
+#include "supervisor/kind_registry.h"
 #include "supervisor/serve.h"
 
 /* ---- loop.c ---- */
@@ -30,7 +31,7 @@ typedef struct {
 void memory_init(const serve_settings *settings);
 /* Of one job or, with 0, of all. */
 usage memory_usage(uint64_t job_id);
-/* Takes over the parked segments, and gives each to its thing or retires it. */
+/* Takes over the parked segments, and gives each to its resource or retires it. */
 void memory_recover(void);
 /* For segments that are made elsewhere: takes their bytes out of the budget until memory_unreserve(). May
  * give RESULT_AGAIN. */
@@ -38,12 +39,12 @@ rlshm_result memory_reserve(uint64_t bytes, const char *advice);
 void memory_unreserve(uint64_t bytes);
 /* Whether it is worth waiting for news before asking for memory. */
 bool memory_is_coming_back(void);
-/* Parks a segment, records it and gives it to the thing. Closes it on failure. `notes` and `gpu` may
+/* Parks a segment, records it and gives it to the resource. Closes it on failure. `attributes` and `gpu` may
  * be NULL. */
-rlshm_result memory_enrol(owned_thing *thing, uint32_t slot, const segment_spec *spec, const uint64_t *notes,
-                          segment *made, gpu_memory *gpu);
-/* A thing is going away: what is being made for it is not wanted. */
-void memory_forget(owned_thing *thing);
+rlshm_result memory_enrol(server_resource *resource, uint32_t slot, const segment_spec *spec,
+                          const uint64_t *attributes, segment *made, gpu_memory *gpu);
+/* A resource is going away: what is being made for it is not wanted. */
+void memory_forget(server_resource *resource);
 void segment_mark(const segment *segment, segment_state state);
 
 /* ---- gpu.c: the helper processes, which have all the CUDA that the supervisor needs ---- */
@@ -57,8 +58,8 @@ void gpu_free(gpu_memory *memory);
 /* ---- jobs.c: jobs, and when to save and unload them ---- */
 
 typedef struct {
-    struct errand *errand; /* the one under way */
-    bool distrusts_disk;   /* damage was found, so the next checkpoint shares no file */
+    struct disk_task *disk_task; /* the one under way */
+    bool distrusts_disk;         /* damage was found, so the next checkpoint shares no file */
     bool had_last_checkpoint;
     bool just_saved;  /* every byte of its checkpoint was written or checked a moment ago */
     bool must_unload; /* it has no client, and its memory is wanted */
@@ -72,9 +73,9 @@ typedef struct {
 } job_state;
 
 job_state *job_state_of(const job_record *job);
-/* `known_run` is NULL unless the client was attached to a job of that name before. */
-rlshm_result job_open(const char *name, rlshm_mode mode, hello_flags flags, uint64_t token,
-                      const uint64_t *known_run, job_record **out, bool *existed);
+/* Finds or creates the job that a greeting names. */
+rlshm_result job_open(const char *name, const hello_request *hello, uint64_t token, job_record **out,
+                      bool *existed);
 /* Frees its memory. Its checkpoints stay. */
 void job_drop(job_record *job);
 /* The value of `changes` that a checkpoint taken now would save. */
@@ -85,7 +86,7 @@ bool job_begins_scrub(const job_record *job, bool in_any_case);
 void job_checkpoint_ended(job_record *job, rlshm_result result, bool automatic);
 
 void jobs_init(const serve_settings *settings);
-/* Clients or errands have come or gone. */
+/* Clients or disk tasks have come or gone. */
 void jobs_changed(void);
 /* Starts what is due. Returns when to call it again, or INT64_MAX. */
 int64_t jobs_attend(void);
@@ -94,7 +95,7 @@ uint64_t jobs_idle_bytes(void);
 /* Begins to unload the one that has been idle for longest, unless one is on its way. There is news
  * afterwards. */
 void jobs_unload_one(void);
-/* From now on tables are paused, and each job gets a last checkpoint. */
+/* From now on resources are paused, and each job gets a last checkpoint. */
 void jobs_begin_stopping(void);
 bool jobs_are_stopping(void);
 /* True once all have had it; `*result` then says whether each succeeded. */
@@ -119,57 +120,51 @@ typedef struct disk_pin {
 void disk_room_pin(disk_pin *pin, const char *job);
 void disk_room_unpin(disk_pin *pin);
 
-/* ---- things.c: what is in a job ---- */
+/* ---- resources.c: what is in a job ---- */
 
-extern const owner *const owners[KIND_COUNT];
-
-static inline bool thing_is_in(const thing_record *thing, const job_record *job) {
-    return thing->job_id == job->id && thing->edition == job->edition;
+static inline bool resource_is_in(const resource_record *resource, const job_record *job) {
+    return resource->job_id == job->id && resource->generation == job->generation;
 }
 
-owned_thing *thing_at(const thing_record *record);
+server_resource *resource_at(const resource_record *record);
 /* With a NULL job, of any. */
-owned_thing *thing_by_id(const job_record *job, uint64_t id);
-owned_thing *thing_by_name(const job_record *job, const char *name);
-/* Records a thing. `what` has its kind, name, lineage and spec. `replaced` may be NULL; otherwise that thing
- * goes in the same step. */
-rlshm_result thing_add(const job_record *job, uint64_t edition, const manifest_entry *what, uint64_t id,
-                       owned_thing *replaced, owned_thing **out);
-/* Answers OP_CONFIG. */
-rlshm_result config_serve(const job_record *job, const owner_call *call);
-extern const owner config_owner;
-/* The job's one thing of that kind, or NULL. */
-owned_thing *thing_single(const job_record *job, thing_kind kind);
-/* Removes those of a job's things that are not of this edition. */
-void things_keep_edition(uint64_t job_id, uint64_t edition);
+server_resource *resource_by_id(const job_record *job, uint64_t id);
+server_resource *resource_by_name(const job_record *job, const char *name);
+/* Records a resource. `what` has its kind, name, lineage and spec. `replaced` may be NULL; otherwise that
+ * resource goes in the same step. */
+rlshm_result resource_add(const job_record *job, uint64_t generation, const manifest_entry *what, uint64_t id,
+                          server_resource *replaced, server_resource **out);
+/* Removes those of a job's resources that are not of this generation. */
+void resources_keep_generation(uint64_t job_id, uint64_t generation);
 /* The subject of a request that has a name in place of one. */
-rlshm_result thing_addressed(const job_record *job, uint64_t kind, const char *name, owned_thing **out);
-/* Answers OP_OPEN. */
-rlshm_result thing_open_for(job_record *job, const char *name, const owner_call *call, owned_thing **out);
-void thing_remove(owned_thing *thing);
+rlshm_result resource_addressed(const job_record *job, const resource_kind *kind, const char *name,
+                                server_resource **out);
+/* Answers OP_OPEN with `open`, the kind's handler for it. */
+rlshm_result resource_open_for(job_record *job, const resource_kind *kind, const request_handler *open,
+                               const server_call *call, server_resource **out);
+void resource_remove(server_resource *resource);
 /* Gives back what can be, before memory is reported or refused. `spared` may be NULL. */
-void things_tidy(const owned_thing *spared);
-uint64_t things_yieldable(void);
-yielding things_yield(void);
-rlshm_result thing_renew(const job_record *job, owned_thing *thing);
-void things_recover(void);
+void resources_tidy(const server_resource *spared);
+uint64_t resources_yieldable(void);
+yielding resources_yield(void);
+void resources_recover(void);
 /* Live, or paused if the supervisor is stopping. */
-void things_mark(void);
+void resources_mark(void);
 
 /* ---- clients.c: attached processes ---- */
 
 typedef struct client {
-    task vigil; /* waits for its area to be unmapped */
+    task exit_watcher; /* waits for its area to be unmapped */
     client_record *record;
-    holder holder;
+    client_info info;
     segment segment;
     client_area *area;
-    bool dead, wants_news;
+    bool dead, wants_wakeup;
     struct peer *peer; /* its socket, while it has one */
 } client;
 
-/* Answers OP_HELLO. A new client's area is lent in `*area_fd`. */
-rlshm_result client_admit(const message *hello, pid_t pid, message *reply, int *area_fd, client **out);
+/* Answers OP_HELLO. A new client's area is lent in `*call->fd`. */
+rlshm_result client_admit(pid_t pid, const server_call *call, client **out);
 client *client_at(const client_record *record);
 rlshm_result clients_recover(void);
 /* Reaps now those whose death the loop has not been told of yet. */
@@ -177,8 +172,8 @@ void clients_sweep(void);
 void clients_lose_job(uint64_t job_id);
 /* RLSHM_E_DENIED if another process than the caller's can write to the job and, unless `name` is NULL, has
  * that name open. `advice` ends the message. */
-rlshm_result clients_require_no_other_writer(const job_record *job, const holder *caller, const char *name,
-                                             const char *advice);
+rlshm_result clients_require_no_other_writer(const job_record *job, const client_info *caller,
+                                             const char *name, const char *advice);
 /* NULL if it is gone. */
 client *client_by_id(uint64_t id);
 /* Sends the news that is due. Returns when to call it again, or INT64_MAX. */
@@ -204,6 +199,8 @@ int64_t socket_watch_attend(void);
 
 /* Fills in the reply. If it comes with a descriptor, that is in `*fd` for the caller to close. */
 rlshm_result request_serve(client *client, const message *request, message *reply, int *fd);
+/* The same for the first message on a socket. */
+rlshm_result request_serve_hello(pid_t pid, const message *request, message *reply, int *fd, client **out);
 
 /* ---- report.c ---- */
 
@@ -211,5 +208,5 @@ rlshm_result request_serve(client *client, const message *request, message *repl
 rlshm_result report_status(const job_record *job, int *fd);
 /* For the first client that can write to a job that has data: a line about what it resumes. Returns its
  * length, or 0. */
-size_t report_resumption(const job_record *job, const holder *caller, char *text, size_t size);
+size_t report_resumption(const job_record *job, const client_info *caller, char *text, size_t size);
 rlshm_result report_checkpoints(const job_record *job, int *fd);

@@ -22,7 +22,7 @@ typedef struct {
 
 static state_dir own = STATE_DIR_NONE;
 static _Atomic uint64_t replaced_ns;
-static _Atomic bool replacement_is_news;
+static _Atomic bool replacement_is_unreported;
 
 /* One text for all spellings of a path, whose last parts need not exist. */
 static uint64_t path_checksum(const char *path, uint64_t seed) {
@@ -144,7 +144,7 @@ static void retake(void) {
     dup3(fresh.spill.fd, own.spill.fd, O_CLOEXEC);
     dup3(fresh.lock_fd, own.lock_fd, O_CLOEXEC);
     log_line("the state directory %s was deleted or replaced: saving the jobs in memory again", own.top.path);
-    replacement_is_news = true;
+    replacement_is_unreported = true;
     disk_room_wake_loop();
 }
 
@@ -157,28 +157,28 @@ void state_dir_refresh(void) {
 }
 
 bool state_dir_take_replacement(void) {
-    return atomic_exchange(&replacement_is_news, false);
+    return atomic_exchange(&replacement_is_unreported, false);
 }
 
 uint64_t state_dir_replaced_ns(void) {
     return replaced_ns;
 }
 
-rlshm_result owned_revive_spill_directory(uint64_t thing_id, directory *spilled) {
+rlshm_result supervisor_revive_spill_directory(uint64_t resource_id, directory *spilled) {
     struct stat status;
     AUTO_DIRECTORY fresh = DIRECTORY_NONE;
     if (fstat(spilled->fd, &status) == 0 && status.st_nlink > 0)
         return RLSHM_OK;
     state_dir_refresh();
-    TRY(directory_make(&own.spill, SPILL_NAME(thing_id), &fresh));
+    TRY(directory_make(&own.spill, SPILL_NAME(resource_id), &fresh));
     dup3(fresh.fd, spilled->fd, O_CLOEXEC);
     return RLSHM_OK;
 }
 
 static rlshm_result sweep_spill(void *unused, const char *name) {
-    uint64_t thing_id = strtoull(name, NULL, 16);
+    uint64_t resource_id = strtoull(name, NULL, 16);
     (void)unused;
-    if (strcmp(name, SPILL_NAME(thing_id)) == 0 && !thing_by_id(NULL, thing_id))
+    if (strcmp(name, SPILL_NAME(resource_id)) == 0 && !resource_by_id(NULL, resource_id))
         directory_remove(&own.spill, name);
     return RLSHM_OK;
 }
@@ -210,10 +210,10 @@ rlshm_result state_dir_archive(const char *job, bool create, archive *out) {
     return archive_open(&own.jobs, job, create, out);
 }
 
-rlshm_result owned_job_directory(const owned_thing *thing, directory *out) {
+rlshm_result resource_job_directory(const server_resource *resource, directory *out) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     state_dir_refresh();
-    const job_record *job = catalogue_job(thing->record->job_id);
+    const job_record *job = catalogue_job(resource->record->job_id);
     TRY(state_dir_archive(job->name, true, &stored));
     TRY(archive_write_run(&stored, job->run));
     *out = stored.directory;
@@ -226,11 +226,11 @@ void state_dir_drop_journals(const char *job, const char *name) {
         log_line("job \"%s\": %s", job, rlshm_last_error());
 }
 
-bool owned_recover_chunk(const chunk *wanted, const directory *into) {
+bool supervisor_recover_chunk(const chunk *wanted, const directory *into) {
     return own.top.fd >= 0 && chunk_recover(&own.jobs, wanted, into);
 }
 
-rlshm_result owned_spill_root(const directory **out) {
+rlshm_result supervisor_spill_root(const directory **out) {
     *out = &own.spill;
     return require_one();
 }

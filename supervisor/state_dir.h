@@ -1,4 +1,4 @@
-/* The state directory: `jobs/` has each job's checkpoints, `spill/` each spilling table's rows, and a lock
+/* The state directory: `jobs/` has each job's checkpoints, `spill/` each resource's spill files, and a lock
  * on `lock` keeps a second supervisor out. */
 #pragma once
 
@@ -20,7 +20,7 @@ bool state_dir_take_replacement(void);
 uint64_t state_dir_replaced_ns(void);
 /* The next supervisor then waits for the directory, where it would be refused. */
 void state_dir_announce_stop(void);
-/* Removes what an earlier supervisor left unfinished, and the spilled rows of tables that are gone. */
+/* Removes what an earlier supervisor left unfinished, and the spill files of resources that are gone. */
 void state_dir_sweep_jobs(void);
 void state_dir_sweep_spill(void);
 
@@ -31,5 +31,5 @@ rlshm_result state_dir_archive(const char *job, bool create, archive *out);
 /* Where segments that are files go. */
 const char *state_dir_for_files(void);
 
-/* That of one thing or, with NULL, all. */
+/* That of one resource or, with NULL, all. */
 void state_dir_drop_journals(const char *job, const char *name);

@@ -5,18 +5,16 @@ rlshm_build(faulty ${PROJECT_BINARY_DIR}/faults fault_points)
 add_library(file_faults OBJECT faults/files.c)
 target_link_libraries(file_faults PRIVATE fault_points PkgConfig::DISK)
 target_link_libraries(faulty_command PRIVATE file_faults)
-# clang-tidy would look at each source twice.
-set_target_properties(faulty_client faulty_command PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 foreach(call io_uring_queue_init openat mkdirat linkat renameat unlinkat fallocate pwrite fsync)
   target_link_options(faulty_command PRIVATE LINKER:--wrap=${call})
 endforeach()
 
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
-file(GLOB test_sources CONFIGURE_DEPENDS c/*.c)
-add_executable(c_tests ${test_sources} ../shm/segment.c ../shm/placement.c ../shm/headroom.c)
+add_executable(c_tests support/support.c base/options.c base/text.c tensor/copy.c tensor/tree.c shm/segment.c
+  ipc/protocol.c store/rollouts.c replay/priorities.c library/api.c $<TARGET_OBJECTS:rlshm_shm_server>)
 target_link_libraries(c_tests PRIVATE rlshm_client PkgConfig::CRITERION PkgConfig::HOST m)
 target_compile_definitions(c_tests PRIVATE
-  COMMAND_PATH="$<TARGET_FILE:rlshm_command>" DATA_PATH="${CMAKE_CURRENT_SOURCE_DIR}/c")
+  COMMAND_PATH="$<TARGET_FILE:rlshm_command>" DATA_PATH="${CMAKE_CURRENT_SOURCE_DIR}/shm")
 add_dependencies(c_tests rlshm_command)
 
 if(TARGET rlshm_nccl)
@@ -36,4 +34,5 @@ if(TARGET rlshm_nccl)
   add_dependencies(c_tests rlshm_cuda rlshm_nccl fake_nccl)
 endif()
 
+add_subdirectory(supervisor/counter)
 add_subdirectory(fuzz)

@@ -15,49 +15,49 @@ MUTATIONS = {
         "replay/gather.c",
         "!whole[i] || !row_is_committed((row_header *)rows[i], (uint64_t)ids[i])",
         "!whole[i]",
-        "test_table_faults.py::test_a_sampler_that_is_overtaken_draws_again",
+        "replay/test_table_faults.py::test_a_sampler_that_is_overtaken_draws_again",
     ),
     "the pin recheck": (
-        "store/reader.c",
+        "weights/reader.c",
         "LIKELY(now == newest)",
         "LIKELY(newest)",
-        "test_weights_faults.py::test_a_reader_resumed_after_its_buffer_could_be_reused_gets_a_whole_version",
+        "weights/test_weights_faults.py::test_a_reader_resumed_after_its_buffer_could_be_reused_gets_a_whole_version",
     ),
     "the manifest's sync": (
         "disk/files.c",
         'return fsync(fd) < 0 ? fail_errno("cannot sync %s/%s"',
         'return strcmp(name, "manifest") && fsync(fd) < 0 ? fail_errno("cannot sync %s/%s"',
-        "test_power_cut.py::test_the_old_or_the_new_checkpoint_loads_whole[drop]",
+        "disk/test_power_cut.py::test_the_old_or_the_new_checkpoint_loads_whole[drop]",
     ),
     "the journal's sync": (
         "disk/journal.c",
         "fsync(writer->fd) < 0",
         "!writer->committed && fsync(writer->fd) < 0",
-        "test_queues.py -k power",
+        "store/test_queues.py -k power",
     ),
     "the withdrawal of a request": (
         "ipc/connection.c",
         "line->unanswered && mailbox_withdraw(&area_of(line)->requests)",
         "line->unanswered && !line->greeted",
-        "test_once_only.py -k gives_up",
+        "ipc/test_once_only.py -k gives_up",
     ),
     "the wait for a request that has begun": (
         "ipc/job.c",
         "own->state != EXCHANGE_UNSENT && !own->request->is_query",
         "own->state == EXCHANGE_ANSWERED",
-        "test_once_only.py -k past_its_timeout",
+        "ipc/test_once_only.py -k past_its_timeout",
     ),
     "the scrub": (
         "supervisor/scrub.c",
         "each->id - range.first_id <= range.last_offset",
         "each->id == range.first_id",
-        "test_decay.py -k scrub",
+        "disk/test_decay.py -k scrub",
     ),
     "the check of a journal's length": (
         "disk/journal.c",
         " || reader->end < reader->start.bytes",
         "",
-        "test_decay.py -k lacks_an_acknowledged",
+        "disk/test_decay.py -k lacks_an_acknowledged",
     ),
 }
 
@@ -65,7 +65,7 @@ MUTATIONS = {
 def exit_status(copy, tests):
     subprocess.run(["cmake", "--build", "build"], cwd=copy, check=True, stdout=subprocess.DEVNULL)
     environment = os.environ | {"PYTHONPATH": str(copy / "build/python")}
-    pytest = [sys.executable, "-m", "pytest", "-x", *f"tests/python/{tests}".split()]
+    pytest = [sys.executable, "-m", "pytest", "-x", *f"tests/{tests}".split()]
     return subprocess.run(pytest, cwd=copy, env=environment, stdout=subprocess.DEVNULL).returncode
 
 

@@ -8,7 +8,7 @@ set(image ${CMAKE_CURRENT_BINARY_DIR}/kernel.fatbin)
 add_custom_command(OUTPUT ${image} VERBATIM
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -O3 ${architectures} -gencode=arch=compute_75,code=compute_75
     -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu
-  DEPENDS kernel.cu kernel.h ../piece.h ../../shm/narrow.h ../../include/rlshm.h)
+  DEPENDS kernel.cu kernel.h ../piece.h ../../tensor/narrow.h ../../include/rlshm.h)
 
 # With no run path: the toolkit's libcuda is a stub, and its NCCL may not be the user's.
 function(add_plugin name)

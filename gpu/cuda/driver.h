@@ -3,8 +3,8 @@
 
 #include <cuda.h>
 
+#include "base/base.h"
 #include "gpu/plugin.h"
-#include "shm/base.h"
 
 void message_set(const char *format, ...) PRINTF(1, 2);
 #define refuse(code, ...) (message_set(__VA_ARGS__), (rlshm_result)(code))

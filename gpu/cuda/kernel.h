@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/piece.h"
-#include "shm/narrow.h"
+#include "tensor/narrow.h"
 
 typedef struct __attribute__((aligned(16), may_alias)) {
     uint32_t words[4];

@@ -12,9 +12,10 @@ typedef struct {
     CUfunction kernel;
     CUdeviceptr list;
     size_t list_bytes;
-} workshop;
+} kernel_cache;
 
-static workshop workshops[RLSHM_MAX_GPUS + 1] = {[0 ... RLSHM_MAX_GPUS] = {PTHREAD_MUTEX_INITIALIZER}};
+static kernel_cache kernel_caches[RLSHM_MAX_GPUS + 1] = {
+    [0 ... RLSHM_MAX_GPUS] = {PTHREAD_MUTEX_INITIALIZER}};
 
 rlshm_result work_copy(int to_device, void *to, int from_device, const void *from, uint64_t bytes,
                        void *stream) {
@@ -32,7 +33,7 @@ rlshm_result work_copy(int to_device, void *to, int from_device, const void *fro
     return RLSHM_OK;
 }
 
-static rlshm_result equip(workshop *shop, size_t list_bytes) {
+static rlshm_result equip(kernel_cache *shop, size_t list_bytes) {
     if (!shop->kernel) {
         CUmodule module;
         CHECK(cuModuleLoadData(&module, kernel_image));
@@ -48,7 +49,7 @@ static rlshm_result equip(workshop *shop, size_t list_bytes) {
     return RLSHM_OK;
 }
 
-static rlshm_result launch(workshop *shop, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
+static rlshm_result launch(kernel_cache *shop, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
                            CUstream stream) {
     TRY(equip(shop, count * sizeof *pieces));
     CHECK(cuMemcpyHtoDAsync(shop->list, pieces, count * sizeof *pieces, stream));
@@ -61,9 +62,9 @@ static rlshm_result launch(workshop *shop, const gpu_piece *pieces, uint32_t cou
 rlshm_result work_convert(int device, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
                           void *stream) {
     ON_DEVICE(device);
-    pthread_mutex_lock(&workshops[device].mutex);
-    rlshm_result result = launch(&workshops[device], pieces, count, blocks, stream);
-    pthread_mutex_unlock(&workshops[device].mutex);
+    pthread_mutex_lock(&kernel_caches[device].mutex);
+    rlshm_result result = launch(&kernel_caches[device], pieces, count, blocks, stream);
+    pthread_mutex_unlock(&kernel_caches[device].mutex);
     return result;
 }
 

@@ -103,7 +103,7 @@ typedef enum {
     USE_TARGET, /* written in place */
 } use;
 
-/* On failure, the error is a SchemaError that lacks only the path: see blame(). */
+/* On failure, the error is a SchemaError that lacks only the path: see add_context(). */
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
 /* For a write in place: tells autograd of those that are tensors, as torch's own operations do. */
 bool leaves_changed(const leaf *leaves, size_t count);
@@ -112,9 +112,9 @@ PyObject *container_of(PyObject *object, use use);
 /* Whether it is an array that needs no conversion. */
 bool is_plain_array(PyObject *object);
 /* Puts "<prefix><path> " in front of the pending error, if that is a SchemaError. Returns false. */
-bool blame(const char *prefix, const rlshm_tree *tree, size_t node);
+bool add_context(const char *prefix, const rlshm_tree *tree, size_t node);
 /* The same with the name of an argument. */
-bool blame_argument(const char *name);
+bool add_argument_context(const char *name);
 
 extern const dl_exchange *torch_exchange; /* NULL until torch is seen, and in old releases */
 extern const struct element {

@@ -19,7 +19,8 @@ static FUNCTION(attach) {
     FLAT_TREE config = {0};
     if (!expect_arguments(count, 8) || !read_text(args[0], &name) || !read_text(args[1], &socket) ||
         !read_integer(args[2], &mode) || !read_timeout(args[7], &timeout_s) ||
-        (args[6] != Py_None && !flat_tree_read(args[6], USE_SOURCE, &config) && !blame_argument("config=:")))
+        (args[6] != Py_None && !flat_tree_read(args[6], USE_SOURCE, &config) &&
+         !add_argument_context("config=:")))
         return NULL;
     rlshm_attach_options options = {.socket = socket,
                                     .mode = (rlshm_mode)mode,

@@ -207,7 +207,7 @@ PyObject *container_of(PyObject *object, use use) {
     return helper("as_dict", "(OO)", object, use == USE_TARGET ? Py_True : Py_False);
 }
 
-bool blame_argument(const char *name) {
+bool add_argument_context(const char *name) {
     if (!PyErr_ExceptionMatches(error_class(RLSHM_E_SCHEMA)))
         return false;
     OWNED *type = NULL;
@@ -217,9 +217,9 @@ bool blame_argument(const char *name) {
     return raise_error(RLSHM_E_SCHEMA, "%s %S", name, value);
 }
 
-bool blame(const char *prefix, const rlshm_tree *tree, size_t node) {
+bool add_context(const char *prefix, const rlshm_tree *tree, size_t node) {
     char path[PATH_BYTES], name[2 * PATH_BYTES];
     snprintf(name, sizeof name, "%s%s%s", prefix, node ? "field " : "",
              rlshm_tree_path(tree, node, path, sizeof path));
-    return blame_argument(name);
+    return add_argument_context(name);
 }

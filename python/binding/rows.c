@@ -49,17 +49,17 @@ typedef struct {
     bool single;
     size_t next;
     fields *out;
-} reading;
+} row_walk;
 
-static bool blame_node(const reading *walk, size_t node) {
-    return blame(walk->plan->prefix, walk->plan->schema, node);
+static bool add_node_context(const row_walk *walk, size_t node) {
+    return add_context(walk->plan->prefix, walk->plan->schema, node);
 }
 
-static bool read_field(reading *walk, PyObject *object, size_t node) {
+static bool read_field(row_walk *walk, PyObject *object, size_t node) {
     rlshm_array *array = &walk->out->arrays[walk->out->count];
     leaf *leaf = &walk->out->leaves[walk->out->count];
     if (!leaf_read(object, walk->use, leaf, array))
-        return blame_node(walk, node);
+        return add_node_context(walk, node);
     walk->out->count++;
     if (walk->single && array->ndim == 0) {
         array->strides = NULL;
@@ -80,7 +80,7 @@ static size_t skip(const rlshm_tree *schema, size_t node) {
 }
 
 /* Every field of the schema was there, so what is left of the dict is too much. */
-static bool blame_extra(const reading *walk, PyObject *dict, size_t node) {
+static bool add_extra_context(const row_walk *walk, PyObject *dict, size_t node) {
     const rlshm_tree *schema = walk->plan->schema;
     OWNED *rest = PyDict_Copy(dict);
     for (size_t i = 0, child = node + 1; rest && i < schema->nodes[node].children;
@@ -98,9 +98,9 @@ static bool blame_extra(const reading *walk, PyObject *dict, size_t node) {
                        node ? "." : "", key, walk->use == USE_TARGET ? "the output" : "this row");
 }
 
-static bool read_node(reading *walk, PyObject *object);
+static bool read_node(row_walk *walk, PyObject *object);
 
-static bool read_dict(reading *walk, PyObject *dict, size_t node) {
+static bool read_dict(row_walk *walk, PyObject *dict, size_t node) {
     uint32_t children = walk->plan->schema->nodes[node].children;
     for (uint32_t i = 0; i < children; i++) {
         OWNED *value = Py_XNewRef(PyDict_GetItemWithError(dict, walk->plan->keys[walk->next]));
@@ -108,14 +108,14 @@ static bool read_dict(reading *walk, PyObject *dict, size_t node) {
             raise_error(RLSHM_E_SCHEMA, "is missing from %s",
                         walk->use == USE_TARGET ? "the output" : "this row");
         if (!value)
-            return blame_node(walk, walk->next);
+            return add_node_context(walk, walk->next);
         if (!read_node(walk, value))
             return false;
     }
-    return PyDict_Size(dict) == children || blame_extra(walk, dict, node);
+    return PyDict_Size(dict) == children || add_extra_context(walk, dict, node);
 }
 
-static bool read_sequence(reading *walk, PyObject *sequence, uint32_t children) {
+static bool read_sequence(row_walk *walk, PyObject *sequence, uint32_t children) {
     for (uint32_t i = 0; i < children; i++) {
         OWNED *value = PySequence_GetItem(sequence, i);
         if (!value || !read_node(walk, value))
@@ -135,7 +135,7 @@ static bool has_own_names(const plan *plan, size_t node, PyObject *names) {
     return true;
 }
 
-static bool read_by_name(reading *walk, PyObject *tuple, PyObject *names, size_t node) {
+static bool read_by_name(row_walk *walk, PyObject *tuple, PyObject *names, size_t node) {
     OWNED *dict = PyDict_New();
     for (Py_ssize_t i = 0; dict && i < PyTuple_Size(names); i++)
         if (PyDict_SetItem(dict, PyTuple_GetItem(names, i), PyTuple_GetItem(tuple, i)) < 0)
@@ -143,14 +143,14 @@ static bool read_by_name(reading *walk, PyObject *tuple, PyObject *names, size_t
     return dict && read_dict(walk, dict, node);
 }
 
-static bool read_node(reading *walk, PyObject *object) {
+static bool read_node(row_walk *walk, PyObject *object) {
     size_t node = walk->next++;
     const rlshm_node *wanted = &walk->plan->schema->nodes[node];
     if (wanted->kind == RLSHM_ARRAY)
         return read_field(walk, object, node);
     OWNED *container = PyDict_CheckExact(object) ? Py_NewRef(object) : container_of(object, walk->use);
     if (!container)
-        return blame_node(walk, node);
+        return add_node_context(walk, node);
     bool is_dict = PyDict_Check(container);
     if (wanted->kind == RLSHM_DICT && is_dict)
         return read_dict(walk, container, node);
@@ -162,11 +162,11 @@ static bool read_node(reading *walk, PyObject *object) {
         return read_sequence(walk, container, wanted->children);
     raise_error(RLSHM_E_SCHEMA, "must be a %s of %u entries, and this %R is not",
                 wanted->kind == RLSHM_DICT ? "dict" : "list or tuple", wanted->children, Py_TYPE(object));
-    return blame_node(walk, node);
+    return add_node_context(walk, node);
 }
 
 bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields *out) {
-    return read_node(&(reading){plan, use, single, 0, out}, tree);
+    return read_node(&(row_walk){plan, use, single, 0, out}, tree);
 }
 
 typedef struct {

@@ -92,17 +92,18 @@ static FUNCTION(shared_describe) {
                   : NULL;
 }
 
-/* (shared, the edition that the caller has, is_torch, writable, timeout) -> None if that is current, else
- * (edition, tree) */
+/* (shared, the generation that the caller has, is_torch, writable, timeout) -> None if that is current, else
+ * (generation, tree) */
 static FUNCTION(shared_map) {
     double timeout_s;
     int64_t had;
-    uint64_t edition;
+    uint64_t generation;
     rlshm_view *view;
     rlshm_shared *shared = begin_timed(args, count, 5, "shared", &timeout_s);
-    if (!shared || !read_integer(args[1], &had) || !CALL(rlshm_shared_edition(shared, &edition, timeout_s)))
+    if (!shared || !read_integer(args[1], &had) ||
+        !CALL(rlshm_shared_edition(shared, &generation, timeout_s)))
         return NULL;
-    if (edition == (uint64_t)had)
+    if (generation == (uint64_t)had)
         Py_RETURN_NONE;
     return CALL(rlshm_shared_map(shared, &view, timeout_s))
                ? view_result(view, framework_of(args[2]),

@@ -56,7 +56,7 @@ static bool strip_axes(flat_tree *flat, axes lead) {
         if (lead.ndim > 0 && flat->nodes[i].kind == RLSHM_LIST) {
             raise_error(RLSHM_E_SCHEMA, "is a list, which could be several rows or the parts of one: stack "
                                         "it into arrays, or make it a tuple");
-            return blame("", &flat->tree, i);
+            return add_context("", &flat->tree, i);
         }
         for (int axis = 0; flat->nodes[i].kind == RLSHM_ARRAY && axis < lead.ndim;
              axis++, array->shape++, array->ndim--) {
@@ -68,7 +68,7 @@ static bool strip_axes(flat_tree *flat, axes lead) {
                 raise_error(RLSHM_E_SCHEMA, "has %lld entries on axis %d, where there must be %lld",
                             (long long)array->shape[0], axis, (long long)lead.shape[axis]);
             if (PyErr_Occurred())
-                return blame("", &flat->tree, i);
+                return add_context("", &flat->tree, i);
         }
     }
     return true;
@@ -204,7 +204,8 @@ static void numbers_deinit(numbers *numbers) {
 
 static bool numbers_read(PyObject *object, const char *name, numbers *out) {
     out->array = object == Py_None ? NULL : &out->described;
-    return !out->array || leaf_read(object, USE_ROW, &out->leaf, &out->described) || blame_argument(name);
+    return !out->array || leaf_read(object, USE_ROW, &out->leaf, &out->described) ||
+           add_argument_context(name);
 }
 
 /* The argument is a writer, or None for the table's own stream. */

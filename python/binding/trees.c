@@ -128,7 +128,7 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
         if (!add(flat, is_dict ? PyTuple_GetItem(item, 1) : item, keyed, depth + 1))
             return false;
     }
-    return !PyErr_Occurred() || blame("", &flat->tree, parent);
+    return !PyErr_Occurred() || add_context("", &flat->tree, parent);
 }
 
 static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) {
@@ -148,21 +148,21 @@ static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) 
     if (flat->shards)
         flat->shards[index] = (rlshm_shard){0};
     if (is_plain_array(object))
-        return add_array(flat, object, flat->use, node) || blame("", &flat->tree, index);
+        return add_array(flat, object, flat->use, node) || add_context("", &flat->tree, index);
     rlshm_kind plain = plain_kind(object);
     if (plain != RLSHM_ARRAY && flat->use != USE_ROW) {
         flat->has_values = true;
         node->kind = plain;
-        return value_read(object, flat->held, node) || blame("", &flat->tree, index);
+        return value_read(object, flat->held, node) || add_context("", &flat->tree, index);
     }
     if ((flat->use == USE_SOURCE || flat->replaces_values) && PyArray_IsScalar(object, Generic))
-        return add_scalar(flat, object, node) || blame("", &flat->tree, index);
+        return add_scalar(flat, object, node) || add_context("", &flat->tree, index);
     bool is_leaf = plain != RLSHM_ARRAY || (flat->use == USE_ROW && depth > 0 && is_list_of_numbers(object));
     OWNED *container = is_leaf ? Py_NewRef(Py_None) : container_of(object, flat->use);
     if (!container || container == Py_None)
-        return (container && add_array_or_shard(flat, object, node)) || blame("", &flat->tree, index);
+        return (container && add_array_or_shard(flat, object, node)) || add_context("", &flat->tree, index);
     if (container != object && flat->use == USE_SOURCE && !add_batch_size(flat, object, node))
-        return blame("", &flat->tree, index);
+        return add_context("", &flat->tree, index);
     return add_children(flat, container, index, depth);
 }
 

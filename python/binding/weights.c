@@ -160,12 +160,12 @@ static FUNCTION(weights_check) {
     double timeout_s;
     int64_t had;
     uint64_t newest;
-    bool is_news;
+    bool is_new;
     rlshm_weights *weights = begin(args, count, 3, &timeout_s);
     if (!weights || !read_integer(args[1], &had) ||
-        !CALL(rlshm_weights_check(weights, had < 0 ? 0 : (uint64_t)had, &newest, &is_news, timeout_s)))
+        !CALL(rlshm_weights_check(weights, had < 0 ? 0 : (uint64_t)had, &newest, &is_new, timeout_s)))
         return NULL;
-    return PyLong_FromUnsignedLongLong(is_news ? 0 : newest);
+    return PyLong_FromUnsignedLongLong(is_new ? 0 : newest);
 }
 
 /* (weights, version) */

@@ -92,7 +92,7 @@ def footprint(service):
     return {
         "memory": status["memory_bytes"],
         "files": open_files(status["pid"]),
-        "kept files": open_files(service.keeper.pid),
+        "kept files": open_files(service.fd_holder.pid),
         "threads": sum(name != "rlshm-copy" for name in thread_names(status["pid"])),  # that pool is bounded
     }
 

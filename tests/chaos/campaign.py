@@ -37,8 +37,8 @@ RECOVERY_S = 3
 
 SOURCES = "".join(
     path.read_text()
-    for folder in ("disk", "ipc", "replay", "store", "supervisor")
-    for path in (ROOT / folder).glob("*.c")
+    for folder in ("collective", "disk", "ipc", "replay", "store", "supervisor", "weights")
+    for path in (ROOT / folder).rglob("*.c")
 )
 POINTS = sorted(set(re.findall(r'fault_point\("(.*?)"\)', SOURCES)))
 WRITING = r"table\.(reserved|noted|claimed|fill|committed)"
@@ -57,7 +57,7 @@ POINTS_OF = {
     roles.checkpointer: r"request",
     roles.claimer: r"request|object",
     roles.hasty_producer: r"queue|request",
-    None: r"supervisor\.(claimed|served|granted|committed|closed)|checkpoint|errand|journal|index"
+    None: r"supervisor\.(claimed|served|granted|committed|closed)|checkpoint|disk_task|journal|index"
     r"|spill\.(wr|ind|drop)|slab\.(beg|vac|spi)",
 }
 
@@ -151,18 +151,18 @@ class Campaign:
             self.service.crash(pid)
             self.restarts += 1
 
-    def kill_keeper(self, _):
+    def kill_fd_holder(self, _):
         self.serving_pid()
-        self.service.kill_keeper()
+        self.service.kill_fd_holder()
         self.restarts += 1
 
-    def stop_keeper(self, crew):
+    def stop_fd_holder(self, crew):
         self.serving_pid()
-        self.service.keeper.send_signal(signal.SIGSTOP)
+        self.service.fd_holder.send_signal(signal.SIGSTOP)
         for _ in range(3):
             self.kill_client(crew)
         crew.await_steps(crew.expected_to_move())
-        if self.chance.random() < 0.5:  # with all that it has parked meanwhile still unread
+        if self.chance.random() < 0.5:  # with all that it has stored meanwhile still unread
             self.service.crash(self.serving_pid())
             self.restarts += 1
         self.service.come_back()
@@ -226,8 +226,8 @@ class Campaign:
             self.keep_supervisor_down: 2,
             self.stop_supervisor: 2,
             self.outlast_timeouts: 1,
-            self.kill_keeper: 2,
-            self.stop_keeper: 2,
+            self.kill_fd_holder: 2,
+            self.stop_fd_holder: 2,
             self.fill_disk: 1,
             self.damage_file: 0 if ends_all else 8,
         }

@@ -2,8 +2,8 @@
 #include <dlfcn.h>
 
 #include "gpu/transfer.h"
-#include "tests/c/support.h"
 #include "tests/doubles/double.h"
+#include "tests/support/support.h"
 
 static void with_doubles(void) {
     setenv("LD_LIBRARY_PATH", BUILD_PATH "/doubles:" BUILD_PATH "/lib", 1);

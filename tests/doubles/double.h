@@ -11,7 +11,7 @@
 #include <cuda.h>
 #include <pthread.h>
 
-#include "shm/base.h"
+#include "base/base.h"
 
 #define DEVICES 4
 #define GRANULE (2 * MIB)

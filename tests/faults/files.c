@@ -1,7 +1,7 @@
 /* A file layer under the tests' supervisor, put there with the linker's --wrap.
  *
  * Each call is a point named "io.<call>", whose number is an errno to fail with. With $RLSHM_FILE_TRACE set,
- * io_uring is refused and each change is appended to that file, for tests/python/power.py to replay:
+ * io_uring is refused and each change is appended to that file, for tests/support/power.py to replay:
  * a line of words, with files and directories as inode numbers, and after a write its bytes.
  *
  * While the file that $RLSHM_DISK_FULL names exists, the calls that allocate find the disk full.
@@ -12,7 +12,7 @@
 #include <stdarg.h>
 #include <sys/stat.h>
 
-#include "shm/base.h"
+#include "base/base.h"
 #include "tests/faults/points.h"
 
 #define WRAP(type, name, ...)                                                                                \

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <signal.h>
 
-#include "shm/base.h"
+#include "base/base.h"
 
 int fault_fires(const char *name) {
     static _Atomic long passes;

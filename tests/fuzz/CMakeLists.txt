@@ -1,20 +1,16 @@
 # Any build compiles the targets, so that they are linted and do not rot. Only one with libFuzzer links them.
 add_library(fuzz_harness OBJECT harness.c scenarios.c)
-set(served_sources ${host_sources})
-list(FILTER served_sources EXCLUDE REGEX "/tools/[^/]*$")
-if(RLSHM_SANITIZE MATCHES fuzzer)
-  add_library(fuzz_supervisor OBJECT ${served_sources})
-endif()
 
 foreach(name handle tree manifest journal requests)
   add_library(fuzz_${name}_entry OBJECT ${name}.c)
-  if(NOT TARGET fuzz_supervisor)
+  if(NOT RLSHM_SANITIZE MATCHES fuzzer)
     continue()
   endif()
   add_executable(fuzz_${name})
   target_link_libraries(fuzz_${name} PRIVATE
-    fuzz_${name}_entry fuzz_harness fuzz_supervisor rlshm_client PkgConfig::HOST -fsanitize=fuzzer)
-  foreach(call checksum manager_claim manager_park manager_park_data gpu_allocate log_line)
+    fuzz_${name}_entry fuzz_harness rlshm_server -fsanitize=fuzzer)
+  foreach(call checksum service_manager_claim service_manager_store_fd service_manager_store_data_fd
+      gpu_allocate log_line)
     target_link_options(fuzz_${name} PRIVATE LINKER:--wrap=${call})
   endforeach()
 endforeach()

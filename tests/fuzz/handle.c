@@ -1,6 +1,6 @@
 /* Handles, and the other text that users type. */
+#include "base/text.h"
 #include "ipc/address.h"
-#include "shm/text.h"
 #include "tests/fuzz/harness.h"
 
 int LLVMFuzzerInitialize(int *argc, char ***argv) {

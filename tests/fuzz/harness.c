@@ -5,9 +5,10 @@
 #include <sys/resource.h>
 
 #include "supervisor/listener.h"
-#include "supervisor/manager.h"
+#include "supervisor/service_manager.h"
 #include "supervisor/state.h"
 #include "supervisor/state_dir.h"
+#include "tools/cli/kinds.h"
 
 static char state_path[PATH_MAX], socket_path[SOCKET_PATH_BYTES];
 static int listener_fd = -1;
@@ -17,15 +18,15 @@ uint64_t __wrap_checksum(void) {
     return 0;
 }
 
-int __wrap_manager_claim(const char *name) {
+int __wrap_service_manager_claim(const char *name) {
     return strcmp(name, LISTENER_NAME) == 0 ? listener_fd : -1;
 }
 
-rlshm_result __wrap_manager_park(void) {
+rlshm_result __wrap_service_manager_store_fd(void) {
     return RLSHM_OK;
 }
 
-rlshm_result __wrap_manager_park_data(void) {
+rlshm_result __wrap_service_manager_store_data_fd(void) {
     return RLSHM_OK;
 }
 
@@ -64,6 +65,7 @@ void supervisor_start(void) {
     char named[PATH_MAX + 8];
     REQUIRE(mkdtemp(strcpy(state_path, "/dev/shm/rlshm-fuzz.XXXXXX"))); /* NOLINT: it fits */
     atexit(remove_state);
+    register_kinds();
     snprintf(named, sizeof named, "%s/socket", state_path);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);

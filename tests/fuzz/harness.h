@@ -3,8 +3,8 @@
  * Every checksum is zero in this build, or no changed file would get past its first. */
 #pragma once
 
+#include "base/error.h"
 #include "disk/archive.h"
-#include "shm/error.h"
 
 #define JOB_NAME "fuzzed"
 #define QUEUE_NAME "rollouts"
@@ -30,7 +30,7 @@ rlshm_job *job_attach_now(bool defer_load);
 void job_wipe(rlshm_job *job);
 void job_archive(archive *out);
 
-/* Each makes one kind of thing, and calls all that there is to call on it. */
+/* Each makes one kind of resource, and calls all that there is to call on it. */
 typedef struct {
     const char *name;
     void (*run)(rlshm_job *job);

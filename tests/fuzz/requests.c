@@ -1,19 +1,19 @@
 /* Requests to a supervisor. An input is a list of steps: a message's head, some notes for the client's
- * ledger, and the message's body. The seeds are recorded from the library.
+ * hazard table, and the message's body. The seeds are recorded from the library.
  *
  * Ids are never reused, so an input has them relative to the last id before it began. */
 #include "ipc/job.h"
 #include "supervisor/state.h"
 #include "tests/fuzz/harness.h"
 
-#define NOTES 3
+#define HAZARDS 3
 #define MOST_STEPS 80
 #define RELATIVE ((uint64_t)0x1d1d << 32)
 #define ID_RANGE 1000
 
 typedef struct {
     message_head head;
-    uint64_t notes[2 * NOTES];
+    uint64_t slots[2 * HAZARDS];
 } step;
 
 static FILE *_Atomic recording;
@@ -30,7 +30,7 @@ rlshm_result __real_request_serve(client *client, const message *request, messag
 rlshm_result __wrap_request_serve(client *client, const message *request, message *reply, int *fd) {
     static message copy;
     step taken = {request->head};
-    memcpy(taken.notes, (const void *)client->area->ledger.notes, sizeof taken.notes);
+    memcpy(taken.slots, (const void *)client->area->hazards.slots, sizeof taken.slots);
     rlshm_result result = __real_request_serve(client, request, reply, fd);
     if (recording && result != RESULT_AGAIN) {
         size_t body_bytes = message_size(request) - sizeof request->head;
@@ -46,13 +46,13 @@ rlshm_result __wrap_request_serve(client *client, const message *request, messag
 static rlshm_job *begin(void) {
     rlshm_job *job = job_attach_now(false);
     REQUIRE(job);
-    base_id = book->last_id;
+    base_id = catalogue->last_id;
     return job;
 }
 
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
     supervisor_start();
-    book->last_id = 1234567; /* unlike any other number in a request */
+    catalogue->last_id = 1234567; /* unlike any other number in a request */
     for (const scenario *each = scenarios; each < scenarios + SCENARIOS; each++) {
         rlshm_job *job = begin();
         recording = seed_open(*argc, *argv, each->name);
@@ -87,10 +87,20 @@ static bool take_step(rlshm_job *job, FILE *input) {
     if (!message_well_formed(&sent, (ssize_t)(sizeof sent.head + body_bytes)))
         return false;
     shift_ids(sent.body, body_bytes, RELATIVE, base_id);
-    ledger *ledger = &((client_area *)job->line.area->base)->ledger;
-    memcpy((void *)ledger->notes, next.notes, sizeof next.notes);
-    ledger->used = NOTES;
-    request asking = {sent.head, sent.head.name_bytes ? sent.body : NULL, sent.body + sent.head.name_bytes,
+    hazard_table *hazards = &((client_area *)job->line.area->base)->hazards;
+    memcpy((void *)hazards->slots, next.slots, sizeof next.slots);
+    hazards->used = HAZARDS;
+    size_t fields_bytes = MIN(sent.head.data_bytes, MAX_MESSAGE_STRUCT); /* the parts are sent as one */
+    char *data = sent.body + sent.head.name_bytes;
+    request asking = {.op = sent.head.op,
+                      .kind = sent.head.kind,
+                      .open_flags = (open_flags)sent.head.open_flags,
+                      .subject = sent.head.subject,
+                      .token = sent.head.token,
+                      .name = sent.head.name_bytes ? sent.body : NULL,
+                      .fields = {data, fields_bytes},
+                      .payload = data + fields_bytes,
+                      .payload_bytes = sent.head.data_bytes - fields_bytes,
                       .keeps_fd = true};
     for (int tries = 0; tries < 8 && ask(job, &asking) == RESULT_AGAIN; tries++)
         usleep(200);
@@ -104,7 +114,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (int steps = 0; steps < MOST_STEPS && take_step(job, input); steps++)
         continue;
     fclose(input);
-    rlshm_job_close(job); /* which has its ledger reaped */
+    rlshm_job_close(job); /* which has its hazard table reaped */
     job = job_attach_now(true);
     REQUIRE(job);
     rlshm_result result = rlshm_job_status(job, &text, PATIENCE_S);

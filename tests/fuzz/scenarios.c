@@ -138,7 +138,7 @@ static void read_table(rlshm_table *table) {
     }
 }
 
-static void read_thing(const rlshm_job *job, const char *name) {
+static void read_resource(const rlshm_job *job, const char *name) {
     AUTO_FREE char *handle = NULL;
     rlshm_opened found = {0};
     rlshm_view *view;
@@ -167,10 +167,10 @@ void job_exercise(void) {
     if (job) {
         OK(rlshm_job_status(job, &text, T));
         json_auto_t *status = json_loads(text, 0, NULL);
-        const json_t *things = json_object_get(status, "things");
-        REQUIRE(json_is_array(things));
-        for (size_t i = 0; i < json_array_size(things); i++)
-            read_thing(job, json_string_value(json_object_get(json_array_get(things, i), "name")));
+        const json_t *resources = json_object_get(status, "things");
+        REQUIRE(json_is_array(resources));
+        for (size_t i = 0; i < json_array_size(resources); i++)
+            read_resource(job, json_string_value(json_object_get(json_array_get(resources, i), "name")));
         close_view(rlshm_job_get(job, "small", NULL, &view, 0), &view);
         REQUIRE(rlshm_job_checkpoint(job, NULL, NULL, T) != RLSHM_E_TIMEOUT);
     }

@@ -1,6 +1,6 @@
 /* Objects: an encoded tree, and the arrays that it points at. One that decodes is written and read again. */
 #include "ipc/object.h"
-#include "shm/codec.h"
+#include "tensor/codec.h"
 #include "tests/fuzz/harness.h"
 
 /* NULL if it would be large. */

@@ -1,4 +1,4 @@
-/* A checkpoint (replay/owner_snapshot.c, owner_export.c) under writers that may be stopped anywhere.
+/* A checkpoint (replay/server/snapshot.c, owner_export.c) under writers that may be stopped anywhere.
  *
  * The supervisor has no step that waits. It saves every row of the window whole, or passes over an id that never
  * gets a row, so the next checkpoint can go on from the cut. */

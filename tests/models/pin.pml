@@ -1,4 +1,4 @@
-/* Weights (store/versions.h): two publishers, a reader, and a supervisor that may die between its records and
+/* Weights (weights/protocol.h): two publishers, a reader, and a supervisor that may die between its records and
  * its announcement. The reader never sees a buffer change under its pin, nor an unfinished one. */
 
 #define BUFFERS 3

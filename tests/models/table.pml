@@ -1,4 +1,4 @@
-/* Writers that lap one another and may die at any step, the reaper of replay/owner.c, and the reader of
+/* Writers that lap one another and may die at any step, the reaper of replay/server/kind.c, and the reader of
  * replay/gather.c. No copy that is kept is torn, and no claim outlives its writer. */
 
 #define SLOTS 3

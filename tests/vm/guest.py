@@ -7,11 +7,11 @@ from pathlib import Path
 
 from processes import BUILD, ROOT, Remote
 
-# Runs tests/python/processes.py as root on the second serial port, for the test to send code to.
+# Runs tests/support/processes.py as root on the second serial port, for the test to send code to.
 AGENT = """[Unit]
 After=multi-user.target
 [Service]
-Environment=PYTHONPATH=/opt/rlshm/build/python:/opt/rlshm/tests/python LD_LIBRARY_PATH=/opt/rlshm/agent
+Environment=PYTHONPATH=/opt/rlshm/build/python:/opt/rlshm/tests/support LD_LIBRARY_PATH=/opt/rlshm/agent
 ExecStart=/bin/sh -c 'exec </dev/ttyS1 >/dev/ttyS1; stty raw -echo; printf !; exec python3 -m processes'
 StandardError=journal+console
 """
@@ -46,7 +46,7 @@ def make_disks(directory):
         BUILD / "python/rlshm", extra / "opt/rlshm/build/python/rlshm", ignore=shutil.ignore_patterns("bin")
     )
     shutil.copytree(BUILD / "lib", extra / "opt/rlshm/agent")
-    shutil.copytree(ROOT / "tests/python", extra / "opt/rlshm/tests/python")
+    shutil.copytree(ROOT / "tests/support", extra / "opt/rlshm/tests/support")
     shutil.copy(max((BUILD / "deb").glob("*.deb"), key=os.path.getmtime), extra / "opt/rlshm/rlshm.deb")
     units = extra / "etc/systemd/system"
     (units / "multi-user.target.wants").mkdir(parents=True)

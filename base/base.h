@@ -1,0 +1,96 @@
+/* Small tools that every file uses. */
+#pragma once
+
+#undef NDEBUG /* for ASSERT */
+#include <assert.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "rlshm.h"
+
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+#define GIB ((size_t)1 << 30)
+#define CACHE_LINE 64
+#define HUGE_PAGE (2 * MIB)
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CLAMP(value, low, high) MAX(low, MIN(value, high))
+#define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
+#define LIKELY(x) __builtin_expect(!!(x), 1)
+#define UNLIKELY(x) __builtin_expect(!!(x), 0)
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+/* Clang's clones lose -mcx16, and ThreadSanitizer is not ready when one is chosen. */
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
+#define PRINTF(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
+
+/* Checks an invariant of this process's own state, in release builds too. What another process could have
+ * written is validated instead, and gives an error. Keep it out of code that runs for each row. */
+#define ASSERT(condition) assert(condition)
+
+/* Returns from the calling function unless `call` gives RLSHM_OK. */
+#define TRY(call)                                                                                            \
+    do {                                                                                                     \
+        rlshm_result tried = (call);                                                                         \
+        if (UNLIKELY(tried != RLSHM_OK))                                                                     \
+            return tried;                                                                                    \
+    } while (0)
+
+/* Variables that release themselves at the end of their scope. TAKE hands one on instead. */
+#define AUTO(release) __attribute__((cleanup(release)))
+#define AUTO_FREE AUTO(free_at)
+#define AUTO_CLOSE AUTO(close_at)
+#define TAKE(pointer)                                                                                        \
+    ({                                                                                                       \
+        __typeof__(pointer) taken = (pointer);                                                               \
+        (pointer) = NULL;                                                                                    \
+        taken;                                                                                               \
+    })
+
+static inline void free_at(void *pointer) {
+    free(*(void **)pointer);
+}
+
+static inline void close_at(int *fd) {
+    int saved = errno;
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+    errno = saved;
+}
+
+static inline int take_fd(int *fd) {
+    int taken = *fd;
+    *fd = -1;
+    return taken;
+}
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) {
+    return (value + unit - 1) / unit * unit;
+}
+
+static inline void cpu_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* A named place between two shared writes, where the tests' build kills or stops the process. */
+#ifdef RLSHM_FAULT_POINTS
+void fault_point(const char *name);
+#else
+#define fault_point(name) ((void)0)
+#endif

@@ -1,0 +1,10 @@
+#include "base/checksum.h"
+
+#include <xxhash.h>
+#ifdef RLSHM_XXHASH_DISPATCH
+#include <xxh_x86dispatch.h>
+#endif
+
+uint64_t checksum(const void *bytes, size_t size, uint64_t seed) {
+    return XXH3_64bits_withSeed(bytes, size, seed);
+}

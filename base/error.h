@@ -1,0 +1,22 @@
+/* A failure is a result code and a message, kept for each thread. */
+#pragma once
+
+#include "base/base.h"
+
+#define ERROR_BYTES 1024
+
+void error_set(const char *format, ...) PRINTF(1, 2);
+/* Puts "<context>: " in front of the current message. */
+void error_prefix(const char *format, ...) PRINTF(1, 2);
+/* Sets "<what failed>: <errno's text>" and returns the code that fits errno. */
+rlshm_result error_from_errno(const char *format, ...) PRINTF(1, 2);
+
+#define fail(code, ...) (error_set(__VA_ARGS__), (rlshm_result)(code))
+#define fail_within(code, ...) (error_prefix(__VA_ARGS__), (rlshm_result)(code))
+#define fail_memory() fail(RLSHM_E_NO_SPACE, "this process is out of memory")
+#define fail_errno(...) failure(error_from_errno(__VA_ARGS__))
+
+/* Tells the compiler and the analyser that a code is not RLSHM_OK. */
+static inline rlshm_result failure(rlshm_result code) {
+    return code == RLSHM_OK ? RLSHM_E_SYSTEM : code;
+}

@@ -1,0 +1,98 @@
+#include "base/pool.h"
+
+#include <sched.h>
+
+#include "base/wait.h"
+
+/* A few cores saturate a memory controller. */
+#define DEFAULT_THREADS 8
+#define MAX_THREADS 64
+
+typedef struct {
+    void (*work)(void *context, size_t piece);
+    void *context;
+    size_t pieces;
+    _Atomic size_t next;
+    _Atomic int helping;
+} batch;
+
+static struct pool {
+    pthread_mutex_t mutex;
+    pthread_cond_t offered;
+    batch *open; /* the batch that helpers may join */
+    uint64_t offers;
+    bool started;
+} pool;
+
+static void pool_reset(void) {
+    pool = (struct pool){.mutex = PTHREAD_MUTEX_INITIALIZER, .offered = PTHREAD_COND_INITIALIZER};
+}
+
+__attribute__((constructor)) static void pool_init(void) {
+    pool_reset();
+    pthread_atfork(NULL, NULL, pool_reset);
+}
+
+static void drain(batch *batch) {
+    for (size_t piece; (piece = atomic_fetch_add(&batch->next, 1)) < batch->pieces;)
+        batch->work(batch->context, piece);
+}
+
+static void *help(void *unused) {
+    pthread_setname_np(pthread_self(), "rlshm-copy");
+    for (uint64_t seen = 0;;) {
+        pthread_mutex_lock(&pool.mutex);
+        while (!pool.open || pool.offers == seen)
+            pthread_cond_wait(&pool.offered, &pool.mutex);
+        batch *joined = pool.open;
+        seen = pool.offers;
+        atomic_fetch_add(&joined->helping, 1);
+        pthread_mutex_unlock(&pool.mutex);
+        drain(joined);
+        /* Pairs with the load in pool_run(). The batch is gone after this. */
+        atomic_fetch_sub(&joined->helping, 1);
+    }
+    return unused;
+}
+
+static void start_helpers(void) {
+    const char *setting = getenv("RLSHM_THREADS");
+    long threads = setting ? strtol(setting, NULL, 10) : 0;
+    cpu_set_t allowed;
+    if (threads < 1 && sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        threads = MIN(CPU_COUNT(&allowed), DEFAULT_THREADS);
+    /* A helper that cannot start only costs speed. */
+    for (long i = 1; i < MIN(threads, MAX_THREADS); i++)
+        thread_start(help, NULL);
+    pool.started = true;
+}
+
+static bool offer(batch *batch) {
+    pthread_mutex_lock(&pool.mutex);
+    bool idle = !pool.open;
+    if (!pool.started)
+        start_helpers();
+    if (idle) {
+        pool.open = batch;
+        pool.offers++;
+    }
+    pthread_mutex_unlock(&pool.mutex);
+    if (idle)
+        pthread_cond_broadcast(&pool.offered);
+    return idle;
+}
+
+void pool_run(void (*work)(void *context, size_t piece), void *context, size_t pieces, uint64_t bytes) {
+    batch batch = {.work = work, .context = context, .pieces = pieces};
+    bool shared = bytes >= POOL_WORTH_BYTES && pieces > 1 && offer(&batch);
+    drain(&batch);
+    if (!shared)
+        return;
+    pthread_mutex_lock(&pool.mutex);
+    pool.open = NULL;
+    pthread_mutex_unlock(&pool.mutex);
+    /* Each helper has at most one piece left. One that takes longer has lost its core. */
+    for (int64_t since_ns = clock_ns(); atomic_load(&batch.helping) > 0; cpu_relax())
+        if (clock_ns() - since_ns > 200 * MICROSECOND_NS)
+            usleep(20);
+}

@@ -1,0 +1,265 @@
+/* Broadcasts and reductions, in place. The arrays go through the buffers as one stream, a round at a time. */
+#include "base/checksum.h"
+#include "collective/group.h"
+#include "gpu/import.h"
+#include "gpu/transfer.h"
+#include "tensor/reduce.h"
+#include "tensor/tree.h"
+
+/* With more than two ranks, a larger round is cut into slices, and each rank reduces one. */
+#define SLICED_BYTES (16 * KIB)
+#define FETCH_BYTES 512
+
+typedef struct {
+    rlshm_group *group;
+    int root; /* negative for a reduction */
+    rlshm_reduction how;
+    size_t count;
+    rlshm_array *given; /* without repeats of tied ones */
+    rlshm_array *dense; /* on the host: the same, or a stand-in */
+    array_pair *moves;  /* from each given one that has a stand-in to that */
+    size_t move_count;
+} stream;
+
+static void stream_deinit(stream *arrays) {
+    for (size_t i = 0; i < arrays->move_count; i++)
+        scratch_free(&arrays->moves[i].to);
+    free(arrays->given);
+}
+
+static rlshm_result list_arrays(stream *arrays, const rlshm_tree *tree, group_call *call) {
+    TRY(tree_check(tree));
+    if (arrays->root >= arrays->group->size || (unsigned)arrays->how > RLSHM_MAX)
+        return fail(RLSHM_E_SCHEMA, "the root is not one of its ranks, or the reduction is unknown");
+    arrays->given = malloc(tree->count * (2 * sizeof(rlshm_array) + sizeof(array_pair) + sizeof(uint32_t)));
+    if (!arrays->given)
+        return fail_memory();
+    arrays->dense = arrays->given + tree->count;
+    arrays->moves = (array_pair *)(arrays->dense + tree->count);
+    uint32_t *first_tied = (uint32_t *)(arrays->moves + tree->count);
+    TRY(tree_find_ties(tree, first_tied));
+    for (uint32_t i = 0; i < tree->count; i++) {
+        const rlshm_node *node = &tree->nodes[i];
+        if (kind_is_container(node->kind))
+            continue;
+        if (node->kind != RLSHM_ARRAY)
+            return fail(RLSHM_E_SCHEMA,
+                        "%s is %s, which cannot be changed in place: use an array, or all_gather()",
+                        PATH_TEXT(tree, i), kind_name(node->kind));
+        if (array_elements(&node->array) == 0)
+            first_tied[i] = i;
+        else if (!node->array.data || (node->array.device && gpu_is_read_only(node->array.data)))
+            return fail(RLSHM_E_SCHEMA, "%s has no memory that can be written", PATH_TEXT(tree, i));
+        else if (arrays->root < 0 && arrays->how == RLSHM_MEAN && !dtype_is_float(node->array.dtype))
+            return fail(RLSHM_E_SCHEMA, "%s is %s, and a mean needs floating-point numbers",
+                        PATH_TEXT(tree, i), ARRAY_TEXT(&node->array));
+        else if (first_tied[i] == i)
+            arrays->given[arrays->count++] = node->array;
+        call->signature = checksum(&first_tied[i], sizeof first_tied[i], call->signature);
+    }
+    group_call_add_tree(call, tree);
+    return RLSHM_OK;
+}
+
+static bool needs_stand_in(const rlshm_array *array) {
+    return array->device || !array_is_dense(array) || (uintptr_t)array->data % rlshm_dtype_size(array->dtype);
+}
+
+static rlshm_result make_dense(stream *arrays) {
+    for (size_t i = 0; i < arrays->count; i++) {
+        const rlshm_array *given = &arrays->given[i];
+        arrays->dense[i] = *given;
+        if (!needs_stand_in(given))
+            continue;
+        TRY(scratch_new(given, given->dtype, RLSHM_HOST, &arrays->dense[i]));
+        arrays->moves[arrays->move_count++] = (array_pair){arrays->dense[i], *given};
+    }
+    return arrays->move_count ? transfer_all(arrays->moves, arrays->move_count) : RLSHM_OK;
+}
+
+static rlshm_result copy_back(stream *arrays) {
+    AUTO_FREE array_pair *back = arrays->move_count ? malloc(arrays->move_count * sizeof *back) : NULL;
+    if (!back)
+        return arrays->move_count ? fail_memory() : RLSHM_OK;
+    for (size_t i = 0; i < arrays->move_count; i++)
+        back[i] = (array_pair){arrays->moves[i].from, arrays->moves[i].to};
+    return transfer_all(back, arrays->move_count);
+}
+
+/* Some bytes of one array, and their place in a buffer. */
+typedef struct {
+    size_t array;
+    uint64_t from, at, bytes;
+} piece;
+
+/* Moves on to the next piece of the round. False at its end, with the piece ready for the next. */
+static bool next_piece(const stream *arrays, piece *each) {
+    uint64_t room = group_buffer_bytes((uint64_t)arrays->group->size);
+    each->from += each->bytes;
+    each->at = round_up(each->at + each->bytes, CACHE_LINE);
+    if (each->array < arrays->count && each->from == array_bytes(&arrays->dense[each->array]))
+        *each = (piece){each->array + 1, 0, each->at};
+    each->bytes = each->array < arrays->count
+                      ? MIN(room - each->at, array_bytes(&arrays->dense[each->array]) - each->from)
+                      : 0;
+    if (each->bytes == 0)
+        each->at = 0;
+    return each->bytes > 0;
+}
+
+static char *data_of(const stream *arrays, const piece *each) {
+    return (char *)arrays->dense[each->array].data + each->from;
+}
+
+/* Returns how much of the buffer it used. */
+static uint64_t fill_buffer(const stream *arrays, piece each) {
+    uint64_t used = 0;
+    for (; next_piece(arrays, &each); used = each.at + each.bytes)
+        if (arrays->root < 0 || arrays->root == arrays->group->rank)
+            memcpy(group_buffer(arrays->group, arrays->group->rank, 1) + each.at, data_of(arrays, &each),
+                   each.bytes);
+    return used;
+}
+
+static void reduce(const stream *arrays, rlshm_dtype dtype, char *to, uint64_t at, uint64_t bytes) {
+    const rlshm_group *group = arrays->group;
+    size_t count = bytes / rlshm_dtype_size(dtype);
+    for (int rank = 1; rank < group->size; rank++)
+        reduce_pair(dtype, arrays->how, to, rank == 1 ? group_buffer(group, 0, 0) + at : to,
+                    group_buffer(group, rank, 0) + at, count);
+    if (arrays->how == RLSHM_MEAN)
+        reduce_divide(dtype, to, group->size, count);
+}
+
+/* Meanwhile the next round's bytes come from memory, which would otherwise be idle. */
+static void reduce_piece(const stream *arrays, const piece *each) {
+    const rlshm_array *array = &arrays->dense[each->array];
+    char *data = data_of(arrays, each);
+    uint64_t left = array_bytes(array) - each->from, step = left > each->bytes ? FETCH_BYTES : each->bytes;
+    for (uint64_t done = 0; done < each->bytes; done += step) {
+        for (uint64_t at = each->bytes + done; at < MIN(each->bytes + done + step, left); at += CACHE_LINE)
+            __builtin_prefetch(data + at, 0, 2);
+        reduce(arrays, array->dtype, data + done, each->at + done, MIN(step, each->bytes - done));
+    }
+}
+
+static rlshm_result reduce_in_slices(const stream *arrays, piece *each, uint64_t used, waiter *wait) {
+    rlshm_group *group = arrays->group;
+    uint64_t slice = round_up(used / (uint64_t)group->size + 1, CACHE_LINE),
+             own = slice * (uint64_t)group->rank;
+    for (piece part = *each; next_piece(arrays, &part);) {
+        uint64_t first = MAX(part.at, own), end = MIN(part.at + part.bytes, own + slice);
+        if (first < end)
+            reduce(arrays, arrays->dense[part.array].dtype, group_buffer(group, group->rank, 1) + first,
+                   first, end - first);
+    }
+    TRY(group_step(group, wait));
+    while (next_piece(arrays, each))
+        for (uint64_t at = each->at, end; at < each->at + each->bytes; at = end) {
+            end = MIN(each->at + each->bytes, (at / slice + 1) * slice);
+            memcpy(data_of(arrays, each) + (at - each->at), group_buffer(group, (int)(at / slice), 0) + at,
+                   end - at);
+        }
+    return RLSHM_OK;
+}
+
+/* Once all ranks' buffers are filled. */
+static rlshm_result finish_round(const stream *arrays, piece *each, uint64_t used, waiter *wait) {
+    const rlshm_group *group = arrays->group;
+    if (arrays->root < 0 && group->size > 2 && used > SLICED_BYTES)
+        return reduce_in_slices(arrays, each, used, wait);
+    while (next_piece(arrays, each))
+        if (arrays->root < 0)
+            reduce_piece(arrays, each);
+        else if (arrays->root != group->rank)
+            memcpy(data_of(arrays, each), group_buffer(group, arrays->root, 0) + each->at, each->bytes);
+    return RLSHM_OK;
+}
+
+typedef struct {
+    uint64_t fingerprint; /* see nccl_fingerprint() */
+} nccl_offer;
+
+static uint64_t fingerprint_of(const rlshm_group *group, int rank) {
+    return GROUP_CALL_GET(group, rank, nccl_offer).fingerprint;
+}
+
+static bool each_has_its_gpu(const rlshm_group *group) {
+    for (int rank = 0; rank < group->size; rank++)
+        for (int other = 0; other <= rank; other++)
+            if (!fingerprint_of(group, rank) ||
+                (other < rank && fingerprint_of(group, other) == fingerprint_of(group, rank)))
+                return false;
+    return true;
+}
+
+static bool any_is_for_nccl(const rlshm_group *group) {
+    int rank = 0;
+    while (rank < group->size && !fingerprint_of(group, rank))
+        rank++;
+    return rank < group->size;
+}
+
+/* The first round goes with the meeting, unless some rank would rather use NCCL. */
+static rlshm_result run(stream *arrays, const rlshm_tree *tree, group_call *call, double timeout_s) {
+    rlshm_group *group = arrays->group;
+    waiter wait = waiter_start(timeout_s);
+    piece each = {0};
+    rlshm_result result = list_arrays(arrays, tree, call);
+    uint64_t fingerprint =
+        result == RLSHM_OK && group->size > 1 ? nccl_fingerprint(arrays->given, arrays->count) : 0;
+    bool is_for_nccl = fingerprint != 0;
+    GROUP_CALL_SET(call, nccl_offer, .fingerprint = fingerprint);
+    if (result == RLSHM_OK && !is_for_nccl)
+        result = make_dense(arrays);
+    uint64_t used = result == RLSHM_OK && !is_for_nccl ? fill_buffer(arrays, each) : 0;
+    TRY(group_meet_with_tree(group, call, tree, result, &wait));
+    TRY(result);
+    if (each_has_its_gpu(group))
+        return nccl_run(group, arrays->given, arrays->count, arrays->root, arrays->how, &wait);
+    if (any_is_for_nccl(group)) {
+        result = is_for_nccl ? make_dense(arrays) : RLSHM_OK;
+        used = result == RLSHM_OK ? fill_buffer(arrays, each) : 0;
+        TRY(group_meet(group, call, result, &wait));
+    }
+    for (;;) {
+        TRY(finish_round(arrays, &each, used, &wait));
+        if (each.array == arrays->count)
+            return copy_back(arrays);
+        will_block();
+        used = fill_buffer(arrays, each);
+        TRY(group_step(group, &wait));
+    }
+}
+
+rlshm_result rlshm_group_broadcast(rlshm_group *group, const rlshm_tree *tree, int root, double timeout_s) {
+    AUTO(stream_deinit) stream arrays = {group, root < 0 ? group->size : root};
+    group_call call = group_call_of("broadcast(root=%d)", root);
+    return run(&arrays, tree, &call, timeout_s);
+}
+
+rlshm_result rlshm_group_all_reduce(rlshm_group *group, const rlshm_tree *tree, rlshm_reduction how,
+                                    double timeout_s) {
+    static const char *const names[] = {"sum", "mean", "min", "max"};
+    AUTO(stream_deinit) stream arrays = {group, -1, how};
+    group_call call = group_call_of("all_reduce(%s)", names[(unsigned)how % COUNT_OF(names)]);
+    return run(&arrays, tree, &call, timeout_s);
+}
+
+rlshm_result rlshm_group_sum_gradients(rlshm_group *group, const rlshm_array *gradients, bool *is_present,
+                                       size_t count, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    rlshm_node flags[] = {
+        {.kind = RLSHM_DICT, .children = 1},
+        {.key = "has a gradient", .array = {is_present, RLSHM_BOOL, 1, &(int64_t){(int64_t)count}}}};
+    TRY(rlshm_group_all_reduce(group, &(rlshm_tree){flags, 2}, RLSHM_MAX, waiter_left_s(&wait)));
+    AUTO_FREE rlshm_node *nodes = calloc(count + 1, sizeof *nodes);
+    if (!nodes)
+        return group_give_up(group, fail_memory());
+    nodes[0].kind = RLSHM_LIST;
+    for (size_t i = 0; i < count; i++)
+        if (is_present[i])
+            nodes[++nodes[0].children].array = gradients[i];
+    return rlshm_group_all_reduce(group, &(rlshm_tree){nodes, nodes[0].children + 1}, RLSHM_SUM,
+                                  waiter_left_s(&wait));
+}

@@ -1,0 +1,16 @@
+/* The messages about a job's config. The config is an object, which travels as the payload. */
+#pragma once
+
+#include "ipc/protocol.h"
+
+#define KIND_CONFIG 8
+#define CONFIG_KIND_NAME "config"
+
+enum {
+    OP_CONFIG_GET = OP_KIND, /* Reply payload: the job's config, if it has one */
+    OP_CONFIG_SET,           /* config_set_request. Reply payload: the older config, if that was kept */
+};
+
+typedef struct {
+    uint64_t keeps_older;
+} config_set_request;

@@ -1,0 +1,1 @@
+add_client_code(entry_points attach.c launch.c open.c)

@@ -1,0 +1,218 @@
+/* Finding which frames of a row are new, and storing those in the table's part before the row names them.
+ *
+ * A frame is shared only if its bytes are those of the frame that it should continue, or of the new frame
+ * before it, as after a reset. So no reset, wrapper or mistake changes what is read back. Each row's newest
+ * frame is stored anew, and so no frame is needed for more steps than a stack is long.
+ */
+#include "replay/writer.h"
+#include "tensor/copy.h"
+
+#define PIECE_BYTES MIB
+#define MAX_PIECE 256
+/* A row goes when its oldest frame does, so a frame further back than this share of the part is stored again.
+ */
+#define REACH_SHARE 8
+
+/* Until its frame is stored, an id is the frame's place among the new ones, counted down from -1. */
+#define NO_FRAME INT64_MIN
+
+typedef struct {
+    const field *field, *successor; /* the second may be NULL */
+    size_t frame_bytes;
+    char *last; /* for each environment, the frames that its next row should start from */
+    int64_t *last_ids;
+    char *fresh;    /* the new frames of a piece */
+    char *by_frame; /* a row's two fields, if their frames are not the first axis */
+} stack;
+
+typedef struct history {
+    uint64_t binding_number;
+    size_t count;
+    stack stacks[MAX_STACKS];
+} history;
+
+void history_free(history *history) {
+    for (size_t i = 0; history && i < history->count; i++) {
+        free(history->stacks[i].last);
+        free(history->stacks[i].last_ids);
+        free(history->stacks[i].fresh);
+        free(history->stacks[i].by_frame);
+    }
+    free(history);
+}
+
+static void history_free_at(history **history) {
+    history_free(*history);
+}
+
+int64_t frames_piece(const table_layout *layout) {
+    return (int64_t)CLAMP(PIECE_BYTES / layout->frames.row_bytes, 1, MIN(MAX_PIECE, layout->capacity));
+}
+
+static rlshm_result history_new(const table_binding *binding, size_t envs, history **out) {
+    const table_layout *layout = &binding->layout;
+    history *made = *out = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory();
+    *made = (history){binding->number, layout->frames.stacks};
+    for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
+        stack *own = &made->stacks[each->stack];
+        if (each->is_successor)
+            own->successor = each;
+        if (!each->frames || each->is_successor)
+            continue;
+        own->field = each;
+        own->frame_bytes = each->bytes / each->frames;
+        own->last = calloc(envs, each->bytes);
+        own->last_ids = calloc(envs * each->frames, sizeof(int64_t));
+        own->fresh = calloc((size_t)frames_piece(layout) * layout->frames.most_per_row, own->frame_bytes);
+        own->by_frame = calloc(2, each->bytes);
+        if (!own->last || !own->last_ids || !own->fresh || !own->by_frame)
+            return fail_memory();
+        for (size_t i = 0; i < envs * each->frames; i++)
+            own->last_ids[i] = NO_FRAME;
+    }
+    for (size_t i = 0; i < made->count; i++)
+        if (!made->stacks[i].field)
+            return fail(RLSHM_E_CORRUPT, "a stack has no field");
+    return RLSHM_OK;
+}
+
+/* One row of a piece. */
+typedef struct {
+    const field *fields;
+    const column *given, *stored;
+    int64_t pick, env;
+    size_t first_fresh;
+    int64_t oldest_usable;
+} row;
+
+static int64_t *ids_of(const row *row, const field *field) {
+    const column *ids = &row->stored[field - row->fields];
+    return (int64_t *)(ids->data + row->pick * ids->stride);
+}
+
+static const char *frames_of(const row *row, const stack *own, const field *field) {
+    const column *values = &row->given[field - row->fields];
+    const char *from = values->data + row->pick * values->stride;
+    if (field->outer == 1)
+        return from;
+    char *to = own->by_frame + field->is_successor * field->bytes;
+    copy_transposed(to, from, field->outer, field->frames, own->frame_bytes / field->outer);
+    return to;
+}
+
+/* Some frames that follow one another, and their ids. */
+typedef struct {
+    const char *frames;
+    const int64_t *ids;
+    size_t count;
+} sequence;
+
+/* Gives each frame of a field an id. `*fresh` counts the row's new frames. */
+static sequence match(const row *row, const stack *own, const field *field, sequence expected,
+                      size_t *fresh) {
+    const char *frames = frames_of(row, own, field), *frame = frames;
+    int64_t *ids = ids_of(row, field);
+    size_t bytes = own->frame_bytes;
+    for (size_t i = 0; i < field->frames; i++, frame += bytes) {
+        size_t place = row->first_fresh + *fresh;
+        int64_t id = i < expected.count ? expected.ids[i] : NO_FRAME;
+        if (id != NO_FRAME && (id < 0 || id >= row->oldest_usable) &&
+            memcmp(frame, expected.frames + i * bytes, bytes) == 0) {
+            ids[i] = id;
+        } else if (*fresh > 0 && memcmp(frame, own->fresh + (place - 1) * bytes, bytes) == 0) {
+            ids[i] = -(int64_t)place;
+        } else {
+            memcpy(own->fresh + place * bytes, frame, bytes);
+            ids[i] = -1 - (int64_t)place;
+            ++*fresh;
+        }
+    }
+    return (sequence){frames, ids, field->frames};
+}
+
+static sequence shifted(sequence frames, size_t frame_bytes) {
+    return (sequence){frames.frames + frame_bytes, frames.ids + 1, frames.count - 1};
+}
+
+/* Returns how many frames are new. */
+static size_t match_stack(const row *row, const stack *own) {
+    const field *first = own->field;
+    char *last = own->last + (size_t)row->env * first->bytes;
+    int64_t *last_ids = own->last_ids + row->env * first->frames;
+    sequence before = {last, last_ids, first->frames};
+    size_t fresh = 0;
+    sequence newest =
+        match(row, own, first, own->successor ? before : shifted(before, own->frame_bytes), &fresh);
+    if (own->successor)
+        newest = match(row, own, own->successor, shifted(newest, own->frame_bytes), &fresh);
+    memcpy(last, newest.frames, first->bytes);
+    memcpy(last_ids, newest.ids, first->stored_bytes);
+    return fresh;
+}
+
+static void resolve(int64_t *ids, size_t count, const int64_t *written) {
+    for (size_t i = 0; i < count; i++)
+        ids[i] = ids[i] < 0 ? written[-1 - ids[i]] : ids[i];
+}
+
+static rlshm_result write_fresh(rlshm_table *frames, const history *known, int64_t count, int64_t *written,
+                                waiter *wait) {
+    rlshm_array arrays[MAX_STACKS];
+    int64_t shapes[MAX_STACKS][2];
+    for (size_t i = 0; i < known->count; i++) {
+        shapes[i][0] = count;
+        shapes[i][1] = (int64_t)known->stacks[i].frame_bytes;
+        arrays[i] = (rlshm_array){known->stacks[i].fresh, RLSHM_UINT8, 2, shapes[i]};
+    }
+    batch fresh = {.arrays = arrays, .lead = {1, {count}}, .steps = count, .ids = written};
+    return writer_write(frames->own_writer, &fresh, waiter_left_s(wait));
+}
+
+rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const batch *batch,
+                          int64_t count, const column *given, const column *stored, waiter *wait) {
+    window rows = window_now(binding);
+    TRY(window_add_frames(writer->table, wait, &rows));
+    AUTO(history_free_at) history *known = atomic_exchange(&writer->history, NULL);
+    if (known && known->binding_number != binding->number)
+        history_free(TAKE(known));
+    if (!known)
+        TRY(history_new(binding, (size_t)writer->envs, &known));
+    if ((uint64_t)count * binding->layout.frames.row_bytes >= LONG_COPY_BYTES)
+        will_block();
+
+    int64_t picks[MAX_PIECE] = {0}, envs[MAX_PIECE] = {0};
+    window frames = window_now(rows.frames);
+    row each = {binding->layout.fields, given, stored,
+                .oldest_usable =
+                    (int64_t)(frames.first + frames.count - binding->layout.frames.capacity / REACH_SHARE)};
+    batch_pick(batch, writer->envs, batch->next, (size_t)count, picks, envs);
+    for (int64_t i = 0; i < count; i++) {
+        size_t most = 0;
+        each.pick = picks[i], each.env = envs[i];
+        for (const stack *own = known->stacks; own < known->stacks + known->count; own++) {
+            size_t fresh = match_stack(&each, own);
+            most = MAX(most, fresh);
+        }
+        each.first_fresh += most;
+    }
+
+    AUTO_FREE int64_t *written = malloc(each.first_fresh * sizeof *written + 1);
+    if (!written)
+        return fail_memory();
+    TRY(unless_cleared(binding->shared,
+                       write_fresh(writer->table->frames, known, (int64_t)each.first_fresh, written, wait)));
+    fault_point("frames.written");
+    for (int64_t i = 0; i < count; i++) {
+        each.pick = picks[i];
+        for (const stack *own = known->stacks; own < known->stacks + known->count; own++) {
+            resolve(ids_of(&each, own->field), own->field->frames, written);
+            resolve(own->last_ids + envs[i] * own->field->frames, own->field->frames, written);
+            if (own->successor)
+                resolve(ids_of(&each, own->successor), own->field->frames, written);
+        }
+    }
+    history_free(atomic_exchange(&writer->history, TAKE(known)));
+    return RLSHM_OK;
+}

@@ -1,5 +1,0 @@
-#pragma once
-
-#include "ipc/owner.h"
-
-extern const owner table_owner;

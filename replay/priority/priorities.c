@@ -1,0 +1,189 @@
+#include "replay/priority/priorities.h"
+
+#include <float.h>
+
+#include "gpu/transfer.h"
+#include "replay/fetch.h"
+#include "tensor/copy.h"
+
+#define SURVEYED_AT_ONCE 256
+
+rlshm_result require_prioritized(const table_layout *layout, const char *what) {
+    return layout_is_prioritized(layout)
+               ? RLSHM_OK
+               : fail(RLSHM_E_SCHEMA, "%s needs a table that was made with alpha=", what);
+}
+
+/* As dense numbers of one type, on the host. */
+static rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, const char *what, void **out) {
+    AUTO_FREE rlshm_array *fetched = NULL;
+    TRY(array_check(given));
+    if (given->device)
+        TRY(fetch_to_host(given, 1, &fetched));
+    rlshm_array dense = {NULL, dtype, given->ndim, given->shape};
+    uint64_t count = array_elements(given);
+    if (count > INT32_MAX)
+        return fail(RLSHM_E_SCHEMA, "one call takes at most %d %s", INT32_MAX, what);
+    *out = dense.data = calloc(count + 1, rlshm_dtype_size(dtype));
+    if (!*out)
+        return fail_memory();
+    if (count > 0 && (given->dtype == RLSHM_BOOL || !dtype_converts(dtype, given->dtype) ||
+                      !array_copy_range(&dense, fetched ? fetched : given, 0, count, false)))
+        return fail(RLSHM_E_SCHEMA, "%s are %s, not %s", what, dtype == RLSHM_INT64 ? "integers" : "numbers",
+                    ARRAY_TEXT(given));
+    return RLSHM_OK;
+}
+
+/* How many elements of `like` one priority stands for, or 0. Axes of one element do not count, so [n, 1] will
+ * do for [n]. */
+static uint64_t spread_of(const rlshm_array *priorities, const rlshm_array *like) {
+    int axis = 0;
+    for (int given = 0; given < priorities->ndim; given++) {
+        while (priorities->shape[given] != 1 && axis < like->ndim && like->shape[axis] == 1)
+            axis++;
+        if (priorities->shape[given] != 1 &&
+            (axis == like->ndim || like->shape[axis++] != priorities->shape[given]))
+            return 0;
+    }
+    uint64_t spread = array_elements(&(rlshm_array){.ndim = like->ndim - axis, .shape = like->shape + axis});
+    return MAX(spread, 1);
+}
+
+void weights_of(float *leaves, size_t count, float least, float beta) {
+    for (size_t i = 0; i < count; i++)
+        least = leaves[i] > 0 && (leaves[i] < least || !(least > 0)) ? leaves[i] : least;
+    for (size_t i = 0; i < count; i++) {
+        float ratio = least / leaves[i];
+        leaves[i] = !(leaves[i] > 0)  ? 1
+                    : isnormal(ratio) ? powf(ratio, beta)
+                                      : (float)pow((double)least / leaves[i], beta);
+    }
+}
+
+rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,
+                       const uint8_t *mask, float **out) {
+    AUTO_FREE double *values = NULL;
+    TRY(require_prioritized(layout, "a priority"));
+    TRY(read_numbers(priorities, RLSHM_FLOAT64, "priorities", (void **)&values));
+    uint64_t count = array_elements(like), spread = spread_of(priorities, like);
+    if (spread == 0)
+        return fail(RLSHM_E_SCHEMA, "the priorities are %s, but there must be one, or one for each row of %s",
+                    ARRAY_TEXT(priorities),
+                    ARRAY_TEXT((&(rlshm_array){NULL, RLSHM_INT64, like->ndim, like->shape})));
+    float *leaves = *out = malloc(count * sizeof *leaves + 1);
+    if (!leaves)
+        return fail_memory();
+    uint64_t given = count / spread;
+    for (uint64_t i = 0; i < given; i++)
+        leaves[i] = powf((float)(values[i] + PRIORITY_EPSILON), (float)layout->alpha);
+    for (uint64_t i = 0; i < given; i++)
+        if (UNLIKELY(!(values[i] >= 0 && values[i] <= FLT_MAX && leaves[i] <= MAX_LEAF)) &&
+            (!mask || spread > 1 || mask[i]))
+            return fail(RLSHM_E_SCHEMA,
+                        "priority %" PRIu64
+                        " is %g, and a priority is from 0 to %g, and to the power alpha at most %g",
+                        i, values[i], FLT_MAX, MAX_LEAF);
+    for (uint64_t i = count; spread > 1 && i-- > 0;)
+        leaves[i] = leaves[i / spread];
+    return RLSHM_OK;
+}
+
+/* The note has the supervisor finish the refresh after a death. */
+static rlshm_result change(const table_binding *binding, const int64_t *ids, const float *leaves,
+                           size_t count) {
+    AUTO(hazard_slot_release_at) hazard_slot *hazard = NULL;
+    TRY(binding_take_hazard(&binding->binding, &hazard));
+    atomic_store(&hazard->value, PRIORITY_HAZARD);
+    tree_change(binding_tree(binding), ids, leaves, count);
+    tree_refresh_ids(binding_tree(binding), ids, count);
+    return RLSHM_OK;
+}
+
+void leaf_drop(const rlshm_table *table, const table_binding *binding, int64_t id) {
+    if (!table->resource.job->line.read_only)
+        change(binding, &id, &(float){0}, 1); /* if it fails, the next to draw that id tries */
+}
+
+static bool has_its_frames(const window *window, const wanted_row *row) {
+    return row->stored && row->oldest_frame >= window->first_frame;
+}
+
+rlshm_result leaves_sweep(rlshm_table *table, const window *window) {
+    table_binding *binding = (table_binding *)window->binding;
+    uint64_t next = MAX(binding->swept, window->first), end = window->first + window->count;
+    for (size_t count = 1; next < end && !table->resource.job->line.read_only; count = SURVEYED_AT_ONCE) {
+        wanted_row rows[SURVEYED_AT_ONCE];
+        int64_t gone[SURVEYED_AT_ONCE];
+        size_t passed = 0, dropped = 0;
+        count = MIN(count, end - next);
+        for (size_t i = 0; i < count; i++)
+            rows[i] = (wanted_row){.id = next + i};
+        TRY(resource_add_context(&table->resource, table_survey(table, window, rows, count)));
+        for (; passed < count && !has_its_frames(window, &rows[passed]); passed++)
+            if (rows[passed].stored)
+                gone[dropped++] = (int64_t)rows[passed].id;
+        if (dropped)
+            TRY(change(binding, gone, (float[SURVEYED_AT_ONCE]){0}, dropped));
+        binding->swept = next += passed;
+        if (passed < count)
+            break;
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result update(rlshm_table *table, const table_binding *binding, const rlshm_array *ids,
+                           const rlshm_array *priorities) {
+    AUTO_FREE int64_t *wanted = NULL;
+    AUTO_FREE float *leaves = NULL;
+    TRY(read_numbers(ids, RLSHM_INT64, "ids", (void **)&wanted));
+    size_t count = array_elements(ids);
+    if (count * CACHE_LINE >= LONG_COPY_BYTES)
+        will_block();
+    TRY(leaves_of(&binding->layout, priorities, ids, NULL, &leaves));
+    /* A leaf holds a 31-bit wrap count, so ids outside the window are dropped: they could alias. */
+    window window = window_now(binding);
+    id_range stale = given_ids_take_back(&table->given);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t id = (uint64_t)wanted[i];
+        wanted[i] = window_has(&window, id) && id - stale.first >= stale.count ? wanted[i] : -1;
+    }
+    return change(binding, wanted, leaves, count);
+}
+
+/* Without fields, as after a clear, every row is gone. */
+static rlshm_result look(rlshm_table *table, double timeout_s, window *out) {
+    TRY(table_look(table, timeout_s, out));
+    return table->alpha >= 0 ? RLSHM_OK
+                             : resource_add_context(&table->resource,
+                                                    require_prioritized(&(table_layout){0}, "a priority"));
+}
+
+rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array *ids,
+                                           const rlshm_array *priorities, double timeout_s) {
+    ENTER_TABLE(table);
+    window window;
+    TRY(job_require_writable(table->resource.job));
+    TRY(look(table, timeout_s, &window));
+    if (window.binding)
+        return resource_add_context(&table->resource, update(table, window.binding, ids, priorities));
+    given_ids_take_back(&table->given);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
+                                    double timeout_s) {
+    ENTER_TABLE(table);
+    window window;
+    TRY(look(table, timeout_s, &window));
+    for (int64_t i = 0; i < count; i++) {
+        wanted_row row = {.id = (uint64_t)ids[i]};
+        double leaf = window_has(&window, row.id) ? tree_leaf(binding_tree(window.binding), row.id) : 0,
+               alpha = table->alpha;
+        if (leaf > 0 && window.frames)
+            TRY(resource_add_context(&table->resource, table_survey(table, &window, &row, 1)));
+        priorities[i] = !(leaf > 0) || (window.frames && !has_its_frames(&window, &row)) ? NAN
+                        : alpha == 0                                                     ? 1
+                                     : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);
+    }
+    return RLSHM_OK;
+}

@@ -1,0 +1,182 @@
+/* Which rows a table has: counting, listing and reading them by id. */
+#include "replay/columns.h"
+#include "replay/fetch.h"
+#include "replay/sample/episode_index.h"
+
+/* What was found in a block of ids. */
+typedef struct {
+    uint64_t rows, stored; /* with and without those whose frames are gone */
+    uint64_t least_frame, most_frame;
+} tally;
+
+static void count_plain(const window *window, uint64_t first, uint64_t end, int64_t *ids, tally *out) {
+    for (uint64_t id = first; id < end; id++) {
+        bool stored = window->binding->index ? spill_stores(window->binding, id) : window_stores(window, id);
+        if (ids)
+            ids[out->stored] = (int64_t)id;
+        out->stored += stored;
+    }
+    out->rows = out->stored;
+}
+
+static rlshm_result count_shared(rlshm_table *table, const window *window, uint64_t first, uint64_t end,
+                                 int64_t *ids, tally *out) {
+    wanted_row rows[ROW_COUNT_BLOCK];
+    for (uint64_t id = first; id < end; id++)
+        rows[id - first] = (wanted_row){.id = id};
+    TRY(table_survey(table, window, rows, end - first));
+    out->least_frame = UINT64_MAX;
+    for (const wanted_row *row = rows; row < rows + (end - first); row++) {
+        if (ids)
+            ids[out->stored] = (int64_t)row->id;
+        out->rows += row->stored;
+        out->stored += row->stored && row->oldest_frame >= window->first_frame;
+        out->least_frame = MIN(out->least_frame, row->oldest_frame);
+        out->most_frame = MAX(out->most_frame, row->oldest_frame);
+    }
+    return RLSHM_OK;
+}
+
+/* A shared count could not survive a writer's death between a commit and its addition, so the stamps are
+ * counted. A block found to have no gap is not read again, until spilled rows are lost or its frames go. */
+static rlshm_result count_block(rlshm_table *table, const window *window, uint64_t block, int64_t *ids,
+                                tally *out) {
+    table_binding *binding = (table_binding *)window->binding;
+    uint64_t first = MAX(block * ROW_COUNT_BLOCK, window->first);
+    uint64_t end = MIN((block + 1) * ROW_COUNT_BLOCK, window->first + window->count);
+    whole_block *known = &binding->whole_blocks[block % binding->row_count_blocks];
+    uint64_t mark = block + 1 + (binding->index ? atomic_load(&binding->index->lost_rows) << 32 : 0);
+    if (known->mark == mark &&
+        (known->least_frame >= window->first_frame || known->most_frame < window->first_frame)) {
+        out->stored = known->least_frame >= window->first_frame ? end - first : 0;
+        for (uint64_t i = 0; ids && i < out->stored; i++)
+            ids[i] = (int64_t)(first + i);
+        return RLSHM_OK;
+    }
+    if (window->frames)
+        TRY(count_shared(table, window, first, end, ids, out));
+    else
+        count_plain(window, first, end, ids, out);
+    if (out->rows == ROW_COUNT_BLOCK) {
+        known->least_frame = out->least_frame;
+        known->most_frame = out->most_frame;
+        known->mark = mark;
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids, int64_t *count) {
+    *count = 0;
+    if (ids && window->count > 16 * ROW_COUNT_BLOCK)
+        will_block();
+    for (uint64_t block = window->first / ROW_COUNT_BLOCK;
+         block * ROW_COUNT_BLOCK < window->first + window->count; block++) {
+        tally found = {0};
+        TRY(resource_add_context(&table->resource,
+                                 count_block(table, window, block, ids ? ids + *count : NULL, &found)));
+        *count += (int64_t)found.stored;
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s) {
+    ENTER_TABLE(table);
+    window window;
+    TRY(table_look(table, timeout_s, &window));
+    return window_count(table, &window, NULL, size);
+}
+
+rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s) {
+    ENTER_TABLE(table);
+    window window;
+    TRY(table_look(table, timeout_s, &window));
+    *written = (int64_t)(window.first + window.count);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
+    ENTER_TABLE(table);
+    window window;
+    TRY(table_look(table, timeout_s, &window));
+    AUTO_FREE int64_t *list = malloc((window.count + 1) * sizeof *list);
+    if (!list)
+        return fail_memory();
+    TRY(window_count(table, &window, list, count));
+    given_ids_add(&table->given, window.first + window.count, 1);
+    *ids = TAKE(list);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
+                                  double timeout_s) {
+    ENTER_TABLE(table);
+    window window;
+    TRY(table_look(table, timeout_s, &window));
+    AUTO_FREE int64_t *rows = malloc((window.count + 1) * sizeof *rows),
+                      *firsts = malloc((window.count + 1) * sizeof *rows);
+    AUTO(episode_index_leave) lock *held = NULL;
+    waiter wait = waiter_start(timeout_s);
+    if (!rows || !firsts)
+        return fail_memory();
+    if (window.binding)
+        TRY(episode_index_enter(table, &window, &wait, &held));
+    *count = 0;
+    for (uint64_t id = window.first; id < window.first + window.count; id++) {
+        const episode_position *found = episode_index_find(table->episode_index, id);
+        episode *own = found ? found->episode : NULL;
+        if (own)
+            episode_update(table->episode_index, &window, own);
+        if (own && found->position - own->begin < own->end - own->begin) {
+            bool is_unordered =
+                episode_id(own, own->begin) < atomic_load(&window.binding->shared->unordered_end);
+            firsts[*count] = (int64_t)(is_unordered ? id : episode_id(own, own->begin));
+            rows[(*count)++] = (int64_t)id;
+        }
+    }
+    *ids = TAKE(rows);
+    *episodes = TAKE(firsts);
+    return RLSHM_OK;
+}
+
+static rlshm_result fail_missing(const rlshm_table *table, int64_t id) {
+    return resource_add_context(&table->resource, fail(RLSHM_E_NOT_FOUND,
+                                                       "there is no row %" PRId64 ": it was overwritten, or "
+                                                       "never written",
+                                                       id));
+}
+
+static rlshm_result read_rows(rlshm_table *table, const window *window, const int64_t *ids, size_t count,
+                              const rlshm_array *outputs) {
+    AUTO_FREE int64_t *found = malloc(count * sizeof *found);
+    if (!found)
+        return fail_memory();
+    char *columns[RLSHM_MAX_FIELDS];
+    bool whole = true;
+    columns_at(&window->binding->layout, outputs, 0, columns);
+    TRY(resource_add_context(
+        &table->resource,
+        table_fetch(table, window, memcpy(found, ids, count * sizeof *ids), count, columns, &whole)));
+    for (size_t i = 0; !whole && i < count; i++)
+        if (found[i] == NO_ROW)
+            return fail_missing(table, ids[i]);
+    given_ids_add(&table->given, window->first + window->count, 1);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
+                              const rlshm_array *fields, double timeout_s) {
+    ENTER_TABLE(table);
+    window window;
+    TRY(table_look(table, timeout_s, &window));
+    if (window.binding)
+        TRY(resource_add_context(
+            &table->resource, columns_check_output(&window.binding->layout, fields, &(leading){1, {count}})));
+    if (count <= 0)
+        return RLSHM_OK;
+    if (!window.binding)
+        return fail_missing(table, ids[0]);
+    AUTO(upload_deinit) upload upload = {0};
+    TRY(upload_open(&table->staging, fields, window.binding->layout.field_count, &upload));
+    TRY(read_rows(table, &window, ids, (size_t)count, upload.on_host));
+    return upload_send(&upload);
+}

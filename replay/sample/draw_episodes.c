@@ -1,0 +1,244 @@
+/* Choosing slices from the episode index. A slice is named by its first row. Rows or episodes are drawn at
+ * random, and those that start no slice are rejected. Once that has cost about as much as a look at every
+ * row, the starts are listed instead, so a rare slice is found and "none" is an answer. */
+#include "replay/sample/episode_index.h"
+#include "replay/sample/sample.h"
+
+/* Candidates whose cache misses overlap. */
+#define CANDIDATES 32
+
+typedef struct {
+    uint64_t id;
+    double up_to; /* the sum of the chances so far */
+} start;
+
+typedef struct {
+    sample *sample;
+    const window *window;
+    const episode_index *episode_index;
+    bool by_priority;
+    uint64_t misses_left;
+    int64_t candidates[CANDIDATES];
+    size_t candidates_left;
+    start *starts; /* once listed */
+    size_t start_count;
+} chooser;
+
+static void chooser_deinit(chooser *chooser) {
+    free(chooser->starts);
+}
+
+/* Its first rows whose n-step windows are written. */
+static uint32_t usable_rows(const chooser *chooser, const episode *episode) {
+    uint32_t rows = episode->end - episode->begin,
+             waiting = episode->ended ? 0 : (uint32_t)chooser->sample->horizon - 1;
+    return rows - MIN(rows, waiting);
+}
+
+/* How many of its first rows start a slice. */
+static uint32_t starts_in(const chooser *chooser, episode *episode) {
+    episode_update(chooser->episode_index, chooser->window, episode);
+    uint32_t rows = usable_rows(chooser, episode), length = (uint32_t)chooser->sample->length;
+    return rows >= length ? rows - length + 1 : rows > 0 && chooser->sample->options->pad;
+}
+
+static bool is_start(const chooser *chooser, int64_t id) {
+    const episode_position *found = episode_index_find(chooser->episode_index, (uint64_t)id);
+    uint32_t starts = found ? starts_in(chooser, found->episode) : 0;
+    return starts > 0 && found->position - found->episode->begin < starts;
+}
+
+static double chance_of(const chooser *chooser, uint64_t id) {
+    double leaf = chooser->by_priority ? tree_leaf(binding_tree(chooser->window->binding), id) : 1;
+    return leaf > 0 && leaf <= MAX_LEAF ? leaf : 0;
+}
+
+static double chance_in(const chooser *chooser, const episode *episode, uint32_t starts) {
+    double sum = 0;
+    for (uint32_t i = 0; i < starts; i++)
+        sum += chance_of(chooser, episode_id(episode, episode->begin + i));
+    return sum;
+}
+
+static double fraction(generator *random) {
+    return (double)(random_next(random) >> 11) * 0x1p-53;
+}
+
+static int64_t propose_in_episode(chooser *chooser) {
+    generator *random = &chooser->sample->random;
+    episode *chosen =
+        chooser->episode_index->episodes[random_below(random, chooser->episode_index->episode_count)];
+    uint32_t starts = starts_in(chooser, chosen);
+    if (!chooser->by_priority)
+        return starts ? (int64_t)episode_id(chosen, chosen->begin + (uint32_t)random_below(random, starts))
+                      : NO_ROW;
+    chooser->misses_left -= MIN(chooser->misses_left, starts / 8);
+    double point = fraction(random) * chance_in(chooser, chosen, starts);
+    for (uint32_t i = 0; i < starts; i++)
+        if ((point -= chance_of(chooser, episode_id(chosen, chosen->begin + i))) < 0)
+            return (int64_t)episode_id(chosen, chosen->begin + i);
+    return NO_ROW;
+}
+
+static void propose_rows(chooser *chooser) {
+    const episode_index *episode_index = chooser->episode_index;
+    generator *random = &chooser->sample->random;
+    int64_t *ids = chooser->candidates;
+    if (chooser->by_priority)
+        tree_draw(binding_tree(episode_index->binding), episode_index->end, random, CANDIDATES, ids,
+                  (float[CANDIDATES]){0});
+    for (size_t i = 0; i < CANDIDATES; i++) {
+        if (!chooser->by_priority)
+            ids[i] = (int64_t)(episode_index->first +
+                               random_below(random, episode_index->end - episode_index->first));
+        __builtin_prefetch(
+            &episode_index->positions[(uint64_t)ids[i] % episode_index->binding->layout.capacity]);
+    }
+    for (int level = 0; level < 2; level++)
+        for (size_t i = 0; i < CANDIDATES; i++) {
+            const episode_position *found = episode_index_find(episode_index, (uint64_t)ids[i]);
+            if (found)
+                __builtin_prefetch(level == 0 ? (void *)found->episode
+                                              : &found->episode->ids[found->position & found->episode->mask]);
+        }
+    chooser->candidates_left = CANDIDATES;
+}
+
+static int64_t propose(chooser *chooser) {
+    if (chooser->sample->options->by_episode)
+        return propose_in_episode(chooser);
+    if (chooser->candidates_left == 0)
+        propose_rows(chooser);
+    return chooser->candidates[--chooser->candidates_left];
+}
+
+static rlshm_result list_starts(chooser *chooser) {
+    const episode_index *episode_index = chooser->episode_index;
+    will_block();
+    chooser->starts = calloc(episode_index->end - episode_index->first + 1, sizeof(start));
+    if (!chooser->starts)
+        return fail_memory();
+    double sum = 0;
+    for (episode **each = episode_index->episodes;
+         each < episode_index->episodes + episode_index->episode_count; each++) {
+        uint32_t starts = starts_in(chooser, *each);
+        double whole = chooser->sample->options->by_episode ? chance_in(chooser, *each, starts) : 1;
+        for (uint32_t i = 0; whole > 0 && i < starts; i++) {
+            uint64_t id = episode_id(*each, (*each)->begin + i);
+            double chance = chance_of(chooser, id) / whole;
+            if (chance > 0)
+                chooser->starts[chooser->start_count++] = (start){id, sum += chance};
+        }
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result choose(chooser *chooser, int64_t *id) {
+    for (; chooser->misses_left > 0; chooser->misses_left -= chooser->misses_left > 0)
+        if (is_start(chooser, *id = propose(chooser)))
+            return RLSHM_OK;
+    if (!chooser->starts)
+        TRY(list_starts(chooser));
+    if (chooser->start_count == 0)
+        return RESULT_AGAIN;
+    double point = fraction(&chooser->sample->random) * chooser->starts[chooser->start_count - 1].up_to;
+    size_t low = 0;
+    for (size_t high = chooser->start_count - 1; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (chooser->starts[middle].up_to > point)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    *id = (int64_t)chooser->starts[low].id;
+    return RLSHM_OK;
+}
+
+/* Writes the ids of the slice that starts at a row. */
+static void lay_out(const chooser *chooser, size_t slice, int64_t id) {
+    sample *sample = chooser->sample;
+    const episode_position *found = episode_index_find(chooser->episode_index, (uint64_t)id);
+    const episode *own = found->episode;
+    uint32_t offset = found->position - own->begin, last = own->end - own->begin - 1,
+             last_usable = usable_rows(chooser, own) - 1;
+    for (size_t i = 0, row = slice * sample->length; i < sample->length; i++, row++) {
+        size_t at = MIN(offset + i, last_usable);
+        sample->ids[row] = (int64_t)episode_id(own, own->begin + (uint32_t)at);
+        for (size_t k = 0; sample->chains && k < sample->horizon; k++)
+            sample->chains[row * sample->horizon + k] =
+                (int64_t)episode_id(own, own->begin + (uint32_t)MIN(at + k, last));
+    }
+    if (chooser->by_priority)
+        sample->leaves[slice] = (float)chance_of(chooser, (uint64_t)id);
+}
+
+static rlshm_result enter(sample *sample, const window *window, waiter *wait, lock **held, chooser *out) {
+    rlshm_table *table = sample->table;
+    TRY(episode_index_enter(table, window, wait, held));
+    *out = (chooser){sample, window, table->episode_index,
+                     layout_is_prioritized(&window->binding->layout) && !sample->options->epoch,
+                     table->episode_index->episode_count ? 64 + 4 * sample->slices + window->count / 8 : 0};
+    return RLSHM_OK;
+}
+
+static rlshm_result choose_missing(sample *sample, const window *window, waiter *wait, bool *chosen) {
+    AUTO(episode_index_leave) lock *held = NULL;
+    AUTO(chooser_deinit) chooser chooser = {0};
+    TRY(enter(sample, window, wait, &held, &chooser));
+    for (size_t slice = 0; slice < sample->slices; slice++) {
+        int64_t id;
+        if (slice_is_missing(sample, slice)) {
+            TRY(choose(&chooser, &id));
+            lay_out(&chooser, slice, id);
+            chosen[slice] = true;
+        }
+    }
+    return RLSHM_OK;
+}
+
+/* Whatever was chosen is fetched, also if the starts then ran out. */
+rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wait) {
+    AUTO_FREE bool *chosen = calloc(sample->slices + 1, sizeof *chosen);
+    if (!chosen)
+        return fail_memory();
+    rlshm_result result = choose_missing(sample, window, wait, chosen);
+    for (size_t first = 0, end; first < sample->slices && (result == RLSHM_OK || result == RESULT_AGAIN);
+         first = end + 1) {
+        for (end = first; chosen[end];)
+            end++;
+        if (end > first)
+            TRY(sample_fetch(sample, window, first, end));
+    }
+    return result;
+}
+
+/* Keeps the rows that were there, and fills up from the epoch. Returns how many there are then. */
+static size_t fill_from_epoch(sample *sample, const chooser *chooser) {
+    rlshm_epoch *epoch = sample->options->epoch;
+    size_t kept = 0;
+    for (size_t i = 0; kept < sample->slices && (i < sample->slices || epoch->next < epoch->count); i++) {
+        int64_t id = i < sample->slices ? sample->ids[i] : epoch->ids[epoch->next++];
+        if ((uint64_t)id >= epoch->kept_end)
+            continue;
+        if (!sample->chains && window_has(chooser->window, (uint64_t)id))
+            sample->ids[kept++] = id;
+        else if (sample->chains && is_start(chooser, id))
+            lay_out(chooser, kept++, id);
+    }
+    return kept;
+}
+
+rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait) {
+    rlshm_epoch *epoch = sample->options->epoch;
+    AUTO(episode_index_leave) lock *held = NULL;
+    chooser chooser = {sample, window};
+    if (epoch->resource_id != window->binding->binding.resource_id) {
+        epoch->kept_end = MIN(epoch->kept_end, binding_kept_end(window->binding, epoch->lineage));
+        epoch->resource_id = window->binding->binding.resource_id;
+    }
+    if (sample->chains)
+        TRY(enter(sample, window, wait, &held, &chooser));
+    sample->slices = fill_from_epoch(sample, &chooser);
+    episode_index_leave(&held);
+    return sample->slices ? sample_fetch(sample, window, 0, sample->slices) : RLSHM_OK;
+}

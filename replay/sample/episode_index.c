@@ -1,0 +1,220 @@
+#include "replay/sample/episode_index.h"
+
+#include "replay/fetch.h"
+
+#define SURVEYED_AT_ONCE 1024
+/* One advance looks at no more rows than this, nor reads more from disk. */
+#define ADVANCE_ROWS (256 * KIB)
+#define ADVANCE_BYTES (64 * MIB)
+
+static void episode_free(episode *gone) {
+    free(gone->ids);
+    free(gone);
+}
+
+/* A forked child leaves its parent's alone, as a thread may have been in the middle of changing it. */
+void episode_index_free(episode_index *episode_index) {
+    if (!episode_index || episode_index->generation != process_generation)
+        return;
+    for (size_t i = 0; i < episode_index->episode_count; i++)
+        episode_free(episode_index->episodes[i]);
+    free(episode_index->episodes);
+    free(episode_index->pending);
+    free(episode_index->oldest_frames);
+    free(episode_index->positions);
+    free(episode_index);
+}
+
+static uint64_t lost_rows(const table_binding *binding) {
+    return binding->index ? atomic_load(&binding->index->lost_rows) : 0;
+}
+
+static rlshm_result episode_index_new(const window *window, episode_index **out) {
+    uint64_t capacity = window->binding->layout.capacity;
+    episode_index *made = *out = malloc(sizeof *made);
+    if (!made)
+        return fail_memory();
+    *made = (episode_index){window->binding,
+                            window->binding->number,
+                            process_generation,
+                            lost_rows(window->binding),
+                            window->first,
+                            window->first,
+                            calloc(capacity, sizeof(episode_position)),
+                            window->frames ? calloc(capacity, sizeof(uint64_t)) : NULL};
+    return made->positions && (made->oldest_frames || !window->frames) ? RLSHM_OK : fail_memory();
+}
+
+static episode_position *position_of(const episode_index *episode_index, uint64_t id) {
+    return &episode_index->positions[id % episode_index->binding->layout.capacity];
+}
+
+/* For a list of eight-byte items. */
+static rlshm_result make_room(void *list, size_t count, size_t *room) {
+    if (count < *room)
+        return RLSHM_OK;
+    void *larger = realloc(*(void **)list, (2 * *room + 16) * sizeof(uint64_t));
+    if (!larger)
+        return fail_memory();
+    *(void **)list = larger;
+    *room = 2 * *room + 16;
+    return RLSHM_OK;
+}
+
+static rlshm_result episode_new(episode_index *episode_index, episode **out) {
+    TRY(make_room(&episode_index->episodes, episode_index->episode_count, &episode_index->episode_room));
+    AUTO_FREE episode *made = malloc(sizeof *made);
+    if (!made)
+        return fail_memory();
+    *made = (episode){malloc(2 * sizeof(uint64_t)), 1, .index = (uint32_t)episode_index->episode_count};
+    if (!made->ids)
+        return fail_memory();
+    *out = episode_index->episodes[episode_index->episode_count++] = TAKE(made);
+    return RLSHM_OK;
+}
+
+static rlshm_result episode_push(episode *own, uint64_t id) {
+    if (own->end - own->begin > own->mask) {
+        uint32_t mask = 2 * own->mask + 1;
+        uint64_t *ids = malloc(((size_t)mask + 1) * sizeof *ids);
+        if (!ids)
+            return fail_memory();
+        for (uint32_t at = own->begin; at != own->end; at++)
+            ids[at & mask] = episode_id(own, at);
+        free(own->ids);
+        own->ids = ids;
+        own->mask = mask;
+    }
+    own->ids[own->end++ & own->mask] = id;
+    return RLSHM_OK;
+}
+
+static void forget_below(episode_index *episode_index, uint64_t first) {
+    for (; episode_index->first < first; episode_index->first++) {
+        episode_position *old = position_of(episode_index, episode_index->first);
+        episode *own = old->episode;
+        if (own && old->position + 1 == own->end) {
+            episode_index->episodes[own->index] = episode_index->episodes[--episode_index->episode_count];
+            episode_index->episodes[own->index]->index = own->index;
+            episode_free(own);
+        } else if (own && old->position == own->begin) {
+            own->begin++;
+        }
+        *old = (episode_position){0};
+    }
+}
+
+static bool may_yet_come(const window *window, uint64_t id) {
+    const table_binding *binding = window->binding;
+    uint64_t stamp =
+        atomic_load(&layout_row(&binding->layout, binding->shared, id % binding->layout.slots)->stamp);
+    if (stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_VOID))
+        return true;
+    return binding->index &&
+           spill_stores(binding, id); /* it came, and was spilled, since it was looked for */
+}
+
+/* A row that was committed after the look at the one before it waits for that one. */
+static rlshm_result add_row(episode_index *episode_index, const window *window, const wanted_row *row) {
+    episode_position *own = position_of(episode_index, row->id);
+    bool linked = row->stored && row->previous_id >= episode_index->first && row->previous_id < row->id;
+    const episode_position *before =
+        linked ? position_of(episode_index, row->previous_id) : &(episode_position){0};
+    own->pending = row->stored ? before->pending : may_yet_come(window, row->id);
+    if (own->pending) {
+        TRY(make_room(&episode_index->pending, episode_index->pending_count, &episode_index->pending_room));
+        episode_index->pending[episode_index->pending_count++] = row->id;
+    }
+    if (own->pending || !row->stored)
+        return RLSHM_OK;
+    episode *home = before->episode && before->position + 1 == before->episode->end ? before->episode : NULL;
+    if (home && row->step == 0)
+        home->ended = true;
+    if (!home || row->step == 0)
+        TRY(episode_new(episode_index, &home));
+    TRY(episode_push(home, row->id));
+    *own = (episode_position){home, home->end - 1};
+    home->ended = row->ends;
+    if (episode_index->oldest_frames)
+        episode_index->oldest_frames[own - episode_index->positions] = row->oldest_frame;
+    return RLSHM_OK;
+}
+
+static rlshm_result add_rows(rlshm_table *table, const window *window, wanted_row *rows, size_t count) {
+    TRY(table_survey(table, window, rows, count));
+    for (size_t i = 0; i < count; i++)
+        TRY(add_row(table->episode_index, window, &rows[i]));
+    return RLSHM_OK;
+}
+
+/* Those that are still pending go back into the list, never ahead of where it is being read. */
+static rlshm_result add_pending(rlshm_table *table, const window *window, wanted_row *rows) {
+    episode_index *episode_index = table->episode_index;
+    size_t listed = episode_index->pending_count;
+    episode_index->pending_count = 0;
+    for (size_t next = 0; next < listed;) {
+        size_t count = 0;
+        for (; next < listed && count < SURVEYED_AT_ONCE; next++)
+            if (episode_index->pending[next] >= episode_index->first)
+                rows[count++] = (wanted_row){.id = episode_index->pending[next]};
+        TRY(add_rows(table, window, rows, count));
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result advance(rlshm_table *table, const window *window) {
+    episode_index *old = table->episode_index;
+    if (old && (old->binding_number != window->binding->number ||
+                old->lost_rows != lost_rows(window->binding) || old->end < window->first))
+        episode_index_free(TAKE(table->episode_index));
+    if (!table->episode_index)
+        TRY(episode_index_new(window, &table->episode_index));
+    episode_index *episode_index = table->episode_index;
+    uint64_t most = window->binding->index
+                        ? CLAMP(ADVANCE_BYTES / window->binding->layout.stride, 1, ADVANCE_ROWS)
+                        : ADVANCE_ROWS;
+    uint64_t end = MIN(window->first + window->count, episode_index->end + most);
+    wanted_row rows[SURVEYED_AT_ONCE];
+    if (end > episode_index->end + 4 * SURVEYED_AT_ONCE)
+        will_block();
+    forget_below(episode_index, window->first);
+    TRY(add_pending(table, window, rows));
+    while (episode_index->end < end) {
+        size_t count = MIN(end - episode_index->end, SURVEYED_AT_ONCE);
+        for (size_t i = 0; i < count; i++)
+            rows[i] = (wanted_row){.id = episode_index->end++};
+        TRY(add_rows(table, window, rows, count));
+    }
+    return RLSHM_OK;
+}
+
+void episode_index_leave(lock **held) {
+    if (*held)
+        lock_release(TAKE(*held));
+}
+
+rlshm_result episode_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held) {
+    for (;;) {
+        lock_acquire(*held = &table->episode_index_lock);
+        rlshm_result result = resource_add_context(&table->resource, advance(table, window));
+        if (result != RLSHM_OK)
+            episode_index_free(TAKE(table->episode_index));
+        if (!table->episode_index || table->episode_index->end >= window->first + window->count)
+            return result;
+        episode_index_leave(held);
+        TRY(waiter_tick(wait, "the episodes of table \"%s\" to be indexed", table->resource.name));
+    }
+}
+
+void episode_update(const episode_index *episode_index, const window *window, episode *episode) {
+    const table_layout *layout = &episode_index->binding->layout;
+    while (episode_index->oldest_frames && episode->begin != episode->end &&
+           episode_index->oldest_frames[episode_id(episode, episode->begin) % layout->capacity] <
+               window->first_frame)
+        episode->begin++;
+    if (episode->ended || episode->begin == episode->end)
+        return;
+    uint64_t last = episode_id(episode, episode->end - 1);
+    const row_header *row = layout_row(layout, episode_index->binding->shared, last % layout->slots);
+    episode->ended = atomic_load(&row->end_mark) == end_mark_of(last);
+}

@@ -1,0 +1,217 @@
+/* Copying chosen rows out, and making n-step transitions of them. */
+#include "replay/sample/sample.h"
+
+#define MAX_HORIZON 65536
+
+rlshm_result returns_check(sample *sample, const table_layout *layout) {
+    const rlshm_sample_options *options = sample->options;
+    if (options->n_step < 1 || options->n_step > MAX_HORIZON || !(options->gamma >= 0 && options->gamma <= 1))
+        return fail(RLSHM_E_SCHEMA, "n_step= is 1 to %d and gamma= 0 to 1, not %" PRId64 " and %g",
+                    MAX_HORIZON, options->n_step, options->gamma);
+    sample->reward = options->reward ? layout_find(layout, options->reward) : NULL;
+    if (!options->reward && sample->roles->reward != NO_FIELD)
+        sample->reward = &layout->fields[sample->roles->reward];
+    if (!sample->reward)
+        return fail(RLSHM_E_SCHEMA, "there is no field %s to sum over n_step=: name one with reward=",
+                    options->reward ? options->reward : "next.reward or reward");
+    if (!dtype_is_float(sample->reward->like.dtype) || sample->reward->frames)
+        return fail(
+            RLSHM_E_SCHEMA,
+            "field %s is %s, and n_step= needs a reward of floating-point numbers that shares no frames",
+            PATH_TEXT(layout->schema, sample->reward->node), ARRAY_TEXT(&sample->reward->like));
+    return roles_require_returns(sample->roles, layout);
+}
+
+/* Some rows of a sample, with n_step. */
+typedef struct {
+    sample *sample;
+    const window *window;
+    size_t count;
+    int64_t *ids;
+    int64_t *chains;
+    char *columns[RLSHM_MAX_FIELDS];
+    float *discounts;
+} transitions;
+
+/* Fetches `each` ids for each row. A row is lost if any of those is. */
+static rlshm_result fetch_for(transitions *rows, int64_t *ids, size_t each, char *const *columns) {
+    bool whole = true;
+    TRY(table_fetch(rows->sample->table, rows->window, ids, rows->count * each, columns, &whole));
+    for (size_t i = 0; !whole && i < rows->count * each; i++)
+        if (ids[i] == NO_ROW)
+            rows->ids[i / each] = NO_ROW;
+    rows->sample->complete &= whole;
+    return RLSHM_OK;
+}
+
+/* Copies the fields of the first step or those of the last, but for the reward. */
+static rlshm_result fetch_step(transitions *rows, bool is_next, int64_t *scratch) {
+    const table_layout *layout = &rows->window->binding->layout;
+    size_t horizon = rows->sample->horizon;
+    char *columns[RLSHM_MAX_FIELDS];
+    for (size_t f = 0; f < layout->field_count; f++)
+        columns[f] = ((rows->sample->roles->of[f] & ROLE_NEXT) != 0) == is_next ? rows->columns[f] : NULL;
+    columns[rows->sample->reward - layout->fields] = NULL;
+    for (size_t i = 0; i < rows->count; i++)
+        scratch[i] = rows->chains[i * horizon + (is_next ? horizon - 1 : 0)];
+    return fetch_for(rows, scratch, 1, columns);
+}
+
+static size_t steps_of(const transitions *rows, size_t row) {
+    const int64_t *chain = rows->chains + row * rows->sample->horizon;
+    size_t steps = 1;
+    while (steps < rows->sample->horizon && chain[steps] != chain[steps - 1])
+        steps++;
+    return steps;
+}
+
+/* The fields that have a role, as columns. */
+typedef struct {
+    size_t count;
+    rlshm_end_rule rule;
+    bool are_bools;                /* each is one bool */
+    flag firsts[RLSHM_MAX_FIELDS]; /* each points at its first row's value */
+} flag_columns;
+
+static void flag_columns_init(const transitions *rows, role role, char *const *columns, flag_columns *out) {
+    const table_layout *layout = &rows->window->binding->layout;
+    out->count = 0;
+    out->are_bools = true;
+    out->rule = rows->sample->roles->end_rule;
+    for (size_t f = 0; f < layout->field_count; f++)
+        if (rows->sample->roles->of[f] & role && layout->fields[f].bytes)
+            out->firsts[out->count++] = (flag){&layout->fields[f], columns[f]};
+    for (const flag *each = out->firsts; each < out->firsts + out->count; each++)
+        out->are_bools &= each->field->like.dtype == RLSHM_BOOL && each->field->bytes == 1;
+}
+
+static bool is_set_by_rule(const flag_columns *columns, size_t row) {
+    const flag *firsts = columns->firsts;
+    flag flags[RLSHM_MAX_FIELDS];
+    for (size_t i = 0; i < columns->count; i++)
+        flags[i] = (flag){firsts[i].field, firsts[i].value + row * firsts[i].field->bytes};
+    return flags_are_set(flags, columns->count, columns->rule);
+}
+
+static inline bool is_set_at(const flag_columns *columns, size_t row) {
+    if (!columns->are_bools)
+        return is_set_by_rule(columns, row);
+    bool any = false;
+    for (size_t i = 0; i < columns->count; i++)
+        any |= columns->firsts[i].value[row] != 0;
+    return any;
+}
+
+/* Adds a column, in `*block`, for each field that can stop a return before the links do. */
+static rlshm_result plan_stops(const transitions *rows, char **columns, char **block) {
+    const table_layout *layout = &rows->window->binding->layout;
+    const uint8_t *roles = rows->sample->roles->of;
+    size_t steps = rows->count * rows->sample->horizon, bytes = 0;
+    for (size_t f = 0; f < layout->field_count; f++)
+        bytes += roles[f] & ROLE_CUTS ? round_up(steps * layout->fields[f].bytes, 8) : 0;
+    char *next = *block = calloc(bytes + 1, 1);
+    if (!next)
+        return fail_memory();
+    for (size_t f = 0; f < layout->field_count; f++)
+        if (roles[f] & ROLE_CUTS && !columns[f]) {
+            columns[f] = next;
+            next += round_up(steps * layout->fields[f].bytes, 8);
+        }
+    return RLSHM_OK;
+}
+
+/* Ends each chain at its first step that has a stop. That step repeats, as an episode's last one does. */
+static void cut_chains(transitions *rows, char *const *columns) {
+    size_t horizon = rows->sample->horizon;
+    flag_columns stops;
+    flag_columns_init(rows, ROLE_CUTS, columns, &stops);
+    for (size_t first = 0; first < rows->count * horizon; first += horizon) {
+        size_t last = first;
+        while (last + 1 < first + horizon && !is_set_at(&stops, last))
+            last++;
+        for (size_t later = last + 1; later < first + horizon; later++)
+            rows->chains[later] = rows->chains[last];
+    }
+}
+
+/* It also cuts the chains, since the stops lie in the same cache lines as the rewards. */
+static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
+    const table_layout *layout = &rows->window->binding->layout;
+    const field *reward = rows->sample->reward;
+    size_t horizon = rows->sample->horizon, all = rows->count * horizon,
+           width = array_elements(&reward->like);
+    AUTO_FREE double *values = calloc(all + 1, width * sizeof(double) + reward->bytes + 1);
+    if (!values)
+        return fail_memory();
+    char *columns[RLSHM_MAX_FIELDS] = {0},
+         *stored = columns[reward - layout->fields] = (char *)(values + all * width);
+    lane wide = {(char *)values, sizeof(double), RLSHM_FLOAT64};
+    int64_t size = (int64_t)rlshm_dtype_size(reward->like.dtype);
+    AUTO_FREE char *stops = NULL;
+    if (rows->sample->roles->has_cuts)
+        TRY(plan_stops(rows, columns, &stops));
+    TRY(fetch_for(rows, memcpy(scratch, rows->chains, all * sizeof *scratch), horizon, columns));
+    if (stops)
+        cut_chains(rows, columns);
+    dtype_convert(wide, (lane){stored, size, reward->like.dtype}, all * width);
+    for (size_t i = 0; i < rows->count; i++) {
+        double gamma = rows->sample->options->gamma, discount = gamma, *sum = values + i * width;
+        memmove(sum, values + i * horizon * width, width * sizeof *sum);
+        for (size_t k = 1, steps = steps_of(rows, i); k < steps; k++, discount *= gamma)
+            for (size_t j = 0; j < width; j++)
+                sum[j] += discount * values[(i * horizon + k) * width + j];
+        if (rows->discounts)
+            rows->discounts[i] = (float)discount;
+    }
+    dtype_convert((lane){rows->columns[reward - layout->fields], size, reward->like.dtype}, wide,
+                  rows->count * width);
+    return RLSHM_OK;
+}
+
+static void zero_terminated(transitions *rows) {
+    termination how = rows->sample->roles->termination;
+    flag_columns flags, truncated;
+    if (how == TERMINATION_BY_FLAG || how == TERMINATION_BY_MASK) {
+        bool by_flag = how == TERMINATION_BY_FLAG;
+        flag_columns_init(rows, by_flag ? ROLE_TERMINATED : ROLE_CONTINUES, rows->columns, &flags);
+        for (size_t i = 0; i < rows->count; i++)
+            if (is_set_at(&flags, i) == by_flag)
+                rows->discounts[i] = 0;
+    } else if (how == TERMINATION_UNLESS_TRUNCATED) {
+        flag_columns_init(rows, ROLE_STOPS, rows->columns, &flags);
+        flag_columns_init(rows, ROLE_TRUNCATED, rows->columns, &truncated);
+        truncated.rule = RLSHM_END_ANY; /* an agent that met a time limit has a future */
+        for (size_t i = 0; i < rows->count; i++)
+            if (is_set_at(&flags, i) && !is_set_at(&truncated, i))
+                rows->discounts[i] = 0;
+    }
+}
+
+static rlshm_result fetch_transitions(transitions *rows) {
+    AUTO_FREE int64_t *scratch = malloc(rows->count * rows->sample->horizon * sizeof *scratch);
+    if (!scratch)
+        return fail_memory();
+    TRY(fetch_step(rows, false, scratch));
+    TRY(sum_rewards(rows, scratch));
+    TRY(fetch_step(rows, true, scratch));
+    if (rows->discounts)
+        zero_terminated(rows);
+    return RLSHM_OK;
+}
+
+rlshm_result sample_fetch(sample *sample, const window *window, size_t first, size_t end) {
+    size_t from = first * sample->length;
+    transitions rows;
+    rows.count = (end - first) * sample->length;
+    rows.ids = sample->ids + from;
+    columns_at(&window->binding->layout, sample->outputs, from, rows.columns);
+    if (!sample->chains)
+        return resource_add_context(
+            &sample->table->resource,
+            table_fetch(sample->table, window, rows.ids, rows.count, rows.columns, &sample->complete));
+    rows.sample = sample;
+    rows.window = window;
+    rows.chains = sample->chains + from * sample->horizon;
+    rows.discounts = sample->discounts ? sample->discounts + from : NULL;
+    return resource_add_context(&sample->table->resource, fetch_transitions(&rows));
+}

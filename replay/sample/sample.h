@@ -1,0 +1,65 @@
+/* One sample on its way, and the ways of drawing it.
+ *
+ * Each way has one try at the slices that are still missing, in one window. It clears `complete` if a writer
+ * got to some rows first, and gives RESULT_AGAIN if there is nothing to draw. A single row is a slice of
+ * length 1.
+ */
+#pragma once
+
+#include "base/random.h"
+#include "replay/fetch.h"
+
+struct rlshm_epoch {
+    uint64_t resource_id, lineage; /* 0 if the table had no fields */
+    uint64_t kept_end;             /* a restore or clear() has taken its rows from this id on */
+    int64_t *ids;
+    int64_t count, next;
+};
+
+typedef struct sample {
+    rlshm_table *table;
+    const rlshm_sample_options *options;
+    size_t slices, length;
+    size_t horizon; /* n_step, or 1 */
+    const rlshm_array *outputs;
+    /* A slice with any NO_ROW is missing. Until the end, padding repeats the last row. */
+    int64_t *ids;
+    float *leaves;   /* of each slice, if the table is prioritized */
+    int64_t *chains; /* with n_step: `horizon` ids from each row on, where the episode's last row repeats */
+    float *discounts;
+    const field *reward;
+    const field_roles *roles; /* with n_step */
+    generator random;
+    bool complete;
+} sample;
+
+static inline bool slice_is_missing(const sample *sample, size_t slice) {
+    for (size_t i = slice * sample->length; i < (slice + 1) * sample->length; i++)
+        if (sample->ids[i] == NO_ROW)
+            return true;
+    return false;
+}
+
+/* Finds the next run of missing slices, from `*end` on. */
+static inline bool next_missing(const sample *sample, size_t *first, size_t *end) {
+    for (*first = *end; *first < sample->slices && !slice_is_missing(sample, *first);)
+        ++*first;
+    for (*end = *first; *end < sample->slices && slice_is_missing(sample, *end);)
+        ++*end;
+    return *first < *end;
+}
+
+/* draw_rows.c: single rows, uniformly or by priority, with no look at them first. */
+rlshm_result draw_rows(sample *sample, const window *window);
+/* draw_linked.c: whole slices uniformly, by their backward links, from a table with no shared frames. */
+rlshm_result draw_linked(sample *sample, const window *window);
+/* draw_episodes.c: anything, from the episode index. */
+rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wait);
+rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait);
+
+/* ---- returns.c ---- */
+
+/* Sets `reward`. The sample has its roles. */
+rlshm_result returns_check(sample *sample, const table_layout *layout);
+/* Copies the rows that were chosen for these slices, as n-step transitions if the sample has chains. */
+rlshm_result sample_fetch(sample *sample, const window *window, size_t first, size_t end);

@@ -1,0 +1,304 @@
+/* Sampling: choose, copy, and choose again for whatever a writer got to first. */
+#include "base/options.h"
+#include "replay/columns.h"
+#include "replay/limits.h"
+#include "replay/priority/priorities.h"
+#include "replay/sample/sample.h"
+
+/* Rounds lost to writers before the caller's timeout and hooks are consulted. */
+#define FREE_ROUNDS 64
+/* Rounds of drawing rows blindly before a look at which there are. */
+#define BLIND_ROUNDS 24
+/* After a fruitless look at every row, rest this many times as long as it took. */
+#define REST_FACTOR 4
+#define STACK_ROWS 1024
+
+void rlshm_table_seed(rlshm_table *table, uint64_t seed) {
+    atomic_store(&table->seed, seed);
+    atomic_store(&table->draws, 0);
+    atomic_store(&table->seeded_in, process_generation);
+}
+
+static generator next_generator(rlshm_table *table) {
+    /* The count of draws goes on, so threads that both get here still differ. */
+    if (UNLIKELY(atomic_load(&table->seeded_in) != process_generation)) {
+        atomic_store(&table->seed, random_entropy());
+        atomic_store(&table->seeded_in, process_generation);
+    }
+    return random_stream(atomic_load(&table->seed), atomic_fetch_add(&table->draws, 1));
+}
+
+static rlshm_result await_rows(const sample *sample, table_binding *binding, int64_t spent_ns, waiter *wait) {
+    char what[RLSHM_MAX_NAME + 64];
+    size_t needed = (sample->options->pad ? 1 : sample->length) + sample->horizon - 1;
+    if (needed == 1)
+        snprintf(what, sizeof what, "a row in table \"%s\"", sample->table->resource.name);
+    else
+        snprintf(what, sizeof what, "%zu rows of one episode in table \"%s\"", needed,
+                 sample->table->resource.name);
+    limits_starve(sample->table, binding);
+    table_keep_only(sample->table, binding);
+    TRY(waiter_sleep(wait, &binding->shared->committed, "%s", what));
+    /* With no time left the next round is the last, and deserves its chance. */
+    if (spent_ns > 100 * MICROSECOND_NS && waiter_left_ns(wait) > REST_FACTOR * spent_ns)
+        TRY(waiter_pause(wait, REST_FACTOR * spent_ns, "%s", what));
+    return RLSHM_OK;
+}
+
+/* The cheapest way that serves. */
+static rlshm_result draw_once(sample *sample, const window *window, unsigned round, waiter *wait) {
+    const rlshm_sample_options *options = sample->options;
+    bool looks_ahead = sample->chains || options->pad || options->by_episode;
+    bool has_links_alone = !window->frames && !layout_is_prioritized(&window->binding->layout);
+    sample->complete = true;
+    if (options->epoch)
+        return draw_epoch(sample, window, wait);
+    if (!looks_ahead && sample->length == 1 && round < (has_links_alone ? 1 : BLIND_ROUNDS))
+        return draw_rows(sample, window);
+    return !looks_ahead && has_links_alone ? draw_linked(sample, window)
+                                           : draw_from_episodes(sample, window, wait);
+}
+
+/* It is checked after the rows are copied, since a writer raises the mark before it commits them. */
+static rlshm_result check_order(const sample *sample, const window *window) {
+    bool needs_order = sample->length > 1 || sample->horizon > 1 || sample->options->by_episode;
+    if (LIKELY(!needs_order || atomic_load(&window->binding->shared->unordered_end) <= window->first))
+        return RLSHM_OK;
+    return resource_add_context(
+        &sample->table->resource,
+        fail(
+            RLSHM_E_SCHEMA,
+            "threads took turns within an episode of one Table object, so the order of some rows is unknown, "
+            "and slices and n-step returns need it: write through one table.writer() for each stream, then "
+            "clear() the table or let those rows be overwritten"));
+}
+
+static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
+    rlshm_table *table = sample->table;
+    memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
+    for (unsigned round = 0, fruitless = 0;; round++, fruitless++) {
+        window window;
+        int64_t began_ns = round > 0 ? clock_ns() : 0;
+        TRY(window_open(table, binding, wait, &window));
+        if (UNLIKELY(window.frames) && layout_is_prioritized(&binding->layout))
+            TRY(leaves_sweep(table, &window));
+        rlshm_result result = draw_once(sample, &window, fruitless, wait);
+        if (UNLIKELY(result != RLSHM_OK && result != RESULT_AGAIN))
+            return result;
+        TRY(check_order(sample, &window));
+        if (LIKELY(result == RLSHM_OK && sample->complete)) {
+            given_ids_add(&table->given, window.first + window.count, MAX_BATCHES_AHEAD);
+            return RLSHM_OK;
+        }
+        /* Of a window that writers have lapped meanwhile, "none" says nothing about the table. */
+        bool lapped = window_now(binding).first > window.first + window.count / 2;
+        if (result == RESULT_AGAIN && !lapped) {
+            TRY(await_rows(sample, binding, round > 0 ? clock_ns() - began_ns : 0, wait));
+            fruitless = 0;
+        } else if (round >= FREE_ROUNDS && !sample->options->epoch) {
+            TRY(waiter_pause(wait, 0, "rows of table \"%s\" that last long enough to be copied",
+                             table->resource.name));
+        }
+        if (!binding_is_live(&binding->binding))
+            return RESULT_STALE;
+    }
+}
+
+/* Padding has repeated the last row so far. Ids grow along a slice, so a repeat is nothing else. */
+static void finish_padding(const sample *sample, const table_layout *layout, bool *mask) {
+    for (size_t row = sample->slices * sample->length; row-- > 0;) {
+        bool is_padding = row % sample->length > 0 && sample->ids[row] == sample->ids[row - 1];
+        if (mask)
+            mask[row] = !is_padding;
+        for (size_t f = 0; is_padding && f < layout->field_count; f++)
+            if (layout->fields[f].bytes)
+                memset((char *)sample->outputs[f].data + row * layout->fields[f].bytes, 0,
+                       layout->fields[f].bytes);
+        if (is_padding && sample->discounts)
+            sample->discounts[row] = 0;
+        sample->ids[row] = is_padding ? NO_ROW : sample->ids[row];
+    }
+}
+
+static rlshm_result check_options(sample *sample, const table_layout *layout, const rlshm_batch *batch) {
+    const rlshm_sample_options *options = sample->options;
+    if (options->slice_len < 0 ||
+        (uint64_t)options->slice_len > (options->pad ? INT32_MAX : layout->capacity))
+        return fail(RLSHM_E_SCHEMA, "a slice has 1 to %" PRIu64 " rows, not %" PRId64, layout->capacity,
+                    options->slice_len);
+    if (options->epoch && (options->slice_len || options->pad || options->by_episode || batch->weights))
+        return fail(RLSHM_E_SCHEMA,
+                    "an epoch takes each row once, so it has no slices, padding, weighting or weights");
+    if (batch->weights)
+        TRY(require_prioritized(layout, "beta="));
+    if (!(options->beta >= 0 && isfinite(options->beta)))
+        return fail(RLSHM_E_SCHEMA, "beta= is a number of at least 0, not %g", options->beta);
+    if (batch->discounts && !options->n_step)
+        return fail(RLSHM_E_SCHEMA, "discounts come only with n_step=");
+    return options->n_step ? returns_check(sample, layout) : RLSHM_OK;
+}
+
+enum { WEIGHTS, DISCOUNTS, MASK, EXTRAS };
+
+/* The batch's other arrays go to a GPU as its fields do, so they are listed after those. */
+static size_t list_outputs(const rlshm_batch *batch, size_t fields, const int64_t *slices,
+                           const int64_t *rows, rlshm_array *out) {
+    static const int64_t none = 0;
+    memcpy(out, batch->fields, fields * sizeof *out);
+    out[fields + WEIGHTS] = (rlshm_array){batch->weights, RLSHM_FLOAT32, 1, slices};
+    out[fields + DISCOUNTS] = (rlshm_array){batch->discounts, RLSHM_FLOAT32, 1, rows};
+    out[fields + MASK] = (rlshm_array){batch->mask, RLSHM_BOOL, 1, rows};
+    for (rlshm_array *extra = out + fields; extra < out + fields + EXTRAS; extra++) {
+        extra->device = extra->data ? batch->device : RLSHM_HOST;
+        extra->shape = extra->data ? extra->shape : &none;
+    }
+    return fields + EXTRAS;
+}
+
+static rlshm_result draw_counted(sample *sample, table_binding *binding, waiter *wait) {
+    const rlshm_epoch *epoch = sample->options->epoch;
+    uint64_t counted = 0, rows = epoch ? MIN(sample->slices, (uint64_t)(epoch->count - epoch->next))
+                                       : sample->slices * sample->length;
+    if (UNLIKELY(atomic_load(&binding->shared->rate.generation)) && rows > 0)
+        TRY(limits_admit_sample(sample->table, binding, rows, wait, &counted));
+    rlshm_result result = draw(sample, binding, wait);
+    uint64_t drawn = result == RLSHM_OK ? sample->slices * sample->length : 0;
+    atomic_fetch_add_explicit(&binding->shared->drawn[binding->binding.client_slot % DRAWN_COUNTERS].rows,
+                              drawn, memory_order_relaxed);
+    if (UNLIKELY(drawn < counted))
+        limits_give_back(binding, counted - drawn);
+    return result;
+}
+
+/* Rows are checked on the host, so only whole ones ever reach a GPU. */
+static rlshm_result deliver(sample *sample, table_binding *binding, rlshm_batch *batch, waiter *wait) {
+    const table_layout *layout = &binding->layout;
+    size_t fields = layout->field_count, rows = sample->slices * sample->length;
+    int64_t extents[] = {(int64_t)sample->slices, (int64_t)rows}, on_stack[STACK_ROWS];
+    bool has_extras = batch->weights || batch->discounts || batch->mask;
+    rlshm_array listed[RLSHM_MAX_FIELDS + EXTRAS];
+    AUTO(upload_deinit) upload upload = {0};
+    TRY(upload_open(&sample->table->staging, has_extras ? listed : batch->fields,
+                    has_extras ? list_outputs(batch, fields, extents, extents + 1, listed) : fields,
+                    &upload));
+
+    bool needs_leaves = !batch->weights && layout_is_prioritized(layout);
+    AUTO_FREE int64_t *own_ids = batch->ids || rows <= STACK_ROWS ? NULL : malloc(rows * sizeof *own_ids);
+    AUTO_FREE float *own_leaves = needs_leaves ? malloc(sample->slices * sizeof *own_leaves) : NULL;
+    AUTO_FREE int64_t *chains = sample->reward ? malloc(rows * sample->horizon * sizeof *chains) : NULL;
+    int64_t *ids = batch->ids ? batch->ids : rows <= STACK_ROWS ? on_stack : own_ids;
+    if (!ids || (needs_leaves && !own_leaves) || (sample->reward && !chains))
+        return fail_memory();
+    struct sample work = *sample;
+    work.outputs = upload.on_host;
+    work.ids = ids;
+    work.chains = chains;
+    work.leaves = batch->weights ? upload.on_host[fields + WEIGHTS].data : own_leaves;
+    work.discounts = batch->discounts ? upload.on_host[fields + DISCOUNTS].data : NULL;
+    TRY(draw_counted(&work, binding, wait));
+    if (batch->weights)
+        weights_of(work.leaves, work.slices, tree_root(binding_tree(binding)).least,
+                   (float)work.options->beta);
+    if (work.options->pad || batch->mask)
+        finish_padding(&work, layout, batch->mask ? upload.on_host[fields + MASK].data : NULL);
+    batch->count = (int64_t)work.slices;
+    return upload_send(&upload);
+}
+
+static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                             waiter *wait) {
+    table_binding *binding;
+    TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
+    leading lead = {options->slice_len ? 2 : 1, {options->count, options->slice_len}};
+    sample sample = {table,
+                     options,
+                     (size_t)options->count,
+                     (size_t)MAX(options->slice_len, 1),
+                     (size_t)MAX(options->n_step, 1),
+                     .random = next_generator(table)};
+    field_roles roles;
+    bool needs_episodes = options->slice_len || options->by_episode;
+    bool needs_end_rule = needs_episodes && binding->layout.end_elements > 1;
+    if (options->n_step || needs_end_rule) {
+        TRY(table_roles(table, binding, wait, &roles));
+        sample.roles = &roles;
+    }
+    if (needs_episodes || (options->n_step && !roles.has_stops))
+        TRY(table_require_episodes(table, binding));
+    if (needs_end_rule)
+        TRY(resource_add_context(&table->resource, roles_require_end_rule(&roles, &binding->layout)));
+    TRY(resource_add_context(&table->resource, check_options(&sample, &binding->layout, batch)));
+    TRY(resource_add_context(&table->resource, columns_check_output(&binding->layout, batch->fields, &lead)));
+    batch->count = 0;
+    return options->count ? deliver(&sample, binding, batch, wait) : RLSHM_OK;
+}
+
+/* A sample starts again with another binding, so it never mixes a table's rows with those that replaced them.
+ */
+rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                              double timeout_s) {
+    rlshm_sample_options chosen;
+    TRY(OPTIONS_READ(&chosen, options));
+    ENTER_TABLE(table);
+    int64_t epoch_next = chosen.epoch ? chosen.epoch->next : 0;
+    for (waiter wait = waiter_start(timeout_s);;) {
+        rlshm_result result = try_draw(table, &chosen, batch, &wait);
+        if (result != RLSHM_OK && chosen.epoch)
+            chosen.epoch->next = epoch_next;
+        if (LIKELY(result != RESULT_STALE))
+            return result;
+    }
+}
+
+rlshm_result rlshm_table_sample(rlshm_table *table, int64_t count, const rlshm_array *fields, int64_t *ids,
+                                double timeout_s) {
+    return rlshm_table_draw(table, &(rlshm_sample_options){count}, &(rlshm_batch){fields, ids}, timeout_s);
+}
+
+rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64_t length,
+                                       const rlshm_array *fields, int64_t *ids, double timeout_s) {
+    if (length == 0)
+        return resource_add_context(&table->resource, fail(RLSHM_E_SCHEMA, "a slice has at least one row"));
+    return rlshm_table_draw(table, &(rlshm_sample_options){slices, length}, &(rlshm_batch){fields, ids},
+                            timeout_s);
+}
+
+rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double timeout_s) {
+    ENTER_TABLE(table);
+    waiter wait = waiter_start(timeout_s);
+    AUTO_FREE rlshm_epoch *made = calloc(1, sizeof *made);
+    table_binding *binding;
+    rlshm_result result;
+    if (!made)
+        return fail_memory();
+    do {
+        TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
+        if (!binding && table->min_size > 0)
+            TRY(table_acquire(table, UNDEFINED_AWAIT, &wait, &binding));
+        result = binding ? limits_admit_sample(table, binding, 0, &wait, &(uint64_t){0}) : RLSHM_OK;
+    } while (result == RESULT_STALE);
+    TRY(result);
+    if (binding)
+        TRY(rlshm_table_ids(table, &made->ids, &made->count, timeout_s));
+    generator random = next_generator(table);
+    for (int64_t i = 1; i < made->count; i++) {
+        int64_t *other = &made->ids[random_below(&random, (uint64_t)i + 1)], id = *other;
+        *other = made->ids[i];
+        made->ids[i] = id;
+    }
+    made->resource_id = binding ? binding->binding.resource_id : 0;
+    made->lineage = binding ? binding->lineage : 0;
+    made->kept_end = INT64_MAX;
+    *epoch = TAKE(made);
+    return RLSHM_OK;
+}
+
+int64_t rlshm_epoch_left(const rlshm_epoch *epoch) {
+    return epoch->count - epoch->next;
+}
+
+void rlshm_epoch_close(rlshm_epoch *epoch) {
+    if (epoch)
+        free(epoch->ids);
+    free(epoch);
+}

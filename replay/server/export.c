@@ -1,0 +1,77 @@
+#include "replay/server/server.h"
+#include "shm/presence.h"
+
+rlshm_result exporter_init(exporter *source, const server_resource *table) {
+    source->lent_fd = -1;
+    source->shared = ring_of(table);
+    if (!layout_of(table, &source->layout))
+        return fail(RLSHM_E_SYSTEM, "cannot work out the layout of table \"%s\"", table->record->name);
+    return presence_lend(resource_segment_at(table, SLOT_RING)->segment.fd, PRESENCE_MAPPED, true,
+                         &source->lent_fd);
+}
+
+void exporter_deinit(exporter *source) {
+    close_at(&source->lent_fd);
+}
+
+void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id) {
+    atomic_store(hold, hold_at(id + source->layout.slots));
+    event_signal(&source->shared->room);
+}
+
+/* Pairs with the check in claim_run(). A checkpoint and a spiller may both be raising it. */
+static void close_past(table_shared *shared, uint64_t id) {
+    uint64_t closed = atomic_load(&shared->closed);
+    while (closed <= id && !atomic_compare_exchange_weak(&shared->closed, &closed, id + 1))
+        continue;
+}
+
+/* Whether the id's writer may yet commit it without help. */
+static bool is_on_its_way(uint64_t stamp, uint64_t id) {
+    return stamp == stamp_of(id, ROW_CLAIMED) || stamp == stamp_of(0, ROW_EMPTY) ||
+           (stamp_id(stamp) < id && !stamp_is_held(stamp));
+}
+
+/* After this, an id that is not committed never will be. Revoking leaves a gap, so a writer that is merely
+ * slow gets a moment first. */
+static void settle(const exporter *source, row_header *row, uint64_t id) {
+    while (is_on_its_way(atomic_load(&row->stamp), id) && clock_ns() < source->patient_until_ns)
+        usleep(100);
+    if (row_is_committed(row, id))
+        return;
+    close_past(source->shared, id);
+    fault_point("supervisor.closed");
+    atomic_compare_exchange_strong(&row->stamp, &(uint64_t){stamp_of(id, ROW_CLAIMED)},
+                                   stamp_of(id, ROW_REVOKED));
+}
+
+static inline bool copy_if_committed(const row_header *row, uint64_t id, uint64_t stride, char *record) {
+    if (UNLIKELY(!row_is_committed(row, id)))
+        return false;
+    memcpy(record, row, stride);
+    atomic_thread_fence(memory_order_acquire); /* as in gather_block() */
+    return row_is_committed(row, id);
+}
+
+bool export_if_resident(const exporter *source, uint64_t id, char *record) {
+    const table_layout *layout = &source->layout;
+    return copy_if_committed(layout_row(layout, source->shared, id % layout->slots), id, layout->stride,
+                             record);
+}
+
+bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records) {
+    const table_layout *layout = &source->layout;
+    bool intact = true;
+    uint64_t slot = first % layout->slots;
+    for (uint64_t id = first; id < first + count; id++, records += layout->stride) {
+        row_header *row = layout_row(layout, source->shared, slot);
+        slot = slot + 1 == layout->slots ? 0 : slot + 1;
+        if (UNLIKELY(!row_is_committed(row, id)))
+            settle(source, row, id);
+        if (LIKELY(copy_if_committed(row, id, layout->stride, records)))
+            continue;
+        intact &= stamp_id(atomic_load(&row->stamp)) <= id;
+        ((row_header *)memset(records, 0, layout->stride))->previous_id = GAP_LINK;
+    }
+    return intact;
+}

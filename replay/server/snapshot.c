@@ -1,0 +1,207 @@
+/* A table in a checkpoint: the chunks that are on disk already, and the rows after them up to the cut. */
+#include "base/random.h"
+#include "replay/server/spiller.h"
+
+#define PATIENCE_NS (20 * MILLISECOND_NS)
+/* A checkpoint takes turns between tables, a chunk at a time, while their writers may be waiting. */
+#define CHUNK_BYTES (32 * MIB)
+/* The oldest chunk stays whole until all its rows have left the table. */
+#define MIN_CHUNKS 16
+/* A last chunk smaller than this share of the table is written again, so that frequent checkpoints do not
+ * pile up small files. */
+#define SMALL_SHARE 1024
+
+typedef struct {
+    snapshot snapshot;
+    exporter source;
+    spiller *pinned;
+    uint64_t unwritten, cut; /* the ids still to copy */
+    char *priorities;        /* their records */
+} table_at_cut;
+
+static void set_hold(table_at_cut *table) {
+    table_shared *shared = table->source.shared;
+    if (table->unwritten < table->cut) {
+        release_below(&table->source, &shared->checkpoint_hold, table->unwritten);
+    } else {
+        atomic_store(&shared->checkpoint_hold, 0);
+        event_signal(&shared->room);
+    }
+}
+
+static void relax(snapshot *snapshot) {
+    set_hold((table_at_cut *)snapshot);
+}
+
+static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, char *records) {
+    table_at_cut *table = context;
+    if (first >= PRIORITY_RECORDS) {
+        memcpy(records, table->priorities + (first - PRIORITY_RECORDS) * PRIORITY_RECORD_BYTES,
+               count * PRIORITY_RECORD_BYTES);
+        return RLSHM_OK;
+    }
+    fault_point("checkpoint.copying");
+    if (!export_rows(&table->source, first, count, records))
+        return fail(RLSHM_E_SYSTEM, "rows of table \"%s\" were overwritten before they were saved: try again",
+                    table->snapshot.entry.head.name);
+    table->unwritten = first + count;
+    set_hold(table);
+    return RLSHM_OK;
+}
+
+static bool refill(void *context, const chunk *chunk, uint64_t id, char *record) {
+    (void)chunk;
+    return export_if_resident(&((table_at_cut *)context)->source, id, record);
+}
+
+/* The spiller repairs its own file. A row that is lost from any other has left the table since. */
+static void repaired(snapshot *snapshot, const chunk *chunk, const directory *from) {
+    const table_at_cut *table = (table_at_cut *)snapshot;
+    (void)from;
+    if (layout_spills(&table->source.layout))
+        report_damage(table->source.shared, chunk->first);
+}
+
+static void unpin(snapshot *snapshot) {
+    table_at_cut *table = (table_at_cut *)snapshot;
+    if (table->pinned)
+        spiller_unpin(TAKE(table->pinned));
+}
+
+/* They are copied as found, soon after the cut and before writers have replaced many. */
+static void copy_priorities(snapshot *snapshot) {
+    table_at_cut *table = (table_at_cut *)snapshot;
+    const table_layout *layout = &table->source.layout;
+    uint64_t rows = MIN(table->cut, layout->capacity);
+    unpin(snapshot);
+    for (uint64_t i = 0; i < rows; i++) {
+        float *values =
+            (float *)(table->priorities + i / PRIORITIES_PER_RECORD * PRIORITY_RECORD_BYTES + CHECKSUM_BYTES);
+        values[i % PRIORITIES_PER_RECORD] =
+            tree_leaf(layout_tree(layout, table->source.shared), table->cut - rows + i);
+    }
+}
+
+static rlshm_result plan_priorities(table_at_cut *table) {
+    manifest_entry *entry = &table->snapshot.entry;
+    uint64_t records = priority_records(MIN(table->cut, table->source.layout.capacity));
+    table->priorities = calloc(records, PRIORITY_RECORD_BYTES);
+    if (!table->priorities)
+        return fail_memory();
+    entry->chunks[entry->head.chunk_count++] =
+        (chunk){random_entropy(), PRIORITY_RECORDS, records, PRIORITY_RECORD_BYTES};
+    table->snapshot.linked = copy_priorities;
+    return RLSHM_OK;
+}
+
+static void release(snapshot *snapshot) {
+    table_at_cut *table = (table_at_cut *)snapshot;
+    unpin(snapshot);
+    table->unwritten = table->cut;
+    if (table->source.lent_fd >= 0)
+        set_hold(table);
+    exporter_deinit(&table->source);
+    free(table->priorities);
+}
+
+/* Takes over those of the known chunks that have rows of the window, if they reach back to its start. */
+static void keep_chunks(table_at_cut *table, const chunk *known, size_t count) {
+    chunk *kept = table->snapshot.entry.chunks;
+    for (const chunk *each = known; each < known + count; each++) {
+        uint64_t end = each->first + each->count;
+        if (each->first > table->unwritten || end > table->cut)
+            break;
+        if (end > table->unwritten) {
+            kept[table->snapshot.kept++] = *each;
+            table->unwritten = end;
+        }
+    }
+}
+
+static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
+    manifest_entry *entry = &table->snapshot.entry;
+    entry->head.chunk_count = table->snapshot.kept;
+    for (uint64_t first = table->unwritten; first < table->cut; first += chunk_rows)
+        entry->chunks[entry->head.chunk_count++] = (chunk){
+            random_entropy(), first, MIN(chunk_rows, table->cut - first), table->source.layout.stride};
+}
+
+/* Its chunks are those of the spill, so that a restored table can go on with them. */
+static void plan_spilled(table_at_cut *table, spiller *spiller) {
+    const table_layout *layout = &table->source.layout;
+    table->pinned = spiller;
+    table->snapshot.kept_in = spiller_directory(spiller);
+    uint64_t spilled;
+    size_t known = spiller_pin(spiller, table->snapshot.entry.chunks, &spilled);
+    /* After the pin, so the cut is not before the chunks' end. Ids beyond the spill's hold have no rows. */
+    uint64_t head = atomic_load(&table->source.shared->head);
+    table->cut = CLAMP(head, spilled, spilled + layout->slots);
+    table->unwritten = MIN(table->cut - MIN(table->cut, layout->capacity), spilled);
+    if (known > 0)
+        table->unwritten = MAX(table->unwritten, table->snapshot.entry.chunks[0].first);
+    keep_chunks(table, table->snapshot.entry.chunks, known);
+}
+
+static void plan_resident(table_at_cut *table, const manifest_entry *base) {
+    const table_layout *layout = &table->source.layout;
+    table->cut = atomic_load(&table->source.shared->head) & (UINT64_MAX >> 8);
+    table->unwritten = table->cut - MIN(table->cut, layout->capacity);
+    size_t known = base ? row_chunks(base) : 0;
+    if (known && base->head.values[VALUE_HEAD] != table->cut &&
+        base->chunks[known - 1].count < layout->capacity / SMALL_SHARE)
+        known--;
+    keep_chunks(table, known ? base->chunks : NULL, known);
+}
+
+rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, snapshot **out) {
+    table_spec spec;
+    TRY(stored_spec(table, &spec));
+    table_at_cut *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory();
+    *out = &made->snapshot;
+    made->source.lent_fd = -1;
+    made->snapshot.release = release;
+    manifest_entry *entry = &made->snapshot.entry;
+    entry->head.spec_bytes = (uint32_t)(spec.options_bytes + (ring_of(table) ? spec.tree_bytes : 0));
+    entry->spec = malloc(entry->head.spec_bytes);
+    if (!entry->spec)
+        return fail_memory();
+    memcpy(entry->spec, table->record->spec, entry->head.spec_bytes);
+    ((table_options *)entry->spec)->await_fields = false;
+    if (!ring_of(table))
+        return RLSHM_OK;
+
+    TRY(exporter_init(&made->source, table));
+    const table_layout *layout = &made->source.layout;
+    if (layout_spills(layout))
+        TRY(spiller_start(table));
+    uint64_t chunk_rows = layout_spills(layout)
+                              ? layout->spill.chunk_rows
+                              : CLAMP(CHUNK_BYTES / layout->stride, 1,
+                                      MAX(layout->capacity / MIN_CHUNKS, MIB / layout->stride + 1));
+    size_t known = layout_spills(layout) ? layout->spill.entries : base ? base->head.chunk_count : 0;
+    entry->chunks =
+        calloc(known + MIN(layout->capacity, layout->slots) / chunk_rows + 3, sizeof *entry->chunks);
+    if (!entry->chunks)
+        return fail_memory();
+
+    /* No writer gets past its reservation until relax(), so the cuts of all tables are one instant. */
+    atomic_store(&made->source.shared->checkpoint_hold, hold_at(0));
+    fault_point("checkpoint.frozen");
+    if (layout_spills(layout))
+        plan_spilled(made, table->running);
+    else
+        plan_resident(made, base);
+    plan_chunks(made, chunk_rows);
+    entry->head.values[VALUE_HEAD] = made->cut;
+    entry->head.values[VALUE_UNORDERED_END] = atomic_load(&made->source.shared->unordered_end);
+    memcpy(&entry->head.values[VALUE_CREDIT], &(double){credit_now(made->source.shared)}, sizeof(double));
+    made->source.patient_until_ns = clock_ns() + PATIENCE_NS;
+    made->snapshot.relax = relax;
+    made->snapshot.linked = unpin;
+    made->snapshot.copy = copy_rows;
+    made->snapshot.refill = refill;
+    made->snapshot.repaired = repaired;
+    return layout_is_prioritized(layout) && made->cut > 0 ? plan_priorities(made) : RLSHM_OK;
+}

@@ -1,0 +1,70 @@
+/* A write that has priorities, or is to a table with limits or shared frames. It is checked and converted
+ * whole, and then stored in pieces. */
+#include "replay/limits.h"
+#include "replay/priority/priorities.h"
+#include "replay/writer.h"
+
+static void staging_deinit(staging *staging) {
+    free(staging->bytes);
+}
+
+/* The columns as they are stored: for a field that shares frames, room for their ids. */
+static rlshm_result plan_columns(const table_layout *layout, size_t rows, const column *given, column *stored,
+                                 char **frame_ids) {
+    memcpy(stored, given, layout->field_count * sizeof *given);
+    if (!layout->frames.stacks)
+        return RLSHM_OK;
+    char *next = *frame_ids =
+        malloc(rows * layout->frames.stacks * layout->frames.most_per_row * sizeof(int64_t) + 1);
+    if (!next)
+        return fail_memory();
+    for (size_t f = 0; f < layout->field_count; f++)
+        if (layout->fields[f].frames) {
+            stored[f] = (column){next, (int64_t)layout->fields[f].stored_bytes};
+            next += rows * layout->fields[f].stored_bytes;
+        }
+    return RLSHM_OK;
+}
+
+static rlshm_result store_pieces(rlshm_writer *writer, table_binding *binding, batch *batch,
+                                 const column *given, waiter *wait) {
+    const frames_layout *frames = &binding->layout.frames;
+    for (int64_t admitted = 0; batch->left > 0;) {
+        if (admitted == 0)
+            TRY(limits_admit_write(writer->table, binding, batch->left, wait, &admitted));
+        int64_t piece = frames->stacks ? MIN(admitted, frames_piece(&binding->layout)) : admitted,
+                later = batch->left - piece;
+        if (frames->stacks)
+            TRY(frames_store(writer, binding, batch, piece, given, batch->columns, wait));
+        batch->left = piece;
+        rlshm_result result = writer_store(writer, binding, batch, wait);
+        batch->left += later;
+        admitted -= piece;
+        TRY(result);
+    }
+    return RLSHM_OK;
+}
+
+rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, batch *batch, waiter *wait) {
+    const table_layout *layout = &binding->layout;
+    const resource *resource = &writer->table->resource;
+    size_t rows = (size_t)leading_rows(&batch->lead);
+    column given[RLSHM_MAX_FIELDS], stored[RLSHM_MAX_FIELDS];
+    AUTO(staging_deinit) staging converted = {0};
+    AUTO_FREE float *leaves = NULL;
+    AUTO_FREE char *frame_ids = NULL;
+    TRY(resource_add_context(resource,
+                             columns_for_write(layout, batch->arrays, &batch->lead, &converted, given)));
+    if (batch->priority)
+        TRY(resource_add_context(
+            resource, leaves_of(layout, batch->priority,
+                                &(rlshm_array){.ndim = batch->lead.ndim, .shape = batch->lead.shape},
+                                batch->mask, &leaves)));
+    TRY(plan_columns(layout, rows, given, stored, &frame_ids));
+    batch->columns = stored;
+    batch->leaves = leaves;
+    rlshm_result result = store_pieces(writer, binding, batch, given, wait);
+    batch->columns = NULL;
+    batch->leaves = NULL;
+    return result;
+}

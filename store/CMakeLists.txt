@@ -1,0 +1,5 @@
+add_client_code(store heap/client.c heap/spilled.c keyed/store.c queue/lease.c queue/queue.c)
+add_server_code(store_server heap/server/checkpoint.c heap/server/heap.c heap/server/index.c
+  heap/server/journal.c heap/server/objects.c heap/server/salvage.c heap/server/slabs.c heap/server/spill.c
+  keyed/server/kind.c queue/server/kind.c queue/server/repeats.c queue/server/replay_journal.c
+  queue/server/requests.c queue/server/rollout_groups.c)

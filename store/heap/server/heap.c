@@ -1,0 +1,151 @@
+/* The life of a heap, and giving its memory to others. */
+#include "store/heap/server/heap.h"
+
+/* A spare that has been idle this long goes when memory is reported or refused. */
+#define IDLE_SPARE_NS (200 * MILLISECOND_NS)
+/* A slab that was touched this recently is probably pinned only for a copy, which is worth waiting for. */
+#define BRIEF_PIN_NS SECOND_NS
+/* A slab's memory is given up only this soon after its file was written or checked. */
+#define TRUSTED_NS SECOND_NS
+
+static void *remove_files(void *argument) {
+    AUTO_FREE heap *gone = argument;
+    const directory *root;
+    directory_close(&gone->directory);
+    if (supervisor_spill_root(&root) == RLSHM_OK)
+        directory_remove(root, SPILL_NAME(gone->resource_id));
+    return NULL;
+}
+
+void heap_unref(heap *heap) {
+    if (atomic_fetch_sub(&heap->references, 1) != 1)
+        return;
+    free(heap->doomed);
+    if (heap->directory.fd < 0)
+        free(heap);
+    else if (thread_start(remove_files, heap) != RLSHM_OK)
+        remove_files(heap);
+}
+
+static rlshm_result rebuild(heap *heap) {
+    TRY(slabs_rebuild(heap));
+    TRY(index_rebuild(heap));
+    return spill_rebuild(heap);
+}
+
+rlshm_result heap_of(server_resource *resource, heap **out) {
+    if (LIKELY(*out = resource->running))
+        return RLSHM_OK;
+    AUTO_FREE heap *made = calloc(1, sizeof *made);
+    if (!made)
+        return fail_memory();
+    made->references = 1;
+    made->resource = resource;
+    made->resource_id = resource->record->id;
+    made->directory.fd = -1;
+    rlshm_result result = rebuild(made);
+    if (result != RLSHM_OK) {
+        index_close(made);
+        slabs_forget(made);
+        directory_close(&made->directory);
+        return result;
+    }
+    *out = resource->running = TAKE(made);
+    return RLSHM_OK;
+}
+
+void heap_close(server_resource *resource) {
+    heap *heap = TAKE(resource->running);
+    if (!heap)
+        return;
+    journal_stop(heap);
+    index_close(heap);
+    for (slab *each = heap->slabs; each; each = each->next)
+        if (each->segment) /* one that is pinned stays until it is unmapped */
+            slab_vacate(heap, each);
+    spares_trim(heap, 0, 0);
+    slabs_forget(heap);
+    heap->resource = NULL;
+    heap_unref(heap);
+}
+
+void heap_tidy(server_resource *resource) {
+    heap *heap;
+    if (heap_of(resource, &heap) != RLSHM_OK)
+        return;
+    if (heap->open && !heap->open->objects)
+        heap->open = NULL;
+    heap->tend_after_ns = 0;
+    slabs_tend(heap);
+    spares_trim(heap, 0, IDLE_SPARE_NS);
+    index_tidy(heap);
+}
+
+uint64_t heap_reap(server_resource *resource, const client_info *client) {
+    uint64_t pins = 0;
+    for (const server_segment *each = resource->segments; each; each = each->next)
+        pins += hazard_table_has(client->hazards, PIN_HAZARD, each->record->id);
+    heap_tidy(resource);
+    return pins;
+}
+
+uint64_t heap_yieldable(server_resource *resource) {
+    uint64_t bytes = 0;
+    bool spills = spill_is_possible();
+    for (const server_segment *each = resource->segments; each; each = each->next)
+        if (each->record->slot == SLOT_SLAB && (spills || !each->record->attributes[ATTRIBUTE_SLAB_ID]))
+            bytes += each->record->bytes;
+    return bytes;
+}
+
+/* One that is on disk already, or else the one that has been unused for longest. */
+static slab *choose_victim(const heap *heap, bool *is_worth_waiting) {
+    slab *best = NULL;
+    for (slab *each = heap->slabs; each; each = each->next) {
+        if (!each->segment ||
+            (best && (each->on_disk != best->on_disk ? best->on_disk : each->touched_ns >= best->touched_ns)))
+            continue;
+        if (slab_is_pinned(heap, each))
+            *is_worth_waiting |= heap->holds || clock_ns() - each->touched_ns < BRIEF_PIN_NS;
+        else
+            best = each;
+    }
+    return best;
+}
+
+yielding heap_yield(server_resource *resource) {
+    heap *heap;
+    bool is_worth_waiting = false;
+    if (heap_of(resource, &heap) != RLSHM_OK)
+        return YIELDED_NOTHING;
+    if (spares_trim(heap, 0, 0))
+        return YIELDED;
+    if (heap->is_working || !spill_is_possible())
+        return heap->is_working ? YIELDS_SOON : YIELDED_NOTHING;
+    slab *victim = choose_victim(heap, &is_worth_waiting);
+    if (victim && victim->objects && (!victim->on_disk || clock_ns() - victim->checked_ns > TRUSTED_NS))
+        return clock_ns() >= heap->retry_after_ns && spill_write(heap, victim) == RLSHM_OK ? YIELDS_SOON
+                                                                                           : YIELDED_NOTHING;
+    if (victim && slab_vacate(heap, victim)) {
+        victim->is_wanted = false;
+        heap->tend_after_ns = 0;
+        spares_trim(heap, 0, 0);
+        return YIELDED;
+    }
+    if (!victim && !is_worth_waiting)
+        return YIELDED_NOTHING;
+    clients_wake_soon();
+    return YIELDS_SOON;
+}
+
+void heap_describe(server_resource *resource, json_t *into) {
+    heap *heap;
+    uint64_t spilled = 0;
+    if (heap_of(resource, &heap) != RLSHM_OK)
+        return;
+    for (const slab *each = heap->slabs; each; each = each->next)
+        spilled += each->on_disk ? slab_chunk(0, each->used).count * SLAB_RECORD_BYTES : 0;
+    json_object_update_new(into, json_pack("{ss sI sI ss?}", "backing", "memory", "object_bytes",
+                                           (json_int_t)heap->live_bytes, "spilled_bytes", (json_int_t)spilled,
+                                           "spill_error", heap->spill_error[0] ? heap->spill_error : NULL));
+}

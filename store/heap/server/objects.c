@@ -1,0 +1,135 @@
+/* The parts of requests that the store and queues share. */
+#include <fcntl.h>
+
+#include "store/heap/server/heap.h"
+
+rlshm_result request_key(const server_call *call, const char **key) {
+    size_t size = call->payload_bytes;
+    *key = call->payload;
+    if (!memchr(*key, '\0', MIN(size, MAX_KEY + 1)) || key_field(*key) > size)
+        return fail(RLSHM_E_SCHEMA, "the request has no key");
+    return RLSHM_OK;
+}
+
+/* Also gives the rest of the payload. */
+static rlshm_result split_payload(const server_call *call, const char **key, const char **rest,
+                                  size_t *rest_bytes) {
+    TRY(request_key(call, key));
+    *rest = *key + key_field(*key);
+    *rest_bytes = call->payload_bytes - key_field(*key);
+    return RLSHM_OK;
+}
+
+static void answer(const heap *heap, const slab *slab, slab_ref object, const server_call *call) {
+    location found = {slab->id, slab_ref_offset(object), slab_ref_bytes(object),
+                      slab->segment ? slab->segment->record->id : 0};
+    if (slab->segment)
+        slab_announce(slab);
+    *(location *)call->reply->fields = found;
+    call->reply->subject = heap->resource_id;
+}
+
+rlshm_result serve_reserve(server_resource *resource, const server_call *call) {
+    heap *heap = resource->running;
+    uint64_t bytes = ((const heap_reserve_request *)call->fields)->bytes;
+    slab *slab;
+    slab_ref object;
+    if (bytes == 0 || bytes >> SLAB_REF_SIZE_BITS)
+        return fail(RLSHM_E_NO_SPACE, "an object has less than 4 TiB");
+    TRY(slab_reserve(heap, call->client, bytes, &slab, &object));
+    slab->writers++;
+    answer(heap, slab, object, call);
+    return RLSHM_OK;
+}
+
+static rlshm_result read_location(const server_call *call, location *out, const char **object) {
+    const char *key;
+    size_t size;
+    TRY(split_payload(call, &key, object, &size));
+    *out = ((const heap_put_request *)call->fields)->object;
+    if (out->bytes == 0 || (!out->slab_id && out->bytes != size))
+        return fail(RLSHM_E_SCHEMA, "the request has no object");
+    return RLSHM_OK;
+}
+
+rlshm_result object_size(const server_call *call, uint64_t *bytes) {
+    location given;
+    const char *object;
+    TRY(read_location(call, &given, &object));
+    *bytes = MIN(given.bytes, (uint64_t)1 << SLAB_REF_SIZE_BITS);
+    return RLSHM_OK;
+}
+
+static slab *end_writing(heap *heap, uint64_t slab_id) {
+    slab *slab = slab_find(heap, slab_id);
+    if (slab && slab->writers)
+        slab->writers--;
+    return slab;
+}
+
+void decline_object(heap *heap, const server_call *call) {
+    location given;
+    const char *object;
+    if (read_location(call, &given, &object) == RLSHM_OK && end_writing(heap, given.slab_id))
+        heap->tend_after_ns = 0;
+}
+
+rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out) {
+    location given;
+    const char *object;
+    slab *slab;
+    TRY(read_location(call, &given, &object));
+    if (!given.slab_id) {
+        TRY(slab_reserve(heap, call->client, given.bytes, &slab, out));
+        memcpy(slab->segment->segment.base + slab_ref_offset(*out), object, given.bytes);
+        return RLSHM_OK;
+    }
+    slab = end_writing(heap, given.slab_id);
+    if (!slab || !slab->segment || slab->segment->record->attributes[ATTRIBUTE_FROZEN])
+        return fail(RESULT_STALE, "its place was given up");
+    if (given.offset < SLAB_START || given.offset >= MIN(slab->used, MAX_SLAB_BYTES) ||
+        given.offset % SLAB_REF_UNIT || given.bytes > slab->used - given.offset)
+        return fail(RLSHM_E_SCHEMA, "the request names a place that was not given out");
+    *out = slab_ref_of(slab->id, given.offset, given.bytes);
+    return RLSHM_OK;
+}
+
+rlshm_result send_object(heap *heap, const entry *entry, const server_call *call) {
+    slab *slab = slab_find(heap, entry->object.slab_id);
+    uint64_t offset = slab_ref_offset(entry->object), bytes = slab_ref_bytes(entry->object);
+    if (!slab || offset + bytes > slab->used)
+        return fail(RLSHM_E_CORRUPT, "its entry in the index is damaged");
+    slab->touched_ns = clock_ns();
+    if (slab->segment && bytes <= INLINE_BYTES) {
+        memcpy(call->reply->payload, slab->segment->segment.base + offset, bytes);
+        call->reply->payload_bytes = bytes;
+        return RLSHM_OK;
+    }
+    answer(heap, slab, entry->object, call);
+    if (slab->segment)
+        return RLSHM_OK;
+    if (!slab->is_wanted)
+        heap->tend_after_ns = 0;
+    slab->is_wanted = true;
+    call->reply->payload_bytes = (size_t)sprintf(call->reply->payload, "%s", heap->directory.path);
+    *call->fd = fcntl(heap->directory.fd, F_DUPFD_CLOEXEC, 0);
+    return *call->fd < 0 ? fail_errno("cannot share %s", heap->directory.path) : RLSHM_OK;
+}
+
+rlshm_result serve_keys(heap *heap, const server_call *call, const char *tag,
+                        bool (*filter)(const entry *entry)) {
+    const char *prefix, *last;
+    size_t last_bytes;
+    char start[MAX_ENTRY_KEY + 1], from[MAX_ENTRY_KEY + 1];
+    TRY(split_payload(call, &prefix, &last, &last_bytes));
+    size_t length = (size_t)snprintf(start, sizeof start, "%s%s", tag, prefix);
+    snprintf(from, sizeof from, "%s%.*s", tag, (int)last_bytes, last);
+    size_t *used = &call->reply->payload_bytes;
+    for (const entry *each = index_after(heap, last_bytes ? from : start, !last_bytes);
+         each && strncmp(each->key, start, length) == 0 && *used + MAX_ENTRY_KEY < MAX_PAYLOAD;
+         each = index_after(heap, each->key, false))
+        if (!filter || filter(each))
+            *used = (size_t)(stpcpy(call->reply->payload + *used, each->key + strlen(tag)) + 1 -
+                             call->reply->payload);
+    return RLSHM_OK;
+}

@@ -1,0 +1,25 @@
+/* The messages about a job's keyed store, beyond those of every heap. */
+#pragma once
+
+#include "store/heap/protocol.h"
+
+#define KIND_STORE 4
+
+enum { OP_HAS = OP_HEAP_KIND }; /* -> store_has_reply */
+
+typedef struct {
+    heap_put_request put;
+    uint64_t keeps_older;
+} store_put_request;
+
+typedef struct {
+    uint64_t was_stored;
+} store_put_reply;
+
+typedef struct {
+    uint64_t waits; /* for the key to be put */
+} store_get_request;
+
+typedef struct {
+    uint64_t has_key;
+} store_has_reply;

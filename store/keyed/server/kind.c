@@ -1,0 +1,121 @@
+/* The supervisor's side of a job's keyed store: a heap with an entry for each key. */
+#include "store/heap/server/heap.h"
+#include "store/keyed/protocol.h"
+
+static rlshm_result serve_put(server_resource *resource, const server_call *call) {
+    const store_put_request *request = call->fields;
+    store_put_reply *outcome = call->reply->fields;
+    heap *heap = resource->running;
+    const char *key;
+    slab_ref object;
+    TRY(request_key(call, &key));
+    entry *old = index_find(heap, key);
+    if (old && call->intent[0] && old->object.slab_id == call->intent[0] &&
+        old->object.extent == call->intent[1]) { /* the supervisor before this one has stored it */
+        outcome->was_stored = true;
+        return RLSHM_OK;
+    }
+    if (old && request->keeps_older) {
+        decline_object(heap, call);
+        return RLSHM_OK;
+    }
+    if (!old)
+        TRY(index_prepare(heap, call->client));
+    TRY(receive_object(heap, call, &object));
+    atomic_store_explicit(&call->intent[1], object.extent, memory_order_release);
+    atomic_store_explicit(&call->intent[0], object.slab_id, memory_order_release);
+    outcome->was_stored = true;
+    if (old) {
+        index_point(heap, old, object);
+        return RLSHM_OK;
+    }
+    TRY(index_add(heap, key, NULL, 0, object, &old));
+    heap_wake(heap);
+    return RLSHM_OK;
+}
+
+static rlshm_result serve_get(server_resource *resource, const server_call *call) {
+    const store_get_request *request = call->fields;
+    heap *heap = resource->running;
+    const char *key;
+    TRY(request_key(call, &key));
+    const entry *found = index_find(heap, key);
+    if (found)
+        return send_object(heap, found, call);
+    if (!request->waits)
+        return fail(RLSHM_E_NOT_FOUND, "nothing is stored under it");
+    heap->has_waiters = true;
+    return fail(RESULT_AGAIN, "key \"%s\" to be put", key);
+}
+
+static rlshm_result serve_has(server_resource *resource, const server_call *call) {
+    store_has_reply *answer = call->reply->fields;
+    const char *key;
+    TRY(request_key(call, &key));
+    answer->has_key = index_find(resource->running, key) != NULL;
+    return RLSHM_OK;
+}
+
+static rlshm_result serve_delete(server_resource *resource, const server_call *call) {
+    const char *key;
+    TRY(request_key(call, &key));
+    entry *found = index_find(resource->running, key);
+    if (!found && !call->intent[0])
+        return fail(RLSHM_E_NOT_FOUND, "nothing is stored under it");
+    call->intent[0] = true;
+    if (found)
+        index_remove(resource->running, found);
+    return RLSHM_OK;
+}
+
+static rlshm_result serve_all_keys(server_resource *resource, const server_call *call) {
+    return serve_keys(resource->running, call, "", NULL);
+}
+
+/* Builds the heap on first use, so that the handlers find it in `running`. */
+static rlshm_result begin_request(server_resource *resource, const server_call *call) {
+    (void)call;
+    return heap_of(resource, &(heap *){NULL});
+}
+
+static void end_request(server_resource *resource, const server_call *call) {
+    (void)call;
+    slabs_tend(resource->running);
+}
+
+/* It is not tidied here, since no object may move before an interrupted put is served again. */
+static void store_recover(server_resource *resource) {
+    heap_of(resource, &(heap *){NULL});
+}
+
+static void store_describe(server_resource *resource, json_t *into) {
+    heap_describe(resource, into);
+    const heap *heap = resource->running;
+    json_object_set_new(into, "keys", json_integer(heap ? (json_int_t)heap->entries : 0));
+}
+
+static const request_handler handlers[] = {
+    {HEAP_RULE(OP_RESERVE, sizeof(heap_reserve_request), sizeof(location), .writes = true), serve_reserve},
+    {HEAP_RULE(OP_PUT, sizeof(store_put_request), sizeof(store_put_reply), .writes = true), serve_put},
+    {HEAP_RULE(OP_GET, sizeof(store_get_request), sizeof(location)), serve_get},
+    {HEAP_RULE(OP_KEYS), serve_all_keys},
+    {HEAP_RULE(OP_DELETE, .writes = true), serve_delete},
+    {HEAP_RULE(OP_HAS, .reply_bytes = sizeof(store_has_reply)), serve_has},
+    {{0}}};
+
+const resource_kind store_kind = {.number = KIND_STORE,
+                                  .name = "store",
+                                  .fixed_name = "objects",
+                                  .amount_key = "keys",
+                                  .handlers = handlers,
+                                  .begin_request = begin_request,
+                                  .end_request = end_request,
+                                  .reap = heap_reap,
+                                  .tidy = heap_tidy,
+                                  .recover = store_recover,
+                                  .close = heap_close,
+                                  .snapshot = heap_snapshot,
+                                  .load = heap_load,
+                                  .describe = store_describe,
+                                  .yieldable = heap_yieldable,
+                                  .yield = heap_yield};

@@ -1,0 +1,104 @@
+/* The messages about a queue, beyond those of every heap. A key is the name of a rollout group. */
+#pragma once
+
+#include "store/heap/protocol.h"
+
+#define KIND_QUEUE 5
+#define MAX_GROUP_SIZE 4096
+
+/* A lease's hazard slot is under this in place of a resource's id. Its value is the lease's ticket. */
+#define LEASE_HAZARD (UINT64_MAX - 1)
+
+/* A queue's options, as it stores them. Zero is an option that was not given. */
+typedef struct {
+    uint64_t group_size, capacity, max_attempts;
+    uint64_t lag_limit; /* one more than max_lag */
+    uint64_t expire_ns, durable;
+    char weights[RLSHM_MAX_NAME + 4];
+    uint32_t repeats; /* an rlshm_repeats */
+} queue_spec;
+static_assert(sizeof(queue_spec) == 256, "queue_spec is part of the format");
+
+/* Of a heap's operations, OP_KEYS lists the groups that were set aside, and OP_DELETE discards one. Each
+ * operation that changes the queue is answered with a queue_change_reply, unless another struct is named. */
+enum {
+    OP_TAKE = OP_HEAP_KIND, /* queue_take_request -> queue_take_reply */
+    /* Gives a lease's next group. queue_leased_request, and the key of the group before or an empty one
+     * -> queue_leased_reply. Reply payload: the group's key, then its samples' versions. */
+    OP_LEASED,
+    OP_SETTLE,  /* queue_settle_request, and the key of one of the lease's groups */
+    OP_MARK,    /* queue_mark_request */
+    OP_REWIND,  /* queue_mark_choice */
+    OP_RELEASE, /* queue_mark_choice */
+    OP_END,     /* queue_end_request */
+    OP_REQUEUE, /* the key of a group that was set aside */
+    OP_STATS,   /* -> rlshm_queue_stats */
+    OP_FLUSH,   /* queue_flush_request */
+};
+
+static inline bool queue_op_is_query(uint32_t op) {
+    return op == OP_GET || op == OP_KEYS || op == OP_LEASED || op == OP_STATS || op == OP_FLUSH ||
+           op == OP_RESERVE;
+}
+
+typedef enum { PUT_REPEAT, PUT_ADDED, PUT_AFTER_RESTART } put_outcome;
+typedef enum { LEASE_FAILED, LEASE_ACKNOWLEDGED, LEASE_RETURNED } lease_outcome;
+
+typedef struct {
+    queue_spec spec;
+    uint64_t absent; /* rlshm_queue_option bits: an existing queue must not have those options */
+} queue_open_request;
+
+typedef struct {
+    heap_put_request put; /* it has no digest if the sample's group has no name */
+    uint64_t index;
+    uint64_t version; /* UINT64_MAX for none */
+} queue_put_request;
+
+typedef struct {
+    uint64_t flush_until_ns; /* for OP_FLUSH; 0 unless the queue is durable */
+    uint64_t outcome;        /* of OP_PUT: a put_outcome */
+    uint64_t mark;           /* of OP_MARK */
+} queue_change_reply;
+
+typedef struct {
+    uint64_t ticket, index;
+} queue_get_request;
+
+typedef struct {
+    uint64_t ticket, group_count;
+} queue_take_request;
+
+typedef struct {
+    uint64_t group_count; /* fewer than were asked for only if the queue is closed */
+} queue_take_reply;
+
+typedef struct {
+    uint64_t ticket;
+} queue_leased_request;
+
+typedef struct {
+    uint64_t name_length; /* how much of the key is the name that the group's writers gave */
+} queue_leased_reply;
+
+typedef struct {
+    uint64_t ticket;
+    uint64_t outcome; /* a lease_outcome */
+} queue_settle_request;
+
+typedef struct {
+    uint64_t token; /* random, so that a repeat finds the same mark */
+} queue_mark_request;
+
+typedef struct {
+    uint64_t mark;
+} queue_mark_choice;
+
+typedef struct {
+    uint64_t is_ended; /* no more puts come */
+} queue_end_request;
+
+/* It is answered once all changes until then are durable or, with 0, once changes can be made durable. */
+typedef struct {
+    uint64_t until_ns;
+} queue_flush_request;

@@ -1,0 +1,114 @@
+/* Telling a repeated put from a new sample under an old name.
+ *
+ * Each sample of a named group leaves a fingerprint: half of its digest, and half of its writer's client id.
+ * They lie in entries of up to MAX_WORDS, and last as long as the group's name is remembered.
+ *
+ * With repeats="new", a later group of the same name has a suffix in its key, by which they sort in order. */
+#include "store/queue/server/server.h"
+
+#define SUFFIX_MARK "\x1f"
+#define SUFFIX_BYTES 17
+
+static key fingerprints_key(const char *group, uint64_t index) {
+    key made;
+    snprintf(made.text, sizeof made.text, "f%02" PRIx64 "%s", index / MAX_WORDS, group);
+    return made;
+}
+
+/* 0 if it has none, as in an unnamed group. */
+static uint64_t fingerprint_of(const queue *queue, const char *group, uint64_t index) {
+    const entry *found = index_find(queue->heap, fingerprints_key(group, index).text);
+    return found && index % MAX_WORDS < found->word_count ? entry_words(found)[index % MAX_WORDS] : 0;
+}
+
+rlshm_result repeats_record(queue *queue, const char *group, uint64_t index, uint64_t digest,
+                            const client_info *writer) {
+    key own = fingerprints_key(group, index);
+    entry *found = index_find(queue->heap, own.text);
+    size_t words = MIN(MAX_WORDS, queue->spec.group_size - index / MAX_WORDS * MAX_WORDS);
+    if (!digest)
+        return RLSHM_OK;
+    if (!found)
+        TRY(index_add(queue->heap, own.text, (uint64_t[MAX_WORDS]){0}, words, (slab_ref){0}, &found));
+    if (index % MAX_WORDS < found->word_count)
+        index_set_word(queue->heap, found, index % MAX_WORDS, digest >> 32 << 32 | (uint32_t)writer->id);
+    return RLSHM_OK;
+}
+
+void repeats_forget(queue *queue, const char *group) {
+    for (uint64_t index = 0; index < queue->spec.group_size; index += MAX_WORDS) {
+        entry *found = index_find(queue->heap, fingerprints_key(group, index).text);
+        if (found)
+            index_remove(queue->heap, found);
+    }
+}
+
+size_t repeats_name_length(const queue *queue, const char *group) {
+    size_t length = strlen(group);
+    bool has_suffix = queue->spec.repeats == RLSHM_REPEATS_NEW && length > SUFFIX_BYTES &&
+                      group[length - SUFFIX_BYTES] == SUFFIX_MARK[0];
+    return has_suffix ? length - SUFFIX_BYTES : length;
+}
+
+/* The next group with that name and a suffix, after `group` or from the start. */
+static const rollout_group *later_group(const queue *queue, const char *name, const rollout_group *group) {
+    key prefix;
+    size_t length = (size_t)snprintf(prefix.text, sizeof prefix.text, "g%s" SUFFIX_MARK, name);
+    bool is_first = !group || strcmp(group->name, name) == 0;
+    const entry *next = index_after(queue->heap, is_first ? prefix.text : group->entry->key, false);
+    return next && strncmp(next->key, prefix.text, length) == 0 ? rollout_group_find(queue, next->key + 1)
+                                                                : NULL;
+}
+
+static bool is_taken(const queue *queue, const rollout_group *group, uint64_t index) {
+    return word_of(group, STATE) == FINISHED || rollout_group_sample(queue, group, index);
+}
+
+static const client_info *find_writer(const queue *queue, uint64_t fingerprint) {
+    const client_info *client;
+    for (size_t cursor = 0; (client = resource_next_client(queue->heap->resource, &cursor));)
+        if ((uint32_t)client->id == (uint32_t)fingerprint)
+            return client;
+    return NULL;
+}
+
+rlshm_result repeats_judge(const queue *queue, const char *name, uint64_t index, uint64_t digest, key *out,
+                           put_outcome *outcome) {
+    bool makes_new = queue->spec.repeats == RLSHM_REPEATS_NEW;
+    const rollout_group *each = rollout_group_find(queue, name), *taken = NULL, *open = NULL;
+    for (each = each || !makes_new ? each : later_group(queue, name, NULL); each;
+         each = makes_new ? later_group(queue, name, each) : NULL) {
+        if (is_taken(queue, each, index)) {
+            taken = each;
+            open = NULL;
+        } else if (!open) {
+            open = each;
+        }
+    }
+    snprintf(out->text, sizeof out->text, "%s", open ? open->name : name);
+    *outcome = PUT_ADDED;
+    if (!taken)
+        return RLSHM_OK;
+    /* A group that was dropped before it was whole has no fingerprint for its late samples. */
+    uint64_t first = fingerprint_of(queue, taken->name, index);
+    *outcome = PUT_REPEAT;
+    if (!first || first >> 32 == digest >> 32)
+        return RLSHM_OK;
+    const client_info *writer = find_writer(queue, first);
+    if (!writer && !open)
+        *outcome = PUT_AFTER_RESTART;
+    if (*outcome == PUT_AFTER_RESTART || queue->spec.repeats == RLSHM_REPEATS_SKIP)
+        return RLSHM_OK;
+    if (!makes_new)
+        return fail(RLSHM_E_SCHEMA,
+                    "pid %d has put another sample as index %" PRIu64
+                    " of group \"%.200s\": give each group a "
+                    "name of its own, or make the queue with repeats=\"new\" or \"skip\"",
+                    writer ? writer->pid : 0, index, name);
+    if (strlen(name) > MAX_KEY - SUFFIX_BYTES)
+        return fail(RLSHM_E_SCHEMA, "a name that is used again has at most %d bytes", MAX_KEY - SUFFIX_BYTES);
+    if (!open)
+        snprintf(out->text, sizeof out->text, "%s" SUFFIX_MARK "%016" PRIx64, name, queue_word(queue, CLOCK));
+    *outcome = PUT_ADDED;
+    return RLSHM_OK;
+}

@@ -1,0 +1,1 @@
+add_client_code(tensor array.c codec.c copy.c dtype.c reduce.c tree.c)

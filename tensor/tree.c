@@ -1,0 +1,224 @@
+#include "tensor/tree.h"
+
+#include "base/error.h"
+
+const char *kind_name(rlshm_kind kind) {
+    static const char *const names[] = {"an array", "a dict", "a list",  "a tuple", "None",
+                                        "a bool",   "an int", "a float", "a str",   "bytes"};
+    return names[kind];
+}
+
+size_t tree_skip(const rlshm_tree *tree, size_t node) {
+    for (uint64_t open = 1; open > 0 && node < tree->count; open--)
+        open += node_children(&tree->nodes[node++]);
+    return node;
+}
+
+rlshm_result tree_without_hidden(const rlshm_tree *tree, rlshm_tree *out) {
+    size_t count = tree->count;
+    while (count > 1 && tree->nodes[count - 1].form == RLSHM_FORM_HIDDEN)
+        count--;
+    rlshm_node *nodes = malloc(count * sizeof *nodes);
+    if (!nodes)
+        return fail_memory();
+    memcpy(nodes, tree->nodes, count * sizeof *nodes);
+    nodes[0].children -= (uint32_t)(tree->count - count);
+    *out = (rlshm_tree){nodes, count};
+    return RLSHM_OK;
+}
+
+const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, size_t size) {
+    size_t used = 0;
+    snprintf(buffer, size, "the top level");
+    for (size_t parent = 0; parent < node && node < tree->count && used < size;) {
+        size_t child = parent + 1, position = 0;
+        for (size_t next; (next = tree_skip(tree, child)) <= node; child = next)
+            position++;
+        const rlshm_node *step = &tree->nodes[child];
+        bool keyed = tree->nodes[parent].kind == RLSHM_DICT;
+        if ((keyed || node_is_named_tuple(&tree->nodes[parent])) && step->key)
+            used += (size_t)snprintf(buffer + used, size - used, "%s%s", used ? "." : "", step->key);
+        else
+            used += (size_t)snprintf(buffer + used, size - used, "[%" PRId64 "]",
+                                     keyed ? step->index : (int64_t)position);
+        parent = child;
+    }
+    return buffer;
+}
+
+static int compare_keys(const rlshm_node *a, const rlshm_node *b) {
+    if (a->key && b->key)
+        return strcmp(a->key, b->key);
+    return a->key || b->key ? (a->key ? 1 : -1) : COMPARE(a->index, b->index);
+}
+
+static int compare_keys_at(const void *a, const void *b, void *nodes) {
+    return compare_keys((rlshm_node *)nodes + *(const uint32_t *)a,
+                        (rlshm_node *)nodes + *(const uint32_t *)b);
+}
+
+/* A container's children, in their own order or sorted by key. Release them with free(). */
+static uint32_t *list_children(const rlshm_tree *tree, size_t parent, bool by_key) {
+    uint32_t count = tree->nodes[parent].children;
+    uint32_t *children = calloc((size_t)count + 1, sizeof *children);
+    if (!children)
+        return NULL;
+    for (size_t i = 0, child = parent + 1; i < count; i++, child = tree_skip(tree, child))
+        children[i] = (uint32_t)child;
+    if (by_key)
+        qsort_r(children, count, sizeof *children, compare_keys_at, (void *)tree->nodes);
+    return children;
+}
+
+static bool form_fits(const rlshm_tree *tree, size_t index, int depth) {
+    const rlshm_node *node = &tree->nodes[index];
+    switch (node->form) {
+    case RLSHM_FORM_NAMED:
+        return node->kind == RLSHM_TUPLE;
+    case RLSHM_FORM_BATCH:
+        return node->kind == RLSHM_DICT &&
+               array_check(&(rlshm_array){NULL, RLSHM_BOOL, node->array.ndim, node->array.shape}) == RLSHM_OK;
+    case RLSHM_FORM_SCALAR:
+        return node->kind == RLSHM_REAL || (node->kind == RLSHM_ARRAY && node->array.ndim == 0);
+    case RLSHM_FORM_BIG_INTEGER:
+        return node->kind == RLSHM_TEXT;
+    case RLSHM_FORM_HIDDEN:
+        return node->kind == RLSHM_ARRAY && depth == 1 && tree->nodes[0].kind == RLSHM_DICT &&
+               (index + 1 == tree->count || node[1].form == RLSHM_FORM_HIDDEN);
+    case RLSHM_FORM_CONVERTIBLE:
+        return node->kind == RLSHM_ARRAY;
+    default:
+        return false;
+    }
+}
+
+static rlshm_result check_structure(const rlshm_tree *tree) {
+    uint32_t left[RLSHM_MAX_DEPTH + 1] = {1}; /* children still to come at each depth */
+    int depth = 0;
+    for (size_t i = 0; i < tree->count; i++) {
+        const rlshm_node *node = &tree->nodes[i];
+        if (depth < 0 || (unsigned)node->kind > RLSHM_BYTES)
+            return fail(RLSHM_E_SCHEMA, "node %zu of the tree has no parent or an unknown kind", i);
+        if (node->form != RLSHM_FORM_PLAIN && !form_fits(tree, i, depth))
+            return fail(RLSHM_E_SCHEMA, "node %zu of the tree cannot have the form %d", i, node->form);
+        if (node->key && strnlen(node->key, MAX_KEY_BYTES + 1) > MAX_KEY_BYTES)
+            return fail(RLSHM_E_SCHEMA, "the key \"%.40s...\" is longer than %d bytes", node->key,
+                        MAX_KEY_BYTES);
+        left[depth]--;
+        if (node_children(node) > 0) {
+            if (depth == RLSHM_MAX_DEPTH)
+                return fail(RLSHM_E_SCHEMA, "%s is nested deeper than %d levels", PATH_TEXT(tree, i),
+                            RLSHM_MAX_DEPTH);
+            left[++depth] = node->children;
+        }
+        while (depth >= 0 && left[depth] == 0)
+            depth--;
+    }
+    return depth < 0 ? RLSHM_OK
+                     : fail(RLSHM_E_SCHEMA, "the tree has fewer nodes than its containers have children");
+}
+
+static rlshm_result check_keys(const rlshm_tree *tree, size_t dict) {
+    AUTO_FREE uint32_t *children = list_children(tree, dict, true);
+    if (!children)
+        return fail_memory();
+    for (size_t i = 1; i < tree->nodes[dict].children; i++)
+        if (compare_keys(&tree->nodes[children[i - 1]], &tree->nodes[children[i]]) == 0)
+            return fail(RLSHM_E_SCHEMA, "%s is given twice", PATH_TEXT(tree, children[i]));
+    return RLSHM_OK;
+}
+
+rlshm_result tree_check(const rlshm_tree *tree) {
+    if (!tree || tree->count == 0 || tree->count > RLSHM_MAX_NODES)
+        return fail(RLSHM_E_SCHEMA, "a tree has 1 to %d nodes", RLSHM_MAX_NODES);
+    TRY(check_structure(tree));
+    for (size_t i = 0; i < tree->count; i++) {
+        const rlshm_node *node = &tree->nodes[i];
+        if (node->kind == RLSHM_DICT || node_is_named_tuple(node))
+            TRY(check_keys(tree, i));
+        if (node->kind == RLSHM_ARRAY && array_check(&node->array) != RLSHM_OK)
+            return fail_within(RLSHM_E_SCHEMA, "%s", PATH_TEXT(tree, i));
+    }
+    return RLSHM_OK;
+}
+
+typedef struct {
+    const rlshm_tree *given, *stored;
+    const char *given_as;
+    uint32_t *partner;
+} matching;
+
+static rlshm_kind family_of(rlshm_kind kind) {
+    return kind == RLSHM_TUPLE ? RLSHM_LIST : MIN(kind, RLSHM_NONE);
+}
+
+static rlshm_result match_node(const matching *match, size_t given, size_t stored);
+
+static rlshm_result match_children(const matching *match, size_t given, size_t stored) {
+    const rlshm_node *ours = match->given->nodes, *theirs = match->stored->nodes;
+    bool by_key = ours[given].kind == RLSHM_DICT ||
+                  (node_is_named_tuple(&ours[given]) && node_is_named_tuple(&theirs[stored]));
+    AUTO_FREE uint32_t *a = list_children(match->given, given, by_key);
+    AUTO_FREE uint32_t *b = list_children(match->stored, stored, by_key);
+    if (!a || !b)
+        return fail_memory();
+    uint32_t a_count = ours[given].children, b_count = theirs[stored].children;
+    for (size_t i = 0, j = 0; i < a_count || j < b_count; j++) {
+        int order = 0;
+        if (i == a_count || j == b_count)
+            order = i == a_count ? 1 : -1;
+        else if (by_key)
+            order = compare_keys(&ours[a[i]], &theirs[b[j]]);
+        if (order < 0)
+            return fail(RLSHM_E_SCHEMA, "there is no field %s, but %s has one", PATH_TEXT(match->given, a[i]),
+                        match->given_as);
+        if (order > 0 && theirs[b[j]].form == RLSHM_FORM_HIDDEN)
+            continue;
+        if (order > 0)
+            return fail(RLSHM_E_SCHEMA, "field %s is missing from %s", PATH_TEXT(match->stored, b[j]),
+                        match->given_as);
+        TRY(match_node(match, a[i], b[j]));
+        i++;
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result match_node(const matching *match, size_t given, size_t stored) {
+    const rlshm_node *ours = &match->given->nodes[given], *theirs = &match->stored->nodes[stored];
+    match->partner[given] = (uint32_t)stored;
+    if (family_of(ours->kind) != family_of(theirs->kind))
+        return fail(RLSHM_E_SCHEMA, "%s is %s, but %s has %s", PATH_TEXT(match->stored, stored),
+                    kind_name(theirs->kind), match->given_as, kind_name(ours->kind));
+    if (ours->kind == RLSHM_ARRAY && !array_has_shape(&ours->array, 0, &theirs->array))
+        return fail(RLSHM_E_SCHEMA, "field %s is %s, but %s has %s", PATH_TEXT(match->stored, stored),
+                    ARRAY_TEXT(&theirs->array), match->given_as, ARRAY_TEXT(&ours->array));
+    return kind_is_container(ours->kind) ? match_children(match, given, stored) : RLSHM_OK;
+}
+
+rlshm_result tree_match(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
+                        uint32_t *partner) {
+    return match_node(&(matching){given, stored, given_as, partner}, 0, 0);
+}
+
+static int compare_memory_at(const void *a, const void *b, void *nodes) {
+    uint32_t i = *(const uint32_t *)a, j = *(const uint32_t *)b;
+    int order = array_compare_memory(&((rlshm_node *)nodes)[i].array, &((rlshm_node *)nodes)[j].array);
+    return order ? order : COMPARE(i, j);
+}
+
+rlshm_result tree_find_ties(const rlshm_tree *tree, uint32_t *first) {
+    AUTO_FREE uint32_t *arrays = malloc(tree->count * sizeof *arrays);
+    if (!arrays)
+        return fail_memory();
+    size_t count = 0;
+    for (uint32_t i = 0; i < tree->count; i++) {
+        first[i] = i;
+        if (tree->nodes[i].kind == RLSHM_ARRAY && tree->nodes[i].array.data)
+            arrays[count++] = i;
+    }
+    qsort_r(arrays, count, sizeof *arrays, compare_memory_at, (void *)tree->nodes);
+    for (size_t i = 1; i < count; i++)
+        if (array_compare_memory(&tree->nodes[arrays[i - 1]].array, &tree->nodes[arrays[i]].array) == 0)
+            first[arrays[i]] = first[arrays[i - 1]];
+    return RLSHM_OK;
+}

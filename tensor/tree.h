@@ -1,0 +1,55 @@
+/* Trees: checking them, naming their nodes, and pairing the nodes of two. */
+#pragma once
+
+#include "tensor/array.h"
+
+#define MAX_KEY_BYTES 1024
+
+static inline bool kind_is_container(rlshm_kind kind) {
+    return kind == RLSHM_DICT || kind == RLSHM_LIST || kind == RLSHM_TUPLE;
+}
+
+static inline uint32_t node_children(const rlshm_node *node) {
+    return kind_is_container(node->kind) ? node->children : 0;
+}
+
+static inline bool node_is_named_tuple(const rlshm_node *node) {
+    return node->kind == RLSHM_TUPLE && node->form == RLSHM_FORM_NAMED;
+}
+
+/* True if `node->array` has a shape: an array's own, or the batch size of a dict. */
+static inline bool node_has_shape(const rlshm_node *node) {
+    return node->kind == RLSHM_ARRAY || (node->kind == RLSHM_DICT && node->form == RLSHM_FORM_BATCH);
+}
+
+const char *kind_name(rlshm_kind kind);
+
+/* Structure, limits, arrays and distinct keys. The functions below assume a checked tree. */
+rlshm_result tree_check(const rlshm_tree *tree);
+
+/* The index after the last descendant of `node`. */
+size_t tree_skip(const rlshm_tree *tree, size_t node);
+
+static inline bool tree_has_hidden(const rlshm_tree *tree) {
+    return tree->nodes[tree->count - 1].form == RLSHM_FORM_HIDDEN;
+}
+
+/* Copies the nodes that are not hidden, which keep their numbers. Release them with tree_free_nodes(). */
+rlshm_result tree_without_hidden(const rlshm_tree *tree, rlshm_tree *out);
+
+static inline void tree_free_nodes(rlshm_tree *tree) {
+    free((void *)tree->nodes);
+}
+
+/* The path of a node, valid until the end of the enclosing block. */
+#define PATH_TEXT(tree, node) rlshm_tree_path(tree, node, (char[256]){0}, 256)
+
+/* Sets partner[i] to the node of `stored` that has the path of given->nodes[i]. The order of keys does
+ * not matter, nor list against tuple, nor which plain value a leaf is. Arrays must agree in shape.
+ * Two named tuples are matched by key, and `given` may lack the hidden arrays of `stored`.
+ * `given_as` is what messages call the given tree, such as "this row". */
+rlshm_result tree_match(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
+                        uint32_t *partner);
+
+/* Sets first[i] to the lowest node that is the same memory as node i, which is i unless they are tied. */
+rlshm_result tree_find_ties(const rlshm_tree *tree, uint32_t *first);

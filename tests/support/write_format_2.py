@@ -1,0 +1,46 @@
+"""Writes stored/format-2: what format 2 adds. It may be run again only until that format is released."""
+
+import collections
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from harm import file_with, flip_text
+from processes import ROOT
+
+import rlshm
+
+Pair = collections.namedtuple("Pair", "left right")
+VALUE = {"pair": Pair(1, np.float32(0.5)), "big": -(2**70), "nul\0": "\ud800"}
+
+
+def fill(job):
+    table = job.table("replay", 10, terminated="dead", truncated="late", next_fields=["obs2"])
+    for n in range(4):
+        text = np.frombuffer(f"row number {n}".encode(), np.uint8)
+        table.append({"text": text, "obs2": n + 1, "reward": 1.0, "dead": False, "late": n == 3})
+    job.put("value", VALUE)
+    queue = job.queue("rollouts", durable=True, repeats="new")
+    queue.put("first", "prompt")
+    queue.put("second", "prompt")
+
+
+def main():
+    state = Path(tempfile.mkdtemp()) / "state"
+    with rlshm.serve(state_dir=state), rlshm.attach("fixture", config={"gamma": 0.5}) as job:
+        fill(job)
+    flip_text(file_with(state.glob("jobs/*/*/*.chunk"), b"row number 0"), b"row number 0")
+    with rlshm.serve(state_dir=state), rlshm.attach("fixture", defer_load=True) as job:
+        job.restore(salvage=True)
+        job.checkpoint("salvaged")
+        job.queue("rollouts").put("third", "other")
+    shutil.rmtree(min(state.glob("jobs/*/checkpoint-*")))
+    target = ROOT / "tests/stored" / "format-2"
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(state / "jobs", target / "jobs")
+    shutil.rmtree(state.parent)
+
+
+if __name__ == "__main__":
+    main()

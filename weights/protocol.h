@@ -1,0 +1,118 @@
+/* Weights as they lie in shared memory: a control segment, and a buffer for each version in use.
+ *
+ * A publisher notes a ticket in its hazard table, is granted a buffer for it, fills it and commits it. The
+ * grant lasts as long as the note, so giving up and dying need no message. A reader notes `newest` in
+ * its hazard table, fences, and checks that it is still the newest. The supervisor changes `newest`, fences,
+ * and reads the hazard tables before it grants a buffer again. So either the reader sees the change and tries
+ * again, or the supervisor sees the pin.
+ *
+ * For weights on a GPU, a buffer has only the object's tree, and stands for GPU memory that has its arrays.
+ * A replica is such a buffer on another GPU. A pin on a version covers its replicas. If `newest` names
+ * slot 0, that version was in legacy memory and is lost.
+ */
+#pragma once
+
+#include "gpu/plugin.h"
+#include "ipc/protocol.h"
+
+#define KIND_WEIGHTS 2
+#define WEIGHTS_KIND_NAME "weights"
+#define KIND_SHARED 6
+#define SHARED_KIND_NAME "shared tree"
+
+/* The spec of weights on a GPU. Weights in host memory have none. */
+typedef struct {
+    gpu_uuid gpu;
+    uint64_t legacy_ipc;
+} weights_options;
+static_assert(sizeof(weights_options) == 24, "weights_options is part of the format");
+
+/* A shared tree is weights whose one version is written in place. This is its spec, and for both kinds
+ * the request struct of OP_OPEN. */
+typedef struct {
+    weights_options placement;
+    uint64_t count;
+    uint64_t backing; /* 0 if it was not given */
+} shared_options;
+static_assert(sizeof(shared_options) == 40, "shared_options is part of the format");
+
+#define MAX_SLOTS 256 /* slot 0 is the control segment */
+
+typedef struct {
+    segment_header header;
+    shared_options options;  /* zero for the host. The supervisor writes them before the first version */
+    _Atomic uint64_t newest; /* a version and its slot; 0 before the first. The supervisor writes it */
+    _Atomic uint64_t slot_changes; /* grows with each change to `segment_ids` */
+    event published;               /* also for such a change */
+    _Alignas(CACHE_LINE) event adopted;
+    _Atomic uint64_t segment_ids[MAX_SLOTS];  /* 0 for an empty slot. The supervisor writes them */
+    _Atomic uint64_t adopted_by[MAX_CLIENTS]; /* by client slot: the latest version that it took */
+    /* By client slot too, and read by that client alone: the latest version that it pulled or bound, and the
+     * latest that it published. The supervisor clears all three when the client leaves. */
+    _Atomic uint64_t loaded_by[MAX_CLIENTS], published_by[MAX_CLIENTS];
+} weights_shared;
+
+static inline uint64_t newest_of(uint64_t version, uint32_t slot) {
+    return version * MAX_SLOTS + slot;
+}
+
+static inline uint64_t newest_version(uint64_t newest) {
+    return newest / MAX_SLOTS;
+}
+
+static inline uint32_t newest_slot(uint64_t newest) {
+    return newest % MAX_SLOTS;
+}
+
+/* A hazard table note is a value of `newest`, which is a pin, or has this bit and is a ticket. */
+#define TICKET_BIT ((uint64_t)1 << 63)
+
+/* A buffer is a segment header and then an object. */
+#define OBJECT_OFFSET sizeof(segment_header)
+
+enum {
+    OP_GRANT = OP_KIND, /* weights_grant_request -> weights_buffer_reply */
+    OP_COMMIT,          /* weights_commit_request -> weights_commit_reply */
+    OP_JOIN,            /* weights_join_request */
+    OP_DIGEST,          /* weights_digest_request -> weights_digest_reply */
+    OP_REPLICA, /* weights_replica_request -> weights_buffer_reply: the replica, or else the version's buffer
+                 */
+};
+
+typedef struct {
+    uint64_t ticket;
+    uint64_t bytes, head_bytes; /* of the whole buffer, and of its part before the arrays */
+    uint64_t version;           /* 0 for the next */
+} weights_grant_request;
+
+typedef struct {
+    uint64_t slot, segment_id;
+} weights_buffer_reply;
+
+typedef struct {
+    uint64_t ticket;
+    uint64_t digest;  /* 0 for none */
+    uint64_t version; /* 0 for the next */
+} weights_commit_request;
+
+typedef struct {
+    uint64_t version;
+} weights_commit_reply;
+
+/* Checks that another rank's grant still stands. The sender has pinned the buffer by its slot. */
+typedef struct {
+    uint64_t ticket, segment_id;
+} weights_join_request;
+
+typedef struct {
+    uint64_t segment_id; /* of a pinned buffer */
+} weights_digest_request;
+
+typedef struct {
+    uint64_t digest; /* 0 if the version has none */
+} weights_digest_reply;
+
+typedef struct {
+    uint64_t pinned; /* a value of `newest` */
+    gpu_uuid gpu;
+} weights_replica_request;

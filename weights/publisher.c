@@ -1,0 +1,198 @@
+/* Publishing a version: the publisher's half of the protocol in protocol.h. */
+#include "base/options.h"
+#include "base/random.h"
+#include "weights/weights.h"
+
+#define UNMAP_PATIENCE_NS SECOND_NS
+#define ASK_AGAIN_NS (5 * MILLISECOND_NS)
+
+void draft_deinit(draft *draft) {
+    mapping_unref(TAKE(draft->buffer));
+    hazard_slot_release(TAKE(draft->hazard));
+}
+
+/* True if a buffer other than the newest version's exists. After a grant has failed, such a buffer is one
+ * that a reader or another publisher holds, since the supervisor retires the unused ones first. */
+static bool has_older_buffers(const weights_shared *shared) {
+    uint32_t newest = newest_slot(atomic_load(&shared->newest));
+    for (uint32_t slot = 1; slot < MAX_SLOTS; slot++)
+        if (slot != newest && atomic_load(&shared->segment_ids[slot]))
+            return true;
+    return false;
+}
+
+/* Two resources may free memory after a refusal. The supervisor may have retired buffers, which are free once
+ * this process and the readers have unmapped them: each does so at its next call, or at once if it is
+ * waiting. And readers may let go of old versions. Only a call with a time limit waits for that, because the
+ * reader may be the caller itself. The wait ends in time to give the refusal, which names the readers. */
+static rlshm_result ask_for_buffer(rlshm_weights *weights, const binding *held, const request *ask,
+                                   waiter *wait) {
+    const weights_shared *shared = weights_shared_of(held);
+    uint64_t changes = atomic_load(&shared->slot_changes);
+    for (int64_t changed_ns = 0;;) {
+        rlshm_result result = job_call(weights->resource.job, ask, NULL, wait);
+        if (result != RLSHM_E_NO_SPACE)
+            return result;
+        uint64_t changes_now = atomic_load(&shared->slot_changes);
+        if (changes_now != changes)
+            changed_ns = clock_ns();
+        changes = changes_now;
+        bool awaits_unmap = changed_ns && clock_ns() - changed_ns <= UNMAP_PATIENCE_NS;
+        bool awaits_readers = wait->timeout_s < RLSHM_FOREVER && has_older_buffers(shared);
+        if (!(awaits_unmap || awaits_readers) || waiter_left_ns(wait) < 4 * ASK_AGAIN_NS)
+            return result;
+        TRY(weights_acquire(weights, wait, &(binding *){NULL}));
+        TRY(waiter_pause(wait, ASK_AGAIN_NS, "readers of weights \"%s\" to let go of old versions",
+                         weights->resource.name));
+    }
+}
+
+rlshm_result draft_map(rlshm_weights *weights, draft *draft, uint64_t head_bytes, uint64_t bytes,
+                       waiter *wait) {
+    TRY(weights_map(weights, draft->binding, draft->slot % MAX_SLOTS, draft->segment_id, MAPPING_SHARED, wait,
+                    &draft->buffer));
+    TRY(buffer_data(weights, draft->binding, draft->segment_id, draft->buffer, wait, &draft->data));
+    if (draft->data.bytes < bytes || draft->buffer->bytes < OBJECT_OFFSET + head_bytes)
+        return resource_add_context(&weights->resource,
+                                    fail(RLSHM_E_CORRUPT, "the buffer is smaller than was asked for"));
+    return RLSHM_OK;
+}
+
+rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, waiter *wait,
+                         draft *out) {
+    TRY(weights_acquire(weights, wait, &out->binding));
+    TRY(binding_take_hazard(out->binding, &out->hazard));
+    out->ticket = TICKET_BIT | random_entropy();
+    atomic_store(&out->hazard->value, out->ticket);
+    weights_grant_request wanted = {.ticket = out->ticket,
+                                    .bytes = OBJECT_OFFSET + plan->bytes,
+                                    .head_bytes = OBJECT_OFFSET + object_head_bytes(plan),
+                                    .version = version};
+    weights_buffer_reply granted;
+    request ask = {.op = OP_GRANT,
+                   .subject = out->binding->resource_id,
+                   .fields = STRUCT_AT(&wanted),
+                   .reply_fields = STRUCT_AT(&granted)};
+    TRY(ask_for_buffer(weights, out->binding, &ask, wait));
+    fault_point("weights.granted");
+    out->slot = granted.slot;
+    out->segment_id = granted.segment_id;
+    return draft_map(weights, out, object_head_bytes(plan), plan->bytes, wait);
+}
+
+rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
+                          uint64_t *version, waiter *wait) {
+    weights_commit_request commit = {
+        .ticket = draft->ticket, .digest = digest ? MAX(*digest, 1) : 0, .version = *version};
+    weights_commit_reply committed;
+    request ask = {.op = OP_COMMIT,
+                   .subject = draft->binding->resource_id,
+                   .fields = STRUCT_AT(&commit),
+                   .reply_fields = STRUCT_AT(&committed)};
+    fault_point("weights.filled");
+    TRY(job_call(weights->resource.job, &ask, NULL, wait));
+    fault_point("weights.committed");
+    *version = committed.version;
+    return RLSHM_OK;
+}
+
+rlshm_result weights_digest(rlshm_weights *weights, const binding *binding, uint64_t buffer_id, waiter *wait,
+                            uint64_t *digest) {
+    weights_digest_request buffer = {.segment_id = buffer_id};
+    weights_digest_reply answer;
+    request ask = {.op = OP_DIGEST,
+                   .subject = binding->resource_id,
+                   .fields = STRUCT_AT(&buffer),
+                   .reply_fields = STRUCT_AT(&answer)};
+    TRY(job_call(weights->resource.job, &ask, NULL, wait));
+    *digest = answer.digest;
+    return RLSHM_OK;
+}
+
+/* See `merges_repeats` in rlshm.h. Each commit names the version after the one that was compared, so of the
+ * ranks that commit at once only one succeeds, and the others compare again. */
+static rlshm_result commit_unless_repeated(rlshm_weights *weights, const draft *draft, uint64_t digest,
+                                           uint64_t *version, waiter *wait) {
+    const weights_shared *shared = weights_shared_of(draft->binding);
+    for (;;) {
+        uint64_t newest = atomic_load(&shared->newest), number = newest_version(newest), found = 0;
+        if (newest_slot(newest) != 0 && number > atomic_load(own_published(draft->binding)))
+            TRY(weights_digest(weights, draft->binding,
+                               atomic_load(&shared->segment_ids[newest_slot(newest)]), wait, &found));
+        if (atomic_load(&shared->newest) != newest)
+            continue;
+        rlshm_result result = RLSHM_OK;
+        if (found != MAX(digest, 1)) {
+            number++;
+            result = draft_commit(weights, draft, &digest, &number, wait);
+        }
+        if (result == RLSHM_OK)
+            *version = number;
+        if (result != RLSHM_E_SCHEMA || atomic_load(&shared->newest) == newest)
+            return result;
+    }
+}
+
+static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan,
+                                const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
+    AUTO(draft_deinit) draft draft = {0};
+    TRY(draft_begin(weights, plan, *version, wait, &draft));
+    uint64_t sum, *digest = wants_digest(options->digest, &draft) ? &sum : NULL;
+    TRY(resource_add_context(&weights->resource,
+                             object_write(plan, draft.buffer->base + OBJECT_OFFSET, draft.data, digest)));
+    if (options->merges_repeats && digest && *version == 0)
+        TRY(commit_unless_repeated(weights, &draft, sum, version, wait));
+    else
+        TRY(draft_commit(weights, &draft, digest, version, wait));
+    version_raise(own_published(draft.binding), *version);
+    return RLSHM_OK;
+}
+
+rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan,
+                                  const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
+    rlshm_result result;
+    while ((result = try_publish(weights, plan, options, version, wait)) == RESULT_STALE)
+        TRY(weights_refresh(weights, wait));
+    return result;
+}
+
+static rlshm_result plan_version(rlshm_weights *weights, const rlshm_tree *tree,
+                                 const rlshm_publish_options *options, object_plan *plan) {
+    TRY(job_require_writable(weights->resource.job));
+    TRY(resource_add_context(&weights->resource, object_plan_init(plan, tree, style_of(options))));
+    if (!kind_is_container(tree->nodes[0].kind))
+        return resource_add_context(&weights->resource,
+                                    fail(RLSHM_E_SCHEMA, "a version is a dict, list or tuple, not %s",
+                                         kind_name(tree->nodes[0].kind)));
+    for (size_t i = 0; options->shards && !options->group && i < tree->count; i++)
+        if (tree->nodes[i].kind == RLSHM_ARRAY &&
+            !array_has_shape(&tree->nodes[i].array, 0, &plan->stored.nodes[i].array))
+            return resource_add_context(
+                &weights->resource,
+                fail(RLSHM_E_SCHEMA, "%s is a shard, so group= must name the ranks that have the rest",
+                     PATH_TEXT(tree, i)));
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,
+                                        const rlshm_publish_options *options, uint64_t *version,
+                                        double timeout_s) {
+    rlshm_publish_options chosen;
+    TRY(OPTIONS_READ(&chosen, options));
+    AUTO(object_plan_deinit) object_plan plan = {0};
+    waiter wait = waiter_start(timeout_s);
+    uint64_t number = chosen.version;
+    rlshm_result planned = plan_version(weights, tree, &chosen, &plan);
+    if (!chosen.group)
+        TRY(planned);
+    TRY(chosen.group ? publish_shards(weights, &plan, planned, &chosen, &number, &wait)
+                     : weights_publish_plan(weights, &plan, &chosen, &number, &wait));
+    if (version)
+        *version = number;
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tree, rlshm_dtype dtype,
+                                   uint64_t *version, double timeout_s) {
+    return rlshm_weights_publish_with(weights, tree, &(rlshm_publish_options){dtype}, version, timeout_s);
+}

@@ -1,0 +1,356 @@
+/* The supervisor's side of weights: granting buffers, and numbering the versions committed in them. */
+#include "base/error.h"
+#include "weights/server/server.h"
+
+/* Unused buffers that are kept, since a new one costs many times a copy. */
+#define SPARE_BUFFERS 1
+
+static weights_shared *shared_of(const server_resource *weights) {
+    server_segment *control = resource_segment_at(weights, 0);
+    return control ? (weights_shared *)control->segment.base : NULL;
+}
+
+uint64_t newest_recorded(const server_resource *weights) {
+    uint64_t newest = 0;
+    for (const server_segment *each = weights->segments; each; each = each->next)
+        if (each->record->attributes[ATTRIBUTE_VERSION])
+            newest = MAX(newest, newest_of(each->record->attributes[ATTRIBUTE_VERSION], each->record->slot));
+    return newest;
+}
+
+/* Copies the records to where clients read them. */
+static void announce(server_resource *weights) {
+    weights_shared *shared = shared_of(weights);
+    uint64_t ids[MAX_SLOTS] = {0};
+    if (!shared)
+        return;
+    for (const server_segment *each = weights->segments; each; each = each->next)
+        ids[each->record->slot] = each->record->id;
+    shared->options = spec_of(weights->record->spec, weights->record->spec_bytes);
+    bool changed = false;
+    for (size_t slot = 1; slot < MAX_SLOTS; slot++)
+        if (atomic_load(&shared->segment_ids[slot]) != ids[slot]) {
+            atomic_store(&shared->segment_ids[slot], ids[slot]);
+            atomic_fetch_add(&shared->slot_changes, 1);
+            changed = true;
+        }
+    /* Pairs with pin_newest(). */
+    uint64_t newest = newest_recorded(weights);
+    if (atomic_exchange(&shared->newest, newest) != newest || changed)
+        event_signal(&shared->published);
+}
+
+/* What a publisher needs: host memory and, unless it has no bytes, GPU memory. */
+typedef struct {
+    uint64_t host_bytes;
+    gpu_handle gpu;
+} need;
+
+static bool suits(const server_segment *buffer, const need *need) {
+    return size_suits(buffer->segment.bytes, need->host_bytes,
+                      need->host_bytes < HUGE_PAGE ? 4 * KIB : HUGE_PAGE) &&
+           size_suits(buffer->record->gpu.bytes, need->gpu.bytes, HUGE_PAGE);
+}
+
+/* Kernels of a writer that died, or gave up, may still be running. */
+static bool is_tainted(const server_resource *weights, const server_segment *buffer) {
+    const segment_record *record = buffer->record;
+    if (is_replica(weights, buffer))
+        return record->attributes[ATTRIBUTE_TAINTED];
+    return record->gpu.bytes && record->attributes[ATTRIBUTE_TICKET] &&
+           !record->attributes[ATTRIBUTE_VERSION];
+}
+
+/* Retires the unused buffers but for `keep` of them, which must suit `need` unless that is NULL. Returns one
+ * that it kept, or NULL. Replicas are replicas.c's to choose among. */
+static server_segment *trim(server_resource *weights, survey *slots, const need *need, int keep) {
+    server_segment *kept = NULL;
+    for (size_t slot = 1; slot < MAX_SLOTS; slot++) {
+        server_segment *buffer = slots->buffers[slot];
+        if (!buffer || slots->busy[slot] || (is_replica(weights, buffer) && !is_tainted(weights, buffer)))
+            continue;
+        if (!is_tainted(weights, buffer) && (!need || suits(buffer, need)) && keep-- > 0)
+            kept = kept ? kept : buffer;
+        else
+            resource_retire_segment(weights, TAKE(slots->buffers[slot]));
+    }
+    return kept;
+}
+
+/* The control segment's record keeps the number of a lost version, so that the next is higher. */
+static void drop_lost(server_resource *weights) {
+    for (server_segment *each = weights->segments, *next; each; each = next) {
+        next = each->next;
+        if (!supervisor_gpu_is_lost(&each->record->gpu))
+            continue;
+        if (newest_slot(newest_recorded(weights)) == each->record->slot)
+            atomic_store(&resource_segment_at(weights, 0)->record->attributes[ATTRIBUTE_VERSION],
+                         each->record->attributes[ATTRIBUTE_VERSION]);
+        resource_retire_segment(weights, each);
+    }
+}
+
+static void refresh(server_resource *weights) {
+    drop_lost(weights);
+    announce(weights);
+}
+
+static rlshm_result check_version(const server_resource *weights, uint64_t wanted) {
+    uint64_t newest = newest_version(newest_recorded(weights));
+    if (wanted && (wanted <= newest || wanted >= TICKET_BIT / MAX_SLOTS / 2))
+        return fail(RLSHM_E_SCHEMA,
+                    "version=%" PRIu64 " must be above the newest, %" PRIu64 ", and below 2^54", wanted,
+                    newest);
+    return RLSHM_OK;
+}
+
+/* Many may bring a shared tree's first values at once. One that is slow holds up the others only so long. */
+static rlshm_result await_filler(const server_resource *shared, const survey *slots) {
+    const segment_record *control = resource_segment_at(shared, 0)->record;
+    if (shared->record->kind != KIND_SHARED || !slots->has_publisher ||
+        (uint64_t)clock_ns() > control->attributes[ATTRIBUTE_FILLED_BY_NS])
+        return RLSHM_OK;
+    clients_wake_soon();
+    return fail(RESULT_AGAIN, "the first values of \"%s\"", shared->record->name);
+}
+
+static rlshm_result grant(server_resource *weights, const client_info *client,
+                          const weights_grant_request *request, server_segment **out) {
+    survey slots;
+    uint64_t ticket = request->ticket, bytes = request->bytes, head_bytes = request->head_bytes;
+    if (head_bytes <= OBJECT_OFFSET || head_bytes > bytes || bytes > (uint64_t)1 << 60)
+        return fail(RLSHM_E_SCHEMA, "a version cannot have %" PRIu64 " bytes", bytes);
+    TRY(check_version(weights, request->version));
+    survey_slots(weights, &slots);
+    TRY(await_filler(weights, &slots));
+    const weights_options *options = options_of(weights);
+    need need = {.host_bytes = options ? head_bytes : bytes};
+    if (options)
+        need.gpu = (gpu_handle){.uuid = options->gpu, .bytes = bytes, .is_legacy = options->legacy_ipc};
+    *out = trim(weights, &slots, &need, 1 + SPARE_BUFFERS);
+    if (!*out)
+        TRY(add_buffer(weights, client, &slots, need.host_bytes, &need.gpu, out));
+    segment_record *record = (*out)->record;
+    atomic_store(&record->attributes[ATTRIBUTE_TICKET], 0);
+    atomic_store(&record->attributes[ATTRIBUTE_VERSION], 0);
+    atomic_store(&record->attributes[ATTRIBUTE_BYTES], bytes);
+    atomic_store(&record->attributes[ATTRIBUTE_CLIENT], client->id);
+    atomic_store(&record->attributes[ATTRIBUTE_TICKET], ticket);
+    resource_segment_at(weights, 0)->record->attributes[ATTRIBUTE_FILLED_BY_NS] =
+        (uint64_t)clock_ns() + SECOND_NS + 4 * bytes;
+    fault_point("supervisor.granted");
+    return RLSHM_OK;
+}
+
+static rlshm_result check_ticket(const server_resource *weights, const client_info *client, uint64_t ticket) {
+    if (!(ticket & TICKET_BIT) || !hazard_table_has(client->hazards, weights->record->id, ticket))
+        return fail(RESULT_STALE, "the publisher has given up");
+    return RLSHM_OK;
+}
+
+static rlshm_result find_or_grant(server_resource *weights, const server_call *call) {
+    const weights_grant_request *request = call->fields;
+    weights_buffer_reply *granted = call->reply->fields;
+    TRY(check_ticket(weights, call->client, request->ticket));
+    server_segment *buffer = granted_to(weights, call->client, request->ticket);
+    if (!buffer)
+        TRY(grant(weights, call->client, request, &buffer));
+    *granted = (weights_buffer_reply){.slot = buffer->record->slot, .segment_id = buffer->record->id};
+    return RLSHM_OK;
+}
+
+static rlshm_result commit(server_resource *weights, const server_call *call) {
+    const weights_commit_request *request = call->fields;
+    weights_commit_reply *committed = call->reply->fields;
+    TRY(check_ticket(weights, call->client, request->ticket));
+    server_segment *buffer = granted_to(weights, call->client, request->ticket);
+    if (!buffer)
+        return fail(RESULT_STALE, "the buffer is gone");
+    if (buffer->record->attributes[ATTRIBUTE_VERSION] == 0) {
+        TRY(check_version(weights, request->version));
+        buffer->record->attributes[ATTRIBUTE_DIGEST] = request->digest;
+        atomic_store(&buffer->record->attributes[ATTRIBUTE_VERSION],
+                     request->version ? request->version : newest_version(newest_recorded(weights)) + 1);
+    }
+    fault_point("supervisor.committed");
+    committed->version = buffer->record->attributes[ATTRIBUTE_VERSION];
+    return RLSHM_OK;
+}
+
+/* Serves a request that may add or retire buffers. Readers are shown the change even if the request fails. */
+static rlshm_result serve_change(server_resource *weights, const server_call *call,
+                                 rlshm_result (*change)(server_resource *weights, const server_call *call)) {
+    if (!shared_of(weights))
+        return fail(RLSHM_E_DENIED, "this attachment cannot publish");
+    drop_lost(weights);
+    rlshm_result result = change(weights, call);
+    announce(weights);
+    return result;
+}
+
+static rlshm_result serve_grant(server_resource *weights, const server_call *call) {
+    return serve_change(weights, call, find_or_grant);
+}
+
+static rlshm_result serve_commit(server_resource *weights, const server_call *call) {
+    return serve_change(weights, call, commit);
+}
+
+static rlshm_result serve_replica(server_resource *weights, const server_call *call) {
+    return serve_change(weights, call, replica_serve);
+}
+
+static const segment_record *find_buffer(const server_resource *weights, uint64_t segment_id) {
+    for (const server_segment *each = weights->segments; each; each = each->next)
+        if (each->record->id == segment_id)
+            return each->record;
+    return NULL;
+}
+
+static rlshm_result serve_join(server_resource *weights, const server_call *call) {
+    const weights_join_request *request = call->fields;
+    const segment_record *buffer = find_buffer(weights, request->segment_id);
+    if (!buffer || buffer->attributes[ATTRIBUTE_TICKET] != request->ticket ||
+        buffer->attributes[ATTRIBUTE_VERSION])
+        return fail(RESULT_STALE, "the buffer is gone");
+    return RLSHM_OK;
+}
+
+static rlshm_result serve_digest(server_resource *weights, const server_call *call) {
+    const weights_digest_request *request = call->fields;
+    weights_digest_reply *answer = call->reply->fields;
+    const segment_record *buffer = find_buffer(weights, request->segment_id);
+    if (!buffer)
+        return fail(RESULT_STALE, "the buffer is gone");
+    answer->digest = buffer->attributes[ATTRIBUTE_DIGEST];
+    return RLSHM_OK;
+}
+
+/* A reader that opens the name first does not thereby choose the host. */
+static rlshm_result choose_gpu(server_resource *weights, const server_call *call) {
+    weights_options wanted = ((const shared_options *)call->fields)->placement;
+    if (gpu_uuid_equal(&wanted.gpu, &(gpu_uuid){0}))
+        return RLSHM_OK;
+    const weights_options *chosen = options_of(weights);
+    bool has_buffers = weights->growing || (weights->segments && weights->segments->next);
+    if (!chosen && !has_buffers && !call->client->read_only) {
+        memcpy(weights->record->spec, &wanted, sizeof wanted);
+        atomic_store(&weights->record->spec_bytes, sizeof wanted);
+    } else if (!chosen || !gpu_uuid_equal(&chosen->gpu, &wanted.gpu) ||
+               (wanted.legacy_ipc && !chosen->legacy_ipc)) {
+        return fail(
+            RLSHM_E_SCHEMA,
+            "they are kept %s: open them without options, which works from any device, or remove them first",
+            chosen ? "on another GPU, or with another kind of IPC" : "in host memory");
+    }
+    return RLSHM_OK;
+}
+
+static rlshm_result choose_layout(server_resource *shared, const server_call *call) {
+    shared_options wanted = *(const shared_options *)call->fields,
+                   own = spec_of(shared->record->spec, shared->record->spec_bytes);
+    bool creates = call->open_flags & OPEN_CREATE && !call->client->read_only;
+    if (creates && !shared->growing && !(shared->segments && shared->segments->next)) {
+        memcpy(shared->record->spec, &wanted, sizeof wanted);
+        atomic_store(&shared->record->spec_bytes, sizeof wanted);
+        return RLSHM_OK;
+    }
+    const char *option = (creates || wanted.count) && wanted.count != own.count ? "count"
+                         : wanted.backing && (wanted.backing == BACKING_FILE) != (own.backing == BACKING_FILE)
+                             ? "backing"
+                         : !gpu_uuid_equal(&wanted.placement.gpu, &(gpu_uuid){0}) &&
+                                 !gpu_uuid_equal(&wanted.placement.gpu, &own.placement.gpu)
+                             ? "device"
+                             : NULL;
+    return option ? fail(RLSHM_E_SCHEMA,
+                         "it exists with another %s=: open it without options, or remove it first", option)
+                  : RLSHM_OK;
+}
+
+static rlshm_result serve_open(server_resource *weights, const server_call *call) {
+    if (weights->record->kind == KIND_SHARED)
+        TRY(choose_layout(weights, call));
+    else
+        TRY(choose_gpu(weights, call));
+    segment_spec control = weights_spec(sizeof(weights_shared));
+    if (!weights->segments)
+        TRY(resource_grow(weights, call->client, 0, &control,
+                          "remove something, or start the supervisor with more --memory"));
+    refresh(weights);
+    return RLSHM_OK;
+}
+
+static void weights_tidy(server_resource *weights) {
+    survey slots;
+    drop_lost(weights);
+    survey_slots(weights, &slots);
+    trim(weights, &slots, NULL,
+         weights->record->kind == KIND_SHARED && newest_recorded(weights) ? 0 : SPARE_BUFFERS);
+    announce(weights);
+}
+
+/* Its pins and grants ended with its hazard table, which resource_next_client() no longer gives. */
+static uint64_t weights_reap(server_resource *weights, const client_info *client) {
+    uint64_t released = 0;
+    if (!shared_of(weights))
+        return 0;
+    atomic_store(&shared_of(weights)->adopted_by[client->slot], 0);
+    atomic_store(&shared_of(weights)->loaded_by[client->slot], 0);
+    atomic_store(&shared_of(weights)->published_by[client->slot], 0);
+    for (size_t at = 0; hazard_table_next(client->hazards, weights->record->id, &at);)
+        released++;
+    weights_tidy(weights);
+    return released;
+}
+
+static void shared_describe(server_resource *shared, json_t *into) {
+    shared_options options = spec_of(shared->record->spec, shared->record->spec_bytes);
+    json_object_update_new(into,
+                           json_pack("{sI ss ss?}", "count", (json_int_t)(options.count & INT64_MAX),
+                                     "backing", backing_name(buffer_spec(&options, 0).backing), "gpu",
+                                     options_of(shared) ? GPU_UUID_TEXT(&options.placement.gpu) : NULL));
+}
+
+static void weights_describe(server_resource *weights, json_t *into) {
+    json_t *readers = json_array();
+    const weights_shared *shared = shared_of(weights);
+    const client_info *client;
+    uint64_t newest = newest_version(newest_recorded(weights)), oldest = newest;
+    for (size_t cursor = 0; shared && (client = resource_next_client(weights, &cursor));) {
+        uint64_t version = atomic_load(&shared->adopted_by[client->slot]) & INT64_MAX;
+        oldest = version ? MIN(oldest, version) : oldest;
+        if (version)
+            json_array_append_new(readers,
+                                  json_pack("{si sI}", "pid", client->pid, "version", (json_int_t)version));
+    }
+    int buffers = 0, replicas = 0;
+    for (const server_segment *each = weights->segments; each; each = each->next)
+        *(is_replica(weights, each) ? &replicas : &buffers) += each->record->slot != 0;
+    json_object_update_new(into,
+                           json_pack("{si ss? sI sI si so}", "replicas", replicas, "gpu",
+                                     options_of(weights) ? GPU_UUID_TEXT(&options_of(weights)->gpu) : NULL,
+                                     "version", (json_int_t)newest, "largest_lag",
+                                     (json_int_t)(newest - oldest), "buffers", buffers, "readers", readers));
+}
+
+static const request_handler handlers[] = {
+    {{OP_OPEN, sizeof(shared_options)}, serve_open},
+    {{OP_GRANT, sizeof(weights_grant_request), sizeof(weights_buffer_reply), .writes = true}, serve_grant},
+    {{OP_COMMIT, sizeof(weights_commit_request), sizeof(weights_commit_reply), .writes = true}, serve_commit},
+    {{OP_JOIN, sizeof(weights_join_request)}, serve_join},
+    {{OP_DIGEST, sizeof(weights_digest_request), sizeof(weights_digest_reply)}, serve_digest},
+    {{OP_REPLICA, sizeof(weights_replica_request), sizeof(weights_buffer_reply)}, serve_replica},
+    {{0}}};
+
+#define OPERATIONS_OF_BOTH_KINDS                                                                             \
+    .handlers = handlers, .reap = weights_reap, .tidy = weights_tidy, .recover = refresh,                    \
+    .close = replicas_close, .snapshot = weights_snapshot, .load = weights_load
+
+const resource_kind weights_kind = {.number = KIND_WEIGHTS,
+                                    .name = WEIGHTS_KIND_NAME,
+                                    .amount_key = "version",
+                                    .describe = weights_describe,
+                                    OPERATIONS_OF_BOTH_KINDS};
+
+const resource_kind shared_tree_kind = {
+    .number = KIND_SHARED, .name = SHARED_KIND_NAME, .describe = shared_describe, OPERATIONS_OF_BOTH_KINDS};
