@@ -1,4 +1,9 @@
-/* Small tools that every file uses. */
+/* The macros and helpers that every file uses: sizes, assertions, error propagation and cleanup.
+ *
+ * base/ is the lowest layer, and knows nothing of jobs or shared memory segments. Its conventions hold in the
+ * whole tree. A function that can fail returns an rlshm_result and leaves a message (error.h), and its caller
+ * passes that on with TRY. Local variables release what they own through AUTO, so an early return leaks
+ * nothing. A call that waits for another process does so through a waiter (wait.h). */
 #pragma once
 
 #undef NDEBUG /* for ASSERT */
@@ -27,7 +32,8 @@
 #define LIKELY(x) __builtin_expect(!!(x), 1)
 #define UNLIKELY(x) __builtin_expect(!!(x), 0)
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
-/* Clang's clones lose -mcx16, and ThreadSanitizer is not ready when one is chosen. */
+/* Compiles a function for several instruction sets, and picks one at load time. This is off for Clang, whose
+ * clones lose -mcx16, and for ThreadSanitizer, which is not set up yet when a clone is picked. */
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
@@ -47,7 +53,8 @@
             return tried;                                                                                    \
     } while (0)
 
-/* Variables that release themselves at the end of their scope. TAKE hands one on instead. */
+/* AUTO calls `release` with the variable's address at the end of its scope. TAKE moves a pointer out of its
+ * variable and leaves NULL there, so that it is not released. */
 #define AUTO(release) __attribute__((cleanup(release)))
 #define AUTO_FREE AUTO(free_at)
 #define AUTO_CLOSE AUTO(close_at)
@@ -62,6 +69,7 @@ static inline void free_at(void *pointer) {
     free(*(void **)pointer);
 }
 
+/* Closes a descriptor unless it is -1, and sets it to -1. Preserves errno. */
 static inline void close_at(int *fd) {
     int saved = errno;
     if (*fd >= 0)
@@ -88,7 +96,7 @@ static inline void cpu_relax(void) {
 #endif
 }
 
-/* A named place between two shared writes, where the tests' build kills or stops the process. */
+/* Marks a point between two shared writes, where a test build can kill or stop the process. */
 #ifdef RLSHM_FAULT_POINTS
 void fault_point(const char *name);
 #else

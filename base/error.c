@@ -10,7 +10,8 @@ const char *rlshm_last_error(void) {
     return message;
 }
 
-/* Messages quote users' keys and paths, and end up on terminals. */
+/* Sets the thread's message. It is escaped, since it may quote a user's keys and paths and end up on a
+ * terminal. `cause` may be NULL, or the current message. */
 static void compose(const char *format, va_list arguments, const char *cause) {
     char text[2 * ERROR_BYTES];
     vsnprintf(text, ERROR_BYTES, format, arguments);

@@ -1,17 +1,17 @@
-/* Threads of one process taking turns at an object. Never in shared memory.
+/* A lock for the threads of one process. It is never put in shared memory.
  *
- * Unlike a mutex, a turn is free in a forked child even if another thread of the parent had it, so
- * objects need no fork handlers. Taking a free one is a single CAS, and giving it back a plain store.
- */
+ * Unlike a mutex, this lock is free in a forked child even if another thread of the parent held it, so
+ * objects need no fork handlers. Acquiring a free lock is a single CAS, and releasing it is a plain store. A
+ * zeroed lock is free. */
 #pragma once
 
 #include "base/base.h"
 
-/* Starts at 1, and is higher in a forked child than in its parent. */
+/* Counts forks: it starts at 1, and is higher in a forked child than in its parent. */
 extern uint32_t process_generation;
 
 typedef struct {
-    _Atomic uint32_t holder; /* the generation of the process whose thread has it, or 0 */
+    _Atomic uint32_t holder; /* the process_generation in which it was acquired, or 0 */
 } lock;
 
 static inline bool lock_try(lock *lock) {
@@ -20,7 +20,8 @@ static inline bool lock_try(lock *lock) {
            atomic_compare_exchange_strong(&lock->holder, &holder, process_generation);
 }
 
-/* False if it is still taken after about that long. */
+/* Spins and then sleeps until the lock is acquired. Returns false if that takes more than about
+ * `limit_ns`. */
 bool lock_acquire_within(lock *lock, int64_t limit_ns);
 
 static inline void lock_acquire(lock *lock) {

@@ -1,9 +1,11 @@
-/* Reading a public struct of options, which may be from a program that was compiled with another release. */
+/* Reading a public options struct. The caller may have been compiled against another release, and so may have
+ * a shorter or a longer struct. */
 #pragma once
 
 #include "base/base.h"
 
-/* For a struct whose size is not this release's. `first_bytes` is the size that the struct has in 0.2. */
+/* The slow path of OPTIONS_READ, for a struct whose size differs from this release's. `first_bytes` is the
+ * size that the struct has in release 0.2, the smallest that is valid. */
 rlshm_result options_read_resized(void *own, size_t own_bytes, const void *given, size_t given_bytes,
                                   size_t first_bytes);
 
@@ -22,7 +24,7 @@ ALWAYS_INLINE rlshm_result options_read(void *own, size_t own_bytes, const void 
     return RLSHM_OK;
 }
 
-/* Copies `*given` to `*own`. Members that the caller's struct lacks are zero, and all are if `given` is NULL.
- */
+/* Copies `*given` to `*own`. Members that the caller's struct lacks become zero, as do all members if `given`
+ * is NULL. Fails if the caller has set a member that this release does not know. */
 #define OPTIONS_READ(own, given)                                                                             \
     options_read(own, sizeof *(own), given, offsetof(typeof(*(own)), struct_bytes))

@@ -8,19 +8,20 @@
 #define DEFAULT_THREADS 8
 #define MAX_THREADS 64
 
+/* One call of pool_run(). It lives on the caller's stack. */
 typedef struct {
     void (*work)(void *context, size_t piece);
     void *context;
     size_t pieces;
-    _Atomic size_t next;
-    _Atomic int helping;
-} batch;
+    _Atomic size_t next; /* the first piece that no thread has claimed */
+    _Atomic int helping; /* how many helpers are using this struct */
+} parallel_run;
 
 static struct pool {
     pthread_mutex_t mutex;
     pthread_cond_t offered;
-    batch *open; /* the batch that helpers may join */
-    uint64_t offers;
+    parallel_run *open; /* the run that helpers may join, or NULL */
+    uint64_t offers;    /* counts runs, so that a helper joins each only once */
     bool started;
 } pool;
 
@@ -33,23 +34,23 @@ __attribute__((constructor)) static void pool_init(void) {
     pthread_atfork(NULL, NULL, pool_reset);
 }
 
-static void drain(batch *batch) {
-    for (size_t piece; (piece = atomic_fetch_add(&batch->next, 1)) < batch->pieces;)
-        batch->work(batch->context, piece);
+static void run_pieces(parallel_run *run) {
+    for (size_t piece; (piece = atomic_fetch_add(&run->next, 1)) < run->pieces;)
+        run->work(run->context, piece);
 }
 
-static void *help(void *unused) {
+static void *helper_main(void *unused) {
     pthread_setname_np(pthread_self(), "rlshm-copy");
     for (uint64_t seen = 0;;) {
         pthread_mutex_lock(&pool.mutex);
         while (!pool.open || pool.offers == seen)
             pthread_cond_wait(&pool.offered, &pool.mutex);
-        batch *joined = pool.open;
+        parallel_run *joined = pool.open;
         seen = pool.offers;
         atomic_fetch_add(&joined->helping, 1);
         pthread_mutex_unlock(&pool.mutex);
-        drain(joined);
-        /* Pairs with the load in pool_run(). The batch is gone after this. */
+        run_pieces(joined);
+        /* Pairs with the load in pool_run(), which may then return: `joined` must not be used again. */
         atomic_fetch_sub(&joined->helping, 1);
     }
     return unused;
@@ -63,17 +64,18 @@ static void start_helpers(void) {
         threads = MIN(CPU_COUNT(&allowed), DEFAULT_THREADS);
     /* A helper that cannot start only costs speed. */
     for (long i = 1; i < MIN(threads, MAX_THREADS); i++)
-        thread_start(help, NULL);
+        thread_start(helper_main, NULL);
     pool.started = true;
 }
 
-static bool offer(batch *batch) {
+/* Returns false if another run has the helpers. */
+static bool offer_to_helpers(parallel_run *run) {
     pthread_mutex_lock(&pool.mutex);
     bool idle = !pool.open;
     if (!pool.started)
         start_helpers();
     if (idle) {
-        pool.open = batch;
+        pool.open = run;
         pool.offers++;
     }
     pthread_mutex_unlock(&pool.mutex);
@@ -83,16 +85,17 @@ static bool offer(batch *batch) {
 }
 
 void pool_run(void (*work)(void *context, size_t piece), void *context, size_t pieces, uint64_t bytes) {
-    batch batch = {.work = work, .context = context, .pieces = pieces};
-    bool shared = bytes >= POOL_WORTH_BYTES && pieces > 1 && offer(&batch);
-    drain(&batch);
+    parallel_run run = {.work = work, .context = context, .pieces = pieces};
+    bool shared = bytes >= POOL_WORTH_BYTES && pieces > 1 && offer_to_helpers(&run);
+    run_pieces(&run);
     if (!shared)
         return;
     pthread_mutex_lock(&pool.mutex);
+    ASSERT(pool.open == &run);
     pool.open = NULL;
     pthread_mutex_unlock(&pool.mutex);
-    /* Each helper has at most one piece left. One that takes longer has lost its core. */
-    for (int64_t since_ns = clock_ns(); atomic_load(&batch.helping) > 0; cpu_relax())
+    /* Each helper has at most one piece left, so spin. A helper that takes longer has been preempted. */
+    for (int64_t since_ns = clock_ns(); atomic_load(&run.helping) > 0; cpu_relax())
         if (clock_ns() - since_ns > 200 * MICROSECOND_NS)
             usleep(20);
 }

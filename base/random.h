@@ -1,4 +1,5 @@
-/* A small, fast generator for sampling: a counter mixed by one wide multiplication. */
+/* Random numbers. The generator is for sampling, and is small and fast: a counter mixed by one wide
+ * multiplication. */
 #pragma once
 
 #include <sys/random.h>
@@ -15,18 +16,19 @@ static inline uint64_t random_next(generator *random) {
     return (uint64_t)(product >> 64) ^ (uint64_t)product;
 }
 
-/* In [0, bound). The bias is below bound / 2^64. */
+/* Returns a number in [0, bound). The bias is below bound / 2^64. */
 static inline uint64_t random_below(generator *random, uint64_t bound) {
     return (uint64_t)((__uint128_t)random_next(random) * bound >> 64);
 }
 
-/* The generator for one call. Neighbouring seeds and calls give unrelated streams. */
+/* Returns the generator for the call numbered `call`. Neighbouring seeds and calls give unrelated streams. */
 static inline generator random_stream(uint64_t seed, uint64_t call) {
     generator of_seed = {seed};
     generator of_call = {random_next(&of_seed) + call * 0x9e3779b97f4a7c15ULL};
     return (generator){random_next(&of_call)};
 }
 
+/* Returns 64 random bits from the kernel. */
 static inline uint64_t random_entropy(void) {
     uint64_t value = 0;
     while (getrandom(&value, sizeof value, 0) < 0 && errno == EINTR)

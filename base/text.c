@@ -7,12 +7,23 @@
 
 #define BLANK " \t\r\n"
 
+/* The length of the UTF-8 sequence that starts with this byte, or 0 if none does. */
+static size_t sequence_length(uint8_t first) {
+    if (first < 0x80)
+        return 1;
+    if (first < 0xc0 || first >= 0xf8)
+        return 0;
+    if (first < 0xe0)
+        return 2;
+    return first < 0xf0 ? 3 : 4;
+}
+
 /* The length of the printable UTF-8 character at `text`, or 0. */
 static size_t printable_length(const char *text) {
     static const uint32_t smallest[] = {0, 0x20, 0xa0, 0x800, 0x10000};
     uint8_t first = (uint8_t)text[0];
-    size_t length = first < 0x80 ? 1 : first < 0xc0 ? 0 : first < 0xe0 ? 2 : first < 0xf0 ? 3 : 4;
-    if (length == 0 || first >= 0xf8)
+    size_t length = sequence_length(first);
+    if (length == 0)
         return 0;
     uint32_t code = length == 1 ? first : first & (0xffU >> (length + 1));
     for (size_t i = 1; i < length; i++) {
@@ -21,6 +32,7 @@ static size_t printable_length(const char *text) {
         code = code << 6 | ((uint8_t)text[i] & 0x3f);
     }
     bool surrogate = code >= 0xd800 && code < 0xe000;
+    /* Line separators and bidirectional controls. */
     bool moves_text = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
     bool printable = code >= smallest[length] && code != 0x7f && code <= 0x10ffff;
     return printable && !surrogate && !moves_text ? length : 0;
@@ -68,7 +80,8 @@ const char *rlshm_format_size(uint64_t bytes, char text[RLSHM_SIZE_TEXT]) {
     return text;
 }
 
-/* Not strtod(), whose decimal mark follows the locale of the program that loaded us. */
+/* Returns the end of the number, or NULL if there is none. strtod() will not do, since its decimal mark
+ * follows the locale of the program that loaded the library. */
 static const char *read_decimal(const char *at, long double *value) {
     long double scale = 1;
     bool any = false;
@@ -105,7 +118,7 @@ rlshm_result rlshm_parse_size(const char *text, uint64_t *bytes) {
 
 rlshm_result rlshm_parse_duration(const char *text, double *seconds) {
     static const struct {
-        const char *words; /* each between spaces */
+        const char *words; /* each word has a space on both sides; the empty word means seconds */
         double seconds;
     } units[] = {{"  s sec second seconds ", 1},
                  {" m min minute minutes ", 60},

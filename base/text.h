@@ -1,15 +1,16 @@
-/* Text that users type or read: names, sizes and durations. */
+/* Text that users type or read: names, paths, sizes and durations. rlshm.h declares the public functions. */
 #pragma once
 
 #include <limits.h>
 
 #include "base/base.h"
 
-/* A name is printable UTF-8 with none of the characters in `forbidden`. `what` is "job" or the like. */
+/* Checks that a name is printable UTF-8 of a valid length, with no space at either end and none of the
+ * characters in `forbidden`. `what` is the noun for error messages, such as "job". */
 rlshm_result name_check(const char *what, const char *name, const char *forbidden);
 
-/* Copies a path, with a leading ~ or ~user replaced by that home as a shell would. */
+/* Copies a path, and replaces a leading ~ or ~user by that home directory as a shell would. */
 rlshm_result path_expand(const char *path, char out[PATH_MAX]);
 
-/* Valid until the end of the enclosing block. */
+/* Formats a size, such as "1.5 GiB". The text is valid until the end of the enclosing block. */
 #define SIZE_TEXT(bytes) rlshm_format_size(bytes, (char[RLSHM_SIZE_TEXT]){0})

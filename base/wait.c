@@ -13,28 +13,28 @@
 #define LONGEST_NAP_NS (250 * MILLISECOND_NS)
 #define LOG_AFTER_NS (10 * SECOND_NS)
 
-static rlshm_hooks installed;
+static rlshm_hooks installed_hooks;
 
 void rlshm_set_hooks(const rlshm_hooks *hooks) {
-    installed = hooks ? *hooks : (rlshm_hooks){0};
+    installed_hooks = hooks ? *hooks : (rlshm_hooks){0};
 }
 
 void will_block(void) {
-    if (installed.will_block)
-        installed.will_block();
+    if (installed_hooks.will_block)
+        installed_hooks.will_block();
 }
 
 rlshm_result result_memory_new(size_t bytes, result_memory *out) {
     *out = (result_memory){0};
-    out->data = installed.allocate && bytes >= MIB
-                    ? installed.allocate(bytes, &out->owner)
+    out->data = installed_hooks.allocate && bytes >= MIB
+                    ? installed_hooks.allocate(bytes, &out->owner)
                     : aligned_alloc(CACHE_LINE, round_up(bytes + 1, CACHE_LINE));
     return out->data ? RLSHM_OK : fail_memory();
 }
 
 void result_memory_free(result_memory *memory) {
     if (memory->owner)
-        installed.release(memory->owner);
+        installed_hooks.release(memory->owner);
     else
         free(memory->data);
     *memory = (result_memory){0};
@@ -58,8 +58,8 @@ void log_to_caller(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    if (installed.log)
-        installed.log(rlshm_escape(text, safe, sizeof safe));
+    if (installed_hooks.log)
+        installed_hooks.log(rlshm_escape(text, safe, sizeof safe));
 }
 
 void event_wake_sleepers(event *event) {
@@ -80,6 +80,7 @@ int64_t waiter_left_ns(waiter *wait) {
     return (int64_t)(timeout_s * 1e9) - waited_ns(wait);
 }
 
+/* Checks the timeout and runs the hooks. Every round of a wait starts here. */
 static rlshm_result tick(waiter *wait, bool may_expire, const char *format, va_list arguments) {
     if (wait->is_committed && waited_ns(wait) < COMMITTED_PATIENCE_NS) {
         will_block();
@@ -95,7 +96,7 @@ static rlshm_result tick(waiter *wait, bool may_expire, const char *format, va_l
         wait->logged = true;
         log_to_caller("still waiting for %s", what);
     }
-    if (installed.interrupted && installed.interrupted())
+    if (installed_hooks.interrupted && installed_hooks.interrupted())
         return fail(RLSHM_E_INTERRUPTED, "interrupted");
     will_block();
     return RLSHM_OK;
@@ -115,7 +116,7 @@ static struct timespec nap_of(waiter *wait, int64_t wanted_ns) {
     return (struct timespec){.tv_nsec = CLAMP(left_ns, 0, MIN(wanted_ns, LONGEST_NAP_NS))};
 }
 
-/* The caller polls its condition after this: it sees the change, or the signaller sees the bit. */
+/* The caller polls its condition after this. Either it sees the change, or the signaller sees the bit. */
 uint32_t event_arm(event *event) {
     uint32_t armed = atomic_fetch_or(&event->word, 1) | 1;
     atomic_thread_fence(memory_order_seq_cst);
@@ -138,6 +139,7 @@ rlshm_result waiter_tick(waiter *wait, const char *format, ...) {
 
 rlshm_result waiter_sleep(waiter *wait, event *event, const char *format, ...) {
     TRY(TICK(wait, true, format));
+    /* The first round only arms the event, so that the caller polls its condition again before it sleeps. */
     if (wait->armed == event) {
         wait->nap_ns = CLAMP(2 * wait->nap_ns, FIRST_NAP_NS, LONGEST_NAP_NS);
         event_sleep(event, wait->armed_word, nap_of(wait, wait->nap_ns).tv_nsec);
@@ -163,8 +165,8 @@ rlshm_result thread_start(void *(*run)(void *), void *argument) {
     pthread_attr_setstacksize(&attributes, 512 * KIB);
     pthread_attr_setsigmask_np(&attributes, &all);
     pthread_t thread;
-    int refused = pthread_create(&thread, &attributes, run, argument);
+    int error = pthread_create(&thread, &attributes, run, argument);
     pthread_attr_destroy(&attributes);
-    errno = refused;
-    return refused ? fail_errno("cannot start a thread") : RLSHM_OK;
+    errno = error;
+    return error ? fail_errno("cannot start a thread") : RLSHM_OK;
 }

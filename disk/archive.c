@@ -12,17 +12,18 @@
 #define NAME_FILE "name"
 #define RUN_FILE "run"
 #define NEWEST_PREFIX "newest-"
-/* An empty file, by which an automatic checkpoint is known when its manifest is damaged. */
+/* An empty file in an automatic checkpoint, which identifies it as such even if its manifest is damaged. */
 #define AUTOMATIC_NAME "automatic"
 
 #define MARKER_PREFIX "resume-"
 #define ENTRY_BYTES 64
 
+/* The name of a directory entry, or other short text, returned by value. */
 typedef struct {
     char text[ENTRY_BYTES];
 } entry;
 
-/* A name never becomes a path. */
+/* A job's directory is named by a hash, so that no user's text becomes a path. */
 static entry job_entry(const char *job) {
     entry out;
     snprintf(out.text, sizeof out.text, "%016" PRIx64 "%016" PRIx64, checksum(job, strlen(job), 0),
@@ -45,7 +46,7 @@ static entry newest_entry(uint64_t number) {
     return out;
 }
 
-/* The second half is a checksum of the first. */
+/* The contents of the run file: the id and its checksum. */
 static entry run_text(uint64_t run) {
     entry out;
     snprintf(out.text, sizeof out.text, "%016" PRIx64 " %016" PRIx64, run, checksum(&run, sizeof run, 0));
@@ -73,13 +74,14 @@ static rlshm_result append_item(archive *found, archived item) {
     return RLSHM_OK;
 }
 
-/* The current error says what is wrong with it. */
+/* Appends a damaged checkpoint. The thread's current error message says what is wrong with it. */
 static rlshm_result append_damaged(archive *found, uint64_t number, bool is_automatic) {
-    archived item = {number, .damage = strdup(rlshm_last_error()), .head.automatic = is_automatic};
+    archived item = {.number = number, .damage = strdup(rlshm_last_error()), .head.automatic = is_automatic};
     snprintf(item.head.name, sizeof item.head.name, "%s", item_entry(number, false, 0).text);
     return item.damage ? append_item(found, item) : fail_memory();
 }
 
+/* Accounts for one entry of the archive's directory. Entries that are not rlshm's are ignored. */
 static rlshm_result add_item(void *context, const char *name) {
     archive *found = context;
     const char *first_dash = strchr(name, '-');
@@ -116,7 +118,7 @@ static int compare_items(const void *a, const void *b) {
     return COMPARE(((const archived *)a)->number, ((const archived *)b)->number);
 }
 
-static rlshm_result read_label(const directory *job, const char *file, char **out) {
+static rlshm_result read_text_file(const directory *job, const char *file, char **out) {
     return file_read(job, file, RLSHM_MAX_NAME, out, &(size_t){0});
 }
 
@@ -127,7 +129,8 @@ static bool is_name_of(const directory *job, const char *name) {
 rlshm_result archive_find_name(const directory *job, char name[NAME_FIELD]) {
     AUTO_FREE char *text = NULL;
     AUTO_ARCHIVE listed = {.directory = *job};
-    const char *found = read_label(job, NAME_FILE, &text) == RLSHM_OK && is_name_of(job, text) ? text : NULL;
+    const char *found =
+        read_text_file(job, NAME_FILE, &text) == RLSHM_OK && is_name_of(job, text) ? text : NULL;
     if (!found && archive_list(&listed) == RLSHM_OK)
         for (const archived *item = listed.items; item < listed.items + listed.count; item++)
             found = is_name_of(job, item->head.job) ? item->head.job : found;
@@ -144,29 +147,30 @@ rlshm_result archive_job_name(const directory *jobs, const char *entry, char nam
     return archive_find_name(&inside, name);
 }
 
-/* A checkpoint and a journal may both be the first. */
-static rlshm_result write_label(const directory *inside, const char *file, const char *text) {
-    static pthread_mutex_t naming = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&naming);
+/* Makes the file hold `text`. The mutex is needed because a job's first checkpoint and its first journal may
+ * create the archive at the same time. */
+static rlshm_result write_text_file(const directory *inside, const char *file, const char *text) {
+    static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&writing);
     AUTO_FREE char *written = NULL;
-    rlshm_result result = read_label(inside, file, &written);
+    rlshm_result result = read_text_file(inside, file, &written);
     if (result != RLSHM_OK || strcmp(written, text) != 0) {
         directory_remove(inside, file);
         result = file_write(inside, file, text, strlen(text));
     }
-    pthread_mutex_unlock(&naming);
+    pthread_mutex_unlock(&writing);
     return result;
 }
 
 uint64_t archive_read_run(const archive *archive) {
     AUTO_FREE char *text = NULL;
     uint64_t run =
-        read_label(&archive->directory, RUN_FILE, &text) == RLSHM_OK ? strtoull(text, NULL, 16) : 0;
+        read_text_file(&archive->directory, RUN_FILE, &text) == RLSHM_OK ? strtoull(text, NULL, 16) : 0;
     return run && strcmp(text, run_text(run).text) == 0 ? run : 0;
 }
 
 rlshm_result archive_write_run(const archive *archive, uint64_t run) {
-    return write_label(&archive->directory, RUN_FILE, run_text(run).text);
+    return write_text_file(&archive->directory, RUN_FILE, run_text(run).text);
 }
 
 static bool has_entry(const archive *archive, entry name) {
@@ -177,7 +181,8 @@ rlshm_result archive_list(archive *archive) {
     TRY(directory_each(&archive->directory, add_item, archive));
     if (archive->count > 1)
         qsort(archive->items, archive->count, sizeof *archive->items, compare_items);
-    /* The note comes after its checkpoint and goes before it, so this order is right also during either. */
+    /* The newest-<n> file is created after its checkpoint and deleted before it. Testing for the checkpoint
+     * first therefore raises no false alarm while one is being committed or deleted. */
     entry newest = item_entry(archive->newest, false, 0);
     if (archive->newest < archive_next_number(archive) || has_entry(archive, newest) ||
         !has_entry(archive, newest_entry(archive->newest)))
@@ -193,7 +198,7 @@ rlshm_result archive_open(const directory *jobs, const char *job, bool create, a
     if (result != RLSHM_OK)
         return result == RLSHM_E_NOT_FOUND && !create ? RLSHM_OK : result;
     if (create)
-        TRY(write_label(&out->directory, NAME_FILE, job));
+        TRY(write_text_file(&out->directory, NAME_FILE, job));
     return archive_list(out);
 }
 
@@ -229,7 +234,7 @@ const archived *archive_resume_point(const archive *archive) {
         const archived *item = &archive->items[i];
         if (!item->is_marker)
             return item;
-        /* A marker whose checkpoint was deleted since says nothing. */
+        /* A marker whose checkpoint has since been deleted is ignored. */
         if (item->target == 0 || archive_at(archive, item->target))
             return archive_at(archive, item->target);
     }
@@ -267,26 +272,27 @@ rlshm_result archive_commit(const archive *archive, const directory *partial, ma
     if (result != RLSHM_OK)
         renameat(archive->directory.fd, to.text, archive->directory.fd, from);
     fault_point("checkpoint.committed");
-    /* A note that is missing only hides damage, so a failure here fails nothing. */
-    entry marker = newest_entry(archive_next_number(archive));
+    /* A missing newest-<n> file can only hide later damage, so a failure here does not fail the commit. */
+    entry newest = newest_entry(archive_next_number(archive));
     if (result == RLSHM_OK && renameat(archive->directory.fd, newest_entry(archive->newest).text,
-                                       archive->directory.fd, marker.text) < 0)
-        file_write(&archive->directory, marker.text, "", 0);
+                                       archive->directory.fd, newest.text) < 0)
+        file_write(&archive->directory, newest.text, "", 0);
     return result;
 }
 
 void archive_abandon(const archive *archive, const directory *partial) {
-    /* If a commit was taken back, that must be durable before the files go. */
+    /* If a failed commit undid its rename, that must be durable before the files are deleted. */
     if (partial->fd >= 0 && fsync(archive->directory.fd) == 0)
         directory_remove(&archive->directory, basename(partial->path));
 }
 
-/* The rename is durable first, so that no power cut leaves half a checkpoint under its name. */
+/* Deletes a directory. It is durably renamed first, so that no power cut leaves half a checkpoint under its
+ * proper name. */
 static rlshm_result discard(const directory *parent, const char *name) {
-    entry doomed = partial_entry();
-    TRY(file_rename(parent, name, doomed.text));
+    entry partial_name = partial_entry();
+    TRY(file_rename(parent, name, partial_name.text));
     TRY(directory_sync(parent));
-    directory_remove(parent, doomed.text);
+    directory_remove(parent, partial_name.text);
     return RLSHM_OK;
 }
 
@@ -345,20 +351,21 @@ typedef struct {
     directory inside;
     const char *only;
     bool any;
-} dropping;
+} journal_deletion;
 
 static rlshm_result drop_journal(void *context, const char *name) {
-    dropping *job = context;
+    journal_deletion *deletion = context;
     journal_name file;
-    if (!journal_is_listed(&job->inside, name, &file) || (job->only && strcmp(file.text, job->only) != 0))
+    if (!journal_is_listed(&deletion->inside, name, &file) ||
+        (deletion->only && strcmp(file.text, deletion->only) != 0))
         return RLSHM_OK;
-    job->any = true;
-    return journal_delete(&job->inside, file.text);
+    deletion->any = true;
+    return journal_delete(&deletion->inside, file.text);
 }
 
 rlshm_result archive_drop_journals(const directory *jobs, const char *job, const char *name) {
     journal_name only = journal_name_of(name ? name : "");
-    dropping found = {.only = name ? only.text : NULL};
+    journal_deletion found = {.only = name ? only.text : NULL};
     rlshm_result result = directory_open(jobs, job_entry(job).text, &found.inside);
     if (result != RLSHM_OK)
         return result == RLSHM_E_NOT_FOUND ? RLSHM_OK : result;
@@ -390,31 +397,31 @@ rlshm_result archive_destroy(const directory *jobs, const char *job) {
 typedef struct {
     const directory *directory;
     double bytes;
-} weighing;
+} size_total;
 
-static rlshm_result weigh(void *context, const char *name) {
-    weighing *scale = context;
+static rlshm_result add_file_size(void *context, const char *name) {
+    size_total *total = context;
     struct stat status;
-    if (fstatat(scale->directory->fd, name, &status, AT_SYMLINK_NOFOLLOW) == 0)
-        scale->bytes += (double)status.st_size / (double)MAX(status.st_nlink, 1);
+    if (fstatat(total->directory->fd, name, &status, AT_SYMLINK_NOFOLLOW) == 0)
+        total->bytes += (double)status.st_size / (double)MAX(status.st_nlink, 1);
     return RLSHM_OK;
 }
 
-static rlshm_result weigh_journal(void *context, const char *name) {
-    return journal_is_named(name) ? weigh(context, name) : RLSHM_OK;
+static rlshm_result add_journal_size(void *context, const char *name) {
+    return journal_is_named(name) ? add_file_size(context, name) : RLSHM_OK;
 }
 
 uint64_t archive_disk_bytes(const archive *archive) {
-    weighing journals = {&archive->directory, 0};
+    size_total journals = {&archive->directory, 0};
     if (archive->journals)
-        directory_each(&archive->directory, weigh_journal, &journals);
+        directory_each(&archive->directory, add_journal_size, &journals);
     double bytes = journals.bytes;
     for (const archived *item = archive->items; item < archive->items + archive->count; item++) {
         AUTO_DIRECTORY inside = DIRECTORY_NONE;
-        weighing scale = {&inside, 0};
+        size_total total = {&inside, 0};
         if (!item->is_marker && archive_enter(archive, item->number, &inside) == RLSHM_OK)
-            directory_each(&inside, weigh, &scale);
-        bytes += scale.bytes;
+            directory_each(&inside, add_file_size, &total);
+        bytes += total.bytes;
     }
     return (uint64_t)(bytes + 0.5);
 }

@@ -1,12 +1,17 @@
-/* One job's directory of checkpoints.
+/* An archive is one job's directory of checkpoints and journals.
+ *
+ * disk/ holds the stored format, which docs/format.md specifies. Bulk data is kept in chunks (chunk.h), which
+ * are files of checksummed records, read and written through io_uring (engine.h). A checkpoint is a directory
+ * with a manifest (manifest.h) and the chunks that it lists. A journal (journal.h) makes single changes
+ * durable. This layer stores specs and payloads without interpreting them. An archive contains:
  *
  *     name                  the job's name
- *     run                   tells the job from an earlier one of that name
- *     newest-<n>            empty: checkpoint <n> was made, so a job that has nothing as new has lost it
+ *     run                   a random id that tells the job from an earlier job of the same name
+ *     newest-<n>            empty. Checkpoint <n> was made, so it is missing if no item has <n> or more
  *     checkpoint-<n>/       a manifest and its chunks. Checkpoints share chunks as hard links
- *     resume-<n>-<m>/       empty: at <n>, the job was restored to checkpoint <m>, or destroyed if that is 0
- *     journal-<key>         a durable queue, and with another suffix its successor in the making
- *     length-<key>          how long that journal is at least
+ *     resume-<n>-<m>/       a marker: at <n> the job was restored to checkpoint <m>, or destroyed if <m> is 0
+ *     journal-<key>         a durable queue. With a further suffix, an unfinished replacement of it
+ *     length-<key>          a lower bound on that journal's length
  *     partial-<random>/     a checkpoint being written or deleted
  *
  * The numbers <n> count up. A checkpoint appears and disappears by one rename, and the file system frees a
@@ -20,71 +25,82 @@
 #define CHECKPOINT_PREFIX "checkpoint-"
 #define PARTIAL_PREFIX "partial-"
 
+/* One numbered item of an archive: a checkpoint, or a resume marker. */
 typedef struct {
     uint64_t number;
     bool is_marker;
-    uint64_t target;    /* of a marker */
+    uint64_t target;    /* a marker's <m> */
     char *damage;       /* why the manifest's head cannot be read, or NULL */
-    manifest_head head; /* with damage, only `automatic` and the name: that of the directory */
+    manifest_head head; /* if damaged, only `automatic` is set, and `name` is the directory's */
 } archived;
 
-/* What the directory held when it was opened, oldest first. */
+/* What the directory held when it was opened. The items are oldest first. */
 typedef struct {
     directory directory;
     archived *items;
     size_t count, journals;
-    uint64_t newest; /* the highest <n> of those files, or 0 */
+    uint64_t newest; /* the highest <n> of a newest-<n> file, or 0 */
 } archive;
 
 #define ARCHIVE_NONE ((archive){.directory.fd = -1})
 #define AUTO_ARCHIVE AUTO(archive_close) archive
 
-/* `jobs` has a directory for each job. One that has none is empty, unless `create` makes it. */
+/* Opens and lists a job's archive. `jobs` is the directory that holds all archives. If the job has no
+ * directory there, `create` makes one; otherwise the archive is empty and its descriptor is -1. */
 rlshm_result archive_open(const directory *jobs, const char *job, bool create, archive *out);
-/* For one that has only its directory. */
+/* Fills in an archive of which only `directory` is set. */
 rlshm_result archive_list(archive *archive);
 void archive_close(archive *archive);
-/* The name that leads to a job's directory. It comes from a checkpoint if the name file is damaged. */
+/* Finds the name of the job that a directory belongs to. If the name file is damaged, the name is taken from
+ * a checkpoint. */
 rlshm_result archive_find_name(const directory *job, char name[NAME_FIELD]);
-/* 0 if the file is missing or damaged. */
+/* Like archive_find_name(), for the directory named `entry` in `jobs`. */
+rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]);
+/* Returns the id in the run file, or 0 if that file is missing or damaged. */
 uint64_t archive_read_run(const archive *archive);
 rlshm_result archive_write_run(const archive *archive, uint64_t run);
-/* The same for a directory of `jobs`. */
-rlshm_result archive_job_name(const directory *jobs, const char *entry, char name[NAME_FIELD]);
 
+/* Returns the checkpoint with that number, or NULL. */
 const archived *archive_at(const archive *archive, uint64_t number);
-/* The newest of that name. A miss is RLSHM_E_CORRUPT if a damaged one may have had it. */
+/* Finds the newest checkpoint with that name. If there is none but some checkpoint is damaged, and so may
+ * have had the name, the result is RLSHM_E_CORRUPT. */
 rlshm_result archive_find(const archive *archive, const char *name, const archived **out);
-/* The checkpoint that the job goes on from, damaged or not; NULL if it starts empty. */
+/* Returns the checkpoint that the job resumes from, even if it is damaged, or NULL if the job starts
+ * empty. */
 const archived *archive_resume_point(const archive *archive);
-/* Whether the job has anything to come back from. */
+/* Whether the job has a checkpoint or a journal to resume from. */
 static inline bool archive_resumes(const archive *archive) {
     return archive->journals || archive_resume_point(archive);
 }
 uint64_t archive_next_number(const archive *archive);
+/* Opens the directory of a checkpoint. */
 rlshm_result archive_enter(const archive *archive, uint64_t number, directory *out);
 
-/* A checkpoint is built in a partial directory, and then committed or abandoned. Others that a failure left
- * are removed, so there is one at a time. */
+/* Creates the partial directory in which a checkpoint is built, to be committed or abandoned later. This
+ * removes all other partial directories of the job, so only one checkpoint can be under way. */
 rlshm_result archive_begin(const archive *archive, directory *partial);
-/* Writes the manifest. The chunks' contents must be durable already; all is durable on return. */
+/* Writes the manifest, and renames the partial directory to the next checkpoint. The contents of the chunks
+ * must be durable already. The whole checkpoint is durable on return. */
 rlshm_result archive_commit(const archive *archive, const directory *partial, manifest *manifest);
 void archive_abandon(const archive *archive, const directory *partial);
 
 rlshm_result archive_delete(const archive *archive, uint64_t number);
-/* Gives a repaired chunk to every checkpoint that has the damaged one, as far as it can. */
+/* Links the repaired chunk `id` in `from` into every checkpoint that has a chunk with that id. Failures are
+ * ignored. */
 void archive_heal(const archive *archive, const directory *from, uint64_t id);
-/* Reads a whole checkpoint, but for the files that `except` has too. That may be NULL. */
+/* Reads a whole checkpoint and checks it. Chunks that are also in `except`, which may be NULL, are not
+ * read. */
 rlshm_result archive_check(const archive *archive, uint64_t number, const directory *except);
 rlshm_result archive_check_journals(const archive *archive);
-/* Durably says that the job goes on from checkpoint `target` or, with 0, from nothing. */
+/* Durably records that the job resumes from checkpoint `target`, or starts empty if `target` is 0. */
 rlshm_result archive_mark(const archive *archive, uint64_t target);
-/* Durably deletes the journal of one resource or, with NULL, all. */
+/* Durably deletes the journal of the resource `name`, or all of the job's journals if `name` is NULL. */
 rlshm_result archive_drop_journals(const directory *jobs, const char *job, const char *name);
-/* Marks the job as destroyed, and deletes all but its named checkpoints. */
+/* Marks the job as destroyed, and deletes everything in its archive except the named checkpoints. */
 rlshm_result archive_destroy(const directory *jobs, const char *job);
 
-/* The bytes that a job's checkpoints take, with each shared chunk counted once. */
+/* The bytes that a job's checkpoints and journals take. A file with several hard links counts in equal parts
+ * for each link. */
 uint64_t archive_disk_bytes(const archive *archive);
-/* Removes the partial directories and unfinished journals of every job. None may be in use. */
+/* Removes the partial directories and unfinished journals of every job. None of them may be in use. */
 void archive_sweep(const directory *jobs);

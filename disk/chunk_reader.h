@@ -1,4 +1,5 @@
-/* Reading records, many at a time. Only records whose checksums hold are handed on. */
+/* Reading the records of chunks, with many reads in flight. Only records that pass their checksum, or are
+ * marked as lost, reach the caller. */
 #pragma once
 
 #include "disk/chunk.h"
@@ -7,38 +8,42 @@
 typedef struct {
     chunk chunk;
     uint64_t first, count;
-    uint64_t tag; /* the caller's, for the first record; it counts up with them */
+    uint64_t tag; /* the caller's own number for the first record; later records count up from it */
 } span;
 
 typedef struct chunk_reader chunk_reader;
 
-/* Spans come in any order, and in pieces. */
+/* Where to read from, and what to do with the records. take() gets the spans in any order, and may get one
+ * span in several pieces. `take` may be NULL, to only check the records. */
 typedef struct {
     const directory *directory;
     rlshm_result (*take)(void *context, const span *span, const char *records);
-    /* If not NULL: asked about a file that is not there. True says that it is no loss. */
+    /* If not NULL, this is called when a chunk's file is missing. It returns true to skip the span without
+     * error. */
     bool (*excuse)(void *context, const span *span);
     void *context;
-    bool refuses_lost; /* a lost record is an error, since its payload would pass for data */
+    bool refuses_lost; /* makes a lost record an error, where its payload would be mistaken for data */
 } chunk_read;
 
-/* Each transfer is about `piece_bytes`, and at least one record of up to `record_bytes`. */
+/* Makes a reader with up to `depth` reads in flight. Each read is of about `piece_bytes`, but of at least one
+ * record. `record_bytes` is the size of the largest record that will be read. */
 rlshm_result chunk_reader_new(size_t depth, size_t piece_bytes, size_t record_bytes, chunk_reader **out);
 void chunk_reader_free(chunk_reader *reader);
+/* True in a forked child of the process that made the reader. The child may only free it. */
 bool chunk_reader_is_inherited(const chunk_reader *reader);
 
-/* Asks for a span. The first failure stops further reads, and comes from chunk_reader_finish(). */
-void chunk_reader_add(chunk_reader *reader, const chunk_read *job, span wanted);
-/* Waits for all that was asked for. The reader can then be used again. */
-rlshm_result chunk_reader_finish(chunk_reader *reader, const chunk_read *job);
+/* Starts to read a span. The first failure stops further reads, and chunk_reader_finish() returns it. */
+void chunk_reader_add(chunk_reader *reader, const chunk_read *how, span wanted);
+/* Waits for all spans that were added. The reader can then be used again. */
+rlshm_result chunk_reader_finish(chunk_reader *reader, const chunk_read *how);
 
-/* After chunk_reader_finish() has failed: the first record of the span that did. */
+/* After chunk_reader_finish() has failed, returns the first record number of the piece that failed. */
 uint64_t chunk_reader_failed_at(const chunk_reader *reader);
 
-/* Reads every byte, and gives RLSHM_E_CORRUPT if any is wrong. */
+/* Reads every byte of the chunks, and returns RLSHM_E_CORRUPT if any is wrong. */
 rlshm_result chunks_check(const directory *directory, const chunk *chunks, size_t count);
 
-/* Checks and reads whole chunks, and adds their bytes to `*progress` along the way. `job->take` may be
- * NULL, and is called from several threads. */
-rlshm_result chunks_read(const chunk_read *job, const chunk *chunks, size_t count,
+/* Reads and checks whole chunks, and adds their sizes to `*progress` along the way. `how->take` is called
+ * from several threads at once. */
+rlshm_result chunks_read(const chunk_read *how, const chunk *chunks, size_t count,
                          _Atomic uint64_t *progress);

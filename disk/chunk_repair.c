@@ -11,7 +11,7 @@ typedef struct {
     char text[CHUNK_NAME_BYTES + 4];
 } draft_name;
 
-/* A death may have left one. */
+/* Returns the temporary name for a chunk's new file, and removes any such file that a crash left behind. */
 static draft_name clear_draft(const directory *directory, uint64_t id) {
     draft_name name;
     snprintf(name.text, sizeof name.text, "%s.new", CHUNK_NAME(id));
@@ -19,8 +19,9 @@ static draft_name clear_draft(const directory *directory, uint64_t id) {
     return name;
 }
 
-/* What cannot be read stays zero, and so fails its checksum. A bad sector costs only its own block. */
-static void read_what_is_there(int fd, char *to, size_t bytes, uint64_t offset) {
+/* Bytes that cannot be read stay zero, so their records fail the checksum. After an error the range is read
+ * block by block, so that a bad sector costs only its own block. */
+static void read_readable_blocks(int fd, char *to, size_t bytes, uint64_t offset) {
     memset(to, 0, bytes);
     if (fd < 0 || pread(fd, to, bytes, (off_t)offset) == (ssize_t)bytes)
         return;
@@ -44,14 +45,14 @@ static void repair_record(const chunk *chunk, uint64_t number, char *record, chu
         repair->lose(repair->context, chunk, number);
 }
 
-/* False and errno on failure. */
+/* On failure, returns false and sets errno. */
 static bool copy_records(int old, int fresh, const chunk *chunk, chunk_repair *repair) {
     uint64_t most = MAX(PIECE_BYTES / chunk->record_bytes, 1);
     AUTO_FREE char *piece = malloc(most * chunk->record_bytes + BLOCK_BYTES);
     for (uint64_t done = 0; piece && done < chunk->count; done += most) {
         uint64_t count = MIN(most, chunk->count - done), offset = done * chunk->record_bytes,
                  bytes = count * chunk->record_bytes;
-        read_what_is_there(old, piece, bytes, offset);
+        read_readable_blocks(old, piece, bytes, offset);
         for (uint64_t i = 0; i < count; i++)
             repair_record(chunk, chunk->first + done + i, piece + i * chunk->record_bytes, repair);
         memset(piece + bytes, 0, BLOCK_BYTES);
@@ -82,33 +83,39 @@ rlshm_result chunk_replace(const directory *from, const directory *to, uint64_t 
     if (WITH_ROOM(linkat(from->fd, CHUNK_NAME(id), to->fd, draft.text, 0)) < 0)
         return fail_errno("cannot link %s/%s into %s", from->path, CHUNK_NAME(id), to->path);
     TRY(file_rename(to, draft.text, CHUNK_NAME(id)));
-    directory_remove(to, draft.text); /* a rename does nothing if both names are of one file */
+    directory_remove(to, draft.text); /* a rename does nothing if both names are links to one file */
     return RLSHM_OK;
 }
 
 typedef struct {
     const chunk *wanted;
     const directory *parent, *into;
-    int levels_left;
+    int levels_left; /* 2 if the entries of `parent` are jobs, 1 if they are checkpoints */
     bool *is_found;
 } search;
 
-static rlshm_result look_inside(void *context, const char *name) {
+static rlshm_result search_directory(void *context, const char *name) {
     const search *from = context;
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     if (*from->is_found || directory_open(from->parent, name, &inside) != RLSHM_OK)
         return RLSHM_OK;
-    if (from->levels_left > 1)
-        directory_each(&inside, look_inside, &(search){from->wanted, &inside, from->into, 1, from->is_found});
-    else if (chunk_check_file(&inside, from->wanted) == RLSHM_OK)
-        *from->is_found = chunks_read(&(chunk_read){&inside, .refuses_lost = true}, from->wanted, 1,
-                                      &(_Atomic uint64_t){0}) == RLSHM_OK &&
+    if (from->levels_left > 1) {
+        search deeper = *from;
+        deeper.parent = &inside;
+        deeper.levels_left = 1;
+        directory_each(&inside, search_directory, &deeper);
+    } else if (chunk_check_file(&inside, from->wanted) == RLSHM_OK) {
+        chunk_read check = {.directory = &inside, .refuses_lost = true};
+        _Atomic uint64_t progress = 0;
+        *from->is_found = chunks_read(&check, from->wanted, 1, &progress) == RLSHM_OK &&
                           chunk_replace(&inside, from->into, from->wanted->id) == RLSHM_OK;
+    }
     return RLSHM_OK;
 }
 
 bool chunk_recover(const directory *jobs, const chunk *wanted, const directory *into) {
     bool is_found = false;
-    directory_each(jobs, look_inside, &(search){wanted, jobs, into, 2, &is_found});
+    search top = {.wanted = wanted, .parent = jobs, .into = into, .levels_left = 2, .is_found = &is_found};
+    directory_each(jobs, search_directory, &top);
     return is_found;
 }

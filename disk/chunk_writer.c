@@ -6,7 +6,7 @@
 
 #define DEPTH 16
 #define MAX_BUFFER_BYTES (32 * MIB)
-/* Syncing empties the queue, so it is put off until this many files are open. */
+/* Syncing drains the queue of writes, so it is put off until this many files are open. */
 #define MAX_OPEN_FILES 64
 
 struct chunk_writer {
@@ -52,20 +52,21 @@ static rlshm_result fail_file(const chunk_writer *writer, const char *verb, uint
     return fail_errno("cannot %s %s/%s", verb, writer->directory->path, name);
 }
 
-static rlshm_result check_ended(const chunk_writer *writer, const transfer *ended) {
+static rlshm_result check_ended(const chunk_writer *writer, const io_request *ended) {
     size_t file = 0;
     if (!ended->error)
         return RLSHM_OK;
-    while (writer->open[file].fd != ended->fd)
+    while (file < writer->open_count && writer->open[file].fd != ended->fd)
         file++;
+    ASSERT(file < writer->open_count); /* a file stays open until its writes have ended */
     errno = ended->error;
     return fail_file(writer, "write", writer->open[file].id);
 }
 
-/* An fsync is not ordered after writes that are still queued. One that fails is never tried again: the
- * kernel reports the loss only once. */
+/* An fsync is not ordered after queued writes, so those are collected first. A failed fsync is never retried,
+ * because the kernel reports the loss only once. */
 rlshm_result chunk_writer_sync(chunk_writer *writer) {
-    for (transfer *ended; (ended = engine_collect(writer->engine));)
+    for (io_request *ended; (ended = engine_collect(writer->engine));)
         TRY(check_ended(writer, ended));
     for (; writer->open_count > 0; close(writer->open[--writer->open_count].fd))
         if (fsync(writer->open[writer->open_count - 1].fd) < 0)
@@ -73,8 +74,9 @@ rlshm_result chunk_writer_sync(chunk_writer *writer) {
     return RLSHM_OK;
 }
 
-/* With its blocks allocated, a file takes many direct writes at once, and a full disk shows at once. */
-static rlshm_result create(chunk_writer *writer, const chunk *chunk, int *fd) {
+/* The file's blocks are allocated in advance. It can then take many direct writes in parallel, and a full
+ * disk is noticed straight away. */
+static rlshm_result create_file(chunk_writer *writer, const chunk *chunk, int *fd) {
     if (writer->open_count == MAX_OPEN_FILES)
         TRY(chunk_writer_sync(writer));
     *fd = chunk_open(writer->directory, chunk->id, O_WRONLY | O_CREAT | O_EXCL);
@@ -89,17 +91,19 @@ static rlshm_result create(chunk_writer *writer, const chunk *chunk, int *fd) {
 
 rlshm_result chunk_writer_add(chunk_writer *writer, const chunk *chunk, record_source source, void *context) {
     int fd;
-    TRY(create(writer, chunk, &fd));
-    /* Records do not end where blocks do. What is left over of one piece starts the next. */
+    TRY(create_file(writer, chunk, &fd));
+    /* Records do not end on block boundaries, so the last partial block of one piece starts the next
+     * piece. */
     char left_over[BLOCK_BYTES];
     size_t left = 0;
     uint64_t most = MAX(writer->piece_bytes / chunk->record_bytes, 1);
     for (uint64_t done = 0, offset = 0; done < chunk->count; done += most) {
-        transfer *write;
-        while (!(write = engine_spare(writer->engine)))
+        io_request *write;
+        while (!(write = engine_idle_request(writer->engine)))
             TRY(check_ended(writer, engine_collect(writer->engine)));
         uint64_t count = MIN(most, chunk->count - done);
-        char *record = (char *)memcpy(write->buffer, left_over, left) + left;
+        memcpy(write->buffer, left_over, left);
+        char *record = write->buffer + left;
         TRY(source(context, chunk->first + done, count, record));
         for (uint64_t i = 0; i < count; i++, record += chunk->record_bytes)
             memcpy(record, &(uint64_t){record_checksum(chunk, chunk->first + done + i, record)},

@@ -8,23 +8,24 @@
 #include "base/text.h"
 #include "shm/mapping.h"
 
-/* Small transfers go to the kernel this many bytes at a time. */
+/* Small requests are passed to the kernel together, once they add up to this many bytes. */
 #define SUBMIT_BYTES (256 * KIB)
 #define MAX_CALL_BYTES GIB
 
 struct engine {
     struct io_uring ring;
     bool has_ring;
-    uint32_t generation;
+    uint32_t generation; /* the process_generation in which the engine was made */
     char *memory;
     size_t memory_bytes, unsubmitted_bytes;
-    size_t depth, spare_count, ended_count;
-    transfer **spare, **ended; /* two stacks */
-    transfer transfers[];
+    size_t depth, idle_count, ended_count;
+    io_request **idle, **ended; /* two stacks; `ended` is used only without io_uring */
+    io_request requests[];
 };
 
 rlshm_result engine_new(size_t depth, size_t buffer_bytes, engine **out) {
-    AUTO_FREE engine *made = calloc(1, sizeof *made + depth * (sizeof(transfer) + 2 * sizeof(void *)));
+    ASSERT(depth > 0);
+    AUTO_FREE engine *made = calloc(1, sizeof *made + depth * (sizeof(io_request) + 2 * sizeof(void *)));
     if (!made)
         return fail_memory();
     made->memory_bytes = depth * buffer_bytes;
@@ -32,14 +33,14 @@ rlshm_result engine_new(size_t depth, size_t buffer_bytes, engine **out) {
     if (!made->memory)
         return fail_errno("cannot allocate %s of disk buffers", SIZE_TEXT(made->memory_bytes));
     madvise(made->memory, made->memory_bytes, MADV_HUGEPAGE);
-    /* Copy-on-write after a fork would part a buffer from the pages that the disk is filling. */
+    /* After a fork, copy-on-write would separate a buffer from the pages that the disk is filling. */
     madvise(made->memory, made->memory_bytes, MADV_WIPEONFORK);
-    made->depth = made->spare_count = depth;
-    made->spare = (transfer **)(made->transfers + depth);
-    made->ended = made->spare + depth;
+    made->depth = made->idle_count = depth;
+    made->idle = (io_request **)(made->requests + depth);
+    made->ended = made->idle + depth;
     for (size_t i = 0; i < depth; i++) {
-        made->transfers[i] = (transfer){.buffer = made->memory + i * buffer_bytes, .index = i};
-        made->spare[depth - 1 - i] = &made->transfers[i];
+        made->requests[i] = (io_request){.buffer = made->memory + i * buffer_bytes, .index = i};
+        made->idle[depth - 1 - i] = &made->requests[i];
     }
     made->generation = process_generation;
     made->has_ring = io_uring_queue_init((unsigned)depth, &made->ring, 0) == 0;
@@ -62,78 +63,80 @@ void engine_free(engine *engine) {
     free(engine);
 }
 
-transfer *engine_spare(engine *engine) {
-    return engine->spare_count ? engine->spare[engine->spare_count - 1] : NULL;
+io_request *engine_idle_request(engine *engine) {
+    return engine->idle_count ? engine->idle[engine->idle_count - 1] : NULL;
 }
 
-/* Takes the result of one call. False if there is more to do. */
-static bool advance(transfer *transfer, ssize_t result) {
+/* Accounts for the result of one read or write call. Returns true if the request has ended. */
+static bool advance(io_request *request, ssize_t result) {
     if (result == -EINTR || result == -EAGAIN)
         return false;
-    if (result < 0 || (result == 0 && transfer->is_write))
-        transfer->error = result < 0 ? (int)-result : ENOSPC;
-    transfer->done += (size_t)MAX(result, 0);
-    return result <= 0 || transfer->done == transfer->bytes ||
-           (!transfer->is_write && transfer->done % BLOCK_BYTES);
+    if (result < 0 || (result == 0 && request->is_write))
+        request->error = result < 0 ? (int)-result : ENOSPC;
+    request->done += (size_t)MAX(result, 0);
+    return result <= 0 || request->done == request->bytes ||
+           (!request->is_write && request->done % BLOCK_BYTES);
 }
 
-static ssize_t call_now(const transfer *transfer) {
-    char *data = transfer->buffer + transfer->done;
-    size_t bytes = transfer->bytes - transfer->done;
-    off_t offset = (off_t)(transfer->offset + transfer->done);
-    ssize_t result = transfer->is_write ? pwrite(transfer->fd, data, bytes, offset)
-                                        : pread(transfer->fd, data, bytes, offset);
+static ssize_t call_synchronously(const io_request *request) {
+    char *data = request->buffer + request->done;
+    size_t bytes = request->bytes - request->done;
+    off_t offset = (off_t)(request->offset + request->done);
+    ssize_t result = request->is_write ? pwrite(request->fd, data, bytes, offset)
+                                       : pread(request->fd, data, bytes, offset);
     return result < 0 ? -errno : result;
 }
 
-static void queue(engine *engine, transfer *transfer) {
-    struct io_uring_sqe *entry = io_uring_get_sqe(&engine->ring); /* the ring has one for each transfer */
-    unsigned bytes = (unsigned)MIN(transfer->bytes - transfer->done, MAX_CALL_BYTES);
-    io_uring_prep_rw(transfer->is_write ? IORING_OP_WRITE : IORING_OP_READ, entry, transfer->fd,
-                     transfer->buffer + transfer->done, bytes, transfer->offset + transfer->done);
-    io_uring_sqe_set_data(entry, transfer);
+static void enqueue(engine *engine, io_request *request) {
+    struct io_uring_sqe *entry = io_uring_get_sqe(&engine->ring);
+    ASSERT(entry); /* the ring has an entry for each request */
+    unsigned bytes = (unsigned)MIN(request->bytes - request->done, MAX_CALL_BYTES);
+    io_uring_prep_rw(request->is_write ? IORING_OP_WRITE : IORING_OP_READ, entry, request->fd,
+                     request->buffer + request->done, bytes, request->offset + request->done);
+    io_uring_sqe_set_data(entry, request);
     engine->unsubmitted_bytes += bytes;
     if (engine->unsubmitted_bytes >= SUBMIT_BYTES && io_uring_submit(&engine->ring) >= 0)
         engine->unsubmitted_bytes = 0;
 }
 
-void engine_submit(engine *engine, transfer *transfer) {
-    engine->spare_count--;
-    transfer->done = 0;
-    transfer->error = 0;
+void engine_submit(engine *engine, io_request *request) {
+    ASSERT(request == engine_idle_request(engine));
+    engine->idle_count--;
+    request->done = 0;
+    request->error = 0;
     if (engine->has_ring) {
-        queue(engine, transfer);
+        enqueue(engine, request);
         return;
     }
-    while (!advance(transfer, call_now(transfer)))
+    while (!advance(request, call_synchronously(request)))
         continue;
-    engine->ended[engine->ended_count++] = transfer;
+    engine->ended[engine->ended_count++] = request;
 }
 
-static transfer *await_completion(engine *engine) {
+static io_request *await_completion(engine *engine) {
     for (;;) {
         struct io_uring_cqe *completion;
         if (io_uring_peek_cqe(&engine->ring, &completion) != 0) {
-            /* It fails for a signal or a passing shortage. Giving up would leave the buffers in use. */
+            /* This fails only for a signal or a brief shortage. Giving up would leave the buffers in use. */
             int result = io_uring_submit_and_wait(&engine->ring, 1);
             if (result < 0 && result != -EINTR)
                 usleep(1000);
             engine->unsubmitted_bytes = 0;
             continue;
         }
-        transfer *ended = io_uring_cqe_get_data(completion);
+        io_request *ended = io_uring_cqe_get_data(completion);
         int result = completion->res;
         io_uring_cqe_seen(&engine->ring, completion);
         if (advance(ended, result))
             return ended;
-        queue(engine, ended);
+        enqueue(engine, ended);
     }
 }
 
-transfer *engine_collect(engine *engine) {
-    if (engine->spare_count == engine->depth)
+io_request *engine_collect(engine *engine) {
+    if (engine->idle_count == engine->depth)
         return NULL;
-    transfer *ended = engine->has_ring ? await_completion(engine) : engine->ended[--engine->ended_count];
-    engine->spare[engine->spare_count++] = ended;
+    io_request *ended = engine->has_ring ? await_completion(engine) : engine->ended[--engine->ended_count];
+    engine->idle[engine->idle_count++] = ended;
     return ended;
 }

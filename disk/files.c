@@ -8,7 +8,7 @@
 
 bool (*disk_full_hook)(void);
 
-bool disk_gave_room(void) {
+bool disk_try_to_free_space(void) {
     int saved = errno;
     bool has_room = (saved == ENOSPC || saved == EDQUOT) && disk_full_hook && disk_full_hook();
     errno = saved;
@@ -30,7 +30,7 @@ rlshm_result directory_make(const directory *parent, const char *name, directory
     out->fd = -1;
     if (WITH_ROOM(mkdirat(parent->fd, name, 0700)) < 0 && errno != EEXIST)
         return fail_errno("cannot create %s/%s", parent->path, name);
-    /* Also if it was there: whoever made it may have died before this. */
+    /* Sync even if the directory existed: the process that made it may have died before its own sync. */
     TRY(directory_sync(parent));
     return directory_open(parent, name, out);
 }
@@ -45,7 +45,7 @@ rlshm_result directory_sync(const directory *directory) {
 
 rlshm_result directory_each(const directory *directory,
                             rlshm_result (*visit)(void *context, const char *name), void *context) {
-    /* A description of its own, since threads share the directory and a listing has a position. */
+    /* The directory is opened again, since threads share `directory->fd` and a listing has a position. */
     AUTO_CLOSE int fd = openat(directory->fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *listing = fd < 0 ? NULL : fdopendir(fd);
     if (!listing)

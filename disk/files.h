@@ -1,4 +1,5 @@
-/* Directories that are held open, and named in messages. */
+/* Helpers for files and directories. A `directory` is an open descriptor, through which its files are
+ * reached, and its path, for error messages. */
 #pragma once
 
 #include <limits.h>
@@ -13,47 +14,50 @@ typedef struct {
 #define DIRECTORY_NONE ((directory){.fd = -1})
 #define AUTO_DIRECTORY AUTO(directory_close) directory
 
-/* If not NULL: frees some room on a disk that is full, on any thread. False if it has none to give. */
+/* If not NULL, this is called when the disk is full, on any thread, to free some space. It returns false if
+ * there is nothing to free. */
 extern bool (*disk_full_hook)(void);
 
-/* After a failed call: true if it found the disk full, and there is more room now. It keeps errno. */
-bool disk_gave_room(void);
+/* Call this after a system call has failed. Returns true if the disk was full and disk_full_hook has freed
+ * some space. Preserves errno. */
+bool disk_try_to_free_space(void);
 
-/* The result of a system call that needs room on the disk, which is repeated while room can be made. */
+/* Makes a system call that needs disk space, and repeats it for as long as it finds the disk full and space
+ * can be freed. Evaluates to the call's last result. */
 #define WITH_ROOM(call)                                                                                      \
     ({                                                                                                       \
         __typeof__(call) returned;                                                                           \
-        while ((returned = (call)) < 0 && disk_gave_room())                                                  \
+        while ((returned = (call)) < 0 && disk_try_to_free_space())                                          \
             continue;                                                                                        \
         returned;                                                                                            \
     })
 
-/* `parent` may be NULL. A directory that is not there is RLSHM_E_NOT_FOUND. */
+/* Opens `name` within `parent`, which may be NULL. A missing directory is RLSHM_E_NOT_FOUND. */
 rlshm_result directory_open(const directory *parent, const char *name, directory *out);
-/* Opens it, and first creates it, durably and for this user alone, if it is not there. */
+/* Like directory_open(), but first creates a missing directory, durably and for this user alone. */
 rlshm_result directory_make(const directory *parent, const char *name, directory *out);
 void directory_close(directory *directory);
 rlshm_result directory_sync(const directory *directory);
 
-/* Calls visit() with each name but "." and "..", until it fails. */
+/* Calls visit() for each entry except "." and "..", and stops at the first failure. */
 rlshm_result directory_each(const directory *directory,
                             rlshm_result (*visit)(void *context, const char *name), void *context);
-/* Removes a file, or a directory and all in it, as far as it can. */
+/* Removes a file, or a directory with all its contents. Failures are ignored. */
 void directory_remove(const directory *parent, const char *name);
 
-/* Whether the path still leads to the file that `fd` has open. `name` may be empty for the directory itself.
- */
+/* Whether the path still leads to the file that `fd` has open. An empty `name` means the directory itself. */
 bool file_is_in_place(const directory *directory, const char *name, int fd);
-/* Writes all of it. False and errno on failure. */
+/* Writes all `size` bytes. On failure, returns false and sets errno. */
 bool file_write_at(int fd, const void *bytes, size_t size, uint64_t offset);
 rlshm_result file_rename(const directory *directory, const char *from, const char *to);
 
 /* Creates a small file that must not exist yet, and syncs it. */
 rlshm_result file_write(const directory *directory, const char *name, const void *bytes, size_t size);
-/* Reads up to `limit` bytes, and puts a NUL after them. Release them with free(). */
+/* Reads up to `limit` bytes into new memory, and adds a NUL. Release `*bytes` with free(). A missing file is
+ * RLSHM_E_CORRUPT. */
 rlshm_result file_read(const directory *directory, const char *name, size_t limit, char **bytes,
                        size_t *size);
 
-/* "<path>/<name> is damaged: <cause>", as RLSHM_E_CORRUPT. */
+/* Fails with RLSHM_E_CORRUPT and the message "<path>/<name> is damaged: <cause>". */
 #define fail_damaged(directory, name, format, ...)                                                           \
     fail(RLSHM_E_CORRUPT, "%s/%s is damaged: " format, (directory)->path, name __VA_OPT__(, ) __VA_ARGS__)

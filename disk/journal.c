@@ -72,6 +72,7 @@ rlshm_result journal_delete(const directory *directory, const char *file) {
 
 rlshm_result journal_begin(const directory *directory, const char *resource_name, const void *spec,
                            size_t spec_bytes, journal_writer *out) {
+    ASSERT(spec_bytes <= MAX_JOURNAL_SPEC);
     *out = (journal_writer){.directory = directory,
                             .length_fd = -1,
                             .length = {.file_id = random_entropy() | 1, .spec_bytes = spec_bytes}};
@@ -83,10 +84,13 @@ rlshm_result journal_begin(const directory *directory, const char *resource_name
     out->fd = WITH_ROOM(openat(directory->fd, out->name.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
     if (out->fd < 0)
         return fail_errno("cannot create %s/%s", directory->path, out->name.text);
+    journal_record first = {.change = JOURNAL_START,
+                            .key = resource_name,
+                            .value = spec,
+                            .value_bytes = spec_bytes,
+                            .object_bytes = sizeof start->file_id};
     char *object;
-    TRY(journal_add(out,
-                    &(journal_record){JOURNAL_START, resource_name, spec, spec_bytes, sizeof start->file_id},
-                    &object));
+    TRY(journal_add(out, &first, &object));
     memcpy(object, &start->file_id, sizeof start->file_id);
     return RLSHM_OK;
 }
@@ -101,15 +105,16 @@ rlshm_result journal_reserve(journal_writer *writer, uint64_t end) {
     return RLSHM_OK;
 }
 
-/* A length that is missing or too low only hides damage, so a failure here fails no change. */
-static void record_length(journal_writer *writer) {
+/* A length that is missing or too low can only hide later damage, so a failure here is ignored. */
+static void write_length_file(journal_writer *writer) {
     writer->length.bytes = writer->committed;
     writer->length.checksum = checksum_of((char *)&writer->length, sizeof writer->length, 0);
     if (writer->length_fd >= 0)
         file_write_at(writer->length_fd, &writer->length, sizeof writer->length, 0);
 }
 
-static rlshm_result drain(journal_writer *writer) {
+/* Checksums are computed only now, since callers fill in their objects after journal_add(). */
+static rlshm_result write_buffer(journal_writer *writer) {
     for (size_t at = 0; at < writer->buffered; at += record_size((record_head *)(writer->buffer + at))) {
         record_head *head = (record_head *)(writer->buffer + at);
         head->checksum = checksum_of(writer->buffer + at, record_size(head), writer->written + at);
@@ -121,12 +126,14 @@ static rlshm_result drain(journal_writer *writer) {
     return RLSHM_OK;
 }
 
+/* Makes room for a record in the buffer and writes its head. `*body` is where the rest goes. */
 static rlshm_result append(journal_writer *writer, record_head head, char **body) {
     uint64_t size = record_size(&head);
     if (writer->buffered + size > writer->room) {
-        TRY(drain(writer));
+        TRY(write_buffer(writer));
         free(writer->buffer);
-        writer->buffer = malloc(writer->room = MAX(size, BUFFER_BYTES));
+        writer->room = MAX(size, BUFFER_BYTES);
+        writer->buffer = malloc(writer->room);
     }
     if (!writer->buffer)
         return fail_memory();
@@ -138,15 +145,15 @@ static rlshm_result append(journal_writer *writer, record_head head, char **body
 }
 
 rlshm_result journal_add(journal_writer *writer, const journal_record *record, char **object) {
-    record_head head = {0,
-                        record->change,
-                        (uint16_t)(strlen(record->key) + 1),
-                        (uint16_t)record->value_bytes,
-                        record->object_bytes,
-                        record->change == JOURNAL_START ? FORMAT_VERSION : 0};
+    record_head head = {.change = record->change,
+                        .key_bytes = (uint16_t)(strlen(record->key) + 1),
+                        .value_bytes = (uint16_t)record->value_bytes,
+                        .object_bytes = record->object_bytes,
+                        .detail = record->change == JOURNAL_START ? FORMAT_VERSION : 0};
     char *body;
     TRY(append(writer, head, &body));
-    *object = mempcpy(mempcpy(body, record->key, head.key_bytes), record->value, head.value_bytes);
+    char *value = mempcpy(body, record->key, head.key_bytes);
+    *object = mempcpy(value, record->value, head.value_bytes);
     return RLSHM_OK;
 }
 
@@ -156,7 +163,7 @@ rlshm_result journal_commit(journal_writer *writer) {
     TRY(append(writer, (record_head){.change = JOURNAL_PAD, .object_bytes = padding}, &body));
     memset(body, 0, padding);
     TRY(append(writer, (record_head){.change = JOURNAL_COMMIT, .detail = writer->committed}, &body));
-    TRY(drain(writer));
+    TRY(write_buffer(writer));
     free(TAKE(writer->buffer));
     writer->room = 0;
     fault_point("journal.written");
@@ -166,19 +173,21 @@ rlshm_result journal_commit(journal_writer *writer) {
         return fail(RLSHM_E_CORRUPT, "%s/%s was deleted or replaced", writer->directory->path,
                     writer->name.text);
     writer->committed = writer->written;
-    record_length(writer);
+    write_length_file(writer);
     return RLSHM_OK;
 }
 
-/* The journal's name is durable before the length file's, or a power cut could make it look deleted. */
+/* The journal's name is made durable before the length file is created. Otherwise a power cut could leave
+ * only the length file, and the journal would look deleted. */
 rlshm_result journal_install(journal_writer *writer) {
+    ASSERT(writer->committed > 0 && !journal_is_named(writer->name.text));
     journal_name proper = journal_name_of(writer->length.name);
     TRY(file_rename(writer->directory, writer->name.text, proper.text));
     writer->name = proper;
     TRY(directory_sync(writer->directory));
     writer->length_fd = openat(writer->directory->fd, with_prefix(LENGTH_PREFIX, proper.text).text,
                                O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-    record_length(writer);
+    write_length_file(writer);
     return RLSHM_OK;
 }
 
@@ -201,7 +210,7 @@ rlshm_result journal_read_object(const journal_reader *reader, uint64_t at, uint
     return RLSHM_OK;
 }
 
-/* The record is in the buffer afterwards. Its change is 0 if no whole one is there. */
+/* Reads the record at `at` into the reader's buffer. `out->change` is 0 if there is no whole record there. */
 static rlshm_result read_record(journal_reader *reader, uint64_t at, uint64_t file_bytes, record_head *out) {
     record_head head;
     *out = (record_head){0};
@@ -222,8 +231,8 @@ static rlshm_result read_record(journal_reader *reader, uint64_t at, uint64_t fi
     return RLSHM_OK;
 }
 
-/* The last commit after the reader's end: where it ends, and where its batch began. Zeros if there is none.
- */
+/* Finds the last commit record beyond `reader->end`, and reports where it ends and where its batch began.
+ * Both are 0 if there is none. */
 static rlshm_result find_last_commit(const journal_reader *reader, uint64_t *end, uint64_t *began) {
     *end = *began = 0;
     for (uint64_t at = reader->file_bytes / BLOCK_BYTES * BLOCK_BYTES; at > reader->end; at -= BLOCK_BYTES) {
@@ -239,7 +248,8 @@ static rlshm_result find_last_commit(const journal_reader *reader, uint64_t *end
     return RLSHM_OK;
 }
 
-/* A batch is begun only once the one before is durable, so a later commit shows that this one was whole. */
+/* Decides whether the first bad record is damage, or only part of an unfinished last batch. A batch is begun
+ * only once the one before is durable, so the commit of a later batch shows that this one was once whole. */
 static rlshm_result check_tail(const journal_reader *reader, uint64_t wrong_at) {
     uint64_t last_end, last_began;
     TRY(find_last_commit(reader, &last_end, &last_began));
@@ -250,7 +260,8 @@ static rlshm_result check_tail(const journal_reader *reader, uint64_t wrong_at) 
                : RLSHM_OK;
 }
 
-/* The record is in the buffer. The recorded length counts only for the file that it was recorded of. */
+/* Parses the start record, which is in the reader's buffer. The length file's length applies only if it has
+ * the same file id. */
 static rlshm_result read_start(journal_reader *reader, const record_head *head) {
     const char *name = reader->buffer + sizeof *head;
     if (head->detail == 0 || head->detail > FORMAT_VERSION)
@@ -284,7 +295,7 @@ rlshm_result journal_check_from(journal_reader *reader, uint64_t first) {
     }
 }
 
-/* The length is read first, since a journal that is in use grows. */
+/* The length file is read before the journal is measured, since a journal that is in use grows. */
 rlshm_result journal_reader_open(const directory *directory, const char *file, journal_reader *out) {
     struct stat status;
     *out =
@@ -316,11 +327,15 @@ rlshm_result journal_next(journal_reader *reader, journal_record *out) {
             return fail_damaged(reader->directory, reader->file, "it changed while it was read");
         if (head.key_bytes && head.change != JOURNAL_START) {
             const char *key = reader->buffer + sizeof head;
-            *out = (journal_record){head.change,          key,
-                                    key + head.key_bytes, head.value_bytes,
-                                    head.object_bytes,    reader->at + record_label_bytes(&head)};
+            *out = (journal_record){.change = head.change,
+                                    .key = key,
+                                    .value = key + head.key_bytes,
+                                    .value_bytes = head.value_bytes,
+                                    .object_bytes = head.object_bytes,
+                                    .object_at = reader->at + record_label_bytes(&head)};
         }
-        reader->at += record_size(&head); /* after damage, to the next place where a record could begin */
+        /* After damage the head is zero, so this steps to the next offset where a record could begin. */
+        reader->at += record_size(&head);
     }
     return RLSHM_OK;
 }

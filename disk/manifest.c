@@ -42,7 +42,7 @@ rlshm_result manifest_write(const directory *checkpoint, manifest *manifest) {
     return file_write(checkpoint, MANIFEST_NAME, file, sizeof *head + head->body_bytes);
 }
 
-/* The format comes before the checksum, which a later format may compute otherwise. */
+/* The format is checked before the checksum, which a later format may compute differently. */
 static rlshm_result parse_head(const directory *checkpoint, const char *file, size_t size,
                                manifest_head *out) {
     *out = (manifest_head){0};

@@ -1,4 +1,3 @@
-/* Checking checkpoints where they lie, with no supervisor. */
 #include "disk/verify.h"
 
 #include <fcntl.h>
@@ -11,14 +10,14 @@
 #include "disk/archive.h"
 #include "disk/chunk_reader.h"
 
-/* From a state directory down to a checkpoint. */
+/* How many levels lie between a state directory and a checkpoint. */
 #define MAX_DEPTH 3
 /* Progress is reported after about this much. */
 #define STEP_BYTES (512 * MIB)
 
 rlshm_result (*verify_entry_hook)(const manifest_entry *entry);
 
-/* A file that several checkpoints share is read once. */
+/* Identifies a chunk's file, so that one that several checkpoints share is read only once. */
 typedef struct {
     uint64_t device, inode;
     chunk chunk;
@@ -26,16 +25,16 @@ typedef struct {
 
 typedef struct {
     const rlshm_verify_hooks *hooks;
-    void *whole; /* a search tree of known_file */
+    void *whole; /* a tsearch() tree of the known_files that were found whole */
     size_t found, damaged;
     char first_damage[ERROR_BYTES];
-} verifying;
+} verification;
 
 typedef struct {
-    verifying *all;
+    verification *all;
     const directory *directory;
     int depth;
-} visit;
+} search_position;
 
 static int compare_files(const void *a, const void *b) {
     return memcmp(a, b, sizeof(known_file));
@@ -47,7 +46,7 @@ static known_file identify(const directory *checkpoint, const chunk *chunk) {
     return (known_file){status.st_dev, status.st_ino, *chunk};
 }
 
-static rlshm_result read_step(verifying *all, const directory *checkpoint, const chunk *chunks,
+static rlshm_result read_step(verification *all, const directory *checkpoint, const chunk *chunks,
                               size_t count) {
     TRY(chunks_check(checkpoint, chunks, count));
     for (size_t i = 0; i < count; i++) {
@@ -61,7 +60,7 @@ static rlshm_result read_step(verifying *all, const directory *checkpoint, const
     return RLSHM_OK;
 }
 
-static rlshm_result read_entries(verifying *all, const directory *checkpoint, manifest *manifest) {
+static rlshm_result read_entries(verification *all, const directory *checkpoint, manifest *manifest) {
     uint64_t done = 0;
     for (manifest_entry *entry = manifest->entries; entry < manifest->entries + manifest->head.entry_count;
          entry++) {
@@ -87,7 +86,7 @@ static rlshm_result read_entries(verifying *all, const directory *checkpoint, ma
     return RLSHM_OK;
 }
 
-static void judge(verifying *all, rlshm_result result, rlshm_verdict verdict) {
+static void report_verdict(verification *all, rlshm_result result, rlshm_verdict verdict) {
     all->found++;
     if (result != RLSHM_OK && all->damaged++ == 0)
         snprintf(all->first_damage, sizeof all->first_damage, "%s", rlshm_last_error());
@@ -95,37 +94,42 @@ static void judge(verifying *all, rlshm_result result, rlshm_verdict verdict) {
     rlshm_escape(verdict.path, path, sizeof path);
     rlshm_escape(verdict.job, job, sizeof job);
     rlshm_escape(verdict.name, name, sizeof name);
+    verdict.path = path;
+    verdict.job = job;
+    verdict.name = name;
+    verdict.damage = result == RLSHM_OK ? NULL : rlshm_last_error();
     if (all->hooks->checked)
-        all->hooks->checked(all->hooks->context,
-                            &(rlshm_verdict){path, job, name, verdict.bytes,
-                                             result == RLSHM_OK ? NULL : rlshm_last_error(),
-                                             verdict.is_journal});
+        all->hooks->checked(all->hooks->context, &verdict);
 }
 
-static void verify_checkpoint(verifying *all, const directory *checkpoint) {
+static void verify_checkpoint(verification *all, const directory *checkpoint) {
     AUTO(manifest_deinit) manifest manifest = {0};
-    rlshm_verdict verdict = {checkpoint->path, "", ""};
+    rlshm_verdict verdict = {.path = checkpoint->path, .job = "", .name = ""};
     rlshm_result result = manifest_read(checkpoint, &manifest);
     if (result == RLSHM_OK) {
-        verdict = (rlshm_verdict){checkpoint->path, manifest.head.job, manifest.head.name,
-                                  manifest.head.data_bytes};
+        verdict.job = manifest.head.job;
+        verdict.name = manifest.head.name;
+        verdict.bytes = manifest.head.data_bytes;
         result = read_entries(all, checkpoint, &manifest);
     }
-    judge(all, result, verdict);
+    report_verdict(all, result, verdict);
 }
 
-static void verify_journal(verifying *all, const directory *job, const char *file) {
+static void verify_journal(verification *all, const directory *job, const char *file) {
     AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
     char path[2 * PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", job->path, file);
     char job_name[NAME_FIELD] = "";
     archive_find_name(job, job_name);
     rlshm_result result = journal_reader_open(job, file, &reader);
-    judge(all, result, (rlshm_verdict){path, job_name, reader.start.name, reader.end, .is_journal = true});
+    rlshm_verdict verdict = {
+        .path = path, .job = job_name, .name = reader.start.name, .bytes = reader.end, .is_journal = true};
+    report_verdict(all, result, verdict);
 }
 
-/* A job does not load from a directory that is misnamed, whose entries are, or whose newest is missing. */
-static void verify_job_directory(verifying *all, const directory *job) {
+/* Reports what would stop a job from loading even if each checkpoint is whole: its directory or an entry is
+ * misnamed, or its newest checkpoint is missing. */
+static void verify_job_directory(verification *all, const directory *job) {
     AUTO_ARCHIVE listed = {.directory = *job};
     rlshm_result result = archive_list(&listed);
     const archived *newest = result == RLSHM_OK ? archive_resume_point(&listed) : NULL;
@@ -135,13 +139,13 @@ static void verify_job_directory(verifying *all, const directory *job) {
     if (result == RLSHM_OK && archive_resumes(&listed))
         result = archive_find_name(job, (char[NAME_FIELD]){0});
     if (result != RLSHM_OK)
-        judge(all, result, (rlshm_verdict){job->path, "", ""});
+        report_verdict(all, result, (rlshm_verdict){.path = job->path, .job = "", .name = ""});
 }
 
-static rlshm_result search(verifying *all, const directory *directory, int depth);
+static rlshm_result search(verification *all, const directory *directory, int depth);
 
 static rlshm_result search_entry(void *context, const char *name) {
-    const visit *from = context;
+    const search_position *from = context;
     struct stat status;
     bool skipped =
         strncmp(name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)) == 0 || strcmp(name, "lost+found") == 0;
@@ -156,7 +160,7 @@ static rlshm_result search_entry(void *context, const char *name) {
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     rlshm_result result = directory_open(from->directory, name, &inside);
     if (result != RLSHM_OK && is_checkpoint) {
-        judge(from->all, result, (rlshm_verdict){inside.path, "", ""});
+        report_verdict(from->all, result, (rlshm_verdict){.path = inside.path, .job = "", .name = ""});
         return RLSHM_OK;
     }
     TRY(result);
@@ -165,17 +169,17 @@ static rlshm_result search_entry(void *context, const char *name) {
     return search(from->all, &inside, from->depth + 1);
 }
 
-static rlshm_result search(verifying *all, const directory *directory, int depth) {
+static rlshm_result search(verification *all, const directory *directory, int depth) {
     if (strncmp(basename(directory->path), CHECKPOINT_PREFIX, strlen(CHECKPOINT_PREFIX)) == 0 ||
         faccessat(directory->fd, MANIFEST_NAME, F_OK, 0) == 0)
         verify_checkpoint(all, directory);
     else if (depth < MAX_DEPTH)
-        return directory_each(directory, search_entry, &(visit){all, directory, depth});
+        return directory_each(directory, search_entry, &(search_position){all, directory, depth});
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks) {
-    verifying all = {.hooks = hooks ? hooks : &(const rlshm_verify_hooks){0}};
+    verification all = {.hooks = hooks ? hooks : &(const rlshm_verify_hooks){0}};
     AUTO_DIRECTORY top = DIRECTORY_NONE;
     TRY(directory_open(NULL, path, &top));
     for (size_t end = strlen(top.path); end > 1 && top.path[end - 1] == '/';)

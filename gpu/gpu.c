@@ -8,10 +8,10 @@
 #define PLUGIN_FILE "librlshm_cuda.so"
 
 static const gpu_plugin *_Atomic loaded;
-static _Atomic uint32_t started_in; /* a process generation */
+static _Atomic uint32_t started_in; /* the process_generation in which CUDA was started */
 static _Thread_local void *streams[RLSHM_MAX_GPUS + 1];
 
-/* It is never closed, as CUDA cannot be unloaded. */
+/* The plug-in is never closed, since CUDA cannot be unloaded. */
 static rlshm_result load(const gpu_plugin **out) {
     void *library = dlopen(PLUGIN_FILE, RTLD_NOW | RTLD_LOCAL);
     const char *why = library ? "" : dlerror();

@@ -1,8 +1,8 @@
-/* What the GPU plug-ins offer. The core never links CUDA or NCCL: it loads these on first use.
+/* The interface of the GPU plug-ins. The core never links CUDA or NCCL, and loads the plug-ins on first use.
  *
- * A device is RLSHM_CUDA(ordinal), which means something only in one process; between processes a GPU is
- * its UUID. Each call leaves the thread's current context as it was. After a failure, error() says why.
- */
+ * A device is RLSHM_CUDA(ordinal), which has a meaning only within one process. Between processes, a GPU is
+ * named by its UUID. Each call, other than enter() and leave(), leaves the thread's current context as it
+ * was. After a failure, error() says why. */
 #pragma once
 
 #include <stdio.h>
@@ -21,7 +21,7 @@ static inline bool gpu_uuid_equal(const gpu_uuid *a, const gpu_uuid *b) {
 }
 
 #define GPU_UUID_BYTES 41
-/* As nvidia-smi prints it. */
+/* Formats a UUID as nvidia-smi prints it. */
 static inline const char *gpu_uuid_text(const gpu_uuid *uuid, char text[GPU_UUID_BYTES]) {
     char *end = text + sprintf(text, "GPU");
     for (int i = 0; i < 16; i++)
@@ -37,30 +37,32 @@ typedef struct {
     bool shares_by_fd;
 } gpu_identity;
 
-/* Memory that other processes can map: with a descriptor beside this, or by the legacy handle in it. */
+/* Describes GPU memory that other processes can map, either through a descriptor that is sent with this
+ * struct or through the legacy IPC handle in it. */
 typedef struct {
     gpu_uuid uuid;
     uint64_t bytes;
     bool is_legacy;
-    uint64_t exporter, exported_at; /* of legacy memory: which process has it, and its address there */
+    uint64_t exporter, exported_at; /* for legacy memory: the process that owns it, and its address there */
     char legacy[64];
 } gpu_handle;
 
 typedef struct {
     uint32_t version;
     const char *(*error)(void);
-    rlshm_result (*start)(int *count); /* before any other; may be repeated */
+    rlshm_result (*start)(int *count); /* call it first; it may be repeated */
     rlshm_result (*identify)(int device, gpu_identity *out);
     rlshm_result (*find)(const gpu_uuid *uuid, int *device);
 
-    /* Rounds handle->bytes up. By descriptor it needs no context, and the descriptor alone keeps the memory.
-     * Legacy memory is this process's, to release(). */
+    /* Allocates memory that other processes can map, and rounds handle->bytes up. Memory that is shared by
+     * descriptor needs no context, and the descriptor alone keeps it alive. Legacy memory belongs to this
+     * process, which must release() it. */
     rlshm_result (*share)(int device, gpu_handle *handle, int *fd);
     rlshm_result (*map)(int device, const gpu_handle *handle, int fd, bool writable, void **address);
     rlshm_result (*unmap)(int device, const gpu_handle *handle, void *address);
     rlshm_result (*allocate)(int device, uint64_t bytes, void **address);
     rlshm_result (*release)(int device, void *address);
-    /* Host memory that any GPU reads directly. */
+    /* Allocates host memory that any GPU can read directly. */
     rlshm_result (*allocate_pinned)(int device, uint64_t bytes, void **address);
     rlshm_result (*release_pinned)(int device, void *address);
 
@@ -72,29 +74,31 @@ typedef struct {
                             void *stream);
     rlshm_result (*await_stream)(int device, void *stream);
     rlshm_result (*await_device)(int device);
-    /* An event after what the stream holds now. Awaiting it destroys it. */
-    rlshm_result (*mark)(int device, void *stream, void **event);
-    rlshm_result (*await_mark)(int device, void *event);
+    /* Records a new event behind the work that is in the stream now. await_event() waits for it and destroys
+     * it. */
+    rlshm_result (*record_event)(int device, void *stream, void **event);
+    rlshm_result (*await_event)(int device, void *event);
     rlshm_result (*poll_stream)(int device, void *stream, bool *is_done);
-    /* Makes a device's context current, for NCCL, and then the one before again. */
+    /* enter() makes a device's context current, as NCCL needs. leave() restores the previous context. */
     rlshm_result (*enter)(int device);
     rlshm_result (*leave)(void);
 } gpu_plugin;
 
-/* The NCCL plug-in's function for the supervisor's helper. It queues a copy of the first buffer to the others
- * on the devices' default streams, and returns NULL or an error's text. It may hang. */
+/* The NCCL plug-in's function for the supervisor's GPU helper process. It queues a copy of the first buffer
+ * to the others, on the devices' default streams, and returns NULL or an error's text. It may hang. */
 typedef const char *nccl_broadcast(const int *devices, void *const *buffers, int count, uint64_t bytes);
 
-/* And those for a rank of a group, on the current device. None waits for another rank. Each returns NULL or
- * an error's text. */
+/* The NCCL plug-in's functions for one rank of a rank group, on the current device. None waits for another
+ * rank. Those that return text return NULL on success, or else the error. */
 typedef struct {
+    /* Whether the NCCL library is recent enough, and supports this type. */
     bool (*takes)(rlshm_dtype dtype);
     const char *(*make_id)(void *id);
     const char *(*connect)(const void *id, int rank, int ranks, void **communicator);
-    /* A broadcast from `root` or, if that is negative, a reduction. */
+    /* Starts a broadcast from `root` or, if `root` is negative, an all-reduce. */
     const char *(*start)(void *communicator, const rlshm_array *arrays, size_t count, int root,
                          rlshm_reduction how, void *stream);
-    /* Done means that the last call is in the stream. */
+    /* `*is_done` means that the last call has been queued on its stream, not that it has run. */
     const char *(*poll)(void *communicator, bool *is_done);
     void (*abort)(void *communicator);
 } nccl_ranks;

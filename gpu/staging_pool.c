@@ -3,10 +3,10 @@
 #define ALIGNMENT 256
 
 static rlshm_result pinned_buffer_await(pinned_buffer *buffer) {
-    return buffer->event ? GPU(await_mark, buffer->device, TAKE(buffer->event)) : RLSHM_OK;
+    return buffer->event ? GPU(await_event, buffer->device, TAKE(buffer->event)) : RLSHM_OK;
 }
 
-static rlshm_result pinned_buffer_empty(pinned_buffer *buffer) {
+static rlshm_result pinned_buffer_release(pinned_buffer *buffer) {
     TRY(pinned_buffer_await(buffer));
     buffer->bytes = 0;
     return buffer->memory ? GPU(release_pinned, buffer->device, TAKE(buffer->memory)) : RLSHM_OK;
@@ -14,7 +14,7 @@ static rlshm_result pinned_buffer_empty(pinned_buffer *buffer) {
 
 void staging_pool_deinit(staging_pool *staging) {
     for (size_t i = 0; i < COUNT_OF(staging->buffers); i++)
-        pinned_buffer_empty(&staging->buffers[i]);
+        pinned_buffer_release(&staging->buffers[i]);
 }
 
 rlshm_result upload_prepare(staging_pool *staging, upload *upload) {
@@ -26,11 +26,16 @@ rlshm_result upload_prepare(staging_pool *staging, upload *upload) {
         upload->device = MAX(upload->device, output->device);
         bytes += output->device ? round_up(array_bytes(output), ALIGNMENT) : 0;
     }
-    /* A pinned buffer is held while its user waits for rows, so nobody waits for a pinned buffer. */
+    /* A thread may hold a buffer for as long as it waits for rows, so other threads never wait for its
+     * lock. */
     pinned_buffer *buffer = &staging->buffers[staging->next++ % COUNT_OF(staging->buffers)];
-    buffer = upload->buffer = lock_try(&buffer->lock) ? buffer : &upload->spare;
-    TRY(buffer->bytes < bytes || buffer->device != upload->device ? pinned_buffer_empty(buffer)
-                                                                  : pinned_buffer_await(buffer));
+    if (!lock_try(&buffer->lock))
+        buffer = &upload->spare;
+    upload->buffer = buffer;
+    if (buffer->bytes < bytes || buffer->device != upload->device)
+        TRY(pinned_buffer_release(buffer));
+    else
+        TRY(pinned_buffer_await(buffer));
     if (!buffer->memory) {
         TRY(GPU(allocate_pinned, upload->device, bytes, &buffer->memory));
         buffer->device = upload->device;
@@ -58,12 +63,12 @@ rlshm_result upload_queue(upload *upload) {
             TRY(GPU(copy, output->device, output->data, RLSHM_HOST, upload->on_host[i].data,
                     array_bytes(output), stream));
     }
-    return GPU(mark, upload->device, stream, &upload->buffer->event);
+    return GPU(record_event, upload->device, stream, &upload->buffer->event);
 }
 
 void upload_release(upload *upload) {
     if (upload->buffer == &upload->spare)
-        pinned_buffer_empty(&upload->spare);
+        pinned_buffer_release(&upload->spare);
     else
         lock_release(&upload->buffer->lock);
 }

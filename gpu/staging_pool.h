@@ -1,5 +1,6 @@
-/* Delivering results to a GPU through two pinned buffers, so that one is filled while the other is copied.
- * A buffer is used again only after the stream has passed its copy. */
+/* Uploading a call's results to a GPU. The call writes them to a pinned buffer, from which they are copied
+ * asynchronously. A staging pool has two buffers, so that one is filled while the other is copied. A buffer
+ * is reused only after its copy has finished. */
 #pragma once
 
 #include "base/lock.h"
@@ -12,7 +13,7 @@ typedef struct {
     uint64_t bytes;
 } pinned_buffer;
 
-/* It starts zeroed. */
+/* A zeroed staging_pool is ready for use. */
 typedef struct {
     pinned_buffer buffers[2];
     _Atomic unsigned next;
@@ -20,21 +21,23 @@ typedef struct {
 
 void staging_pool_deinit(staging_pool *staging);
 
-/* One result on its way. It starts zeroed. */
+/* The upload of one call's outputs. Start with a zeroed struct, call upload_open(), fill `on_host`, and call
+ * upload_send(). Always end with upload_deinit(). */
 typedef struct {
     const rlshm_array *on_host; /* the arrays to fill */
     const rlshm_array *outputs;
     size_t count;
     int device;
     pinned_buffer *buffer; /* NULL if the outputs are on the host themselves */
-    pinned_buffer spare;   /* for a third thread at once */
+    pinned_buffer spare;   /* used when another thread holds the pool's buffer */
 } upload;
 
+/* The slow paths of the three functions below. */
 rlshm_result upload_prepare(staging_pool *staging, upload *upload);
 rlshm_result upload_queue(upload *upload);
 void upload_release(upload *upload);
 
-/* The outputs are dense, and on the host or on one GPU. */
+/* Sets `upload->on_host`. The outputs must be dense, and each is on the host or on one and the same GPU. */
 static inline rlshm_result upload_open(staging_pool *staging, const rlshm_array *outputs, size_t count,
                                        upload *upload) {
     upload->on_host = upload->outputs = outputs;

@@ -1,10 +1,10 @@
 #include "gpu/transfer.h"
 
-/* Pairs that need scratch memory go about this much at a time. */
+/* Pairs that need scratch memory are copied in transfer batches of about this size. */
 #define TRANSFER_BATCH_BYTES (64 * MIB)
 
 rlshm_result scratch_new(const rlshm_array *like, rlshm_dtype dtype, int device, rlshm_array *out) {
-    *out = (rlshm_array){NULL, dtype, like->ndim, like->shape, NULL, device};
+    *out = (rlshm_array){.dtype = dtype, .ndim = like->ndim, .shape = like->shape, .device = device};
     if (device)
         return GPU(allocate, device, array_bytes(out), &out->data);
     out->data = aligned_alloc(CACHE_LINE, round_up(array_bytes(out) + 1, CACHE_LINE));
@@ -16,20 +16,20 @@ void scratch_free(rlshm_array *scratch) {
     if (!scratch->device)
         free(scratch->data);
     else if (scratch->data && gpu_require(&gpu) == RLSHM_OK && gpu->await_device(scratch->device) == RLSHM_OK)
-        gpu->release(scratch->device, scratch->data); /* fails only in a dead context, which has freed it */
+        gpu->release(scratch->device, scratch->data); /* can fail only in a dead context */
     scratch->data = NULL;
 }
 
 static gpu_piece piece_of(const array_pair *pair, uint32_t first_block) {
     const rlshm_array *to = &pair->to, *from = &pair->from;
-    gpu_piece piece = {to->data,
-                       from->data,
-                       array_elements(to),
-                       first_block,
-                       to->dtype,
-                       from->dtype,
-                       (uint8_t)rlshm_dtype_size(to->dtype),
-                       (uint8_t)rlshm_dtype_size(from->dtype)};
+    gpu_piece piece = {.to = to->data,
+                       .from = from->data,
+                       .elements = array_elements(to),
+                       .first_block = first_block,
+                       .to_dtype = to->dtype,
+                       .from_dtype = from->dtype,
+                       .to_size = (uint8_t)rlshm_dtype_size(to->dtype),
+                       .from_size = (uint8_t)rlshm_dtype_size(from->dtype)};
     if (!array_is_dense(to) || !array_is_dense(from)) {
         piece.ndim = to->ndim;
         memcpy(piece.shape, to->shape, (size_t)to->ndim * sizeof *to->shape);
@@ -44,7 +44,7 @@ static bool is_within(const array_pair *pair, int device) {
            array_compare_memory(&pair->to, &pair->from) != 0;
 }
 
-/* Those of the pairs that have both arrays in this place. */
+/* Copies the pairs whose arrays are both on `device`, and skips the others. */
 static rlshm_result convert_within(int device, const array_pair *pairs, size_t count) {
     AUTO_FREE void *list = malloc(count * (device ? sizeof(gpu_piece) : sizeof(array_pair)) + 1);
     if (!list)
@@ -64,29 +64,31 @@ static rlshm_result convert_within(int device, const array_pair *pairs, size_t c
                   : array_copy_all(list, chosen);
 }
 
-/* Only dense arrays of one type cross between places, so some pairs go by way of scratch memory on either
- * side. A cast is made on the host if that is one of the sides, since a GPU may be full. */
+/* A copy between devices needs dense arrays of one type. Any other pair is converted into scratch memory
+ * before it crosses, or out of scratch memory afterwards, or both. If one side is the host, the cast is made
+ * there where possible, since a GPU may be full. */
 static bool converts_first(const array_pair *pair) {
     return !array_is_dense(&pair->from) || (pair->from.dtype != pair->to.dtype && !pair->from.device);
 }
 
-static rlshm_array crossing_as(const array_pair *pair, int device) {
-    return (rlshm_array){NULL,          converts_first(pair) ? pair->to.dtype : pair->from.dtype,
-                         pair->to.ndim, pair->to.shape,
-                         NULL,          device};
+/* The dense array, without data, as which a pair crosses between devices. */
+static rlshm_array in_transit_as(const array_pair *pair, int device) {
+    rlshm_dtype dtype = converts_first(pair) ? pair->to.dtype : pair->from.dtype;
+    return (rlshm_array){.dtype = dtype, .ndim = pair->to.ndim, .shape = pair->to.shape, .device = device};
 }
 
 static bool converts_after(const array_pair *pair) {
-    return !array_is_dense(&pair->to) || crossing_as(pair, RLSHM_HOST).dtype != pair->to.dtype;
+    return !array_is_dense(&pair->to) || in_transit_as(pair, RLSHM_HOST).dtype != pair->to.dtype;
 }
 
 static bool crosses(const array_pair *pair) {
     return pair->to.device != pair->from.device && array_elements(&pair->to) > 0;
 }
 
-/* Some pairs that cross, and share their kernels and their scratch memory. */
+/* Pairs that cross between devices together, and share kernel launches and scratch memory. Pair i is
+ * converted as before[i], copied from before[i].to to after[i].from, and converted as after[i]. */
 typedef struct {
-    int64_t bytes[RLSHM_MAX_GPUS + 1];
+    int64_t bytes[RLSHM_MAX_GPUS + 1]; /* how much of each device's scratch memory is in use */
     rlshm_array scratch[RLSHM_MAX_GPUS + 1];
     array_pair *before, *after;
     size_t count;
@@ -98,16 +100,17 @@ static void transfer_batch_deinit(transfer_batch *batch) {
     free(batch->before);
 }
 
-/* Until the memory is there, the result's data is of no use. */
+/* Takes scratch memory for one pair. Before that memory is allocated this only measures, and the data is
+ * NULL. */
 static rlshm_array transfer_batch_take(transfer_batch *batch, const array_pair *pair, int device) {
-    rlshm_array taken = crossing_as(pair, device);
+    rlshm_array taken = in_transit_as(pair, device);
     taken.data =
         batch->scratch[device].data ? (char *)batch->scratch[device].data + batch->bytes[device] : NULL;
     batch->bytes[device] += (int64_t)round_up(array_bytes(&taken), 256);
     return taken;
 }
 
-/* Plans as many pairs as fit, and returns that number. The dense ends of each are in `before` and `after`. */
+/* Fills the batch from the start of `pairs`, and returns how many pairs it has consumed. */
 static size_t transfer_batch_plan(transfer_batch *batch, const array_pair *pairs, size_t count) {
     size_t planned = 0;
     memset(batch->bytes, 0, sizeof batch->bytes);
@@ -117,10 +120,11 @@ static size_t transfer_batch_plan(transfer_batch *batch, const array_pair *pairs
         if (!crosses(pair))
             continue;
         bool first = converts_first(pair), after = converts_after(pair);
-        batch->before[batch->count] = (array_pair){
-            first ? transfer_batch_take(batch, pair, pair->from.device) : pair->from, pair->from};
-        batch->after[batch->count++] =
-            (array_pair){pair->to, after ? transfer_batch_take(batch, pair, pair->to.device) : pair->to};
+        rlshm_array sent = first ? transfer_batch_take(batch, pair, pair->from.device) : pair->from;
+        rlshm_array received = after ? transfer_batch_take(batch, pair, pair->to.device) : pair->to;
+        batch->before[batch->count] = (array_pair){.to = sent, .from = pair->from};
+        batch->after[batch->count] = (array_pair){.to = pair->to, .from = received};
+        batch->count++;
         bytes += first || after ? array_bytes(&pair->from) : 0;
     }
     return planned;
@@ -152,6 +156,8 @@ static rlshm_result transfer_batch_run(transfer_batch *batch, const bool *involv
     return convert_all(batch->after, batch->count, involved);
 }
 
+/* Copies the pairs that cross between devices. A first pass only plans, to find how much scratch memory each
+ * device needs. */
 static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool *involved) {
     AUTO(transfer_batch_deinit) transfer_batch batch = {.before = calloc(2 * count, sizeof(array_pair))};
     int64_t most[RLSHM_MAX_GPUS + 1] = {0};
@@ -175,7 +181,7 @@ static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool 
     const gpu_plugin *gpu;
     for (int device = RLSHM_CUDA(0); result != RLSHM_OK && device <= RLSHM_MAX_GPUS; device++)
         if (involved[device] && gpu_require(&gpu) == RLSHM_OK)
-            gpu->await_stream(device, gpu_stream(device)); /* the first error is the one to tell */
+            gpu->await_stream(device, gpu_stream(device)); /* only the first error is reported */
     return result;
 }
 
@@ -206,8 +212,9 @@ rlshm_result fetch_to_host(const rlshm_array *arrays, size_t count, rlshm_array 
     for (size_t i = 0; i < count; i++) {
         fetched[i] = arrays[i];
         if (arrays[i].device) {
-            fetched[i] = (rlshm_array){next, arrays[i].dtype, arrays[i].ndim, arrays[i].shape};
-            pairs[moving++] = (array_pair){fetched[i], arrays[i]};
+            fetched[i] = (rlshm_array){
+                .data = next, .dtype = arrays[i].dtype, .ndim = arrays[i].ndim, .shape = arrays[i].shape};
+            pairs[moving++] = (array_pair){.to = fetched[i], .from = arrays[i]};
             next += round_up(array_bytes(&arrays[i]), 8);
         }
     }

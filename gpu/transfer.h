@@ -1,4 +1,5 @@
-/* Copying arrays between any two places. With no GPU among them, CUDA is never loaded. */
+/* Copying arrays between any two devices, of which the host is one. If no array is on a GPU, CUDA is not
+ * loaded. */
 #pragma once
 
 #include "gpu/gpu.h"
@@ -11,15 +12,16 @@ static inline bool any_on_gpu(const rlshm_array *arrays, size_t count) {
     return devices != RLSHM_HOST;
 }
 
-/* As array_copy_all(), for types that are the same or both floating-point. It comes after the caller's
- * streams, and is complete on return, also after a failure. All pairs within one GPU take one kernel. */
+/* Like array_copy_all(), for arrays on any device. The types of a pair must be equal or both floating-point.
+ * The copies are ordered after the work on the caller's streams, and none is still running on return, even
+ * after a failure. All pairs within one GPU share one kernel launch. */
 rlshm_result transfer_all(const array_pair *pairs, size_t count);
 
-/* The same arrays, with those on a GPU copied to the host. The result is one block: release it with free().
- */
+/* Returns the same list of arrays, with each array that is on a GPU replaced by a copy on the host. Release
+ * the result with free(). */
 rlshm_result fetch_to_host(const rlshm_array *arrays, size_t count, rlshm_array **out);
 
-/* A dense array that borrows the shape of `like`. */
+/* Allocates a dense array on `device`. The array points at the shape of `like`. */
 rlshm_result scratch_new(const rlshm_array *like, rlshm_dtype dtype, int device, rlshm_array *out);
-/* Does nothing if it has no data. */
+/* Frees a scratch array. Does nothing if its data is NULL. */
 void scratch_free(rlshm_array *scratch);

@@ -2,7 +2,7 @@
 
 #include <limits.h>
 
-/* Left for page tables, and for clients to start in. */
+/* This much is left free for page tables, and so that clients can start. */
 #define MARGIN (64 * MIB)
 
 typedef struct {
@@ -15,12 +15,21 @@ typedef struct {
 } cgroup_version;
 
 static const cgroup_version cgroup_versions[] = {
-    {"0::", "/sys/fs/cgroup", "memory.max", "memory.current", "active_file ", "inactive_file "},
-    {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
-     "total_active_file ", "total_inactive_file "},
+    {.marker = "0::",
+     .mount = "/sys/fs/cgroup",
+     .limit = "memory.max",
+     .usage = "memory.current",
+     .active_cache = "active_file ",
+     .inactive_cache = "inactive_file "},
+    {.marker = ":memory:",
+     .mount = "/sys/fs/cgroup/memory",
+     .limit = "memory.limit_in_bytes",
+     .usage = "memory.usage_in_bytes",
+     .active_cache = "total_active_file ",
+     .inactive_cache = "total_inactive_file "},
 };
 
-/* The number after `key`, which starts a word, or `missing`. */
+/* Returns the number that follows `key` in a file, or else `missing`. The key must start a word. */
 static uint64_t read_number(const char *directory, const char *name, const char *key, uint64_t missing) {
     char path[PATH_MAX + 32], line[256];
     snprintf(path, sizeof path, "%s/%s", directory, name);
@@ -40,8 +49,9 @@ static uint64_t read_number(const char *directory, const char *name, const char 
     return value;
 }
 
-/* Walks up to the mount itself, which is where a container sees its own cgroup. */
-static void narrow_by_cgroup(const cgroup_version *version, const char *path, room *room) {
+/* Lowers `room` to the limits of a cgroup and its ancestors. The walk includes the mount point itself, which
+ * is where a container sees its own cgroup. */
+static void limit_by_cgroup(const cgroup_version *version, const char *path, room *room) {
     char directory[PATH_MAX];
     snprintf(directory, sizeof directory, "%s%s", version->mount, path);
     for (; strlen(directory) >= strlen(version->mount); *strrchr(directory, '/') = '\0') {
@@ -59,19 +69,19 @@ static void narrow_by_cgroup(const cgroup_version *version, const char *path, ro
 static room measure(void) {
     room room = {read_number("/proc", "meminfo", "MemTotal:", 0) * KIB,
                  read_number("/proc", "meminfo", "MemAvailable:", 0) * KIB};
-    FILE *groups = fopen("/proc/self/cgroup", "re");
-    if (!groups)
+    FILE *cgroups = fopen("/proc/self/cgroup", "re");
+    if (!cgroups)
         return room;
     char line[PATH_MAX];
-    while (fgets(line, sizeof line, groups)) {
+    while (fgets(line, sizeof line, cgroups)) {
         line[strcspn(line, "\n")] = '\0';
         for (size_t i = 0; i < COUNT_OF(cgroup_versions); i++) {
             const char *found = strstr(line, cgroup_versions[i].marker);
             if (found)
-                narrow_by_cgroup(&cgroup_versions[i], found + strlen(cgroup_versions[i].marker), &room);
+                limit_by_cgroup(&cgroup_versions[i], found + strlen(cgroup_versions[i].marker), &room);
         }
     }
-    fclose(groups);
+    fclose(cgroups);
     return room;
 }
 
@@ -90,7 +100,7 @@ uint64_t headroom_free(void) {
 uint64_t headroom_free_on(int node) {
     char directory[64];
     snprintf(directory, sizeof directory, "/sys/devices/system/node/node%d", node);
-    /* A kernel without NUMA has no such file, and one node. */
+    /* A kernel without NUMA has no such file. Its one node then sets no limit. */
     return less_margin(KIB * (read_number(directory, "meminfo", "MemFree:", (uint64_t)1 << 40) +
                               read_number(directory, "meminfo", "Active(file):", 0) +
                               read_number(directory, "meminfo", "Inactive(file):", 0)));

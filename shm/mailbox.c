@@ -1,13 +1,15 @@
 #include "shm/mailbox.h"
 
 void mailbox_send(mailbox *box, const void *message, size_t size) {
+    ASSERT(size > 0 && size <= MAX_MESSAGE);
     uint64_t count = (atomic_load_explicit(&box->stamp, memory_order_relaxed) >> 32) + 1;
-    /* The line that the consumer spins on comes last, so that it is taken away from it only once. */
+    /* The cache line that the consumer spins on is written last, so that it leaves the consumer's core only
+     * once. */
     size_t first = MIN(size, CACHE_LINE - sizeof box->stamp);
     memcpy(box->bytes + first, (const char *)message + first, size - first);
     memcpy(box->bytes, message, first);
-    /* Pairs with the load in mailbox_take(), and comes before the producer asks whether the consumer sleeps.
-     */
+    /* Pairs with the loads in mailbox_take() and mailbox_claim(). It is sequentially consistent, so that it
+     * comes before the producer checks whether the consumer is asleep. */
     atomic_store(&box->stamp, count << 32 | size);
 }
 

@@ -7,10 +7,10 @@
 #include "base/error.h"
 #include "base/text.h"
 
-#define SCRATCH (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
+#define ANONYMOUS_FLAGS (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 static pthread_mutex_t guard = PTHREAD_MUTEX_INITIALIZER;
-static mapping *mappings;
+static mapping *mappings; /* all of this process's, protected by `guard` */
 
 void fork_guard_enter(void) {
     pthread_mutex_lock(&guard);
@@ -26,7 +26,7 @@ void *map_aligned(size_t bytes, int protection, int flags, int fd) {
         return small == MAP_FAILED ? NULL : small;
     }
     size_t length = round_up(bytes, (size_t)getpagesize());
-    char *area = mmap(NULL, length + HUGE_PAGE, PROT_NONE, SCRATCH, -1, 0);
+    char *area = mmap(NULL, length + HUGE_PAGE, PROT_NONE, ANONYMOUS_FLAGS, -1, 0);
     if (area == MAP_FAILED)
         return NULL;
     size_t lead = round_up((uintptr_t)area, HUGE_PAGE) - (uintptr_t)area;
@@ -60,21 +60,28 @@ rlshm_result mapping_new(int fd, mapping_mode mode, const void *owner, mapping *
     made->link = &mappings;
     if (mappings)
         mappings->link = &made->next;
-    *out = mappings = TAKE(made);
+    mappings = TAKE(made);
+    *out = mappings;
     return RLSHM_OK;
 }
 
 mapping *mapping_ref(mapping *mapping) {
-    atomic_fetch_add(&mapping->references, 1);
+    unsigned references = atomic_fetch_add(&mapping->references, 1);
+    ASSERT(references > 0);
     return mapping;
 }
 
 void mapping_unref(mapping *mapping) {
-    if (!mapping || atomic_fetch_sub(&mapping->references, 1) != 1)
+    if (!mapping)
+        return;
+    unsigned references = atomic_fetch_sub(&mapping->references, 1);
+    ASSERT(references > 0);
+    if (references > 1)
         return;
     if (mapping->annex)
         mapping->release_annex(mapping->annex);
     fork_guard_enter();
+    ASSERT(*mapping->link == mapping);
     *mapping->link = mapping->next;
     if (mapping->next)
         mapping->next->link = mapping->link;
@@ -99,7 +106,7 @@ void mapping_protect(mapping *mapping, size_t offset) {
 
 void mapping_invalidate(mapping *mapping) {
     if (!atomic_exchange(&mapping->is_invalidated, true))
-        (void)mmap(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE, SCRATCH | MAP_FIXED, -1, 0);
+        (void)mmap(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE, ANONYMOUS_FLAGS | MAP_FIXED, -1, 0);
 }
 
 void mapping_invalidate_all(const void *owner) {
@@ -108,7 +115,7 @@ void mapping_invalidate_all(const void *owner) {
             mapping_invalidate(each);
 }
 
-static void leave_in_child(void) {
+static void invalidate_in_child(void) {
     for (mapping *each = mappings; each; each = each->next)
         if (each->mode != MAPPING_VIEW && each->mode != MAPPING_KEPT)
             mapping_invalidate(each);
@@ -116,5 +123,5 @@ static void leave_in_child(void) {
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(fork_guard_enter, fork_guard_leave, leave_in_child);
+    pthread_atfork(fork_guard_enter, fork_guard_leave, invalidate_in_child);
 }

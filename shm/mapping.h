@@ -1,9 +1,9 @@
-/* A process's mappings of segments.
+/* A process's mappings of segments. Each mapping is reference-counted.
  *
- * A mapping is never unmapped under a running call. It is invalidated instead: replaced in place by private
- * zeros. Pointers into it stay valid, the segment is let go, and every shared structure reads as "not
- * live", which sends its user to open it again. A forked child invalidates all but views and shared trees.
- */
+ * A mapping is never unmapped under a running call. It is invalidated instead, which replaces it in place by
+ * private pages of zeros. Pointers into it stay valid, the segment is released, and every shared structure in
+ * it reads as "not live", which makes its user open the resource again. A forked child invalidates all its
+ * mappings except views and shared trees. */
 #pragma once
 
 #include "base/base.h"
@@ -12,40 +12,44 @@ typedef enum {
     MAPPING_SHARED,
     MAPPING_READ_ONLY,
     MAPPING_VIEW, /* copy-on-write, and kept by a forked child */
-    MAPPING_KEPT, /* shared, also with a forked child */
+    MAPPING_KEPT, /* like MAPPING_SHARED, but kept by a forked child */
 } mapping_mode;
 
 typedef struct mapping {
     char *base;
     size_t bytes;
     mapping_mode mode;
-    const void *owner;
+    const void *owner; /* only a key for mapping_invalidate_all() */
     _Atomic bool is_invalidated;
     _Atomic unsigned references;
-    /* What else of the segment is mapped. It goes first, since this mapping stands for both. */
+    /* GPU memory that belongs to the segment, or NULL. It is released before the segment is unmapped, since
+     * this mapping's presence lock stands for both. */
     void *annex;
     void (*release_annex)(void *annex);
     struct mapping *next, **link;
 } mapping;
 
-/* mmap() at an address where huge pages can be used. NULL and errno on failure. */
+/* Like mmap(), but a large mapping is aligned for huge pages and left out of core dumps. On failure, returns
+ * NULL and sets errno. */
 void *map_aligned(size_t bytes, int protection, int flags, int fd);
 
-/* Holds off fork(), so that a child inherits no descriptor or mapping that it does not know of. */
+/* The fork guard blocks fork(), so that a child inherits no descriptor or mapping that it does not know
+ * of. */
 void fork_guard_enter(void);
 void fork_guard_leave(void);
 
-/* Inside the fork guard. The caller still closes `fd`. */
+/* Maps the whole segment. Call this inside the fork guard. The caller still closes `fd`. */
 rlshm_result mapping_new(int fd, mapping_mode mode, const void *owner, mapping **out);
 mapping *mapping_ref(mapping *mapping);
+/* Accepts NULL. Call this outside the fork guard, which it enters to drop the last reference. */
 void mapping_unref(mapping *mapping);
 void mapping_unref_at(mapping **mapping);
 
 /* Fills the page tables now, so that the hot path takes no faults. */
 void mapping_prefault(mapping *mapping);
-/* Makes all from the first page boundary after `offset` read-only, where the page size allows. */
+/* Makes the mapping read-only from `offset`, rounded up to a page boundary, to its end. */
 void mapping_protect(mapping *mapping, size_t offset);
 
 void mapping_invalidate(mapping *mapping);
-/* Inside the fork guard: invalidates every mapping made for `owner`. */
+/* Invalidates every mapping that was made for `owner`. Call this inside the fork guard. */
 void mapping_invalidate_all(const void *owner);

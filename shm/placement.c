@@ -14,7 +14,7 @@ static void topology_destroy_at(hwloc_topology_t *topology) {
 static rlshm_result topology_load(bool with_devices, hwloc_topology_t *topology) {
     if (hwloc_topology_init(topology) < 0)
         return fail_errno("cannot read the machine's topology");
-    /* PCI devices only: to list the others, hwloc would load GPU drivers and contact displays. */
+    /* List PCI devices only. To list other devices, hwloc would load GPU drivers and contact displays. */
     if (with_devices)
         hwloc_topology_set_type_filter(*topology, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
     return hwloc_topology_load(*topology) < 0 ? fail_errno("cannot read the machine's topology") : RLSHM_OK;

@@ -1,4 +1,4 @@
-/* Which NUMA nodes a segment's pages go to. Only the supervisor links this. */
+/* Choosing the NUMA nodes for a segment's pages. Only the supervisor links this. */
 #pragma once
 
 #include "base/base.h"
@@ -10,9 +10,10 @@ typedef struct {
     int interleaved; /* spread over this many nodes, or 0 */
 } placement;
 
-/* `text` is empty, a node number, "interleave", or a PCI address such as 0000:3b:00.0. */
+/* Parses a `numa` option: empty, a node number, "interleave", or a PCI address such as 0000:3b:00.0. */
 rlshm_result placement_resolve(const char *text, placement *out);
-/* Before the pages exist. */
+/* Sets the memory policy of a mapping. Call this before its pages exist. */
 rlshm_result placement_apply(const placement *where, void *base, size_t bytes);
-/* Which small page to create first in the huge page at `offset`, so that huge pages alternate nodes. */
+/* Returns which small page to create first within the huge page at `offset`, so that successive huge pages
+ * are interleaved across nodes. */
 size_t placement_seed_page(const placement *where, uint64_t offset);

@@ -23,5 +23,5 @@ bool presence_held(int fd, presence level) {
 void presence_await_none(int fd) {
     struct flock lock = {.l_type = F_WRLCK, .l_start = PRESENCE_MAPPED, .l_len = 1};
     while (fcntl(fd, F_OFD_SETLKW, &lock) < 0)
-        usleep(100000); /* out of kernel memory; to give up would be to declare a live client dead */
+        usleep(100000); /* the kernel is out of memory; giving up would declare a live client dead */
 }

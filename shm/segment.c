@@ -19,7 +19,7 @@
 /* Free memory is checked again after each step, since other processes allocate too. */
 #define FILL_STEP (64 * MIB)
 
-typedef enum { PAGE_ABSENT, PAGE_COMING, PAGE_THERE } page_state;
+typedef enum { PAGE_ABSENT, PAGE_FILLING, PAGE_PRESENT } page_state;
 
 struct filling {
     placement where;
@@ -49,7 +49,8 @@ static bool populate(const segment *segment, uint64_t offset, uint64_t bytes) {
 
 static rlshm_result fill_hugetlb(const placement *where, segment *segment) {
     segment->backing = BACKING_HUGETLB;
-    segment->huge_bytes = segment->bytes = round_up(segment->bytes, HUGE_PAGE);
+    segment->bytes = round_up(segment->bytes, HUGE_PAGE);
+    segment->huge_bytes = segment->bytes;
     rlshm_result result = open_memfd("rlshm", MFD_HUGETLB | MFD_HUGE_2MB, segment);
     if (result == RLSHM_OK)
         TRY(placement_apply(where, segment->base, segment->bytes));
@@ -62,8 +63,8 @@ static rlshm_result fill_hugetlb(const placement *where, segment *segment) {
     return RLSHM_OK;
 }
 
-/* Collapsing a range with one page in it is several times faster than populating it first. The huge
- * page lands on that page's node. */
+/* Creates one small page and collapses its range into a huge page, which is several times faster than
+ * populating the whole range first. The huge page lands on the small page's node. */
 static bool fill_huge_page(const placement *where, segment *segment, uint64_t offset) {
     size_t page = (size_t)getpagesize();
     return populate(segment, offset + page * placement_seed_page(where, offset), page) &&
@@ -107,12 +108,12 @@ rlshm_result segment_fill(segment *segment, uint64_t offset, uint64_t bytes) {
     for (uint64_t page = offset / HUGE_PAGE; segment->filling && page * HUGE_PAGE < offset + bytes;) {
         _Atomic uint8_t *state = &segment->filling->pages[page];
         uint8_t found = PAGE_ABSENT;
-        if (atomic_compare_exchange_strong(state, &found, PAGE_COMING)) {
+        if (atomic_compare_exchange_strong(state, &found, PAGE_FILLING)) {
             rlshm_result result = fill_page(segment, page * HUGE_PAGE);
-            atomic_store(state, result == RLSHM_OK ? PAGE_THERE : PAGE_ABSENT);
+            atomic_store(state, result == RLSHM_OK ? PAGE_PRESENT : PAGE_ABSENT);
             TRY(result);
         }
-        if (found == PAGE_COMING)
+        if (found == PAGE_FILLING)
             usleep(50);
         else
             page++;
@@ -148,7 +149,7 @@ static rlshm_result fill_file(const char *directory, segment *segment) {
     return map_whole(segment);
 }
 
-static rlshm_result keep_unless(rlshm_result result, segment *segment) {
+static rlshm_result close_on_failure(rlshm_result result, segment *segment) {
     if (result != RLSHM_OK)
         segment_close(segment);
     return result;
@@ -159,33 +160,34 @@ rlshm_result segment_begin(const segment_spec *spec, segment *out) {
     placement where;
     *out = blank;
     if (spec->backing == BACKING_FILE)
-        return keep_unless(fill_file(spec->directory, out), out);
+        return close_on_failure(fill_file(spec->directory, out), out);
     TRY(placement_resolve(spec->numa, &where));
     if (spec->backing == BACKING_HUGETLB || (spec->backing == BACKING_AUTO && spec->bytes >= HUGE_PAGE)) {
-        rlshm_result result = keep_unless(fill_hugetlb(&where, out), out);
+        rlshm_result result = close_on_failure(fill_hugetlb(&where, out), out);
         if (result == RLSHM_OK || spec->backing == BACKING_HUGETLB)
             return result;
         *out = blank;
     }
-    return keep_unless(begin_memory(&where, out), out);
+    return close_on_failure(begin_memory(&where, out), out);
 }
 
 rlshm_result segment_create(const segment_spec *spec, segment *out) {
     TRY(segment_begin(spec, out));
-    return keep_unless(segment_finish(out), out);
+    return close_on_failure(segment_finish(out), out);
 }
 
 rlshm_result segment_create_sparse(const char *label, uint64_t bytes, segment *out) {
     *out = (segment){.bytes = bytes, .backing = BACKING_MEMORY};
-    return keep_unless(open_memfd(label, 0, out), out);
+    return close_on_failure(open_memfd(label, 0, out), out);
 }
 
 rlshm_result segment_inherit(int fd, uint64_t bytes, segment *out) {
     struct stat status;
     *out = (segment){.fd = fd, .bytes = bytes};
     if (fstat(fd, &status) < 0 || (uint64_t)status.st_size != bytes)
-        return keep_unless(fail(RLSHM_E_CORRUPT, "a stored segment is missing or has changed its size"), out);
-    return keep_unless(map_whole(out), out);
+        return close_on_failure(fail(RLSHM_E_CORRUPT, "a stored segment is missing or has changed its size"),
+                                out);
+    return close_on_failure(map_whole(out), out);
 }
 
 void segment_discard(segment *segment) {

@@ -72,13 +72,14 @@ array_text array_format(const rlshm_array *array) {
     return out;
 }
 
-/* Two arrays of one shape, with the axes merged that are contiguous in both. Axis 0 is the innermost. */
+/* The shape and both sets of strides for one copy. Axes that are contiguous in both arrays are merged. Axis 0
+ * is the innermost. */
 typedef struct {
     int ndim;
     int64_t shape[RLSHM_MAX_DIMS + 1], to[RLSHM_MAX_DIMS + 1], from[RLSHM_MAX_DIMS + 1];
-} walk;
+} copy_plan;
 
-static void walk_plan(walk *plan, const rlshm_array *to, const rlshm_array *from) {
+static void copy_plan_init(copy_plan *plan, const rlshm_array *to, const rlshm_array *from) {
     int64_t to_strides[RLSHM_MAX_DIMS] = {0}, from_strides[RLSHM_MAX_DIMS] = {0};
     array_strides(to, to_strides);
     array_strides(from, from_strides);
@@ -104,12 +105,13 @@ static void walk_plan(walk *plan, const rlshm_array *to, const rlshm_array *from
 
 bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t first, uint64_t end,
                       bool stream) {
-    walk plan;
-    walk_plan(&plan, to, from);
+    copy_plan plan;
+    copy_plan_init(&plan, to, from);
     int64_t size = (int64_t)rlshm_dtype_size(to->dtype);
     bool fits = true, plain = to->dtype == from->dtype && plan.to[0] == size && plan.from[0] == size;
     while (first < end) {
-        lane target = {to->data, plan.to[0], to->dtype}, source = {from->data, plan.from[0], from->dtype};
+        lane target = {.data = to->data, .stride = plan.to[0], .dtype = to->dtype};
+        lane source = {.data = from->data, .stride = plan.from[0], .dtype = from->dtype};
         uint64_t count = MIN(end - first, (uint64_t)plan.shape[0] - first % (uint64_t)plan.shape[0]);
         int64_t rest = (int64_t)first;
         for (int axis = 0; axis < plan.ndim && rest > 0; rest /= plan.shape[axis++]) {
@@ -130,23 +132,26 @@ bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t f
 typedef struct {
     const array_pair *pairs;
     size_t count;
-    uint64_t *pieces_before; /* for each pair */
+    uint64_t *pieces_before; /* for each pair, how many pieces the earlier pairs have */
     bool stream;
     piece_visitor *visit;
     void *context;
-} bulk;
+} piecewise_work;
 
 static void visit_piece(void *context, size_t piece) {
-    const bulk *job = context;
+    const piecewise_work *work = context;
     size_t low = 0;
-    for (size_t high = job->count; high - low > 1;) {
+    for (size_t high = work->count; high - low > 1;) {
         size_t middle = (low + high) / 2;
-        *(job->pieces_before[middle] <= piece ? &low : &high) = middle;
+        if (work->pieces_before[middle] <= piece)
+            low = middle;
+        else
+            high = middle;
     }
-    const array_pair *pair = &job->pairs[low];
+    const array_pair *pair = &work->pairs[low];
     uint64_t each = POOL_PIECE_BYTES / rlshm_dtype_size(pair->to.dtype);
-    uint64_t first = (piece - job->pieces_before[low]) * each;
-    job->visit(job->context, low, first, MIN(first + each, array_elements(&pair->to)), job->stream);
+    uint64_t first = (piece - work->pieces_before[low]) * each;
+    work->visit(work->context, low, first, MIN(first + each, array_elements(&pair->to)), work->stream);
 }
 
 rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context) {
@@ -161,8 +166,13 @@ rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visit
     }
     if (bytes >= LONG_COPY_BYTES)
         will_block();
-    pool_run(visit_piece, &(bulk){pairs, count, pieces_before, bytes >= STREAM_WORTH_BYTES, visit, context},
-             pieces, bytes);
+    piecewise_work work = {.pairs = pairs,
+                           .count = count,
+                           .pieces_before = pieces_before,
+                           .stream = bytes >= STREAM_WORTH_BYTES,
+                           .visit = visit,
+                           .context = context};
+    pool_run(visit_piece, &work, pieces, bytes);
     return RLSHM_OK;
 }
 
@@ -177,13 +187,19 @@ rlshm_result array_copy_all(const array_pair *pairs, size_t count) {
 
 rlshm_result bytes_copy(void *to, const void *from, uint64_t bytes) {
     int64_t size = (int64_t)bytes;
-    return array_copy_all(&(array_pair){{to, RLSHM_UINT8, 1, &size}, {(void *)from, RLSHM_UINT8, 1, &size}},
-                          1);
+    array_pair pair = {.to = {.data = to, .dtype = RLSHM_UINT8, .ndim = 1, .shape = &size},
+                       .from = {.data = (void *)from, .dtype = RLSHM_UINT8, .ndim = 1, .shape = &size}};
+    return array_copy_all(&pair, 1);
 }
 
 rlshm_array array_narrow(const rlshm_array *whole, const int64_t *offset, const int64_t *shape,
                          int64_t *strides) {
-    rlshm_array part = {whole->data, whole->dtype, whole->ndim, shape, strides, whole->device};
+    rlshm_array part = {.data = whole->data,
+                        .dtype = whole->dtype,
+                        .ndim = whole->ndim,
+                        .shape = shape,
+                        .strides = strides,
+                        .device = whole->device};
     array_strides(whole, strides);
     for (int axis = 0; axis < whole->ndim && array_elements(&part) > 0; axis++)
         part.data = (char *)part.data + offset[axis] * strides[axis];

@@ -1,12 +1,17 @@
-/* Strided arrays. */
+/* Strided arrays: checking, describing and copying them.
+ *
+ * tensor/ is the data model. An array (rlshm_array) is a view of elements of one type (dtype.h), and owns
+ * neither its data nor its shape. A tree (tree.h) nests arrays and plain values in dicts, lists and tuples,
+ * and codec.h turns a tree into bytes. The kernels in copy.h and reduce.h do the work on elements. All of
+ * this touches host memory only: gpu/transfer.h copies to and from GPUs. */
 #pragma once
 
 #include "tensor/dtype.h"
 
-/* Keeps every sum of sizes far from overflow. */
+/* The limit on one array. It keeps every sum of sizes far from overflow. */
 #define MAX_ARRAY_BYTES ((uint64_t)1 << 42)
 
-/* Whether the type and the shape are ones that rlshm can hold. The functions below assume so. */
+/* Checks that rlshm can hold an array of this type, shape and device. The functions below assume so. */
 rlshm_result array_check(const rlshm_array *array);
 
 static inline uint64_t array_elements(const rlshm_array *array) {
@@ -20,7 +25,7 @@ static inline uint64_t array_bytes(const rlshm_array *array) {
     return array_elements(array) * rlshm_dtype_size(array->dtype);
 }
 
-/* Whether `array`, less its first `lead` axes, has the shape of `like`. */
+/* Whether `array`, without its first `lead` axes, has the shape of `like`. */
 static inline bool array_has_shape(const rlshm_array *array, int lead, const rlshm_array *like) {
     if (array->ndim != lead + like->ndim)
         return false;
@@ -31,12 +36,14 @@ static inline bool array_has_shape(const rlshm_array *array, int lead, const rls
 }
 
 /* Whether the axes in [first, end) step through memory as one axis whose stride is `*stride`. With
- * `any_stride`, any will do and is stored. The array must have strides. */
+ * `any_stride`, any stride is accepted, and is stored in `*stride`. The array must have strides. */
 bool array_axes_merge(const rlshm_array *array, int first, int end, bool any_stride, int64_t *stride);
-/* In bytes, also for an array that has none. */
+/* Writes the array's strides in bytes. An axis of extent 1 or 0, and an array with no strides, get dense
+ * ones. */
 void array_strides(const rlshm_array *array, int64_t *strides);
+/* Whether the elements are contiguous and in row-major order. */
 bool array_is_dense(const rlshm_array *array);
-/* Orders arrays so that those which are the same elements of the same memory compare equal. */
+/* A sort order in which two arrays are equal if they are the same elements of the same memory. */
 int array_compare_memory(const rlshm_array *a, const rlshm_array *b);
 
 typedef struct {
@@ -44,10 +51,11 @@ typedef struct {
 } array_text;
 
 array_text array_format(const rlshm_array *array);
-/* "float32[4, 84]", valid until the end of the enclosing expression. */
+/* Text such as "float32[4, 84]", valid until the end of the enclosing expression. */
 #define ARRAY_TEXT(array) (array_format(array).text)
 
-/* Copies elements [first, end) in row-major order between arrays of one shape, as dtype_convert() does. */
+/* Copies elements [first, end), counted in row-major order, between two arrays of one shape. It converts and
+ * returns as dtype_convert() does. With `stream`, contiguous runs bypass the cache. */
 bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t first, uint64_t end,
                       bool stream);
 
@@ -55,17 +63,19 @@ typedef struct {
     rlshm_array to, from;
 } array_pair;
 
-/* Calls visit() for pieces of each pair's elements, on several threads if they are large. A piece starts at a
- * multiple of POOL_PIECE_BYTES in `to`. With `stream`, there is enough to copy around the cache. */
+/* array_each_piece() splits each pair's elements into pieces and calls visit() for each, on several threads
+ * if the pairs are large. A piece starts at a multiple of POOL_PIECE_BYTES in `to`. `stream` is true if there
+ * is so much to copy that stores should bypass the cache. */
 typedef void piece_visitor(void *context, size_t pair, uint64_t first, uint64_t end, bool stream);
 rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context);
 
-/* The part of `whole` that has this shape and starts at `offset`. `strides` is filled in for it. */
+/* Returns the part of `whole` that has this shape and starts at `offset`. The result points at `shape` and at
+ * `strides`, which this function fills in. */
 rlshm_array array_narrow(const rlshm_array *whole, const int64_t *offset, const int64_t *shape,
                          int64_t *strides);
 
-/* As memcpy(), by array_copy_all(). */
+/* Like memcpy(), but through array_copy_all(), so that a large copy uses several threads. */
 rlshm_result bytes_copy(void *to, const void *from, uint64_t bytes);
 
-/* Copies whole arrays, on several threads and around the cache if they are large. */
+/* Copies whole arrays. Large copies use several threads and bypass the cache. */
 rlshm_result array_copy_all(const array_pair *pairs, size_t count);

@@ -14,7 +14,7 @@ static bool has_bytes(rlshm_kind kind) {
     return kind == RLSHM_TEXT || kind == RLSHM_BYTES;
 }
 
-static wire_node describe(const rlshm_node *node, uint64_t offset) {
+static wire_node wire_node_of(const rlshm_node *node, uint64_t offset) {
     wire_node wire = {.kind = (uint8_t)node->kind, .form = node->form, .index = node->key ? 0 : node->index};
     wire.key_bytes = node->key ? (uint32_t)strlen(node->key) + 1 : 0;
     wire.ndim = node_has_shape(node) ? (uint8_t)node->array.ndim : 0;
@@ -29,6 +29,7 @@ static wire_node describe(const rlshm_node *node, uint64_t offset) {
     return wire;
 }
 
+/* Writes one padded part at offset `at`, and returns the offset of the next. */
 static size_t put(char *out, size_t at, const void *part, size_t size) {
     if (out && size > 0) {
         memcpy(out + at, part, size);
@@ -37,12 +38,12 @@ static size_t put(char *out, size_t at, const void *part, size_t size) {
     return at + round_up(size, 8);
 }
 
-/* With a NULL `out`, only measures. */
+/* Returns the encoded size. If `out` is NULL, nothing is written. */
 static size_t encode(const rlshm_tree *tree, const uint64_t *offsets, char *out) {
     size_t at = 0;
     for (size_t i = 0; i < tree->count; i++) {
         const rlshm_node *node = &tree->nodes[i];
-        wire_node wire = describe(node, offsets ? offsets[i] : 0);
+        wire_node wire = wire_node_of(node, offsets ? offsets[i] : 0);
         at = put(out, at, &wire, sizeof wire);
         if (node_has_shape(node))
             at = put(out, at, node->array.shape, wire.ndim * sizeof(int64_t));
@@ -67,6 +68,7 @@ typedef struct {
     size_t left; /* a multiple of 8 */
 } reader;
 
+/* Consumes one padded part. Returns NULL if the input is too short. */
 static const void *take(reader *in, uint64_t size) {
     if (size > in->left)
         return NULL;
@@ -120,14 +122,18 @@ rlshm_result tree_decode(const char *encoded, size_t size, char *data, uint64_t 
                          rlshm_tree **out) {
     if (size % 8 != 0)
         return fail_damaged();
-    /* The nodes come last, so that room for the most there can be is never touched. */
+    /* The block has room for as many nodes as could fit in `size`. They come last, so that the unused room is
+     * never touched. */
     size_t most = MIN(size / sizeof(wire_node), RLSHM_MAX_NODES);
     AUTO_FREE rlshm_tree *tree = malloc(sizeof *tree + size + most * sizeof(rlshm_node));
     if (!tree)
         return fail_memory();
-    reader in = {memcpy(tree + 1, encoded, size), size};
-    rlshm_node *nodes = (rlshm_node *)((char *)(tree + 1) + size);
-    for (*tree = (rlshm_tree){nodes, 0}; in.left > 0; tree->count++)
+    char *copy = (char *)(tree + 1);
+    memcpy(copy, encoded, size);
+    reader in = {.at = copy, .left = size};
+    rlshm_node *nodes = (rlshm_node *)(copy + size);
+    *tree = (rlshm_tree){.nodes = nodes, .count = 0};
+    for (; in.left > 0; tree->count++)
         if (tree->count == most || !decode_node(&in, data, data_bytes, &nodes[tree->count]))
             return fail_damaged();
     rlshm_result result = tree_check(tree);

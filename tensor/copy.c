@@ -4,22 +4,22 @@
 #include <immintrin.h>
 
 #define PAGE (4 * KIB)
-#define LANES 4
+#define STRIPES 4
 
-/* Intel's prefetchers stop at the end of a page, so there several pages are read side by side. On AMD that is
- * up to eight times slower, as loads wait for stores that have the same offset in another page. */
+/* Intel's prefetchers stop at the end of a page, so on Intel several pages are read side by side. On AMD that
+ * would be up to eight times slower, as loads wait for stores that have the same offset in another page. */
 #define DEFINE_STREAM(name, isa, vector, load, store)                                                        \
     __attribute__((target(isa))) static inline void name##_line(char *to, const char *from) {                \
         for (size_t i = 0; i < CACHE_LINE; i += sizeof(vector))                                              \
             store((void *)(to + i), load((const void *)(from + i)));                                         \
     }                                                                                                        \
     __attribute__((target(isa))) static void name(char *to, const char *from, size_t bytes) {                \
-        while (__builtin_cpu_is("intel") && bytes >= LANES * CACHE_LINE) {                                   \
-            size_t lane = MIN(PAGE, bytes / LANES / CACHE_LINE * CACHE_LINE);                                \
-            for (size_t at = 0; at < lane; at += CACHE_LINE)                                                 \
-                for (size_t i = 0; i < LANES; i++)                                                           \
-                    name##_line(to + i * lane + at, from + i * lane + at);                                   \
-            to += LANES * lane, from += LANES * lane, bytes -= LANES * lane;                                 \
+        while (__builtin_cpu_is("intel") && bytes >= STRIPES * CACHE_LINE) {                                 \
+            size_t stripe = MIN(PAGE, bytes / STRIPES / CACHE_LINE * CACHE_LINE);                            \
+            for (size_t at = 0; at < stripe; at += CACHE_LINE)                                               \
+                for (size_t i = 0; i < STRIPES; i++)                                                         \
+                    name##_line(to + i * stripe + at, from + i * stripe + at);                               \
+            to += STRIPES * stripe, from += STRIPES * stripe, bytes -= STRIPES * stripe;                     \
         }                                                                                                    \
         for (size_t at = 0; at < bytes; at += CACHE_LINE)                                                    \
             name##_line(to + at, from + at);                                                                 \
@@ -35,9 +35,11 @@ void copy_stream(void *to, const void *from, size_t bytes) {
         return;
     }
     size_t head = -(uintptr_t)to % CACHE_LINE, body = (bytes - head) / CACHE_LINE * CACHE_LINE;
-    void (*kernel)(char *, const char *, size_t) = __builtin_cpu_supports("avx512f") ? stream_avx512
-                                                   : __builtin_cpu_supports("avx2")  ? stream_avx2
-                                                                                     : stream_sse2;
+    void (*kernel)(char *, const char *, size_t) = stream_sse2;
+    if (__builtin_cpu_supports("avx512f"))
+        kernel = stream_avx512;
+    else if (__builtin_cpu_supports("avx2"))
+        kernel = stream_avx2;
     memcpy(to, from, head);
     kernel((char *)to + head, (const char *)from + head, body);
     memcpy((char *)to + head + body, (const char *)from + head + body, bytes - head - body);
@@ -56,7 +58,8 @@ ALWAYS_INLINE void move(char *to, const char *from, size_t unit, size_t width) {
         memcpy(to + width - unit, from + width - unit, unit);
 }
 
-/* Expands loop(unit, width) with a constant unit, so that no small field goes through a call. */
+/* Expands loop(unit, width) with a constant unit, so that no small field costs a call to memcpy(). The
+ * function that uses this defines `count`, TO() and FROM(). */
 #define BY_WIDTH(width, loop)                                                                                \
     switch (width) {                                                                                         \
     case 0:                                                                                                  \
@@ -134,7 +137,8 @@ ALWAYS_INLINE void transpose(char *restrict to, const char *restrict from, size_
         }
 }
 
-/* Four grey frames as the last axis are common, and with those constants the loops become vector shuffles. */
+/* Stacks of four grey frames, as the last axis, are common. With constant sizes the compiler turns their
+ * loops into vector shuffles. */
 void copy_transposed(char *to, const char *from, size_t rows, size_t columns, size_t width) {
     if (width == 1 && columns == 4)
         transpose(to, from, rows, 4, 1, true);

@@ -38,20 +38,29 @@ size_t rlshm_dtype_size(rlshm_dtype dtype) {
     return dtype_valid(dtype) ? (size_t)types[dtype].size : 0;
 }
 
+/* Here and in store_bits(), each memcpy() has a constant size, so that it compiles to one move. */
 ALWAYS_INLINE uint64_t load_bits(const char *from, int size) {
     uint64_t bits = 0;
-    size == 8   ? memcpy(&bits, from, 8)
-    : size == 4 ? memcpy(&bits, from, 4)
-    : size == 2 ? memcpy(&bits, from, 2)
-                : memcpy(&bits, from, 1);
+    if (size == 8)
+        memcpy(&bits, from, 8);
+    else if (size == 4)
+        memcpy(&bits, from, 4);
+    else if (size == 2)
+        memcpy(&bits, from, 2);
+    else
+        memcpy(&bits, from, 1);
     return bits;
 }
 
 ALWAYS_INLINE void store_bits(char *to, uint64_t bits, int size) {
-    size == 8   ? memcpy(to, &bits, 8)
-    : size == 4 ? memcpy(to, &bits, 4)
-    : size == 2 ? memcpy(to, &bits, 2)
-                : memcpy(to, &bits, 1);
+    if (size == 8)
+        memcpy(to, &bits, 8);
+    else if (size == 4)
+        memcpy(to, &bits, 4);
+    else if (size == 2)
+        memcpy(to, &bits, 2);
+    else
+        memcpy(to, &bits, 1);
 }
 
 ALWAYS_INLINE __int128_t load_integer(const char *from, rlshm_dtype dtype) {
@@ -68,7 +77,7 @@ ALWAYS_INLINE double load_real(const char *from, rlshm_dtype dtype) {
     if (dtype == RLSHM_FLOAT32)
         return (word32){.bits = (uint32_t)load_bits(from, 4)}.real;
     if (dtype_is_float(dtype))
-        return widen(load_bits(from, types[dtype].size), format_of(dtype));
+        return narrow_to_double(load_bits(from, types[dtype].size), narrow_format_of(dtype));
     __int128_t integer = load_integer(from, dtype);
     return integer < 0 ? (double)(int64_t)integer : (double)(uint64_t)integer;
 }
@@ -95,13 +104,15 @@ static bool convert_to_floats(lane to, lane from, size_t count) {
             fits &= !isinf((float)value) || isinf(value);
             store_bits(to.data, (word32){(float)value}.bits, 4);
         } else {
-            store_bits(to.data, narrow(value, format_of(to.dtype), &fits), types[to.dtype].size);
+            store_bits(to.data, narrow_from_double(value, narrow_format_of(to.dtype), &fits),
+                       types[to.dtype].size);
         }
     }
     return fits;
 }
 
-/* The casts that whole models go through. */
+/* Vector kernels for the casts that are applied to whole models. Those that return a bool return false on
+ * overflow. */
 
 VECTORISED static bool bfloat16_from_float32(char *restrict to, const char *from, size_t count) {
     uint32_t overflowed = 0;
@@ -125,7 +136,7 @@ VECTORISED static void float32_from_bfloat16(char *restrict to, const char *from
 }
 
 #if defined(__x86_64__)
-/* Both convert groups of eight. */
+/* In these two functions, `count` must be a multiple of eight. */
 __attribute__((target("avx2,f16c"))) static bool float16_from_float32(char *to, const char *from,
                                                                       size_t count) {
     __m256 overflowed = _mm256_setzero_ps();
@@ -159,14 +170,14 @@ static size_t convert_dense(lane to, lane from, size_t count, bool *fits) {
         return count;
     }
 #if defined(__x86_64__)
-    size_t groups = __builtin_cpu_supports("avx2") ? count / 8 * 8 : 0; /* AVX2 came after F16C */
-    if (groups && to.dtype == RLSHM_FLOAT16 && from.dtype == RLSHM_FLOAT32) {
-        *fits = float16_from_float32(to.data, from.data, groups);
-        return groups;
+    size_t vectored = __builtin_cpu_supports("avx2") ? count / 8 * 8 : 0; /* a CPU with AVX2 has F16C */
+    if (vectored && to.dtype == RLSHM_FLOAT16 && from.dtype == RLSHM_FLOAT32) {
+        *fits = float16_from_float32(to.data, from.data, vectored);
+        return vectored;
     }
-    if (groups && to.dtype == RLSHM_FLOAT32 && from.dtype == RLSHM_FLOAT16) {
-        float32_from_float16(to.data, from.data, groups);
-        return groups;
+    if (vectored && to.dtype == RLSHM_FLOAT32 && from.dtype == RLSHM_FLOAT16) {
+        float32_from_float16(to.data, from.data, vectored);
+        return vectored;
     }
 #endif
     return 0;

@@ -11,21 +11,23 @@ static inline bool dtype_is_float(rlshm_dtype dtype) {
     return dtype >= RLSHM_FLOAT16 && dtype <= RLSHM_FLOAT8_E5M2;
 }
 
-/* Bools become anything, integers become numbers, and floats stay floats. */
+/* Whether a conversion is allowed: a bool to any type, an integer to any number, and a float only to a
+ * float. */
 static inline bool dtype_converts(rlshm_dtype to, rlshm_dtype from) {
     return dtype_valid(from) &&
            (from == RLSHM_BOOL || (dtype_is_float(from) ? dtype_is_float(to) : to != RLSHM_BOOL));
 }
 
-/* Elements `stride` bytes apart, which need not be aligned. */
+/* A sequence of elements that are `stride` bytes apart. They need not be aligned. */
 typedef struct {
     char *data;
     int64_t stride;
     rlshm_dtype dtype;
 } lane;
 
-/* For types where dtype_converts() holds. Floats round to nearest even, as in PyTorch. Returns false if
- * an integer did not fit or a finite value overflowed; the rest is converted all the same. */
+/* Converts `count` elements. dtype_converts() must hold for the types. Floats round to nearest even, as in
+ * PyTorch. Returns false if an integer did not fit or a finite value overflowed; the other elements are still
+ * converted. */
 bool dtype_convert(lane to, lane from, size_t count);
 
 bool dtype_any_nonzero(rlshm_dtype dtype, const char *data, size_t bytes);

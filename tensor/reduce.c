@@ -1,7 +1,7 @@
 #include "tensor/reduce.h"
 
 #define BLOCK 1024
-/* The target is one of the terms or apart from both, so no pass of a loop reads what another wrote. */
+/* `to` is either one of the inputs or disjoint from both, so no iteration reads what another wrote. */
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
@@ -15,7 +15,7 @@
         ((type *)to)[i] = (type)(expression);                                                                \
     }
 
-/* Integers wrap around, so they are added as `sum_type`. */
+/* Integers are added as the unsigned `sum_type`, so that they wrap around. */
 #define DEFINE(name, type, sum_type, x_is_nan)                                                               \
     VECTORISED static void name(rlshm_reduction how, void *to, const void *a, const void *b, size_t count) { \
         if (how == RLSHM_MIN)                                                                                \
@@ -54,6 +54,7 @@ void reduce_pair(rlshm_dtype dtype, rlshm_reduction how, void *to, const void *a
         kernels[dtype](dtype == RLSHM_BOOL && how == RLSHM_SUM ? RLSHM_MAX : how, to, a, b, count);
         return;
     }
+    /* Narrow floats have no kernel, and go through float32. */
     for (size_t at = 0; at < count; at += BLOCK) {
         float x[BLOCK], y[BLOCK];
         size_t size = MIN(BLOCK, count - at);

@@ -49,7 +49,9 @@ const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, s
 static int compare_keys(const rlshm_node *a, const rlshm_node *b) {
     if (a->key && b->key)
         return strcmp(a->key, b->key);
-    return a->key || b->key ? (a->key ? 1 : -1) : COMPARE(a->index, b->index);
+    if (a->key || b->key)
+        return a->key ? 1 : -1; /* integer keys sort first */
+    return COMPARE(a->index, b->index);
 }
 
 static int compare_keys_at(const void *a, const void *b, void *nodes) {
@@ -57,7 +59,7 @@ static int compare_keys_at(const void *a, const void *b, void *nodes) {
                         (rlshm_node *)nodes + *(const uint32_t *)b);
 }
 
-/* A container's children, in their own order or sorted by key. Release them with free(). */
+/* Returns the indices of a container's children, in tree order or sorted by key. Release them with free(). */
 static uint32_t *list_children(const rlshm_tree *tree, size_t parent, bool by_key) {
     uint32_t count = tree->nodes[parent].children;
     uint32_t *children = calloc((size_t)count + 1, sizeof *children);
@@ -77,7 +79,8 @@ static bool form_fits(const rlshm_tree *tree, size_t index, int depth) {
         return node->kind == RLSHM_TUPLE;
     case RLSHM_FORM_BATCH:
         return node->kind == RLSHM_DICT &&
-               array_check(&(rlshm_array){NULL, RLSHM_BOOL, node->array.ndim, node->array.shape}) == RLSHM_OK;
+               array_check(&(rlshm_array){
+                   .dtype = RLSHM_BOOL, .ndim = node->array.ndim, .shape = node->array.shape}) == RLSHM_OK;
     case RLSHM_FORM_SCALAR:
         return node->kind == RLSHM_REAL || (node->kind == RLSHM_ARRAY && node->array.ndim == 0);
     case RLSHM_FORM_BIG_INTEGER:
@@ -148,6 +151,7 @@ typedef struct {
     uint32_t *partner;
 } matching;
 
+/* Two nodes can match if their kinds are of one family: array, dict, sequence or plain value. */
 static rlshm_kind family_of(rlshm_kind kind) {
     return kind == RLSHM_TUPLE ? RLSHM_LIST : MIN(kind, RLSHM_NONE);
 }
@@ -155,24 +159,24 @@ static rlshm_kind family_of(rlshm_kind kind) {
 static rlshm_result match_node(const matching *match, size_t given, size_t stored);
 
 static rlshm_result match_children(const matching *match, size_t given, size_t stored) {
-    const rlshm_node *ours = match->given->nodes, *theirs = match->stored->nodes;
-    bool by_key = ours[given].kind == RLSHM_DICT ||
-                  (node_is_named_tuple(&ours[given]) && node_is_named_tuple(&theirs[stored]));
+    const rlshm_node *given_nodes = match->given->nodes, *stored_nodes = match->stored->nodes;
+    bool by_key = given_nodes[given].kind == RLSHM_DICT ||
+                  (node_is_named_tuple(&given_nodes[given]) && node_is_named_tuple(&stored_nodes[stored]));
     AUTO_FREE uint32_t *a = list_children(match->given, given, by_key);
     AUTO_FREE uint32_t *b = list_children(match->stored, stored, by_key);
     if (!a || !b)
         return fail_memory();
-    uint32_t a_count = ours[given].children, b_count = theirs[stored].children;
+    uint32_t a_count = given_nodes[given].children, b_count = stored_nodes[stored].children;
     for (size_t i = 0, j = 0; i < a_count || j < b_count; j++) {
         int order = 0;
         if (i == a_count || j == b_count)
             order = i == a_count ? 1 : -1;
         else if (by_key)
-            order = compare_keys(&ours[a[i]], &theirs[b[j]]);
+            order = compare_keys(&given_nodes[a[i]], &stored_nodes[b[j]]);
         if (order < 0)
             return fail(RLSHM_E_SCHEMA, "there is no field %s, but %s has one", PATH_TEXT(match->given, a[i]),
                         match->given_as);
-        if (order > 0 && theirs[b[j]].form == RLSHM_FORM_HIDDEN)
+        if (order > 0 && stored_nodes[b[j]].form == RLSHM_FORM_HIDDEN)
             continue;
         if (order > 0)
             return fail(RLSHM_E_SCHEMA, "field %s is missing from %s", PATH_TEXT(match->stored, b[j]),
@@ -184,20 +188,21 @@ static rlshm_result match_children(const matching *match, size_t given, size_t s
 }
 
 static rlshm_result match_node(const matching *match, size_t given, size_t stored) {
-    const rlshm_node *ours = &match->given->nodes[given], *theirs = &match->stored->nodes[stored];
+    const rlshm_node *given_node = &match->given->nodes[given], *stored_node = &match->stored->nodes[stored];
     match->partner[given] = (uint32_t)stored;
-    if (family_of(ours->kind) != family_of(theirs->kind))
+    if (family_of(given_node->kind) != family_of(stored_node->kind))
         return fail(RLSHM_E_SCHEMA, "%s is %s, but %s has %s", PATH_TEXT(match->stored, stored),
-                    kind_name(theirs->kind), match->given_as, kind_name(ours->kind));
-    if (ours->kind == RLSHM_ARRAY && !array_has_shape(&ours->array, 0, &theirs->array))
+                    kind_name(stored_node->kind), match->given_as, kind_name(given_node->kind));
+    if (given_node->kind == RLSHM_ARRAY && !array_has_shape(&given_node->array, 0, &stored_node->array))
         return fail(RLSHM_E_SCHEMA, "field %s is %s, but %s has %s", PATH_TEXT(match->stored, stored),
-                    ARRAY_TEXT(&theirs->array), match->given_as, ARRAY_TEXT(&ours->array));
-    return kind_is_container(ours->kind) ? match_children(match, given, stored) : RLSHM_OK;
+                    ARRAY_TEXT(&stored_node->array), match->given_as, ARRAY_TEXT(&given_node->array));
+    return kind_is_container(given_node->kind) ? match_children(match, given, stored) : RLSHM_OK;
 }
 
 rlshm_result tree_match(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
                         uint32_t *partner) {
-    return match_node(&(matching){given, stored, given_as, partner}, 0, 0);
+    matching match = {.given = given, .stored = stored, .given_as = given_as, .partner = partner};
+    return match_node(&match, 0, 0);
 }
 
 static int compare_memory_at(const void *a, const void *b, void *nodes) {

@@ -1,4 +1,5 @@
-/* Trees: checking them, naming their nodes, and pairing the nodes of two. */
+/* Trees: checking them, naming their nodes, and pairing the nodes of two trees. A tree is a flat array of
+ * nodes, in which each container is followed by its descendants. */
 #pragma once
 
 #include "tensor/array.h"
@@ -22,19 +23,22 @@ static inline bool node_has_shape(const rlshm_node *node) {
     return node->kind == RLSHM_ARRAY || (node->kind == RLSHM_DICT && node->form == RLSHM_FORM_BATCH);
 }
 
+/* A phrase for error messages, such as "a dict". */
 const char *kind_name(rlshm_kind kind);
 
-/* Structure, limits, arrays and distinct keys. The functions below assume a checked tree. */
+/* Checks a tree's structure, its limits and its arrays, and that no container has a key twice. The functions
+ * below assume a checked tree. */
 rlshm_result tree_check(const rlshm_tree *tree);
 
-/* The index after the last descendant of `node`. */
+/* Returns the index that follows the last descendant of `node`. */
 size_t tree_skip(const rlshm_tree *tree, size_t node);
 
+/* Hidden arrays are always the last nodes of a tree. */
 static inline bool tree_has_hidden(const rlshm_tree *tree) {
     return tree->nodes[tree->count - 1].form == RLSHM_FORM_HIDDEN;
 }
 
-/* Copies the nodes that are not hidden, which keep their numbers. Release them with tree_free_nodes(). */
+/* Copies the nodes that are not hidden. They keep their indices. Release the copy with tree_free_nodes(). */
 rlshm_result tree_without_hidden(const rlshm_tree *tree, rlshm_tree *out);
 
 static inline void tree_free_nodes(rlshm_tree *tree) {
@@ -45,11 +49,12 @@ static inline void tree_free_nodes(rlshm_tree *tree) {
 #define PATH_TEXT(tree, node) rlshm_tree_path(tree, node, (char[256]){0}, 256)
 
 /* Sets partner[i] to the node of `stored` that has the path of given->nodes[i]. The order of keys does
- * not matter, nor list against tuple, nor which plain value a leaf is. Arrays must agree in shape.
+ * not matter. A list matches a tuple, and any plain value matches any other. Arrays must agree in shape.
  * Two named tuples are matched by key, and `given` may lack the hidden arrays of `stored`.
  * `given_as` is what messages call the given tree, such as "this row". */
 rlshm_result tree_match(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
                         uint32_t *partner);
 
-/* Sets first[i] to the lowest node that is the same memory as node i, which is i unless they are tied. */
+/* Finds tied arrays, which are the same elements of the same memory. Sets first[i] to the lowest node that is
+ * tied to node i, or to i if no lower one is. */
 rlshm_result tree_find_ties(const rlshm_tree *tree, uint32_t *first);

@@ -1,4 +1,4 @@
-/* Starting CUDA, naming GPUs, contexts, and the plug-in's table. */
+/* The CUDA plug-in's errors, start-up, devices and contexts, and its table of functions. */
 #include "gpu/cuda/driver.h"
 
 #include <stdarg.h>
@@ -16,28 +16,29 @@ void message_set(const char *format, ...) {
     va_end(arguments);
 }
 
-rlshm_result explain(CUresult result, const char *call) {
+rlshm_result plugin_fail_cuda(CUresult result, const char *call) {
     const char *text = NULL;
     if (cuGetErrorString(result, &text) != CUDA_SUCCESS || !text)
         text = "an unknown error";
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
-        return refuse(RLSHM_E_NO_SPACE, "there is no memory left on the GPU");
-    return refuse(RLSHM_E_SYSTEM, "CUDA's %.*s failed with %d, %s", (int)strcspn(call, "("), call, result,
-                  text);
+        return plugin_fail(RLSHM_E_NO_SPACE, "there is no memory left on the GPU");
+    return plugin_fail(RLSHM_E_SYSTEM, "CUDA's %.*s failed with %d, %s", (int)strcspn(call, "("), call,
+                       result, text);
 }
 
 static rlshm_result start(int *count) {
     int version;
     CHECK(cuDriverGetVersion(&version));
     if (version / 1000 < CUDA_VERSION / 1000)
-        return refuse(RLSHM_E_SYSTEM,
-                      "the NVIDIA driver is too old: it has CUDA %d.%d, and this rlshm was built for CUDA %d",
-                      version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
+        return plugin_fail(
+            RLSHM_E_SYSTEM,
+            "the NVIDIA driver is too old: it has CUDA %d.%d, and this rlshm was built for CUDA %d",
+            version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
     CUresult started = cuInit(0);
     if (started == CUDA_ERROR_NO_DEVICE)
-        return refuse(RLSHM_E_SYSTEM, "no GPU is visible to this process");
+        return plugin_fail(RLSHM_E_SYSTEM, "no GPU is visible to this process");
     if (started != CUDA_SUCCESS)
-        return explain(started, "cuInit");
+        return plugin_fail_cuda(started, "cuInit");
     CHECK(cuDeviceGetCount(count));
     *count = MIN(*count, RLSHM_MAX_GPUS);
     return RLSHM_OK;
@@ -47,7 +48,7 @@ rlshm_result device_of(int device, CUdevice *out) {
     int count, ordinal = device - RLSHM_CUDA(0);
     CHECK(cuDeviceGetCount(&count));
     if (ordinal < 0 || ordinal >= MIN(count, RLSHM_MAX_GPUS))
-        return refuse(RLSHM_E_SCHEMA, "there is no cuda:%d: this process sees %d GPUs", ordinal, count);
+        return plugin_fail(RLSHM_E_SCHEMA, "there is no cuda:%d: this process sees %d GPUs", ordinal, count);
     CHECK(cuDeviceGet(out, ordinal));
     return RLSHM_OK;
 }
@@ -58,7 +59,7 @@ static rlshm_result identify(int device, gpu_identity *out) {
     size_t total;
     int maps, exports;
     TRY(device_of(device, &gpu));
-    CHECK(cuDeviceGetUuid_v2(&uuid, gpu)); /* which tells MIG instances apart */
+    CHECK(cuDeviceGetUuid_v2(&uuid, gpu)); /* v2 tells MIG instances apart */
     CHECK(cuDeviceGetPCIBusId(out->pci_address, sizeof out->pci_address, gpu));
     CHECK(cuDeviceTotalMem(&total, gpu));
     CHECK(cuDeviceGetAttribute(&maps, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, gpu));
@@ -79,11 +80,11 @@ static rlshm_result find(const gpu_uuid *uuid, int *device) {
         if (gpu_uuid_equal(&gpu.uuid, uuid))
             return RLSHM_OK;
     }
-    return refuse(RLSHM_E_NOT_FOUND, "%s is not visible to this process: see CUDA_VISIBLE_DEVICES",
-                  GPU_UUID_TEXT(uuid));
+    return plugin_fail(RLSHM_E_NOT_FOUND, "%s is not visible to this process: see CUDA_VISIBLE_DEVICES",
+                       GPU_UUID_TEXT(uuid));
 }
 
-/* A context is retained for good. Two threads that both retain it get the same one. */
+/* A context is never released. Two threads that race to retain it get the same one. */
 rlshm_result context_of(int device, CUcontext *out) {
     static CUcontext _Atomic contexts[RLSHM_MAX_GPUS + 1];
     CUdevice gpu;
@@ -118,25 +119,25 @@ static rlshm_result leave(void) {
 }
 
 __attribute__((visibility("default"))) const gpu_plugin rlshm_gpu_plugin = {
-    GPU_PLUGIN_VERSION,
-    last_error,
-    start,
-    identify,
-    find,
-    memory_share,
-    memory_map,
-    memory_unmap,
-    memory_allocate,
-    memory_release,
-    memory_allocate_pinned,
-    memory_release_pinned,
-    work_copy,
-    work_convert,
-    work_await_stream,
-    work_await_device,
-    work_mark,
-    work_await_mark,
-    work_poll_stream,
-    enter,
-    leave,
+    .version = GPU_PLUGIN_VERSION,
+    .error = last_error,
+    .start = start,
+    .identify = identify,
+    .find = find,
+    .share = memory_share,
+    .map = memory_map,
+    .unmap = memory_unmap,
+    .allocate = memory_allocate,
+    .release = memory_release,
+    .allocate_pinned = memory_allocate_pinned,
+    .release_pinned = memory_release_pinned,
+    .copy = work_copy,
+    .convert = work_convert,
+    .await_stream = work_await_stream,
+    .await_device = work_await_device,
+    .record_event = work_record_event,
+    .await_event = work_await_event,
+    .poll_stream = work_poll_stream,
+    .enter = enter,
+    .leave = leave,
 };

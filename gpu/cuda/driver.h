@@ -1,4 +1,6 @@
-/* What the files of the CUDA plug-in share. */
+/* Declarations that the files of the CUDA plug-in share. The plug-in is a library of its own: it uses only
+ * the CUDA driver API, and has its own error message. gpu/plugin.h describes the memory_ and work_
+ * functions. */
 #pragma once
 
 #include <cuda.h>
@@ -7,15 +9,16 @@
 #include "gpu/plugin.h"
 
 void message_set(const char *format, ...) PRINTF(1, 2);
-#define refuse(code, ...) (message_set(__VA_ARGS__), (rlshm_result)(code))
-rlshm_result explain(CUresult result, const char *call);
+#define plugin_fail(code, ...) (message_set(__VA_ARGS__), (rlshm_result)(code))
+/* Sets the message for a failed driver call, and returns the result code for it. */
+rlshm_result plugin_fail_cuda(CUresult result, const char *call);
 
 /* Returns from the calling function unless a driver call succeeds. */
 #define CHECK(call)                                                                                          \
     do {                                                                                                     \
         CUresult checked = (call);                                                                           \
         if (checked != CUDA_SUCCESS)                                                                         \
-            return explain(checked, #call);                                                                  \
+            return plugin_fail_cuda(checked, #call);                                                         \
     } while (0)
 
 static inline CUdeviceptr pointer_of(const void *address) {
@@ -27,7 +30,7 @@ static inline void *address_of(CUdeviceptr pointer) {
 }
 
 rlshm_result device_of(int device, CUdevice *out);
-/* The primary context, which the runtime, and so PyTorch, uses too. */
+/* Returns the device's primary context, which the CUDA runtime, and so PyTorch, also uses. */
 rlshm_result context_of(int device, CUcontext *out);
 
 rlshm_result context_enter(int device, bool *entered);
@@ -52,5 +55,5 @@ rlshm_result work_convert(int device, const gpu_piece *pieces, uint32_t count, u
 rlshm_result work_await_stream(int device, void *stream);
 rlshm_result work_poll_stream(int device, void *stream, bool *is_done);
 rlshm_result work_await_device(int device);
-rlshm_result work_mark(int device, void *stream, void **event);
-rlshm_result work_await_mark(int device, void *event);
+rlshm_result work_record_event(int device, void *stream, void **event);
+rlshm_result work_await_event(int device, void *event);

@@ -1,3 +1,4 @@
+/* The entry point of the copy-and-cast kernel. Its body is in kernel.h. */
 #include "gpu/cuda/kernel.h"
 
 extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)

@@ -1,5 +1,5 @@
-/* What one thread of the copy-and-cast kernel does. It is plain C, so the tests run this very code on the
- * CPU. Elements are aligned to their size, as they must be on a GPU. */
+/* The body of the copy-and-cast kernel. It is plain C, so that the tests can run the same code on the CPU.
+ * Elements are aligned to their size, as they must be on a GPU. */
 #pragma once
 
 #include "gpu/piece.h"
@@ -14,10 +14,13 @@ typedef struct __attribute__((aligned(8), may_alias)) {
 } four_halves;
 
 PORTABLE uint64_t element_load(const char *from, int size) {
-    return size == 8   ? *(const uint64_t *)from
-           : size == 4 ? *(const uint32_t *)from
-           : size == 2 ? *(const uint16_t *)from
-                       : *(const uint8_t *)from;
+    if (size == 8)
+        return *(const uint64_t *)from;
+    if (size == 4)
+        return *(const uint32_t *)from;
+    if (size == 2)
+        return *(const uint16_t *)from;
+    return *(const uint8_t *)from;
 }
 
 PORTABLE void element_store(char *to, uint64_t bits, int size) {
@@ -40,14 +43,17 @@ PORTABLE uint64_t element_cast(uint64_t bits, rlshm_dtype to, rlshm_dtype from) 
     if (to == from)
         return bits;
     if (from != RLSHM_FLOAT64)
-        real.real = from == RLSHM_FLOAT32 ? single.real : widen(bits, format_of(from));
+        real.real = from == RLSHM_FLOAT32 ? single.real : narrow_to_double(bits, narrow_format_of(from));
     single.real = (float)real.real;
-    return to == RLSHM_FLOAT64   ? real.bits
-           : to == RLSHM_FLOAT32 ? single.bits
-                                 : narrow(real.real, format_of(to), &fits);
+    if (to == RLSHM_FLOAT64)
+        return real.bits;
+    if (to == RLSHM_FLOAT32)
+        return single.bits;
+    return narrow_from_double(real.real, narrow_format_of(to), &fits);
 }
 
-/* The cases that whole models take, in 16-byte moves. Returns the first element that is still to do. */
+/* The fast path, in 16-byte loads, for what whole models need: dense copies, and dense casts from float32 to
+ * bfloat16. Returns the first element that is still to do. */
 PORTABLE uint64_t convert_wide(const gpu_piece *piece, uint64_t first, uint64_t end, uint32_t thread) {
     bool copies = piece->to_dtype == piece->from_dtype;
     bool halves = piece->to_dtype == RLSHM_BFLOAT16 && piece->from_dtype == RLSHM_FLOAT32;
@@ -68,6 +74,7 @@ PORTABLE uint64_t convert_wide(const gpu_piece *piece, uint64_t first, uint64_t 
     return first + (uint64_t)moves * per_move;
 }
 
+/* Does the work of one thread: finds its block's piece, and converts its part of that block's elements. */
 PORTABLE void kernel_thread(const gpu_piece *pieces, uint32_t count, uint32_t block, uint32_t thread) {
     uint32_t low = 0;
     for (uint32_t high = count; high - low > 1;) {

@@ -1,4 +1,4 @@
-/* GPU memory, and both ways of sharing it. */
+/* Allocating GPU memory, and sharing it between processes by descriptor or by legacy IPC handle. */
 #include "gpu/cuda/driver.h"
 
 static_assert(sizeof(CUipcMemHandle) == sizeof((gpu_handle){0}.legacy), "it is also a cudaIpcMemHandle_t");
@@ -15,7 +15,7 @@ static rlshm_result share_legacy(int device, gpu_handle *handle) {
     CUresult result = cuIpcGetMemHandle(&exported, pointer);
     if (result != CUDA_SUCCESS) {
         CHECK(cuMemFree(pointer));
-        return explain(result, "cuIpcGetMemHandle");
+        return plugin_fail_cuda(result, "cuIpcGetMemHandle");
     }
     memcpy(handle->legacy, &exported, sizeof exported);
     handle->exported_at = pointer;
@@ -37,7 +37,7 @@ rlshm_result memory_share(int device, gpu_handle *handle, int *fd) {
     CHECK(cuMemCreate(&memory, handle->bytes, &wanted, 0));
     CUresult result = cuMemExportToShareableHandle(fd, memory, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     CHECK(cuMemRelease(memory));
-    return result == CUDA_SUCCESS ? RLSHM_OK : explain(result, "cuMemExportToShareableHandle");
+    return result == CUDA_SUCCESS ? RLSHM_OK : plugin_fail_cuda(result, "cuMemExportToShareableHandle");
 }
 
 static rlshm_result map_at(CUdeviceptr pointer, uint64_t bytes, int fd, const CUmemAccessDesc *access) {
@@ -45,14 +45,14 @@ static rlshm_result map_at(CUdeviceptr pointer, uint64_t bytes, int fd, const CU
     CHECK(cuMemImportFromShareableHandle(&memory, address_of((CUdeviceptr)fd),
                                          CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
     CUresult result = cuMemMap(pointer, bytes, 0, memory, 0);
-    CHECK(cuMemRelease(memory)); /* the mapping keeps it */
+    CHECK(cuMemRelease(memory)); /* the mapping keeps the memory alive */
     if (result != CUDA_SUCCESS)
-        return explain(result, "cuMemMap");
+        return plugin_fail_cuda(result, "cuMemMap");
     result = cuMemSetAccess(pointer, bytes, access, 1);
     if (result == CUDA_SUCCESS)
         return RLSHM_OK;
     CHECK(cuMemUnmap(pointer, bytes));
-    return explain(result, "cuMemSetAccess");
+    return plugin_fail_cuda(result, "cuMemSetAccess");
 }
 
 rlshm_result memory_map(int device, const gpu_handle *handle, int fd, bool writable, void **address) {
@@ -106,8 +106,8 @@ rlshm_result memory_allocate_pinned(int device, uint64_t bytes, void **address) 
     ON_DEVICE(device);
     CUresult result = cuMemHostAlloc(address, bytes, CU_MEMHOSTALLOC_PORTABLE);
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
-        return refuse(RLSHM_E_NO_SPACE, "cannot pin %" PRIu64 " bytes of host memory", bytes);
-    return result == CUDA_SUCCESS ? RLSHM_OK : explain(result, "cuMemHostAlloc");
+        return plugin_fail(RLSHM_E_NO_SPACE, "cannot pin %" PRIu64 " bytes of host memory", bytes);
+    return result == CUDA_SUCCESS ? RLSHM_OK : plugin_fail_cuda(result, "cuMemHostAlloc");
 }
 
 rlshm_result memory_release_pinned(int device, void *address) {

@@ -1,10 +1,10 @@
-/* NCCL for a helper of the supervisor. That process is every rank, so no client
- * can hang a broadcast. After an error the helper is killed, which is the one abort that cannot hang. */
+/* NCCL broadcasts for the supervisor's GPU helper process. That process drives every rank, so no client can
+ * hang a broadcast. After an error the helper is killed, which is the only kind of abort that cannot hang. */
 #include <nccl.h>
 
 #include "gpu/plugin.h"
 
-/* Making communicators takes seconds, so those of the last set of devices are kept. */
+/* Making communicators takes seconds, so the communicators for the last set of devices are cached. */
 static int ordinals[RLSHM_MAX_GPUS], ranks;
 static ncclComm_t communicators[RLSHM_MAX_GPUS];
 

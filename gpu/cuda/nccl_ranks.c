@@ -1,4 +1,5 @@
-/* NCCL for one rank of a group. The communicator does not block, as only such a one can be aborted safely. */
+/* NCCL for one rank of a rank group. The communicator is non-blocking, since a blocking one cannot be aborted
+ * safely. */
 #include <nccl.h>
 
 #include "gpu/plugin.h"
@@ -16,7 +17,7 @@ static const struct {
                                   [RLSHM_FLOAT16] = {ncclFloat16, 2}, [RLSHM_FLOAT32] = {ncclFloat32, 4},
                                   [RLSHM_FLOAT64] = {ncclFloat64, 8}, [RLSHM_BFLOAT16] = {ncclBfloat16, 2}};
 
-/* The library may be PyTorch's, and older than the header. */
+/* The version is checked at run time: the loaded NCCL may be PyTorch's, and older than the header. */
 static bool takes(rlshm_dtype dtype) {
     int version;
     return types[dtype].size && ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 18, 0);
@@ -63,5 +64,11 @@ static void abort_rank(void *communicator) {
     ncclCommAbort(communicator); /* after a failure there is nothing more to try */
 }
 
-__attribute__((visibility("default")))
-const nccl_ranks rlshm_nccl_ranks = {takes, make_id, connect_rank, start, poll_rank, abort_rank};
+__attribute__((visibility("default"))) const nccl_ranks rlshm_nccl_ranks = {
+    .takes = takes,
+    .make_id = make_id,
+    .connect = connect_rank,
+    .start = start,
+    .poll = poll_rank,
+    .abort = abort_rank,
+};

@@ -1,4 +1,4 @@
-/* Copies, the kernel, and waiting for them. */
+/* Queuing copies and the kernel on CUDA streams, and waiting for them. */
 #include <pthread.h>
 
 #include "gpu/cuda/driver.h"
@@ -6,7 +6,7 @@
 extern const char kernel_image[];
 __asm__(".pushsection .rodata\n.balign 64\nkernel_image: .incbin \"" KERNEL_IMAGE "\"\n.popsection");
 
-/* A device's kernel, and the memory that its list of pieces goes to. */
+/* A device's loaded kernel, and the device memory that holds the list of pieces for a launch. */
 typedef struct {
     pthread_mutex_t mutex;
     CUfunction kernel;
@@ -24,7 +24,7 @@ rlshm_result work_copy(int to_device, void *to, int from_device, const void *fro
         CHECK(cuMemcpyHtoDAsync(pointer_of(to), from, bytes, stream));
     } else if (!to_device) {
         CHECK(cuMemcpyDtoHAsync(to, pointer_of(from), bytes, stream));
-    } else { /* which needs no peer access */
+    } else { /* this call needs no peer access */
         CUcontext to_context, from_context;
         TRY(context_of(to_device, &to_context));
         TRY(context_of(from_device, &from_context));
@@ -33,28 +33,29 @@ rlshm_result work_copy(int to_device, void *to, int from_device, const void *fro
     return RLSHM_OK;
 }
 
-static rlshm_result equip(kernel_cache *shop, size_t list_bytes) {
-    if (!shop->kernel) {
+/* Loads the kernel on first use, and grows the list's memory to at least `list_bytes`. */
+static rlshm_result kernel_cache_prepare(kernel_cache *cache, size_t list_bytes) {
+    if (!cache->kernel) {
         CUmodule module;
         CHECK(cuModuleLoadData(&module, kernel_image));
-        CHECK(cuModuleGetFunction(&shop->kernel, module, KERNEL_NAME));
+        CHECK(cuModuleGetFunction(&cache->kernel, module, KERNEL_NAME));
     }
-    if (shop->list_bytes >= list_bytes)
+    if (cache->list_bytes >= list_bytes)
         return RLSHM_OK;
-    if (shop->list_bytes)
-        CHECK(cuMemFree(shop->list));
-    shop->list_bytes = 0;
-    CHECK(cuMemAlloc(&shop->list, round_up(list_bytes, MIB)));
-    shop->list_bytes = round_up(list_bytes, MIB);
+    if (cache->list_bytes)
+        CHECK(cuMemFree(cache->list));
+    cache->list_bytes = 0;
+    CHECK(cuMemAlloc(&cache->list, round_up(list_bytes, MIB)));
+    cache->list_bytes = round_up(list_bytes, MIB);
     return RLSHM_OK;
 }
 
-static rlshm_result launch(kernel_cache *shop, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
+static rlshm_result launch(kernel_cache *cache, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
                            CUstream stream) {
-    TRY(equip(shop, count * sizeof *pieces));
-    CHECK(cuMemcpyHtoDAsync(shop->list, pieces, count * sizeof *pieces, stream));
-    CHECK(cuLaunchKernel(shop->kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, stream,
-                         (void *[]){&shop->list, &count}, NULL));
+    TRY(kernel_cache_prepare(cache, count * sizeof *pieces));
+    CHECK(cuMemcpyHtoDAsync(cache->list, pieces, count * sizeof *pieces, stream));
+    CHECK(cuLaunchKernel(cache->kernel, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, stream,
+                         (void *[]){&cache->list, &count}, NULL));
     CHECK(cuStreamSynchronize(stream));
     return RLSHM_OK;
 }
@@ -78,7 +79,7 @@ rlshm_result work_poll_stream(int device, void *stream, bool *is_done) {
     ON_DEVICE(device);
     CUresult state = cuStreamQuery(stream);
     *is_done = state != CUDA_ERROR_NOT_READY;
-    return *is_done ? work_await_stream(device, stream) : RLSHM_OK; /* which tells of an error */
+    return *is_done ? work_await_stream(device, stream) : RLSHM_OK; /* this reports any error */
 }
 
 rlshm_result work_await_device(int device) {
@@ -87,14 +88,14 @@ rlshm_result work_await_device(int device) {
     return RLSHM_OK;
 }
 
-rlshm_result work_mark(int device, void *stream, void **event) {
+rlshm_result work_record_event(int device, void *stream, void **event) {
     ON_DEVICE(device);
     CHECK(cuEventCreate((CUevent *)event, CU_EVENT_DISABLE_TIMING));
     CHECK(cuEventRecord(*event, stream));
     return RLSHM_OK;
 }
 
-rlshm_result work_await_mark(int device, void *event) {
+rlshm_result work_await_event(int device, void *event) {
     ON_DEVICE(device);
     CHECK(cuEventSynchronize(event));
     CHECK(cuEventDestroy(event));

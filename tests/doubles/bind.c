@@ -1,4 +1,5 @@
-/* Binding, for each pairing of places, and the double's own refusals. Python's bind needs a real GPU. */
+/* Tests rlshm_weights_bind() for each pairing of devices, and the errors that the fake driver itself raises.
+ * These are in C because Python's bind needs a real GPU. */
 #include <dlfcn.h>
 
 #include "gpu/transfer.h"
@@ -31,7 +32,8 @@ static void bind_across(int kept_on, bool legacy, int device) {
     rlshm_weights *weights;
     rlshm_view *view;
     AUTO(scratch_free) rlshm_array parameter = {0}, buffer = {0};
-    OK(rlshm_weights_open(job, "policy", &(rlshm_weights_options){kept_on, legacy}, &weights, 10));
+    OK(rlshm_weights_open(job, "policy", &(rlshm_weights_options){.device = kept_on, .legacy_ipc = legacy},
+                          &weights, 10));
     OK(scratch_new(&(rlshm_array){0}, RLSHM_FLOAT32, device, &parameter));
     OK(scratch_new(&(rlshm_array){0}, RLSHM_FLOAT32, device, &buffer));
     rlshm_node model[] = {{.kind = RLSHM_LIST, .children = 2}, {.array = parameter}, {.array = buffer}};

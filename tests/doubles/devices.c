@@ -1,3 +1,4 @@
+/* The fake CUDA driver's devices and contexts. */
 #include <limits.h>
 
 #include "tests/doubles/double.h"

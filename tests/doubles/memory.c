@@ -1,3 +1,5 @@
+/* The fake CUDA driver's memory. A device address is in an inaccessible reservation, and the bytes behind it
+ * are in a memfd that is mapped elsewhere. */
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -53,11 +55,12 @@ static region *reserve(size_t bytes, int protection) {
     region *made = malloc(sizeof *made);
     void *addresses = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     REQUIRE(made && addresses != MAP_FAILED);
-    *made = (region){(CUdeviceptr)addresses, bytes, .fd = -1, .next = regions};
-    return regions = made;
+    *made = (region){.pointer = (CUdeviceptr)addresses, .bytes = bytes, .fd = -1, .next = regions};
+    regions = made;
+    return made;
 }
 
-static CUresult forget(CUdeviceptr pointer) {
+static CUresult free_region(CUdeviceptr pointer) {
     region **link = &regions, *gone = region_at(pointer);
     REQUIRE(gone && gone->pointer == pointer);
     while (*link != gone)
@@ -71,14 +74,14 @@ static CUresult forget(CUdeviceptr pointer) {
     return CUDA_SUCCESS;
 }
 
-/* The file's last byte, beyond the memory, is its GPU. */
+/* Returns a memfd of `bytes` and one more byte, which holds the number of its GPU. */
 static int new_memory(int gpu, size_t bytes) {
     int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
     REQUIRE(gpu >= 0 && pwrite(fd, &(char){(char)gpu}, 1, (off_t)bytes) == 1);
     return fd;
 }
 
-static size_t inspect(int fd, int *gpu) {
+static size_t memory_size_and_gpu(int fd, int *gpu) {
     struct stat status;
     char number;
     REQUIRE(fstat(fd, &status) == 0 && pread(fd, &number, 1, status.st_size - 1) == 1);
@@ -86,16 +89,17 @@ static size_t inspect(int fd, int *gpu) {
     return (size_t)status.st_size - 1;
 }
 
-static void back(region *region, int fd) {
-    REQUIRE(inspect(fd, &region->gpu) == region->bytes);
+static void attach_memory(region *region, int fd) {
+    REQUIRE(memory_size_and_gpu(fd, &region->gpu) == region->bytes);
     region->real = mmap(NULL, region->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 }
 
 /* Takes over `fd`. */
 static CUresult map_whole(int fd, CUdeviceptr *pointer) {
     int gpu;
-    region *made = reserve(inspect(fd, &gpu), PROT_NONE);
-    back(made, made->fd = fd);
+    region *made = reserve(memory_size_and_gpu(fd, &gpu), PROT_NONE);
+    made->fd = fd;
+    attach_memory(made, fd);
     made->access = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     *pointer = made->pointer;
     return CUDA_SUCCESS;
@@ -110,7 +114,7 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
 
 CUresult cuMemFree(CUdeviceptr dptr) {
     LOCKED;
-    return forget(dptr);
+    return free_region(dptr);
 }
 
 CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
@@ -204,7 +208,7 @@ CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAlloc
     region *found = region_at(ptr);
     if (!found || found->real || size != found->bytes || offset || flags)
         return CUDA_ERROR_INVALID_VALUE;
-    back(found, (int)handle);
+    attach_memory(found, (int)handle);
     return CUDA_SUCCESS;
 }
 
@@ -212,7 +216,7 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *des
     LOCKED;
     region *found = region_at(ptr);
     if (!found || size != found->bytes || count != 1 || gpu_at(desc->location.id) != found->gpu)
-        return CUDA_ERROR_INVALID_VALUE; /* these GPUs are no peers */
+        return CUDA_ERROR_INVALID_VALUE; /* these GPUs have no peer access */
     found->access = desc->flags;
     return CUDA_SUCCESS;
 }
@@ -228,5 +232,5 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
 CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
     LOCKED;
     REQUIRE(region_at(ptr) && !region_at(ptr)->real && region_at(ptr)->bytes == size);
-    return forget(ptr);
+    return free_region(ptr);
 }

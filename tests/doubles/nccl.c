@@ -1,5 +1,5 @@
-/* An NCCL for the fake driver, built as libnccl.so.2. It notes each broadcast's ranks in $FAKE_GPU/nccl.log.
- */
+/* The fake NCCL for one process that drives all ranks. For each broadcast, it appends the pid and the number
+ * of ranks to $FAKE_GPU/nccl.log. */
 #include <limits.h>
 #include <nccl.h>
 
@@ -10,7 +10,7 @@ static struct {
     void *buffer;
     size_t bytes;
 } calls[DEVICES];
-static int call_count = -1; /* outside a group */
+static int call_count = -1; /* -1 until ncclGroupStart() */
 
 const char *ncclGetErrorString(ncclResult_t result) {
     return result == ncclInvalidUsage ? "invalid usage" : "unhandled system error";
@@ -23,9 +23,11 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist) {
                 return ncclInvalidUsage;
     if (switched_on("nccl-fails"))
         return ncclSystemError;
-    for (int rank = 0; rank < ndev; rank++)
-        comm[rank] =
-            memcpy(malloc(sizeof **comm), &(struct ncclComm){devlist[rank], rank, ndev}, sizeof **comm);
+    for (int rank = 0; rank < ndev; rank++) {
+        comm[rank] = malloc(sizeof **comm);
+        REQUIRE(comm[rank]);
+        *comm[rank] = (struct ncclComm){.ordinal = devlist[rank], .rank = rank, .ranks = ndev};
+    }
     return ncclSuccess;
 }
 
@@ -42,7 +44,9 @@ ncclResult_t ncclGroupStart(void) {
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            int root, ncclComm_t comm, cudaStream_t stream) {
     if (comm->id[0])
-        return rank_queue(comm, (rank_call){recvbuff, count, datatype, root}, sendbuff, stream);
+        return rank_queue(comm,
+                          (rank_call){.buffer = recvbuff, .count = count, .type = datatype, .root = root},
+                          sendbuff, stream);
     REQUIRE(call_count == comm->rank && sendbuff == recvbuff && datatype == ncclUint8 && root == 0 &&
             !stream);
     calls[call_count++] = (typeof(calls[0])){comm, recvbuff, count};
@@ -51,7 +55,7 @@ ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count, n
 
 ncclResult_t ncclGroupEnd(void) {
     char path[PATH_MAX];
-    if (call_count == 0) /* they were a rank's */
+    if (call_count == 0) /* the calls went to rank_queue() */
         return ncclInProgress;
     REQUIRE(call_count > 0 && call_count == calls[0].comm->ranks);
     snprintf(path, sizeof path, "%s/nccl.log", getenv("FAKE_GPU"));

@@ -1,3 +1,4 @@
+/* A fake NCCL that runs on the fake CUDA driver. It is built as libnccl.so.2. */
 #pragma once
 
 #include <nccl.h>
@@ -13,10 +14,11 @@ typedef struct {
 
 struct ncclComm {
     int ordinal, rank, ranks;
-    /* Of a process that is one rank: */
+    /* The rest is used only by a process that is a single rank. */
     char id[32];
     rank_call calls[64];
     int queued, sent, done;
 };
 
+/* Queues a single rank's call, which then advances in ncclCommGetAsyncError(). */
 ncclResult_t rank_queue(ncclComm_t comm, rank_call call, const void *source, cudaStream_t stream);

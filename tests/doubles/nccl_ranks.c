@@ -1,5 +1,5 @@
-/* The fake NCCL for processes that are one rank each. They pass float32s through files in $FAKE_GPU, and a
- * call moves on only when it is polled. As with the real one, a dead rank means a call that never ends. */
+/* The fake NCCL for processes that are one rank each. The ranks pass float32s through files in $FAKE_GPU, and
+ * a call advances only when it is polled. As in real NCCL, a call never ends if a rank has died. */
 #include <limits.h>
 
 #include "tests/doubles/nccl_double.h"
@@ -24,7 +24,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config) {
     REQUIRE(config->blocking == 0 && current_gpu() >= 0);
-    *comm = memcpy(malloc(sizeof **comm), &(struct ncclComm){current_gpu(), rank, nranks}, sizeof **comm);
+    *comm = malloc(sizeof **comm);
+    REQUIRE(*comm);
+    **comm = (struct ncclComm){.ordinal = current_gpu(), .rank = rank, .ranks = nranks};
     memcpy((*comm)->id, commId.internal, sizeof(*comm)->id - 1);
     return ncclInProgress;
 }
@@ -39,7 +41,8 @@ ncclResult_t rank_queue(ncclComm_t comm, rank_call call, const void *source, cud
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
     REQUIRE(op == ncclSum);
-    return rank_queue(comm, (rank_call){recvbuff, count, datatype, -1}, sendbuff, stream);
+    return rank_queue(comm, (rank_call){.buffer = recvbuff, .count = count, .type = datatype, .root = -1},
+                      sendbuff, stream);
 }
 
 static float *numbers_of(ncclComm_t comm, const rank_call *call) {
@@ -58,7 +61,8 @@ static bool receive_numbers(ncclComm_t comm, const rank_call *call) {
     for (int rank = 0; rank < comm->ranks; rank++)
         if (access(path_of(comm, "terms", comm->done, rank), F_OK) < 0)
             return false;
-    float *own = memset(numbers_of(comm, call), 0, call->count * sizeof(float)), term;
+    float *own = numbers_of(comm, call), term;
+    memset(own, 0, call->count * sizeof(float));
     for (int rank = 0; rank < comm->ranks; rank++) {
         FILE *file = fopen(path_of(comm, "terms", comm->done, rank), "r");
         REQUIRE(file);

@@ -1,3 +1,4 @@
+/* The fake CUDA driver's streams, events, copies and kernel launches. The kernel runs on the CPU. */
 #include "gpu/cuda/kernel.h"
 #include "tests/doubles/double.h"
 
@@ -22,7 +23,7 @@ struct CUevent_st {
     uint64_t after;
 };
 
-/* The first are the default streams, which here wait for no other. */
+/* The first four are the devices' default streams. Unlike CUDA's, they wait for no other stream. */
 static struct CUstream_st streams[64] = {{0}, {1}, {2}, {3}};
 static size_t stream_count = DEVICES;
 static int launches;
@@ -44,9 +45,16 @@ static CUstream stream_of(CUstream given) {
     return given ? given : &streams[current_gpu()];
 }
 
+static void *duplicate(const void *from, size_t bytes) {
+    void *copy = malloc(bytes);
+    REQUIRE(copy);
+    memcpy(copy, from, bytes);
+    return copy;
+}
+
 static void run_kernel(const work *launch, int gpu) {
     size_t bytes = launch->count * sizeof(gpu_piece);
-    AUTO_FREE gpu_piece *pieces = memcpy(malloc(bytes), resolve(launch->from, bytes, gpu, false), bytes);
+    AUTO_FREE gpu_piece *pieces = duplicate(resolve(launch->from, bytes, gpu, false), bytes);
     for (gpu_piece *each = pieces; each < pieces + launch->count; each++) {
         uint64_t dense = each->ndim ? 1 : each->elements;
         each->to = resolve((CUdeviceptr)each->to, dense * each->to_size, gpu, true);
@@ -57,6 +65,13 @@ static void run_kernel(const work *launch, int gpu) {
             kernel_thread(pieces, launch->count, block, thread);
 }
 
+static void run_copy(const work *copy, int gpu) {
+    int from_gpu = copy->kind == BETWEEN ? -1 : gpu;
+    char *to = copy->kind == TO_HOST ? copy->host : resolve(copy->to, copy->bytes, gpu, true);
+    char *from = copy->kind == TO_DEVICE ? copy->host : resolve(copy->from, copy->bytes, from_gpu, false);
+    memcpy(to, from, copy->bytes);
+}
+
 static void run_until(CUstream stream, uint64_t done) {
     for (; stream->done < done; stream->done++) {
         AUTO_FREE work *next = stream->first;
@@ -64,11 +79,7 @@ static void run_until(CUstream stream, uint64_t done) {
         if (next->kind == KERNEL)
             run_kernel(next, stream->gpu);
         else
-            memcpy(next->kind == TO_HOST ? next->host : resolve(next->to, next->bytes, stream->gpu, true),
-                   next->kind == TO_DEVICE
-                       ? next->host
-                       : resolve(next->from, next->bytes, next->kind == BETWEEN ? -1 : stream->gpu, false),
-                   next->bytes);
+            run_copy(next, stream->gpu);
         if (next->owns_host)
             free(next->host);
     }
@@ -76,27 +87,33 @@ static void run_until(CUstream stream, uint64_t done) {
 
 static CUresult queue(CUstream stream, work wanted) {
     LOCKED;
-    work *added = memcpy(malloc(sizeof wanted), &wanted, sizeof wanted);
-    *(stream->first ? &stream->last->next : &stream->first) = added;
+    work *added = duplicate(&wanted, sizeof wanted);
+    if (stream->first)
+        stream->last->next = added;
+    else
+        stream->first = added;
     stream->last = added;
     stream->queued++;
     return CUDA_SUCCESS;
 }
 
 void fake_queue_copy(int ordinal, CUdeviceptr to, CUdeviceptr from, size_t bytes) {
-    queue(&streams[gpu_at(ordinal)], (work){BETWEEN, to, from, .bytes = bytes});
+    queue(&streams[gpu_at(ordinal)], (work){.kind = BETWEEN, .to = to, .from = from, .bytes = bytes});
 }
 
 /* Pageable memory is read at once, and pinned memory when the stream gets there. */
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount, CUstream hStream) {
     LOCKED;
     bool staged = !is_pinned(srcHost);
-    char *host = staged ? memcpy(malloc(ByteCount), srcHost, ByteCount) : (char *)srcHost;
-    return queue(stream_of(hStream), (work){TO_DEVICE, dstDevice, 0, host, staged, ByteCount});
+    char *host = staged ? duplicate(srcHost, ByteCount) : (char *)srcHost;
+    return queue(
+        stream_of(hStream),
+        (work){.kind = TO_DEVICE, .to = dstDevice, .host = host, .owns_host = staged, .bytes = ByteCount});
 }
 
 CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount, CUstream hStream) {
-    return queue(stream_of(hStream), (work){TO_HOST, 0, srcDevice, dstHost, false, ByteCount});
+    return queue(stream_of(hStream),
+                 (work){.kind = TO_HOST, .from = srcDevice, .host = dstHost, .bytes = ByteCount});
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr dstDevice, CUcontext dstContext, CUdeviceptr srcDevice,
@@ -104,13 +121,14 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr dstDevice, CUcontext dstContext, CUdevice
     LOCKED;
     resolve(dstDevice, ByteCount, gpu_of(dstContext), true);
     resolve(srcDevice, ByteCount, gpu_of(srcContext), false);
-    return queue(stream_of(hStream), (work){BETWEEN, dstDevice, srcDevice, .bytes = ByteCount});
+    return queue(stream_of(hStream),
+                 (work){.kind = BETWEEN, .to = dstDevice, .from = srcDevice, .bytes = ByteCount});
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     *module = (CUmodule)stream_of(NULL);
-    return *(const uint32_t *)image == 0xba55ed50 ? CUDA_SUCCESS
-                                                  : CUDA_ERROR_INVALID_IMAGE; /* a fat binary */
+    bool is_fat_binary = *(const uint32_t *)image == 0xba55ed50;
+    return is_fat_binary ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
@@ -124,8 +142,10 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     REQUIRE((CUstream)f == stream_of(NULL) && gridDimX > 0 && blockDimX == KERNEL_THREADS);
     REQUIRE(gridDimY * gridDimZ * blockDimY * blockDimZ == 1 && !sharedMemBytes && !extra);
     launches++;
-    return queue(stream_of(hStream), (work){KERNEL, .from = *(CUdeviceptr *)kernelParams[0],
-                                            .count = *(uint32_t *)kernelParams[1], .blocks = gridDimX});
+    return queue(stream_of(hStream), (work){.kind = KERNEL,
+                                            .from = *(CUdeviceptr *)kernelParams[0],
+                                            .count = *(uint32_t *)kernelParams[1],
+                                            .blocks = gridDimX});
 }
 
 CUresult cuStreamSynchronize(CUstream hStream) {
@@ -134,7 +154,7 @@ CUresult cuStreamSynchronize(CUstream hStream) {
     return CUDA_SUCCESS;
 }
 
-/* Asking makes one more piece of work run. */
+/* Each query runs one more item of queued work. */
 CUresult cuStreamQuery(CUstream hStream) {
     LOCKED;
     CUstream stream = stream_of(hStream);

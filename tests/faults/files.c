@@ -1,11 +1,12 @@
-/* A file layer under the tests' supervisor, put there with the linker's --wrap.
+/* Wraps the file system calls of the tests' supervisor, by means of the linker's --wrap.
  *
- * Each call is a point named "io.<call>", whose number is an errno to fail with. With $RLSHM_FILE_TRACE set,
- * io_uring is refused and each change is appended to that file, for tests/support/power.py to replay:
- * a line of words, with files and directories as inode numbers, and after a write its bytes.
+ * Each call is a fault point named "io.<call>", whose number is the errno to fail with.
  *
- * While the file that $RLSHM_DISK_FULL names exists, the calls that allocate find the disk full.
- */
+ * If $RLSHM_FILE_TRACE is set, io_uring is refused and each change is appended to that file, for
+ * tests/support/power.py to replay. A change is one line of words, with files and directories as inode
+ * numbers. The line of a write is followed by the bytes written.
+ *
+ * While the file that $RLSHM_DISK_FULL names exists, the calls that allocate find the disk full. */
 #include <fcntl.h>
 #include <liburing.h>
 #include <pthread.h>
@@ -48,7 +49,7 @@ static bool finds_disk_full(void) {
     return is_full;
 }
 
-/* The trace has the calls in the order in which they took effect. */
+/* The mutex keeps the trace in the order in which the calls took effect. */
 #define TRACED(name, call, ...)                                                                              \
     int refusal = fault_fires("io." name);                                                                   \
     pthread_mutex_lock(&order);                                                                              \

@@ -1,4 +1,4 @@
-/* fault_point() for the tests' build: the number is a signal to raise. */
+/* fault_point() for the test build. The armed point's number is the signal to raise. */
 #include "tests/faults/points.h"
 
 #include <fcntl.h>
@@ -28,7 +28,7 @@ int fault_fires(const char *name) {
     return fired;
 }
 
-/* SIGCONT holds only this thread, until the test removes the file "held". */
+/* SIGCONT is not raised. It pauses only this thread, until the test removes the file "held". */
 void fault_point(const char *name) {
     int signal = fault_fires(name);
     if (signal && signal != SIGCONT)

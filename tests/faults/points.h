@@ -1,6 +1,7 @@
-/* A test arms a point by creating a file of that name in $RLSHM_FAULTS, holding a number and how many
- * passes to let go by. The process removes the file when the point fires, so that happens once. */
+/* Fault points for the test build. A test arms a point by creating a file with the point's name in
+ * $RLSHM_FAULTS. The file holds a number, and then how many passes to skip. The process removes the file when
+ * the point fires, so a point fires only once. */
 #pragma once
 
-/* The number, or 0 if the point does not fire now. */
+/* Returns the file's number if the point fires now, or else 0. */
 int fault_fires(const char *name);

@@ -1,4 +1,4 @@
-/* Handles, and the other text that users type. */
+/* Fuzzes the parsers of handles, sizes and durations, and the escaping of text. */
 #include "base/text.h"
 #include "ipc/address.h"
 #include "tests/fuzz/harness.h"

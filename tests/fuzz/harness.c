@@ -30,7 +30,7 @@ rlshm_result __wrap_service_manager_store_data_fd(void) {
     return RLSHM_OK;
 }
 
-/* The helper would be another fuzzer. */
+/* The GPU helper process would be another copy of the fuzzer, so it must not start. */
 rlshm_result __wrap_gpu_allocate(void) {
     return fail(RLSHM_E_SYSTEM, "there is no GPU");
 }
@@ -43,7 +43,7 @@ FILE *seed_open(int argc, char **argv, const char *name) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", argv[argc - 1], name);
     FILE *seed = fopen(path, "we");
-    return seed ? seed : fopen("/dev/null", "we"); /* the argument is one input, to run again */
+    return seed ? seed : fopen("/dev/null", "we"); /* the argument is a single input to rerun */
 }
 
 static void *supervise(void *unused) {
@@ -63,7 +63,8 @@ static void remove_state(void) {
 
 void supervisor_start(void) {
     char named[PATH_MAX + 8];
-    REQUIRE(mkdtemp(strcpy(state_path, "/dev/shm/rlshm-fuzz.XXXXXX"))); /* NOLINT: it fits */
+    snprintf(state_path, sizeof state_path, "/dev/shm/rlshm-fuzz.XXXXXX");
+    REQUIRE(mkdtemp(state_path));
     atexit(remove_state);
     register_kinds();
     snprintf(named, sizeof named, "%s/socket", state_path);
@@ -72,7 +73,7 @@ void supervisor_start(void) {
     OK(listener_open(named, socket_path, &listener_fd));
     OK(thread_start(supervise, NULL));
     job_wipe(job_attach_now(false));
-    /* Files are outside the budget. */
+    /* The memory budget does not cover files, so limit their size. */
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){32 * MIB, 32 * MIB});
 }
 

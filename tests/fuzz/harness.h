@@ -1,6 +1,6 @@
 /* What the libFuzzer targets share: a supervisor on a thread of the fuzzer, and a job to take seeds from.
  *
- * Every checksum is zero in this build, or no changed file would get past its first. */
+ * Every checksum is zero in this build. Otherwise no mutated file would get past its first checksum. */
 #pragma once
 
 #include "base/error.h"
@@ -20,17 +20,18 @@
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-/* A new file in the corpus, which is the last argument. */
+/* Creates a seed file in the corpus directory, which is the program's last argument. */
 FILE *seed_open(int argc, char **argv, const char *name);
 
 void supervisor_start(void);
-/* NULL if the job is damaged. */
+/* Attaches to the fuzzed job. Returns NULL if the job is damaged. */
 rlshm_job *job_attach_now(bool defer_load);
-/* Closes it too. Nothing of it stays, in memory or on disk. `job` may be NULL. */
+/* Destroys the fuzzed job, in memory and on disk, and closes `job`, which may be NULL. */
 void job_wipe(rlshm_job *job);
+/* Opens the fuzzed job's archive, and creates it if necessary. */
 void job_archive(archive *out);
 
-/* Each makes one kind of resource, and calls all that there is to call on it. */
+/* A scenario creates one kind of resource and exercises its calls, to produce seeds. */
 typedef struct {
     const char *name;
     void (*run)(rlshm_job *job);

@@ -1,4 +1,4 @@
-/* A durable queue's journal, all the way into a job. */
+/* Fuzzes a durable queue's journal, from the file all the way into a loaded job. */
 #include "tests/fuzz/harness.h"
 
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
@@ -12,7 +12,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     OK(file_read(&stored.directory, journal_name_of(QUEUE_NAME).text, GIB, &bytes, &size));
     FILE *seed = seed_open(*argc, *argv, "queue");
     for (const char *at = bytes; at < bytes + size; at += record_size((const record_head *)at))
-        if (((const record_head *)at)->change != JOURNAL_PAD) /* which would take most mutations */
+        if (((const record_head *)at)->change != JOURNAL_PAD) /* padding would absorb most mutations */
             fwrite(at, 1, record_size((const record_head *)at), seed);
     fclose(seed);
     job_wipe(job);

@@ -1,5 +1,5 @@
-/* A checkpoint, all the way into a job. An input is the manifest and then its chunks, each as a length and
- * its bytes without the last zeros. */
+/* Fuzzes a checkpoint, from its files all the way into a loaded job. An input is the manifest and then its
+ * chunks. Each file is a 16-bit length and its bytes, and a chunk's trailing zeros are left out. */
 #include <fcntl.h>
 
 #include "tests/fuzz/harness.h"
@@ -41,7 +41,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     return 0;
 }
 
-/* A `file_bytes` of 0 leaves it as long as it is. */
+/* Writes the input's next file, and then resizes it to `file_bytes` unless that is 0. */
 static void unpack(FILE *input, const directory *checkpoint, const char *name, uint64_t file_bytes) {
     static char bytes[UINT16_MAX];
     uint16_t size = 0;

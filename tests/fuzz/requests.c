@@ -1,7 +1,7 @@
-/* Requests to a supervisor. An input is a list of steps: a message's head, some notes for the client's
- * hazard table, and the message's body. The seeds are recorded from the library.
+/* Fuzzes requests to a supervisor. An input is a list of steps. A step is a message's head, some hazard slots
+ * for the client's hazard table, and the message's body. The seeds are recorded from the library.
  *
- * Ids are never reused, so an input has them relative to the last id before it began. */
+ * Ids are never reused, so an input stores them relative to the last id that was issued before it began. */
 #include "ipc/job.h"
 #include "supervisor/state.h"
 #include "tests/fuzz/harness.h"
@@ -35,7 +35,8 @@ rlshm_result __wrap_request_serve(client *client, const message *request, messag
     if (recording && result != RESULT_AGAIN) {
         size_t body_bytes = message_size(request) - sizeof request->head;
         shift_ids(&taken, sizeof taken, base_id, RELATIVE);
-        shift_ids(memcpy(copy.body, request->body, body_bytes), body_bytes, base_id, RELATIVE);
+        memcpy(copy.body, request->body, body_bytes);
+        shift_ids(copy.body, body_bytes, base_id, RELATIVE);
         fwrite(&taken, sizeof taken, 1, recording);
         fwrite(copy.body, 1, body_bytes, recording);
     }
@@ -114,7 +115,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (int steps = 0; steps < MOST_STEPS && take_step(job, input); steps++)
         continue;
     fclose(input);
-    rlshm_job_close(job); /* which has its hazard table reaped */
+    rlshm_job_close(job); /* so that the supervisor reaps its hazard table */
     job = job_attach_now(true);
     REQUIRE(job);
     rlshm_result result = rlshm_job_status(job, &text, PATIENCE_S);

@@ -1,4 +1,4 @@
-/* Jobs for the fuzzers to start from, and reading a job that may hold anything. */
+/* The scenarios that seed the fuzzers, and the code that reads back a job whose contents are arbitrary. */
 #include <jansson.h>
 
 #include "tests/fuzz/harness.h"
@@ -21,8 +21,9 @@ static void use_queue(rlshm_job *job) {
     rlshm_view *view;
     rlshm_names aside;
     int64_t mark;
-    OK(rlshm_queue_open(job, QUEUE_NAME, &(rlshm_queue_options){2, .durable = true, .max_attempts = 1},
-                        &queue, T));
+    OK(rlshm_queue_open(job, QUEUE_NAME,
+                        &(rlshm_queue_options){.group_size = 2, .durable = true, .max_attempts = 1}, &queue,
+                        T));
     for (int i = 0; i < 5; i++)
         OK(rlshm_queue_put(queue, TREE_OF(2), (char[]){(char)('a' + i / 2), 0}, i % 2, 1, NULL, T));
     OK(rlshm_queue_mark(queue, &mark, T));
@@ -90,7 +91,7 @@ static void use_weights(rlshm_job *job) {
 
 static void use_shared_tree(rlshm_job *job) {
     rlshm_shared *shared;
-    OK(rlshm_shared_open(job, "tree", &(rlshm_shared_options){TREE_OF(4), 2}, &shared, T));
+    OK(rlshm_shared_open(job, "tree", &(rlshm_shared_options){.like = TREE_OF(4), .count = 2}, &shared, T));
     rlshm_shared_close(shared);
 }
 
@@ -106,7 +107,8 @@ const scenario scenarios[SCENARIOS] = {{"queue", use_queue},           {"store",
                                        {"weights", use_weights},       {"shared", use_shared_tree},
                                        {"spills", use_spilling_table}, {"group", use_group}};
 
-/* A checkpoint's job may hold anything, so a call may fail. It must not crash or hang. */
+/* A job that was loaded from fuzzed files may hold anything, so the calls below may fail. They must not crash
+ * or hang. */
 static void close_view(rlshm_result result, rlshm_view **view) {
     if (result == RLSHM_OK)
         rlshm_view_close(*view);

@@ -1,14 +1,16 @@
-/* Objects: an encoded tree, and the arrays that it points at. One that decodes is written and read again. */
+/* Fuzzes objects, which are an encoded tree and the arrays that it points at. An input that decodes is
+ * written and read again. */
 #include "ipc/object.h"
 #include "tensor/codec.h"
 #include "tests/fuzz/harness.h"
 
-/* NULL if it would be large. */
+/* Returns NULL if the object cannot be written or would be large. */
 static char *write_object(const rlshm_tree *tree, uint64_t *size) {
     AUTO(object_plan_deinit) object_plan plan = {0};
     if (object_plan_init(&plan, tree, (object_style){.is_packed = true}) != RLSHM_OK || plan.bytes > MIB)
         return NULL;
-    char *extent = calloc(1, *size = plan.bytes);
+    *size = plan.bytes;
+    char *extent = calloc(1, plan.bytes);
     OK(object_write(&plan, extent, (object_data){extent, plan.bytes}, NULL));
     return extent;
 }
