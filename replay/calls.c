@@ -14,13 +14,14 @@ static caller *callers;
 static uint64_t last_number;
 static bool is_list_incomplete;
 
-caller *caller_list(void) {
+caller *caller_register(void) {
     caller *thread = &this_caller;
     if (thread->number)
         return thread;
     fork_guard_enter();
     thread->number = ++last_number;
-    /* A record that could not be taken off the list at its thread's exit must not be on the list. */
+    /* Without the key's destructor, the record would stay on the list after its thread exits, so it is left
+     * off. No old binding is freed from then on. */
     is_list_incomplete = is_list_incomplete || pthread_setspecific(caller_key, thread) != 0;
     if (!is_list_incomplete) {
         thread->next = callers;
@@ -30,8 +31,9 @@ caller *caller_list(void) {
     return thread;
 }
 
-static void caller_unlist(void *record) {
+static void caller_unregister(void *record) {
     caller *thread = record;
+    ASSERT(thread->number != 0);
     fork_guard_enter();
     for (caller **link = &callers; *link; link = &(*link)->next)
         if (*link == thread) {
@@ -48,7 +50,7 @@ static void keep_only_this_thread(void) {
 }
 
 __attribute__((constructor)) static void watch_threads(void) {
-    is_list_incomplete = pthread_key_create(&caller_key, caller_unlist) != 0;
+    is_list_incomplete = pthread_key_create(&caller_key, caller_unregister) != 0;
     if (is_list_incomplete)
         caller_key = (pthread_key_t)-1; /* an invalid key has no value in any thread */
     pthread_atfork(NULL, NULL, keep_only_this_thread);

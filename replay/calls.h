@@ -1,8 +1,7 @@
-/* Which threads are inside calls on which table object, so that the object can free its old bindings.
+/* Tracks which threads are inside calls on which table object, so that the object can free its old bindings.
  *
- * Each thread has a record of its own, which it writes with plain stores as a call begins and ends. The rare
- * thread that wants to free bindings pays for the ordering: membarrier() makes all those stores visible to
- * it.
+ * Each thread has its own record, which it writes with plain stores when a call begins and ends. The rare
+ * thread that frees bindings pays for the ordering: it calls membarrier() to see all those stores.
  */
 #pragma once
 
@@ -16,13 +15,14 @@ typedef _Atomic uint64_t binding_count;
 typedef struct caller {
     const binding_count *_Atomic inside; /* NULL outside any call */
     _Atomic uint64_t bindings_seen;      /* the thread uses no binding that was replaced before this count */
-    uint64_t number; /* from 1, and never used again in this process; 0 until it is listed */
+    uint64_t number; /* from 1, and never reused in this process; 0 until the thread is registered */
     struct caller *next;
 } caller;
 
 /* Holds each thread's record. In a library that dlopen() has loaded, a key is faster than _Thread_local. */
 extern pthread_key_t caller_key;
-/* Stands for any table, while a hook has made one call inside another. */
+/* The value of `inside` during a nested call, such as one from a hook. It counts as being inside every
+ * table. */
 extern const binding_count every_table;
 
 typedef struct {
@@ -30,13 +30,13 @@ typedef struct {
     const binding_count *outer;
 } table_call;
 
-/* Gives this thread's record, and puts it on the list if it is not there yet. */
-caller *caller_list(void);
+/* Returns this thread's record, and registers the thread if that has not been done. */
+caller *caller_register(void);
 
 static inline table_call call_enter(const binding_count *bindings) {
     caller *thread = pthread_getspecific(caller_key);
     if (UNLIKELY(!thread))
-        thread = caller_list();
+        thread = caller_register();
     const binding_count *outer = atomic_load_explicit(&thread->inside, memory_order_relaxed);
     /* The acquire pairs with the increment in install_binding(). */
     if (LIKELY(!outer))
@@ -52,9 +52,10 @@ static inline void call_leave(const table_call *call) {
     atomic_store_explicit(&call->thread->inside, call->outer, memory_order_release);
 }
 
-/* Declares that this thread uses no binding that was replaced before `count`. A nested call cannot know that,
- * so there this does nothing. */
+/* Declares that this thread uses no binding that was replaced before `count`. Does nothing in a nested call,
+ * which cannot know what the outer call uses. */
 void call_advance(const binding_count *bindings, uint64_t count);
 
-/* True if no thread uses any but the current bindings. The caller keeps new ones from being installed. */
+/* True if every thread uses only the current bindings. The caller must keep new bindings from being
+ * installed. */
 bool old_bindings_are_unused(const binding_count *bindings);

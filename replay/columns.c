@@ -4,7 +4,7 @@
 
 #define KEPT_STAGING_BYTES (16 * MIB)
 
-rlshm_result leading_check(const leading *lead) {
+rlshm_result leading_check(const leading_axes *lead) {
     int64_t rows = 1;
     for (int axis = 0; axis < lead->ndim; axis++)
         if (lead->shape[axis] < 0 || lead->shape[axis] > INT32_MAX || (rows *= lead->shape[axis]) > INT32_MAX)
@@ -12,14 +12,14 @@ rlshm_result leading_check(const leading *lead) {
     return RLSHM_OK;
 }
 
-ALWAYS_INLINE bool has_shape(const rlshm_array *array, const field *field, const leading *lead) {
+ALWAYS_INLINE bool has_shape(const rlshm_array *array, const field *field, const leading_axes *lead) {
     return array_has_shape(array, lead->ndim, &field->like) &&
            (lead->ndim < 1 || array->shape[0] == lead->shape[0]) &&
            (lead->ndim < 2 || array->shape[1] == lead->shape[1]);
 }
 
 static rlshm_result fail_mismatch(const table_layout *layout, const field *field, const rlshm_array *array,
-                                  const leading *lead, const char *subject) {
+                                  const leading_axes *lead, const char *subject) {
     if (lead->ndim == 0)
         return fail(RLSHM_E_SCHEMA, "field %s is %s, but this row has %s",
                     PATH_TEXT(layout->schema, field->node), ARRAY_TEXT(&field->like), ARRAY_TEXT(array));
@@ -32,8 +32,9 @@ static rlshm_result fail_mismatch(const table_layout *layout, const field *field
                 ARRAY_TEXT(&wanted), ARRAY_TEXT(array));
 }
 
-/* False if the array has to be staged. */
-ALWAYS_INLINE bool borrow(const rlshm_array *array, const field *field, const leading *lead, column *out) {
+/* Makes a column that points into the caller's array. Returns false if the array has to be staged instead. */
+ALWAYS_INLINE bool borrow(const rlshm_array *array, const field *field, const leading_axes *lead,
+                          column *out) {
     *out = (column){array->data, (int64_t)field->bytes};
     if (array->dtype != field->like.dtype)
         return false;
@@ -44,7 +45,7 @@ ALWAYS_INLINE bool borrow(const rlshm_array *array, const field *field, const le
            array_axes_merge(array, 0, lead->ndim, true, &out->stride);
 }
 
-static rlshm_result stage(const table_layout *layout, const rlshm_array *arrays, const leading *lead,
+static rlshm_result stage(const table_layout *layout, const rlshm_array *arrays, const leading_axes *lead,
                           staging *staging, column *out) {
     char *next = staging->bytes;
     for (size_t i = 0; i < layout->field_count; i++) {
@@ -62,8 +63,8 @@ static rlshm_result stage(const table_layout *layout, const rlshm_array *arrays,
     return RLSHM_OK;
 }
 
-rlshm_result columns_for_write(const table_layout *layout, const rlshm_array *arrays, const leading *lead,
-                               staging *staging, column *out) {
+rlshm_result columns_for_write(const table_layout *layout, const rlshm_array *arrays,
+                               const leading_axes *lead, staging *staging, column *out) {
     uint64_t staged_row_bytes = 0, size;
     for (size_t i = 0; i < layout->field_count; i++) {
         const field *field = &layout->fields[i];
@@ -99,7 +100,7 @@ void staging_trim(staging *staging) {
 }
 
 rlshm_result columns_check_output(const table_layout *layout, const rlshm_array *arrays,
-                                  const leading *lead) {
+                                  const leading_axes *lead) {
     TRY(leading_check(lead));
     for (size_t i = 0; i < layout->field_count; i++) {
         const field *field = &layout->fields[i];

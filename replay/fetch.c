@@ -2,14 +2,14 @@
 
 #include "tensor/copy.h"
 
-#define SURVEY_AHEAD 16
+#define HEADERS_AHEAD 16
 
-rlshm_result table_survey(rlshm_table *table, const window *window, wanted_row *rows, size_t count) {
+rlshm_result table_read_headers(rlshm_table *table, const window *window, wanted_row *rows, size_t count) {
     if (window->binding->index)
         return spill_fetch(table, window, rows, count, NULL);
     for (wanted_row *wanted = rows; wanted < rows + count; wanted++) {
-        if (wanted + SURVEY_AHEAD < rows + count && window_has(window, wanted[SURVEY_AHEAD].id))
-            __builtin_prefetch(window_row(window, wanted[SURVEY_AHEAD].id));
+        if (wanted + HEADERS_AHEAD < rows + count && window_has(window, wanted[HEADERS_AHEAD].id))
+            __builtin_prefetch(window_row(window, wanted[HEADERS_AHEAD].id));
         wanted->stored = false;
         if (!window_has(window, wanted->id))
             continue;
@@ -26,7 +26,7 @@ static rlshm_result fetch_spilled(rlshm_table *table, const window *window, int6
     if (!rows)
         return fail_memory();
     for (size_t i = 0; i < count; i++)
-        rows[i] = (wanted_row){.id = (uint64_t)ids[i], .place = i};
+        rows[i] = (wanted_row){.id = (uint64_t)ids[i], .output_index = i};
     TRY(spill_fetch(table, window, rows, count, columns));
     for (size_t i = 0; i < count; i++) {
         ids[i] = rows[i].stored ? ids[i] : NO_ROW;
@@ -35,7 +35,7 @@ static rlshm_result fetch_spilled(rlshm_table *table, const window *window, int6
     return RLSHM_OK;
 }
 
-/* The fields as they are stored. */
+/* Copies the fields as they are stored, so a field that shares frames gives frame ids. */
 static rlshm_result fetch_stored(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                                  char *const *columns, bool *whole) {
     const table_layout *layout = &window->binding->layout;
@@ -54,6 +54,8 @@ static rlshm_result fetch_stored(rlshm_table *table, const window *window, int64
     return RLSHM_OK;
 }
 
+/* Transposes each row from [frames, outer, inner], as it was fetched, to the caller's [outer, frames,
+ * inner]. */
 static rlshm_result restack(const field *field, char *column, size_t count) {
     AUTO_FREE char *by_frame = malloc(field->bytes);
     if (!by_frame)
@@ -64,7 +66,7 @@ static rlshm_result restack(const field *field, char *column, size_t count) {
     return RLSHM_OK;
 }
 
-/* A field's frame ids are a list of rows of the part, in the order of its column. */
+/* Fetches one field's frames. Its frame ids are rows of the frames table, already in the output's order. */
 static rlshm_result fetch_frames(rlshm_table *table, const window *rows, const field *field,
                                  int64_t *frame_ids, int64_t *ids, size_t count, char *column, bool *whole) {
     window frames = window_now(rows->frames);
@@ -100,7 +102,7 @@ static rlshm_result fetch_shared(rlshm_table *table, const window *window, int64
         if (columns[f] && layout->fields[f].frames)
             TRY(fetch_frames(table, window, &layout->fields[f], (int64_t *)stored[f], ids, count, columns[f],
                              whole));
-    if (!segment_is_live(window->binding->shared)) { /* the frames may be another table's */
+    if (!segment_is_live(window->binding->shared)) { /* after clear(), the frames are a new table's */
         memset(ids, NO_ROW, count * sizeof *ids);
         *whole = false;
     }

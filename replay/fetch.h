@@ -1,10 +1,11 @@
-/* Reading rows by id from any table: in memory or spilled, with shared frames or without. */
+/* Reads rows by id from any table. This layer chooses between the ring (gather.h) and spilled rows
+ * (spill_reader.h), and puts shared frames back together. */
 #pragma once
 
 #include "replay/gather.h"
 #include "replay/spill_reader.h"
 
-/* The memory of each output from a row on. */
+/* Points each of `columns` at row number `row` of its output. */
 static inline void columns_at(const table_layout *layout, const rlshm_array *outputs, size_t row,
                               char **columns) {
     for (size_t f = 0; f < layout->field_count; f++)
@@ -12,10 +13,11 @@ static inline void columns_at(const table_layout *layout, const rlshm_array *out
                                             : outputs[f].data;
 }
 
-/* Copies each field, as the caller sees it, to its column unless that is NULL. Any id may be asked for. That
- * of a row which is not there whole becomes NO_ROW, and `*whole` false. The window is from window_open(). */
+/* Copies each field, as the caller sees it, to its column unless that is NULL. Any id may be asked for. If a
+ * row is missing or was overwritten meanwhile, its id becomes NO_ROW and `*whole` becomes false. The window
+ * must come from window_open(). */
 rlshm_result table_fetch(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                          char *const *columns, bool *whole);
 
-/* Fills in what is found of each row's header. */
-rlshm_result table_survey(rlshm_table *table, const window *window, wanted_row *rows, size_t count);
+/* Reads the header of each row, by its `id`, and copies no data. */
+rlshm_result table_read_headers(rlshm_table *table, const window *window, wanted_row *rows, size_t count);

@@ -5,6 +5,7 @@
 
 #define NO_ROW (-1)
 
-/* Copies the rows with these ids, which the window has, as they are stored: each field to its dense column,
- * unless that is NULL. The id of a row that was not there whole becomes NO_ROW. Returns how many did. */
+/* Copies rows as they are stored: each field to its dense column, unless that is NULL. The ids must be in the
+ * window. If a row is missing or was overwritten meanwhile, its id becomes NO_ROW. Returns the number of such
+ * rows. */
 size_t gather(const window *window, int64_t *ids, size_t count, char *const *columns);

@@ -1,23 +1,26 @@
-/* Keeping late priority updates off the rows that have taken over their ids.
+/* Keeps late priority updates off the new rows that have reused their ids.
  *
- * Ids are used again after clear() and after a restore that rewinds. An update names its rows by id alone, so
- * all that an object can tell is whether it gave those ids out itself and still awaits their update. Only
- * such ids are skipped. Threads share this record without a lock, and a race costs at most one batch's
- * update.
+ * Ids are reused after clear(), and after a restore that rewinds. An update names its rows by id alone, so a
+ * table object can only tell whether it gave those ids out itself and still expects their update. Only such
+ * ids are skipped. Threads share this record without a lock, and a race costs at most the update of one
+ * sample.
  */
 #pragma once
 
 #include "base/base.h"
 
-/* A learner may draw this many batches before it updates the first. A write or a list counts as one. */
+/* A learner may draw this many samples before it updates the first. A write or a list of ids counts as
+ * one. */
 #define MAX_BATCHES_AHEAD 8
 
 typedef struct {
     _Atomic uint64_t end;     /* every id that the object has given out is below this */
     _Atomic uint64_t reused;  /* this many ids just below `end` now name other rows */
-    _Atomic uint32_t awaited; /* how many updates may still bring ids that it has given out */
+    _Atomic uint32_t awaited; /* how many updates of given ids are still expected */
 } given_ids;
 
+/* Records that the object has given out ids below `end`, and expects one more update, up to
+ * `most_awaited`. */
 static inline void given_ids_add(given_ids *given, uint64_t end, uint32_t most_awaited) {
     uint32_t awaited = atomic_load_explicit(&given->awaited, memory_order_relaxed);
     if (UNLIKELY(atomic_load_explicit(&given->reused, memory_order_relaxed))) {
@@ -29,7 +32,7 @@ static inline void given_ids_add(given_ids *given, uint64_t end, uint32_t most_a
         atomic_store_explicit(&given->awaited, awaited + 1, memory_order_relaxed);
 }
 
-/* The table has other contents now, in which only the ids below `kept_end` name the same rows. */
+/* Records that the table's contents were replaced, and that only ids below `kept_end` name the same rows. */
 static inline void given_ids_rewind(given_ids *given, uint64_t kept_end) {
     uint64_t end = given->end, reused = given->reused;
     given->reused = MAX(reused, end - MIN(end, kept_end));
@@ -40,7 +43,7 @@ typedef struct {
 } id_range;
 
 /* Counts one update, and gives the ids that it must skip. */
-static inline id_range given_ids_take_back(given_ids *given) {
+static inline id_range given_ids_count_update(given_ids *given) {
     uint32_t awaited = atomic_load_explicit(&given->awaited, memory_order_relaxed);
     if (awaited == 0)
         return (id_range){0};

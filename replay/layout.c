@@ -7,7 +7,7 @@
 #define MAX_ROW_BYTES (16 * GIB)
 #define MAX_LEADING_AXES 2
 
-/* A ring has more slots than this many writers can hold at once, unless it is a few large rows. */
+/* A ring has more slots than this many stopped writers can hold, unless it has only a few large rows. */
 #define STOPPED_WRITERS 256
 #define MAX_SPARE_BYTES (4 * MIB)
 
@@ -52,8 +52,9 @@ static uint64_t alignment_of(const field *field) {
     return field->bytes >= KIB ? CACHE_LINE : rlshm_dtype_size(field->like.dtype);
 }
 
-/* Small fields first, next to the header and widest first, so that none needs padding. */
-static uint64_t place_fields(table_layout *layout) {
+/* Sets each field's offset, and returns the stride. Small fields come first, next to the header and widest
+ * first, so that none needs padding. */
+static uint64_t assign_offsets(table_layout *layout) {
     static const uint64_t order[] = {8, 4, 2, 1, CACHE_LINE};
     uint64_t end = sizeof(row_header), widest = 8;
     for (size_t pass = 0; pass < COUNT_OF(order); pass++)
@@ -71,8 +72,8 @@ static uint64_t segment_bytes(const table_layout *layout) {
     return layout_is_prioritized(layout) ? round_up(rows, TREE_ALIGNMENT) + layout->priorities.bytes : rows;
 }
 
-/* The ring, the priorities and the index together fit the memory. A chunk is a small part of the ring, so
- * that writers go on while one is written. */
+/* Shrinks the ring until it, the priorities and the spill index together fit `memory`. A chunk is a small
+ * part of the ring, so that writers can go on while a chunk is written. */
 static rlshm_result plan_spill(uint64_t memory, table_layout *out) {
     uint64_t index_guess = segment_size(out->capacity / 8 + out->capacity / 64 + memory / 128 + 4 * KIB);
     uint64_t ring = memory > index_guess ? memory - index_guess : 0;
@@ -92,7 +93,8 @@ static rlshm_result plan_spill(uint64_t memory, table_layout *out) {
     return RLSHM_OK;
 }
 
-/* Rows are small beside their frames, and each sample starts from them, so they get up to half. */
+/* Divides `memory` between the main table and the frames table, and returns the main table's share. Its rows
+ * are small beside their frames and every sample reads them, so they get up to half. */
 static uint64_t share_memory(uint64_t memory, table_layout *layout) {
     uint64_t rows = MIN(segment_size(layout->bytes), memory / 2);
     layout->frames.memory_bytes = memory - rows;
@@ -110,7 +112,7 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
     for (field *each = out->fields; each < out->fields + out->field_count; each++)
         each->stored_bytes = each->bytes;
     TRY(frames_plan(spec, out));
-    out->stride = place_fields(out);
+    out->stride = assign_offsets(out);
     out->capacity = spec->options.capacity;
     if (out->stride > MAX_ROW_BYTES || out->capacity > MAX_CAPACITY ||
         out->capacity > ((uint64_t)1 << 60) / out->stride)

@@ -1,12 +1,13 @@
 #include "replay/limits.h"
 
-/* Credit is a difference of large doubles. */
+/* Slack for rounding errors, since the credit is a difference of large doubles. */
 #define ROUNDING 1e-3
-/* The most that goes past the band at once, for a sampler that has nothing to draw. */
+/* The most rows that one write may add beyond the tolerance, for a sampler that has nothing to draw. */
 #define STARVED_ROWS 1024
 #define ALL_LIMITS (RLSHM_MIN_SIZE | RLSHM_SAMPLES_PER_INSERT | RLSHM_TOLERANCE)
 
-/* How many rows the table lacks of its min_size. Once the ring has turned, gaps are no reason to wait. */
+/* Gives the number of rows that the table lacks of its min_size. Once the ring has wrapped, gaps count as
+ * rows. */
 static rlshm_result shortfall(rlshm_table *table, table_binding *binding, uint64_t min_size, waiter *wait,
                               uint64_t *out) {
     *out = 0;
@@ -30,12 +31,12 @@ static int64_t rows_allowed(table_shared *shared, const rate_rule *rule, int64_t
     double tolerance = rate_tolerance(&rule->limits, largest);
     double room =
         floor((tolerance + ROUNDING - rate_credit(rule, atomic_load(&shared->head), sampled)) / ratio);
-    /* While the largest sample waits, there is room for this many. */
+    /* There is room for at least this many rows whenever the largest sample has to wait. */
     double certain = fmax(floor((2 * tolerance - (double)MAX(largest, 1)) / ratio), 1);
     return !(room < (double)rows) ? rows : room >= certain ? (int64_t)room : 0;
 }
 
-/* Counts as sampled whatever these rows would make samplers owe. */
+/* For preloading: cancels the credit that these rows would give samplers, by counting it as sampled. */
 static void write_off(table_shared *shared, const rate_rule *rule, int64_t rows) {
     double owed = rate_credit(rule, atomic_load(&shared->head) + (uint64_t)rows, shared->rate.sampled);
     atomic_fetch_add(&shared->rate.sampled,
@@ -58,7 +59,7 @@ rlshm_result limits_admit_write(rlshm_table *table, table_binding *binding, int6
             *admitted = MIN(rows, STARVED_ROWS);
         if (*admitted > 0)
             return RLSHM_OK;
-        table_keep_only(table, binding);
+        table_release_old_bindings(table, binding);
         TRY(waiter_sleep(wait, &shared->room,
                          "samplers of table \"%s\" to catch up with samples_per_insert=%g",
                          table->resource.name, rule.limits.samples_per_insert));
@@ -100,7 +101,7 @@ rlshm_result limits_admit_sample(rlshm_table *table, table_binding *binding, uin
             *counted = counts;
             return RLSHM_OK;
         }
-        table_keep_only(table, binding);
+        table_release_old_bindings(table, binding);
         if (lacking)
             TRY(waiter_sleep(wait, &shared->committed, "table \"%s\" to have min_size=%" PRIu64 " rows",
                              table->resource.name, limits->min_size));
@@ -112,12 +113,12 @@ rlshm_result limits_admit_sample(rlshm_table *table, table_binding *binding, uin
     return RESULT_STALE;
 }
 
-void limits_give_back(const table_binding *binding, uint64_t rows) {
+void limits_refund(const table_binding *binding, uint64_t rows) {
     atomic_fetch_sub(&binding->shared->rate.sampled, rows);
     event_signal(&binding->shared->committed);
 }
 
-void limits_starve(const rlshm_table *table, const table_binding *binding) {
+void limits_report_starved(const rlshm_table *table, const table_binding *binding) {
     table_shared *shared = binding->shared;
     if (!atomic_load(&shared->rate.generation) || table->resource.job->line.read_only)
         return;
@@ -127,7 +128,7 @@ void limits_starve(const rlshm_table *table, const table_binding *binding) {
 
 rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s) {
     request ask = {.op = OP_GET_LIMITS, .reply_fields = STRUCT_AT(limits), .is_query = true};
-    return table_ask(table, ask, timeout_s);
+    return table_request(table, ask, timeout_s);
 }
 
 rlshm_result rlshm_table_change_limits(rlshm_table *table, const rlshm_limits *limits, unsigned which,
@@ -136,7 +137,7 @@ rlshm_result rlshm_table_change_limits(rlshm_table *table, const rlshm_limits *l
     if (which & ~ALL_LIMITS)
         return resource_add_context(&table->resource, fail(RLSHM_E_SCHEMA, "only its limits can be changed"));
     limits_request wanted = {.limits = *limits, .which = which};
-    return table_ask(table, (request){.op = OP_SET_LIMITS, .fields = STRUCT_AT(&wanted)}, timeout_s);
+    return table_request(table, (request){.op = OP_SET_LIMITS, .fields = STRUCT_AT(&wanted)}, timeout_s);
 }
 
 rlshm_result rlshm_table_set_limits(rlshm_table *table, const rlshm_limits *limits, double timeout_s) {

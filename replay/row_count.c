@@ -5,11 +5,11 @@
 
 /* What was found in a block of ids. */
 typedef struct {
-    uint64_t rows, stored; /* with and without those whose frames are gone */
+    uint64_t rows, stored; /* `rows` includes the rows whose frames are gone, and `stored` does not */
     uint64_t least_frame, most_frame;
-} tally;
+} block_count;
 
-static void count_plain(const window *window, uint64_t first, uint64_t end, int64_t *ids, tally *out) {
+static void count_plain(const window *window, uint64_t first, uint64_t end, int64_t *ids, block_count *out) {
     for (uint64_t id = first; id < end; id++) {
         bool stored = window->binding->index ? spill_stores(window->binding, id) : window_stores(window, id);
         if (ids)
@@ -20,11 +20,11 @@ static void count_plain(const window *window, uint64_t first, uint64_t end, int6
 }
 
 static rlshm_result count_shared(rlshm_table *table, const window *window, uint64_t first, uint64_t end,
-                                 int64_t *ids, tally *out) {
+                                 int64_t *ids, block_count *out) {
     wanted_row rows[ROW_COUNT_BLOCK];
     for (uint64_t id = first; id < end; id++)
         rows[id - first] = (wanted_row){.id = id};
-    TRY(table_survey(table, window, rows, end - first));
+    TRY(table_read_headers(table, window, rows, end - first));
     out->least_frame = UINT64_MAX;
     for (const wanted_row *row = rows; row < rows + (end - first); row++) {
         if (ids)
@@ -37,14 +37,15 @@ static rlshm_result count_shared(rlshm_table *table, const window *window, uint6
     return RLSHM_OK;
 }
 
-/* A shared count could not survive a writer's death between a commit and its addition, so the stamps are
- * counted. A block found to have no gap is not read again, until spilled rows are lost or its frames go. */
+/* A shared counter would go wrong if a writer died between a commit and the increment, so the stamps are
+ * counted instead. A block with no gap is cached, and is not read again until spilled rows are lost or its
+ * frames start to go. */
 static rlshm_result count_block(rlshm_table *table, const window *window, uint64_t block, int64_t *ids,
-                                tally *out) {
+                                block_count *out) {
     table_binding *binding = (table_binding *)window->binding;
     uint64_t first = MAX(block * ROW_COUNT_BLOCK, window->first);
     uint64_t end = MIN((block + 1) * ROW_COUNT_BLOCK, window->first + window->count);
-    whole_block *known = &binding->whole_blocks[block % binding->row_count_blocks];
+    full_block *known = &binding->full_blocks[block % binding->row_count_blocks];
     uint64_t mark = block + 1 + (binding->index ? atomic_load(&binding->index->lost_rows) << 32 : 0);
     if (known->mark == mark &&
         (known->least_frame >= window->first_frame || known->most_frame < window->first_frame)) {
@@ -71,7 +72,7 @@ rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids
         will_block();
     for (uint64_t block = window->first / ROW_COUNT_BLOCK;
          block * ROW_COUNT_BLOCK < window->first + window->count; block++) {
-        tally found = {0};
+        block_count found = {0};
         TRY(resource_add_context(&table->resource,
                                  count_block(table, window, block, ids ? ids + *count : NULL, &found)));
         *count += (int64_t)found.stored;
@@ -82,14 +83,14 @@ rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids
 rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s) {
     ENTER_TABLE(table);
     window window;
-    TRY(table_look(table, timeout_s, &window));
+    TRY(table_current_window(table, timeout_s, &window));
     return window_count(table, &window, NULL, size);
 }
 
 rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s) {
     ENTER_TABLE(table);
     window window;
-    TRY(table_look(table, timeout_s, &window));
+    TRY(table_current_window(table, timeout_s, &window));
     *written = (int64_t)(window.first + window.count);
     return RLSHM_OK;
 }
@@ -97,7 +98,7 @@ rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double ti
 rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
     ENTER_TABLE(table);
     window window;
-    TRY(table_look(table, timeout_s, &window));
+    TRY(table_current_window(table, timeout_s, &window));
     AUTO_FREE int64_t *list = malloc((window.count + 1) * sizeof *list);
     if (!list)
         return fail_memory();
@@ -111,7 +112,7 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
                                   double timeout_s) {
     ENTER_TABLE(table);
     window window;
-    TRY(table_look(table, timeout_s, &window));
+    TRY(table_current_window(table, timeout_s, &window));
     AUTO_FREE int64_t *rows = malloc((window.count + 1) * sizeof *rows),
                       *firsts = malloc((window.count + 1) * sizeof *rows);
     AUTO(episode_index_leave) lock *held = NULL;
@@ -153,9 +154,8 @@ static rlshm_result read_rows(rlshm_table *table, const window *window, const in
     char *columns[RLSHM_MAX_FIELDS];
     bool whole = true;
     columns_at(&window->binding->layout, outputs, 0, columns);
-    TRY(resource_add_context(
-        &table->resource,
-        table_fetch(table, window, memcpy(found, ids, count * sizeof *ids), count, columns, &whole)));
+    memcpy(found, ids, count * sizeof *ids);
+    TRY(resource_add_context(&table->resource, table_fetch(table, window, found, count, columns, &whole)));
     for (size_t i = 0; !whole && i < count; i++)
         if (found[i] == NO_ROW)
             return fail_missing(table, ids[i]);
@@ -167,10 +167,10 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
                               const rlshm_array *fields, double timeout_s) {
     ENTER_TABLE(table);
     window window;
-    TRY(table_look(table, timeout_s, &window));
+    TRY(table_current_window(table, timeout_s, &window));
     if (window.binding)
-        TRY(resource_add_context(
-            &table->resource, columns_check_output(&window.binding->layout, fields, &(leading){1, {count}})));
+        TRY(resource_add_context(&table->resource, columns_check_output(&window.binding->layout, fields,
+                                                                        &(leading_axes){1, {count}})));
     if (count <= 0)
         return RLSHM_OK;
     if (!window.binding)

@@ -1,20 +1,26 @@
-/* The ring of a table, as it lies in shared memory.
+/* The ring of a table, as it lies in shared memory, and the protocol on it. table.h has the overview.
  *
- * Row ids count up for ever, and a row's slot is its id modulo the number of slots. The table's rows are
- * the committed ones among the newest `capacity` ids. Rows lie whole, header first, so a small row is
- * one or two cache misses.
+ * Row ids count up for ever, and a row's slot is its id modulo the number of slots. The table's rows are the
+ * committed ones among the newest `capacity` ids. An id that never gets a row is a gap. A row is contiguous,
+ * header first, so a small row costs one or two cache misses.
  *
- * A writer reserves a run of ids with one fetch-add, notes the run in its hazard table, claims each slot,
- * fills it and commits it. It passes over a slot that another writer holds or that has a newer id, so a
- * stopped writer delays nobody, and can damage nothing when it resumes: the slot is still its own. The
- * data of a committed row never changes. A reader copies a row and keeps the copy if the stamp said
- * "committed" both before and after.
+ * Writing (writer.c). A writer reserves a run of ids with one fetch-add on `head`, records the run in its
+ * hazard slot, claims each slot, fills it and commits it. The writer skips a slot that another writer holds
+ * or that has a newer id. So a stopped writer delays nobody, and can damage nothing when it resumes: the slot
+ * is still its own. If the writer dies, the supervisor finds the claims through the hazard slot and voids
+ * them (server/kind.c).
  *
- * The supervisor copies rows to disk under a hold, which keeps writers off ids that would overwrite a row
- * it still needs. A writer checks the holds after it reserves. Where the supervisor finds a row unfinished,
- * it raises the closed mark past it and then revokes the claim, if there is one. A writer checks that mark
- * after it claims. Closed or revoked, it voids its slots and takes new ids. So a stopped writer neither
- * blocks the disk nor loses a row, and no row appears below what has been copied.
+ * Reading (gather.c). The data of a committed row never changes. A reader copies a row, and keeps the copy if
+ * the stamp said "committed" both before and after.
+ *
+ * Copying to disk (server/export.c), for a spill or a checkpoint. The supervisor sets a hold, which keeps
+ * writers off the ids that would overwrite a row that it still needs. A writer checks the holds after it
+ * reserves. If the supervisor finds a row unfinished, it raises `closed` past that id, and then revokes the
+ * claim if there is one. A writer checks `closed` after it claims. A writer whose ids are closed or revoked
+ * voids its slots and takes new ids. So a stopped writer neither blocks the disk nor loses a row, and no row
+ * appears among the ids that have been copied.
+ *
+ * tests/models/ checks this protocol with Spin.
  */
 #pragma once
 
@@ -51,7 +57,8 @@ typedef struct {
 } row_header;
 static_assert(sizeof(row_header) == 24, "row_header is part of the shared layout");
 
-/* end_episode() marks a row that is committed already. With the id in it, a late mark means nothing. */
+/* end_episode() marks a row that is already committed, and whose slot may be reused at any moment. The mark
+ * contains the id, so a mark that lands on a newer row is ignored. */
 static inline uint32_t end_mark_of(uint64_t id) {
     return (uint32_t)id | 1U << 31;
 }
@@ -62,22 +69,24 @@ typedef struct {
     segment_header header;
     /* The supervisor writes these two. */
     _Atomic uint64_t loaded_head;               /* the ids below it came from a checkpoint */
-    _Atomic uint32_t naming;                    /* spec_naming() of the stored options */
+    _Atomic uint32_t names_version;             /* spec_names_version() of the stored options */
     _Alignas(CACHE_LINE) _Atomic uint64_t head; /* the next id to reserve */
-    /* One more than the newest id whose place in an episode is unknown (hand_over.h), or 0. It only grows. */
+    /* One more than the newest id whose order in its episode is unknown (hand_over.h), or 0. It only
+     * grows. */
     _Atomic uint64_t unordered_end;
     _Alignas(CACHE_LINE) event committed;
     /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */
-    _Atomic uint64_t checkpoint_hold; /* it does not count while the supervisor is dead */
+    _Atomic uint64_t checkpoint_hold; /* ignored while the supervisor is dead */
     _Atomic uint64_t spill_hold;
-    _Atomic uint64_t closed;    /* no claim of a lower id may go on */
+    _Atomic uint64_t closed;    /* a writer must give up its claim of any lower id */
     _Atomic uint64_t spill_due; /* the head at which there is a chunk to spill */
+    /* Writers sleep on `room`, and the spiller on `spill_wanted`. */
     event room, spill_wanted;
-    _Atomic uint64_t suspect_id;   /* one more than an id that somebody could not read from disk, or 0 */
-    _Atomic uint32_t spill_result; /* of the last attempt */
+    _Atomic uint64_t suspect_id;   /* one more than an id that could not be read from disk, or 0 */
+    _Atomic uint32_t spill_result; /* of the spiller's last write */
     char spill_error[ERROR_BYTES];
     rate_shared rate;
-    /* Rows ever drawn, only to be shown. Samplers spread over several cache lines, by their client's slot. */
+    /* Counts sampled rows, for the status. Each client picks a counter by its slot, to avoid contention. */
     struct {
         _Alignas(CACHE_LINE) _Atomic uint64_t rows;
     } drawn[DRAWN_COUNTERS];
@@ -92,19 +101,20 @@ static inline uint64_t hold_limit(const _Atomic uint64_t *hold) {
     return atomic_load(hold) - 1;
 }
 
-/* Has the supervisor look at the chunk of a spilled row. */
+/* Asks the spiller to check and repair the chunk of a spilled row. */
 static inline void report_damage(table_shared *shared, uint64_t id) {
     atomic_store(&shared->suspect_id, id + 1);
     event_signal(&shared->spill_wanted);
 }
 
-/* On disk a row has its checksum in place of its stamp, and an id with no row has this link. */
+/* A record on disk is a copy of the slot, with a checksum in place of the stamp. The record of a gap has this
+ * `previous_id`. */
 #define GAP_LINK UINT64_MAX
 
 #define ROWS_OFFSET (4 * KIB)
 static_assert(sizeof(table_shared) <= ROWS_OFFSET, "the rows follow the shared header");
 
-/* A writer's hazard table note: its latest run. */
+/* A writer's hazard slot holds its latest run: the first id, and in the low byte the count. */
 #define MAX_RUN 64
 
 static inline uint64_t run_hazard(uint64_t first_id, uint64_t count) {
@@ -119,13 +129,13 @@ static inline uint64_t run_count(uint64_t hazard) {
     return hazard & 0xff;
 }
 
-/* The note of a client that is changing priorities. No run has this count. */
+/* The hazard value of a client that is changing priorities. No run has this count. */
 #define PRIORITY_HAZARD 0xff
 
 /* Gives up a claim. False if the slot no longer holds one for `id`. */
 static inline bool row_void(row_header *row, uint64_t id) {
     uint64_t stamp = atomic_load(&row->stamp);
-    /* A claim changes under us at most once, when it is revoked. */
+    /* Another process changes a claim at most once, to revoke it, so two attempts are enough. */
     for (int attempt = 0; attempt < 2 && stamp_id(stamp) == id && stamp_is_held(stamp); attempt++)
         if (atomic_compare_exchange_strong(&row->stamp, &stamp, stamp_of(id, ROW_VOID)))
             return true;

@@ -1,5 +1,5 @@
-/* A write that has priorities, or is to a table with limits or shared frames. It is checked and converted
- * whole, and then stored in pieces. */
+/* The slow-path write: one that has priorities, or goes to a table with limits or shared frames. The whole
+ * write is checked and converted first, and then stored in pieces with writer_store(). */
 #include "replay/limits.h"
 #include "replay/priority/priorities.h"
 #include "replay/writer.h"
@@ -8,7 +8,8 @@ static void staging_deinit(staging *staging) {
     free(staging->bytes);
 }
 
-/* The columns as they are stored: for a field that shares frames, room for their ids. */
+/* Sets up the columns to store. They are the given ones, except that a field which shares frames gets room
+ * for its frame ids. */
 static rlshm_result plan_columns(const table_layout *layout, size_t rows, const column *given, column *stored,
                                  char **frame_ids) {
     memcpy(stored, given, layout->field_count * sizeof *given);
@@ -26,45 +27,46 @@ static rlshm_result plan_columns(const table_layout *layout, size_t rows, const 
     return RLSHM_OK;
 }
 
-static rlshm_result store_pieces(rlshm_writer *writer, table_binding *binding, batch *batch,
+static rlshm_result store_pieces(rlshm_writer *writer, table_binding *binding, pending_write *pending,
                                  const column *given, waiter *wait) {
     const frames_layout *frames = &binding->layout.frames;
-    for (int64_t admitted = 0; batch->left > 0;) {
+    for (int64_t admitted = 0; pending->left > 0;) {
         if (admitted == 0)
-            TRY(limits_admit_write(writer->table, binding, batch->left, wait, &admitted));
-        int64_t piece = frames->stacks ? MIN(admitted, frames_piece(&binding->layout)) : admitted,
-                later = batch->left - piece;
+            TRY(limits_admit_write(writer->table, binding, pending->left, wait, &admitted));
+        int64_t piece = frames->stacks ? MIN(admitted, frames_piece_rows(&binding->layout)) : admitted,
+                later = pending->left - piece;
         if (frames->stacks)
-            TRY(frames_store(writer, binding, batch, piece, given, batch->columns, wait));
-        batch->left = piece;
-        rlshm_result result = writer_store(writer, binding, batch, wait);
-        batch->left += later;
+            TRY(frames_store(writer, binding, pending, piece, given, pending->columns, wait));
+        pending->left = piece;
+        rlshm_result result = writer_store(writer, binding, pending, wait);
+        pending->left += later;
         admitted -= piece;
         TRY(result);
     }
     return RLSHM_OK;
 }
 
-rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, batch *batch, waiter *wait) {
+rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, pending_write *pending,
+                             waiter *wait) {
     const table_layout *layout = &binding->layout;
     const resource *resource = &writer->table->resource;
-    size_t rows = (size_t)leading_rows(&batch->lead);
+    size_t rows = (size_t)leading_rows(&pending->lead);
     column given[RLSHM_MAX_FIELDS], stored[RLSHM_MAX_FIELDS];
     AUTO(staging_deinit) staging converted = {0};
     AUTO_FREE float *leaves = NULL;
     AUTO_FREE char *frame_ids = NULL;
     TRY(resource_add_context(resource,
-                             columns_for_write(layout, batch->arrays, &batch->lead, &converted, given)));
-    if (batch->priority)
+                             columns_for_write(layout, pending->arrays, &pending->lead, &converted, given)));
+    if (pending->priority)
         TRY(resource_add_context(
-            resource, leaves_of(layout, batch->priority,
-                                &(rlshm_array){.ndim = batch->lead.ndim, .shape = batch->lead.shape},
-                                batch->mask, &leaves)));
+            resource, leaves_of(layout, pending->priority,
+                                &(rlshm_array){.ndim = pending->lead.ndim, .shape = pending->lead.shape},
+                                pending->mask, &leaves)));
     TRY(plan_columns(layout, rows, given, stored, &frame_ids));
-    batch->columns = stored;
-    batch->leaves = leaves;
-    rlshm_result result = store_pieces(writer, binding, batch, given, wait);
-    batch->columns = NULL;
-    batch->leaves = NULL;
+    pending->columns = stored;
+    pending->leaves = leaves;
+    rlshm_result result = store_pieces(writer, binding, pending, given, wait);
+    pending->columns = NULL;
+    pending->leaves = NULL;
     return result;
 }

@@ -23,7 +23,7 @@ static rlshm_result encode_gpu(table_options *options) {
     return RLSHM_OK;
 }
 
-#define MAX_ALPHA 4 /* where 1e-8 ^ alpha is still a float */
+#define MAX_ALPHA 4 /* above this, 1e-8 ^ alpha would underflow a float */
 #define MAX_RATE 1e12
 
 rlshm_result limits_check(const rlshm_limits *limits, uint64_t capacity) {
@@ -274,7 +274,7 @@ bool spec_add_names(table_spec *spec, const table_spec *given) {
     return added || adds_rule;
 }
 
-/* ("next", "done") is "next.done". */
+/* Compares two `episode_end` lists, taking ("next", "done") and "next.done" to be the same. */
 static bool ends_spell_alike(const table_spec *a, const table_spec *b) {
     size_t bytes = a->options.ends_bytes;
     for (size_t i = 0; bytes == b->options.ends_bytes && i < bytes; i++)
@@ -324,7 +324,8 @@ static rlshm_result episodes_agree(const table_spec *given, const table_spec *st
     return RLSHM_OK;
 }
 
-/* The program that created a table can open it again after set_limits(), so the first limits agree too. */
+/* The given limits may match the current ones or the first ones, so that the program which created a table
+ * can still open it after set_limits(). */
 static bool limits_agree(const table_options *given, const table_options *stored) {
     unsigned absent = given->absent & ~RLSHM_ALPHA;
     return (limits_within(&given->limits, &stored->limits) &&

@@ -1,4 +1,5 @@
-/* A table's options and fields, as they travel in OP_OPEN and lie in the catalogue and in manifests. */
+/* A table's spec: its options and its fields, encoded as they travel in OP_OPEN and as the catalogue and
+ * manifests store them. This header also has a table's other messages. */
 #pragma once
 
 #include "ipc/protocol.h"
@@ -6,11 +7,12 @@
 
 enum { NAMED_TERMINATED = 1, NAMED_TRUNCATED = 2, NAMED_NEXT_FIELDS = 4 };
 
-/* Followed by the paths in `episode_end`, the frame stacks, the named fields, and then one row as an encoded
- * tree, if the fields are known. Each list is texts with their NULs, together padded to 8 bytes. A stack is
- * three texts: its path, its number of frames, and the path of its next value or nothing. The named fields
- * are the paths of `terminated` and `truncated`, either of which may be empty, and then those of
- * `next_fields`. */
+/* The fixed head of an encoded spec. It is followed by three lists (the paths in `episode_end`, the frame
+ * stacks and the named fields) and then, if the fields are known, by one row as an encoded tree.
+ *
+ * Each list is NUL-terminated texts, together padded to 8 bytes. A stack is three texts: its path, its number
+ * of frames, and the path of its next value, which may be empty. The named fields are the paths of
+ * `terminated` and `truncated`, either of which may be empty, and then the paths of `next_fields`. */
 typedef struct {
     uint64_t capacity;     /* 0: not given */
     uint64_t memory_bytes; /* 0: not given */
@@ -22,16 +24,17 @@ typedef struct {
     uint8_t prioritized;
     int8_t frame_axis;
     double alpha;
-    rlshm_limits first_limits; /* as it was created */
-    rlshm_limits limits;       /* now. These change while the table has its ring */
+    rlshm_limits first_limits; /* the limits that the table was created with */
+    rlshm_limits limits;       /* the current limits, which set_limits() changes in place */
     uint16_t stacks_bytes;
     /* The rest is zero in format 1. */
     uint16_t names_bytes;
-    uint8_t named;         /* NAMED_ bits: the options that were given */
-    uint8_t named_in_time; /* those of them that came before the fields were fixed, and so can end episodes */
-    uint8_t end_rule;      /* an rlshm_end_rule */
-    uint8_t absent;        /* rlshm_table_option bits: the options that were switched off outright */
-    uint8_t knows_all_names; /* by default, every name in ends.c ends an episode */
+    uint8_t named; /* NAMED_ bits: the options that were given */
+    /* The `named` bits that were set before the fields were fixed; only those options can end episodes. */
+    uint8_t named_in_time;
+    uint8_t end_rule;        /* an rlshm_end_rule */
+    uint8_t absent;          /* rlshm_table_option bits: the options that were switched off outright */
+    uint8_t knows_all_names; /* 0 in format 1, where fewer of the names in fields/ends.c end an episode */
     uint8_t reserved[3];     /* zero */
     uint32_t staged_bytes;   /* zero, except in the catalogue during options_add_names() */
 } table_options;
@@ -46,7 +49,7 @@ static_assert(sizeof(table_options) == 128, "table_options is part of the format
 
 #define KIND_TABLE 1
 #define TABLE_KIND_NAME "table"
-#define KIND_FRAMES 3 /* the part of a table that has its shared frames */
+#define KIND_FRAMES 3 /* the frames table */
 #define FRAMES_KIND_NAME "frames of table"
 
 /* OP_OPEN has a spec as the payload both ways, and a table_open_reply. */
@@ -73,9 +76,10 @@ typedef struct {
     size_t bytes;
 } texts;
 
-/* The text after `text`; NULL gives the first, and ends the list. */
+/* Returns the text after `text`, or the first if `text` is NULL. Returns NULL at the end of the list. */
 const char *texts_next(texts list, const char *text);
 
+/* A parsed spec. */
 typedef struct {
     table_options options;
     const char *ends, *encoded_stacks;
@@ -88,24 +92,25 @@ typedef struct {
     size_t tree_bytes; /* 0 if there is none */
 } table_spec;
 
-/* `out` has room for MAX_OPTIONS_BYTES. */
+/* Checks and encodes a user's options. `out` has room for MAX_OPTIONS_BYTES. */
 rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, size_t *size);
-/* The same for a spec that was parsed, without its tree. */
+/* Encodes a parsed spec, without its tree. `out` has room for MAX_OPTIONS_BYTES. */
 rlshm_result spec_encode(const table_spec *spec, char *out, size_t *size);
-/* Trusts nothing. The result points into `bytes`. */
+/* Validates and parses an encoded spec. The result points into `bytes`. */
 rlshm_result spec_parse(const char *bytes, size_t size, table_spec *out);
 rlshm_result limits_check(const rlshm_limits *limits, uint64_t capacity);
 bool limits_equal(const rlshm_limits *a, const rlshm_limits *b);
-/* Whether each option in `given` is the one in `stored`, or one that spec_add_names() would add. */
+/* Fails unless each option in `given` equals the one in `stored`, or is one that spec_add_names() would
+ * add. */
 rlshm_result spec_agrees(const table_spec *given, const table_spec *stored);
 
-/* Takes over the named fields and the end rule that `spec` lacks. Returns whether there were any. */
+/* Copies from `given` the named fields and the end rule that `spec` lacks. Returns whether there were any. */
 bool spec_add_names(table_spec *spec, const table_spec *given);
 
 /* A number that changes whenever spec_add_names() adds something. */
-static inline uint32_t spec_naming(const table_spec *spec) {
+static inline uint32_t spec_names_version(const table_spec *spec) {
     return (uint32_t)spec->options.end_rule << 8 | spec->options.named;
 }
 
-/* The path after `path` in `episode_end`; NULL gives the first, and ends the list. */
+/* texts_next() for the paths in `episode_end`. */
 const char *spec_next_end(const table_spec *spec, const char *path);

@@ -1,9 +1,10 @@
-/* Where a table's spilled rows are. It is a segment of its own, which clients can only read.
+/* The spill index says which file holds each spilled row. It is a segment of its own, which the spiller
+ * (server/spiller.h) writes and clients (spill_reader.h) can only read.
  *
- * Chunk number k has the ids from k * chunk_rows on. The supervisor writes a chunk, its entry and its gap
+ * Chunk number k has the ids from k * chunk_rows on. The spiller writes a chunk's file, its entry and its gap
  * bits, and then raises `spilled`. Only after that may writers overwrite those rows in the ring, so a row
- * that has left the ring is always found here. Entries and bits are rings too: the supervisor raises
- * `oldest` before it uses them again, and a reader checks `oldest` after it has read them.
+ * that has left the ring is always found here. The entries and the bits are rings too: the spiller raises
+ * `oldest` before it reuses them, and a reader checks `oldest` after it has read them.
  */
 #pragma once
 
@@ -20,14 +21,16 @@ typedef struct {
     segment_header header;
     _Atomic uint64_t spilled;   /* every lower id has been written, as a row or as a gap */
     _Atomic uint64_t oldest;    /* the number of the first chunk that is still there */
-    _Atomic uint64_t lost_rows; /* given up with damaged chunks */
+    _Atomic uint64_t lost_rows; /* rows lost to damaged chunks */
     _Atomic uint64_t words[];   /* each entry's chunk id, and then a bit for each id: set for a gap */
 } spill_index;
 
 static inline chunk spill_chunk(const spill_index *index, const spill_layout *layout, uint64_t stride,
                                 uint64_t number) {
-    return (chunk){atomic_load(&index->words[number % layout->entries]), number * layout->chunk_rows,
-                   layout->chunk_rows, stride};
+    return (chunk){.id = atomic_load(&index->words[number % layout->entries]),
+                   .first = number * layout->chunk_rows,
+                   .count = layout->chunk_rows,
+                   .record_bytes = stride};
 }
 
 static inline size_t gap_word(const spill_layout *layout, uint64_t id) {

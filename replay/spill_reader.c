@@ -4,11 +4,11 @@
 
 #include "tensor/copy.h"
 
-#define DEPTH 64
+#define MAX_READS_IN_FLIGHT 64
 /* Neighbouring rows are read together, up to this much. */
 #define PIECE_BYTES (60 * KIB)
 #define BUFFER_BYTES (4 * MIB)
-#define ASK_SECONDS 10
+#define REQUEST_TIMEOUT_S 10
 
 typedef struct {
     const table_binding *binding;
@@ -18,96 +18,102 @@ typedef struct {
     chunk_read chunk_read;
     chunk_reader *reader;
     span pending;
-} fetch;
+} fetch_task;
 
 static row_header *slot_of(const table_binding *binding, uint64_t id) {
     return layout_row(&binding->layout, binding->shared, id % binding->layout.slots);
 }
 
-/* In this order, because a row leaves the ring only after it has been spilled. */
+/* The index is checked again last, since the row may be spilled and overwritten between the first two
+ * checks. */
 bool spill_stores(const table_binding *binding, uint64_t id) {
     const spill_layout *spill = &binding->layout.spill;
     return spill_has_row(binding->index, spill, id) || row_is_committed(slot_of(binding, id), id) ||
            spill_has_row(binding->index, spill, id);
 }
 
-static void copy_out(const fetch *job, const char *row, size_t place) {
-    const table_layout *layout = &job->binding->layout;
-    for (size_t f = 0; job->columns && f < layout->field_count; f++) {
+static void copy_out(const fetch_task *task, const char *row, size_t output_index) {
+    const table_layout *layout = &task->binding->layout;
+    for (size_t f = 0; task->columns && f < layout->field_count; f++) {
         size_t offset = layout->fields[f].offset,
-               width = job->columns[f] ? layout->fields[f].stored_bytes : 0;
-        if (job->stream && width > 0)
-            copy_stream(job->columns[f] + place * width, row + offset, width);
+               width = task->columns[f] ? layout->fields[f].stored_bytes : 0;
+        if (task->stream && width > 0)
+            copy_stream(task->columns[f] + output_index * width, row + offset, width);
         else if (width > 0)
-            memcpy(job->columns[f] + place * width, row + offset, width);
+            memcpy(task->columns[f] + output_index * width, row + offset, width);
     }
 }
 
-/* As gather_block() does it. */
-static bool take_from_ring(const fetch *job, wanted_row *wanted) {
-    const row_header *row = slot_of(job->binding, wanted->id);
-    read_link(&job->binding->layout, row, wanted);
+/* Copies a row from the ring between two checks of its stamp, as gather_block() does. */
+static bool take_from_ring(const fetch_task *task, wanted_row *wanted) {
+    const row_header *row = slot_of(task->binding, wanted->id);
+    read_link(&task->binding->layout, row, wanted);
     if (!wanted->stored)
         return false;
-    copy_out(job, (const char *)row, wanted->place);
+    copy_out(task, (const char *)row, wanted->output_index);
     fault_point("table.copying");
     atomic_thread_fence(memory_order_acquire);
-    return wanted->stored = row_is_committed(row, wanted->id);
+    wanted->stored = row_is_committed(row, wanted->id);
+    return wanted->stored;
 }
 
 static rlshm_result take_records(void *context, const span *span, const char *records) {
-    const fetch *job = context;
-    for (wanted_row *wanted = job->rows + span->tag; wanted < job->rows + span->tag + span->count; wanted++) {
-        read_link(&job->binding->layout, (const row_header *)records, wanted);
+    const fetch_task *task = context;
+    for (wanted_row *wanted = task->rows + span->tag; wanted < task->rows + span->tag + span->count;
+         wanted++) {
+        read_link(&task->binding->layout, (const row_header *)records, wanted);
         wanted->stored = wanted->previous_id != GAP_LINK;
-        copy_out(job, records, wanted->place);
+        copy_out(task, records, wanted->output_index);
         records += span->chunk.record_bytes;
     }
     return RLSHM_OK;
 }
 
-/* The table has moved on, has given those rows up, or is gone. */
+/* True if a missing file is no damage: its rows have left the table or were given up, or the table is
+ * gone. */
 static bool was_dropped(void *context, const span *span) {
-    const table_binding *binding = ((fetch *)context)->binding;
+    const table_binding *binding = ((fetch_task *)context)->binding;
     return !spill_has_row(binding->index, &binding->layout.spill, span->first) ||
            !segment_is_live(binding->shared);
 }
 
-static rlshm_result flush(rlshm_table *table, fetch *job) {
-    if (job->pending.count == 0)
+/* Submits the pending span of rows to the chunk reader. */
+static rlshm_result flush(rlshm_table *table, fetch_task *task) {
+    if (task->pending.count == 0)
         return RLSHM_OK;
-    if (!job->reader) {
+    if (!task->reader) {
         will_block();
-        job->reader = atomic_exchange(&table->idle_reader, NULL);
-        if (job->reader && chunk_reader_is_inherited(job->reader))
-            chunk_reader_free(TAKE(job->reader));
+        task->reader = atomic_exchange(&table->idle_reader, NULL);
+        if (task->reader && chunk_reader_is_inherited(task->reader))
+            chunk_reader_free(TAKE(task->reader));
     }
-    uint64_t stride = job->binding->layout.stride;
-    if (!job->reader)
-        TRY(chunk_reader_new(CLAMP(BUFFER_BYTES / MAX(stride, PIECE_BYTES), 4, DEPTH), PIECE_BYTES, stride,
-                             &job->reader));
+    uint64_t stride = task->binding->layout.stride;
+    if (!task->reader)
+        TRY(chunk_reader_new(CLAMP(BUFFER_BYTES / MAX(stride, PIECE_BYTES), 4, MAX_READS_IN_FLIGHT),
+                             PIECE_BYTES, stride, &task->reader));
     fault_point("spill.reading");
-    chunk_reader_add(job->reader, &job->chunk_read, job->pending);
-    job->pending.count = 0;
+    chunk_reader_add(task->reader, &task->chunk_read, task->pending);
+    task->pending.count = 0;
     return RLSHM_OK;
 }
 
-static rlshm_result ask_disk(rlshm_table *table, fetch *job, size_t i) {
-    const table_binding *binding = job->binding;
+/* Adds row `i` to the pending span if it follows on from that span, and otherwise starts a new span. */
+static rlshm_result queue_disk_read(rlshm_table *table, fetch_task *task, size_t i) {
+    const table_binding *binding = task->binding;
     const spill_layout *spill = &binding->layout.spill;
-    uint64_t id = job->rows[i].id;
+    uint64_t id = task->rows[i].id;
     if (id >= atomic_load(&binding->index->spilled))
         return RLSHM_OK;
     chunk home = spill_chunk(binding->index, spill, binding->layout.stride, id / spill->chunk_rows);
-    if (!spill_has_row(binding->index, spill, id)) /* which also says that the entry was still that chunk's */
+    if (!spill_has_row(binding->index, spill, id)) /* this also proves that `home` was not a reused entry */
         return RLSHM_OK;
-    span *pending = &job->pending;
+    span *pending = &task->pending;
     if (pending->count && pending->chunk.id == home.id && pending->first + pending->count == id &&
         pending->tag + pending->count == i) {
         pending->count++;
         return RLSHM_OK;
     }
-    TRY(flush(table, job));
+    TRY(flush(table, task));
     *pending = (span){home, id, 1, i};
     return RLSHM_OK;
 }
@@ -116,26 +122,26 @@ static rlshm_result fetch_once(rlshm_table *table, const window *window, wanted_
                                char *const *columns, uint64_t *failed_at) {
     const table_binding *binding = window->binding;
     uint64_t bytes = columns ? count * binding->layout.stride : 0;
-    fetch job = {binding,
-                 rows,
-                 columns,
-                 bytes >= STREAM_WORTH_BYTES,
-                 {&table->spill_directory, take_records, was_dropped, &job}};
+    fetch_task task = {.binding = binding,
+                       .rows = rows,
+                       .columns = columns,
+                       .stream = bytes >= STREAM_WORTH_BYTES,
+                       .chunk_read = {&table->spill_directory, take_records, was_dropped, &task}};
     if (bytes >= LONG_COPY_BYTES)
         will_block();
     rlshm_result result = RLSHM_OK;
     for (size_t i = 0; i < count && result == RLSHM_OK; i++) {
         rows[i].stored = false;
-        if (window_has(window, rows[i].id) && !take_from_ring(&job, &rows[i]))
-            result = ask_disk(table, &job, i);
+        if (window_has(window, rows[i].id) && !take_from_ring(&task, &rows[i]))
+            result = queue_disk_read(table, &task, i);
     }
     if (result == RLSHM_OK)
-        result = flush(table, &job);
-    if (!job.reader)
+        result = flush(table, &task);
+    if (!task.reader)
         return result;
-    result = chunk_reader_finish(job.reader, &job.chunk_read);
-    *failed_at = chunk_reader_failed_at(job.reader);
-    chunk_reader_free(atomic_exchange(&table->idle_reader, job.reader));
+    result = chunk_reader_finish(task.reader, &task.chunk_read);
+    *failed_at = chunk_reader_failed_at(task.reader);
+    chunk_reader_free(atomic_exchange(&table->idle_reader, task.reader));
     return result;
 }
 
@@ -145,7 +151,7 @@ rlshm_result spill_fetch(rlshm_table *table, const window *window, wanted_row *r
     struct stat folder;
     rlshm_result result = fetch_once(table, window, rows, count, columns, &failed_at);
     if (result == RLSHM_E_CORRUPT && fstat(table->spill_directory.fd, &folder) == 0 && folder.st_nlink == 0) {
-        waiter wait = waiter_start(ASK_SECONDS);
+        waiter wait = waiter_start(REQUEST_TIMEOUT_S);
         TRY(table_find_spill(table, window->binding->binding.resource_id, &wait));
         result = fetch_once(table, window, rows, count, columns, &failed_at);
     }

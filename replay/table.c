@@ -7,11 +7,12 @@
 #include "replay/sample/episode_index.h"
 #include "tensor/codec.h"
 
-/* With small pages, the page tables of a larger table are left to fill as it is used. */
+/* A table up to this size has its page tables filled when it is opened. A larger one faults them in as it is
+ * used. */
 #define PREFAULT_BYTES (4 * GIB)
 
-/* The object's order of fields is settled once, by whichever thread gets there first. */
-static rlshm_result settle_schema(rlshm_table *table, const rlshm_tree *like) {
+/* The first thread to get here fixes the object's schema, and with it the order of the fields. */
+static rlshm_result set_schema_once(rlshm_table *table, const rlshm_tree *like) {
     rlshm_tree *copy, *none = NULL;
     if (atomic_load(&table->schema))
         return RLSHM_OK;
@@ -28,13 +29,13 @@ static rlshm_result binding_new(rlshm_table *table, const table_spec *spec, cons
     TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &stored));
     TRY(layout_compute(spec, stored, &layout));
     size_t blocks = layout.capacity / ROW_COUNT_BLOCK + 2;
-    AUTO_FREE table_binding *binding = calloc(1, sizeof *binding + blocks * sizeof binding->whole_blocks[0]);
+    AUTO_FREE table_binding *binding = calloc(1, sizeof *binding + blocks * sizeof binding->full_blocks[0]);
     if (!binding)
         return fail_memory();
     binding->row_count_blocks = blocks;
     if (like)
         TRY(layout_reorder(&layout, like, &binding->layout));
-    TRY(settle_schema(table, like ? like : stored));
+    TRY(set_schema_once(table, like ? like : stored));
     TRY(layout_reorder(&layout, atomic_load(&table->schema), &binding->layout));
     *out = TAKE(binding);
     return RLSHM_OK;
@@ -60,7 +61,8 @@ rlshm_result table_find_spill(rlshm_table *table, uint64_t resource_id, waiter *
     return RLSHM_OK;
 }
 
-/* With its index and its directory, a client reads spilled rows without the supervisor. */
+/* Maps the spill index and opens the spill directory, so that spilled rows can be read without the
+ * supervisor. */
 static rlshm_result open_spill(rlshm_table *table, const reply *opened, uint64_t index_segment_id,
                                table_binding *binding, waiter *wait) {
     AUTO(reply_deinit) reply index = {0};
@@ -80,7 +82,7 @@ static rlshm_result open_spill(rlshm_table *table, const reply *opened, uint64_t
     return RLSHM_OK;
 }
 
-static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *name,
+static rlshm_result table_open(rlshm_job *job, rlshm_table *main_table, const char *name,
                                const rlshm_table_options *options, waiter *wait, rlshm_table **out);
 
 static rlshm_result open_frames(rlshm_table *table, waiter *wait) {
@@ -100,12 +102,13 @@ static void unmap_frames(resource *resource) {
         resource_unmap_if_retired(&frames->resource);
 }
 
-/* The two may be of different tables if this one was just replaced, but this one is then no longer live. */
+/* Just after a clear(), the frames table may belong to the new table. The window's binding is then no longer
+ * live, which fetch_shared() checks. */
 rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window) {
     const frames_layout *wanted = &window->binding->layout.frames;
     table_binding *frames;
-    TRY(unless_cleared(window->binding->shared,
-                       table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames)));
+    TRY(stale_if_cleared(window->binding->shared,
+                         table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames)));
     bool fits = frames->layout.field_count == wanted->stacks;
     for (size_t i = 0; fits && i < wanted->stacks; i++)
         fits = frames->layout.fields[i].bytes == wanted->frame_bytes[i];
@@ -117,7 +120,7 @@ rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window)
     return RLSHM_OK;
 }
 
-rlshm_result table_look(rlshm_table *table, double timeout_s, window *out) {
+rlshm_result table_current_window(rlshm_table *table, double timeout_s, window *out) {
     for (waiter wait = waiter_start(timeout_s);;) {
         table_binding *binding;
         TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
@@ -128,50 +131,51 @@ rlshm_result table_look(rlshm_table *table, double timeout_s, window *out) {
     }
 }
 
-/* resources_unmap_retired() looks at the bindings of every object, from outside any call, under the job's
- * turn. */
-static void free_old_bindings(rlshm_table *whole) {
-    const binding *current = atomic_load(&whole->resource.binding);
-    const binding *frames = whole->frames ? atomic_load(&whole->frames->resource.binding) : NULL;
+/* Takes the job's `resources_lock` too, because resources_unmap_retired() walks the bindings of every object
+ * under that lock, from outside any call. */
+static void free_old_bindings(rlshm_table *main_table) {
+    const binding *current = atomic_load(&main_table->resource.binding);
+    const binding *frames = main_table->frames ? atomic_load(&main_table->frames->resource.binding) : NULL;
     if (!((current && current->older) || (frames && frames->older)) ||
-        !old_bindings_are_unused(&whole->bindings))
+        !old_bindings_are_unused(&main_table->bindings))
         return;
-    lock_acquire(&whole->resource.job->resources_lock);
-    resource_free_old_bindings(&whole->resource);
+    lock_acquire(&main_table->resource.job->resources_lock);
+    resource_free_old_bindings(&main_table->resource);
     if (frames)
-        resource_free_old_bindings(&whole->frames->resource);
-    lock_release(&whole->resource.job->resources_lock);
+        resource_free_old_bindings(&main_table->frames->resource);
+    lock_release(&main_table->resource.job->resources_lock);
 }
 
-/* Takes over `binding`. The binding that it replaces is freed by a later call of this, since other threads
- * are likely to be using that one now. */
+/* Takes ownership of `binding`. The replaced binding is freed by a later call of this function, since other
+ * threads are likely to be using it now. */
 static rlshm_result install_binding(rlshm_table *table, reply *opened, table_binding *binding) {
-    rlshm_table *whole = table->whole;
-    lock_acquire(&whole->bindings_lock);
-    free_old_bindings(whole);
+    rlshm_table *main_table = table->main_table;
+    lock_acquire(&main_table->bindings_lock);
+    free_old_bindings(main_table);
     table_binding *before = (table_binding *)atomic_load(&table->resource.binding);
     if (before && before->binding.resource_id != opened->subject) {
         given_ids_rewind(&table->given, binding_kept_end(binding, before->lineage));
     } else if (before) {
         before->roles = binding->roles;
-        before->naming = atomic_load(&binding->naming);
+        before->names_version = atomic_load(&binding->names_version);
     }
-    binding->number = whole->bindings + 1;
+    binding->number = main_table->bindings + 1;
     rlshm_result result =
         resource_install(&table->resource, opened, &binding->binding, binding->layout.bytes);
     if ((table_binding *)atomic_load(&table->resource.binding) != before)
-        atomic_fetch_add(&whole->bindings, 1);
-    lock_release(&whole->bindings_lock);
+        atomic_fetch_add(&main_table->bindings, 1);
+    lock_release(&main_table->bindings_lock);
     return result;
 }
 
-/* The names that a read-only object was given are not stored, and hold for that object alone. */
+/* Adds this object's own named fields to the stored ones. The supervisor does not store a read-only client's
+ * names, so they apply to that object alone. */
 static rlshm_result find_roles(const rlshm_table *table, const table_spec *stored, table_binding *binding) {
     table_spec own, named = *stored;
     TRY(spec_parse(table->options, table->options_bytes, &own));
     spec_add_names(&named, &own);
     roles_find(&named, &binding->layout, &binding->roles);
-    binding->naming = spec_naming(stored);
+    binding->names_version = spec_names_version(stored);
     return RLSHM_OK;
 }
 
@@ -186,7 +190,7 @@ static rlshm_result install(rlshm_table *table, reply *opened, const table_open_
     if (!opened->segment)
         return RLSHM_OK;
     if (spec.stack_count)
-        TRY(unless_cleared(opened->segment->base, open_frames(table, wait)));
+        TRY(stale_if_cleared(opened->segment->base, open_frames(table, wait)));
     TRY(resource_add_context(&table->resource, binding_new(table, &spec, like, &binding)));
     rlshm_result result = find_roles(table, &spec, binding);
     if (result == RLSHM_OK && layout_spills(&binding->layout))
@@ -237,8 +241,8 @@ static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rls
 rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait, table_binding **out) {
     for (;;) {
         const rlshm_tree *like = policy == UNDEFINED_WRITE ? atomic_load(&table->schema) : NULL;
-        /* A call that waits through many clears must not keep all their bindings. These two do nothing for a
-         * table's frames, whose caller is using the table's binding. */
+        /* A call that waits through many clears must not keep all their bindings. For a frames table these
+         * two calls do nothing, since the caller is still using the main table's binding. */
         call_advance(&table->bindings, table->bindings);
         TRY(open_by_name(table, 0, like, policy == UNDEFINED_AWAIT, wait));
         call_advance(&table->bindings, table->bindings);
@@ -253,14 +257,15 @@ rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait,
     }
 }
 
-void table_keep_only(rlshm_table *table, const table_binding *binding) {
-    uint64_t count = atomic_load(&table->bindings); /* before the binding, which is stored before the count */
+void table_release_old_bindings(rlshm_table *table, const table_binding *binding) {
+    /* Load the count first: install_binding() stores the binding, and then the count. */
+    uint64_t count = atomic_load(&table->bindings);
     if (atomic_load(&table->resource.binding) == &binding->binding)
         call_advance(&table->bindings, count);
 }
 
 rlshm_result table_roles(rlshm_table *table, table_binding *binding, waiter *wait, field_roles *out) {
-    if (UNLIKELY(atomic_load(&binding->shared->naming) != atomic_load(&binding->naming))) {
+    if (UNLIKELY(atomic_load(&binding->shared->names_version) != atomic_load(&binding->names_version))) {
         TRY(open_by_name(table, 0, NULL, false, wait));
         if (resource_live_binding(&table->resource) != &binding->binding)
             return RESULT_STALE;
@@ -289,8 +294,8 @@ static void table_close_at(rlshm_table **table) {
     rlshm_table_close(*table);
 }
 
-/* With `whole`, it opens the frames of that table. */
-static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *name,
+/* If `main_table` is not NULL, this opens its frames table. */
+static rlshm_result table_open(rlshm_job *job, rlshm_table *main_table, const char *name,
                                const rlshm_table_options *options, waiter *wait, rlshm_table **out) {
     AUTO(table_close_at) rlshm_table *made = calloc(1, sizeof *made);
     if (!made)
@@ -298,14 +303,14 @@ static rlshm_result table_open(rlshm_job *job, rlshm_table *whole, const char *n
     made->references = 1;
     made->spill_directory.fd = -1;
     made->resource.unmap_extras = unmap_frames;
-    made->whole = whole ? whole : made;
-    TRY(resource_init(&made->resource, job, whole ? KIND_FRAMES : KIND_TABLE,
-                      whole ? FRAMES_KIND_NAME : TABLE_KIND_NAME, name));
+    made->main_table = main_table ? main_table : made;
+    TRY(resource_init(&made->resource, job, main_table ? KIND_FRAMES : KIND_TABLE,
+                      main_table ? FRAMES_KIND_NAME : TABLE_KIND_NAME, name));
     TRY(resource_add_context(&made->resource,
                              spec_encode_options(options, made->options, &made->options_bytes)));
     TRY(writer_new(made, RLSHM_PLAIN_ROWS, &made->own_writer));
     open_flags flags = 0;
-    if (!whole)
+    if (!main_table)
         flags = options->capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT;
     TRY(open_by_name(made, flags, options->like, false, wait));
     /* Any client may change the limits, and that must not keep this object from opening the table again. */
@@ -326,14 +331,14 @@ rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_tabl
     return RLSHM_OK;
 }
 
-rlshm_result table_ask(rlshm_table *table, request asking, double timeout_s) {
+rlshm_result table_request(rlshm_table *table, request message, double timeout_s) {
     for (waiter wait = waiter_start(timeout_s);;) {
         found_resource found;
         TRY(job_find(table->resource.job, table->resource.name, &found, &wait));
         if (found.kind != KIND_TABLE)
             return resource_add_context(&table->resource, fail(RLSHM_E_NOT_FOUND, "it was removed"));
-        asking.subject = found.id;
-        rlshm_result result = job_call(table->resource.job, &asking, NULL, &wait);
+        message.subject = found.id;
+        rlshm_result result = job_call(table->resource.job, &message, NULL, &wait);
         if (result != RESULT_STALE)
             return result;
     }
@@ -341,7 +346,7 @@ rlshm_result table_ask(rlshm_table *table, request asking, double timeout_s) {
 
 rlshm_result rlshm_table_clear(rlshm_table *table, double timeout_s) {
     TRY(job_require_writable(table->resource.job));
-    TRY(table_ask(table, (request){.op = OP_CLEAR}, timeout_s));
+    TRY(table_request(table, (request){.op = OP_CLEAR}, timeout_s));
     resources_unmap_retired(table->resource.job);
     return RLSHM_OK;
 }

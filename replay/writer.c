@@ -1,4 +1,4 @@
-/* Writing rows: the writer's half of the protocol in rows.h. */
+/* Writes rows: the writer's half of the protocol in rows.h. writer.h lists the steps. */
 #include "replay/writer.h"
 #include "base/error.h"
 #include "base/pool.h"
@@ -29,7 +29,8 @@ static bool claim(row_header *row, uint64_t id) {
     return true;
 }
 
-/* A dead supervisor's checkpoint is over. The next one unmarks the area before it sets a hold. */
+/* The first id that must wait for a checkpoint. A dead supervisor's hold is ignored, since its checkpoint is
+ * over. The next supervisor marks the client's area as served again before it sets a hold. */
 static uint64_t checkpoint_limit(const table_binding *binding) {
     uint64_t limit = hold_limit(&binding->shared->checkpoint_hold);
     return UNLIKELY(limit != UINT64_MAX) && area_lost_supervisor((client_area *)binding->binding.area->base)
@@ -38,28 +39,34 @@ static uint64_t checkpoint_limit(const table_binding *binding) {
 }
 
 static uint64_t id_limit(const table_binding *binding) {
-    /* In this order: an id that the spill allows was allowed before a checkpoint that is not seen here. */
+    /* Load the spill's hold first. If the second load sees no checkpoint, then the spill allowed these ids
+     * before any checkpoint that is now starting. */
     uint64_t spill = hold_limit(&binding->shared->spill_hold), checkpoint = checkpoint_limit(binding);
     return MIN(spill, checkpoint);
 }
 
-/* False while a hold or a pause is in the way. Both are checked after the fetch-add: the supervisor sets
- * them and then reads the head, so it counts these ids or this writer sees it. The check before only
- * keeps a writer that gives up from leaving a gap. */
-static bool reserve(rlshm_writer *writer, batch *batch) {
+/* Reserves a run of ids, unless the write has one already. Returns false while a hold is in the way or the
+ * segment is not live.
+ *
+ * Both are checked after the fetch-add. The supervisor sets them and then reads the head, so either it counts
+ * these ids or this writer sees its change. The check before the fetch-add only keeps a writer that times out
+ * from leaving a gap. */
+static bool reserve(rlshm_writer *writer, pending_write *pending) {
     table_shared *shared = writer->binding->shared;
-    /* Another thread has gone on with these streams, and ids must grow along a stream. */
-    if (batch->reserved_count && (batch->reserved_first + batch->reserved_count != writer->reserved_end ||
-                                  batch->reserved_count > (uint64_t)batch->left))
-        batch->reserved_count = 0;
-    if (LIKELY(batch->reserved_count == 0)) {
-        uint64_t wanted = MIN((uint64_t)batch->left, writer->binding->layout.run),
+    /* Drop a waiting reservation if another thread has used this writer since: ids must grow along a
+     * stream. */
+    if (pending->reserved_count &&
+        (pending->reserved_first + pending->reserved_count != writer->reserved_end ||
+         pending->reserved_count > (uint64_t)pending->left))
+        pending->reserved_count = 0;
+    if (LIKELY(pending->reserved_count == 0)) {
+        uint64_t wanted = MIN((uint64_t)pending->left, writer->binding->layout.run),
                  limit = id_limit(writer->binding);
         if (!segment_is_live(shared) || (limit != UINT64_MAX && atomic_load(&shared->head) + wanted > limit))
             return false;
-        batch->reserved_first = atomic_fetch_add(&shared->head, wanted);
-        batch->reserved_count = wanted;
-        writer->reserved_end = batch->reserved_first + wanted;
+        pending->reserved_first = atomic_fetch_add(&shared->head, wanted);
+        pending->reserved_count = wanted;
+        writer->reserved_end = pending->reserved_first + wanted;
         fault_point("table.reserved");
     }
     return writer->reserved_end <= id_limit(writer->binding) && segment_is_live(shared);
@@ -74,7 +81,8 @@ static void claim_run(rlshm_writer *writer, uint64_t first, uint64_t wanted, run
     const table_layout *layout = run->layout;
     table_shared *shared = writer->binding->shared;
     uint64_t slot = first % layout->slots;
-    /* Before any claim, or a death would leave one that the supervisor cannot find. */
+    /* Record the run before any claim. Otherwise a death could leave a claim that the supervisor cannot
+     * find. */
     atomic_store_explicit(&writer->hazard->value, run_hazard(first, wanted), memory_order_release);
     fault_point("table.noted");
     size_t count = 0;
@@ -117,14 +125,14 @@ static void fill_run(run *run) {
         pool_run(fill_large_row, run, run->count, run->count * layout->stride);
         return;
     }
-    int64_t first = run->count ? run->picks[0] : 0, strays = 0;
+    int64_t first = run->count ? run->picks[0] : 0, out_of_order = 0;
     for (size_t i = 0; i < run->count; i++)
-        strays |= run->picks[i] ^ (first + (int64_t)i);
+        out_of_order |= run->picks[i] ^ (first + (int64_t)i);
     for (size_t f = 0; f < layout->field_count; f++) {
         const column *from = &run->columns[f];
         copy_scatter(run->rows, layout->fields[f].offset,
-                     strays ? from->data : from->data + first * from->stride, from->stride,
-                     strays ? run->picks : NULL, layout->fields[f].stored_bytes, run->count);
+                     out_of_order ? from->data : from->data + first * from->stride, from->stride,
+                     out_of_order ? run->picks : NULL, layout->fields[f].stored_bytes, run->count);
         fault_point("table.filling");
     }
 }
@@ -158,8 +166,9 @@ static void find_ends(const run *run, uint8_t *ends) {
     }
 }
 
-/* In order, so that a row's predecessor is committed before it. Stops at a revoked claim. */
-static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *run) {
+/* Links and commits the rows in order, so that a row's predecessor is committed before it. Stops at a revoked
+ * claim, and returns the number of rows committed. */
+static size_t commit_run(rlshm_writer *writer, const pending_write *pending, const run *run) {
     uint8_t ends[MAX_RUN];
     find_ends(run, ends);
     for (size_t i = 0; i < run->count; i++) {
@@ -171,44 +180,48 @@ static size_t commit_run(rlshm_writer *writer, const batch *batch, const run *ru
         atomic_store_explicit(&row->end_mark, ends[i] ? end_mark_of(id) : 0, memory_order_relaxed);
         atomic_store_explicit(&row->step, own->step, memory_order_relaxed);
         fault_point("table.filled");
-        /* Pairs with row_is_committed(), and comes before the look for sleepers. */
+        /* Pairs with row_is_committed(). It is also ordered before event_signal()'s check for sleepers. */
         if (UNLIKELY(!atomic_compare_exchange_strong(&row->stamp, &claimed, stamp_of(id, ROW_COMMITTED))))
             return i;
         *own = (stream){id, ends[i] ? 0 : own->step + (own->step < UINT32_MAX), true};
-        if (batch->ids)
-            batch->ids[run->picks[i]] = (int64_t)id;
+        if (pending->ids)
+            pending->ids[run->picks[i]] = (int64_t)id;
         fault_point("table.committed");
     }
     return run->count;
 }
 
-/* The mark is raised before the commit, so a sampler that has copied one of these rows sees the mark. */
-static size_t commit_after_hand_over(rlshm_writer *writer, const batch *batch, const run *run) {
+/* Raises `unordered_end` before the commit, so a sampler that has copied one of these rows sees the new
+ * value. */
+static size_t commit_after_hand_over(rlshm_writer *writer, const pending_write *pending, const run *run) {
     hand_overs *seen = &writer->hand_overs;
     uint64_t step = writer->streams[0].step;
     if (run->count == 0)
         return 0;
-    hand_overs_record(seen, batch->thread, step > 0);
+    hand_overs_record(seen, pending->thread, step > 0);
     if (seen->is_unordered) {
         _Atomic uint64_t *mark = &writer->binding->shared->unordered_end;
         uint64_t end = run->ids[run->count - 1] + 1, marked = atomic_load(mark);
         while (marked < end && !atomic_compare_exchange_weak(mark, &marked, end))
             continue;
     }
-    size_t stored = commit_run(writer, batch, run);
+    size_t stored = commit_run(writer, pending, run);
     if (writer->streams[0].step < MIN(step + stored, UINT32_MAX))
         hand_overs_end_episode(seen);
     return stored;
 }
 
-static void set_leaves(priority_tree tree, const batch *batch, const run *run) {
+static void set_leaves(priority_tree tree, const pending_write *pending, const run *run) {
     float most = tree_root(tree).most, usual = most > 0 && most <= MAX_LEAF ? most : 1;
     for (size_t i = 0; i < run->count; i++)
-        tree_claim(tree, run->ids[i], batch->leaves ? batch->leaves[run->picks[i]] : usual, !batch->leaves);
+        tree_claim(tree, run->ids[i], pending->leaves ? pending->leaves[run->picks[i]] : usual,
+                   !pending->leaves);
 }
 
-/* An id that got no row still ends the row that it pushes out of the table. */
-static void settle_leaves(priority_tree tree, uint64_t first, uint64_t count, const run *run, size_t stored) {
+/* Clears the leaf of each reserved id that got no row, since that id still pushes an old row out of the
+ * table. Then refreshes the nodes above the run. */
+static void refresh_run_leaves(priority_tree tree, uint64_t first, uint64_t count, const run *run,
+                               size_t stored) {
     for (uint64_t id = first, i = 0; stored < count && id < first + count; id++)
         if (i < stored && run->ids[i] == id)
             i++;
@@ -217,26 +230,28 @@ static void settle_leaves(priority_tree tree, uint64_t first, uint64_t count, co
     tree_refresh_run(tree, first, count);
 }
 
-/* Returns how many rows it stored. The others are written again, under new ids. */
-static size_t write_run(rlshm_writer *writer, batch *batch, run *run) {
-    uint64_t reserved = batch->reserved_count;
-    claim_run(writer, batch->reserved_first, reserved, run);
-    batch->reserved_count = 0;
-    batch->next = batch_pick(batch, writer->envs, batch->next, run->count, run->picks, run->envs);
+/* Claims, fills and commits one reserved run. Returns how many rows were stored. The rest of the rows stay
+ * pending, and are written again under new ids. */
+static size_t write_run(rlshm_writer *writer, pending_write *pending, run *run) {
+    uint64_t reserved = pending->reserved_count;
+    claim_run(writer, pending->reserved_first, reserved, run);
+    pending->reserved_count = 0;
+    pending->next =
+        pending_write_pick(pending, writer->envs, pending->next, run->count, run->picks, run->envs);
     fill_run(run);
     if (layout_is_prioritized(run->layout))
-        set_leaves(binding_tree(writer->binding), batch, run);
-    bool is_handed_over = batch->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
-    size_t stored = UNLIKELY(is_handed_over) ? commit_after_hand_over(writer, batch, run)
-                                             : commit_run(writer, batch, run);
+        set_leaves(binding_tree(writer->binding), pending, run);
+    bool is_handed_over = pending->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
+    size_t stored = UNLIKELY(is_handed_over) ? commit_after_hand_over(writer, pending, run)
+                                             : commit_run(writer, pending, run);
     if (layout_is_prioritized(run->layout))
-        settle_leaves(binding_tree(writer->binding), batch->reserved_first, reserved, run, stored);
+        refresh_run_leaves(binding_tree(writer->binding), pending->reserved_first, reserved, run, stored);
     if (UNLIKELY(stored < run->count)) {
         void_run(run, stored);
-        batch->next = (position){run->picks[stored] % batch->steps, run->envs[stored]};
+        pending->next = (write_position){run->picks[stored] % pending->steps, run->envs[stored]};
     }
-    batch->left -= (int64_t)stored;
-    batch->stored += (int64_t)stored;
+    pending->left -= (int64_t)stored;
+    pending->stored += (int64_t)stored;
     table_shared *shared = writer->binding->shared;
     event_signal(&shared->committed);
     if (layout_spills(run->layout) && writer->reserved_end >= atomic_load(&shared->spill_due))
@@ -249,7 +264,7 @@ static void release_hazard(rlshm_writer *writer) {
     mapping_unref(TAKE(writer->hazard_area));
 }
 
-/* After a fork, or in a table made anew, the streams start again. */
+/* Moves the writer to a new binding, as after a fork, clear() or a restore. Its streams start again. */
 static rlshm_result follow_binding(rlshm_writer *writer, const table_binding *binding) {
     release_hazard(writer);
     hand_overs_reset(&writer->hand_overs);
@@ -263,28 +278,29 @@ static rlshm_result follow_binding(rlshm_writer *writer, const table_binding *bi
     return RLSHM_OK;
 }
 
-/* Writes until the batch is done, a hold is in the way, or a whole lap of the ring has had no free slot. */
-static rlshm_result write_available(rlshm_writer *writer, const table_binding *binding, batch *batch) {
+/* Writes until no row is left, a hold is in the way, or a whole lap of the ring has had no free slot. */
+static rlshm_result write_available(rlshm_writer *writer, const table_binding *binding,
+                                    pending_write *pending) {
     const table_layout *layout = &binding->layout;
     column columns[RLSHM_MAX_FIELDS];
     run run;
     run.layout = layout;
-    run.columns = batch->columns ? batch->columns : columns;
+    run.columns = pending->columns ? pending->columns : columns;
     if (UNLIKELY(writer->binding_number != binding->number))
         TRY(follow_binding(writer, binding));
-    if ((uint64_t)batch->left * layout->stride >= LONG_COPY_BYTES)
+    if ((uint64_t)pending->left * layout->stride >= LONG_COPY_BYTES)
         will_block();
-    if (!batch->columns)
-        TRY(columns_for_write(layout, batch->arrays, &batch->lead, &writer->staging, columns));
+    if (!pending->columns)
+        TRY(columns_for_write(layout, pending->arrays, &pending->lead, &writer->staging, columns));
     uint64_t passed = 0;
-    while (batch->left > 0 && passed < layout->slots && reserve(writer, batch)) {
-        uint64_t wanted = batch->reserved_count;
-        passed = write_run(writer, batch, &run) ? 0 : passed + wanted;
+    while (pending->left > 0 && passed < layout->slots && reserve(writer, pending)) {
+        uint64_t wanted = pending->reserved_count;
+        passed = write_run(writer, pending, &run) ? 0 : passed + wanted;
     }
-    if (batch->stored > 0)
+    if (pending->stored > 0)
         given_ids_add(&writer->table->given, writer->reserved_end, 1);
-    batch->found_no_slot = passed >= layout->slots;
-    if (batch->left == 0)
+    pending->found_no_slot = passed >= layout->slots;
+    if (pending->left == 0)
         staging_trim(&writer->staging);
     return RLSHM_OK;
 }
@@ -295,102 +311,109 @@ static rlshm_result await_spill(rlshm_table *table, table_shared *shared, waiter
         return resource_add_context(&table->resource,
                                     fail(MIN(result, RLSHM_E_SYSTEM), "its memory is full, and it %.*s",
                                          ERROR_BYTES - 1, shared->spill_error));
-    event_signal(
-        &shared->spill_wanted); /* the writer that filled the chunk may have died before it said so */
+    /* The writer that filled the chunk may have died before it woke the spiller. */
+    event_signal(&shared->spill_wanted);
     TRY(job_require_supervisor(table->resource.job, wait));
     return waiter_sleep(wait, &shared->room, "the oldest rows of table \"%s\" to reach the disk",
                         table->resource.name);
 }
 
-static rlshm_result await_room(rlshm_table *table, const table_binding *binding, batch *batch, waiter *wait) {
+static rlshm_result await_room(rlshm_table *table, const table_binding *binding, pending_write *pending,
+                               waiter *wait) {
     table_shared *shared = binding->shared;
-    uint64_t end = batch->reserved_count
-                       ? batch->reserved_first + batch->reserved_count
-                       : atomic_load(&shared->head) + MIN((uint64_t)batch->left, binding->layout.run);
+    uint64_t end = pending->reserved_count
+                       ? pending->reserved_first + pending->reserved_count
+                       : atomic_load(&shared->head) + MIN((uint64_t)pending->left, binding->layout.run);
     if (end > hold_limit(&shared->spill_hold))
         return await_spill(table, shared, wait);
     if (end > checkpoint_limit(binding))
         return waiter_sleep(wait, &shared->room, "a checkpoint to copy the oldest rows of table \"%s\"",
                             table->resource.name);
-    if (!batch->found_no_slot)
+    if (!pending->found_no_slot)
         return RLSHM_OK;
     return waiter_pause(wait, MILLISECOND_NS, "a slot in table \"%s\", where other writers hold all",
                         table->resource.name);
 }
 
-rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, batch *batch, waiter *wait) {
+rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, pending_write *pending,
+                          waiter *wait) {
     for (;;) {
         lock_acquire(&writer->lock);
-        rlshm_result result = write_available(writer, binding, batch);
+        rlshm_result result = write_available(writer, binding, pending);
         lock_release(&writer->lock);
-        if (LIKELY(result != RLSHM_OK || batch->left == 0))
+        if (LIKELY(result != RLSHM_OK || pending->left == 0))
             return resource_add_context(&writer->table->resource, result);
         if (binding_is_live(&binding->binding))
-            TRY(await_room(writer->table, binding, batch, wait));
+            TRY(await_room(writer->table, binding, pending, wait));
         if (!binding_is_live(&binding->binding))
             return RESULT_STALE;
     }
 }
 
-rlshm_result writer_write(rlshm_writer *writer, batch *batch, double timeout_s) {
+rlshm_result writer_write(rlshm_writer *writer, pending_write *pending, double timeout_s) {
     rlshm_table *table = writer->table;
     TRY(job_require_writable(table->resource.job));
-    int64_t rows = batch->left = leading_rows(&batch->lead);
-    for (int64_t i = 0; batch->mask && i < rows; i++) {
-        batch->left -= !batch->mask[i];
-        if (batch->ids)
-            batch->ids[i] = -1;
+    int64_t rows = pending->left = leading_rows(&pending->lead);
+    for (int64_t i = 0; pending->mask && i < rows; i++) {
+        pending->left -= !pending->mask[i];
+        if (pending->ids)
+            pending->ids[i] = -1;
     }
     AUTO_FREE rlshm_array *fetched = NULL;
     for (waiter wait = waiter_start(timeout_s);;) {
         table_binding *binding;
         TRY(table_acquire(table, UNDEFINED_WRITE, &wait, &binding));
-        if (UNLIKELY(any_on_gpu(batch->arrays, binding->layout.field_count))) {
+        if (UNLIKELY(any_on_gpu(pending->arrays, binding->layout.field_count))) {
             TRY(resource_add_context(&table->resource,
-                                     fetch_to_host(batch->arrays, binding->layout.field_count, &fetched)));
-            batch->arrays = fetched;
+                                     fetch_to_host(pending->arrays, binding->layout.field_count, &fetched)));
+            pending->arrays = fetched;
         }
-        bool is_plain = !batch->priority && !binding->layout.frames.stacks &&
+        bool is_plain = !pending->priority && !binding->layout.frames.stacks &&
                         !atomic_load(&binding->shared->rate.generation);
-        rlshm_result result = LIKELY(is_plain) ? writer_store(writer, binding, batch, &wait)
-                                               : slow_path_write(writer, binding, batch, &wait);
+        rlshm_result result = LIKELY(is_plain) ? writer_store(writer, binding, pending, &wait)
+                                               : slow_path_write(writer, binding, pending, &wait);
         if (LIKELY(result != RESULT_STALE))
             return result;
     }
 }
 
-/* Gives -1 for an id to each row that a failed write did not come to. */
-static void mark_unstored(const rlshm_writer *writer, const batch *batch) {
-    for (position at = batch->next; at.step < batch->steps; at = (position){at.step + 1, 0})
+/* Sets the id of each row that a failed write did not store to -1. */
+static void mark_unstored(const rlshm_writer *writer, const pending_write *pending) {
+    for (write_position at = pending->next; at.step < pending->steps; at = (write_position){at.step + 1, 0})
         for (; at.env < writer->envs; at.env++)
-            batch->ids[at.env * batch->steps + at.step] = -1;
+            pending->ids[at.env * pending->steps + at.step] = -1;
 }
 
-static rlshm_result write_batch(rlshm_writer *writer, batch *batch, double timeout_s) {
+static rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pending, double timeout_s) {
     ENTER_TABLE(writer->table);
-    TRY(leading_check(&batch->lead));
-    batch->thread = writer == writer->table->own_writer ? call.thread->number : 0;
-    rlshm_result result = writer_write(writer, batch, timeout_s);
+    TRY(leading_check(&pending->lead));
+    pending->thread = writer == writer->table->own_writer ? call.thread->number : 0;
+    rlshm_result result = writer_write(writer, pending, timeout_s);
     if (LIKELY(result == RLSHM_OK))
         return RLSHM_OK;
-    if (batch->ids)
-        mark_unstored(writer, batch);
-    if (batch->stored > 0)
-        error_prefix("only the first %" PRId64 " rows of the write were stored", batch->stored);
+    if (pending->ids)
+        mark_unstored(writer, pending);
+    if (pending->stored > 0)
+        error_prefix("only the first %" PRId64 " rows of the write were stored", pending->stored);
     return result;
 }
 
 rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
                                  const rlshm_array *priority, int64_t *ids, double timeout_s) {
-    leading lead = writer->has_env_axis ? (leading){1, {writer->envs}} : (leading){0};
-    return write_batch(writer, &(batch){fields, priority, lead, 1, mask, ids}, timeout_s);
+    leading_axes lead = writer->has_env_axis ? (leading_axes){1, {writer->envs}} : (leading_axes){0};
+    pending_write pending = {
+        .arrays = fields, .priority = priority, .lead = lead, .steps = 1, .mask = mask, .ids = ids};
+    return write_from_caller(writer, &pending, timeout_s);
 }
 
 rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
                                  const uint8_t *mask, const rlshm_array *priority, int64_t *ids,
                                  double timeout_s) {
-    leading lead = writer->has_env_axis ? (leading){2, {writer->envs, steps}} : (leading){1, {steps}};
-    return write_batch(writer, &(batch){fields, priority, lead, steps, mask, ids}, timeout_s);
+    leading_axes lead =
+        writer->has_env_axis ? (leading_axes){2, {writer->envs, steps}} : (leading_axes){1, {steps}};
+    pending_write pending = {
+        .arrays = fields, .priority = priority, .lead = lead, .steps = steps, .mask = mask, .ids = ids};
+    return write_from_caller(writer, &pending, timeout_s);
 }
 
 rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
@@ -403,10 +426,11 @@ rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, i
     return rlshm_writer_extend(table->own_writer, fields, steps, NULL, priority, ids, timeout_s);
 }
 
-/* The mark tells n-step samplers at once. If the row is on disk by then, the next row's link does.
+/* Ends a stream's episode. The end mark on its last row tells n-step samplers at once. If that row is only on
+ * disk by now, they learn it from the next row, whose step is 0.
  *
- * Another row may take the slot at any moment. The CAS never replaces that row's own mark, and where it has
- * none, a mark with another id means nothing. */
+ * Another row may take the slot at any moment. The CAS never replaces that row's own mark, and if that row
+ * has none, a mark with another id is ignored. */
 static void end_stream(const table_binding *binding, stream *own) {
     row_header *row = layout_row(&binding->layout, binding->shared, own->previous_id % binding->layout.slots);
     uint32_t mark = atomic_load(&row->end_mark);
@@ -465,7 +489,7 @@ void writer_free(rlshm_writer *writer) {
         return;
     release_hazard(writer);
     hand_overs_reset(&writer->hand_overs);
-    history_free(writer->history);
+    frame_history_free(writer->history);
     free(writer->staging.bytes);
     free(writer);
 }

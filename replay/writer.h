@@ -1,5 +1,20 @@
-/* What the files of the writer share. writer.c stores rows as they are given; slow_path_write.c does what
- * priorities, limits and shared frames need first. */
+/* The writer: how rows get from a caller's arrays into the ring.
+ *
+ * Every append and extend becomes a pending_write, and takes these steps in writer.c:
+ *
+ *   writer_write()   acquires a binding, and starts again if the binding goes stale
+ *   writer_store()   takes the writer's lock, and sleeps if a hold or a full ring is in the way
+ *   reserve()        takes a run of up to MAX_RUN ids
+ *   write_run()      claims, fills and commits the run's slots, as rows.h describes
+ *
+ * write_run() then wakes the samplers and, once a chunk is full, the spiller (server/spiller.h).
+ *
+ * A write with priorities, or to a table with limits or shared frames, goes through slow_path_write.c between
+ * the first two steps.
+ *
+ * A writer has one stream for each environment. Each row links back to the one before it in its stream, which
+ * is how samplers find an episode among the interleaved rows of many writers.
+ */
 #pragma once
 
 #include "replay/columns.h"
@@ -16,71 +31,76 @@ typedef struct {
 struct rlshm_writer {
     rlshm_table *table;
     int64_t envs;
-    bool has_env_axis;               /* false if it takes plain rows, as one stream */
-    struct history *_Atomic history; /* a thread takes it out while it works on frames */
-    lock lock;                       /* guards all below */
-    /* The note and the streams belong to this binding. The pointer is valid only while the number is that of
-     * a binding which the call has acquired. */
+    bool has_env_axis;                     /* false if the writer takes plain rows, as one stream */
+    struct frame_history *_Atomic history; /* NULL while a thread is using it in frames_store() */
+    lock lock;                             /* guards all below */
+    /* The hazard slot and the streams belong to this binding. The pointer is valid only while
+     * `binding_number` is that of a binding which the current call has acquired. */
     const table_binding *binding;
     uint64_t binding_number;
     hazard_slot *hazard;
-    mapping *hazard_area; /* keeps the note mapped */
+    mapping *hazard_area; /* keeps the hazard slot mapped */
     hand_overs hand_overs;
-    uint64_t reserved_end; /* of its latest run */
+    uint64_t reserved_end; /* the id after the latest run */
     staging staging;
     stream streams[];
 };
 
-/* A place in a batch. Rows go in by step, and within a step by environment. */
+/* A position in a write. Rows are stored step by step, and within a step by environment. */
 typedef struct {
     int64_t step, env;
-} position;
+} write_position;
 
+/* One append or extend: the caller's arguments, and how far the write has come. */
 typedef struct {
     const rlshm_array *arrays, *priority;
-    leading lead;
+    leading_axes lead;
     int64_t steps;
     const uint8_t *mask;
     int64_t *ids;
-    position next;
+    write_position next;
     int64_t left, stored; /* rows still to write, and those written */
-    /* From slow_path_write.c, or NULL: the fields as they are to be stored, and each row's leaf. */
+    /* Set by slow_path_write.c, or NULL: the fields as they are to be stored, and each row's priority
+     * leaf. */
     const column *columns;
     const float *leaves;
-    /* Ids that it has reserved and that a hold keeps it from using yet. */
+    /* Ids that this write has reserved, but cannot use until a hold is lifted. */
     uint64_t reserved_first, reserved_count;
     bool found_no_slot;
-    uint64_t thread; /* its number if the write goes to a table object's own stream, else 0 */
-} batch;
+    uint64_t thread; /* the thread's number if the write uses the table's own writer, else 0 */
+} pending_write;
 
-/* Gives the indexes in the columns, and the environments, of the next rows from `at`. Returns the place
- * after. */
-static inline position batch_pick(const batch *batch, int64_t writer_envs, position at, size_t count,
-                                  int64_t *picks, int64_t *envs) {
+/* For the next `count` unmasked rows from `at`, writes each row's index in the columns to `picks`, and its
+ * environment to `envs`. Returns the position after those rows. */
+static inline write_position pending_write_pick(const pending_write *pending, int64_t writer_envs,
+                                                write_position at, size_t count, int64_t *picks,
+                                                int64_t *envs) {
     for (size_t i = 0; i < count;) {
-        int64_t index = at.env * batch->steps + at.step;
+        int64_t index = at.env * pending->steps + at.step;
         picks[i] = index;
         envs[i] = at.env;
-        i += !batch->mask || batch->mask[index];
+        i += !pending->mask || pending->mask[index];
         if (++at.env == writer_envs)
-            at = (position){at.step + 1, 0};
+            at = (write_position){at.step + 1, 0};
     }
     return at;
 }
 
-/* A whole write, from a thread that has entered the table. */
-rlshm_result writer_write(rlshm_writer *writer, batch *batch, double timeout_s);
+/* Performs a whole write. The thread must be inside ENTER_TABLE(). */
+rlshm_result writer_write(rlshm_writer *writer, pending_write *pending, double timeout_s);
 
-/* Both write all that is left of the batch, and give RESULT_STALE if the binding ceases to be live first. */
-rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, batch *batch, waiter *wait);
-rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, batch *batch, waiter *wait);
+/* These two store the rows that are left. They return RESULT_STALE if the binding stops being live first. */
+rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, pending_write *pending,
+                          waiter *wait);
+rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, pending_write *pending,
+                             waiter *wait);
 
-/* ---- frame_writer.c ---- */
+/* ---- fields/frame_writer.c ---- */
 
 /* The most rows for one call of frames_store(). */
-int64_t frames_piece(const table_layout *layout);
-/* Stores the new frames of the batch's next `count` rows. `given` has the fields as the caller does, and each
- * column of `stored` that is a field's frame ids is filled in. */
-rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const batch *batch,
+int64_t frames_piece_rows(const table_layout *layout);
+/* Writes the new frames of the next `count` rows to the frames table. `given` has the caller's fields. For
+ * each field that shares frames, the column in `stored` gets the frame ids. */
+rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const pending_write *pending,
                           int64_t count, const column *given, const column *stored, waiter *wait);
-void history_free(struct history *history);
+void frame_history_free(struct frame_history *history);

@@ -2,7 +2,7 @@
 
 #include "tensor/dtype.h"
 
-/* The rows of a table from format 1 are linked by the first three names alone. */
+/* In a table from format 1, only the first three names end episodes. */
 #define FORMAT_1_NAMES 3
 
 static const struct {

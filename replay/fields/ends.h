@@ -5,12 +5,12 @@
 
 typedef enum { FLAG_NONE, FLAG_DONE, FLAG_TERMINATED, FLAG_TRUNCATED } flag_kind;
 
-/* Fills in what each field's name says in the libraries that rlshm knows. If any such field is under "next",
- * only those count. */
+/* Gives each field the kind that its name has in well-known RL libraries. If any field with such a name is
+ * under "next", only the fields under "next" count. */
 void flags_by_name(const table_layout *layout, bool knows_all_names, flag_kind *out);
 
-/* Sets `ends_episode` of each field and what the layout says of episodes. Checks the fields that the spec
- * names. */
+/* Sets each field's `ends_episode` and the layout's members about episodes. Fails if the spec names a field
+ * that does not exist or cannot end episodes. */
 rlshm_result ends_mark(const table_spec *spec, table_layout *layout);
 
 /* Whether `path` is the field or branch `named`, or lies below that. */
@@ -22,6 +22,6 @@ typedef struct {
     const char *value;
 } flag;
 
-/* With RLSHM_END_ALL, each element must be set in one flag or another, and a flag of one element stands for
- * all. Otherwise any element of any flag will do. */
+/* True if the flags end an episode. With RLSHM_END_ALL, each element must be set in at least one flag, and a
+ * flag of one element stands for all elements. Otherwise any element of any flag will do. */
 bool flags_are_set(const flag *flags, size_t count, rlshm_end_rule rule);

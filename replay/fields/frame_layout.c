@@ -1,8 +1,8 @@
 /* Which fields share frames, and how many frames a table keeps. */
 #include "replay/layout.h"
 
-/* A row brings one new frame, and an episode's first row one or a few more. There is room for one more in
- * this many rows, and in a small table for this many bytes more. */
+/* A row brings one new frame, and an episode's first row one or a few more. For those, the frames table has
+ * one spare row for every SPARE_SHARE rows, and up to SPARE_BYTES more, which matters in a small table. */
 #define SPARE_SHARE 32
 #define SPARE_BYTES (4 * MIB)
 
@@ -43,7 +43,8 @@ rlshm_result frames_plan(const table_spec *spec, table_layout *layout) {
                         stack->next, ARRAY_TEXT(&next->like), stack->field, ARRAY_TEXT(&first->like));
         if (next)
             next->is_successor = true;
-        plan->row_bytes += plan->frame_bytes[i] = first->bytes / first->frames;
+        plan->frame_bytes[i] = first->bytes / first->frames;
+        plan->row_bytes += plan->frame_bytes[i];
         plan->most_per_row = MAX(plan->most_per_row, (uint64_t)first->frames * (next ? 2 : 1));
     }
     if (plan->stacks == 0)

@@ -1,19 +1,20 @@
-/* Finding which frames of a row are new, and storing those in the table's part before the row names them.
+/* Finds which frames of a row are new, and writes those to the frames table before the row refers to them.
  *
- * A frame is shared only if its bytes are those of the frame that it should continue, or of the new frame
- * before it, as after a reset. So no reset, wrapper or mistake changes what is read back. Each row's newest
- * frame is stored anew, and so no frame is needed for more steps than a stack is long.
+ * A frame is shared only if its bytes equal those of the frame that it should continue, or (as after a reset)
+ * those of the new frame just before it. So no reset, wrapper or mistake changes what is read back. Each
+ * row's newest frame is always stored, so no frame is needed for more steps than a stack is long.
  */
 #include "replay/writer.h"
 #include "tensor/copy.h"
 
 #define PIECE_BYTES MIB
 #define MAX_PIECE 256
-/* A row goes when its oldest frame does, so a frame further back than this share of the part is stored again.
- */
+/* A row is lost with its oldest frame. So a frame that is further back than 1/REACH_SHARE of the frames table
+ * is stored again, not shared. */
 #define REACH_SHARE 8
 
-/* Until its frame is stored, an id is the frame's place among the new ones, counted down from -1. */
+/* Until a new frame is stored, its id is -1 minus its index among the new frames. NO_FRAME is no frame at
+ * all. */
 #define NO_FRAME INT64_MIN
 
 typedef struct {
@@ -25,13 +26,13 @@ typedef struct {
     char *by_frame; /* a row's two fields, if their frames are not the first axis */
 } stack;
 
-typedef struct history {
+typedef struct frame_history {
     uint64_t binding_number;
     size_t count;
     stack stacks[MAX_STACKS];
-} history;
+} frame_history;
 
-void history_free(history *history) {
+void frame_history_free(frame_history *history) {
     for (size_t i = 0; history && i < history->count; i++) {
         free(history->stacks[i].last);
         free(history->stacks[i].last_ids);
@@ -41,20 +42,20 @@ void history_free(history *history) {
     free(history);
 }
 
-static void history_free_at(history **history) {
-    history_free(*history);
+static void frame_history_free_at(frame_history **history) {
+    frame_history_free(*history);
 }
 
-int64_t frames_piece(const table_layout *layout) {
+int64_t frames_piece_rows(const table_layout *layout) {
     return (int64_t)CLAMP(PIECE_BYTES / layout->frames.row_bytes, 1, MIN(MAX_PIECE, layout->capacity));
 }
 
-static rlshm_result history_new(const table_binding *binding, size_t envs, history **out) {
+static rlshm_result frame_history_new(const table_binding *binding, size_t envs, frame_history **out) {
     const table_layout *layout = &binding->layout;
-    history *made = *out = calloc(1, sizeof *made);
+    frame_history *made = *out = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (history){binding->number, layout->frames.stacks};
+    *made = (frame_history){.binding_number = binding->number, .count = layout->frames.stacks};
     for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
         stack *own = &made->stacks[each->stack];
         if (each->is_successor)
@@ -65,7 +66,8 @@ static rlshm_result history_new(const table_binding *binding, size_t envs, histo
         own->frame_bytes = each->bytes / each->frames;
         own->last = calloc(envs, each->bytes);
         own->last_ids = calloc(envs * each->frames, sizeof(int64_t));
-        own->fresh = calloc((size_t)frames_piece(layout) * layout->frames.most_per_row, own->frame_bytes);
+        own->fresh =
+            calloc((size_t)frames_piece_rows(layout) * layout->frames.most_per_row, own->frame_bytes);
         own->by_frame = calloc(2, each->bytes);
         if (!own->last || !own->last_ids || !own->fresh || !own->by_frame)
             return fail_memory();
@@ -109,23 +111,24 @@ typedef struct {
     size_t count;
 } sequence;
 
-/* Gives each frame of a field an id. `*fresh` counts the row's new frames. */
+/* Gives each frame of a field an id: that of the `expected` frame if the bytes match, or else that of a new
+ * frame. `*fresh` counts the row's new frames. */
 static sequence match(const row *row, const stack *own, const field *field, sequence expected,
                       size_t *fresh) {
     const char *frames = frames_of(row, own, field), *frame = frames;
     int64_t *ids = ids_of(row, field);
     size_t bytes = own->frame_bytes;
     for (size_t i = 0; i < field->frames; i++, frame += bytes) {
-        size_t place = row->first_fresh + *fresh;
+        size_t fresh_index = row->first_fresh + *fresh;
         int64_t id = i < expected.count ? expected.ids[i] : NO_FRAME;
         if (id != NO_FRAME && (id < 0 || id >= row->oldest_usable) &&
             memcmp(frame, expected.frames + i * bytes, bytes) == 0) {
             ids[i] = id;
-        } else if (*fresh > 0 && memcmp(frame, own->fresh + (place - 1) * bytes, bytes) == 0) {
-            ids[i] = -(int64_t)place;
+        } else if (*fresh > 0 && memcmp(frame, own->fresh + (fresh_index - 1) * bytes, bytes) == 0) {
+            ids[i] = -(int64_t)fresh_index;
         } else {
-            memcpy(own->fresh + place * bytes, frame, bytes);
-            ids[i] = -1 - (int64_t)place;
+            memcpy(own->fresh + fresh_index * bytes, frame, bytes);
+            ids[i] = -1 - (int64_t)fresh_index;
             ++*fresh;
         }
     }
@@ -152,13 +155,14 @@ static size_t match_stack(const row *row, const stack *own) {
     return fresh;
 }
 
+/* Replaces the provisional, negative ids with those that the new frames got. */
 static void resolve(int64_t *ids, size_t count, const int64_t *written) {
     for (size_t i = 0; i < count; i++)
         ids[i] = ids[i] < 0 ? written[-1 - ids[i]] : ids[i];
 }
 
-static rlshm_result write_fresh(rlshm_table *frames, const history *known, int64_t count, int64_t *written,
-                                waiter *wait) {
+static rlshm_result write_fresh(rlshm_table *frames, const frame_history *known, int64_t count,
+                                int64_t *written, waiter *wait) {
     rlshm_array arrays[MAX_STACKS];
     int64_t shapes[MAX_STACKS][2];
     for (size_t i = 0; i < known->count; i++) {
@@ -166,31 +170,34 @@ static rlshm_result write_fresh(rlshm_table *frames, const history *known, int64
         shapes[i][1] = (int64_t)known->stacks[i].frame_bytes;
         arrays[i] = (rlshm_array){known->stacks[i].fresh, RLSHM_UINT8, 2, shapes[i]};
     }
-    batch fresh = {.arrays = arrays, .lead = {1, {count}}, .steps = count, .ids = written};
+    pending_write fresh = {.arrays = arrays, .lead = {1, {count}}, .steps = count, .ids = written};
     return writer_write(frames->own_writer, &fresh, waiter_left_s(wait));
 }
 
-rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const batch *batch,
+rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const pending_write *pending,
                           int64_t count, const column *given, const column *stored, waiter *wait) {
     window rows = window_now(binding);
     TRY(window_add_frames(writer->table, wait, &rows));
-    AUTO(history_free_at) history *known = atomic_exchange(&writer->history, NULL);
+    AUTO(frame_history_free_at) frame_history *known = atomic_exchange(&writer->history, NULL);
     if (known && known->binding_number != binding->number)
-        history_free(TAKE(known));
+        frame_history_free(TAKE(known));
     if (!known)
-        TRY(history_new(binding, (size_t)writer->envs, &known));
+        TRY(frame_history_new(binding, (size_t)writer->envs, &known));
     if ((uint64_t)count * binding->layout.frames.row_bytes >= LONG_COPY_BYTES)
         will_block();
 
     int64_t picks[MAX_PIECE] = {0}, envs[MAX_PIECE] = {0};
     window frames = window_now(rows.frames);
-    row each = {binding->layout.fields, given, stored,
+    row each = {.fields = binding->layout.fields,
+                .given = given,
+                .stored = stored,
                 .oldest_usable =
                     (int64_t)(frames.first + frames.count - binding->layout.frames.capacity / REACH_SHARE)};
-    batch_pick(batch, writer->envs, batch->next, (size_t)count, picks, envs);
+    pending_write_pick(pending, writer->envs, pending->next, (size_t)count, picks, envs);
     for (int64_t i = 0; i < count; i++) {
         size_t most = 0;
-        each.pick = picks[i], each.env = envs[i];
+        each.pick = picks[i];
+        each.env = envs[i];
         for (const stack *own = known->stacks; own < known->stacks + known->count; own++) {
             size_t fresh = match_stack(&each, own);
             most = MAX(most, fresh);
@@ -201,8 +208,8 @@ rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, co
     AUTO_FREE int64_t *written = malloc(each.first_fresh * sizeof *written + 1);
     if (!written)
         return fail_memory();
-    TRY(unless_cleared(binding->shared,
-                       write_fresh(writer->table->frames, known, (int64_t)each.first_fresh, written, wait)));
+    TRY(stale_if_cleared(binding->shared, write_fresh(writer->table->frames, known, (int64_t)each.first_fresh,
+                                                      written, wait)));
     fault_point("frames.written");
     for (int64_t i = 0; i < count; i++) {
         each.pick = picks[i];
@@ -213,6 +220,6 @@ rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, co
                 resolve(ids_of(&each, own->successor), own->field->frames, written);
         }
     }
-    history_free(atomic_exchange(&writer->history, TAKE(known)));
+    frame_history_free(atomic_exchange(&writer->history, TAKE(known)));
     return RLSHM_OK;
 }

@@ -15,7 +15,8 @@ static int find_reward(const table_layout *layout) {
     return found;
 }
 
-/* An option takes the kind away from the fields that have it by name. An empty path gives it to none. */
+/* Applies terminated= or truncated=: only the field at `path` has this kind, whatever the names suggest. With
+ * an empty path, no field has it. */
 static void apply_option(const table_layout *layout, const char *path, flag_kind kind, flag_kind *kinds) {
     for (size_t f = 0; f < layout->field_count; f++)
         if (kinds[f] == kind)
@@ -107,7 +108,8 @@ static bool contains_any(const char *text, const char *const *parts) {
     return *parts != NULL;
 }
 
-/* A flag under an unknown name matters only if no field or option has its job. */
+/* Looks for end flags under unknown names. Such a field matters only if no known field or option serves its
+ * purpose. */
 static void find_unknown_ends(const table_spec *spec, const table_layout *layout, field_roles *out) {
     static const char *const terminations[] = {"terminal", "terminat", NULL};
     static const char *const time_limits[] = {"trunc",     "timeout",    "time_out", "timed_out",
@@ -169,7 +171,7 @@ static void find_next_values(const table_spec *spec, const table_layout *layout,
         bool is_next = is_under_next || layout->fields[f].is_successor || strncmp(path, "next_", 5) == 0;
         for (const char *named = NULL; (named = texts_next(spec->next_fields, named));)
             is_next |= path_is_within(path, named);
-        /* A row that has its next values under "next" has said which they are. */
+        /* If the row keeps next values under "next", no other field is suspected of being one. */
         bool is_value = is_next && !out->of[f] && (int)f != out->reward;
         is_settled |= is_value && is_under_next;
         has_next_value |= is_value;

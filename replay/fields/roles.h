@@ -1,19 +1,19 @@
-/* What each field means to n-step returns, from the table's options and else from the fields' names.
+/* What each field means to n-step returns, taken from the table's options or else from the fields' names.
  *
- * Where neither settles it, the roles hold a question, and a sample that needs the answer is refused. Roles
- * play no part in how rows are stored, so they can be named for a table that has rows already.
+ * If neither is conclusive, field_roles records the doubt, and a sample that depends on it is refused. Roles
+ * do not affect how rows are stored, so they can be named for a table that already has rows.
  */
 #pragma once
 
 #include "replay/fields/ends.h"
 
 typedef enum {
-    ROLE_NEXT = 1,       /* its value comes from the last step used */
+    ROLE_NEXT = 1,       /* the value comes from the last step of the return */
     ROLE_STOPS = 2,      /* no return goes past a row where it is set */
     ROLE_TERMINATED = 4, /* these two come with ROLE_STOPS */
     ROLE_TRUNCATED = 8,
-    ROLE_CONTINUES = 16, /* it is zero after termination */
-    ROLE_CUTS = 32, /* it is looked at in every step of a return, since the links may not show its stops */
+    ROLE_CONTINUES = 16, /* a mask that is zero after termination */
+    ROLE_CUTS = 32,      /* read in every step of a return, since the links may not show its stops */
 } role;
 
 typedef enum {
@@ -32,17 +32,17 @@ typedef struct {
     rlshm_end_rule end_rule;
     bool has_stops;
     bool has_cuts;
-    /* Each of these is the index of a field, or NO_FIELD. */
+    /* Each int below is the index of a field, or NO_FIELD. */
     int reward;
     int possibly_next;      /* its name or shape suggests a next value */
     int possibly_ends;      /* its name suggests an end that no known field shows */
-    bool lacks_time_limits; /* its one flag is half of a known pair */
-    int needs_rule;         /* it has several elements, and `episode_end` says neither any nor all */
+    bool lacks_time_limits; /* the table has a flag such as `terminals`, but none for time limits */
+    int needs_rule;         /* has several elements, and `episode_end` says neither any nor all */
 } field_roles;
 
-/* The spec has passed ends_mark(). */
+/* The spec must have passed ends_mark(). */
 void roles_find(const table_spec *spec, const table_layout *layout, field_roles *out);
 
-/* These give a SchemaError that names the option to pass. */
+/* These two fail with RLSHM_E_SCHEMA, naming the option to pass, if a role that they need is in doubt. */
 rlshm_result roles_require_end_rule(const field_roles *roles, const table_layout *layout);
 rlshm_result roles_require_returns(const field_roles *roles, const table_layout *layout);

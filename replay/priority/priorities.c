@@ -6,7 +6,7 @@
 #include "replay/fetch.h"
 #include "tensor/copy.h"
 
-#define SURVEYED_AT_ONCE 256
+#define HEADERS_AT_ONCE 256
 
 rlshm_result require_prioritized(const table_layout *layout, const char *what) {
     return layout_is_prioritized(layout)
@@ -14,7 +14,8 @@ rlshm_result require_prioritized(const table_layout *layout, const char *what) {
                : fail(RLSHM_E_SCHEMA, "%s needs a table that was made with alpha=", what);
 }
 
-/* As dense numbers of one type, on the host. */
+/* Converts an array to dense numbers of one type on the host. The caller frees `*out`, also after a
+ * failure. */
 static rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, const char *what, void **out) {
     AUTO_FREE rlshm_array *fetched = NULL;
     TRY(array_check(given));
@@ -34,8 +35,8 @@ static rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, co
     return RLSHM_OK;
 }
 
-/* How many elements of `like` one priority stands for, or 0. Axes of one element do not count, so [n, 1] will
- * do for [n]. */
+/* Returns how many elements of `like` one priority covers, or 0 if the shapes do not match. Axes of one
+ * element are ignored, so [n, 1] will do for [n]. */
 static uint64_t spread_of(const rlshm_array *priorities, const rlshm_array *like) {
     int axis = 0;
     for (int given = 0; given < priorities->ndim; given++) {
@@ -54,9 +55,12 @@ void weights_of(float *leaves, size_t count, float least, float beta) {
         least = leaves[i] > 0 && (leaves[i] < least || !(least > 0)) ? leaves[i] : least;
     for (size_t i = 0; i < count; i++) {
         float ratio = least / leaves[i];
-        leaves[i] = !(leaves[i] > 0)  ? 1
-                    : isnormal(ratio) ? powf(ratio, beta)
-                                      : (float)pow((double)least / leaves[i], beta);
+        if (!(leaves[i] > 0))
+            leaves[i] = 1;
+        else if (isnormal(ratio))
+            leaves[i] = powf(ratio, beta);
+        else
+            leaves[i] = (float)pow((double)least / leaves[i], beta);
     }
 }
 
@@ -88,9 +92,9 @@ rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities
     return RLSHM_OK;
 }
 
-/* The note has the supervisor finish the refresh after a death. */
-static rlshm_result change(const table_binding *binding, const int64_t *ids, const float *leaves,
-                           size_t count) {
+/* If this client dies midway, the hazard slot tells the supervisor to refresh the tree. */
+static rlshm_result change_leaves(const table_binding *binding, const int64_t *ids, const float *leaves,
+                                  size_t count) {
     AUTO(hazard_slot_release_at) hazard_slot *hazard = NULL;
     TRY(binding_take_hazard(&binding->binding, &hazard));
     atomic_store(&hazard->value, PRIORITY_HAZARD);
@@ -101,7 +105,7 @@ static rlshm_result change(const table_binding *binding, const int64_t *ids, con
 
 void leaf_drop(const rlshm_table *table, const table_binding *binding, int64_t id) {
     if (!table->resource.job->line.read_only)
-        change(binding, &id, &(float){0}, 1); /* if it fails, the next to draw that id tries */
+        change_leaves(binding, &id, &(float){0}, 1); /* on failure, the next sampler of this id tries */
 }
 
 static bool has_its_frames(const window *window, const wanted_row *row) {
@@ -111,20 +115,21 @@ static bool has_its_frames(const window *window, const wanted_row *row) {
 rlshm_result leaves_sweep(rlshm_table *table, const window *window) {
     table_binding *binding = (table_binding *)window->binding;
     uint64_t next = MAX(binding->swept, window->first), end = window->first + window->count;
-    for (size_t count = 1; next < end && !table->resource.job->line.read_only; count = SURVEYED_AT_ONCE) {
-        wanted_row rows[SURVEYED_AT_ONCE];
-        int64_t gone[SURVEYED_AT_ONCE];
+    for (size_t count = 1; next < end && !table->resource.job->line.read_only; count = HEADERS_AT_ONCE) {
+        wanted_row rows[HEADERS_AT_ONCE];
+        int64_t gone[HEADERS_AT_ONCE];
         size_t passed = 0, dropped = 0;
         count = MIN(count, end - next);
         for (size_t i = 0; i < count; i++)
             rows[i] = (wanted_row){.id = next + i};
-        TRY(resource_add_context(&table->resource, table_survey(table, window, rows, count)));
+        TRY(resource_add_context(&table->resource, table_read_headers(table, window, rows, count)));
         for (; passed < count && !has_its_frames(window, &rows[passed]); passed++)
             if (rows[passed].stored)
                 gone[dropped++] = (int64_t)rows[passed].id;
         if (dropped)
-            TRY(change(binding, gone, (float[SURVEYED_AT_ONCE]){0}, dropped));
-        binding->swept = next += passed;
+            TRY(change_leaves(binding, gone, (float[HEADERS_AT_ONCE]){0}, dropped));
+        next += passed;
+        binding->swept = next;
         if (passed < count)
             break;
     }
@@ -142,17 +147,18 @@ static rlshm_result update(rlshm_table *table, const table_binding *binding, con
     TRY(leaves_of(&binding->layout, priorities, ids, NULL, &leaves));
     /* A leaf holds a 31-bit wrap count, so ids outside the window are dropped: they could alias. */
     window window = window_now(binding);
-    id_range stale = given_ids_take_back(&table->given);
+    id_range stale = given_ids_count_update(&table->given);
     for (size_t i = 0; i < count; i++) {
         uint64_t id = (uint64_t)wanted[i];
         wanted[i] = window_has(&window, id) && id - stale.first >= stale.count ? wanted[i] : -1;
     }
-    return change(binding, wanted, leaves, count);
+    return change_leaves(binding, wanted, leaves, count);
 }
 
-/* Without fields, as after a clear, every row is gone. */
-static rlshm_result look(rlshm_table *table, double timeout_s, window *out) {
-    TRY(table_look(table, timeout_s, out));
+/* Opens the current window, and fails unless the table is prioritized. A table with no fields, as after a
+ * clear(), gives an empty window. */
+static rlshm_result prioritized_window(rlshm_table *table, double timeout_s, window *out) {
+    TRY(table_current_window(table, timeout_s, out));
     return table->alpha >= 0 ? RLSHM_OK
                              : resource_add_context(&table->resource,
                                                     require_prioritized(&(table_layout){0}, "a priority"));
@@ -163,10 +169,10 @@ rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array
     ENTER_TABLE(table);
     window window;
     TRY(job_require_writable(table->resource.job));
-    TRY(look(table, timeout_s, &window));
+    TRY(prioritized_window(table, timeout_s, &window));
     if (window.binding)
         return resource_add_context(&table->resource, update(table, window.binding, ids, priorities));
-    given_ids_take_back(&table->given);
+    given_ids_count_update(&table->given);
     return RLSHM_OK;
 }
 
@@ -174,16 +180,17 @@ rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int6
                                     double timeout_s) {
     ENTER_TABLE(table);
     window window;
-    TRY(look(table, timeout_s, &window));
+    TRY(prioritized_window(table, timeout_s, &window));
     for (int64_t i = 0; i < count; i++) {
         wanted_row row = {.id = (uint64_t)ids[i]};
         double leaf = window_has(&window, row.id) ? tree_leaf(binding_tree(window.binding), row.id) : 0,
                alpha = table->alpha;
         if (leaf > 0 && window.frames)
-            TRY(resource_add_context(&table->resource, table_survey(table, &window, &row, 1)));
-        priorities[i] = !(leaf > 0) || (window.frames && !has_its_frames(&window, &row)) ? NAN
-                        : alpha == 0                                                     ? 1
-                                     : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);
+            TRY(resource_add_context(&table->resource, table_read_headers(table, &window, &row, 1)));
+        if (!(leaf > 0) || (window.frames && !has_its_frames(&window, &row)))
+            priorities[i] = NAN;
+        else
+            priorities[i] = alpha == 0 ? 1 : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);
     }
     return RLSHM_OK;
 }

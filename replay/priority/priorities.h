@@ -1,21 +1,22 @@
-/* Callers' priorities, and the leaves that they become. */
+/* Converts callers' priorities to leaves of the priority tree (priority_tree.h), and leaves to importance
+ * weights. A leaf is (priority + PRIORITY_EPSILON) ^ alpha. */
 #pragma once
 
 #include "replay/table.h"
 
 rlshm_result require_prioritized(const table_layout *layout, const char *what);
 
-/* A leaf for each element of `like`, of which only the shape is used. Where `mask` is 0, any number will do.
- * Release the result with free(). */
+/* Gives a leaf for each element of `like`, of which only the shape is used. A priority is not checked where
+ * `mask` is 0. The caller frees `*out`. */
 rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,
                        const uint8_t *mask, float **out);
 
-/* Turns the leaves of a sample into its importance weights. `least` is the tree's, and may be a moment
- * behind. */
+/* Turns the leaves of a sample into importance weights, in place. `least` is the tree's smallest leaf, and
+ * may be slightly out of date. */
 void weights_of(float *leaves, size_t count, float least, float beta);
 
-/* For a sampler that drew an id which will never be a row again. Only a death, damage or the loss of frames
- * leaves such a leaf. */
+/* Clears the leaf of an id that a sampler drew and that will never have a row again. Only a writer's death,
+ * damage or the loss of frames leaves such a leaf behind. */
 void leaf_drop(const rlshm_table *table, const table_binding *binding, int64_t id);
 
 /* Drops the leaves of the oldest rows if their frames are gone, so that they scale no weight. */

@@ -4,14 +4,16 @@
 #include <xmmintrin.h>
 #endif
 
-/* Ids whose cache misses overlap, and whose common ancestors are refreshed once. */
+/* Ids are handled in blocks of this many. A block's cache misses overlap, and its common ancestors are
+ * refreshed once. */
 #define BLOCK 256
 #define NODES_AT_ONCE 32
 
 typedef float floats __attribute__((vector_size(16), may_alias));
 typedef int32_t words __attribute__((vector_size(16), may_alias));
 
-/* Zeroed memory is an empty tree, so the least value is kept mirrored, where less is more and 0 is none. */
+/* The lanes of a node. The least value is stored as MIRROR minus its bits. A maximum then finds it, and 0
+ * means none, so zeroed memory is an empty tree. */
 enum { SUM, MOST, MIRRORED_LEAST, COUNTER };
 #define MIRROR 0x7f7fffff
 
@@ -111,9 +113,10 @@ typedef struct {
 ALWAYS_INLINE attempt attempt_prepare(priority_tree tree, int level, uint64_t index) {
     const floats *children = children_of(tree, level, index);
     attempt made = {{.bits = *(volatile words *)node_at(tree, level, index)}};
-    atomic_thread_fence(memory_order_acquire); /* the children are read after it */
+    atomic_thread_fence(memory_order_acquire); /* the children are read after the node */
     made.fresh.lanes = level == 0 ? total_of_leaves(children) : total_of_nodes(children);
-    /* It goes through the sums above as a float, so it stays an ordinary one. */
+    /* The counter passes through the vector sums as a float, so its bits are kept those of a normal
+     * number. */
     made.fresh.bits[COUNTER] = (int32_t)(((uint32_t)made.seen.bits[COUNTER] + 1) % (1U << 29) | 1U << 29);
     return made;
 }
@@ -124,7 +127,7 @@ ALWAYS_INLINE bool attempt_make(priority_tree tree, int level, uint64_t index, c
                                         prepared->fresh.whole);
 }
 
-/* Nothing overlaps with a CAS, so several nodes are worked out first. */
+/* A CAS stalls the core, so several nodes are computed before the first CAS. */
 VECTORISED static void refresh(priority_tree tree, int level, const uint32_t *indexes, size_t count) {
     attempt attempts[NODES_AT_ONCE];
     for (size_t at = 0; at < count; at += NODES_AT_ONCE) {
@@ -160,17 +163,17 @@ void tree_claim(priority_tree tree, uint64_t id, float value, bool is_default) {
 
 void tree_change(priority_tree tree, const int64_t *ids, const float *values, size_t count) {
     for (size_t at = 0; at < count; at += BLOCK) {
-        uint32_t places[BLOCK], laps[BLOCK];
+        uint32_t indexes[BLOCK], laps[BLOCK];
         size_t size = MIN(BLOCK, count - at);
         for (size_t i = 0; i < size; i++) {
-            places[i] = (uint32_t)((uint64_t)ids[at + i] % tree.layout->capacity);
+            indexes[i] = (uint32_t)((uint64_t)ids[at + i] % tree.layout->capacity);
             laps[i] = lap_of(tree, (uint64_t)ids[at + i]);
-            __builtin_prefetch(leaf_at(tree, places[i]), 1);
-            __builtin_prefetch(leaf_at(tree, places[i] ^ FAN_OUT / 2));
-            __builtin_prefetch(node_at(tree, 0, places[i] / FAN_OUT), 1);
+            __builtin_prefetch(leaf_at(tree, indexes[i]), 1);
+            __builtin_prefetch(leaf_at(tree, indexes[i] ^ FAN_OUT / 2));
+            __builtin_prefetch(node_at(tree, 0, indexes[i] / FAN_OUT), 1);
         }
         for (size_t i = 0; i < size; i++) {
-            _Atomic uint64_t *word = leaf_at(tree, places[i]);
+            _Atomic uint64_t *word = leaf_at(tree, indexes[i]);
             leaf seen = {.whole = atomic_load(word)}, fresh = {{values[at + i], laps[i]}};
             while (ids[at + i] >= 0 && lap_in(seen) == fresh.lap && seen.value != 0 &&
                    !atomic_compare_exchange_weak(word, &seen.whole, fresh.whole))
@@ -184,7 +187,7 @@ void tree_change(priority_tree tree, const int64_t *ids, const float *values, si
 static size_t move_up(uint32_t *restrict indexes, size_t count, uint64_t parents) {
     uint32_t seen[2 * BLOCK], moved[BLOCK];
     size_t kept = 0;
-    if (parents > 8 * count) { /* there are hardly any */
+    if (parents > 8 * count) { /* repeats are too rare to look for */
         for (size_t i = 0; i < count; i++)
             indexes[i] /= FAN_OUT;
         return count;
@@ -214,7 +217,8 @@ void tree_refresh_ids(priority_tree tree, const int64_t *ids, size_t count) {
 
 static void refresh_between(priority_tree tree, uint64_t first, uint64_t last) {
     for (int level = 0; level < tree.layout->levels; level++) {
-        first /= FAN_OUT, last /= FAN_OUT;
+        first /= FAN_OUT;
+        last /= FAN_OUT;
         for (uint64_t index = first; index <= last; index++)
             refresh(tree, level, &(uint32_t){(uint32_t)index}, 1);
     }
@@ -228,12 +232,12 @@ void tree_refresh_run(priority_tree tree, uint64_t first, uint64_t count) {
         refresh_between(tree, 0, end - capacity - 1);
 }
 
-/* The sum of a node's children up to each. They count down the columns. */
+/* The running sums of a node's children, as a 4 x 4 matrix whose sums run down each column in turn. */
 typedef struct {
     floats up_to[4];
-} ladder;
+} prefix_sums;
 
-ALWAYS_INLINE ladder ladder_of(const floats *children, bool are_leaves) {
+ALWAYS_INLINE prefix_sums prefix_sums_of(const floats *children, bool are_leaves) {
     floats down[4];
     for (int i = 0; i < 4; i++) {
         down[i] = are_leaves ? evens(children[2 * i], children[2 * i + 1])
@@ -244,12 +248,12 @@ ALWAYS_INLINE ladder ladder_of(const floats *children, bool are_leaves) {
     }
     float one = down[3][0], two = one + down[3][1], three = two + down[3][2];
     floats before = {0, one, two, three};
-    return (ladder){{before + down[0], before + down[1], before + down[2], before + down[3]}};
+    return (prefix_sums){{before + down[0], before + down[1], before + down[2], before + down[3]}};
 }
 
-/* A child in proportion to its weight; FAN_OUT if none has any. Each level has random bits of its own, since
- * what is left of one number after a few levels has too few digits. */
-ALWAYS_INLINE uint32_t choose(const ladder *steps, float fraction) {
+/* Picks a child in proportion to its weight, or returns FAN_OUT if none has any. Each level uses new random
+ * bits, because what is left of one number after a few levels has too few digits. */
+ALWAYS_INLINE uint32_t choose(const prefix_sums *steps, float fraction) {
     float point = fraction * steps->up_to[3][3];
     words passed = (steps->up_to[0] <= point) + (steps->up_to[1] <= point) + (steps->up_to[2] <= point) +
                    (steps->up_to[3] <= point);
@@ -262,7 +266,7 @@ ALWAYS_INLINE uint32_t choose(const ladder *steps, float fraction) {
 /* A block of draws. They go down one level at a time, so that their cache misses overlap. */
 typedef struct {
     size_t count;
-    uint32_t places[BLOCK];
+    uint32_t indexes[BLOCK];
     bool lost[BLOCK];
     float fractions[BLOCK];
 } descent;
@@ -275,8 +279,8 @@ ALWAYS_INLINE void draw_fractions(descent *draws, generator *random) {
     }
 }
 
-/* `known` has the ladder of each node of this level, or is NULL. */
-ALWAYS_INLINE void descend(priority_tree tree, int level, bool are_leaves, const ladder *known,
+/* Moves each draw down one level. `known` has the prefix sums of every node of this level, or is NULL. */
+ALWAYS_INLINE void descend(priority_tree tree, int level, bool are_leaves, const prefix_sums *known,
                            descent *draws) {
     uint64_t limit = are_leaves ? tree.layout->capacity : tree.layout->nodes[level - 1];
     const char *here = (const char *)children_of(tree, level, 0),
@@ -284,13 +288,16 @@ ALWAYS_INLINE void descend(priority_tree tree, int level, bool are_leaves, const
     size_t here_bytes = FAN_OUT * (are_leaves ? sizeof(leaf) : sizeof(node)),
            next_bytes = FAN_OUT * (level == 1 ? sizeof(leaf) : sizeof(node));
     for (size_t i = 0; i < draws->count; i++) {
-        ladder steps = known ? known[draws->places[i]]
-                             : ladder_of((const floats *)(here + draws->places[i] * here_bytes), are_leaves);
+        prefix_sums steps =
+            known ? known[draws->indexes[i]]
+                  : prefix_sums_of((const floats *)(here + draws->indexes[i] * here_bytes), are_leaves);
         uint32_t child = choose(&steps, draws->fractions[i]);
-        uint64_t below = (uint64_t)draws->places[i] * FAN_OUT + child;
-        if (UNLIKELY(child == FAN_OUT || below >= limit))
-            draws->lost[i] = true, below = 0;
-        draws->places[i] = (uint32_t)below;
+        uint64_t below = (uint64_t)draws->indexes[i] * FAN_OUT + child;
+        if (UNLIKELY(child == FAN_OUT || below >= limit)) {
+            draws->lost[i] = true;
+            below = 0;
+        }
+        draws->indexes[i] = (uint32_t)below;
         for (size_t offset = 0; !known && !are_leaves && offset < next_bytes; offset += CACHE_LINE)
             __builtin_prefetch(next + below * next_bytes + offset, 0, 2);
     }
@@ -298,10 +305,10 @@ ALWAYS_INLINE void descend(priority_tree tree, int level, bool are_leaves, const
 
 VECTORISED static void descend_all(priority_tree tree, generator *random, descent *draws) {
     for (int level = tree.layout->levels - 1; level > 0; level--) {
-        ladder known[FAN_OUT];
+        prefix_sums known[FAN_OUT];
         bool few = tree.layout->nodes[level] <= MIN(FAN_OUT, draws->count);
         for (uint64_t i = 0; few && i < tree.layout->nodes[level]; i++)
-            known[i] = ladder_of(children_of(tree, level, i), false);
+            known[i] = prefix_sums_of(children_of(tree, level, i), false);
         draw_fractions(draws, random);
         if (few)
             descend(tree, level, false, known, draws);
@@ -321,11 +328,11 @@ void tree_draw(priority_tree tree, uint64_t head, generator *random, size_t coun
         descend_all(tree, &own, &draws);
         for (size_t i = 0; i < draws.count; i++) {
             leaf found = {.whole =
-                              atomic_load_explicit(leaf_at(tree, draws.places[i]), memory_order_relaxed)};
+                              atomic_load_explicit(leaf_at(tree, draws.indexes[i]), memory_order_relaxed)};
             int64_t id =
                 (int64_t)((lap + (uint64_t)((int32_t)(lap_in(found) - 2 * (uint32_t)(lap + 1)) / 2)) *
                               capacity +
-                          draws.places[i]);
+                          draws.indexes[i]);
             values[at + i] = found.value;
             ids[at + i] = !draws.lost[i] && found.value > 0 && id >= 0 ? id : -1;
         }

@@ -1,13 +1,14 @@
-/* A table's priorities, as they lie in shared memory: a leaf for each of its newest ids, under a wide tree.
+/* A table's priorities, as they lie in shared memory: a leaf for each of the newest ids, under a wide tree.
  *
- * A leaf is one word, a value and the lap of its id, so a late update cannot land on a newer row. A writer
- * sets it before it commits the row. A value of 0 is no row.
+ * A leaf is one word, with a value and the lap of its id (the number of times that ids have wrapped around
+ * the capacity). So a late update cannot land on a newer row. A writer sets the leaf before it commits the
+ * row. A value of 0 means no row.
  *
- * A node is the sum, the largest and the least of its children, and a counter, and changes by one CAS. To
- * refresh it: read it, work it out from its children, CAS; on failure try once more. If that fails too,
- * somebody who read the children after the first failure has succeeded. Then move up. Nothing is ever
- * adjusted by a difference, so nothing drifts, and nobody waits. The supervisor refreshes what a dead client
- * may have left half done.
+ * A node holds the sum, the largest and the least of its children, and a counter. It changes by one CAS. To
+ * refresh a node, a client reads it, recomputes it from its children and tries the CAS, twice if need be. If
+ * the second CAS fails too, another client that read the children after the first failure has succeeded. The
+ * client then moves up a level. Nodes are never adjusted by a difference, so nothing drifts, and nobody
+ * waits. The supervisor finishes the refresh of a client that has died.
  */
 #pragma once
 
@@ -34,27 +35,28 @@ typedef struct {
     char *base;
 } priority_tree;
 
-/* All are 0 if there is no row. `most` leaves out the values that rows got by default: rows that cannot be
- * drawn yet would hand an outlier on for ever. */
+/* All are 0 if the table has no row. `most` leaves out the values that rows got by default. Otherwise rows
+ * that cannot be drawn yet would pass an outlier on to newer rows for ever. */
 typedef struct {
     float sum, most, least;
 } tree_totals;
 
 tree_totals tree_root(priority_tree tree);
 
-/* 0 unless the leaf is that id's. */
+/* The value of an id's leaf, or 0 if the leaf belongs to another id. */
 float tree_leaf(priority_tree tree, uint64_t id);
 
-/* These two leave the nodes to a refresh. The first gives the leaf to the id, unless a newer one has it. */
+/* Gives the leaf to the id, unless a newer id has it. The caller then refreshes the nodes above. */
 void tree_claim(priority_tree tree, uint64_t id, float value, bool is_default);
-/* Changes the values of those ids that have a leaf with a row. Negative ids are skipped. */
+/* Changes the value of each id that still has its leaf and a row, and skips negative ids. The caller then
+ * refreshes the nodes above. */
 void tree_change(priority_tree tree, const int64_t *ids, const float *values, size_t count);
 
 void tree_refresh_ids(priority_tree tree, const int64_t *ids, size_t count);
-/* Above the leaves of consecutive ids. */
+/* Refreshes the nodes above the leaves of consecutive ids. */
 void tree_refresh_run(priority_tree tree, uint64_t first, uint64_t count);
 
-/* Draws ids in proportion to their values, and gives those too. Where it meets a part that is being emptied,
- * the id is -1. `head` is about the table's. */
+/* Draws ids in proportion to their values, and gives the values too. A draw that runs into a subtree which is
+ * being emptied gives the id -1. `head` is the table's head, and need not be exact. */
 void tree_draw(priority_tree tree, uint64_t head, generator *random, size_t count, int64_t *ids,
                float *values);

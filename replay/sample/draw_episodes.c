@@ -1,10 +1,10 @@
-/* Choosing slices from the episode index. A slice is named by its first row. Rows or episodes are drawn at
- * random, and those that start no slice are rejected. Once that has cost about as much as a look at every
- * row, the starts are listed instead, so a rare slice is found and "none" is an answer. */
+/* Chooses slices from the episode index, where a slice is identified by its first row. Rows or episodes are
+ * drawn at random, and those that start no slice are rejected. Once the rejections have cost about as much as
+ * a scan of every row, the starts are listed instead. So a rare slice is found, and so is the lack of any. */
 #include "replay/sample/episode_index.h"
 #include "replay/sample/sample.h"
 
-/* Candidates whose cache misses overlap. */
+/* Candidates are drawn this many at a time, so that their cache misses overlap. */
 #define CANDIDATES 32
 
 typedef struct {
@@ -28,14 +28,14 @@ static void chooser_deinit(chooser *chooser) {
     free(chooser->starts);
 }
 
-/* Its first rows whose n-step windows are written. */
+/* The number of the episode's first rows whose n steps have all been written. */
 static uint32_t usable_rows(const chooser *chooser, const episode *episode) {
     uint32_t rows = episode->end - episode->begin,
              waiting = episode->ended ? 0 : (uint32_t)chooser->sample->horizon - 1;
     return rows - MIN(rows, waiting);
 }
 
-/* How many of its first rows start a slice. */
+/* The number of the episode's first rows that start a slice. */
 static uint32_t starts_in(const chooser *chooser, episode *episode) {
     episode_update(chooser->episode_index, chooser->window, episode);
     uint32_t rows = usable_rows(chooser, episode), length = (uint32_t)chooser->sample->length;
@@ -134,9 +134,11 @@ static rlshm_result list_starts(chooser *chooser) {
 }
 
 static rlshm_result choose(chooser *chooser, int64_t *id) {
-    for (; chooser->misses_left > 0; chooser->misses_left -= chooser->misses_left > 0)
-        if (is_start(chooser, *id = propose(chooser)))
+    for (; chooser->misses_left > 0; chooser->misses_left -= chooser->misses_left > 0) {
+        *id = propose(chooser);
+        if (is_start(chooser, *id))
             return RLSHM_OK;
+    }
     if (!chooser->starts)
         TRY(list_starts(chooser));
     if (chooser->start_count == 0)
@@ -155,7 +157,7 @@ static rlshm_result choose(chooser *chooser, int64_t *id) {
 }
 
 /* Writes the ids of the slice that starts at a row. */
-static void lay_out(const chooser *chooser, size_t slice, int64_t id) {
+static void set_slice_ids(const chooser *chooser, size_t slice, int64_t id) {
     sample *sample = chooser->sample;
     const episode_position *found = episode_index_find(chooser->episode_index, (uint64_t)id);
     const episode *own = found->episode;
@@ -172,31 +174,35 @@ static void lay_out(const chooser *chooser, size_t slice, int64_t id) {
         sample->leaves[slice] = (float)chance_of(chooser, (uint64_t)id);
 }
 
-static rlshm_result enter(sample *sample, const window *window, waiter *wait, lock **held, chooser *out) {
+static rlshm_result chooser_start(sample *sample, const window *window, waiter *wait, lock **held,
+                                  chooser *out) {
     rlshm_table *table = sample->table;
     TRY(episode_index_enter(table, window, wait, held));
-    *out = (chooser){sample, window, table->episode_index,
-                     layout_is_prioritized(&window->binding->layout) && !sample->options->epoch,
-                     table->episode_index->episode_count ? 64 + 4 * sample->slices + window->count / 8 : 0};
+    *out = (chooser){
+        .sample = sample,
+        .window = window,
+        .episode_index = table->episode_index,
+        .by_priority = layout_is_prioritized(&window->binding->layout) && !sample->options->epoch,
+        .misses_left = table->episode_index->episode_count ? 64 + 4 * sample->slices + window->count / 8 : 0};
     return RLSHM_OK;
 }
 
 static rlshm_result choose_missing(sample *sample, const window *window, waiter *wait, bool *chosen) {
     AUTO(episode_index_leave) lock *held = NULL;
     AUTO(chooser_deinit) chooser chooser = {0};
-    TRY(enter(sample, window, wait, &held, &chooser));
+    TRY(chooser_start(sample, window, wait, &held, &chooser));
     for (size_t slice = 0; slice < sample->slices; slice++) {
         int64_t id;
         if (slice_is_missing(sample, slice)) {
             TRY(choose(&chooser, &id));
-            lay_out(&chooser, slice, id);
+            set_slice_ids(&chooser, slice, id);
             chosen[slice] = true;
         }
     }
     return RLSHM_OK;
 }
 
-/* Whatever was chosen is fetched, also if the starts then ran out. */
+/* The slices that were chosen are fetched even if the starts then ran out. */
 rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wait) {
     AUTO_FREE bool *chosen = calloc(sample->slices + 1, sizeof *chosen);
     if (!chosen)
@@ -212,7 +218,7 @@ rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wa
     return result;
 }
 
-/* Keeps the rows that were there, and fills up from the epoch. Returns how many there are then. */
+/* Keeps the sample's rows that still exist, and fills it up from the epoch. Returns the number of rows. */
 static size_t fill_from_epoch(sample *sample, const chooser *chooser) {
     rlshm_epoch *epoch = sample->options->epoch;
     size_t kept = 0;
@@ -223,7 +229,7 @@ static size_t fill_from_epoch(sample *sample, const chooser *chooser) {
         if (!sample->chains && window_has(chooser->window, (uint64_t)id))
             sample->ids[kept++] = id;
         else if (sample->chains && is_start(chooser, id))
-            lay_out(chooser, kept++, id);
+            set_slice_ids(chooser, kept++, id);
     }
     return kept;
 }
@@ -237,7 +243,7 @@ rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait) {
         epoch->resource_id = window->binding->binding.resource_id;
     }
     if (sample->chains)
-        TRY(enter(sample, window, wait, &held, &chooser));
+        TRY(chooser_start(sample, window, wait, &held, &chooser));
     sample->slices = fill_from_epoch(sample, &chooser);
     episode_index_leave(&held);
     return sample->slices ? sample_fetch(sample, window, 0, sample->slices) : RLSHM_OK;

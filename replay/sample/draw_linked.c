@@ -1,8 +1,9 @@
-/* Slices by their backward links. It keeps no index, so its cost does not grow with the table. */
+/* Draws slices by their backward links. This needs no index, so its cost does not grow with the table. */
 #include "replay/sample/sample.h"
 #include "replay/sample/slice_sampler.h"
 
-/* Reads the candidates from their last rows back, one step of all at a time, straight into the output. */
+/* Reads the candidate slices straight into the output, from their last rows back. Each step of all the slices
+ * is one spill_fetch(). `*whole` is the number of slices that were complete. */
 static rlshm_result follow_links(sample *sample, slice_sampler *sampler, wanted_row *rows, size_t count,
                                  size_t *whole) {
     char *columns[RLSHM_MAX_FIELDS];
@@ -13,8 +14,8 @@ static rlshm_result follow_links(sample *sample, slice_sampler *sampler, wanted_
                                  spill_fetch(sampler->table, sampler->window, rows, count, columns)));
         for (const wanted_row *row = rows; row < rows + count; row++)
             if (row->stored && row->step >= before) {
-                sample->ids[row->place] = (int64_t)row->id;
-                rows[kept++] = (wanted_row){.id = row->previous_id, .place = row->place - 1};
+                sample->ids[row->output_index] = (int64_t)row->id;
+                rows[kept++] = (wanted_row){.id = row->previous_id, .output_index = row->output_index - 1};
             }
         count = kept;
     }
@@ -22,7 +23,7 @@ static rlshm_result follow_links(sample *sample, slice_sampler *sampler, wanted_
     return RLSHM_OK;
 }
 
-/* A slice gets the id of its first row last, so one that failed on the way is still missing. */
+/* A slice's first id is written last, so a slice that failed on the way still counts as missing. */
 static rlshm_result draw_spilled(sample *sample, slice_sampler *sampler) {
     AUTO_FREE wanted_row *rows = malloc(sample->slices * sizeof *rows);
     if (!rows)
@@ -31,7 +32,7 @@ static rlshm_result draw_spilled(sample *sample, slice_sampler *sampler) {
         count = 0;
         for (size_t slice = 0; slice < sample->slices; slice++)
             if (slice_is_missing(sample, slice)) {
-                rows[count].place = (slice + 1) * sample->length - 1;
+                rows[count].output_index = (slice + 1) * sample->length - 1;
                 TRY(slice_sampler_propose(sampler, &rows[count++].id));
             }
         TRY(follow_links(sample, sampler, rows, count, &whole));

@@ -1,5 +1,5 @@
-/* Nearly every id of a window, and nearly every leaf, is a stored row, so single rows are copied without a
- * look first. */
+/* Draws single rows. Nearly every id in a window, and nearly every leaf, has a stored row, so rows are copied
+ * without checking first, and the few misses are drawn again. */
 #include "replay/priority/priorities.h"
 #include "replay/sample/sample.h"
 
@@ -17,7 +17,7 @@ static rlshm_result drop_if_gone(rlshm_table *table, const window *window, uint6
     const table_binding *binding = window->binding;
     wanted_row row = {.id = id};
     bool was_spilled = binding->index && id < atomic_load(&binding->index->spilled);
-    TRY(table_survey(table, window, &row, 1));
+    TRY(table_read_headers(table, window, &row, 1));
     if (id < window->first || (row.stored ? row.oldest_frame < window->first_frame : was_spilled))
         leaf_drop(table, binding, (int64_t)id);
     return RLSHM_OK;

@@ -2,8 +2,8 @@
 
 #include "replay/fetch.h"
 
-#define SURVEYED_AT_ONCE 1024
-/* One advance looks at no more rows than this, nor reads more from disk. */
+#define HEADERS_AT_ONCE 1024
+/* One call of advance() indexes at most this many rows, and reads at most this many bytes from disk. */
 #define ADVANCE_ROWS (256 * KIB)
 #define ADVANCE_BYTES (64 * MIB)
 
@@ -12,7 +12,7 @@ static void episode_free(episode *gone) {
     free(gone);
 }
 
-/* A forked child leaves its parent's alone, as a thread may have been in the middle of changing it. */
+/* A forked child leaks its parent's index, since a thread may have been in the middle of changing it. */
 void episode_index_free(episode_index *episode_index) {
     if (!episode_index || episode_index->generation != process_generation)
         return;
@@ -34,14 +34,14 @@ static rlshm_result episode_index_new(const window *window, episode_index **out)
     episode_index *made = *out = malloc(sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (episode_index){window->binding,
-                            window->binding->number,
-                            process_generation,
-                            lost_rows(window->binding),
-                            window->first,
-                            window->first,
-                            calloc(capacity, sizeof(episode_position)),
-                            window->frames ? calloc(capacity, sizeof(uint64_t)) : NULL};
+    *made = (episode_index){.binding = window->binding,
+                            .binding_number = window->binding->number,
+                            .generation = process_generation,
+                            .lost_rows = lost_rows(window->binding),
+                            .first = window->first,
+                            .end = window->first,
+                            .positions = calloc(capacity, sizeof(episode_position)),
+                            .oldest_frames = window->frames ? calloc(capacity, sizeof(uint64_t)) : NULL};
     return made->positions && (made->oldest_frames || !window->frames) ? RLSHM_OK : fail_memory();
 }
 
@@ -49,7 +49,7 @@ static episode_position *position_of(const episode_index *episode_index, uint64_
     return &episode_index->positions[id % episode_index->binding->layout.capacity];
 }
 
-/* For a list of eight-byte items. */
+/* Grows a list of eight-byte items, if it is full. */
 static rlshm_result make_room(void *list, size_t count, size_t *room) {
     if (count < *room)
         return RLSHM_OK;
@@ -66,7 +66,8 @@ static rlshm_result episode_new(episode_index *episode_index, episode **out) {
     AUTO_FREE episode *made = malloc(sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (episode){malloc(2 * sizeof(uint64_t)), 1, .index = (uint32_t)episode_index->episode_count};
+    *made = (episode){
+        .ids = malloc(2 * sizeof(uint64_t)), .mask = 1, .index = (uint32_t)episode_index->episode_count};
     if (!made->ids)
         return fail_memory();
     *out = episode_index->episodes[episode_index->episode_count++] = TAKE(made);
@@ -104,23 +105,24 @@ static void forget_below(episode_index *episode_index, uint64_t first) {
     }
 }
 
-static bool may_yet_come(const window *window, uint64_t id) {
+static bool may_yet_be_stored(const window *window, uint64_t id) {
     const table_binding *binding = window->binding;
     uint64_t stamp =
         atomic_load(&layout_row(&binding->layout, binding->shared, id % binding->layout.slots)->stamp);
     if (stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_VOID))
         return true;
     return binding->index &&
-           spill_stores(binding, id); /* it came, and was spilled, since it was looked for */
+           /* The row may have been committed and spilled since its header was read. */
+           spill_stores(binding, id);
 }
 
-/* A row that was committed after the look at the one before it waits for that one. */
+/* Adds a row to its episode. If the row's predecessor is still pending, the row is pending too. */
 static rlshm_result add_row(episode_index *episode_index, const window *window, const wanted_row *row) {
     episode_position *own = position_of(episode_index, row->id);
     bool linked = row->stored && row->previous_id >= episode_index->first && row->previous_id < row->id;
     const episode_position *before =
         linked ? position_of(episode_index, row->previous_id) : &(episode_position){0};
-    own->pending = row->stored ? before->pending : may_yet_come(window, row->id);
+    own->pending = row->stored ? before->pending : may_yet_be_stored(window, row->id);
     if (own->pending) {
         TRY(make_room(&episode_index->pending, episode_index->pending_count, &episode_index->pending_room));
         episode_index->pending[episode_index->pending_count++] = row->id;
@@ -141,20 +143,21 @@ static rlshm_result add_row(episode_index *episode_index, const window *window, 
 }
 
 static rlshm_result add_rows(rlshm_table *table, const window *window, wanted_row *rows, size_t count) {
-    TRY(table_survey(table, window, rows, count));
+    TRY(table_read_headers(table, window, rows, count));
     for (size_t i = 0; i < count; i++)
         TRY(add_row(table->episode_index, window, &rows[i]));
     return RLSHM_OK;
 }
 
-/* Those that are still pending go back into the list, never ahead of where it is being read. */
+/* Retries the pending ids. Any that are still pending go back into the same list, behind the read
+ * position. */
 static rlshm_result add_pending(rlshm_table *table, const window *window, wanted_row *rows) {
     episode_index *episode_index = table->episode_index;
     size_t listed = episode_index->pending_count;
     episode_index->pending_count = 0;
     for (size_t next = 0; next < listed;) {
         size_t count = 0;
-        for (; next < listed && count < SURVEYED_AT_ONCE; next++)
+        for (; next < listed && count < HEADERS_AT_ONCE; next++)
             if (episode_index->pending[next] >= episode_index->first)
                 rows[count++] = (wanted_row){.id = episode_index->pending[next]};
         TRY(add_rows(table, window, rows, count));
@@ -174,13 +177,13 @@ static rlshm_result advance(rlshm_table *table, const window *window) {
                         ? CLAMP(ADVANCE_BYTES / window->binding->layout.stride, 1, ADVANCE_ROWS)
                         : ADVANCE_ROWS;
     uint64_t end = MIN(window->first + window->count, episode_index->end + most);
-    wanted_row rows[SURVEYED_AT_ONCE];
-    if (end > episode_index->end + 4 * SURVEYED_AT_ONCE)
+    wanted_row rows[HEADERS_AT_ONCE];
+    if (end > episode_index->end + 4 * HEADERS_AT_ONCE)
         will_block();
     forget_below(episode_index, window->first);
     TRY(add_pending(table, window, rows));
     while (episode_index->end < end) {
-        size_t count = MIN(end - episode_index->end, SURVEYED_AT_ONCE);
+        size_t count = MIN(end - episode_index->end, HEADERS_AT_ONCE);
         for (size_t i = 0; i < count; i++)
             rows[i] = (wanted_row){.id = episode_index->end++};
         TRY(add_rows(table, window, rows, count));
@@ -195,7 +198,8 @@ void episode_index_leave(lock **held) {
 
 rlshm_result episode_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held) {
     for (;;) {
-        lock_acquire(*held = &table->episode_index_lock);
+        *held = &table->episode_index_lock;
+        lock_acquire(*held);
         rlshm_result result = resource_add_context(&table->resource, advance(table, window));
         if (result != RLSHM_OK)
             episode_index_free(TAKE(table->episode_index));

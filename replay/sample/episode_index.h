@@ -1,8 +1,9 @@
-/* A sampler's own index of a table's episodes, for samples that look forward from a row or at whole episodes.
+/* The episode index: a table object's private list of the ids in each episode. It serves samples that look
+ * forward from a row, or at whole episodes.
  *
- * Rows link only backward, and a spilled row cannot be given a forward link. So an object that needs more
- * follows the links of each new row once, and keeps each episode's ids in order. That costs writers nothing,
- * and no death can leave it wrong. It is used under the table's `episode_index_lock`.
+ * Rows link only backward, and a spilled row cannot be given a forward link. So the index follows the link of
+ * each new row once, and keeps each episode's ids in order. That costs writers nothing, and no death can
+ * leave it wrong. The table's `episode_index_lock` guards it.
  */
 #pragma once
 
@@ -10,25 +11,26 @@
 
 typedef struct {
     uint64_t *ids;       /* a ring, by position */
-    uint32_t mask;       /* its size less one */
+    uint32_t mask;       /* the size of `ids`, less one */
     uint32_t begin, end; /* positions; they wrap */
-    uint32_t index;      /* among the episode index's episodes */
+    uint32_t index;      /* in episode_index.episodes */
     bool ended;
 } episode;
 
 typedef struct {
-    episode *episode; /* NULL if the id is no row */
+    episode *episode; /* NULL if the id has no row */
     uint32_t position;
-    bool pending; /* it may yet become one */
+    bool pending; /* the id may still get a row */
 } episode_position;
 
 typedef struct episode_index {
-    const table_binding
-        *binding; /* it may have been freed, until episode_index_enter() has compared the number */
+    /* Valid only after episode_index_enter() has checked `binding_number`: the binding may have been freed.
+     */
+    const table_binding *binding;
     uint64_t binding_number;
-    uint32_t generation; /* of the process that made it */
+    uint32_t generation; /* of the process that made the index */
     uint64_t lost_rows;
-    uint64_t first, end;         /* the ids that it covers */
+    uint64_t first, end;         /* the ids that are indexed */
     episode_position *positions; /* by id modulo the capacity */
     uint64_t *oldest_frames;     /* likewise, if the table shares frames */
     episode **episodes;
@@ -39,8 +41,8 @@ typedef struct episode_index {
 
 void episode_index_free(episode_index *episode_index);
 
-/* Brings `table->episode index` up to the window, and takes its turn. `*held` starts as NULL, and is left
- * also after a failure. */
+/* Takes the index's lock, and brings `table->episode_index` up to the window. `*held` must start as NULL.
+ * Pass it to episode_index_leave() afterwards, also after a failure. */
 rlshm_result episode_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held);
 void episode_index_leave(lock **held);
 
@@ -48,11 +50,11 @@ static inline uint64_t episode_id(const episode *episode, uint32_t position) {
     return episode->ids[position & episode->mask];
 }
 
-/* NULL for an id that is no row. Its position may be before the episode's beginning. */
+/* Returns NULL for an id that has no row. The position may be before the episode's `begin`. */
 static inline const episode_position *episode_index_find(const episode_index *episode_index, uint64_t id) {
     const episode_position *found = &episode_index->positions[id % episode_index->binding->layout.capacity];
     return id >= episode_index->first && id < episode_index->end && found->episode ? found : NULL;
 }
 
-/* Drops its first rows if their frames are gone, and notices end_episode(). */
+/* Drops the episode's first rows if their frames are gone, and notices a call of end_episode(). */
 void episode_update(const episode_index *episode_index, const window *window, episode *episode);

@@ -22,7 +22,7 @@ rlshm_result returns_check(sample *sample, const table_layout *layout) {
     return roles_require_returns(sample->roles, layout);
 }
 
-/* Some rows of a sample, with n_step. */
+/* A range of a sample's rows, on their way to becoming n-step transitions. */
 typedef struct {
     sample *sample;
     const window *window;
@@ -33,7 +33,7 @@ typedef struct {
     float *discounts;
 } transitions;
 
-/* Fetches `each` ids for each row. A row is lost if any of those is. */
+/* Fetches `each` ids for every row. A row is lost if any of its ids is. */
 static rlshm_result fetch_for(transitions *rows, int64_t *ids, size_t each, char *const *columns) {
     bool whole = true;
     TRY(table_fetch(rows->sample->table, rows->window, ids, rows->count * each, columns, &whole));
@@ -44,7 +44,8 @@ static rlshm_result fetch_for(transitions *rows, int64_t *ids, size_t each, char
     return RLSHM_OK;
 }
 
-/* Copies the fields of the first step or those of the last, but for the reward. */
+/* Copies the ROLE_NEXT fields from the last step if `is_next`, and otherwise the other fields from the first
+ * step. The reward is left out. */
 static rlshm_result fetch_step(transitions *rows, bool is_next, int64_t *scratch) {
     const table_layout *layout = &rows->window->binding->layout;
     size_t horizon = rows->sample->horizon;
@@ -134,7 +135,8 @@ static void cut_chains(transitions *rows, char *const *columns) {
     }
 }
 
-/* It also cuts the chains, since the stops lie in the same cache lines as the rewards. */
+/* Writes the discounted sums of rewards. This also cuts the chains, since the stop flags lie in the same
+ * cache lines as the rewards. */
 static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
     const table_layout *layout = &rows->window->binding->layout;
     const field *reward = rows->sample->reward;
@@ -180,7 +182,7 @@ static void zero_terminated(transitions *rows) {
     } else if (how == TERMINATION_UNLESS_TRUNCATED) {
         flag_columns_init(rows, ROLE_STOPS, rows->columns, &flags);
         flag_columns_init(rows, ROLE_TRUNCATED, rows->columns, &truncated);
-        truncated.rule = RLSHM_END_ANY; /* an agent that met a time limit has a future */
+        truncated.rule = RLSHM_END_ANY; /* an agent that met a time limit is not terminated */
         for (size_t i = 0; i < rows->count; i++)
             if (is_set_at(&flags, i) && !is_set_at(&truncated, i))
                 rows->discounts[i] = 0;

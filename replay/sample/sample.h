@@ -1,8 +1,11 @@
-/* One sample on its way, and the ways of drawing it.
+/* Sampling: the state of one sample, and the strategies that draw it.
  *
- * Each way has one try at the slices that are still missing, in one window. It clears `complete` if a writer
- * got to some rows first, and gives RESULT_AGAIN if there is nothing to draw. A single row is a slice of
- * length 1.
+ * sampler.c checks the options, picks the cheapest strategy that serves, and repeats it until the sample is
+ * complete. Samplers take no lock on the ring, so a writer may overwrite a row between its choice and its
+ * copy. That slice is then missing, and is drawn again. A single row is a slice of length 1.
+ *
+ * Each strategy makes one attempt at the missing slices, in one window. It clears `complete` if any row was
+ * lost, and returns RESULT_AGAIN if there is nothing to draw.
  */
 #pragma once
 
@@ -11,7 +14,7 @@
 
 struct rlshm_epoch {
     uint64_t resource_id, lineage; /* 0 if the table had no fields */
-    uint64_t kept_end;             /* a restore or clear() has taken its rows from this id on */
+    uint64_t kept_end;             /* a restore or clear() has replaced the rows from this id on */
     int64_t *ids;
     int64_t count, next;
 };
@@ -22,7 +25,7 @@ typedef struct sample {
     size_t slices, length;
     size_t horizon; /* n_step, or 1 */
     const rlshm_array *outputs;
-    /* A slice with any NO_ROW is missing. Until the end, padding repeats the last row. */
+    /* A slice with any NO_ROW is missing. Padding repeats the last row's id until finish_padding(). */
     int64_t *ids;
     float *leaves;   /* of each slice, if the table is prioritized */
     int64_t *chains; /* with n_step: `horizon` ids from each row on, where the episode's last row repeats */
@@ -49,17 +52,17 @@ static inline bool next_missing(const sample *sample, size_t *first, size_t *end
     return *first < *end;
 }
 
-/* draw_rows.c: single rows, uniformly or by priority, with no look at them first. */
+/* draw_rows.c: single rows, uniformly or by priority, with no check beforehand that they exist. */
 rlshm_result draw_rows(sample *sample, const window *window);
 /* draw_linked.c: whole slices uniformly, by their backward links, from a table with no shared frames. */
 rlshm_result draw_linked(sample *sample, const window *window);
-/* draw_episodes.c: anything, from the episode index. */
+/* draw_episodes.c: any kind of sample, from the episode index; and the next rows of an epoch. */
 rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wait);
 rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait);
 
 /* ---- returns.c ---- */
 
-/* Sets `reward`. The sample has its roles. */
+/* Checks the n-step options, and sets `reward`. The sample must have its `roles`. */
 rlshm_result returns_check(sample *sample, const table_layout *layout);
 /* Copies the rows that were chosen for these slices, as n-step transitions if the sample has chains. */
 rlshm_result sample_fetch(sample *sample, const window *window, size_t first, size_t end);

@@ -1,15 +1,16 @@
-/* Sampling: choose, copy, and choose again for whatever a writer got to first. */
+/* The public sampling calls: choose rows, copy them, and choose again for any that a writer overwrote. */
 #include "base/options.h"
 #include "replay/columns.h"
 #include "replay/limits.h"
 #include "replay/priority/priorities.h"
 #include "replay/sample/sample.h"
 
-/* Rounds lost to writers before the caller's timeout and hooks are consulted. */
+/* The caller's timeout and hooks are checked only after this many rounds have been lost to writers. */
 #define FREE_ROUNDS 64
-/* Rounds of drawing rows blindly before a look at which there are. */
+/* After this many rounds of drawing ids blindly, the sampler finds out which ids have rows. */
 #define BLIND_ROUNDS 24
-/* After a fruitless look at every row, rest this many times as long as it took. */
+/* After a scan of every row that found nothing, the sampler rests this many times as long as the scan
+ * took. */
 #define REST_FACTOR 4
 #define STACK_ROWS 1024
 
@@ -20,7 +21,7 @@ void rlshm_table_seed(rlshm_table *table, uint64_t seed) {
 }
 
 static generator next_generator(rlshm_table *table) {
-    /* The count of draws goes on, so threads that both get here still differ. */
+    /* The count of draws is not reset, so two threads that both reseed still get different streams. */
     if (UNLIKELY(atomic_load(&table->seeded_in) != process_generation)) {
         atomic_store(&table->seed, random_entropy());
         atomic_store(&table->seeded_in, process_generation);
@@ -36,16 +37,16 @@ static rlshm_result await_rows(const sample *sample, table_binding *binding, int
     else
         snprintf(what, sizeof what, "%zu rows of one episode in table \"%s\"", needed,
                  sample->table->resource.name);
-    limits_starve(sample->table, binding);
-    table_keep_only(sample->table, binding);
+    limits_report_starved(sample->table, binding);
+    table_release_old_bindings(sample->table, binding);
     TRY(waiter_sleep(wait, &binding->shared->committed, "%s", what));
-    /* With no time left the next round is the last, and deserves its chance. */
+    /* Do not rest past the timeout: the last round should still get to run. */
     if (spent_ns > 100 * MICROSECOND_NS && waiter_left_ns(wait) > REST_FACTOR * spent_ns)
         TRY(waiter_pause(wait, REST_FACTOR * spent_ns, "%s", what));
     return RLSHM_OK;
 }
 
-/* The cheapest way that serves. */
+/* Runs the cheapest strategy that can serve this sample. */
 static rlshm_result draw_once(sample *sample, const window *window, unsigned round, waiter *wait) {
     const rlshm_sample_options *options = sample->options;
     bool looks_ahead = sample->chains || options->pad || options->by_episode;
@@ -59,7 +60,8 @@ static rlshm_result draw_once(sample *sample, const window *window, unsigned rou
                                            : draw_from_episodes(sample, window, wait);
 }
 
-/* It is checked after the rows are copied, since a writer raises the mark before it commits them. */
+/* Fails if the sample needs an order that is unknown (hand_over.h). Call this after the rows are copied,
+ * since a writer raises `unordered_end` before it commits them. */
 static rlshm_result check_order(const sample *sample, const window *window) {
     bool needs_order = sample->length > 1 || sample->horizon > 1 || sample->options->by_episode;
     if (LIKELY(!needs_order || atomic_load(&window->binding->shared->unordered_end) <= window->first))
@@ -76,13 +78,13 @@ static rlshm_result check_order(const sample *sample, const window *window) {
 static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
     rlshm_table *table = sample->table;
     memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
-    for (unsigned round = 0, fruitless = 0;; round++, fruitless++) {
+    for (unsigned round = 0, failed_rounds = 0;; round++, failed_rounds++) {
         window window;
         int64_t began_ns = round > 0 ? clock_ns() : 0;
         TRY(window_open(table, binding, wait, &window));
         if (UNLIKELY(window.frames) && layout_is_prioritized(&binding->layout))
             TRY(leaves_sweep(table, &window));
-        rlshm_result result = draw_once(sample, &window, fruitless, wait);
+        rlshm_result result = draw_once(sample, &window, failed_rounds, wait);
         if (UNLIKELY(result != RLSHM_OK && result != RESULT_AGAIN))
             return result;
         TRY(check_order(sample, &window));
@@ -90,11 +92,12 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
             given_ids_add(&table->given, window.first + window.count, MAX_BATCHES_AHEAD);
             return RLSHM_OK;
         }
-        /* Of a window that writers have lapped meanwhile, "none" says nothing about the table. */
+        /* If writers have overwritten much of the window, finding nothing in it says nothing about the
+         * table. */
         bool lapped = window_now(binding).first > window.first + window.count / 2;
         if (result == RESULT_AGAIN && !lapped) {
             TRY(await_rows(sample, binding, round > 0 ? clock_ns() - began_ns : 0, wait));
-            fruitless = 0;
+            failed_rounds = 0;
         } else if (round >= FREE_ROUNDS && !sample->options->epoch) {
             TRY(waiter_pause(wait, 0, "rows of table \"%s\" that last long enough to be copied",
                              table->resource.name));
@@ -104,7 +107,8 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
     }
 }
 
-/* Padding has repeated the last row so far. Ids grow along a slice, so a repeat is nothing else. */
+/* Zeroes the padding, which so far repeats the last row. Ids grow along a slice, so any repeated id is
+ * padding. */
 static void finish_padding(const sample *sample, const table_layout *layout, bool *mask) {
     for (size_t row = sample->slices * sample->length; row-- > 0;) {
         bool is_padding = row % sample->length > 0 && sample->ids[row] == sample->ids[row - 1];
@@ -140,7 +144,7 @@ static rlshm_result check_options(sample *sample, const table_layout *layout, co
 
 enum { WEIGHTS, DISCOUNTS, MASK, EXTRAS };
 
-/* The batch's other arrays go to a GPU as its fields do, so they are listed after those. */
+/* Lists the fields, and after them the weights, discounts and mask, so that one upload takes all to a GPU. */
 static size_t list_outputs(const rlshm_batch *batch, size_t fields, const int64_t *slices,
                            const int64_t *rows, rlshm_array *out) {
     static const int64_t none = 0;
@@ -166,12 +170,13 @@ static rlshm_result draw_counted(sample *sample, table_binding *binding, waiter 
     atomic_fetch_add_explicit(&binding->shared->drawn[binding->binding.client_slot % DRAWN_COUNTERS].rows,
                               drawn, memory_order_relaxed);
     if (UNLIKELY(drawn < counted))
-        limits_give_back(binding, counted - drawn);
+        limits_refund(binding, counted - drawn);
     return result;
 }
 
 /* Rows are checked on the host, so only whole ones ever reach a GPU. */
-static rlshm_result deliver(sample *sample, table_binding *binding, rlshm_batch *batch, waiter *wait) {
+static rlshm_result draw_into_batch(sample *sample, table_binding *binding, rlshm_batch *batch,
+                                    waiter *wait) {
     const table_layout *layout = &binding->layout;
     size_t fields = layout->field_count, rows = sample->slices * sample->length;
     int64_t extents[] = {(int64_t)sample->slices, (int64_t)rows}, on_stack[STACK_ROWS];
@@ -209,12 +214,12 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
                              waiter *wait) {
     table_binding *binding;
     TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
-    leading lead = {options->slice_len ? 2 : 1, {options->count, options->slice_len}};
-    sample sample = {table,
-                     options,
-                     (size_t)options->count,
-                     (size_t)MAX(options->slice_len, 1),
-                     (size_t)MAX(options->n_step, 1),
+    leading_axes lead = {options->slice_len ? 2 : 1, {options->count, options->slice_len}};
+    sample sample = {.table = table,
+                     .options = options,
+                     .slices = (size_t)options->count,
+                     .length = (size_t)MAX(options->slice_len, 1),
+                     .horizon = (size_t)MAX(options->n_step, 1),
                      .random = next_generator(table)};
     field_roles roles;
     bool needs_episodes = options->slice_len || options->by_episode;
@@ -230,11 +235,11 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
     TRY(resource_add_context(&table->resource, check_options(&sample, &binding->layout, batch)));
     TRY(resource_add_context(&table->resource, columns_check_output(&binding->layout, batch->fields, &lead)));
     batch->count = 0;
-    return options->count ? deliver(&sample, binding, batch, wait) : RLSHM_OK;
+    return options->count ? draw_into_batch(&sample, binding, batch, wait) : RLSHM_OK;
 }
 
-/* A sample starts again with another binding, so it never mixes a table's rows with those that replaced them.
- */
+/* If the binding goes stale, the whole sample starts again, so it never mixes rows from before and after a
+ * clear() or a restore. */
 rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
                               double timeout_s) {
     rlshm_sample_options chosen;

@@ -2,23 +2,28 @@
 
 #include "replay/fetch.h"
 
-/* Candidates whose cache misses overlap. */
+/* Candidates are drawn this many at a time, so that their cache misses overlap. */
 #define CANDIDATES 16
 #define GUESSED_LINKS 32
 #define LISTED_AT_ONCE 8192
 
 slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length,
                                   generator *random) {
-    return (slice_sampler){
-        table, window, length, random, 64 + window->count / (window->binding->index ? 64 : 8), NULL, 0};
+    return (slice_sampler){.table = table,
+                           .window = window,
+                           .length = length,
+                           .random = random,
+                           .misses_left = 64 + window->count / (window->binding->index ? 64 : 8),
+                           .valid = NULL,
+                           .valid_count = 0};
 }
 
 void slice_sampler_deinit(slice_sampler *sampler) {
     free(sampler->valid);
 }
 
-/* A link read from a row that is being overwritten may lead anywhere. The slice is then dropped when
- * that row is copied, since a stamp never returns to an earlier value. */
+/* Follows the links back from a last row. A link read from a row that is being overwritten may lead anywhere.
+ * The slice is then dropped when that row is copied, since a stamp never returns to an earlier value. */
 static bool trace(const window *window, uint64_t id, size_t length, int64_t *ids) {
     for (size_t before = length - 1;; before--) {
         if (!window_stores(window, id))
@@ -49,7 +54,7 @@ static rlshm_result read_links(const slice_sampler *sampler, uint64_t first, siz
     for (size_t i = 0; i < count; i++)
         rows[i] = (wanted_row){.id = first + i};
     return resource_add_context(&sampler->table->resource,
-                                table_survey(sampler->table, sampler->window, rows, count));
+                                table_read_headers(sampler->table, sampler->window, rows, count));
 }
 
 static rlshm_result list_valid(slice_sampler *sampler) {

@@ -1,8 +1,8 @@
-/* Choosing slices, each valid one with the same probability. A single row is a slice of length 1.
+/* The slice sampler chooses slices, each valid one with the same probability.
  *
- * A slice is named by its last row and found by following the links back. The slice sampler draws last rows
- * at random and rejects those that end no slice. Once that has cost about as much as a look at every row, it
- * lists the valid ones instead, so a rare slice is found and "none" is an answer.
+ * A slice is identified by its last row, and found by following the links back. The sampler draws last rows
+ * at random, and rejects those that end no slice. Once the rejections have cost about as much as a scan of
+ * every row, it lists the valid last rows instead. So it finds a rare slice, and can tell that there is none.
  */
 #pragma once
 
@@ -22,9 +22,11 @@ typedef struct {
 slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length, generator *random);
 void slice_sampler_deinit(slice_sampler *sampler);
 
-/* For a table that spills, where following a link is reading the row: a last row for the caller to try.
- * It counts its failures off `misses_left`. Gives RESULT_AGAIN if the window has no slice. */
+/* For a table that spills, where following a link means reading the row. Proposes a last row for the caller
+ * to try, and the caller subtracts its failures from `misses_left`. Returns RESULT_AGAIN if the window has no
+ * slice. */
 rlshm_result slice_sampler_propose(slice_sampler *sampler, uint64_t *last_id);
 
-/* For any other: writes the ids of `count` slices, or gives RESULT_AGAIN if the window has none. */
+/* For a table that does not spill. Writes the ids of `count` slices, or returns RESULT_AGAIN if the window
+ * has no slice. */
 rlshm_result slice_sampler_choose(slice_sampler *sampler, size_t count, int64_t *ids);

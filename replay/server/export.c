@@ -1,3 +1,4 @@
+/* Copies rows from the ring into disk records: the supervisor's half of the protocol in replay/rows.h. */
 #include "replay/server/server.h"
 #include "shm/presence.h"
 
@@ -19,7 +20,8 @@ void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id) 
     event_signal(&source->shared->room);
 }
 
-/* Pairs with the check in claim_run(). A checkpoint and a spiller may both be raising it. */
+/* Raises `closed` past `id`, which pairs with the check in claim_run(). A checkpoint and a spiller may both
+ * be raising it. */
 static void close_past(table_shared *shared, uint64_t id) {
     uint64_t closed = atomic_load(&shared->closed);
     while (closed <= id && !atomic_compare_exchange_weak(&shared->closed, &closed, id + 1))
@@ -27,15 +29,15 @@ static void close_past(table_shared *shared, uint64_t id) {
 }
 
 /* Whether the id's writer may yet commit it without help. */
-static bool is_on_its_way(uint64_t stamp, uint64_t id) {
+static bool may_still_commit(uint64_t stamp, uint64_t id) {
     return stamp == stamp_of(id, ROW_CLAIMED) || stamp == stamp_of(0, ROW_EMPTY) ||
            (stamp_id(stamp) < id && !stamp_is_held(stamp));
 }
 
-/* After this, an id that is not committed never will be. Revoking leaves a gap, so a writer that is merely
- * slow gets a moment first. */
-static void settle(const exporter *source, row_header *row, uint64_t id) {
-    while (is_on_its_way(atomic_load(&row->stamp), id) && clock_ns() < source->patient_until_ns)
+/* Decides an id's fate: if it is not committed after this call, it never will be. Revoking leaves a gap, so a
+ * writer that is merely slow gets until `wait_until_ns` first. */
+static void await_or_revoke(const exporter *source, row_header *row, uint64_t id) {
+    while (may_still_commit(atomic_load(&row->stamp), id) && clock_ns() < source->wait_until_ns)
         usleep(100);
     if (row_is_committed(row, id))
         return;
@@ -67,7 +69,7 @@ bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records
         row_header *row = layout_row(layout, source->shared, slot);
         slot = slot + 1 == layout->slots ? 0 : slot + 1;
         if (UNLIKELY(!row_is_committed(row, id)))
-            settle(source, row, id);
+            await_or_revoke(source, row, id);
         if (LIKELY(copy_if_committed(row, id, layout->stride, records)))
             continue;
         intact &= stamp_id(atomic_load(&row->stamp)) <= id;

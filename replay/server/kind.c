@@ -1,5 +1,5 @@
-/* The supervisor's side of a table. A table is declared by its options, and gets its ring when a
- * client first brings its fields. */
+/* Tables as a kind of resource: creation, requests, repairs and status. A table is made in two steps.
+ * declare() stores its options, and define() creates its ring when a client first brings its fields. */
 
 #include <fcntl.h>
 
@@ -51,7 +51,8 @@ static rlshm_result declare(server_resource *table, const char *bytes, const tab
     return RLSHM_OK;
 }
 
-/* One may be there already, for these fields or for others that came to nothing. */
+/* Creates the spill index if the layout needs one. An index may exist already, from an earlier attempt with
+ * these fields or with others. */
 static rlshm_result prepare_index(server_resource *table, const client_info *client,
                                   const table_layout *layout) {
     server_segment *index = resource_segment_at(table, SLOT_INDEX);
@@ -68,8 +69,8 @@ static rlshm_result prepare_index(server_resource *table, const client_info *cli
 
 static rlshm_result define(server_resource *table, const client_info *client, const table_spec *given);
 
-/* It is made before the table's ring, so a table that has fields has its frames. One may be there already,
- * for these fields or for others that came to nothing. */
+/* Creates the frames table. That comes before the main ring, so a table that has fields always has its frames
+ * table. One may exist already, from an earlier attempt with these fields or with others. */
 static rlshm_result prepare_frames(server_resource *table, const client_info *client, const table_spec *spec,
                                    const frames_layout *frames) {
     rlshm_node nodes[1 + MAX_STACKS] = {{.kind = RLSHM_TUPLE, .children = (uint32_t)frames->stacks}};
@@ -101,7 +102,8 @@ static rlshm_result prepare_frames(server_resource *table, const client_info *cl
     return result == RLSHM_OK || result == RESULT_AGAIN ? result : fail_within(result, "its frames");
 }
 
-/* The fields count from the moment the ring exists. Until then another client may bring others. */
+/* Stores the fields and creates the segments. The fields are fixed only once the ring exists, and until then
+ * another client may bring different ones. */
 static rlshm_result define(server_resource *table, const client_info *client, const table_spec *given) {
     table_spec spec;
     table_layout layout;
@@ -128,7 +130,7 @@ static rlshm_result serve_open(server_resource *table, const server_call *call) 
     table_open_reply *opened = call->reply->fields;
     table_spec given, stored;
     TRY(spec_parse(call->payload, call->payload_bytes, &given));
-    /* Options under which the table could not be made do not stand in the way of better ones. */
+    /* If the table could not be created with its stored options, a later open may replace them. */
     bool replaceable = table->refused && !ring_of(table) && !table->growing && !call->client->read_only &&
                        call->open_flags & OPEN_CREATE;
     if (table->record->spec_bytes == 0 || replaceable)
@@ -188,14 +190,16 @@ static void table_recover(server_resource *table) {
         log_line("table \"%s\" cannot spill: %s", table->record->name, rlshm_last_error());
 }
 
-/* An id belongs to one writer, so a claim under a noted id is the dead client's and nobody else's. */
+/* Voids a dead client's claims in one run. An id belongs to one writer, so a claim with an id from the
+ * client's hazard slot can be nobody else's. */
 static uint64_t reap_run(const table_layout *layout, table_shared *shared, uint64_t first, uint64_t count) {
     uint64_t voided = 0;
     for (uint64_t id = first; id < first + count; id++) {
         row_header *row = layout_row(layout, shared, id % layout->slots);
         voided += row_void(row, id);
         fault_point("supervisor.reaping");
-        uint64_t stamp = atomic_load(&row->stamp); /* with a newer id, this one may have been spilled */
+        /* If the slot has a newer id, this row may have been spilled. */
+        uint64_t stamp = atomic_load(&row->stamp);
         if (layout_is_prioritized(layout) && stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_COMMITTED))
             tree_claim(layout_tree(layout, shared), id, 0, false);
     }

@@ -1,4 +1,5 @@
-/* A table from a checkpoint. Its rows keep their ids. */
+/* Makes a table from its entry in a checkpoint: the reverse of snapshot.c. Rows keep their ids. The newest
+ * rows go into the ring, and the full chunks of a table that spills become its spill files again. */
 #include "replay/server/server.h"
 
 typedef struct {
@@ -7,8 +8,8 @@ typedef struct {
     uint64_t head;
     uint64_t first, first_resident, spilled;
     rlshm_limits limits;
-    /* For each id from `first` on, if it is prioritized. Its value and its row come in any order, so the sign
-     * bit says that there is a row. */
+    /* If the table is prioritized, the bits of the leaf of each id from `first` on. A leaf and its row are
+     * loaded in any order, so the sign bit (HAS_ROW) records that the row exists. */
     _Atomic uint32_t priorities[];
 } table_image;
 
@@ -31,18 +32,20 @@ static float priority_at(const table_image *table, uint64_t id) {
     return value <= MAX_LEAF ? value : 0;
 }
 
-/* A row that was replaced before its priority was copied gets the largest, as a new one does. */
+/* A row that was overwritten before the checkpoint copied its leaf gets the largest value, as a new row
+ * does. */
 static void build_tree(const table_image *table, priority_tree tree) {
     float most = 0;
     for (uint64_t id = table->first; id < table->head; id++)
         most = fmaxf(most, priority_at(table, id));
-    for (uint64_t id = table->first; id < table->head; id++)
-        if (table->priorities[id - table->first] & HAS_ROW)
-            tree_claim(tree, id,
-                       priority_at(table, id) > 0 ? priority_at(table, id)
-                       : most > 0                 ? most
-                                                  : 1,
-                       !(priority_at(table, id) > 0));
+    float usual = most > 0 ? most : 1;
+    for (uint64_t id = table->first; id < table->head; id++) {
+        if (!(table->priorities[id - table->first] & HAS_ROW))
+            continue;
+        float saved = priority_at(table, id);
+        bool is_default = !(saved > 0);
+        tree_claim(tree, id, is_default ? usual : saved, is_default);
+    }
     tree_refresh_run(tree, 0, table->layout.capacity);
 }
 
@@ -54,7 +57,7 @@ static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, con
     segment *ring = &image->parts[SLOT_RING].segment, *index = &image->parts[SLOT_INDEX].segment;
     if (first < table->spilled)
         TRY(segment_fill(index, 0, index->bytes));
-    uint64_t slot = first % layout->slots, ready = 0; /* slots from this one on whose pages exist */
+    uint64_t slot = first % layout->slots, ready = 0; /* how many slots from `slot` on have their pages */
     for (uint64_t id = first; id < first + count; id++, records += layout->stride) {
         row_header *row = layout_row(layout, ring->base, slot);
         if (id >= table->first_resident && ready == 0) {
@@ -70,7 +73,7 @@ static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, con
         if (id >= table->first_resident && !record_is_gap(records)) {
             memcpy(row, records, layout->stride);
             atomic_store_explicit(&row->stamp, stamp_of(id, ROW_COMMITTED), memory_order_relaxed);
-        } else if (id >= table->first_resident) { /* or the rows that link to a lost one would wait for it */
+        } else if (id >= table->first_resident) { /* or later rows would wait for this id for ever */
             atomic_store_explicit(&row->stamp, stamp_of(id, ROW_VOID), memory_order_relaxed);
         }
     }
@@ -99,7 +102,7 @@ static void finish(image *image, const manifest_entry *entry) {
         index->words[(index->oldest + i) % spill->entries] = entry->chunks[i].id;
 }
 
-/* Lost rows are gaps already, and a row whose priority is lost has the largest. */
+/* Only reports the loss. Lost rows are gaps already, and a row whose priority is lost has the largest. */
 static void mend(image *image, const lost_records *lost, size_t count, json_t *loss) {
     const table_image *table = (table_image *)image;
     uint64_t rows = 0;
@@ -123,7 +126,8 @@ static bool chunks_fit(const table_image *table, const manifest_entry *entry) {
         if (each->record_bytes != layout->stride || each->first + each->count != next ||
             (rows && (each->first % rows != 0 || each->count > rows)))
             return false;
-    /* A spill drops its oldest chunk by a head that counts ids which were only reserved. */
+    /* The spiller drops chunks by a head that includes ids which were only reserved, so the chunks of a table
+     * that spills may cover less than its capacity. */
     return table->head <= UINT64_MAX >> 8 &&
            next <= table->head - MIN(table->head, rows ? layout->slots / 2 : layout->capacity);
 }

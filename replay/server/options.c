@@ -10,8 +10,8 @@ static char *staging_of(const server_resource *table, size_t bytes) {
     return table->record->spec + sizeof table->record->spec - bytes;
 }
 
-/* The new spec waits whole at the end of the record until `staged_bytes` is zero again, so the copy can be
- * repeated. */
+/* rewrite() keeps a whole copy of the new spec at the end of the record until `staged_bytes` is zero again,
+ * so this copy can be repeated after a supervisor's death. */
 void options_finish_rewrite(const server_resource *table) {
     size_t bytes = table->record->spec_bytes ? options_of(table)->staged_bytes : 0;
     if (bytes == 0)
@@ -42,7 +42,8 @@ static rlshm_result rewrite(server_resource *table, const table_spec *spec) {
     return RLSHM_OK;
 }
 
-/* Writers have linked the stored rows into episodes, and go on by the layout that they have. */
+/* Fails if the new names would end episodes elsewhere. Writers have already linked the stored rows into
+ * episodes, and they keep using the layout that they have. */
 static rlshm_result check_same_episodes(const table_spec *stored, const table_spec *named) {
     table_layout before, after;
     TRY(layout_measure(stored, &before));
@@ -74,7 +75,7 @@ void options_publish(const server_resource *table) {
     table_spec spec;
     if (!shared || stored_spec(table, &spec) != RLSHM_OK)
         return;
-    atomic_store(&shared->naming, spec_naming(&spec));
+    atomic_store(&shared->names_version, spec_names_version(&spec));
     rate_rule old = rate_rule_now(&shared->rate);
     if (limits_equal(&old.limits, &spec.options.limits))
         return;

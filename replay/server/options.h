@@ -1,9 +1,9 @@
-/* The options of a table that can change after its creation: its limits, and the naming of its fields. */
+/* The options of a table that can change after its creation: its limits, and its named fields. */
 #pragma once
 
 #include "replay/server/server.h"
 
-/* Stores what `given` names and the table has not had named. For a read-only client it only checks. */
+/* Stores the named fields in `given` that the table lacks. For a read-only client, only checks them. */
 rlshm_result options_add_names(server_resource *table, const table_spec *given, bool read_only);
 /* Completes a replacement of the spec that a supervisor's death cut short. */
 void options_finish_rewrite(const server_resource *table);

@@ -1,9 +1,21 @@
-/* What the files of a table's owner side share. */
+/* The server side of a table, which runs in the supervisor. replay/table.h has the overview.
+ *
+ *   kind.c       creates tables, serves their requests, and repairs the ring after a client's death
+ *   options.c    changes the limits and the named fields of an existing table
+ *   export.c     copies rows from the ring into disk records, for both of the next two
+ *   spiller.c    writes each full chunk of rows to the table's spill directory
+ *   snapshot.c   puts a table into a checkpoint
+ *   load.c       makes a table from a checkpoint
+ *
+ * A row has one form on disk: a record in a chunk file (disk/chunk.h), numbered by the row's id. So a
+ * checkpoint takes a spill file as it is, by a hard link, and a restored table spills on from those files.
+ */
 #pragma once
 
 #include "replay/layout.h"
 #include "supervisor/kind.h"
 
+/* A table's segments: the ring (rows.h) and, if it spills, the spill index (spill_index.h). */
 enum { SLOT_RING, SLOT_INDEX };
 
 /* NULL until the table has fields. */
@@ -12,7 +24,7 @@ static inline table_shared *ring_of(const server_resource *table) {
     return ring ? (table_shared *)ring->segment.base : NULL;
 }
 
-/* What samplers are owed under the table's rate limit; 0 if it has none. */
+/* The credit of the table's rate limit (rate.h), or 0 if it has no limit. */
 static inline double credit_now(table_shared *shared) {
     rate_rule rule = rate_rule_now(&shared->rate);
     double credit = rate_credit(&rule, shared->head, shared->rate.sampled);
@@ -25,11 +37,13 @@ static inline segment_spec index_spec(const table_layout *layout) {
     return (segment_spec){.bytes = layout->spill.bytes, .backing = BACKING_MEMORY, .read_only = true};
 }
 
-/* ---- owner.c. Of a layout, only the numbers can be used. ---- */
+/* ---- kind.c ---- */
 
+/* Parses the spec in the table's catalogue record. */
 rlshm_result stored_spec(const server_resource *table, table_spec *out);
+/* Computes a layout whose schema is already freed, so only its numbers can be used. */
 rlshm_result layout_measure(const table_spec *spec, table_layout *out);
-/* False if the table has no fields yet. */
+/* layout_measure() of the stored spec. Returns false if the table has no fields yet. */
 bool layout_of(const server_resource *table, table_layout *out);
 segment_spec ring_spec(const table_spec *spec, uint64_t bytes);
 
@@ -38,19 +52,19 @@ segment_spec ring_spec(const table_spec *spec, uint64_t bytes);
 typedef struct {
     table_layout layout;
     table_shared *shared;
-    int lent_fd;              /* keeps the ring mapped, also if the table is removed */
-    int64_t patient_until_ns; /* until then, a row that is being written is waited for */
+    int lent_fd;           /* keeps the ring mapped, also if the table is removed */
+    int64_t wait_until_ns; /* until then, an unfinished row is waited for, not revoked */
 } exporter;
 
 rlshm_result exporter_init(exporter *source, const server_resource *table);
 void exporter_deinit(exporter *source);
-/* Writes each id's record, as a row or a gap, for good. The ids are under a hold; returns false if one was
- * overwritten all the same. */
+/* Writes a record for each id, as a row or as a gap. An id that is written as a gap will never get a row. The
+ * ids must be under a hold. Returns false if one was overwritten all the same. */
 bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records);
-/* Lets writers overwrite the rows below `id`. */
+/* Moves a hold, so that writers may overwrite the rows below `id`. */
 void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id);
 
-/* Writes the row's record if the ring has the row. It needs no hold. */
+/* Writes a row's record if the ring still has the row. This needs no hold. */
 bool export_if_resident(const exporter *source, uint64_t id, char *record);
 
 /* A lost record is a gap too, since all its bits are set. */
@@ -66,7 +80,8 @@ rlshm_result table_load(const manifest_entry *entry, image **out);
 /* The values of a table's entry in a manifest. */
 enum { VALUE_HEAD, VALUE_CREDIT, VALUE_UNORDERED_END };
 
-/* A prioritized table's last chunk has the values of its ids, oldest first, in records numbered from here. */
+/* In a checkpoint, a prioritized table's last chunk has its leaves, oldest id first. The records of that
+ * chunk are numbered from PRIORITY_RECORDS. */
 #define PRIORITY_RECORDS ((uint64_t)1 << 62)
 #define PRIORITIES_PER_RECORD 1022
 #define PRIORITY_RECORD_BYTES (CHECKSUM_BYTES + PRIORITIES_PER_RECORD * sizeof(float))
@@ -75,7 +90,7 @@ static inline uint64_t priority_records(uint64_t rows) {
     return round_up(rows, PRIORITIES_PER_RECORD) / PRIORITIES_PER_RECORD;
 }
 
-/* How many of an entry's chunks have rows. */
+/* The number of an entry's chunks that hold rows, not priorities. */
 static inline size_t row_chunks(const manifest_entry *entry) {
     size_t count = entry->head.chunk_count;
     return count - (count > 0 && entry->chunks[count - 1].first == PRIORITY_RECORDS);

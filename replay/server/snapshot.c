@@ -1,11 +1,21 @@
-/* A table in a checkpoint: the chunks that are on disk already, and the rows after them up to the cut. */
+/* Puts a table into a checkpoint, while its writers go on.
+ *
+ * table_snapshot() stops writers for a moment, and reads the head. That is the cut: the checkpoint has the
+ * table's rows below it. Rows that are in chunk files already, either the spiller's or those of the previous
+ * checkpoint, are kept by hard links. The rest are planned as new chunks.
+ *
+ * The supervisor's checkpoint thread then calls copy_rows() for the new chunks, oldest rows first. Each call
+ * moves `checkpoint_hold`, so writers wait only if they catch up with the copy. load.c is the reverse.
+ */
 #include "base/random.h"
 #include "replay/server/spiller.h"
 
-#define PATIENCE_NS (20 * MILLISECOND_NS)
-/* A checkpoint takes turns between tables, a chunk at a time, while their writers may be waiting. */
+#define WRITER_GRACE_NS (20 * MILLISECOND_NS)
+/* A checkpoint alternates between tables, a chunk at a time. Small chunks keep each table's writers from
+ * waiting long. */
 #define CHUNK_BYTES (32 * MIB)
-/* The oldest chunk stays whole until all its rows have left the table. */
+/* A table is split into at least about this many chunks, because the oldest chunk is kept whole until all its
+ * rows have left the table. */
 #define MIN_CHUNKS 16
 /* A last chunk smaller than this share of the table is written again, so that frequent checkpoints do not
  * pile up small files. */
@@ -16,7 +26,7 @@ typedef struct {
     exporter source;
     spiller *pinned;
     uint64_t unwritten, cut; /* the ids still to copy */
-    char *priorities;        /* their records */
+    char *priorities;        /* the records of the priority chunk */
 } table_at_cut;
 
 static void set_hold(table_at_cut *table) {
@@ -54,7 +64,8 @@ static bool refill(void *context, const chunk *chunk, uint64_t id, char *record)
     return export_if_resident(&((table_at_cut *)context)->source, id, record);
 }
 
-/* The spiller repairs its own file. A row that is lost from any other has left the table since. */
+/* Called when a kept chunk was damaged. The spiller is told to repair its own copy. In a table that does not
+ * spill, a row that could not be refilled has already left the table. */
 static void repaired(snapshot *snapshot, const chunk *chunk, const directory *from) {
     const table_at_cut *table = (table_at_cut *)snapshot;
     (void)from;
@@ -68,7 +79,7 @@ static void unpin(snapshot *snapshot) {
         spiller_unpin(TAKE(table->pinned));
 }
 
-/* They are copied as found, soon after the cut and before writers have replaced many. */
+/* Copies the leaves as they are now. This runs soon after the cut, before writers have replaced many. */
 static void copy_priorities(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     const table_layout *layout = &table->source.layout;
@@ -88,8 +99,10 @@ static rlshm_result plan_priorities(table_at_cut *table) {
     table->priorities = calloc(records, PRIORITY_RECORD_BYTES);
     if (!table->priorities)
         return fail_memory();
-    entry->chunks[entry->head.chunk_count++] =
-        (chunk){random_entropy(), PRIORITY_RECORDS, records, PRIORITY_RECORD_BYTES};
+    entry->chunks[entry->head.chunk_count++] = (chunk){.id = random_entropy(),
+                                                       .first = PRIORITY_RECORDS,
+                                                       .count = records,
+                                                       .record_bytes = PRIORITY_RECORD_BYTES};
     table->snapshot.linked = copy_priorities;
     return RLSHM_OK;
 }
@@ -104,7 +117,7 @@ static void release(snapshot *snapshot) {
     free(table->priorities);
 }
 
-/* Takes over those of the known chunks that have rows of the window, if they reach back to its start. */
+/* Keeps those of the `known` chunks that continue from `unwritten` with no hole, up to the cut. */
 static void keep_chunks(table_at_cut *table, const chunk *known, size_t count) {
     chunk *kept = table->snapshot.entry.chunks;
     for (const chunk *each = known; each < known + count; each++) {
@@ -122,18 +135,23 @@ static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
     manifest_entry *entry = &table->snapshot.entry;
     entry->head.chunk_count = table->snapshot.kept;
     for (uint64_t first = table->unwritten; first < table->cut; first += chunk_rows)
-        entry->chunks[entry->head.chunk_count++] = (chunk){
-            random_entropy(), first, MIN(chunk_rows, table->cut - first), table->source.layout.stride};
+        entry->chunks[entry->head.chunk_count++] = (chunk){.id = random_entropy(),
+                                                           .first = first,
+                                                           .count = MIN(chunk_rows, table->cut - first),
+                                                           .record_bytes = table->source.layout.stride};
 }
 
-/* Its chunks are those of the spill, so that a restored table can go on with them. */
+/* Sets the cut of a table that spills. The checkpoint uses the spiller's chunks, so that a restored table can
+ * go on with them. */
 static void plan_spilled(table_at_cut *table, spiller *spiller) {
     const table_layout *layout = &table->source.layout;
+    ASSERT(spiller && !table->pinned);
     table->pinned = spiller;
     table->snapshot.kept_in = spiller_directory(spiller);
     uint64_t spilled;
     size_t known = spiller_pin(spiller, table->snapshot.entry.chunks, &spilled);
-    /* After the pin, so the cut is not before the chunks' end. Ids beyond the spill's hold have no rows. */
+    /* Read the head after the pin, so that the cut is not before the end of the chunks. Ids beyond the
+     * spill's hold have no rows. */
     uint64_t head = atomic_load(&table->source.shared->head);
     table->cut = CLAMP(head, spilled, spilled + layout->slots);
     table->unwritten = MIN(table->cut - MIN(table->cut, layout->capacity), spilled);
@@ -142,6 +160,7 @@ static void plan_spilled(table_at_cut *table, spiller *spiller) {
     keep_chunks(table, table->snapshot.entry.chunks, known);
 }
 
+/* Sets the cut of a table that does not spill, and keeps what it can of the base checkpoint's chunks. */
 static void plan_resident(table_at_cut *table, const manifest_entry *base) {
     const table_layout *layout = &table->source.layout;
     table->cut = atomic_load(&table->source.shared->head) & (UINT64_MAX >> 8);
@@ -180,7 +199,9 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
                               ? layout->spill.chunk_rows
                               : CLAMP(CHUNK_BYTES / layout->stride, 1,
                                       MAX(layout->capacity / MIN_CHUNKS, MIB / layout->stride + 1));
-    size_t known = layout_spills(layout) ? layout->spill.entries : base ? base->head.chunk_count : 0;
+    size_t known = base ? base->head.chunk_count : 0;
+    if (layout_spills(layout))
+        known = layout->spill.entries;
     entry->chunks =
         calloc(known + MIN(layout->capacity, layout->slots) / chunk_rows + 3, sizeof *entry->chunks);
     if (!entry->chunks)
@@ -197,7 +218,7 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     entry->head.values[VALUE_HEAD] = made->cut;
     entry->head.values[VALUE_UNORDERED_END] = atomic_load(&made->source.shared->unordered_end);
     memcpy(&entry->head.values[VALUE_CREDIT], &(double){credit_now(made->source.shared)}, sizeof(double));
-    made->source.patient_until_ns = clock_ns() + PATIENCE_NS;
+    made->source.wait_until_ns = clock_ns() + WRITER_GRACE_NS;
     made->snapshot.relax = relax;
     made->snapshot.linked = unpin;
     made->snapshot.copy = copy_rows;

@@ -7,7 +7,7 @@
 #include "replay/server/spiller.h"
 #include "shm/presence.h"
 
-#define PATIENCE_NS (100 * MILLISECOND_NS)
+#define WRITER_GRACE_NS (100 * MILLISECOND_NS)
 #define RETRY_NS SECOND_NS
 
 struct spiller {
@@ -19,11 +19,11 @@ struct spiller {
     const directory *root;
     directory directory;
     _Atomic bool stopping;
-    uint64_t kept_bytes; /* of the files that it has dropped and that checkpoints still have */
+    uint64_t kept_bytes; /* the size of dropped files that checkpoints still link to */
 
-    pthread_mutex_t mutex; /* for what follows, and for raising `oldest` */
+    pthread_mutex_t mutex; /* guards the members below, and raising `index->oldest` */
     unsigned pins;
-    char error[ERROR_BYTES]; /* of the last attempt */
+    char error[ERROR_BYTES]; /* of the last write, or empty */
 };
 
 rlshm_result spiller_check_disk(const table_layout *layout) {
@@ -62,11 +62,13 @@ size_t spiller_pin(spiller *spiller, chunk *chunks, uint64_t *end) {
 
 void spiller_unpin(spiller *spiller) {
     pthread_mutex_lock(&spiller->mutex);
+    ASSERT(spiller->pins > 0);
     spiller->pins--;
     event_force(&spiller->source.shared->spill_wanted);
     pthread_mutex_unlock(&spiller->mutex);
 }
 
+/* Deletes the oldest chunk if all its rows have left the table and no snapshot pins it. */
 static bool drop_oldest(spiller *self, uint64_t head) {
     const table_layout *layout = &self->source.layout;
     uint64_t oldest = self->index->oldest;
@@ -108,8 +110,8 @@ static void publish_progress(spiller *self) {
 static rlshm_result write_chunk(spiller *self, chunk_writer **writer, const chunk *next) {
     const table_layout *layout = &self->source.layout;
     rlshm_result result = RLSHM_OK;
-    self->source.patient_until_ns = clock_ns() + PATIENCE_NS;
-    if (!*writer) /* its buffers are at most a few hundredths of the ring */
+    self->source.wait_until_ns = clock_ns() + WRITER_GRACE_NS;
+    if (!*writer) /* the writer's buffers take at most a few percent of the ring's size */
         result = chunk_writer_new(&self->directory, CLAMP(layout->bytes / 512, 16 * KIB, MIB), layout->stride,
                                   writer);
     if (result == RLSHM_OK)
@@ -128,7 +130,7 @@ static bool refill(void *context, const chunk *chunk, uint64_t id, char *record)
     return export_if_resident(&((spiller *)context)->source, id, record);
 }
 
-static void lose(void *context, const chunk *chunk, uint64_t id) {
+static void mark_lost(void *context, const chunk *chunk, uint64_t id) {
     spiller *self = context;
     const table_layout *layout = &self->source.layout;
     (void)chunk;
@@ -137,8 +139,8 @@ static void lose(void *context, const chunk *chunk, uint64_t id) {
     spill_mark_gap(self->index, &layout->spill, id, true);
 }
 
-/* Damaged rows that the ring no longer has are given up, so that the table and its next checkpoints are whole
- * without them. The current error says what is wrong. */
+/* Repairs a chunk from a checkpoint's copy, or else from the ring. Rows that neither has become gaps, so that
+ * the table and its next checkpoints are valid without them. rlshm_last_error() must describe the damage. */
 static void repair(spiller *self, const chunk *damaged) {
     char damage[ERROR_BYTES];
     uint64_t lost_before = self->index->lost_rows;
@@ -147,16 +149,16 @@ static void repair(spiller *self, const chunk *damaged) {
         log_line("table \"%s\" has a file back from a checkpoint: %s", self->name, damage);
         return;
     }
-    if (chunk_rewrite(&self->directory, &self->directory, damaged, &(chunk_repair){refill, lose, self}) !=
-        RLSHM_OK)
+    if (chunk_rewrite(&self->directory, &self->directory, damaged,
+                      &(chunk_repair){refill, mark_lost, self}) != RLSHM_OK)
         log_line("table \"%s\" cannot repair a file: %s", self->name, rlshm_last_error());
     log_line("table \"%s\" has lost %" PRIu64 " rows: %s", self->name, self->index->lost_rows - lost_before,
              damage);
 }
 
-/* Reads the chunk with that id. One file that is missing is seldom alone, so it looks for all the others too.
- */
-static void examine(spiller *self, uint64_t id) {
+/* Reads and checks the whole chunk that has row `id`. A missing file is seldom the only one, so this also
+ * checks that every other file is there. */
+static void check_chunks(spiller *self, uint64_t id) {
     supervisor_revive_spill_directory(self->resource_id, &self->directory);
     for (uint64_t number = self->index->oldest; number < chunks_written(self); number++) {
         chunk each = chunk_at(self, number);
@@ -167,9 +169,10 @@ static void examine(spiller *self, uint64_t id) {
     }
 }
 
-/* Only a new checkpoint frees the files that the last one keeps, and it needs room for the rows in the ring.
- * So it is asked for before the disk is quite full, once it would free a good part of what is left. */
-static void keep_room(spiller *self, const chunk *next, bool is_full) {
+/* Only a new checkpoint frees the dropped files that the last one links to, and the new one needs room for
+ * the rows in the ring. So the spiller asks for room before the disk is quite full, once that would free a
+ * good part of what is left. */
+static void ensure_disk_room(spiller *self, const chunk *next, bool is_full) {
     uint64_t wanted = 2 * self->source.layout.bytes + chunk_file_bytes(next),
              free_bytes = supervisor_disk_free();
     if (!is_full && (!self->kept_bytes || free_bytes >= wanted || 4 * self->kept_bytes < free_bytes))
@@ -178,16 +181,17 @@ static void keep_room(spiller *self, const chunk *next, bool is_full) {
     self->kept_bytes = 0;
 }
 
+/* Spills one chunk: first the file, then its entry in the index, and last the hold. */
 static rlshm_result write_next(spiller *self, chunk_writer **writer) {
     const table_layout *layout = &self->source.layout;
     uint64_t number = chunks_written(self);
     chunk next = chunk_at(self, number);
     next.id = random_entropy();
     TRY(supervisor_revive_spill_directory(self->resource_id, &self->directory));
-    keep_room(self, &next, false);
+    ensure_disk_room(self, &next, false);
     rlshm_result result = write_chunk(self, writer, &next);
     if (result == RLSHM_E_NO_SPACE) {
-        keep_room(self, &next, true);
+        ensure_disk_room(self, &next, true);
         result = write_chunk(self, writer, &next);
     }
     TRY(result);
@@ -199,7 +203,7 @@ static rlshm_result write_next(spiller *self, chunk_writer **writer) {
     return RLSHM_OK;
 }
 
-static void report(spiller *self, rlshm_result result) {
+static void publish_result(spiller *self, rlshm_result result) {
     table_shared *shared = self->source.shared;
     pthread_mutex_lock(&self->mutex);
     bool is_new = (result != RLSHM_OK) != (self->error[0] != '\0');
@@ -231,7 +235,8 @@ static rlshm_result remove_stray(void *context, const char *name) {
     return RLSHM_OK;
 }
 
-/* What an earlier supervisor was writing or deleting when it died. */
+/* Removes the files that are not in the index: those that an earlier supervisor was writing or deleting when
+ * it died. */
 static void remove_strays(spiller *self) {
     AUTO_FREE uint64_t *ids = malloc(self->source.layout.spill.entries * sizeof *ids);
     known_chunks known = {&self->directory, ids, 0};
@@ -244,6 +249,7 @@ static void remove_strays(spiller *self) {
 }
 
 static void spiller_free(spiller *self) {
+    ASSERT(self->pins == 0);
     directory_close(&self->directory);
     close_at(&self->lent_index_fd);
     exporter_deinit(&self->source);
@@ -257,7 +263,7 @@ static bool is_pinned(spiller *self) {
     return pinned;
 }
 
-static void *run(void *argument) {
+static void *spiller_thread(void *argument) {
     spiller *self = argument;
     const table_layout *layout = &self->source.layout;
     table_shared *shared = self->source.shared;
@@ -270,8 +276,9 @@ static void *run(void *argument) {
             break;
         uint64_t suspect_id = atomic_exchange(&shared->suspect_id, 0);
         if (suspect_id)
-            examine(self, suspect_id - 1);
-        /* Writers stop at the hold, so a head far beyond it is a stray write. */
+            check_chunks(self, suspect_id - 1);
+        /* Writers stop at the hold, so a head far beyond the hold is corruption by a client, and is
+         * ignored. */
         uint64_t spilled = self->index->spilled, head = atomic_load(&shared->head);
         if (head > spilled + 2 * layout->slots + MAX_CLIENTS * MAX_RUN)
             head = spilled;
@@ -282,7 +289,7 @@ static void *run(void *argument) {
                       chunks_written(self) - self->index->oldest < layout->spill.entries;
         if (is_due && rest_ns <= 0) {
             rlshm_result result = write_next(self, &writer);
-            report(self, result);
+            publish_result(self, result);
             retry_at_ns = result == RLSHM_OK ? 0 : clock_ns() + RETRY_NS;
         } else {
             event_sleep(&shared->spill_wanted, armed, is_due ? rest_ns : -1);
@@ -300,12 +307,12 @@ static rlshm_result prepare(spiller *self, const server_resource *table) {
     self->resource_id = table->record->id;
     memcpy(self->name, table->record->name, sizeof self->name);
     TRY(exporter_init(&self->source, table));
-    publish_progress(self); /* the hold comes first, whatever fails below */
+    publish_progress(self); /* set the hold first, whatever fails below */
     TRY(presence_lend(index->fd, PRESENCE_MAPPED, true, &self->lent_index_fd));
     TRY(supervisor_spill_root(&self->root));
     TRY(directory_make(self->root, SPILL_NAME(self->resource_id), &self->directory));
     atomic_store(&self->source.shared->spill_result, RLSHM_OK);
-    return thread_start(run, self);
+    return thread_start(spiller_thread, self);
 }
 
 rlshm_result spiller_start(server_resource *table) {
@@ -329,7 +336,7 @@ void spiller_stop(server_resource *table) {
         return;
     /* Readers must not take the loss of the files for damage. */
     atomic_store(&self->source.shared->header.state, SEGMENT_RETIRED);
-    pthread_mutex_lock(&self->mutex); /* it may free itself as soon as it has the mutex after this */
+    pthread_mutex_lock(&self->mutex); /* the spiller may free itself as soon as this mutex is released */
     self->stopping = true;
     event_force(&self->source.shared->spill_wanted);
     pthread_mutex_unlock(&self->mutex);

@@ -1,24 +1,31 @@
-/* The supervisor's thread for one table that spills. It writes each chunk of rows as soon as the chunk is
- * full, and deletes those that have left the table. All its state is in the index, so after a restart
- * another goes on from there. */
+/* The spiller is the supervisor's thread for one table that spills.
+ *
+ * The writer whose run fills a chunk signals `spill_wanted`. The spiller then copies the chunk's rows from
+ * the ring to a new file (export.c), syncs the file, enters it in the spill index (replay/spill_index.h), and
+ * moves `spill_hold` so that writers may reuse those slots. write_next() has these steps. The spiller also
+ * deletes the chunks whose rows have all left the table, and repairs damaged ones.
+ *
+ * A checkpoint (snapshot.c) pins the files while it hard-links them. The spiller's progress is all in the
+ * index, so after a supervisor's restart a new spiller goes on from there.
+ */
 #pragma once
 
 #include "replay/server/server.h"
 
 typedef struct spiller spiller;
 
-/* Whether the disk has room for the whole table now. */
+/* Fails unless the disk has room for the whole table now. */
 rlshm_result spiller_check_disk(const table_layout *layout);
 
-/* It is then in `table->running`. Does nothing if one runs. */
+/* Starts the table's spiller and stores it in `table->running`, unless one is running already. */
 rlshm_result spiller_start(server_resource *table);
-/* It ends, and removes its directory, once the snapshots that use it have let go. */
+/* Tells the spiller to stop. Once no snapshot pins it, it removes its directory and frees itself. */
 void spiller_stop(server_resource *table);
 
 const directory *spiller_directory(const spiller *spiller);
 void spiller_describe(spiller *spiller, json_t *into);
 
-/* Lists the chunks on disk, and deletes none until spiller_unpin(). `chunks` has room for every entry of the
- * index. Returns how many there are, and in `*end` the id after them. */
+/* Lists the chunks on disk, and keeps them from being deleted until spiller_unpin(). `chunks` has room for
+ * every entry of the index. Returns their number, and in `*end` the id after their last row. */
 size_t spiller_pin(spiller *spiller, chunk *chunks, uint64_t *end);
 void spiller_unpin(spiller *spiller);

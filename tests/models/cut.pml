@@ -1,7 +1,8 @@
-/* A checkpoint (replay/server/snapshot.c, owner_export.c) under writers that may be stopped anywhere.
+/* A checkpoint (replay/server/snapshot.c and export.c) under writers that may be stopped at any step.
  *
- * The supervisor has no step that waits. It saves every row of the window whole, or passes over an id that never
- * gets a row, so the next checkpoint can go on from the cut. */
+ * The supervisor never waits. It saves each row of the window whole, or skips an id that will never get a
+ * row, so the next checkpoint can go on from the cut.
+ */
 
 #define SLOTS 3
 #define CAPACITY 2

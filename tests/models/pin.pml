@@ -1,5 +1,6 @@
-/* Weights (weights/protocol.h): two publishers, a reader, and a supervisor that may die between its records and
- * its announcement. The reader never sees a buffer change under its pin, nor an unfinished one. */
+/* Weights (weights/protocol.h): two publishers, a reader, and a supervisor that may die between recording a
+ * version in the catalogue and announcing it in shared memory. The reader never sees an unfinished buffer,
+ * nor a buffer that changes while it is pinned. */
 
 #define BUFFERS 3
 #define PUBLISHERS 2
@@ -30,7 +31,7 @@ active [PUBLISHERS] proctype publisher() {
             :: high[answer[_pid]] = value;
                 asks[_pid] = COMMIT;
                 asks[_pid] == NOTHING
-            :: skip /* it gives up, or dies */
+            :: skip /* the publisher gives up, or dies */
             fi
         :: else
         fi;
@@ -85,7 +86,7 @@ end:
             }
             if
             :: newest = recorded
-            :: skip; /* it dies, and the next one recovers */
+            :: skip; /* the supervisor dies, and the next one recovers */
 #ifndef WITHOUT_RECOVERY
                 newest = recorded
 #endif

@@ -13,7 +13,7 @@ mtype = { EMPTY, CLAIMED, REVOKED, COMMITTED, VOID };
 byte stamp[SLOTS], low[SLOTS], high[SLOTS];
 mtype state[SLOTS] = EMPTY;
 byte head, closed, hold = NO_HOLD;
-byte noted_first[WRITERS], noted_count[WRITERS];
+byte hazard_first[WRITERS], hazard_count[WRITERS];
 bool acknowledged[IDS + RUN];
 
 inline void_row(id) {
@@ -25,7 +25,8 @@ inline void_row(id) {
     }
 }
 
-/* It writes runs until the ids are used up. To be stopped is to be passed over by the scheduler. */
+/* A writer, which writes runs until the ids are used up. A stopped writer is one that Spin does not
+ * schedule. */
 inline write_runs(me) {
     byte first, i;
     bool has[RUN];
@@ -37,7 +38,7 @@ end_held:
         first + RUN <= hold;
 #endif
 #ifndef WITHOUT_NOTE
-        atomic { noted_first[me] = first; noted_count[me] = RUN }
+        atomic { hazard_first[me] = first; hazard_count[me] = RUN }
 #endif
         for (i : 0 .. RUN - 1) {
             atomic {

@@ -1,5 +1,5 @@
-/* Writers that lap one another and may die at any step, the reaper of replay/server/kind.c, and the reader of
- * replay/gather.c. No copy that is kept is torn, and no claim outlives its writer. */
+/* Writers that lap one another and may die at any step, the repair in reap_run() (replay/server/kind.c), and
+ * the reader of replay/gather.c. The reader never keeps a torn copy, and no claim outlives its writer. */
 
 #define SLOTS 3
 #define WRITERS 2
@@ -13,8 +13,8 @@ byte ended;
 active [WRITERS] proctype writer() {
     byte k;
     { write_runs(_pid) } unless { is_killed && _pid == 0 };
-    for (k : 1 .. noted_count[_pid]) {
-        void_row(noted_first[_pid] + k - 1)
+    for (k : 1 .. hazard_count[_pid]) {
+        void_row(hazard_first[_pid] + k - 1)
     }
     ended++
 }

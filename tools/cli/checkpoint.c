@@ -86,8 +86,10 @@ static rlshm_result list(rlshm_job *job, const arguments *given) {
     if (result != RLSHM_OK)
         return result;
     progress_unfollow();
-    if (given->json)
-        return print_json(json_incref(checkpoints)), RLSHM_OK;
+    if (given->json) {
+        print_json(json_incref(checkpoints));
+        return RLSHM_OK;
+    }
     columns table;
     columns_begin(&table);
     for (size_t i = 0; i < json_array_size(checkpoints); i++)
@@ -96,9 +98,11 @@ static rlshm_result list(rlshm_job *job, const arguments *given) {
     return RLSHM_OK;
 }
 
-/* The job's newest checkpoint may be the trouble, so it is not loaded unless that is needed. */
+/* Attaches and runs `act`. The job's newest checkpoint may be damaged, so the job is not loaded unless `act`
+ * needs it. */
 static int with_job(const arguments *given, rlshm_result (*act)(rlshm_job *job, const arguments *given)) {
-    rlshm_attach_options options = {given->socket, RLSHM_OPEN, given->list, .defer_load = true};
+    rlshm_attach_options options = {
+        .socket = given->socket, .mode = RLSHM_OPEN, .read_only = given->list, .defer_load = true};
     rlshm_job *job = NULL;
     rlshm_result result = rlshm_attach(given->words[0], &options, &job, RLSHM_FOREVER);
     if (result == RLSHM_OK) {
@@ -114,33 +118,40 @@ static int run_checkpoint(const arguments *given) {
     if (given->full + given->list + given->delete > 1 || given->word_count < 1 + given->delete ||
         given->word_count > 2 - given->list)
         return EXIT_USAGE;
-    return with_job(given, given->list ? list : given->delete ? delete_one : save);
+    if (given->list)
+        return with_job(given, list);
+    return with_job(given, given->delete ? delete_one : save);
 }
 
 const command checkpoint_command = {
-    "checkpoint",
-    "save a job to disk, or list or delete its checkpoints",
-    run_checkpoint,
-    {"JOB [CHECKPOINT] [--full]", "JOB --list", "JOB CHECKPOINT --delete"},
-    "Saves everything in a job while it runs, and prints the checkpoint's name once that is durable.",
-    {OPTION(full, "full", NULL, "also write what is on disk already"),
-     OPTION(list, "list", NULL, "show the job's checkpoints, oldest first"),
-     OPTION(delete, "delete", NULL, "delete one"), SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm checkpoint run-7 step-1000", "it is kept until you delete it"}}};
+    .name = "checkpoint",
+    .summary = "save a job to disk, or list or delete its checkpoints",
+    .run = run_checkpoint,
+    .forms = {"JOB [CHECKPOINT] [--full]", "JOB --list", "JOB CHECKPOINT --delete"},
+    .about = "Saves everything in a job while it runs, and prints the "
+             "checkpoint's name once that is durable.",
+    .options = {OPTION(full, "full", NULL, "also write what is on disk already"),
+                OPTION(list, "list", NULL, "show the job's checkpoints, oldest first"),
+                OPTION(delete, "delete", NULL, "delete one"), SOCKET_OPTION, JSON_OPTION},
+    .examples = {{"rlshm checkpoint run-7 step-1000", "it is kept until you delete it"}},
+};
 
 static int run_restore(const arguments *given) {
-    return given->word_count < 1 || given->word_count > 2
-               ? EXIT_USAGE
-               : with_job(given, given->salvage ? salvage : restore);
+    if (given->word_count < 1 || given->word_count > 2)
+        return EXIT_USAGE;
+    return with_job(given, given->salvage ? salvage : restore);
 }
 
 const command restore_command = {
-    "restore",
-    "put a job back as it was at a checkpoint",
-    run_restore,
-    {"JOB [CHECKPOINT] [--salvage]"},
-    "Replaces a job's contents with a checkpoint's; by default the one that it would come back from.\n"
-    "No other client that can write may be attached.",
-    {OPTION(salvage, "salvage", NULL, "if it is damaged, load all that is whole and list what is lost"),
-     SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm restore run-7 step-1000", "go back to before the loss diverged"}}};
+    .name = "restore",
+    .summary = "put a job back as it was at a checkpoint",
+    .run = run_restore,
+    .forms = {"JOB [CHECKPOINT] [--salvage]"},
+    .about = "Replaces a job's contents with a checkpoint's; by default the "
+             "one that it would come back from.\n"
+             "No other client that can write may be attached.",
+    .options = {OPTION(salvage, "salvage", NULL,
+                       "if it is damaged, load all that is whole and list what is lost"),
+                SOCKET_OPTION, JSON_OPTION},
+    .examples = {{"rlshm restore run-7 step-1000", "go back to before the loss diverged"}},
+};

@@ -61,13 +61,15 @@ static int print_script(const arguments *given) {
 }
 
 const command completion_command = {
-    "completion",
-    "print a completion script for bash, zsh or fish",
-    print_script,
-    {"SHELL"},
-    "Prints a script that completes commands, options, and the names of jobs, things and checkpoints.\n"
-    "SHELL is bash, zsh or fish. The Debian package installs all three.",
-    .examples = {{"eval \"$(rlshm completion bash)\"", "in ~/.bashrc"}}};
+    .name = "completion",
+    .summary = "print a completion script for bash, zsh or fish",
+    .run = print_script,
+    .forms = {"SHELL"},
+    .about = "Prints a script that completes commands, options, and the names of "
+             "jobs, resources and checkpoints.\n"
+             "SHELL is bash, zsh or fish. The Debian package installs all three.",
+    .examples = {{"eval \"$(rlshm completion bash)\"", "in ~/.bashrc"}},
+};
 
 static const char *typed;
 
@@ -81,7 +83,7 @@ static void offer(const char *prefix, const char *word, int length) {
 static void offer_all(const json_t *list) {
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *item = json_array_get(list, i);
-        if (!json_says(item, "kind", "store"))
+        if (!json_text_equals(item, "kind", "store"))
             offer("", json_is_string(item) ? json_string_value(item) : json_text(item, "name"), -1);
     }
 }
@@ -89,14 +91,16 @@ static void offer_all(const json_t *list) {
 static void offer_checkpoints(const char *socket, const char *name) {
     rlshm_job *job = NULL;
     json_auto_t *list = NULL;
-    if (rlshm_attach(name, &(rlshm_attach_options){socket, RLSHM_OPEN, true, true}, &job, TIMEOUT_S) ==
-            RLSHM_OK &&
+    rlshm_attach_options options = {
+        .socket = socket, .mode = RLSHM_OPEN, .read_only = true, .defer_load = true};
+    if (rlshm_attach(name, &options, &job, TIMEOUT_S) == RLSHM_OK &&
         fetch_checkpoints(job, TIMEOUT_S, &list) == RLSHM_OK)
         offer_all(list);
     rlshm_job_close(job);
 }
 
-/* `what` starts with a word of a form, or with an option's placeholder. */
+/* Prints the completions for the placeholder at the start of `what`, which is a usage line's or an
+ * option's. */
 static int offer_values(const char *what, const char *socket, const char *job) {
     json_auto_t *status = NULL;
     what += *what == '[';
@@ -166,4 +170,8 @@ static int complete(const arguments *given) {
 }
 
 const command complete_command = {
-    "complete", NULL, complete, {"-- WORD..."}, "Lists what the last word could be."};
+    .name = "complete",
+    .run = complete,
+    .forms = {"-- WORD..."},
+    .about = "Lists what the last word could be.",
+};

@@ -29,7 +29,7 @@ typedef enum { FINE, ADVICE, PROBLEM } verdict;
 
 static json_t *findings;
 
-/* `fix` is shown unless all is fine. */
+/* Adds a finding. `fix` is left out if the verdict is FINE. */
 __attribute__((format(printf, 4, 5))) static void report(const char *check, verdict verdict, const char *fix,
                                                          const char *format, ...) {
     static const char *const names[] = {"ok", "advice", "problem"};
@@ -44,7 +44,7 @@ __attribute__((format(printf, 4, 5))) static void report(const char *check, verd
                                     verdict == FINE ? NULL : rlshm_escape(fix, safe_fix, sizeof safe_fix)));
 }
 
-/* The first line of a file, or an empty one. It lasts until the next call. */
+/* Returns the first line of a file, or "". The text lasts until the next call. */
 static const char *line_of(const char *path) {
     static char line[256];
     FILE *file = fopen(path, "re");
@@ -68,7 +68,7 @@ static void check_kernel(void) {
            "Linux %s%s", system.release, is_old ? "; 5.14 is needed" : "");
 }
 
-/* As the supervisor would. */
+/* Tries to collapse shared memory into a transparent huge page, as the supervisor does. */
 static bool collapses(void) {
     int fd = memfd_create("rlshm-doctor", MFD_CLOEXEC);
     char *room = mmap(NULL, 2 * HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -93,7 +93,8 @@ static void check_huge_pages(void) {
            AS_SIZE(unused * HUGE_PAGE), AS_SIZE(pool * HUGE_PAGE));
 }
 
-/* Those of the supervisor if there is one, since a service's differ from this shell's. */
+/* Checks the supervisor's descriptor limit if one is running, since a service's limits differ from this
+ * shell's. */
 static void check_limits(const json_t *status) {
     struct rlimit files = {0}, sizes = {0}, space = {0};
     getrlimit(RLIMIT_NOFILE, &files);
@@ -130,11 +131,15 @@ static void check_io_uring(void) {
            error ? "refused (%s), so disk work is slower" : "works", strerror(error));
 }
 
-/* As one word of a shell command. */
+/* Quotes the text as one word of a shell command. */
 static void print_quoted(FILE *to, const char *text) {
     fputc('\'', to);
-    for (; *text; text++)
-        *text == '\'' ? fputs("'\\''", to) : fputc(*text, to);
+    for (; *text; text++) {
+        if (*text == '\'')
+            fputs("'\\''", to);
+        else
+            fputc(*text, to);
+    }
     fputc('\'', to);
 }
 
@@ -161,21 +166,23 @@ static void check_state_disk(const char *path) {
     close(fd);
     bool is_memory = disk.f_type == TMPFS_MAGIC || disk.f_type == RAMFS_MAGIC;
     bool is_slow = !is_direct || disk.f_type == NFS_SUPER_MAGIC, is_full = disk.f_bavail < disk.f_blocks / 20;
-    report("state disk",
-           !links || is_memory  ? PROBLEM
-           : is_slow || is_full ? ADVICE
-                                : FINE,
+    const char *flaw = "";
+    if (is_memory)
+        flaw = ", but is in memory, so no checkpoint outlives a reboot";
+    else if (!links)
+        flaw = ", but no hard links, which checkpoints need";
+    else if (is_full)
+        flaw = ", which is less than 5%";
+    else if (is_slow)
+        flaw = ", but is remote or has no O_DIRECT";
+    verdict if_usable = is_slow || is_full ? ADVICE : FINE;
+    report("state disk", !links || is_memory ? PROBLEM : if_usable,
            links && !is_memory && is_full ? "rlshm checkpoint JOB --list    # and --delete old ones"
                                           : STATE_DIR_FIX,
-           "%s has %s free%s", path, AS_SIZE(disk.f_bavail * (uint64_t)disk.f_bsize),
-           is_memory ? ", but is in memory, so no checkpoint outlives a reboot"
-           : !links  ? ", but no hard links, which checkpoints need"
-           : is_full ? ", which is less than 5%"
-           : is_slow ? ", but is remote or has no O_DIRECT"
-                     : "");
+           "%s has %s free%s", path, AS_SIZE(disk.f_bavail * (uint64_t)disk.f_bsize), flaw);
 }
 
-/* By PCI class and vendor, so also with no driver. */
+/* Counts by PCI class and vendor, which works with no driver too. */
 static int count_nvidia_cards(void) {
     glob_t found = {0};
     char path[PATH_MAX];
@@ -198,37 +205,36 @@ static void check_gpus(void) {
         bool lacks_driver = strstr(why, "no NVIDIA driver"), lacks_plugin = strstr(why, "no GPU plug-in");
         if (!cards && (lacks_driver || lacks_plugin))
             return report("GPUs", FINE, NULL, "none, so no driver is needed");
-        return report(
-            "driver", PROBLEM,
-            lacks_plugin
-                ? "pip install --force-reinstall --no-cache-dir .    # in rlshm's source, with nvcc on PATH"
-            : lacks_driver || strstr(why, "too old") ? DRIVER_FIX
-            : getenv("CUDA_VISIBLE_DEVICES")         ? "unset CUDA_VISIBLE_DEVICES"
-                                                     : "sudo modprobe nvidia-uvm && nvidia-smi",
-            "%s", why);
+        const char *fix = "sudo modprobe nvidia-uvm && nvidia-smi";
+        if (lacks_plugin)
+            fix = "pip install --force-reinstall --no-cache-dir .    # in rlshm's source, with nvcc on PATH";
+        else if (lacks_driver || strstr(why, "too old"))
+            fix = DRIVER_FIX;
+        else if (getenv("CUDA_VISIBLE_DEVICES"))
+            fix = "unset CUDA_VISIBLE_DEVICES";
+        return report("driver", PROBLEM, fix, "%s", why);
     }
     const char *version = line_of("/sys/module/nvidia/version");
     report("driver", FINE, NULL, "%s%sworks", version, *version ? " " : "");
     bool has_nccl = count < 2 || dlopen("librlshm_nccl.so", RTLD_LAZY | RTLD_LOCAL);
+    const char *nccl_text = has_nccl ? ", with NCCL" : ", but no NCCL, so replicas are filled more slowly";
     report("GPUs", has_nccl ? FINE : ADVICE,
            "pip install torch    # which brings NCCL; or sudo apt install libnccl2", "%d%s", count,
-           count < 2  ? ""
-           : has_nccl ? ", with NCCL"
-                      : ", but no NCCL, so replicas are filled more slowly");
+           count < 2 ? "" : nccl_text);
 }
 
 static void check_numa(void) {
     hwloc_topology_t topology;
-    setenv("HWLOC_PLUGINS_PATH", "", 1); /* they would load GPU drivers */
+    setenv("HWLOC_PLUGINS_PATH", "", 1); /* hwloc's plug-ins would load GPU drivers */
     if (hwloc_topology_init(&topology) < 0 || hwloc_topology_load(topology) < 0)
         return report("NUMA", PROBLEM, "sudo mount -t sysfs sysfs /sys",
                       "cannot read the machine's topology");
     int nodes = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_NUMANODE);
     bool balances = nodes > 1 && number_in("/proc/sys/kernel/numa_balancing") != 0;
+    const char *if_several = balances ? "s, and the kernel moves pages between them, which stalls samplers"
+                                      : "s; a table's numa= puts it beside its GPU";
     report("NUMA", balances ? ADVICE : FINE, SET("kernel.numa_balancing=0"), "%d node%s", nodes,
-           nodes == 1 ? ""
-           : balances ? "s, and the kernel moves pages between them, which stalls samplers"
-                      : "s; a table's numa= puts it beside its GPU");
+           nodes == 1 ? "" : if_several);
     hwloc_topology_destroy(topology);
 }
 
@@ -257,7 +263,10 @@ static void check_all(const arguments *given) {
     check_huge_pages();
     check_limits(status);
     check_io_uring();
-    state_dir = given->state_dir ? given->state_dir : status ? json_text(status, "state_dir") : state_dir;
+    if (given->state_dir)
+        state_dir = given->state_dir;
+    else if (status)
+        state_dir = json_text(status, "state_dir");
     if (status && !given->state_dir && strstr(state_dir, "\\x"))
         report("state disk", ADVICE, "rlshm doctor --state-dir DIR",
                "not checked, since %s cannot be printed as it is", state_dir);
@@ -276,12 +285,13 @@ static void check_all(const arguments *given) {
 static int run(const arguments *given) {
     if (given->word_count > 0)
         return EXIT_USAGE;
-    json_auto_t *all = json_pack("{so}", "findings", findings = json_array());
+    findings = json_array();
+    json_auto_t *all = json_pack("{so}", "findings", findings);
     bool has_problem = false;
     signal(SIGXFSZ, SIG_IGN); /* the checks make files */
     check_all(given);
     EACH_IN(finding, all, "findings") {
-        has_problem |= json_says(finding, "verdict", "problem");
+        has_problem |= json_text_equals(finding, "verdict", "problem");
         if (!given->json)
             printf("%-9s%-12s%s\n", json_text(finding, "verdict"), json_text(finding, "check"),
                    json_text(finding, "found"));
@@ -294,13 +304,15 @@ static int run(const arguments *given) {
 }
 
 const command doctor_command = {
-    "doctor",
-    "check this machine, and say how to fix it",
-    run,
-    {"[--state-dir DIR]"},
-    "Checks the supervisor, huge pages, limits, io_uring, the state disk, the driver, GPUs and NUMA. Each "
-    "finding\n"
-    "comes with the command that fixes it. It changes nothing, and fails only for a problem, not for advice.",
-    {OPTION(state_dir, "state-dir", "DIR", "the directory to check (default: the supervisor's)"),
-     SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm doctor --state-dir .", "would this disk do?"}}};
+    .name = "doctor",
+    .summary = "check this machine, and say how to fix it",
+    .run = run,
+    .forms = {"[--state-dir DIR]"},
+    .about = "Checks the supervisor, huge pages, limits, io_uring, the state disk, the "
+             "driver, GPUs and NUMA. Each finding\n"
+             "comes with the command that fixes it. It changes nothing, and fails "
+             "only for a problem, not for advice.",
+    .options = {OPTION(state_dir, "state-dir", "DIR", "the directory to check (default: the supervisor's)"),
+                SOCKET_OPTION, JSON_OPTION},
+    .examples = {{"rlshm doctor --state-dir .", "would this disk do?"}},
+};

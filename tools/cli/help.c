@@ -33,17 +33,23 @@ void print_help(const command *command) {
                command->examples[i].line);
 }
 
-/* A line of roff: the request, and the text as it is. */
+/* Prints a roff request, and then the text, escaped so that it shows literally. */
 static void roff(const char *request, const char *text) {
     printf("%s\\&", request);
-    for (; *text; text++)
-        printf(*text == '-'    ? "\\-"
-               : *text == '\\' ? "\\e"
-               : *text == '\n' ? "%c\\&"
-               : *text == '\'' ? "\\(aq"
-               : *text == '`'  ? "\\(ga"
-                               : "%c",
-               *text);
+    for (; *text; text++) {
+        if (*text == '-')
+            fputs("\\-", stdout);
+        else if (*text == '\\')
+            fputs("\\e", stdout);
+        else if (*text == '\n')
+            fputs("\n\\&", stdout);
+        else if (*text == '\'')
+            fputs("\\(aq", stdout);
+        else if (*text == '`')
+            fputs("\\(ga", stdout);
+        else
+            putchar(*text);
+    }
     putchar('\n');
 }
 
@@ -57,8 +63,10 @@ static void print_section(const command *command) {
     roff(".PP\n", command->about);
     for (const command_option *each = command->options; each->name; each++) {
         snprintf(line, sizeof line, "--%s %s", each->name, each->value ? each->value : "");
-        if (each->help)
-            roff(".TP\n.B ", line), roff("", each->help);
+        if (each->help) {
+            roff(".TP\n.B ", line);
+            roff("", each->help);
+        }
     }
     for (size_t i = 0; command->examples[i].line; i++) {
         roff(".PP\n.EX\n# ", command->examples[i].meaning);
@@ -87,9 +95,11 @@ static int print_manual(const arguments *given) {
     return EXIT_SUCCESS;
 }
 
-const command manual_command = {"manual",
-                                "print the manual page",
-                                print_manual,
-                                {""},
-                                "Prints the manual page, for installations that have none.",
-                                .examples = {{"rlshm manual | man -l -", "read it"}}};
+const command manual_command = {
+    .name = "manual",
+    .summary = "print the manual page",
+    .run = print_manual,
+    .forms = {""},
+    .about = "Prints the manual page, for installations that have none.",
+    .examples = {{"rlshm manual | man -l -", "read it"}},
+};

@@ -1,4 +1,5 @@
+/* The one list of the kinds of resource. The supervisor itself knows none of them by name. */
 #pragma once
 
-/* Tells the supervisor of every kind of resource. `serve` and `verify` need that. */
+/* Registers every kind with the supervisor. `serve` and `verify` need that. */
 void register_kinds(void);

@@ -1,4 +1,4 @@
-/* `rlshm ls`. */
+/* `rlshm ls`: lists the jobs, or the resources or keys of one job. */
 #include "tools/cli/status.h"
 
 static int list_jobs(const arguments *given, const json_t *status) {
@@ -17,8 +17,10 @@ static int list_jobs(const arguments *given, const json_t *status) {
     EACH_IN(name, status, "destroyed_jobs")
         json_array_append_new(jobs,
                               json_pack("{sO sb sb}", "name", name, "loaded", false, "destroyed", true));
-    if (given->json)
-        return print_json(json_incref(jobs)), EXIT_SUCCESS;
+    if (given->json) {
+        print_json(json_incref(jobs));
+        return EXIT_SUCCESS;
+    }
     columns table;
     columns_begin(&table);
     fputs("JOB\tMEMORY\tDISK\tCLIENTS\tLAST CHECKPOINT\n", table.lines);
@@ -38,7 +40,7 @@ static int list_jobs(const arguments *given, const json_t *status) {
 static int list_resources(const arguments *given, const json_t *status) {
     const json_t *job = job_in(status, given->words[0]);
     if (!job)
-        return complain_of_job(status, given->words[0]);
+        return print_missing_job(status, given->words[0]);
     if (given->json)
         print_json(json_incref(json_object_get(job, "things")));
     else
@@ -46,7 +48,7 @@ static int list_resources(const arguments *given, const json_t *status) {
     return EXIT_SUCCESS;
 }
 
-/* A key is any bytes. JSON has it as it is, unless it is not UTF-8. */
+/* A key may be any bytes. JSON gets it unescaped if it is valid UTF-8. */
 static void print_keys(const rlshm_names *keys, bool as_json) {
     json_auto_t *list = json_array();
     const char *key = keys->text;
@@ -65,8 +67,8 @@ static void print_keys(const rlshm_names *keys, bool as_json) {
 static int list_keys(const arguments *given) {
     rlshm_job *job = NULL;
     rlshm_names keys = {0};
-    rlshm_result result = rlshm_attach(
-        given->words[0], &(rlshm_attach_options){given->socket, RLSHM_OPEN, true}, &job, RLSHM_FOREVER);
+    rlshm_attach_options options = {.socket = given->socket, .mode = RLSHM_OPEN, .read_only = true};
+    rlshm_result result = rlshm_attach(given->words[0], &options, &job, RLSHM_FOREVER);
     if (result == RLSHM_OK)
         result = rlshm_job_keys(job, given->word_count > 1 ? given->words[1] : "", &keys, RLSHM_FOREVER);
     if (result == RLSHM_OK) {
@@ -84,15 +86,18 @@ static int run(const arguments *given) {
     if (given->keys)
         return list_keys(given);
     rlshm_result result = fetch_status(given->socket, STATUS_TIMEOUT_S, &status);
-    return result != RLSHM_OK ? exit_status(result)
-                              : (given->word_count ? list_resources : list_jobs)(given, status);
+    if (result != RLSHM_OK)
+        return exit_status(result);
+    return given->word_count ? list_resources(given, status) : list_jobs(given, status);
 }
 
 const command ls_command = {
-    "ls",
-    "list jobs, or the things or keys in one",
-    run,
-    {"[JOB]", "JOB [PREFIX] --keys"},
-    "Lists the jobs or, of one job, its tables, weights, queues, shared trees and groups.",
-    {OPTION(keys, "keys", NULL, "list the keys of the job's store"), SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm ls run-7", "what is in a job"}, {"rlshm ls run-7 rollout/ --keys", "its keys that start so"}}};
+    .name = "ls",
+    .summary = "list jobs, or the resources or keys in one",
+    .run = run,
+    .forms = {"[JOB]", "JOB [PREFIX] --keys"},
+    .about = "Lists the jobs or, of one job, its tables, weights, queues, shared trees and groups.",
+    .options = {OPTION(keys, "keys", NULL, "list the keys of the job's store"), SOCKET_OPTION, JSON_OPTION},
+    .examples = {{"rlshm ls run-7", "what is in a job"},
+                 {"rlshm ls run-7 rollout/ --keys", "its keys that start so"}},
+};

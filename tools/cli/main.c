@@ -30,21 +30,31 @@ const command *command_named(const char *name) {
     return *each;
 }
 
+/* `found` is what getopt_long() returned for `word`. */
+static void print_bad_option(int found, const char *word) {
+    if (found == ':')
+        print_error("%s needs a value", word);
+    else if (optopt < 0 || optopt >= MAX_COMMAND_OPTIONS)
+        print_error("-%c is not an option", optopt);
+    else
+        print_error("\"%s\" is not an option", word);
+}
+
 static int run(const command *command, int argc, char **argv) {
-    struct option known[MOST_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
+    struct option known[MAX_COMMAND_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
     for (int i = 0; command->options[i].name; i++)
         known[i + 1] = (struct option){command->options[i].name, command->options[i].value != NULL, NULL, i};
     arguments given = {.argv = argv};
     optind = 2;
     for (int found; (found = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
-        if (found == 'h')
-            return print_help(command), EXIT_SUCCESS;
-        if (found == ':')
-            return complain("%s needs a value", argv[optind - 1]), EXIT_USAGE;
-        if (found == '?' && (optopt < 0 || optopt >= MOST_OPTIONS))
-            return complain("-%c is not an option", optopt), EXIT_USAGE;
-        if (found == '?')
-            return complain("\"%s\" is not an option", argv[optind - 1]), EXIT_USAGE;
+        if (found == 'h') {
+            print_help(command);
+            return EXIT_SUCCESS;
+        }
+        if (found == ':' || found == '?') {
+            print_bad_option(found, argv[optind - 1]);
+            return EXIT_USAGE;
+        }
         void *field = (char *)&given + command->options[found].field;
         if (command->options[found].value)
             *(const char **)field = optarg;
@@ -61,11 +71,14 @@ static int without_command(const char *word, const char *topic) {
     if (strcmp(word, "--version") == 0)
         return puts("rlshm " RLSHM_VERSION) < 0;
     if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0) {
-        asked ? print_help(asked) : print_overview(stdout);
+        if (asked)
+            print_help(asked);
+        else
+            print_overview(stdout);
         return EXIT_SUCCESS;
     }
     if (*word)
-        complain("\"%s\" is not a command", word);
+        print_error("\"%s\" is not a command", word);
     print_overview(stderr);
     return EXIT_USAGE;
 }
@@ -82,5 +95,5 @@ int main(int argc, char **argv) {
         print_usage(stderr, command);
         fprintf(stderr, "`rlshm %s --help` says more.\n", command->name);
     }
-    return fflush(stdout) == 0 && !ferror(stdout) ? status : complain("cannot write the output: %m");
+    return fflush(stdout) == 0 && !ferror(stdout) ? status : print_error("cannot write the output: %m");
 }

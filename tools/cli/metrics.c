@@ -5,7 +5,7 @@ typedef struct {
     const char *name;  /* after "rlshm_". A counter's ends in _total */
     const char *scope; /* "supervisor", "job", "resource" or a kind of resource */
     const char *keys;  /* in the status, between spaces */
-    const char *label; /* tells several keys apart, or the members of a key that is an object */
+    const char *label; /* the label that tells several keys apart, or the members of an object */
     const char *help;
 } metric;
 
@@ -23,7 +23,7 @@ static const metric metrics[] = {
     {"clients_reaped_total", "supervisor", "clients_reaped", NULL,
      "Attachments that have ended, in any way."},
     {"repairs_total", "supervisor", "repairs_by_kind", "kind",
-     "Claims, pins, grants, leases and seats released for dead clients."},
+     "Claims, pins, grants, leases and rank slots released for dead clients."},
     {"job_memory_bytes", "job", "memory_bytes", NULL, "A job's memory."},
     {"job_gpu_bytes", "job", "gpu_bytes", NULL, "A job's memory on GPUs."},
     {"job_disk_bytes", "job", "disk_bytes", NULL, "A job's checkpoints, spill and files."},
@@ -31,9 +31,9 @@ static const metric metrics[] = {
     {"job_checkpoint_timestamp_seconds", "job", "checkpoint_time", NULL,
      "When the checkpoint that it would come back from was taken."},
     {"job_checkpoint_failing", "job", "checkpoint_error", NULL, "1 if the last automatic checkpoint failed."},
-    {"thing_bytes", "thing", "bytes", NULL, "A thing's memory or file."},
-    {"thing_spilled_bytes", "thing", "spilled_bytes", NULL, "What it has spilled to disk."},
-    {"thing_spill_failing", "thing", "spill_error", NULL, "1 if its last attempt to spill failed."},
+    {"thing_bytes", "resource", "bytes", NULL, "A resource's memory or file."},
+    {"thing_spilled_bytes", "resource", "spilled_bytes", NULL, "What it has spilled to disk."},
+    {"thing_spill_failing", "resource", "spill_error", NULL, "1 if its last attempt to spill failed."},
     {"table_rows", "table", "rows", NULL, "Rows in a table."},
     {"table_capacity_rows", "table", "capacity", NULL, "The most rows that it holds."},
     {"table_written_rows_total", "table", "rows_written", NULL, "Rows written."},
@@ -74,10 +74,13 @@ static void add_sample(json_t *samples, const metric *metric, const json_t *labe
 static void add_samples(json_t *samples, const metric *metric, const json_t *status, const json_t *job,
                         const json_t *resource) {
     json_auto_t *labels = labels_of(job, resource);
+    const json_t *scope = job ? job : status;
+    if (resource)
+        scope = resource;
     char keys[128], *rest = keys;
     snprintf(keys, sizeof keys, "%s", metric->keys);
     for (const char *key, *member; (key = strsep(&rest, " "));) {
-        json_t *value = json_object_get(resource ? resource : job ? job : status, key), *inner;
+        json_t *value = json_object_get(scope, key), *inner;
         json_object_foreach(value, member, inner)
             add_sample(samples, metric, labels, member, inner);
         if (!json_is_object(value))
@@ -93,7 +96,7 @@ static json_t *collect(const metric *metric, const json_t *status) {
         if (strcmp(metric->scope, "job") == 0)
             add_samples(samples, metric, status, job, NULL);
         EACH_IN(resource, job, "things") {
-            if (strcmp(metric->scope, "thing") == 0 || json_says(resource, "kind", metric->scope))
+            if (strcmp(metric->scope, "resource") == 0 || json_text_equals(resource, "kind", metric->scope))
                 add_samples(samples, metric, status, job, resource);
         }
     }
@@ -102,7 +105,7 @@ static json_t *collect(const metric *metric, const json_t *status) {
                      samples);
 }
 
-/* No name has a line break. */
+/* Label values need no escape for line breaks, since no name has one. */
 static void print_sample(const char *name, const json_t *sample) {
     json_t *labels = json_object_get(sample, "labels"), *value = json_object_get(sample, "value"), *text;
     const char *label, *before = "{";
@@ -138,11 +141,14 @@ static int run(const arguments *given) {
 }
 
 const command metrics_command = {
-    "metrics",
-    "print the status for Prometheus",
-    run,
-    {"[--json]"},
-    "Prints the status in Prometheus's text format. rlshm opens no port, so have node_exporter's textfile\n"
-    "collector read it.",
-    {SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm metrics > rlshm.tmp && mv rlshm.tmp rlshm.prom", "from a timer, in the collector's directory"}}};
+    .name = "metrics",
+    .summary = "print the status for Prometheus",
+    .run = run,
+    .forms = {"[--json]"},
+    .about = "Prints the status in Prometheus's text format. rlshm opens no port, "
+             "so have node_exporter's textfile\n"
+             "collector read it.",
+    .options = {SOCKET_OPTION, JSON_OPTION},
+    .examples = {{"rlshm metrics > rlshm.tmp && mv rlshm.tmp rlshm.prom",
+                  "from a timer, in the collector's directory"}},
+};

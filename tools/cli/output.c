@@ -4,15 +4,15 @@
 #include <time.h>
 #include <wchar.h>
 
-#define MOST_COLUMNS 12
-/* A longer cell pushes the rest of its own line aside, and no other. */
+#define MAX_COLUMNS 12
+/* A longer cell does not widen its column: it only shifts the rest of its own line. */
 #define WIDEST_COLUMN 40
 
 int exit_status(rlshm_result result) {
-    return result == RLSHM_OK ? EXIT_SUCCESS : complain("%s", rlshm_last_error());
+    return result == RLSHM_OK ? EXIT_SUCCESS : print_error("%s", rlshm_last_error());
 }
 
-int complain(const char *format, ...) {
+int print_error(const char *format, ...) {
     char text[4096], safe[sizeof text];
     va_list values;
     va_start(values, format);
@@ -33,22 +33,24 @@ const char *format_age(const json_t *time_s, char text[32]) {
     if (!json_is_number(time_s))
         return "never";
     double age = fmax((double)time(NULL) - floor(json_number_value(time_s)), 0);
-    double unit = age < 120 ? 1 : age < 7200 ? 60 : age < 172800 ? 3600 : 86400;
-    snprintf(text, 32, "%.0f %s ago", floor(age / unit),
-             unit == 1      ? "s"
-             : unit == 60   ? "min"
-             : unit == 3600 ? "h"
-                            : "days");
+    if (age < 120)
+        snprintf(text, 32, "%.0f s ago", floor(age));
+    else if (age < 7200)
+        snprintf(text, 32, "%.0f min ago", floor(age / 60));
+    else if (age < 172800)
+        snprintf(text, 32, "%.0f h ago", floor(age / 3600));
+    else
+        snprintf(text, 32, "%.0f days ago", floor(age / 86400));
     return text;
 }
 
 void columns_begin(columns *table) {
     table->lines = open_memstream(&table->text, &table->size);
     if (!table->lines)
-        exit(complain("this process is out of memory"));
+        exit(print_error("this process is out of memory"));
 }
 
-/* On a terminal, where some characters take two places and some none. */
+/* The width of a cell on a terminal, where some characters take two columns and some none. */
 static int width_of(const char *cell, size_t bytes) {
     wchar_t wide[RLSHM_MAX_NAME + 64];
     size_t count = mbsnrtowcs(wide, &cell, bytes, sizeof wide / sizeof *wide, NULL);
@@ -57,8 +59,9 @@ static int width_of(const char *cell, size_t bytes) {
 }
 
 void columns_print(columns *table, const char *sides, FILE *to) {
-    int widths[MOST_COLUMNS] = {0};
+    int widths[MAX_COLUMNS] = {0};
     fclose(table->lines);
+    /* The first pass measures the columns, and the second prints them. */
     for (int prints = 0; prints < 2; prints++)
         for (size_t at = 0, column = 0, bytes; at < table->size; at += bytes + 1) {
             const char *cell = table->text + at;

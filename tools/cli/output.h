@@ -10,10 +10,10 @@
 
 /* Prints the last error, unless `result` is RLSHM_OK. Returns the exit status. */
 int exit_status(rlshm_result result);
-/* Prints a message, whatever text it holds. Returns EXIT_FAILURE. */
-int complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Prints a message to standard error, with unprintable bytes escaped. Returns EXIT_FAILURE. */
+int print_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* One line. Takes over `value`. */
+/* Prints `value` on one line, and releases it. */
 void print_json(json_t *value);
 
 static inline json_int_t json_number(const json_t *object, const char *key) {
@@ -24,17 +24,18 @@ static inline size_t json_count(const json_t *object, const char *key) {
     return json_array_size(json_object_get(object, key));
 }
 
-/* The supervisor sends only printable text. */
+/* The string at `key`, or "". It is safe to print, since the supervisor sends only printable text. */
 static inline const char *json_text(const json_t *object, const char *key) {
     const char *value = json_string_value(json_object_get(object, key));
     return value ? value : "";
 }
 
-static inline bool json_says(const json_t *object, const char *key, const char *text) {
+static inline bool json_text_equals(const json_t *object, const char *key, const char *text) {
     return strcmp(json_text(object, key), text) == 0;
 }
 
-/* Over an object's array. A `break` in it only goes on to the next. */
+/* Loops over the array at `key`, with the index in `<item>_at`. A `break` in the loop acts like
+ * `continue`. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `item` is declared here */
 #define EACH_IN(item, object, key)                                                                           \
     for (size_t item##_at = 0; item##_at < json_count(object, key); item##_at++)                             \
@@ -49,7 +50,7 @@ static inline bool json_says(const json_t *object, const char *key, const char *
 /* "5 min ago", or "never" if `time` is no number of seconds since 1970. */
 const char *format_age(const json_t *time, char text[32]);
 
-/* Lines of cells between tabs, which no name has. */
+/* A table of text. Write to `lines`, with tabs between the cells. No job or resource name contains a tab. */
 typedef struct {
     FILE *lines;
     char *text;
@@ -57,5 +58,6 @@ typedef struct {
 } columns;
 
 void columns_begin(columns *table);
-/* `sides` has an l or an r for each column but the last. A line with no tab is printed as it is. */
+/* Prints the table aligned, and frees it. `sides` has an l or an r for each column but the last. A line with
+ * no tab is printed as it is. */
 void columns_print(columns *table, const char *sides, FILE *to);

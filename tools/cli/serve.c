@@ -1,11 +1,15 @@
+/* `rlshm serve`: turns options and environment variables into settings, and runs the supervisor. */
 #include "supervisor/serve.h"
 
 #include "tools/cli/commands.h"
 
-/* A private supervisor has only what its starter asked for. */
+/* Returns an option's value, or else its environment variable's, or NULL. A private supervisor ignores the
+ * variable, and has only the settings that the process which started it passed. */
 static const char *setting(const arguments *given, const char *flag, const char *variable) {
     const char *value = given->starter ? NULL : getenv(variable);
-    return flag ? flag : value && *value ? value : NULL;
+    if (flag)
+        return flag;
+    return value && *value ? value : NULL;
 }
 
 static rlshm_result parse_and_serve(const arguments *given) {
@@ -34,34 +38,42 @@ static int run(const arguments *given) {
     if (given->word_count > 0)
         return EXIT_USAGE;
     int status = exit_status(parse_and_serve(given));
-    /* systemd starts it again without limit, which a wrong setting should not turn into a flood. */
+    /* systemd restarts the service without limit, so pause: a wrong setting should not flood the log. */
     if (status != EXIT_SUCCESS && getenv("INVOCATION_ID") && getenv("LISTEN_PID"))
         sleep(2);
     return status;
 }
 
 const command serve_command = {
-    "serve",
-    "run a supervisor",
-    run,
-    {"[OPTION...]"},
-    "Runs a supervisor until it is interrupted, and starts it again if it crashes.\n"
-    "Each option has a variable: RLSHM_SOCKET, RLSHM_STATE_DIR and so on.",
-    {OPTION(socket, "socket", "PATH", "where to listen (default: where clients look)"),
-     OPTION(state_dir, "state-dir", "DIR",
-            "where checkpoints, spill and journals go, or none (default: under ~/.local/state)"),
-     OPTION(memory, "memory", "SIZE",
-            "the most for all jobs, such as 8G (default: 80% of the machine or cgroup)"),
-     OPTION(gpu_memory, "gpu-memory", "SIZE", "the most for weights on each GPU (default: 80% of it)"),
-     OPTION(checkpoint_every, "checkpoint-every", "TIME", "such as 90s, 1h or never (default: 10m)"),
-     OPTION(unload_after, "unload-after", "TIME",
-            "how long a job with no client stays in memory (default: 1h)"),
-     OPTION(starter, "private", "PID", NULL)},
-    {{"rlshm serve --state-dir ./state --memory 8G", "its jobs are saved there"}}};
+    .name = "serve",
+    .summary = "run a supervisor",
+    .run = run,
+    .forms = {"[OPTION...]"},
+    .about = "Runs a supervisor until it is interrupted, and starts it again if it crashes.\n"
+             "Each option has a variable: RLSHM_SOCKET, RLSHM_STATE_DIR and so on.",
+    .options = {OPTION(socket, "socket", "PATH", "where to listen (default: where clients look)"),
+                OPTION(state_dir, "state-dir", "DIR",
+                       "where checkpoints, spill and journals go, or none (default: under ~/.local/state)"),
+                OPTION(memory, "memory", "SIZE",
+                       "the most for all jobs, such as 8G (default: 80% of the machine or cgroup)"),
+                OPTION(gpu_memory, "gpu-memory", "SIZE",
+                       "the most for weights on each GPU (default: 80% of it)"),
+                OPTION(checkpoint_every, "checkpoint-every", "TIME",
+                       "such as 90s, 1h or never (default: 10m)"),
+                OPTION(unload_after, "unload-after", "TIME",
+                       "how long a job with no client stays in memory (default: 1h)"),
+                OPTION(starter, "private", "PID", NULL)},
+    .examples = {{"rlshm serve --state-dir ./state --memory 8G", "its jobs are saved there"}},
+};
 
 static int run_gpu_helper(const arguments *given) {
     (void)given;
     return exit_status(gpu_helper_run());
 }
 
-const command gpu_helper_command = {"gpu-helper", NULL, run_gpu_helper, {""}, "The supervisor starts it."};
+const command gpu_helper_command = {
+    .name = "gpu-helper",
+    .run = run_gpu_helper,
+    .forms = {""},
+    .about = "The supervisor starts it.",
+};

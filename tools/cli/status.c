@@ -1,3 +1,4 @@
+/* `rlshm status`, and the helpers in status.h. */
 #include "tools/cli/status.h"
 
 rlshm_result fetch_status(const char *socket, double timeout_s, json_t **out) {
@@ -22,7 +23,7 @@ rlshm_result fetch_checkpoints(rlshm_job *job, double timeout_s, json_t **out) {
 
 json_t *job_in(const json_t *status, const char *name) {
     EACH_IN(job, status, "jobs") {
-        if (json_says(job, "name", name))
+        if (json_text_equals(job, "name", name))
             return job;
     }
     return NULL;
@@ -30,19 +31,19 @@ json_t *job_in(const json_t *status, const char *name) {
 
 const char *resource_contents(const json_t *resource) {
     static char text[200];
-    if (json_says(resource, "kind", "weights"))
+    if (json_text_equals(resource, "kind", "weights"))
         snprintf(text, sizeof text, "version %lld, readers: %zu", json_number(resource, "version"),
                  json_count(resource, "readers"));
-    else if (json_says(resource, "kind", "store"))
+    else if (json_text_equals(resource, "kind", "store"))
         snprintf(text, sizeof text, "%lld keys", json_number(resource, "keys"));
-    else if (json_says(resource, "kind", "queue"))
+    else if (json_text_equals(resource, "kind", "queue"))
         snprintf(text, sizeof text, "groups: %lld ready, %lld leased, %lld incomplete, %lld set aside",
                  json_number(resource, "ready"), json_number(resource, "leased"),
                  json_number(resource, "incomplete"), json_number(resource, "aside"));
-    else if (json_says(resource, "kind", "group"))
+    else if (json_text_equals(resource, "kind", "group"))
         snprintf(text, sizeof text, "%lld of %lld ranks", json_number(resource, "joined"),
                  json_number(resource, "world_size"));
-    else if (json_says(resource, "kind", "table"))
+    else if (json_text_equals(resource, "kind", "table"))
         snprintf(text, sizeof text, "%lld of %lld rows%s", json_number(resource, "rows"),
                  json_number(resource, "capacity"),
                  json_number(resource, "row_bytes") ? "" : ", no fields yet");
@@ -76,7 +77,7 @@ void print_resources(const json_t *job, const char *indent) {
     columns_begin(&table);
     EACH_IN(resource, job, "things")
         fprintf(table.lines, "%s%s\t%s\t%s\t%s\t%s\n", indent, json_text(resource, "kind"),
-                json_text(resource, "name"), SIZE_OF(resource, "bytes"), resource_place(resource),
+                json_text(resource, "name"), SIZE_OF(resource, "bytes"), resource_location(resource),
                 resource_contents(resource));
     columns_print(&table, "llrl", stdout);
 }
@@ -118,11 +119,13 @@ static bool lists(const json_t *status, const char *key, const char *name) {
     return false;
 }
 
-int complain_of_job(const json_t *status, const char *name) {
-    return lists(status, "unloaded_jobs", name) ? complain("job \"%s\" is " UNLOADED_TEXT, name)
-           : lists(status, "destroyed_jobs", name)
-               ? complain("job \"%s\" is " DESTROYED_TEXT ": `rlshm checkpoint JOB --list` shows them", name)
-               : complain("there is no job \"%s\": `rlshm ls` lists those there are", name);
+int print_missing_job(const json_t *status, const char *name) {
+    if (lists(status, "unloaded_jobs", name))
+        return print_error("job \"%s\" is " UNLOADED_TEXT, name);
+    if (lists(status, "destroyed_jobs", name))
+        return print_error("job \"%s\" is " DESTROYED_TEXT ": `rlshm checkpoint JOB --list` shows them",
+                           name);
+    return print_error("there is no job \"%s\": `rlshm ls` lists those there are", name);
 }
 
 static int run(const arguments *given) {
@@ -142,10 +145,11 @@ static int run(const arguments *given) {
 }
 
 const command status_command = {
-    "status",
-    "show its jobs, what is in them, and their clients",
-    run,
-    {"[--json]"},
-    "Shows a supervisor's jobs, what is in them, and their clients.",
-    {SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm status --json", "everything that the supervisor knows, for a program"}}};
+    .name = "status",
+    .summary = "show its jobs, what is in them, and their clients",
+    .run = run,
+    .forms = {"[--json]"},
+    .about = "Shows a supervisor's jobs, what is in them, and their clients.",
+    .options = {SOCKET_OPTION, JSON_OPTION},
+    .examples = {{"rlshm status --json", "everything that the supervisor knows, for a program"}},
+};

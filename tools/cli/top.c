@@ -8,22 +8,22 @@
 
 #include "tools/cli/status.h"
 
-/* Another screen, with no cursor, where long lines are cut off; and back. */
+/* Switches to the alternate screen, hides the cursor and turns off line wrapping; and the reverse. */
 #define ENTER_SCREEN "\033[?1049h\033[?25l\033[?7l"
 #define LEAVE_SCREEN "\033[?7h\033[?25h\033[?1049l"
 #define BAR "##########"
 #define SHOWN_READERS 8
-#define MOST_INTERVAL_S 86400
+#define MAX_INTERVAL_S 86400
 
-/* What goes in and out of each kind. */
+/* For each kind, the status counters behind the IN/s and OUT/s columns. */
 static const struct {
     const char *kind, *in, *out;
 } flows[] = {
     {"table", "rows_written", "rows_sampled"}, {"weights", "version"}, {"queue", "puts", "acknowledged"}};
 
 static volatile sig_atomic_t last_signal;
-static struct termios usual_keys;
-static bool has_keys;
+static struct termios saved_terminal;
+static bool has_terminal;
 
 static double now_s(void) {
     struct timespec now;
@@ -43,13 +43,13 @@ static void add_rate(json_t *resource, const json_t *before, const char *counter
 static void add_rates(const json_t *job, const json_t *earlier, double seconds) {
     json_auto_t *by_name = json_object();
     EACH_IN(resource, earlier, "things") {
-        if (!json_says(resource, "kind", "store"))
+        if (!json_text_equals(resource, "kind", "store"))
             json_object_set(by_name, json_text(resource, "name"), resource);
     }
     EACH_IN(resource, job, "things") {
         const json_t *before = json_object_get(by_name, json_text(resource, "name"));
         for (size_t i = 0; i < sizeof flows / sizeof *flows; i++)
-            if (json_says(resource, "kind", flows[i].kind)) {
+            if (json_text_equals(resource, "kind", flows[i].kind)) {
                 add_rate(resource, before, flows[i].in, "in_per_second", seconds);
                 add_rate(resource, before, flows[i].out, "out_per_second", seconds);
             }
@@ -57,12 +57,17 @@ static void add_rates(const json_t *job, const json_t *earlier, double seconds) 
 }
 
 static void print_rate(FILE *to, const json_t *rate) {
-    double value = json_number_value(rate), unit = value < 1e4 ? 1 : value < 1e6 ? 1e3 : 1e6;
+    double value = json_number_value(rate), unit = 1;
+    const char *suffix = "";
+    if (value >= 1e6) {
+        unit = 1e6;
+        suffix = "M";
+    } else if (value >= 1e4) {
+        unit = 1e3;
+        suffix = "k";
+    }
     if (rate)
-        fprintf(to, "%.*f%s", value > 0 && value / unit < 100, value / unit,
-                unit == 1     ? ""
-                : unit == 1e3 ? "k"
-                              : "M");
+        fprintf(to, "%.*f%s", value > 0 && value / unit < 100, value / unit, suffix);
     fputc('\t', to);
 }
 
@@ -78,10 +83,10 @@ static void print_readers(FILE *to, const json_t *weights) {
 
 static void print_resource(FILE *to, const json_t *resource) {
     fprintf(to, "  %s\t%s\t%s\t%s\t", json_text(resource, "kind"), json_text(resource, "name"),
-            SIZE_OF(resource, "bytes"), resource_place(resource));
+            SIZE_OF(resource, "bytes"), resource_location(resource));
     print_rate(to, json_object_get(resource, "in_per_second"));
     print_rate(to, json_object_get(resource, "out_per_second"));
-    if (json_says(resource, "kind", "table") && json_number(resource, "capacity")) {
+    if (json_text_equals(resource, "kind", "table") && json_number(resource, "capacity")) {
         json_int_t percent = json_number(resource, "rows") * 100 / json_number(resource, "capacity");
         fprintf(to, "[%-10.*s] %3lld%% ", (int)percent / 10, BAR, percent);
     }
@@ -111,7 +116,7 @@ static void print_frame(FILE *to, const json_t *status) {
     columns_print(&table, "llrlrr", to);
 }
 
-/* With no status, it shows why. */
+/* Redraws the screen. If `status` is NULL, shows the last error instead. */
 static void draw(const json_t *status) {
     struct winsize size = {0};
     columns frame;
@@ -138,24 +143,24 @@ static void enter_screen(void) {
     static const int caught[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH};
     for (size_t i = 0; i < sizeof caught / sizeof *caught; i++)
         sigaction(caught[i], &(struct sigaction){.sa_handler = record_signal, .sa_flags = SA_RESTART}, NULL);
-    has_keys = tcgetattr(STDIN_FILENO, &usual_keys) == 0;
-    struct termios single = usual_keys;
+    has_terminal = tcgetattr(STDIN_FILENO, &saved_terminal) == 0;
+    struct termios single = saved_terminal;
     single.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
-    if (has_keys)
+    if (has_terminal)
         tcsetattr(STDIN_FILENO, TCSANOW, &single);
     fputs(ENTER_SCREEN, stdout);
 }
 
 static void leave_screen(void) {
-    if (has_keys)
-        tcsetattr(STDIN_FILENO, TCSAFLUSH, &usual_keys);
+    if (has_terminal)
+        tcsetattr(STDIN_FILENO, TCSAFLUSH, &saved_terminal);
     fputs(LEAVE_SCREEN, stdout);
     fflush(stdout);
 }
 
 /* False if it is time to quit. */
 static bool pause_for(double seconds) {
-    struct pollfd keys = {has_keys ? STDIN_FILENO : -1, POLLIN};
+    struct pollfd keys = {has_terminal ? STDIN_FILENO : -1, POLLIN};
     char key = 0;
     fflush(stdout);
     if (!last_signal && poll(&keys, 1, (int)(seconds * 1000)) > 0 && read(STDIN_FILENO, &key, 1) != 1)
@@ -178,7 +183,8 @@ static void keep_only(json_t *status, const char *name) {
     json_object_set_new(status, "destroyed_jobs", json_array());
 }
 
-/* Off a screen, the first look only starts the rates. */
+/* When the output is not a live screen, the first status is not printed: it is only the baseline for
+ * rates. */
 static int watch(const arguments *given, json_t *status, double interval_s, long frames, bool on_screen) {
     json_auto_t *before = NULL;
     for (double before_s = 0, time_s = now_s();; before_s = time_s, time_s = now_s()) {
@@ -209,21 +215,27 @@ static int run(const arguments *given) {
     double interval_s;
     char *rest = "";
     bool on_screen = isatty(STDOUT_FILENO) && !given->json && !given->count;
-    long frames = given->count ? strtol(given->count, &rest, 10) : on_screen ? -1 : 1;
+    long frames = on_screen ? -1 : 1;
+    if (given->count)
+        frames = strtol(given->count, &rest, 10);
     if (given->word_count > 1)
         return EXIT_USAGE;
-    if (*rest || (given->count && frames < 1))
-        return complain("--count is a whole number of at least 1, not \"%s\"", given->count), EXIT_USAGE;
+    if (*rest || (given->count && frames < 1)) {
+        print_error("--count is a whole number of at least 1, not \"%s\"", given->count);
+        return EXIT_USAGE;
+    }
     if (rlshm_parse_duration(given->interval ? given->interval : "1s", &interval_s) != RLSHM_OK ||
-        interval_s > MOST_INTERVAL_S)
-        return complain("--interval is a time of up to a day, like 0.5s or 2m, not \"%s\"", given->interval),
-               EXIT_USAGE;
+        interval_s > MAX_INTERVAL_S) {
+        print_error("--interval is a time of up to a day, like 0.5s or 2m, not \"%s\"", given->interval);
+        return EXIT_USAGE;
+    }
     rlshm_result result = fetch_status(given->socket, STATUS_TIMEOUT_S, &status);
     if (result != RLSHM_OK)
         return exit_status(result);
     if (given->word_count && !job_in(status, given->words[0])) {
-        complain_of_job(status, given->words[0]);
-        return json_decref(status), EXIT_FAILURE;
+        print_missing_job(status, given->words[0]);
+        json_decref(status);
+        return EXIT_FAILURE;
     }
     if (on_screen)
         enter_screen();
@@ -234,16 +246,18 @@ static int run(const arguments *given) {
 }
 
 const command top_command = {
-    "top",
-    "watch them live",
-    run,
-    {"[JOB] [--interval TIME] [--count N]"},
-    "Shows how full each thing is, what goes in and out of it each second, and how many versions each "
-    "reader\n"
-    "of weights is behind. Tables count rows, weights count versions, and queues count samples in and groups "
-    "out.\n"
-    "On a terminal it runs until q is pressed. Elsewhere it prints once.",
-    {OPTION(interval, "interval", "TIME", "between two looks (default: 1s)"),
-     OPTION(count, "count", "N", "print so many times, as plain text"), SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm top run-7 --interval 5s", "one job, with steadier rates"},
-     {"rlshm top --json --count 2", "the status with its rates, a line for each look"}}};
+    .name = "top",
+    .summary = "watch them live",
+    .run = run,
+    .forms = {"[JOB] [--interval TIME] [--count N]"},
+    .about = "Shows how full each resource is, what goes in and out of it each "
+             "second, and how many versions each reader\n"
+             "of weights is behind. Tables count rows, weights count versions, and "
+             "queues count samples in and groups out.\n"
+             "On a terminal it runs until q is pressed. Elsewhere it prints once.",
+    .options = {OPTION(interval, "interval", "TIME", "between two looks (default: 1s)"),
+                OPTION(count, "count", "N", "print so many times, as plain text"), SOCKET_OPTION,
+                JSON_OPTION},
+    .examples = {{"rlshm top run-7 --interval 5s", "one job, with steadier rates"},
+                 {"rlshm top --json --count 2", "the status with its rates, a line for each look"}},
+};

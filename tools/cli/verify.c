@@ -1,3 +1,4 @@
+/* `rlshm verify`: prints rlshm_verify()'s verdict on each checkpoint and journal in a directory. */
 #include "tools/cli/commands.h"
 #include "tools/cli/progress.h"
 
@@ -35,12 +36,13 @@ static int run(const arguments *given) {
 }
 
 const command verify_command = {
-    "verify",
-    "check checkpoints on disk",
-    run,
-    {"DIR"},
-    "Reads every byte of the checkpoints and journals in DIR, which is a state directory, a job's directory "
-    "in one,\n"
-    "or one checkpoint. It needs no supervisor, and fails if any could not be loaded.",
-    {JSON_OPTION},
-    {{"rlshm verify ./state", "before you rely on a copy"}}};
+    .name = "verify",
+    .summary = "check checkpoints on disk",
+    .run = run,
+    .forms = {"DIR"},
+    .about = "Reads every byte of the checkpoints and journals in DIR, which is a state "
+             "directory, a job's directory in one,\n"
+             "or one checkpoint. It needs no supervisor, and fails if any could not be loaded.",
+    .options = {JSON_OPTION},
+    .examples = {{"rlshm verify ./state", "before you rely on a copy"}},
+};

@@ -14,8 +14,8 @@
 
 static char *unfinished;
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
-    (void)status, (void)type, (void)place;
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
+    (void)status, (void)type, (void)walk;
     return remove(path);
 }
 
@@ -26,7 +26,7 @@ void die(const char *format, ...) {
     vsnprintf(text, sizeof text, format, values);
     va_end(values);
     progress_clear();
-    complain("%s", text);
+    print_error("%s", text);
     if (unfinished)
         nftw(unfinished, remove_entry, OPEN_DIRECTORIES, FTW_DEPTH | FTW_PHYS);
     exit(EXIT_FAILURE);
@@ -55,7 +55,7 @@ char *text_of(const char *format, ...) {
     return text;
 }
 
-int report(const arguments *given, const char *verb, const char *what, size_t count) {
+int report_count(const arguments *given, const char *verb, const char *what, size_t count) {
     if (given->json)
         print_json(json_pack("{sI}", what, (json_int_t)count));
     else
@@ -63,12 +63,12 @@ int report(const arguments *given, const char *verb, const char *what, size_t co
     return EXIT_SUCCESS;
 }
 
-bool subject_is_given(const arguments *given) {
+bool target_is_given(const arguments *given) {
     return given->word_count == 3 || (given->word_count == 2 && strncmp(given->words[0], "rlshm:", 6) == 0);
 }
 
-subject subject_open(const arguments *given, bool read_only) {
-    subject made = {.name = given->words[1], .path = given->words[given->word_count - 1]};
+target target_open(const arguments *given, bool read_only) {
+    target made = {.name = given->words[1], .path = given->words[given->word_count - 1]};
     if (given->word_count == 2) {
         must(rlshm_open(given->words[0], read_only, &made.found, RLSHM_FOREVER));
         if (!made.found.table && !made.found.weights)
@@ -169,8 +169,11 @@ bool exists(const char *path) {
 const char *map_file(const char *path, size_t least, size_t *bytes) {
     struct stat status;
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0 || fstat(fd, &status) < 0)
-        errno == ENOENT ? die("%s is missing", path) : die("cannot read %s: %m", path);
+    if (fd < 0 || fstat(fd, &status) < 0) {
+        if (errno == ENOENT)
+            die("%s is missing", path);
+        die("cannot read %s: %m", path);
+    }
     if (!S_ISREG(status.st_mode))
         die("%s is not a file", path);
     *bytes = (size_t)status.st_size;

@@ -1,5 +1,9 @@
-/* What `rlshm export` and `rlshm import` share. Each does one resource and ends, so a failure ends the
- * process, and what is allocated stays until then. */
+/* What `rlshm export` (export.c) and `rlshm import` (import.c) share. They convert tables to and from
+ * tensordict and TorchRL folders, and weights to and from safetensors files, through the public API.
+ *
+ * Each command converts one resource and exits. So any failure ends the process with die(), and memory is
+ * never freed.
+ */
 #pragma once
 
 #include <errno.h>
@@ -12,58 +16,60 @@
 /* Rows are moved about this much at a time. */
 #define PIECE_BYTES ((size_t)16 << 20)
 
-/* Beside a tensordict folder's own files: for each row, an int64 that is the same within an episode. The top
- * meta.json has a key of this name too. */
+/* A file that an export adds to a tensordict folder. It has an int64 for each row, which is the same within
+ * an episode. The top meta.json has a key of this name too. */
 #define EPISODES_FILE "rlshm-episodes"
 
-/* In storage_metadata.json: the field "episode" was added for TorchRL, and is no part of the rows. */
+/* A key in storage_metadata.json. If true, the export added the field "episode" for TorchRL, and an import
+ * leaves that field out. */
 #define ADDED_KEY "rlshm_added_episode"
-#define EPSILON 1e-8 /* that is added to a priority */
+#define EPSILON 1e-8 /* added to a priority before it is raised to alpha */
 
 /* ---- exchange.c ---- */
 
-/* Removes unfinished output, and exits. The text may hold anything that a file did. */
+/* Prints the message, removes unfinished output, and exits. The message is escaped, so it may quote a
+ * file. */
 _Noreturn void die(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void must(rlshm_result result);
 void *allocate(size_t count, size_t size); /* zeroed */
 char *text_of(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* Prints how it went, and returns the exit status. */
-int report(const arguments *given, const char *verb, const char *what, size_t count);
+/* Prints a line such as "exported 5 rows", or its JSON, and returns the exit status. */
+int report_count(const arguments *given, const char *verb, const char *what, size_t count);
 
 /* The job and the name in "JOB NAME PATH" or "HANDLE PATH". */
 typedef struct {
     rlshm_job *job;
     const char *name, *path;
-    rlshm_opened found; /* what has that name, if anything */
-} subject;
+    rlshm_opened found; /* the resource with that name, if there is one */
+} target;
 
-bool subject_is_given(const arguments *given);
-subject subject_open(const arguments *given, bool read_only);
+bool target_is_given(const arguments *given);
+target target_open(const arguments *given, bool read_only);
 
 size_t element_count(const rlshm_array *array);
-/* The nodes of a tree that are arrays, then 0. */
+/* The indexes of a tree's array nodes, and then 0. */
 size_t *array_nodes(const rlshm_tree *tree);
-/* The array at a path, or 0. */
+/* The index of the array node at a path, or 0. */
 size_t node_at(const rlshm_tree *tree, const char *path);
-/* The one that tells trajectories apart for TorchRL, or 0. */
+/* The index of the array node that tells trajectories apart for TorchRL, or 0. */
 size_t trajectory_node(const rlshm_tree *tree);
-/* Memory for as many rows as make a piece, in arrays whose leading extent is to be set. Returns that number.
- */
+/* Allocates an array for each field, together about PIECE_BYTES. Returns how many rows they can hold.
+ * piece_resize() sets their leading extent. */
 size_t piece_new(const rlshm_tree *row, rlshm_array **arrays);
 void piece_resize(rlshm_array *arrays, size_t fields, size_t rows);
 size_t row_bytes(const rlshm_array *of_rows);
 
-/* Each row's index, with the rows of an episode together and in their order, and episodes by their numbers.
- */
+/* Returns the row indexes, sorted by episode number. The rows of one episode keep their order. */
 int64_t *order_by_episode(const int64_t *episodes, size_t count);
 
 bool exists(const char *path);
 json_t *json_of_file(const char *path);
-/* `*bytes` is its size. It must have at least `least`. */
+/* Maps a file, which must have at least `least` bytes. `*bytes` gets its size. */
 const char *map_file(const char *path, size_t least, size_t *bytes);
 
-/* Output goes to the returned name, and gets its own once it is whole and on disk. `path` must not exist. */
+/* Returns a temporary name for the output. output_finish() syncs the output and renames it to `path`, which
+ * must not exist. */
 const char *output_begin(const char *path);
 void output_finish(const char *path);
 void make_directory(const char *path);

@@ -1,4 +1,5 @@
-/* `rlshm export`. */
+/* `rlshm export`. Writers may go on during the export of a table, and the rows that they overwrite are left
+ * out. */
 #include "tools/cli/progress.h"
 #include "tools/convert/exchange.h"
 
@@ -9,51 +10,55 @@ typedef struct {
     char **files;
     rlshm_array *piece;
     size_t done_field; /* next.done, or SIZE_MAX */
-    /* Of each row to write. Those that turn out to be gone are taken out. */
+    /* One element for each row to write. Rows that turn out to be overwritten are removed. */
     int64_t *ids, *episodes;
     bool *is_done;
     size_t count, written;
-    int64_t era, era_length; /* added to episodes' numbers, so that none spans a row that was gone */
-} export;
+    /* Added to episode numbers, and raised at each lost row, so that no episode spans one. */
+    int64_t episode_offset, episode_offset_step;
+} table_export;
 
 /* False if writers have overwritten one of the rows. */
-static bool copy_rows(export *job, size_t first, size_t count) {
-    piece_resize(job->piece, job->fields, count);
+static bool copy_rows(table_export *state, size_t first, size_t count) {
+    piece_resize(state->piece, state->fields, count);
     rlshm_result result =
-        rlshm_table_read(job->table, job->ids + first, (int64_t)count, job->piece, RLSHM_FOREVER);
+        rlshm_table_read(state->table, state->ids + first, (int64_t)count, state->piece, RLSHM_FOREVER);
     if (result == RLSHM_E_NOT_FOUND)
         return false;
     must(result);
-    for (size_t f = 0; f < job->fields; f++) {
-        size_t width = row_bytes(&job->piece[f]);
-        write_at(job->files[job->nodes[f]], job->piece[f].data, count * width, job->written * width, 0);
-        for (size_t i = 0; f == job->done_field && i < count * width; i++)
-            job->is_done[job->written + i / width] |= ((char *)job->piece[f].data)[i] != 0;
+    for (size_t f = 0; f < state->fields; f++) {
+        size_t width = row_bytes(&state->piece[f]);
+        write_at(state->files[state->nodes[f]], state->piece[f].data, count * width, state->written * width,
+                 0);
+        for (size_t i = 0; f == state->done_field && i < count * width; i++)
+            state->is_done[state->written + i / width] |= ((char *)state->piece[f].data)[i] != 0;
     }
-    memmove(job->ids + job->written, job->ids + first, count * sizeof *job->ids);
+    memmove(state->ids + state->written, state->ids + first, count * sizeof *state->ids);
     for (size_t i = 0; i < count; i++)
-        job->episodes[job->written + i] = job->episodes[first + i] + job->era;
-    job->written += count;
+        state->episodes[state->written + i] = state->episodes[first + i] + state->episode_offset;
+    state->written += count;
     return true;
 }
 
-static void copy_all(export *job, size_t piece_rows) {
+/* Copies the rows a piece at a time. A piece with a lost row is halved until that row is found and
+ * skipped. */
+static void copy_all(table_export *state, size_t piece_rows) {
     size_t each_bytes = PIECE_BYTES / piece_rows;
     bool skipped = false;
-    for (size_t first = 0, count = piece_rows; first < job->count;) {
-        count = count < job->count - first ? count : job->count - first;
-        if (copy_rows(job, first, count)) {
+    for (size_t first = 0, count = piece_rows; first < state->count;) {
+        count = count < state->count - first ? count : state->count - first;
+        if (copy_rows(state, first, count)) {
             first += count;
             count = 2 * count < piece_rows ? 2 * count : piece_rows;
             skipped = false;
         } else if (count > 1) {
             count /= 2;
         } else {
-            job->era += skipped ? 0 : job->era_length;
+            state->episode_offset += skipped ? 0 : state->episode_offset_step;
             skipped = true;
             first++;
         }
-        progress_show("export", first * each_bytes, job->count * each_bytes);
+        progress_show("export", first * each_bytes, state->count * each_bytes);
     }
     progress_clear();
 }
@@ -65,85 +70,90 @@ static int64_t *permuted(const int64_t *values, const int64_t *order, size_t cou
     return made;
 }
 
-static export export_rows(rlshm_table *table, const char *path, bool by_episode) {
-    export job = {table};
+static table_export export_rows(rlshm_table *table, const char *path, bool by_episode) {
+    table_export state = {table};
     bool defined;
     int64_t count;
     must(rlshm_table_defined(table, &defined, RLSHM_FOREVER));
     if (!defined)
         die("table \"%s\" has no rows yet", rlshm_table_name(table));
-    must(rlshm_table_schema(table, &job.row, RLSHM_FOREVER));
-    job.files = folder_plan(path, job.row);
-    job.nodes = array_nodes(job.row);
-    job.done_field = SIZE_MAX;
-    for (size_t done = node_at(job.row, "next.done"); job.nodes[job.fields]; job.fields++)
-        job.done_field = job.nodes[job.fields] == done ? job.fields : job.done_field;
-    must(rlshm_table_episodes(table, &job.ids, &job.episodes, &count, RLSHM_FOREVER));
-    job.count = (size_t)count;
-    job.era_length = (int64_t)rlshm_table_capacity(table);
-    job.is_done = allocate(job.count, sizeof *job.is_done);
+    must(rlshm_table_schema(table, &state.row, RLSHM_FOREVER));
+    state.files = folder_plan(path, state.row);
+    state.nodes = array_nodes(state.row);
+    state.done_field = SIZE_MAX;
+    for (size_t done = node_at(state.row, "next.done"); state.nodes[state.fields]; state.fields++)
+        state.done_field = state.nodes[state.fields] == done ? state.fields : state.done_field;
+    must(rlshm_table_episodes(table, &state.ids, &state.episodes, &count, RLSHM_FOREVER));
+    state.count = (size_t)count;
+    state.episode_offset_step = (int64_t)rlshm_table_capacity(table);
+    state.is_done = allocate(state.count, sizeof *state.is_done);
     if (by_episode) {
-        int64_t *order = order_by_episode(job.episodes, job.count);
-        job.ids = permuted(job.ids, order, job.count);
-        job.episodes = permuted(job.episodes, order, job.count);
+        int64_t *order = order_by_episode(state.episodes, state.count);
+        state.ids = permuted(state.ids, order, state.count);
+        state.episodes = permuted(state.episodes, order, state.count);
     }
-    copy_all(&job, piece_new(job.row, &job.piece));
-    return job;
+    copy_all(&state, piece_new(state.row, &state.piece));
+    return state;
 }
 
 static size_t export_tensordict(rlshm_table *table, const char *path) {
-    export job = export_rows(table, path, false);
-    write_at(text_of("%s/" EPISODES_FILE, path), job.episodes, job.written * sizeof *job.episodes, 0, 0);
-    folder_describe(path, job.row, (int64_t)job.written, NULL);
-    return job.written;
+    table_export state = export_rows(table, path, false);
+    write_at(text_of("%s/" EPISODES_FILE, path), state.episodes, state.written * sizeof *state.episodes, 0,
+             0);
+    folder_describe(path, state.row, (int64_t)state.written, NULL);
+    return state.written;
 }
 
-static bool has_episodes(const export *job) {
-    piece_resize(job->piece, job->fields, 0);
+static bool has_episodes(const table_export *state) {
+    piece_resize(state->piece, state->fields, 0);
     rlshm_sample_options by_episode = {.by_episode = true};
-    return rlshm_table_draw(job->table, &by_episode, &(rlshm_batch){job->piece}, RLSHM_FOREVER) == RLSHM_OK;
+    return rlshm_table_draw(state->table, &by_episode, &(rlshm_batch){state->piece}, RLSHM_FOREVER) ==
+           RLSHM_OK;
 }
 
 /* Whether TorchRL would take two episodes for one, where it has no trajectory ids to go by. */
-static bool needs_episode_field(const export *job) {
+static bool needs_episode_field(const table_export *state) {
     bool unmarked = false;
-    for (size_t i = 1; i < job->written; i++)
-        unmarked |= job->episodes[i] != job->episodes[i - 1] && !job->is_done[i - 1];
-    return unmarked && !trajectory_node(job->row) && has_episodes(job);
+    for (size_t i = 1; i < state->written; i++)
+        unmarked |= state->episodes[i] != state->episodes[i - 1] && !state->is_done[i - 1];
+    return unmarked && !trajectory_node(state->row) && has_episodes(state);
 }
 
-/* Each writer numbers its own trajectories. One that follows another with its id gets an unused id. */
-static void separate_trajectories(const export *job) {
-    size_t node = trajectory_node(job->row), count = job->written;
-    const rlshm_array *like = &job->row->nodes[node].array;
+/* Each writer numbers its own trajectories, so ids can repeat. A trajectory that directly follows another
+ * with the same id gets an unused id. */
+static void separate_trajectories(const table_export *state) {
+    size_t node = trajectory_node(state->row), count = state->written;
+    const rlshm_array *like = &state->row->nodes[node].array;
     if (!node || !count || like->dtype != RLSHM_INT64 || element_count(like) != 1)
         return;
     int64_t *ids = allocate(count, sizeof *ids), unused = 0;
-    memcpy(ids, map_file(job->files[node], count * sizeof *ids, &(size_t){0}), count * sizeof *ids);
+    memcpy(ids, map_file(state->files[node], count * sizeof *ids, &(size_t){0}), count * sizeof *ids);
     for (size_t i = 0; i < count; i++)
         unused = ids[i] > unused ? ids[i] : unused;
     for (size_t i = 1; i < count; i++) {
-        if (job->episodes[i] == job->episodes[i - 1] || ids[i] != ids[i - 1])
+        if (state->episodes[i] == state->episodes[i - 1] || ids[i] != ids[i - 1])
             continue;
         unused = (int64_t)((uint64_t)unused + 1);
-        for (size_t j = i; j < count && job->episodes[j] == job->episodes[i] && ids[j] == ids[i - 1]; j++)
+        for (size_t j = i; j < count && state->episodes[j] == state->episodes[i] && ids[j] == ids[i - 1]; j++)
             ids[j] = unused;
     }
-    write_at(job->files[node], ids, count * sizeof *ids, 0, 0);
+    write_at(state->files[node], ids, count * sizeof *ids, 0, 0);
 }
 
-/* As a PrioritizedSampler saves its leaves. */
-static void write_priorities(const export *job, const char *path, size_t capacity) {
-    double alpha = rlshm_table_alpha(job->table), *leaves = allocate(capacity, sizeof *leaves), most = 0;
+/* Writes the priorities as TorchRL's PrioritizedSampler saves its leaves. */
+static void write_priorities(const table_export *state, const char *path, size_t capacity) {
+    double alpha = rlshm_table_alpha(state->table), *leaves = allocate(capacity, sizeof *leaves), most = 0;
     size_t most_at = 0;
-    must(rlshm_table_priorities(job->table, job->ids, (int64_t)job->written, leaves, RLSHM_FOREVER));
-    for (size_t i = 0; i < job->written; i++)
-        if (leaves[i] > most)
-            most = leaves[most_at = i];
-    for (size_t i = 0; i < job->written; i++)
+    must(rlshm_table_priorities(state->table, state->ids, (int64_t)state->written, leaves, RLSHM_FOREVER));
+    for (size_t i = 0; i < state->written; i++)
+        if (leaves[i] > most) {
+            most = leaves[i];
+            most_at = i;
+        }
+    for (size_t i = 0; i < state->written; i++)
         leaves[i] = pow((isnan(leaves[i]) ? most : leaves[i]) + EPSILON, alpha);
     write_at(text_of("%s/sumtree.memmap", path), leaves, capacity * sizeof *leaves, 0, 0);
-    for (size_t i = job->written; i < capacity; i++)
+    for (size_t i = state->written; i < capacity; i++)
         leaves[i] = INFINITY;
     write_at(text_of("%s/mintree.memmap", path), leaves, capacity * sizeof *leaves, 0, 0);
     write_json(text_of("%s/sampler_metadata.json", path),
@@ -160,26 +170,27 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
     make_directory(path);
     make_directory(sampler);
     make_directory(writer);
-    export job = export_rows(table, storage, true);
-    for (size_t f = 0; f < job.fields; f++)
-        write_at(job.files[job.nodes[f]], "", 0, 0, capacity * row_bytes(&job.piece[f]));
-    separate_trajectories(&job);
-    bool adds_field = needs_episode_field(&job);
+    table_export state = export_rows(table, storage, true);
+    for (size_t f = 0; f < state.fields; f++)
+        write_at(state.files[state.nodes[f]], "", 0, 0, capacity * row_bytes(&state.piece[f]));
+    separate_trajectories(&state);
+    bool adds_field = needs_episode_field(&state);
     if (adds_field)
-        write_at(text_of("%s/episode.memmap", storage), job.episodes, job.written * sizeof *job.episodes, 0,
-                 capacity * sizeof *job.episodes);
-    write_at(text_of("%s/" EPISODES_FILE, storage), job.episodes, job.written * sizeof *job.episodes, 0, 0);
-    folder_describe(storage, job.row, (int64_t)capacity, adds_field ? "episode" : NULL);
+        write_at(text_of("%s/episode.memmap", storage), state.episodes,
+                 state.written * sizeof *state.episodes, 0, capacity * sizeof *state.episodes);
+    write_at(text_of("%s/" EPISODES_FILE, storage), state.episodes, state.written * sizeof *state.episodes, 0,
+             0);
+    folder_describe(storage, state.row, (int64_t)capacity, adds_field ? "episode" : NULL);
     if (rlshm_table_alpha(table) >= 0)
-        write_priorities(&job, sampler, capacity);
-    json_int_t rows = (json_int_t)job.written;
+        write_priorities(&state, sampler, capacity);
+    json_int_t rows = (json_int_t)state.written;
     write_json(
         text_of("%s/storage_metadata.json", storage),
         json_pack("{s{} sb sI sb}", "metadata", "is_pytree", false, "len", rows, ADDED_KEY, adds_field));
     write_json(text_of("%s/metadata.json", writer),
                json_pack("{sI sI}", "cursor", rows % (json_int_t)capacity, "write_count", rows));
     write_json(text_of("%s/buffer_metadata.json", path), json_pack("{sn}", "batch_size"));
-    return job.written;
+    return state.written;
 }
 
 static size_t export_weights(rlshm_weights *weights, const char *path) {
@@ -193,11 +204,13 @@ static size_t export_weights(rlshm_weights *weights, const char *path) {
 }
 
 static int run(const arguments *given) {
-    if (!subject_is_given(given))
+    if (!target_is_given(given))
         return EXIT_USAGE;
-    subject what = subject_open(given, true);
+    target what = target_open(given, true);
     rlshm_table *table = what.found.table;
-    const char *format = given->format ? given->format : table ? "tensordict" : "safetensors";
+    const char *format = given->format;
+    if (!format)
+        format = table ? "tensordict" : "safetensors";
     bool for_torchrl = strcmp(format, "torchrl") == 0;
     if (table ? !for_torchrl && strcmp(format, "tensordict") != 0 : strcmp(format, "safetensors") != 0)
         die("--format is %s, not %s", table ? "tensordict or torchrl for a table" : "safetensors for weights",
@@ -206,17 +219,19 @@ static int run(const arguments *given) {
     size_t count = table ? (for_torchrl ? export_torchrl : export_tensordict)(table, output)
                          : export_weights(what.found.weights, output);
     output_finish(what.path);
-    return report(given, "exported", table ? "rows" : "arrays", count);
+    return report_count(given, "exported", table ? "rows" : "arrays", count);
 }
 
 const command export_command = {
-    "export",
-    "write a table for tensordict or TorchRL, or weights as safetensors",
-    run,
-    {"JOB NAME PATH [--format FORMAT]", "HANDLE PATH [--format FORMAT]"},
-    "Writes a table or the newest version of some weights to PATH, which must not exist. A table becomes a "
-    "folder\n"
-    "for TensorDict.load_memmap() or, as torchrl, for ReplayBuffer.loads(). Weights become a safetensors "
-    "file.",
-    {OPTION(format, "format", "tensordict|torchrl|safetensors", "what to write"), SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm export run-7 policy policy.safetensors", "for safetensors.torch.load_file()"}}};
+    .name = "export",
+    .summary = "write a table for tensordict or TorchRL, or weights as safetensors",
+    .run = run,
+    .forms = {"JOB NAME PATH [--format FORMAT]", "HANDLE PATH [--format FORMAT]"},
+    .about = "Writes a table or the newest version of some weights to PATH, which must "
+             "not exist. A table becomes a folder\n"
+             "for TensorDict.load_memmap() or, as torchrl, for "
+             "ReplayBuffer.loads(). Weights become a safetensors file.",
+    .options = {OPTION(format, "format", "tensordict|torchrl|safetensors", "what to write"), SOCKET_OPTION,
+                JSON_OPTION},
+    .examples = {{"rlshm export run-7 policy policy.safetensors", "for safetensors.torch.load_file()"}},
+};

@@ -11,13 +11,16 @@ typedef struct {
     size_t slots;         /* rows in the files */
     size_t steps, oldest; /* along the first axis: how many are filled, and which came first */
     size_t count;
-    bool is_as_exported;       /* TorchRL may have saved other rows over an export, and left our file there */
+    /* The episodes file is valid. Its presence is no proof: TorchRL may have saved other rows over an
+     * export. */
+    bool is_as_exported;
     int64_t *order;            /* the slots of the rows, in the order of writing */
     int64_t *episodes;         /* in that order too: a change starts an episode */
     double alpha, *priorities; /* by slot, or NULL */
 } source;
 
-/* One row, without the fields that TorchRL keeps for itself. */
+/* Derives the schema of one row from the folder, without the fields in `left_out`, which TorchRL keeps for
+ * itself. */
 static void take_row(source *from, const char *const *left_out, size_t left_out_count) {
     const rlshm_tree *all = &from->folder.tree;
     rlshm_node *nodes = allocate(all->count, sizeof *nodes);
@@ -31,7 +34,8 @@ static void take_row(source *from, const char *const *left_out, size_t left_out_
             nodes[0].children--;
             continue;
         }
-        rlshm_node *own = memcpy(&nodes[from->row.count], &all->nodes[i], sizeof *own);
+        rlshm_node *own = &nodes[from->row.count];
+        *own = all->nodes[i];
         from->columns[from->row.count++] = own->kind == RLSHM_ARRAY ? own->array.data : NULL;
         if (own->kind == RLSHM_ARRAY) {
             own->array.ndim -= from->folder.batch_axes;
@@ -70,7 +74,8 @@ static bool time_is_first(const source *from, const char *time_axis) {
     return !time_axis || from->folder.batch_axes == 1 || strcmp(time_axis, "0") == 0;
 }
 
-/* Rows lie in the order of their slots. In a full ring the oldest is at the writer's cursor. */
+/* Reads a TorchRL dumps folder, and returns the path of its storage. Rows lie in the order of their slots,
+ * and in a full ring the oldest is at the writer's cursor. */
 static const char *read_dumps(source *from, const char *path, const char *time_axis) {
     const char *storage = text_of("%s/storage", path),
                *meta_path = text_of("%s/storage_metadata.json", storage),
@@ -95,7 +100,7 @@ static const char *read_dumps(source *from, const char *path, const char *time_a
     return storage;
 }
 
-/* The rows of a stream come together, in time's order. */
+/* Orders the rows stream by stream, and within a stream by time. */
 static void order_rows(source *from, const char *time_axis) {
     size_t width = from->folder.batch_axes == 2 ? (size_t)from->folder.batch[1] : 1;
     bool by_column = time_is_first(from, time_axis);
@@ -114,7 +119,8 @@ static size_t width_of(const rlshm_array *like) {
     return element_count(like) * rlshm_dtype_size(like->dtype);
 }
 
-/* By rlshm's own numbers if the folder has them, or else by changes in TorchRL's trajectory ids. */
+/* Finds episodes by rlshm's own numbers if the folder has them, or else by changes in TorchRL's trajectory
+ * ids. */
 static void find_episodes(source *from, const char *directory) {
     const char *path = text_of("%s/" EPISODES_FILE, directory);
     size_t node = trajectory_node(&from->row), bytes = 0;
@@ -154,7 +160,7 @@ static bool ends_episodes(const rlshm_tree *row) {
     return false;
 }
 
-static rlshm_table *open_table(const subject *into, const source *from, const arguments *given) {
+static rlshm_table *open_table(const target *into, const source *from, const arguments *given) {
     static const char *const endless[] = {NULL};
     rlshm_table_options options = {.like = &from->row};
     rlshm_table *table = into->found.table;
@@ -196,7 +202,7 @@ static void write_rows(rlshm_table *table, const source *from) {
         rlshm_array given = {priorities, RLSHM_FLOAT64, 1, piece[0].shape};
         must(rlshm_table_extend(table, piece, (int64_t)count, priorities ? &given : NULL, NULL,
                                 RLSHM_FOREVER));
-        /* It is refused only by a table that has no episodes to keep apart. */
+        /* The result is ignored: only a table that has no episodes refuses this. */
         if (first + count == from->count || from->episodes[first + count] != from->episodes[first])
             rlshm_table_end_episode(table, RLSHM_FOREVER);
         if ((first + count) / most != first / most)
@@ -221,7 +227,7 @@ static size_t import_table(const arguments *given, const char *path) {
     }
     order_rows(&from, given->time_axis);
     find_episodes(&from, path);
-    subject into = subject_open(given, false);
+    target into = target_open(given, false);
     write_rows(open_table(&into, &from, given), &from);
     return from.count;
 }
@@ -232,7 +238,7 @@ static size_t import_weights(const arguments *given, const char *path) {
     size_t count = safetensors_read(path, &tree);
     if (given->capacity || given->memory || given->time_axis)
         die("--capacity, --memory and --time-axis are for tables, and %s has weights", path);
-    subject into = subject_open(given, false);
+    target into = target_open(given, false);
     must(rlshm_weights_open(into.job, into.name, NULL, &weights, RLSHM_FOREVER));
     must(rlshm_weights_publish(weights, &tree, 0, NULL, RLSHM_FOREVER));
     return count;
@@ -240,23 +246,26 @@ static size_t import_weights(const arguments *given, const char *path) {
 
 static int run(const arguments *given) {
     struct stat found;
-    if (!subject_is_given(given))
+    if (!target_is_given(given))
         return EXIT_USAGE;
     const char *path = given->words[given->word_count - 1];
     if (stat(path, &found) == 0 && S_ISDIR(found.st_mode))
-        return report(given, "imported", "rows", import_table(given, path));
-    return report(given, "imported", "arrays", import_weights(given, path));
+        return report_count(given, "imported", "rows", import_table(given, path));
+    return report_count(given, "imported", "arrays", import_weights(given, path));
 }
 
 const command import_command = {
-    "import",
-    "read those",
-    run,
-    {"JOB NAME PATH [OPTION...]", "HANDLE PATH [--time-axis 0|1]"},
-    "Appends a tensordict memmap folder or a TorchRL dumps folder to a table, which is made if need be.\n"
-    "Publishes a safetensors file as the next version of some weights.",
-    {OPTION(capacity, "capacity", "ROWS",
-            "of a new table (default: that of the TorchRL buffer, or the number of rows)"),
-     OPTION(memory, "memory", "SIZE", "of a new table: spill the rest to disk"),
-     OPTION(time_axis, "time-axis", "0|1", "which of two batch axes is time"), SOCKET_OPTION, JSON_OPTION},
-    {{"rlshm import run-8 policy policy.safetensors", "start a run from those weights"}}};
+    .name = "import",
+    .summary = "read those",
+    .run = run,
+    .forms = {"JOB NAME PATH [OPTION...]", "HANDLE PATH [--time-axis 0|1]"},
+    .about = "Appends a tensordict memmap folder or a TorchRL dumps folder to a "
+             "table, which is made if need be.\n"
+             "Publishes a safetensors file as the next version of some weights.",
+    .options = {OPTION(capacity, "capacity", "ROWS",
+                       "of a new table (default: that of the TorchRL buffer, or the number of rows)"),
+                OPTION(memory, "memory", "SIZE", "of a new table: spill the rest to disk"),
+                OPTION(time_axis, "time-axis", "0|1", "which of two batch axes is time"), SOCKET_OPTION,
+                JSON_OPTION},
+    .examples = {{"rlshm import run-8 policy policy.safetensors", "start a run from those weights"}},
+};

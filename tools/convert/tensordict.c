@@ -5,7 +5,7 @@
 #define MAX_FOLDER_NODES (16 * RLSHM_MAX_FIELDS)
 #define TYPE_PREFIX "torch."
 
-/* A key as tensordict makes a name of it, so that none is ever a path. */
+/* Escapes a key into a file name as tensordict does, so that no key is ever a path. */
 static char *name_of(const char *key) {
     if (strspn(key, ".") == strlen(key) && strlen(key) <= 2)
         return text_of("%s", (const char *[]){"%", "%2E", "%2E%2E"}[strlen(key)]);
@@ -15,7 +15,7 @@ static char *name_of(const char *key) {
     return name;
 }
 
-/* Older releases used the key as it was. */
+/* Finds a key's file or directory. Older releases of tensordict did not escape the key. */
 static char *entry_path(const char *directory, const char *key, const char *suffix) {
     char *path = text_of("%s/%s%s", directory, name_of(key), suffix),
          *plain = text_of("%s/%s%s", directory, key, suffix);
@@ -66,7 +66,8 @@ static void read_level(folder *whole, const char *directory, const char *own_key
         rlshm_array batch = read_shape(json_object_get(meta, "shape"), "the batch", meta_path);
         if (batch.ndim < 1 || batch.ndim > 2)
             die("%s has %d batch axes, and a table is made of one or two", directory, batch.ndim);
-        memcpy(whole->batch, batch.shape, (size_t)(whole->batch_axes = batch.ndim) * sizeof(int64_t));
+        whole->batch_axes = batch.ndim;
+        memcpy(whole->batch, batch.shape, (size_t)batch.ndim * sizeof(int64_t));
     }
     *own = (rlshm_node){.kind = RLSHM_DICT, .key = own_key};
     json_object_foreach(meta, key, entry) {
@@ -99,7 +100,7 @@ static bool is_reserved(const char *key) {
     return false;
 }
 
-/* These two walk the dict at `node`, and return the node after it. */
+/* plan_level() and describe_level() each walk the dict at `node`, and return the node after it. */
 static size_t plan_level(const char *directory, const rlshm_tree *row, size_t node, char **files) {
     char path[256];
     size_t child = node + 1;
