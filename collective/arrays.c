@@ -1,4 +1,6 @@
-/* Broadcasts and reductions, in place. The arrays go through the buffers as one stream, a round at a time. */
+/* Broadcasts and reductions, in place. The arrays are treated as one stream of bytes, which passes through
+ * the ranks' buffers in rounds of one buffer each. If each rank's arrays are on a GPU of its own, NCCL is
+ * used instead. */
 #include "base/checksum.h"
 #include "collective/group.h"
 #include "gpu/import.h"
@@ -8,25 +10,27 @@
 
 /* With more than two ranks, a larger round is cut into slices, and each rank reduces one. */
 #define SLICED_BYTES (16 * KIB)
-#define FETCH_BYTES 512
+/* How many bytes are reduced between two runs of prefetches. */
+#define PREFETCH_BYTES 512
 
 typedef struct {
     rlshm_group *group;
     int root; /* negative for a reduction */
     rlshm_reduction how;
     size_t count;
-    rlshm_array *given; /* without repeats of tied ones */
-    rlshm_array *dense; /* on the host: the same, or a stand-in */
-    array_pair *moves;  /* from each given one that has a stand-in to that */
-    size_t move_count;
+    rlshm_array *given; /* the caller's arrays; tied arrays appear once */
+    rlshm_array *dense; /* for each of `given`: the array itself, or a dense copy on the host */
+    array_pair *copies; /* for each such copy: the copy as `to`, and the caller's array as `from` */
+    size_t copy_count;
 } stream;
 
 static void stream_deinit(stream *arrays) {
-    for (size_t i = 0; i < arrays->move_count; i++)
-        scratch_free(&arrays->moves[i].to);
+    for (size_t i = 0; i < arrays->copy_count; i++)
+        scratch_free(&arrays->copies[i].to);
     free(arrays->given);
 }
 
+/* Checks the tree, lists its arrays, and adds their types, shapes and ties to the call's signature. */
 static rlshm_result list_arrays(stream *arrays, const rlshm_tree *tree, group_call *call) {
     TRY(tree_check(tree));
     if (arrays->root >= arrays->group->size || (unsigned)arrays->how > RLSHM_MAX)
@@ -35,8 +39,8 @@ static rlshm_result list_arrays(stream *arrays, const rlshm_tree *tree, group_ca
     if (!arrays->given)
         return fail_memory();
     arrays->dense = arrays->given + tree->count;
-    arrays->moves = (array_pair *)(arrays->dense + tree->count);
-    uint32_t *first_tied = (uint32_t *)(arrays->moves + tree->count);
+    arrays->copies = (array_pair *)(arrays->dense + tree->count);
+    uint32_t *first_tied = (uint32_t *)(arrays->copies + tree->count);
     TRY(tree_find_ties(tree, first_tied));
     for (uint32_t i = 0; i < tree->count; i++) {
         const rlshm_node *node = &tree->nodes[i];
@@ -61,7 +65,7 @@ static rlshm_result list_arrays(stream *arrays, const rlshm_tree *tree, group_ca
     return RLSHM_OK;
 }
 
-static bool needs_stand_in(const rlshm_array *array) {
+static bool needs_dense_copy(const rlshm_array *array) {
     return array->device || !array_is_dense(array) || (uintptr_t)array->data % rlshm_dtype_size(array->dtype);
 }
 
@@ -69,38 +73,42 @@ static rlshm_result make_dense(stream *arrays) {
     for (size_t i = 0; i < arrays->count; i++) {
         const rlshm_array *given = &arrays->given[i];
         arrays->dense[i] = *given;
-        if (!needs_stand_in(given))
+        if (!needs_dense_copy(given))
             continue;
         TRY(scratch_new(given, given->dtype, RLSHM_HOST, &arrays->dense[i]));
-        arrays->moves[arrays->move_count++] = (array_pair){arrays->dense[i], *given};
+        arrays->copies[arrays->copy_count++] = (array_pair){.to = arrays->dense[i], .from = *given};
     }
-    return arrays->move_count ? transfer_all(arrays->moves, arrays->move_count) : RLSHM_OK;
+    return arrays->copy_count ? transfer_all(arrays->copies, arrays->copy_count) : RLSHM_OK;
 }
 
 static rlshm_result copy_back(stream *arrays) {
-    AUTO_FREE array_pair *back = arrays->move_count ? malloc(arrays->move_count * sizeof *back) : NULL;
+    if (arrays->copy_count == 0)
+        return RLSHM_OK;
+    AUTO_FREE array_pair *back = malloc(arrays->copy_count * sizeof *back);
     if (!back)
-        return arrays->move_count ? fail_memory() : RLSHM_OK;
-    for (size_t i = 0; i < arrays->move_count; i++)
-        back[i] = (array_pair){arrays->moves[i].from, arrays->moves[i].to};
-    return transfer_all(back, arrays->move_count);
+        return fail_memory();
+    for (size_t i = 0; i < arrays->copy_count; i++)
+        back[i] = (array_pair){.to = arrays->copies[i].from, .from = arrays->copies[i].to};
+    return transfer_all(back, arrays->copy_count);
 }
 
-/* Some bytes of one array, and their place in a buffer. */
+/* The part of one array that travels in one round. */
 typedef struct {
-    size_t array;
-    uint64_t from, at, bytes;
+    size_t array;      /* an index into `dense` */
+    uint64_t from, at; /* its offsets in the array and in the buffer */
+    uint64_t bytes;
 } piece;
 
-/* Moves on to the next piece of the round. False at its end, with the piece ready for the next. */
+/* Advances to the round's next piece. Returns false at the end of the round, and leaves `each` at the start
+ * of the next round. */
 static bool next_piece(const stream *arrays, piece *each) {
-    uint64_t room = group_buffer_bytes((uint64_t)arrays->group->size);
+    uint64_t buffer_bytes = group_buffer_bytes((uint64_t)arrays->group->size);
     each->from += each->bytes;
     each->at = round_up(each->at + each->bytes, CACHE_LINE);
     if (each->array < arrays->count && each->from == array_bytes(&arrays->dense[each->array]))
-        *each = (piece){each->array + 1, 0, each->at};
+        *each = (piece){.array = each->array + 1, .at = each->at};
     each->bytes = each->array < arrays->count
-                      ? MIN(room - each->at, array_bytes(&arrays->dense[each->array]) - each->from)
+                      ? MIN(buffer_bytes - each->at, array_bytes(&arrays->dense[each->array]) - each->from)
                       : 0;
     if (each->bytes == 0)
         each->at = 0;
@@ -111,7 +119,8 @@ static char *data_of(const stream *arrays, const piece *each) {
     return (char *)arrays->dense[each->array].data + each->from;
 }
 
-/* Returns how much of the buffer it used. */
+/* Copies the round that starts at `each` into this rank's next buffer, if this rank sends. Returns the number
+ * of bytes in the round. */
 static uint64_t fill_buffer(const stream *arrays, piece each) {
     uint64_t used = 0;
     for (; next_piece(arrays, &each); used = each.at + each.bytes)
@@ -121,6 +130,8 @@ static uint64_t fill_buffer(const stream *arrays, piece each) {
     return used;
 }
 
+/* Reduces `bytes` at offset `at` of all ranks' buffers into `to`. The order is the same on every rank, and so
+ * is the rounding. */
 static void reduce(const stream *arrays, rlshm_dtype dtype, char *to, uint64_t at, uint64_t bytes) {
     const rlshm_group *group = arrays->group;
     size_t count = bytes / rlshm_dtype_size(dtype);
@@ -131,11 +142,12 @@ static void reduce(const stream *arrays, rlshm_dtype dtype, char *to, uint64_t a
         reduce_divide(dtype, to, group->size, count);
 }
 
-/* Meanwhile the next round's bytes come from memory, which would otherwise be idle. */
+/* Reduces a piece into its array. It prefetches the next round's bytes as it goes, since the memory bus would
+ * otherwise be idle. */
 static void reduce_piece(const stream *arrays, const piece *each) {
     const rlshm_array *array = &arrays->dense[each->array];
     char *data = data_of(arrays, each);
-    uint64_t left = array_bytes(array) - each->from, step = left > each->bytes ? FETCH_BYTES : each->bytes;
+    uint64_t left = array_bytes(array) - each->from, step = left > each->bytes ? PREFETCH_BYTES : each->bytes;
     for (uint64_t done = 0; done < each->bytes; done += step) {
         for (uint64_t at = each->bytes + done; at < MIN(each->bytes + done + step, left); at += CACHE_LINE)
             __builtin_prefetch(data + at, 0, 2);
@@ -143,6 +155,7 @@ static void reduce_piece(const stream *arrays, const piece *each) {
     }
 }
 
+/* Each rank reduces one slice of the round into its next buffer. After a step, all copy all the slices. */
 static rlshm_result reduce_in_slices(const stream *arrays, piece *each, uint64_t used, waiter *wait) {
     rlshm_group *group = arrays->group;
     uint64_t slice = round_up(used / (uint64_t)group->size + 1, CACHE_LINE),
@@ -163,7 +176,7 @@ static rlshm_result reduce_in_slices(const stream *arrays, piece *each, uint64_t
     return RLSHM_OK;
 }
 
-/* Once all ranks' buffers are filled. */
+/* Writes a round's result into the arrays. Every rank's buffer has been filled. */
 static rlshm_result finish_round(const stream *arrays, piece *each, uint64_t used, waiter *wait) {
     const rlshm_group *group = arrays->group;
     if (arrays->root < 0 && group->size > 2 && used > SLICED_BYTES)
@@ -200,8 +213,10 @@ static bool any_is_for_nccl(const rlshm_group *group) {
     return rank < group->size;
 }
 
-/* The first round goes with the meeting, unless some rank would rather use NCCL. */
-static rlshm_result run(stream *arrays, const rlshm_tree *tree, group_call *call, double timeout_s) {
+/* The first round travels with the meeting, which saves a step. A rank whose arrays suit NCCL sends no data
+ * then, so if NCCL is not used after all, the first round is sent again. */
+static rlshm_result run_collective(stream *arrays, const rlshm_tree *tree, group_call *call,
+                                   double timeout_s) {
     rlshm_group *group = arrays->group;
     waiter wait = waiter_start(timeout_s);
     piece each = {0};
@@ -233,17 +248,17 @@ static rlshm_result run(stream *arrays, const rlshm_tree *tree, group_call *call
 }
 
 rlshm_result rlshm_group_broadcast(rlshm_group *group, const rlshm_tree *tree, int root, double timeout_s) {
-    AUTO(stream_deinit) stream arrays = {group, root < 0 ? group->size : root};
+    AUTO(stream_deinit) stream arrays = {.group = group, .root = root < 0 ? group->size : root};
     group_call call = group_call_of("broadcast(root=%d)", root);
-    return run(&arrays, tree, &call, timeout_s);
+    return run_collective(&arrays, tree, &call, timeout_s);
 }
 
 rlshm_result rlshm_group_all_reduce(rlshm_group *group, const rlshm_tree *tree, rlshm_reduction how,
                                     double timeout_s) {
     static const char *const names[] = {"sum", "mean", "min", "max"};
-    AUTO(stream_deinit) stream arrays = {group, -1, how};
+    AUTO(stream_deinit) stream arrays = {.group = group, .root = -1, .how = how};
     group_call call = group_call_of("all_reduce(%s)", names[(unsigned)how % COUNT_OF(names)]);
-    return run(&arrays, tree, &call, timeout_s);
+    return run_collective(&arrays, tree, &call, timeout_s);
 }
 
 rlshm_result rlshm_group_sum_gradients(rlshm_group *group, const rlshm_array *gradients, bool *is_present,
@@ -251,7 +266,8 @@ rlshm_result rlshm_group_sum_gradients(rlshm_group *group, const rlshm_array *gr
     waiter wait = waiter_start(timeout_s);
     rlshm_node flags[] = {
         {.kind = RLSHM_DICT, .children = 1},
-        {.key = "has a gradient", .array = {is_present, RLSHM_BOOL, 1, &(int64_t){(int64_t)count}}}};
+        {.key = "has a gradient",
+         .array = {.data = is_present, .dtype = RLSHM_BOOL, .ndim = 1, .shape = &(int64_t){(int64_t)count}}}};
     TRY(rlshm_group_all_reduce(group, &(rlshm_tree){flags, 2}, RLSHM_MAX, waiter_left_s(&wait)));
     AUTO_FREE rlshm_node *nodes = calloc(count + 1, sizeof *nodes);
     if (!nodes)

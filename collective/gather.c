@@ -1,26 +1,26 @@
-/* Gathering trees from all ranks. */
+/* Gathering bytes and trees from all ranks. */
 #include "collective/group.h"
 #include "ipc/view.h"
 
 rlshm_result group_gather_bytes(rlshm_group *group, char *const *all, const uint64_t *sizes, waiter *wait) {
-    uint64_t room = group_buffer_bytes((uint64_t)group->size), most = 0;
+    uint64_t buffer_bytes = group_buffer_bytes((uint64_t)group->size), most = 0;
     for (int rank = 0; rank < group->size; rank++)
         most = MAX(most, sizes[rank]);
-    if (most > room)
+    if (most > buffer_bytes)
         will_block();
-    for (uint64_t at = 0; at < most; at += room) {
+    for (uint64_t at = 0; at < most; at += buffer_bytes) {
         if (at < sizes[group->rank])
             memcpy(group_buffer(group, group->rank, 1), all[group->rank] + at,
-                   MIN(room, sizes[group->rank] - at));
+                   MIN(buffer_bytes, sizes[group->rank] - at));
         TRY(group_step(group, wait));
         for (int rank = 0; rank < group->size; rank++)
             if (rank != group->rank && at < sizes[rank])
-                memcpy(all[rank] + at, group_buffer(group, rank, 0), MIN(room, sizes[rank] - at));
+                memcpy(all[rank] + at, group_buffer(group, rank, 0), MIN(buffer_bytes, sizes[rank] - at));
     }
     return RLSHM_OK;
 }
 
-static rlshm_result make_room(rlshm_view **view, uint64_t bytes) {
+static rlshm_result view_with_memory(rlshm_view **view, uint64_t bytes) {
     TRY(view_new(view));
     return result_memory_new(bytes, &(*view)->own);
 }
@@ -28,7 +28,8 @@ static rlshm_result make_room(rlshm_view **view, uint64_t bytes) {
 static rlshm_result pack(const rlshm_tree *value, rlshm_view **out, uint64_t *bytes) {
     AUTO(object_plan_deinit) object_plan plan = {0};
     TRY(object_plan_init(&plan, value, (object_style){.is_packed = true}));
-    TRY(make_room(out, *bytes = plan.bytes));
+    *bytes = plan.bytes;
+    TRY(view_with_memory(out, plan.bytes));
     return object_write(&plan, (*out)->own.data, (object_data){(*out)->own.data, plan.bytes}, NULL);
 }
 
@@ -43,7 +44,7 @@ static rlshm_result gather(rlshm_group *group, group_call *call, const rlshm_tre
         uint64_t announced = GROUP_CALL_GET(group, rank, size_announcement).bytes;
         if (rank != group->rank)
             sizes[rank] = MIN(announced, MAX_ARRAY_BYTES);
-        if (rank != group->rank && make_room(&values[rank], sizes[rank]) != RLSHM_OK)
+        if (rank != group->rank && view_with_memory(&values[rank], sizes[rank]) != RLSHM_OK)
             return group_give_up(group, RLSHM_E_NO_SPACE);
         all[rank] = values[rank]->own.data;
     }
@@ -53,7 +54,7 @@ static rlshm_result gather(rlshm_group *group, group_call *call, const rlshm_tre
     return RLSHM_OK;
 }
 
-static rlshm_result close_all_unless(rlshm_result result, const rlshm_group *group, rlshm_view **values) {
+static rlshm_result close_all_on_failure(rlshm_result result, const rlshm_group *group, rlshm_view **values) {
     for (int rank = 0; result != RLSHM_OK && rank < group->size; rank++)
         rlshm_view_close(TAKE(values[rank]));
     return result;
@@ -64,14 +65,14 @@ rlshm_result rlshm_group_all_gather(rlshm_group *group, const rlshm_tree *value,
     waiter wait = waiter_start(timeout_s);
     group_call call = group_call_of("all_gather()");
     memset((void *)values, 0, (size_t)group->size * sizeof(rlshm_view *));
-    return close_all_unless(gather(group, &call, value, values, &wait), group, values);
+    return close_all_on_failure(gather(group, &call, value, values, &wait), group, values);
 }
 
 typedef struct {
-    uint64_t has_error; /* the call's text is that error */
+    uint64_t has_error; /* the call's text is then the error message */
 } stage_outcome;
 
-/* It names as many of the ranks as there is room for. */
+/* Fails if any rank reported an error. The message names as many of those ranks as fit. */
 static rlshm_result find_errors(const rlshm_group *group, const char *stage) {
     char text[ERROR_BYTES] = "";
     for (int rank = 0; rank < group->size; rank++)

@@ -1,4 +1,4 @@
-/* Joining a group, and its steps: the protocol in protocol.h. */
+/* Joining a rank group and running its steps. protocol.h describes the protocol. */
 #include "collective/group.h"
 
 #include <stdarg.h>
@@ -7,18 +7,23 @@
 #include "base/random.h"
 #include "tensor/tree.h"
 
-/* About what it costs to sleep and be woken. */
+/* How long a rank spins before it sleeps: about the cost of sleeping and being woken. */
 #define SPIN_NS (50 * MICROSECOND_NS)
-/* A killed process keeps its rank slot until the kernel has taken its memory apart. */
-#define RANK_SLOT_PATIENCE_NS (3 * SECOND_NS)
-#define LOOK_FOR_SUPERVISOR_NS SECOND_NS
+/* How long to wait for a rank slot that is taken. A killed process keeps its slot until the kernel has freed
+ * its memory. */
+#define RANK_SLOT_WAIT_NS (3 * SECOND_NS)
+#define CHECK_SUPERVISOR_AFTER_NS SECOND_NS
 
+/* Reads a negative `*value` from the environment. A launch that spans several machines uses the `local`
+ * variable, since a rank group is on one machine. */
 static rlshm_result from_environment(const char *variable, const char *local, const char *argument,
                                      int *value) {
     const char *all = getenv("WORLD_SIZE"), *here = getenv("LOCAL_WORLD_SIZE");
     const char *text = getenv(all && here && strcmp(all, here) != 0 ? local : variable);
     char *end = NULL;
-    long number = *value >= 0 ? *value : text ? strtol(text, &end, 10) : -1;
+    long number = *value;
+    if (number < 0 && text)
+        number = strtol(text, &end, 10);
     if (number < 0 || number > INT32_MAX || (end && (end == text || *end)))
         return fail(RLSHM_E_SCHEMA, "$%s is no number: pass %s=, or start the ranks with torchrun", variable,
                     argument);
@@ -38,9 +43,9 @@ static rlshm_result take_rank_slot(rlshm_job *job, const char *name, join_reques
         rlshm_result result = job_call(job, &open, out, wait);
         if (result != RLSHM_E_DENIED)
             return result;
-        if (clock_ns() - since_ns > RANK_SLOT_PATIENCE_NS || waiter_left_ns(wait) <= 10 * MILLISECOND_NS)
+        if (clock_ns() - since_ns > RANK_SLOT_WAIT_NS || waiter_left_ns(wait) <= 10 * MILLISECOND_NS)
             return RLSHM_E_SCHEMA;
-        TRY(waiter_pause(wait, 10 * MILLISECOND_NS, "a seat in group \"%s\"", name));
+        TRY(waiter_pause(wait, 10 * MILLISECOND_NS, "a rank slot in group \"%s\"", name));
     }
 }
 
@@ -58,13 +63,17 @@ rlshm_result rlshm_group_join(rlshm_job *job, const char *name, int rank, int wo
     AUTO_FREE rlshm_group *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    TRY(take_rank_slot(job, name, &(join_request){(uint64_t)rank, (uint64_t)world_size, random_entropy()},
-                       &joined, &wait));
+    join_request join = {.rank = (uint64_t)rank, .size = (uint64_t)world_size, .token = random_entropy()};
+    TRY(take_rank_slot(job, name, &join, &joined, &wait));
     if (!joined.segment || joined.segment->bytes < group_bytes((uint64_t)world_size))
         return fail(RLSHM_E_CORRUPT, "the segment of group \"%s\" is smaller than its layout", name);
     mapping_prefault(joined.segment);
-    *made = (rlshm_group){1,    job_ref(job), joined.segment, (group_shared *)joined.segment->base,
-                          rank, world_size};
+    *made = (rlshm_group){.references = 1,
+                          .job = job_ref(job),
+                          .segment = joined.segment,
+                          .shared = (group_shared *)joined.segment->base,
+                          .rank = rank,
+                          .size = world_size};
     joined.segment = NULL;
     snprintf(made->name, sizeof made->name, "%s", name);
     *group = TAKE(made);
@@ -72,12 +81,17 @@ rlshm_result rlshm_group_join(rlshm_job *job, const char *name, int rank, int wo
 }
 
 rlshm_group *group_ref(rlshm_group *group) {
-    group->references++;
+    unsigned before = atomic_fetch_add(&group->references, 1);
+    ASSERT(before > 0);
     return group;
 }
 
 void group_unref(rlshm_group *group) {
-    if (!group || atomic_fetch_sub(&group->references, 1) != 1)
+    if (!group)
+        return;
+    unsigned before = atomic_fetch_sub(&group->references, 1);
+    ASSERT(before > 0);
+    if (before > 1)
         return;
     nccl_close(group);
     mapping_unref(group->segment);
@@ -111,12 +125,13 @@ static rlshm_result check_step(const rlshm_group *group, uint64_t step) {
     static const char *const how[] = {"is gone", "has died", "has left", "has given up a call"};
     const group_shared *shared = group->shared;
     bool is_retired = atomic_load(&shared->header.state) == SEGMENT_RETIRED;
-    uint32_t culprit = atomic_load(&shared->culprit), rank = culprit / 4 % (uint32_t)group->size;
-    if (UNLIKELY(culprit) && atomic_load(&shared->rank_slots[rank].passed) < step)
+    uint32_t first_departure = atomic_load(&shared->first_departure),
+             rank = first_departure / 4 % (uint32_t)group->size;
+    if (UNLIKELY(first_departure) && atomic_load(&shared->rank_slots[rank].passed) < step)
         return fail(RLSHM_E_PEER_DIED,
                     "rank %u of group \"%s\" (pid %d) %s: every rank must join the group again", rank,
-                    group->name, shared->rank_slots[rank].pid, how[culprit % 4]);
-    if (UNLIKELY(is_retired && !culprit))
+                    group->name, shared->rank_slots[rank].pid, how[first_departure % 4]);
+    if (UNLIKELY(is_retired && !first_departure))
         return fail(RLSHM_E_PEER_DIED,
                     "group \"%s\" was removed, or is that of the process that forked this one: join it again",
                     group->name);
@@ -132,8 +147,8 @@ rlshm_result group_give_up(rlshm_group *group, rlshm_result result) {
     return result;
 }
 
-/* The culprit is looked at after the arrivals: a rank that gives up names itself before it lets go of
- * anything. */
+/* Waits until every rank has arrived at this step. Departures are checked after arrivals, because a rank that
+ * gives up records its departure before it releases anything. */
 static rlshm_result await_all(rlshm_group *group, waiter *wait) {
     group_shared *shared = group->shared;
     int64_t since_ns = 0, waited_ns = 0;
@@ -151,10 +166,10 @@ static rlshm_result await_all(rlshm_group *group, waiter *wait) {
             cpu_relax();
             continue;
         }
-        /* Only a supervisor tells of a death. */
-        if (waited_ns > LOOK_FOR_SUPERVISOR_NS)
+        /* Only the supervisor can report a rank's death, so a long wait checks that there is one. */
+        if (waited_ns > CHECK_SUPERVISOR_AFTER_NS)
             TRY(job_require_supervisor(group->job, wait));
-        TRY(waiter_sleep(wait, &shared->moved, "rank %d of group \"%s\"", late, group->name));
+        TRY(waiter_sleep(wait, &shared->changed, "rank %d of group \"%s\"", late, group->name));
     }
 }
 
@@ -166,7 +181,7 @@ rlshm_result group_step(rlshm_group *group, waiter *wait) {
     fault_point("group.arriving");
     atomic_store(&own->arrived, ++group->step);
     fault_point("group.arrived");
-    event_signal(&group->shared->moved);
+    event_signal(&group->shared->changed);
     wait->armed = NULL;
     wait->nap_ns = 0;
     rlshm_result result = await_all(group, wait);
@@ -200,7 +215,8 @@ void group_call_add_tree(group_call *call, const rlshm_tree *tree) {
         call->signature = checksum(words, sizeof words, call->signature);
         if (node->key)
             call->signature = checksum(node->key, strlen(node->key), call->signature);
-        first = first || !is_array ? first : &node->array;
+        if (is_array && !first)
+            first = &node->array;
         arrays += is_array;
         elements += is_array ? array_elements(&node->array) : 0;
     }
@@ -211,7 +227,7 @@ void group_call_add_tree(group_call *call, const rlshm_tree *tree) {
                  arrays, elements);
 }
 
-int group_dissenter(const rlshm_group *group) {
+int group_first_mismatch(const rlshm_group *group) {
     for (int rank = 1; rank < group->size; rank++)
         if (group_call_by(group, rank)->signature != group_call_by(group, 0)->signature)
             return rank;
@@ -223,7 +239,7 @@ static rlshm_result compare_calls(const rlshm_group *group) {
         if (UNLIKELY(group_call_by(group, rank)->result))
             return fail(group_call_by(group, rank)->result, "rank %d of group \"%s\": %s", rank, group->name,
                         GROUP_TEXT(group, rank));
-    int rank = group_dissenter(group);
+    int rank = group_first_mismatch(group);
     if (UNLIKELY(rank))
         return fail(RLSHM_E_SCHEMA,
                     "the ranks of group \"%s\" disagree: rank 0 is at %s, and rank %d at %s%s", group->name,

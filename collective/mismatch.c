@@ -4,43 +4,43 @@
 #include "tensor/codec.h"
 
 /* Every rank reads the same calls, so either all exchange their trees or none does. */
-static bool all_brought_trees(const rlshm_group *group) {
+static bool all_have_trees(const rlshm_group *group) {
     for (int rank = 0; rank < group->size; rank++)
         if (group_call_by(group, rank)->result != RLSHM_OK || !group_call_by(group, rank)->has_tree)
             return false;
     return true;
 }
 
-/* Gives every rank the trees of rank 0 and of `dissenter`. Release them with free(). */
-static rlshm_result exchange_trees(rlshm_group *group, const rlshm_tree *own, int dissenter,
+/* Gives every rank the trees of rank 0 and of `other_rank`. Release them with free(). */
+static rlshm_result exchange_trees(rlshm_group *group, const rlshm_tree *own, int other_rank,
                                    rlshm_tree **first, rlshm_tree **other, waiter *wait) {
     group_call call = group_call_of("the comparison of trees");
-    bool sends = group->rank == 0 || group->rank == dissenter;
+    bool sends = group->rank == 0 || group->rank == other_rank;
     uint64_t own_bytes = sends ? tree_encoded_size(own) : 0;
     GROUP_CALL_SET(&call, size_announcement, .bytes = own_bytes);
     TRY(group_meet(group, &call, RLSHM_OK, wait));
     uint64_t sizes[MAX_RANKS] = {0};
-    char *places[MAX_RANKS] = {0};
+    char *encodings[MAX_RANKS] = {0};
     uint64_t first_bytes = GROUP_CALL_GET(group, 0, size_announcement).bytes;
-    uint64_t other_bytes = GROUP_CALL_GET(group, dissenter, size_announcement).bytes;
+    uint64_t other_bytes = GROUP_CALL_GET(group, other_rank, size_announcement).bytes;
     sizes[0] = MIN(first_bytes, MAX_ARRAY_BYTES);
-    sizes[dissenter] = MIN(other_bytes, MAX_ARRAY_BYTES);
+    sizes[other_rank] = MIN(other_bytes, MAX_ARRAY_BYTES);
     sizes[group->rank] = own_bytes;
-    AUTO_FREE char *encoded = malloc(sizes[0] + sizes[dissenter] + 1);
+    AUTO_FREE char *encoded = malloc(sizes[0] + sizes[other_rank] + 1);
     if (!encoded)
         return failure(group_give_up(group, fail_memory()));
-    places[0] = encoded;
-    places[dissenter] = encoded + sizes[0];
+    encodings[0] = encoded;
+    encodings[other_rank] = encoded + sizes[0];
     if (sends)
-        tree_encode(own, NULL, places[group->rank]);
-    TRY(group_gather_bytes(group, places, sizes, wait));
-    TRY(tree_decode(places[0], sizes[0], NULL, 0, first));
-    return tree_decode(places[dissenter], sizes[dissenter], NULL, 0, other);
+        tree_encode(own, NULL, encodings[group->rank]);
+    TRY(group_gather_bytes(group, encodings, sizes, wait));
+    TRY(tree_decode(encodings[0], sizes[0], NULL, 0, first));
+    return tree_decode(encodings[other_rank], sizes[other_rank], NULL, 0, other);
 }
 
-static rlshm_result compare_trees(const rlshm_tree *first, const rlshm_tree *other, int dissenter) {
+static rlshm_result compare_trees(const rlshm_tree *first, const rlshm_tree *other, int other_rank) {
     char name[24];
-    snprintf(name, sizeof name, "rank %d", dissenter);
+    snprintf(name, sizeof name, "rank %d", other_rank);
     AUTO_FREE uint32_t *partner = malloc(other->count * sizeof *partner);
     if (!partner)
         return fail_memory();
@@ -60,15 +60,15 @@ rlshm_result group_meet_with_tree(rlshm_group *group, group_call *call, const rl
                                   rlshm_result own, waiter *wait) {
     call->has_tree = true;
     rlshm_result result = group_meet(group, call, own, wait);
-    if (LIKELY(result != RLSHM_E_SCHEMA) || !group_has_met(group) || !all_brought_trees(group))
+    if (LIKELY(result != RLSHM_E_SCHEMA) || !group_has_met(group) || !all_have_trees(group))
         return result;
     char disagreement[ERROR_BYTES];
     snprintf(disagreement, sizeof disagreement, "%s", rlshm_last_error());
-    int dissenter = group_dissenter(group);
+    int other_rank = group_first_mismatch(group);
     AUTO_FREE rlshm_tree *first = NULL;
     AUTO_FREE rlshm_tree *other = NULL;
-    TRY(exchange_trees(group, tree, dissenter, &first, &other, wait));
-    if (compare_trees(first, other, dissenter) == RLSHM_E_SCHEMA)
+    TRY(exchange_trees(group, tree, other_rank, &first, &other, wait));
+    if (compare_trees(first, other, other_rank) == RLSHM_E_SCHEMA)
         return fail_within(RLSHM_E_SCHEMA, "%s", disagreement);
     return fail(RLSHM_E_SCHEMA, "%s", disagreement);
 }

@@ -1,14 +1,17 @@
-/* Weights as they lie in shared memory: a control segment, and a buffer for each version in use.
+/* The layout of weights in shared memory, and their messages. There is a control segment, and a buffer for
+ * each version in use.
  *
- * A publisher notes a ticket in its hazard table, is granted a buffer for it, fills it and commits it. The
- * grant lasts as long as the note, so giving up and dying need no message. A reader notes `newest` in
- * its hazard table, fences, and checks that it is still the newest. The supervisor changes `newest`, fences,
- * and reads the hazard tables before it grants a buffer again. So either the reader sees the change and tries
- * again, or the supervisor sees the pin.
+ * A publisher records a random ticket in its hazard table, is granted a buffer for that ticket, fills the
+ * buffer and commits it. The grant lasts as long as the ticket is in the hazard table, so giving up and dying
+ * need no message.
  *
- * For weights on a GPU, a buffer has only the object's tree, and stands for GPU memory that has its arrays.
- * A replica is such a buffer on another GPU. A pin on a version covers its replicas. If `newest` names
- * slot 0, that version was in legacy memory and is lost.
+ * A reader pins a version: it records `newest` in its hazard table, fences, and checks that `newest` is
+ * unchanged. The supervisor changes `newest`, fences, and reads the hazard tables before it grants a buffer
+ * again. So either the reader sees the change and tries again, or the supervisor sees the pin.
+ *
+ * For weights on a GPU, a buffer holds only the object's tree, and the arrays are in GPU memory that belongs
+ * to the buffer. A replica is such a buffer on another GPU. A pin on a version covers its replicas. If
+ * `newest` names slot 0, that version was in legacy CUDA IPC memory and is lost.
  */
 #pragma once
 
@@ -27,8 +30,8 @@ typedef struct {
 } weights_options;
 static_assert(sizeof(weights_options) == 24, "weights_options is part of the format");
 
-/* A shared tree is weights whose one version is written in place. This is its spec, and for both kinds
- * the request struct of OP_OPEN. */
+/* A shared tree is weights whose one version is written in place. This struct is a shared tree's spec, and
+ * the request struct of OP_OPEN for both kinds. */
 typedef struct {
     weights_options placement;
     uint64_t count;
@@ -40,18 +43,21 @@ static_assert(sizeof(shared_options) == 40, "shared_options is part of the forma
 
 typedef struct {
     segment_header header;
-    shared_options options;  /* zero for the host. The supervisor writes them before the first version */
-    _Atomic uint64_t newest; /* a version and its slot; 0 before the first. The supervisor writes it */
+    /* The resource's spec, which is zero for weights on the host. The supervisor writes it before the first
+     * version. */
+    shared_options options;
+    _Atomic uint64_t newest;       /* see newest_of(); 0 before the first version. The supervisor writes it */
     _Atomic uint64_t slot_changes; /* grows with each change to `segment_ids` */
-    event published;               /* also for such a change */
-    _Alignas(CACHE_LINE) event adopted;
+    event published;               /* signalled when `newest` or `segment_ids` changes */
+    _Alignas(CACHE_LINE) event adopted;       /* signalled when a reader takes a version */
     _Atomic uint64_t segment_ids[MAX_SLOTS];  /* 0 for an empty slot. The supervisor writes them */
-    _Atomic uint64_t adopted_by[MAX_CLIENTS]; /* by client slot: the latest version that it took */
-    /* By client slot too, and read by that client alone: the latest version that it pulled or bound, and the
-     * latest that it published. The supervisor clears all three when the client leaves. */
+    _Atomic uint64_t adopted_by[MAX_CLIENTS]; /* by client slot: the latest version that the client took */
+    /* Also by client slot, and read by that client alone: the latest version that it pulled or bound, and the
+     * latest that it published. The supervisor clears a client's slot in all three arrays when it leaves. */
     _Atomic uint64_t loaded_by[MAX_CLIENTS], published_by[MAX_CLIENTS];
 } weights_shared;
 
+/* Packs a version and its buffer's slot into one word, so that both change in one store. */
 static inline uint64_t newest_of(uint64_t version, uint32_t slot) {
     return version * MAX_SLOTS + slot;
 }
@@ -64,7 +70,7 @@ static inline uint32_t newest_slot(uint64_t newest) {
     return newest % MAX_SLOTS;
 }
 
-/* A hazard table note is a value of `newest`, which is a pin, or has this bit and is a ticket. */
+/* A hazard slot holds either a ticket, which has this bit, or a pin, which is a value of `newest`. */
 #define TICKET_BIT ((uint64_t)1 << 63)
 
 /* A buffer is a segment header and then an object. */
@@ -75,8 +81,7 @@ enum {
     OP_COMMIT,          /* weights_commit_request -> weights_commit_reply */
     OP_JOIN,            /* weights_join_request */
     OP_DIGEST,          /* weights_digest_request -> weights_digest_reply */
-    OP_REPLICA, /* weights_replica_request -> weights_buffer_reply: the replica, or else the version's buffer
-                 */
+    OP_REPLICA,         /* weights_replica_request -> weights_buffer_reply */
 };
 
 typedef struct {
@@ -112,6 +117,7 @@ typedef struct {
     uint64_t digest; /* 0 if the version has none */
 } weights_digest_reply;
 
+/* The reply names the version's replica on `gpu` or, if there can be none, the version's own buffer. */
 typedef struct {
     uint64_t pinned; /* a value of `newest` */
     gpu_uuid gpu;

@@ -3,7 +3,7 @@
 #include "base/random.h"
 #include "weights/weights.h"
 
-#define UNMAP_PATIENCE_NS SECOND_NS
+#define UNMAP_WAIT_NS SECOND_NS
 #define ASK_AGAIN_NS (5 * MILLISECOND_NS)
 
 void draft_deinit(draft *draft) {
@@ -21,10 +21,15 @@ static bool has_older_buffers(const weights_shared *shared) {
     return false;
 }
 
-/* Two resources may free memory after a refusal. The supervisor may have retired buffers, which are free once
- * this process and the readers have unmapped them: each does so at its next call, or at once if it is
- * waiting. And readers may let go of old versions. Only a call with a time limit waits for that, because the
- * reader may be the caller itself. The wait ends in time to give the refusal, which names the readers. */
+/* Asks for a buffer, and retries a refusal for lack of memory while either of two things may free some:
+ *
+ * - Retired buffers are freed once this process and the readers have unmapped them. Each process does so at
+ *   its next call, or at once if it is waiting.
+ * - Readers may release old versions. Only a call with a time limit waits for that, because the reader may
+ *   be the caller itself.
+ *
+ * The wait ends before the time is up, so that the caller gets the refusal, which names the readers.
+ */
 static rlshm_result ask_for_buffer(rlshm_weights *weights, const binding *held, const request *ask,
                                    waiter *wait) {
     const weights_shared *shared = weights_shared_of(held);
@@ -37,7 +42,7 @@ static rlshm_result ask_for_buffer(rlshm_weights *weights, const binding *held, 
         if (changes_now != changes)
             changed_ns = clock_ns();
         changes = changes_now;
-        bool awaits_unmap = changed_ns && clock_ns() - changed_ns <= UNMAP_PATIENCE_NS;
+        bool awaits_unmap = changed_ns && clock_ns() - changed_ns <= UNMAP_WAIT_NS;
         bool awaits_readers = wait->timeout_s < RLSHM_FOREVER && has_older_buffers(shared);
         if (!(awaits_unmap || awaits_readers) || waiter_left_ns(wait) < 4 * ASK_AGAIN_NS)
             return result;
@@ -49,6 +54,7 @@ static rlshm_result ask_for_buffer(rlshm_weights *weights, const binding *held, 
 
 rlshm_result draft_map(rlshm_weights *weights, draft *draft, uint64_t head_bytes, uint64_t bytes,
                        waiter *wait) {
+    ASSERT(draft->hazard && !draft->buffer);
     TRY(weights_map(weights, draft->binding, draft->slot % MAX_SLOTS, draft->segment_id, MAPPING_SHARED, wait,
                     &draft->buffer));
     TRY(buffer_data(weights, draft->binding, draft->segment_id, draft->buffer, wait, &draft->data));
@@ -60,6 +66,7 @@ rlshm_result draft_map(rlshm_weights *weights, draft *draft, uint64_t head_bytes
 
 rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, waiter *wait,
                          draft *out) {
+    ASSERT(!out->hazard);
     TRY(weights_acquire(weights, wait, &out->binding));
     TRY(binding_take_hazard(out->binding, &out->hazard));
     out->ticket = TICKET_BIT | random_entropy();
@@ -82,6 +89,7 @@ rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64
 
 rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
                           uint64_t *version, waiter *wait) {
+    ASSERT(draft->hazard && (draft->ticket & TICKET_BIT));
     weights_commit_request commit = {
         .ticket = draft->ticket, .digest = digest ? MAX(*digest, 1) : 0, .version = *version};
     weights_commit_reply committed;
@@ -109,8 +117,8 @@ rlshm_result weights_digest(rlshm_weights *weights, const binding *binding, uint
     return RLSHM_OK;
 }
 
-/* See `merges_repeats` in rlshm.h. Each commit names the version after the one that was compared, so of the
- * ranks that commit at once only one succeeds, and the others compare again. */
+/* Implements `merges_repeats` in rlshm.h. Each commit asks for the version after the one that was compared.
+ * So when several ranks commit at once, only one succeeds, and the others compare again. */
 static rlshm_result commit_unless_repeated(rlshm_weights *weights, const draft *draft, uint64_t digest,
                                            uint64_t *version, waiter *wait) {
     const weights_shared *shared = weights_shared_of(draft->binding);
@@ -194,5 +202,6 @@ rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree
 
 rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tree, rlshm_dtype dtype,
                                    uint64_t *version, double timeout_s) {
-    return rlshm_weights_publish_with(weights, tree, &(rlshm_publish_options){dtype}, version, timeout_s);
+    return rlshm_weights_publish_with(weights, tree, &(rlshm_publish_options){.dtype = dtype}, version,
+                                      timeout_s);
 }

@@ -4,8 +4,8 @@
 #include "gpu/transfer.h"
 #include "weights/weights.h"
 
-/* Both accesses are sequentially consistent. They pair with the store in announce() and the loads in
- * survey_slots(). */
+/* Pins the newest version, and returns its value of `newest`. Both accesses are sequentially consistent. They
+ * pair with the exchange in update_control_segment() and the loads in find_busy_buffers(). */
 static uint64_t pin_newest(weights_shared *shared, hazard_slot *pin, uint64_t newest) {
     for (;;) {
         fault_point("weights.chosen");
@@ -17,33 +17,37 @@ static uint64_t pin_newest(weights_shared *shared, hazard_slot *pin, uint64_t ne
     }
 }
 
-/* What a reader wants of a version. One that the caller keeps is mapped for it alone, copy-on-write or on a
- * GPU read-only; a pull borrows the cached mappings. */
+/* What a reader wants of a version. */
 typedef struct {
     int device;
+    /* The caller goes on using the version's arrays, so the buffer is mapped for it alone: copy-on-write or,
+     * on a GPU, read-only. Otherwise the read borrows the cached mapping. */
     bool keeps_arrays;
-    const rlshm_tree *model; /* to load, or NULL */
-    const uint8_t *copied;
+    const rlshm_tree *model; /* the tree to load into, or NULL */
+    const uint8_t *copied;   /* for a bind: which nodes of `model` are copied rather than bound */
     rlshm_pull_options pull;
 } read_options;
 
+/* The state of one attempt to read a version. */
 typedef struct {
     rlshm_weights *weights;
     rlshm_view *view;
     binding *binding;
-    uint64_t buffer_id, data_segment_id; /* the second is of the replica, if there is one */
+    uint64_t buffer_id;
+    uint64_t data_segment_id; /* of the replica if there is one, and otherwise `buffer_id` */
     object_data data;
-    bool is_in_step; /* with the other ranks, which all have their pins */
+    bool is_in_step; /* every rank has its pin, so all must meet again at the end */
 } version_read;
 
-static rlshm_result take_pin(version_read *job, bool pins, waiter *wait) {
+/* Waits for a first version and takes a hazard slot. With `pins`, also pins the newest version in it. */
+static rlshm_result take_hazard_slot(version_read *state, bool pins, waiter *wait) {
     uint64_t newest;
-    TRY(weights_await(job->weights, 1, wait, &job->binding, &newest));
-    job->view->job = job_ref(job->weights->resource.job);
-    job->view->area = mapping_ref(job->binding->area);
-    TRY(binding_take_hazard(job->binding, &job->view->pin));
+    TRY(weights_await(state->weights, 1, wait, &state->binding, &newest));
+    state->view->job = job_ref(state->weights->resource.job);
+    state->view->area = mapping_ref(state->binding->area);
+    TRY(binding_take_hazard(state->binding, &state->view->pin));
     if (pins)
-        pin_newest(weights_shared_of(job->binding), job->view->pin, newest);
+        pin_newest(weights_shared_of(state->binding), state->view->pin, newest);
     return RLSHM_OK;
 }
 
@@ -51,80 +55,86 @@ typedef struct {
     uint64_t newest, resource_id;
 } pinned_version;
 
-/* The others note what the first rank has pinned. That holds, since it waits for them before it goes on. */
-static rlshm_result pin_together(version_read *job, const read_options *options, waiter *wait) {
+/* Rank 0 pins the newest version, and the other ranks copy its pin. They need no recheck, because rank 0
+ * keeps its pin until they have all met again. */
+static rlshm_result pin_together(version_read *state, const read_options *options, waiter *wait) {
     rlshm_group *group = options->pull.group;
-    group_call call = group_call_of("pull() from \"%s\"", job->weights->resource.name);
+    group_call call = group_call_of("pull() from \"%s\"", state->weights->resource.name);
     rlshm_result result = tree_check(options->model);
     if (result == RLSHM_OK)
-        result = take_pin(job, group->rank == 0, wait);
+        result = take_hazard_slot(state, group->rank == 0, wait);
     if (result == RLSHM_OK)
-        GROUP_CALL_SET(&call, pinned_version, .newest = job->view->pin->value,
-                       .resource_id = job->binding->resource_id);
+        GROUP_CALL_SET(&call, pinned_version, .newest = state->view->pin->value,
+                       .resource_id = state->binding->resource_id);
     TRY(group_meet(group, &call, result, wait));
     TRY(result);
     pinned_version first = GROUP_CALL_GET(group, 0, pinned_version);
-    if (first.resource_id == job->binding->resource_id)
-        atomic_store(&job->view->pin->value, first.newest);
+    if (first.resource_id == state->binding->resource_id)
+        atomic_store(&state->view->pin->value, first.newest);
     else
         result = fail(RLSHM_E_SCHEMA, "its weights are not those of rank 0: all must be of one job");
     return group_meet(group, &call, result, wait);
 }
 
-static rlshm_result pin(version_read *job, const read_options *options, waiter *wait) {
-    TRY(options->pull.group ? pin_together(job, options, wait) : take_pin(job, true, wait));
-    job->is_in_step = options->pull.group != NULL;
+static rlshm_result pin(version_read *state, const read_options *options, waiter *wait) {
+    TRY(options->pull.group ? pin_together(state, options, wait) : take_hazard_slot(state, true, wait));
+    state->is_in_step = options->pull.group != NULL;
     fault_point("weights.pinned");
-    weights_shared *shared = weights_shared_of(job->binding);
-    uint64_t newest = job->view->pin->value;
+    weights_shared *shared = weights_shared_of(state->binding);
+    uint64_t newest = state->view->pin->value;
     uint32_t slot = newest_slot(newest);
-    job->view->version = newest_version(newest);
+    state->view->version = newest_version(newest);
     if (slot == 0 && segment_is_live(shared))
-        return resource_add_context(&job->weights->resource,
+        return resource_add_context(&state->weights->resource,
                                     fail(RLSHM_E_GONE,
                                          "version %" PRIu64 " was shared by legacy CUDA IPC, and was lost "
                                          "with the process that exported it: publish another",
-                                         job->view->version));
-    job->data_segment_id = job->buffer_id = atomic_load(&shared->segment_ids[slot]);
-    return weights_map(job->weights, job->binding, slot, job->buffer_id,
-                       options->keeps_arrays ? MAPPING_VIEW : MAPPING_SHARED, wait, &job->view->buffer);
+                                         state->view->version));
+    state->buffer_id = atomic_load(&shared->segment_ids[slot]);
+    state->data_segment_id = state->buffer_id;
+    return weights_map(state->weights, state->binding, slot, state->buffer_id,
+                       options->keeps_arrays ? MAPPING_VIEW : MAPPING_SHARED, wait, &state->view->buffer);
 }
 
-/* For a reader on another GPU than the version's. */
-static rlshm_result use_replica(version_read *job, const read_options *options, waiter *wait) {
-    const gpu_handle *home = buffer_gpu(job->view->buffer);
+/* Switches to a replica if the reader is on another GPU than the version. */
+static rlshm_result use_replica(version_read *state, const read_options *options, waiter *wait) {
+    const gpu_handle *home = buffer_gpu(state->view->buffer);
     gpu_identity gpu;
     if (!home || options->device == RLSHM_HOST)
         return RLSHM_OK;
     TRY(GPU(identify, options->device, &gpu));
     if (gpu_uuid_equal(&gpu.uuid, &home->uuid))
         return RLSHM_OK;
-    weights_replica_request wanted = {.pinned = job->view->pin->value, .gpu = gpu.uuid};
+    weights_replica_request wanted = {.pinned = state->view->pin->value, .gpu = gpu.uuid};
     weights_buffer_reply answer;
     request ask = {.op = OP_REPLICA,
-                   .subject = job->binding->resource_id,
+                   .subject = state->binding->resource_id,
                    .fields = STRUCT_AT(&wanted),
                    .reply_fields = STRUCT_AT(&answer)};
-    TRY(job_call(job->view->job, &ask, NULL, wait));
-    if (answer.segment_id == job->data_segment_id)
+    TRY(job_call(state->view->job, &ask, NULL, wait));
+    if (answer.segment_id == state->data_segment_id)
         return RLSHM_OK;
-    job->data_segment_id = answer.segment_id;
-    return weights_map(job->weights, job->binding, answer.slot % MAX_SLOTS, job->data_segment_id,
-                       options->keeps_arrays ? MAPPING_VIEW : MAPPING_SHARED, wait, &job->view->replica);
+    state->data_segment_id = answer.segment_id;
+    return weights_map(state->weights, state->binding, answer.slot % MAX_SLOTS, state->data_segment_id,
+                       options->keeps_arrays ? MAPPING_VIEW : MAPPING_SHARED, wait, &state->view->replica);
 }
 
-static rlshm_result take_copy(version_read *job, int device) {
-    int64_t bytes = (int64_t)job->data.bytes;
-    rlshm_array whole = {job->data.base, RLSHM_UINT8, 1, &bytes, NULL, job->data.device};
-    TRY(scratch_new(&whole, RLSHM_UINT8, device, &job->view->copy));
-    job->data = (object_data){job->view->copy.data, job->data.bytes, device};
-    return transfer_all(&(array_pair){job->view->copy, whole}, 1);
+static rlshm_result take_copy(version_read *state, int device) {
+    int64_t bytes = (int64_t)state->data.bytes;
+    rlshm_array whole = {.data = state->data.base,
+                         .dtype = RLSHM_UINT8,
+                         .ndim = 1,
+                         .shape = &bytes,
+                         .device = state->data.device};
+    TRY(scratch_new(&whole, RLSHM_UINT8, device, &state->view->copy));
+    state->data = (object_data){.base = state->view->copy.data, .bytes = state->data.bytes, .device = device};
+    return transfer_all(&(array_pair){.to = state->view->copy, .from = whole}, 1);
 }
 
-static rlshm_result check_digest(const version_read *job, waiter *wait) {
-    const rlshm_view *view = job->view;
+static rlshm_result check_digest(const version_read *state, waiter *wait) {
+    const rlshm_view *view = state->view;
     uint64_t published, found;
-    TRY(weights_digest(job->weights, job->binding, job->buffer_id, wait, &published));
+    TRY(weights_digest(state->weights, state->binding, state->buffer_id, wait, &published));
     if (!published)
         return fail(RLSHM_E_SCHEMA, "version %" PRIu64 " has no digest to check: publish with digest=True",
                     view->version);
@@ -137,58 +147,61 @@ static rlshm_result check_digest(const version_read *job, waiter *wait) {
                       view->version);
 }
 
-static rlshm_result read_pinned(version_read *job, read_options *options, waiter *wait) {
-    rlshm_view *view = job->view;
-    const resource *resource = &job->weights->resource;
-    gpu_uuid home = weights_shared_of(job->binding)->options.placement.gpu;
+static rlshm_result read_pinned(version_read *state, read_options *options, waiter *wait) {
+    rlshm_view *view = state->view;
+    const resource *resource = &state->weights->resource;
+    gpu_uuid home = weights_shared_of(state->binding)->options.placement.gpu;
     if (options->device == RLSHM_WHERE_KEPT && gpu_uuid_equal(&home, &(gpu_uuid){0}))
         options->device = RLSHM_HOST;
     if (options->device == RLSHM_WHERE_KEPT)
         TRY(resource_add_context(resource, GPU(find, &home, &options->device)));
-    TRY(use_replica(job, options, wait));
+    TRY(use_replica(state, options, wait));
     mapping *source = view->replica ? view->replica : view->buffer;
-    TRY(buffer_data(job->weights, job->binding, job->data_segment_id, source, wait, &job->data));
-    /* Legacy IPC has no read-only mapping. */
-    bool copies = options->keeps_arrays && (job->data.device != options->device ||
+    TRY(buffer_data(state->weights, state->binding, state->data_segment_id, source, wait, &state->data));
+    /* Legacy IPC has no read-only mapping, so a reader that keeps such arrays gets a copy. */
+    bool copies = options->keeps_arrays && (state->data.device != options->device ||
                                             (buffer_gpu(source) && buffer_gpu(source)->is_legacy));
     if (copies)
-        TRY(resource_add_context(resource, take_copy(job, options->device)));
+        TRY(resource_add_context(resource, take_copy(state, options->device)));
     TRY(resource_add_context(resource, view_read(view, view->buffer->base + OBJECT_OFFSET,
-                                                 view->buffer->bytes - OBJECT_OFFSET, job->data)));
+                                                 view->buffer->bytes - OBJECT_OFFSET, state->data)));
     if (options->pull.check)
-        TRY(resource_add_context(resource, check_digest(job, wait)));
+        TRY(resource_add_context(resource, check_digest(state, wait)));
     if (options->model)
         TRY(resource_add_context(resource, view_load(view, options->model, options->copied,
                                                      options->pull.shards, options->keeps_arrays)));
     fault_point("weights.read");
-    TRY(buffer_confirm(job->weights, job->binding, job->data_segment_id, source, wait));
+    TRY(buffer_confirm(state->weights, state->binding, state->data_segment_id, source, wait));
     if (copies || !options->keeps_arrays)
         view_unpin(view);
     return RLSHM_OK;
 }
 
-static rlshm_result try_take(rlshm_weights *weights, read_options options, waiter *wait, rlshm_view **out) {
+static rlshm_result try_take_version(rlshm_weights *weights, read_options options, waiter *wait,
+                                     rlshm_view **out) {
     AUTO_VIEW *view = NULL;
     rlshm_group *group = options.pull.group;
     TRY(view_new(&view));
-    version_read job = {weights, view};
-    rlshm_result result = pin(&job, &options, wait);
+    version_read state = {.weights = weights, .view = view};
+    rlshm_result result = pin(&state, &options, wait);
     if (result == RLSHM_OK)
-        result = read_pinned(&job, &options, wait);
-    TRY(job.is_in_step ? group_agree(group, "the end of pull()", result, wait) : result);
+        result = read_pinned(&state, &options, wait);
+    TRY(state.is_in_step ? group_agree(group, "the end of pull()", result, wait) : result);
     *out = TAKE(view);
     return RLSHM_OK;
 }
 
-static rlshm_result take(rlshm_weights *weights, read_options options, double timeout_s, rlshm_view **out) {
+static rlshm_result take_version(rlshm_weights *weights, read_options options, double timeout_s,
+                                 rlshm_view **out) {
     waiter wait = waiter_start(timeout_s);
     rlshm_result result;
-    while ((result = try_take(weights, options, &wait, out)) == RESULT_STALE)
+    while ((result = try_take_version(weights, options, &wait, out)) == RESULT_STALE)
         TRY(weights_refresh(weights, &wait));
     return result;
 }
 
-/* A publisher that views its own version is no reader of it. */
+/* Records that this client has taken `version`. A publisher that only views its own version does not count as
+ * a reader of it. */
 static void adopt(rlshm_weights *weights, uint64_t version, bool is_view) {
     const binding *binding = atomic_load(&weights->resource.binding);
     weights_shared *shared = weights_shared_of(binding);
@@ -224,12 +237,13 @@ rlshm_result rlshm_weights_pull_with(rlshm_weights *weights, const rlshm_tree *i
     AUTO_VIEW *view = NULL;
     read_options wanted = {.model = into};
     TRY(OPTIONS_READ(&wanted.pull, options));
-    if (!wanted.pull.group) /* else all must hear of it */
+    if (!wanted.pull.group) /* with a rank group, pin_together() checks, so that every rank gets the error */
         TRY(resource_add_context(&weights->resource, tree_check(into)));
     for (size_t i = 0; into && i < into->count && wanted.device == RLSHM_HOST; i++)
         wanted.device = into->nodes[i].kind == RLSHM_ARRAY ? into->nodes[i].array.device : RLSHM_HOST;
-    /* The pin is gone by now, so a publisher who waits for this reader finds the buffer free. */
-    TRY(take(weights, wanted, timeout_s, &view));
+    /* The pin is dropped before the version is adopted, so a publisher that waits for this reader finds the
+     * buffer free. */
+    TRY(take_version(weights, wanted, timeout_s, &view));
     rlshm_weights_adopt(weights, view->version);
     if (version)
         *version = view->version;
@@ -246,7 +260,7 @@ rlshm_result rlshm_weights_pull(rlshm_weights *weights, const rlshm_tree *into, 
 rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view **view, double timeout_s) {
     if (device < RLSHM_WHERE_KEPT || device > RLSHM_MAX_GPUS)
         return fail(RLSHM_E_SCHEMA, "%d is not a device", device);
-    TRY(take(weights, (read_options){device, true}, timeout_s, view));
+    TRY(take_version(weights, (read_options){.device = device, .keeps_arrays = true}, timeout_s, view));
     adopt(weights, (*view)->version, true);
     return RLSHM_OK;
 }
@@ -257,7 +271,8 @@ rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model,
     AUTO_FREE uint8_t *none = calloc(model->count, 1);
     if (!none)
         return fail_memory();
-    read_options options = {RLSHM_WHERE_KEPT, true, model, copied ? copied : none};
+    read_options options = {
+        .device = RLSHM_WHERE_KEPT, .keeps_arrays = true, .model = model, .copied = copied ? copied : none};
     for (size_t i = 0; i < model->count; i++) {
         const rlshm_node *node = &model->nodes[i];
         if (node->kind != RLSHM_ARRAY || options.copied[i])
@@ -269,5 +284,5 @@ rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model,
                      PATH_TEXT(model, i)));
         options.device = node->array.device;
     }
-    return take(weights, options, timeout_s, view);
+    return take_version(weights, options, timeout_s, view);
 }

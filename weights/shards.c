@@ -1,14 +1,14 @@
-/* Publishing from several ranks. The first gets the buffer and writes the tree there. The others pin that
- * buffer, so it is used again only once each has let go or died, and all write their shards straight to their
- * places. */
+/* Publishing one version from several ranks. Rank 0 is granted the buffer and writes the tree into it. The
+ * other ranks pin that buffer, so it is not reused until each has released it or died. Every rank writes its
+ * shards straight to their final offsets, and rank 0 commits. */
 #include "collective/group.h"
 #include "gpu/transfer.h"
 #include "weights/weights.h"
 
-/* For each rank and each array: its offset along each axis, and then its shape. */
+/* Every rank's shard of every array. A box is a shard's offset along each axis, followed by its shape. */
 typedef struct {
     int ranks;
-    size_t each; /* numbers of one rank */
+    size_t each; /* how many of `numbers` each rank has */
     int64_t *numbers;
 } boxes;
 
@@ -41,13 +41,13 @@ static rlshm_result list_boxes(const object_plan *plan, const rlshm_publish_opti
 }
 
 static rlshm_result exchange_boxes(rlshm_group *group, boxes *all, waiter *wait) {
-    char *places[MAX_RANKS];
+    char *targets[MAX_RANKS];
     uint64_t sizes[MAX_RANKS];
     for (int rank = 0; rank < all->ranks; rank++) {
-        places[rank] = (char *)box_of(all, rank, 0);
+        targets[rank] = (char *)box_of(all, rank, 0);
         sizes[rank] = all->each * sizeof *all->numbers;
     }
-    return group_gather_bytes(group, places, sizes, wait);
+    return group_gather_bytes(group, targets, sizes, wait);
 }
 
 static bool overlap(const int64_t *a, const int64_t *b, int ndim) {
@@ -57,7 +57,7 @@ static bool overlap(const int64_t *a, const int64_t *b, int ndim) {
     return true;
 }
 
-/* The lowest rank that has the same shard as this one. */
+/* The rank that writes `rank`'s shard: the lowest that has the same box. */
 static int writer_of(const boxes *all, int rank, size_t at, int ndim) {
     int first = 0;
     while (memcmp(box_of(all, first, at), box_of(all, rank, at), 2 * (size_t)ndim * sizeof(int64_t)) != 0)
@@ -65,7 +65,7 @@ static int writer_of(const boxes *all, int rank, size_t at, int ndim) {
     return first;
 }
 
-/* Or part of the version would be whatever the buffer had before. */
+/* Checks that the shards tile each array exactly. A gap would keep whatever the buffer held before. */
 static rlshm_result check_cover(const rlshm_tree *whole, const boxes *all) {
     for (size_t i = 0, at = 0; i < whole->count; i++) {
         const rlshm_array *array = &whole->nodes[i].array;
@@ -105,8 +105,8 @@ typedef struct {
     uint64_t digest;
 } digest_share;
 
-static rlshm_result lead(rlshm_weights *weights, const object_plan *plan, uint64_t version, draft *draft,
-                         group_call *call, waiter *wait) {
+static rlshm_result begin_shared_draft(rlshm_weights *weights, const object_plan *plan, uint64_t version,
+                                       draft *draft, group_call *call, waiter *wait) {
     TRY(draft_begin(weights, plan, version, wait, draft));
     object_write_head(plan, draft->buffer->base + OBJECT_OFFSET);
     GROUP_CALL_SET(call, granted_buffer, .resource_id = draft->binding->resource_id, .slot = draft->slot,
@@ -114,7 +114,8 @@ static rlshm_result lead(rlshm_weights *weights, const object_plan *plan, uint64
     return RLSHM_OK;
 }
 
-static rlshm_result follow(rlshm_weights *weights, granted_buffer granted, draft *draft, waiter *wait) {
+static rlshm_result join_shared_draft(rlshm_weights *weights, granted_buffer granted, draft *draft,
+                                      waiter *wait) {
     TRY(weights_acquire(weights, wait, &draft->binding));
     if (draft->binding->resource_id != granted.resource_id)
         return fail(RLSHM_E_SCHEMA, "its weights are not those of rank 0: all must be of one job");
@@ -128,7 +129,8 @@ static rlshm_result follow(rlshm_weights *weights, granted_buffer granted, draft
     return draft_map(weights, draft, 0, 0, wait);
 }
 
-/* The places are those in the buffer, since only the first rank's ties count. */
+/* Writes this rank's shards. Their destinations come from the tree in the buffer, not from this rank's plan,
+ * since only rank 0's ties decide the layout. */
 static rlshm_result write_shards(const object_plan *plan, const boxes *all, int rank, const draft *draft,
                                  rlshm_tree **stored) {
     const rlshm_tree *own = plan->source;
@@ -145,20 +147,22 @@ static rlshm_result write_shards(const object_plan *plan, const boxes *all, int 
         const rlshm_array *shard = &own->nodes[i].array;
         if (own->nodes[i].kind != RLSHM_ARRAY)
             continue;
-        const rlshm_node *place = (*stored)->count == own->count ? &(*stored)->nodes[i] : NULL;
-        if (!place || place->kind != RLSHM_ARRAY ||
-            !array_has_shape(&place->array, 0, &plan->stored.nodes[i].array) ||
-            place->array.dtype != plan->stored.nodes[i].array.dtype)
+        const rlshm_node *target = (*stored)->count == own->count ? &(*stored)->nodes[i] : NULL;
+        if (!target || target->kind != RLSHM_ARRAY ||
+            !array_has_shape(&target->array, 0, &plan->stored.nodes[i].array) ||
+            target->array.dtype != plan->stored.nodes[i].array.dtype)
             return fail(RLSHM_E_CORRUPT, "the tree in its buffer is damaged");
         if (first_tied[i] == i && writer_of(all, rank, at, shard->ndim) == rank)
             pairs[count++] = (array_pair){
-                array_narrow(&place->array, box_of(all, rank, at), shard->shape, strides + at), *shard};
+                .to = array_narrow(&target->array, box_of(all, rank, at), shard->shape, strides + at),
+                .from = *shard};
         at += 2 * (size_t)shard->ndim;
     }
     fault_point("object.writing");
     return transfer_all(pairs, count);
 }
 
+/* The ranks meet four times: after the grant, the writes, the digest and the commit. */
 static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan, const boxes *all,
                                 const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
     rlshm_group *group = options->group;
@@ -166,10 +170,11 @@ static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan,
     AUTO_FREE rlshm_tree *stored = NULL;
     group_call call = group_call_of("the rest of publish()");
     bool leads = group->rank == 0;
-    TRY(group_meet(group, &call, leads ? lead(weights, plan, *version, &draft, &call, wait) : RLSHM_OK,
+    TRY(group_meet(group, &call,
+                   leads ? begin_shared_draft(weights, plan, *version, &draft, &call, wait) : RLSHM_OK,
                    wait));
     rlshm_result result =
-        leads ? RLSHM_OK : follow(weights, GROUP_CALL_GET(group, 0, granted_buffer), &draft, wait);
+        leads ? RLSHM_OK : join_shared_draft(weights, GROUP_CALL_GET(group, 0, granted_buffer), &draft, wait);
     if (result == RLSHM_OK)
         result =
             resource_add_context(&weights->resource, write_shards(plan, all, group->rank, &draft, &stored));
@@ -221,7 +226,7 @@ static rlshm_result compare_plans(rlshm_weights *weights, const object_plan *pla
 
 static rlshm_result publish_agreed(rlshm_weights *weights, const object_plan *plan,
                                    const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
-    AUTO(boxes_deinit) boxes all = {options->group->size};
+    AUTO(boxes_deinit) boxes all = {.ranks = options->group->size};
     if (list_boxes(plan, options, &all) != RLSHM_OK)
         return group_give_up(options->group, RLSHM_E_NO_SPACE);
     TRY(exchange_boxes(options->group, &all, wait));

@@ -1,4 +1,4 @@
-/* Shared trees: weights whose one version everybody maps writable. */
+/* Shared trees: weights with one version, which every client maps writable. */
 #include "base/options.h"
 #include "gpu/gpu.h"
 #include "shm/segment.h"
@@ -20,15 +20,18 @@ static void stacked_deinit(stacked *stack) {
     free(stack->axes);
 }
 
+/* Checks that `like` can be a shared tree, and repeats its arrays `count` times. With 0 they get no new
+ * axis. */
 static rlshm_result stack_up(const rlshm_tree *like, int64_t count, stacked *out) {
     TRY(tree_check(like));
     rlshm_node *nodes = malloc(like->count * sizeof *nodes);
-    *out = (stacked){{nodes, like->count},
-                     calloc(like->count, (size_t)2 * (RLSHM_MAX_DIMS + 1) * sizeof(int64_t))};
+    *out = (stacked){.tree = {nodes, like->count},
+                     .axes = calloc(like->count, (size_t)2 * (RLSHM_MAX_DIMS + 1) * sizeof(int64_t))};
     if (!nodes || !out->axes)
         return fail_memory();
     for (size_t i = 0; i < like->count; i++) {
-        rlshm_array *array = &((rlshm_node *)memcpy(&nodes[i], &like->nodes[i], sizeof *nodes))->array;
+        nodes[i] = like->nodes[i];
+        rlshm_array *array = &nodes[i].array;
         int64_t *shape = out->axes + i * 2 * (RLSHM_MAX_DIMS + 1), *strides = shape + RLSHM_MAX_DIMS + 1;
         if (!kind_is_container(nodes[i].kind) && (i == 0 || nodes[i].kind != RLSHM_ARRAY))
             return fail(RLSHM_E_SCHEMA, "%s is %s, and a shared tree is dicts, lists and tuples of arrays",
@@ -39,12 +42,18 @@ static rlshm_result stack_up(const rlshm_tree *like, int64_t count, stacked *out
         shape[0] = count;
         for (int axis = 0; axis < array->ndim; axis++)
             shape[axis + 1] = array->shape[axis];
-        *array = (rlshm_array){array->data, array->dtype, array->ndim + 1, shape, strides, array->device};
+        *array = (rlshm_array){.data = array->data,
+                               .dtype = array->dtype,
+                               .ndim = array->ndim + 1,
+                               .shape = shape,
+                               .strides = strides,
+                               .device = array->device};
     }
     return tree_check(&out->tree);
 }
 
-/* Whoever is first to commit that version has filled it for all. */
+/* Publishes `values` as `version`. If another client commits that version first, its values stand, and this
+ * call succeeds too. */
 static rlshm_result fill(rlshm_weights *weights, const rlshm_tree *values, uint64_t version, waiter *wait) {
     AUTO(object_plan_deinit) object_plan plan = {0};
     uint64_t newest, number = version;
@@ -79,7 +88,7 @@ static rlshm_result try_map(rlshm_shared *shared, waiter *wait, rlshm_view *view
     if (data.device || gpu_uuid_equal(&control->options.placement.gpu, &(gpu_uuid){0}) ||
         weights->resource.job->line.read_only)
         return RLSHM_OK;
-    /* A restore has left it on the host. */
+    /* A restore has left a GPU's tree in host memory. Publishing it again moves it to the GPU. */
     TRY(fill(weights, view->stored, newest_version(newest) + 1, wait));
     return RESULT_STALE;
 }
@@ -139,10 +148,9 @@ static rlshm_result parse_options(const rlshm_shared_options *options, shared_op
         (in_file && options->device))
         return fail(RLSHM_E_SCHEMA,
                     "count= is at least 1, and backing= is \"memory\" or, off a GPU, \"file\"");
-    *out = (shared_options){.count = (uint64_t)options->count,
-                            .backing = in_file            ? BACKING_FILE
-                                       : options->backing ? BACKING_MEMORY
-                                                          : 0};
+    *out = (shared_options){.count = (uint64_t)options->count};
+    if (options->backing)
+        out->backing = in_file ? BACKING_FILE : BACKING_MEMORY;
     TRY(weights_choose_device(options->device, false, &out->placement));
     return options->like ? stack_up(options->like, options->count, values) : RLSHM_OK;
 }

@@ -3,7 +3,7 @@
 #include "base/options.h"
 #include "gpu/import.h"
 
-/* Unmaps the buffers that the supervisor has retired. With no control segment, that is all of them. */
+/* Unmaps the buffers that the supervisor has retired. If `shared` is NULL, unmaps them all. */
 static void sweep_cache(rlshm_weights *weights, const weights_shared *shared) {
     lock_acquire(&weights->cache_lock);
     for (size_t slot = 0; slot < MAX_SLOTS; slot++) {
@@ -20,6 +20,7 @@ static void unmap_extras(resource *resource) {
 
 rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_t slot, uint64_t segment_id,
                          mapping_mode mode, waiter *wait, mapping **out) {
+    ASSERT(slot < MAX_SLOTS);
     bool as_view = mode != MAPPING_SHARED;
     lock_acquire(&weights->cache_lock);
     bool cached = !as_view && weights->cache[slot].mapping && !weights->cache[slot].mapping->is_invalidated &&
@@ -30,24 +31,22 @@ rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_
         return RLSHM_OK;
 
     rlshm_job *job = weights->resource.job;
+    mapping_mode map_as = mode;
+    if (job->line.read_only)
+        map_as = as_view ? MAPPING_VIEW : MAPPING_READ_ONLY;
     map_request wanted = {.segment_id = segment_id, .as_view = as_view};
-    request map = {.op = OP_MAP,
-                   .subject = binding->resource_id,
-                   .fields = STRUCT_AT(&wanted),
-                   .map_as = !job->line.read_only ? mode
-                             : as_view            ? MAPPING_VIEW
-                                                  : MAPPING_READ_ONLY};
+    request map = {
+        .op = OP_MAP, .subject = binding->resource_id, .fields = STRUCT_AT(&wanted), .map_as = map_as};
     AUTO(reply_deinit) reply mapped = {0};
     TRY(job_call(job, &map, &mapped, wait));
     /* A pin or a ticket in the hazard table of an attachment that was lost protects nothing. */
     if (!mapped.segment || mapped.area != binding->area)
         return RESULT_STALE;
-    if (mode != MAPPING_KEPT) /* of which a process may use only a little */
+    if (mode != MAPPING_KEPT) /* a process may use only a little of a shared tree */
         mapping_prefault(mapped.segment);
     if (mapped.payload_bytes == sizeof(gpu_handle)) {
         mapped.segment->release_annex = gpu_import_free;
-        TRY(gpu_import_new((gpu_handle *)mapped.payload,
-                           map.map_as == MAPPING_SHARED || map.map_as == MAPPING_KEPT,
+        TRY(gpu_import_new((gpu_handle *)mapped.payload, map_as == MAPPING_SHARED || map_as == MAPPING_KEPT,
                            (gpu_import **)&mapped.segment->annex));
     }
     *out = TAKE(mapped.segment);
@@ -76,7 +75,8 @@ static rlshm_result ask_gpu(rlshm_weights *weights, const binding *binding, uint
 rlshm_result buffer_data(rlshm_weights *weights, const binding *binding, uint64_t segment_id, mapping *buffer,
                          waiter *wait, object_data *out) {
     gpu_import *import = buffer->annex;
-    *out = (object_data){buffer->base + OBJECT_OFFSET, buffer->bytes - OBJECT_OFFSET, RLSHM_HOST};
+    *out = (object_data){
+        .base = buffer->base + OBJECT_OFFSET, .bytes = buffer->bytes - OBJECT_OFFSET, .device = RLSHM_HOST};
     if (!import)
         return RLSHM_OK;
     if (!import->address) {
@@ -88,7 +88,7 @@ rlshm_result buffer_data(rlshm_weights *weights, const binding *binding, uint64_
             return resource_add_context(&weights->resource, result);
         }
     }
-    *out = (object_data){import->address, import->handle.bytes, import->device};
+    *out = (object_data){.base = import->address, .bytes = import->handle.bytes, .device = import->device};
     return RLSHM_OK;
 }
 
@@ -149,7 +149,7 @@ rlshm_result weights_choose_device(int device, bool legacy_ipc, weights_options 
     if (device == RLSHM_HOST)
         return legacy_ipc ? fail(RLSHM_E_SCHEMA, "legacy_ipc= needs a device=") : RLSHM_OK;
     TRY(GPU(identify, device, &gpu));
-    *out = (weights_options){gpu.uuid, legacy_ipc || !gpu.shares_by_fd};
+    *out = (weights_options){.gpu = gpu.uuid, .legacy_ipc = legacy_ipc || !gpu.shares_by_fd};
     return RLSHM_OK;
 }
 

@@ -1,5 +1,5 @@
-/* The supervisor's side of a rank group: giving out rank slots, and telling of a death. Its spec is its size.
- */
+/* The server side of a rank group: it gives out rank slots, and tells the ranks when one of them dies. The
+ * resource's spec is the number of ranks. */
 #include "supervisor/kind.h"
 #include "base/error.h"
 #include "collective/protocol.h"
@@ -12,7 +12,7 @@ static uint64_t size_of(const server_resource *group) {
     return *(const uint64_t *)group->record->spec;
 }
 
-/* RLSHM_E_DENIED says that those in the way may be about to die. */
+/* The client retries RLSHM_E_DENIED for a while, since the processes in its way may be about to die. */
 static rlshm_result serve_open(server_resource *group, const server_call *call) {
     join_request join = *(const join_request *)call->fields;
     if (join.rank >= join.size || join.size > MAX_RANKS || call->client->read_only)
@@ -22,7 +22,8 @@ static rlshm_result serve_open(server_resource *group, const server_call *call) 
         atomic_store(&group->record->spec_bytes, sizeof join.size);
     }
     if (!group->segments)
-        TRY(resource_grow(group, call->client, 0, &(segment_spec){group_bytes(join.size), BACKING_MEMORY},
+        TRY(resource_grow(group, call->client, 0,
+                          &(segment_spec){.bytes = group_bytes(join.size), .backing = BACKING_MEMORY},
                           "remove something, or start the supervisor with more --memory"));
     if (join.size != size_of(group))
         return fail(RLSHM_E_DENIED, "others have joined it with a world_size of %" PRIu64, size_of(group));
@@ -38,7 +39,7 @@ static rlshm_result serve_open(server_resource *group, const server_call *call) 
 
 static uint64_t group_reap(server_resource *group, const client_info *client) {
     group_shared *shared = shared_of(group);
-    for (uint64_t rank = 0; shared && !shared->culprit && rank < size_of(group); rank++)
+    for (uint64_t rank = 0; shared && !shared->first_departure && rank < size_of(group); rank++)
         if (shared->rank_slots[rank].client_id == client->id) {
             group_break(shared, rank, RANK_DIED);
             return 1;
@@ -46,9 +47,9 @@ static uint64_t group_reap(server_resource *group, const client_info *client) {
     return 0;
 }
 
-/* Its ranks keep the memory for as long as they need it. */
+/* A broken rank group may be deleted at once. Its ranks keep their mappings for as long as they need them. */
 static bool group_is_spent(const server_resource *group) {
-    return shared_of(group) && shared_of(group)->culprit;
+    return shared_of(group) && shared_of(group)->first_departure;
 }
 
 static void group_describe(server_resource *group, json_t *into) {

@@ -23,7 +23,7 @@ static void payload_begin(payload *out, const char *key) {
     out->size = key_write(out->bytes, key ? key : "");
 }
 
-static rlshm_result call(const heap_request *ask, const payload *payload, reply *out, waiter *wait) {
+static rlshm_result send_request(const heap_request *ask, const payload *payload, reply *out, waiter *wait) {
     request asking = {.op = ask->op,
                       .kind = ask->kind,
                       .name = ask->name,
@@ -39,10 +39,10 @@ static rlshm_result call(const heap_request *ask, const payload *payload, reply 
 rlshm_result heap_call(const heap_request *ask, reply *out, waiter *wait) {
     payload key;
     payload_begin(&key, ask->key);
-    return call(ask, &key, out, wait);
+    return send_request(ask, &key, out, wait);
 }
 
-static mapping *find_kept(rlshm_job *job, uint64_t segment_id) {
+static mapping *find_cached_mapping(rlshm_job *job, uint64_t segment_id) {
     mapping *found = NULL;
     lock_acquire(&job->kept_lock);
     for (size_t i = 0; !found && i < KEPT_MAPPINGS; i++)
@@ -53,34 +53,36 @@ static mapping *find_kept(rlshm_job *job, uint64_t segment_id) {
     return found;
 }
 
-/* Also unmaps those that are gone. `added` may be NULL. */
-static void keep(rlshm_job *job, uint64_t segment_id, mapping *added) {
+/* Adds a mapping to the job's cache, unless `added` is NULL. Also unmaps cached segments that were
+ * retired. */
+static void cache_mapping(rlshm_job *job, uint64_t segment_id, mapping *added) {
     lock_acquire(&job->kept_lock);
-    size_t place = job->next_victim++ % KEPT_MAPPINGS;
+    size_t victim = job->next_victim++ % KEPT_MAPPINGS;
     for (size_t i = 0; i < KEPT_MAPPINGS; i++) {
         if (job->kept[i].mapping && !segment_is_live(job->kept[i].mapping->base))
             mapping_unref(TAKE(job->kept[i].mapping));
-        place = job->kept[i].mapping ? place : i;
+        victim = job->kept[i].mapping ? victim : i;
     }
     if (added) {
-        mapping_unref(job->kept[place].mapping);
-        job->kept[place].mapping = mapping_ref(added);
-        job->kept[place].segment_id = segment_id;
+        mapping_unref(job->kept[victim].mapping);
+        job->kept[victim].mapping = mapping_ref(added);
+        job->kept[victim].segment_id = segment_id;
     }
     lock_release(&job->kept_lock);
 }
 
 static rlshm_result map_slab(rlshm_job *job, const reply *answer, location where, bool as_view, waiter *wait,
                              mapping **out) {
-    if (!as_view && (*out = find_kept(job, where.segment_id)))
+    if (!as_view && (*out = find_cached_mapping(job, where.segment_id)))
         return RLSHM_OK;
+    mapping_mode mode = MAPPING_VIEW;
+    if (!as_view)
+        mode = job->line.read_only ? MAPPING_READ_ONLY : MAPPING_SHARED;
     map_request wanted = {.segment_id = where.segment_id, .as_view = as_view};
     request map = {.op = OP_MAP,
                    .subject = answer->subject,
                    .fields = STRUCT_AT(&wanted),
-                   .map_as = as_view               ? MAPPING_VIEW
-                             : job->line.read_only ? MAPPING_READ_ONLY
-                                                   : MAPPING_SHARED,
+                   .map_as = mode,
                    .is_invalidated_if_lost = !as_view,
                    .is_query = true};
     AUTO(reply_deinit) reply mapped = {0};
@@ -90,19 +92,20 @@ static rlshm_result map_slab(rlshm_job *job, const reply *answer, location where
         return RESULT_STALE;
     *out = TAKE(mapped.segment);
     if (!as_view)
-        keep(job, where.segment_id, *out);
+        cache_mapping(job, where.segment_id, *out);
     size_t lead = where.offset % (size_t)getpagesize();
     if (!as_view && where.offset + where.bytes <= (*out)->bytes)
         madvise((*out)->base + where.offset - lead, lead + where.bytes, MADV_POPULATE_READ);
     return RLSHM_OK;
 }
 
-/* False also once the mapping has been invalidated. */
+/* True if the mapped segment still holds the object's slab. False too if the mapping has been invalidated. */
 static bool holds_slab(const rlshm_view *view, const location *where) {
     return atomic_load(&((slab_shared *)view->buffer->base)->slab_id) == where->slab_id;
 }
 
-/* Both accesses are sequentially consistent, and pair with slab_vacate(). */
+/* The store of the pin and the load in holds_slab() are sequentially consistent, and pair with
+ * slab_vacate(). */
 static rlshm_result pin_slab(rlshm_job *job, const reply *answer, location where, bool as_view, waiter *wait,
                              rlshm_view *view) {
     fault_point("slab.chosen");
@@ -122,11 +125,11 @@ static rlshm_result pin_slab(rlshm_job *job, const reply *answer, location where
 
 static void unpin_slab(rlshm_job *job, rlshm_view *view) {
     if (view->pin && view->buffer && !segment_is_live(view->buffer->base))
-        keep(job, 0, NULL);
+        cache_mapping(job, 0, NULL);
     view_unpin(view);
 }
 
-/* Gets a place in a slab for an object that is too large to send, and pins that slab. */
+/* Reserves space in a slab for an object that is too large to send, and pins that slab. */
 static rlshm_result reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
                             waiter *wait) {
     AUTO(reply_deinit) reply reserved = {0};
@@ -161,7 +164,7 @@ static rlshm_result write_and_put(const heap_request *ask, const object_plan *pl
     fault_point("object.written");
     if (put->object.slab_id && !holds_slab(pinned, &put->object))
         return RESULT_STALE;
-    return call(ask, &sent, out, wait);
+    return send_request(ask, &sent, out, wait);
 }
 
 rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool sends_digest, reply *out,
@@ -179,13 +182,14 @@ rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool se
                                SIZE_TEXT(object_largest(&plan, &node)));
         if (result != RESULT_STALE)
             return result;
-        TRY(waiter_tick(wait, "a place for an object"));
+        TRY(waiter_tick(wait, "space for an object"));
     }
 }
 
-/* A file that is missing may have been emptied into another since the answer. */
+/* A slab's file may be missing because its objects have moved since the reply. So the first failure on each
+ * slab gives RESULT_STALE, and the caller asks again. */
 static rlshm_result read_spilled(const reply *answer, location where, uint64_t *failed_slab, char *to) {
-    directory spilled = {answer->has_fd ? answer->fd : -1};
+    directory spilled = {.fd = answer->has_fd ? answer->fd : -1};
     snprintf(spilled.path, sizeof spilled.path, "%.*s", (int)answer->payload_bytes, answer->payload);
     fault_point("slab.reading");
     rlshm_result result = spilled_read(&spilled, &where, to);
@@ -205,7 +209,8 @@ static rlshm_result try_fetch(const heap_request *ask, bool as_view, const rlshm
     char *extent;
     if (!where.slab_id) {
         where.bytes = answer.payload_bytes;
-        extent = view->own.data = TAKE(answer.payload);
+        view->own.data = TAKE(answer.payload);
+        extent = view->own.data;
     } else if (!where.segment_id) {
         TRY(result_memory_new(where.bytes, &view->own));
         extent = view->own.data;
@@ -239,7 +244,7 @@ rlshm_result heap_fetch(const heap_request *ask, bool as_view, const rlshm_tree 
             *out = TAKE(view);
         if (result != RESULT_STALE)
             return result;
-        TRY(waiter_tick(wait, "an object that stays in its place"));
+        TRY(waiter_tick(wait, "an object to stop moving"));
     }
 }
 
@@ -252,14 +257,17 @@ rlshm_result heap_list(const heap_request *ask, waiter *wait, rlshm_names *out) 
         payload_begin(&sent, ask->key);
         if (count)
             sent.size += (size_t)snprintf(sent.bytes + sent.size, MAX_KEY + 1, "%s", text + last);
-        TRY(call(ask, &sent, &page, wait));
+        TRY(send_request(ask, &sent, &page, wait));
         size_t size = page.payload_bytes;
         if (size == 0)
             break;
-        char *grown = used + size > room ? realloc(text, room = 2 * (used + size)) : text;
-        if (!grown)
-            return fail_memory();
-        text = grown;
+        if (used + size > room) {
+            room = 2 * (used + size);
+            char *grown = realloc(text, room);
+            if (!grown)
+                return fail_memory();
+            text = grown;
+        }
         memcpy(text + used, page.payload, size);
         text[used + size - 1] = '\0';
         for (size += used; used < size; used += strlen(text + used) + 1, count++)

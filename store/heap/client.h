@@ -1,10 +1,11 @@
-/* The client's half of the protocol in protocol.h. */
+/* The client side of a heap: putting, getting and listing objects, by the protocol in protocol.h. The keyed
+ * store and queues make their requests through these functions. */
 #pragma once
 
 #include "ipc/view.h"
 #include "store/heap/protocol.h"
 
-/* A request to a heap, which is found by its name each time. */
+/* A request to a heap. Clients keep no binding to a heap, so each request names it. */
 typedef struct {
     rlshm_job *job;
     uint32_t kind;
@@ -15,16 +16,18 @@ typedef struct {
     bool is_query;
 } heap_request;
 
+/* Checks the length of a key from the user. `what` names the key in the error. */
 rlshm_result key_check(const char *what, const char *key);
 
-/* As job_call(). */
+/* Sends a request that carries no object, as job_call() does. */
 rlshm_result heap_call(const heap_request *ask, reply *out, waiter *wait);
 
-/* For OP_PUT. Fills in the heap_put_request at the start of the request's struct. */
+/* Sends an OP_PUT with `value`. Fills in the heap_put_request at the start of the request's struct. */
 rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool sends_digest, reply *out,
                        waiter *wait);
-/* For OP_GET: a view, or a copy, or a copy into `into`. */
+/* Sends an OP_GET. Gives a view of the object, or a copy, or copies its arrays to `into` if that is not
+ * NULL. */
 rlshm_result heap_fetch(const heap_request *ask, bool as_view, const rlshm_tree *into, waiter *wait,
                         rlshm_view **out);
-/* For OP_KEYS. */
+/* Sends OP_KEYS until it has all the keys. */
 rlshm_result heap_list(const heap_request *ask, waiter *wait, rlshm_names *out);

@@ -1,22 +1,22 @@
-/* A heap of objects, as clients see it. The keyed store and each queue have one.
+/* The layout and messages of a heap of objects. The keyed store and each queue have a heap.
  *
- * Objects are appended to slabs, and never change there. The supervisor has the index. A small object travels
- * in the request or the reply. For a larger one the client gets a place in a slab, notes that slab's segment
- * in its hazard table, fences, and checks that the segment still holds that slab. The supervisor clears that
- * mark, fences, and reads the hazard tables before it uses the memory again. A view needs no note: its
- * mapping pins.
+ * Objects are appended to slabs, and never change there. Only the supervisor has the index. A small object
+ * travels in the request or the reply. For a larger one, the client gets a location in a slab and pins the
+ * slab: it records the slab's segment in its hazard table, fences, and checks that the segment's `slab_id` is
+ * still that slab's. The supervisor clears `slab_id`, fences, and reads the hazard tables before it reuses
+ * the segment. A view needs no hazard slot, because its mapping pins the slab.
  *
- * A slab that has spilled is a chunk with the slab's id, which clients read by themselves.
+ * A slab that has spilled is a chunk file named by the slab's id. Clients read that file themselves.
  */
 #pragma once
 
 #include "disk/chunk.h"
 #include "ipc/protocol.h"
 
-#define INLINE_BYTES (16 * KIB)
+#define INLINE_BYTES (16 * KIB) /* the largest object that travels in a message */
 #define MAX_KEY 1024
 
-/* A pin's hazard slot is under this in place of a resource's id. Its value is a segment's id. */
+/* A pin's hazard slot has this where others have a resource's id. The slot's value is a segment's id. */
 #define PIN_HAZARD UINT64_MAX
 
 typedef struct {
@@ -24,21 +24,23 @@ typedef struct {
     _Atomic uint64_t slab_id; /* the supervisor writes it */
 } slab_shared;
 
-#define SLAB_START 256
+#define SLAB_START 256 /* the offset of a slab's first object */
 #define SLAB_RECORD_BYTES BLOCK_BYTES
 #define SLAB_PAYLOAD (SLAB_RECORD_BYTES - CHECKSUM_BYTES)
 
 static inline chunk slab_chunk(uint64_t id, uint64_t bytes) {
-    return (chunk){id, 0, round_up(bytes, SLAB_PAYLOAD) / SLAB_PAYLOAD, SLAB_RECORD_BYTES};
+    return (chunk){
+        .id = id, .count = round_up(bytes, SLAB_PAYLOAD) / SLAB_PAYLOAD, .record_bytes = SLAB_RECORD_BYTES};
 }
 
-/* Where an object is, in a message. With no slab, the object is the payload. With no segment, the reply
- * has the spill directory, and its path as the payload. */
+/* Where an object is, in a message. If `slab_id` is 0, the object is in the payload. Otherwise, if
+ * `segment_id` is 0, the slab has spilled: the reply carries the spill directory's fd, and its path as the
+ * payload. */
 typedef struct {
     uint64_t slab_id, offset, bytes, segment_id;
 } location;
 
-/* A request's payload is a key with its NUL, padded to 8 bytes, and what else it needs. */
+/* A request's payload starts with a key and its NUL, padded to 8 bytes. This is the size of that field. */
 static inline size_t key_field(const char *key) {
     return round_up(strlen(key) + 1, 8);
 }
@@ -53,10 +55,11 @@ static inline size_t key_write(char *to, const char *key) {
  * that are missing here. */
 enum {
     OP_RESERVE = OP_KIND, /* heap_reserve_request -> location, for an object that is too large to send */
-    OP_PUT, /* a struct that starts with a heap_put_request. After the key comes the object, if it has no slab
-             */
+    /* The request struct starts with a heap_put_request. An object with no slab follows the key. */
+    OP_PUT,
     OP_GET, /* -> location */
-    OP_KEYS, /* the key is a prefix, and after it comes the last key so far. Reply payload: some next keys */
+    /* The key is a prefix, and is followed by the last key listed so far. Reply payload: the next keys. */
+    OP_KEYS,
     OP_DELETE,
     OP_HEAP_KIND, /* each kind of heap numbers its own from here */
 };

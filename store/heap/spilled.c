@@ -24,12 +24,15 @@ static rlshm_result take(void *context, const span *span, const char *records) {
 rlshm_result spilled_read(const directory *directory, const location *object, char *to) {
     chunk so_far = slab_chunk(object->slab_id, object->offset + object->bytes);
     uint64_t first = object->offset / SLAB_PAYLOAD, bytes = (so_far.count - first) * SLAB_RECORD_BYTES;
-    chunk_read job = {directory, take, NULL, &(target){object, to}, .refuses_lost = true};
+    chunk_read spec = {.directory = directory,
+                       .take = take,
+                       .context = &(target){.object = object, .to = to},
+                       .refuses_lost = true};
     chunk_reader *reader;
     TRY(chunk_reader_new(MIN(bytes / PIECE_BYTES + 1, DEPTH), MIN(bytes, PIECE_BYTES), SLAB_RECORD_BYTES,
                          &reader));
-    chunk_reader_add(reader, &job, (span){so_far, first, so_far.count - first});
-    rlshm_result result = chunk_reader_finish(reader, &job);
+    chunk_reader_add(reader, &spec, (span){.chunk = so_far, .first = first, .count = so_far.count - first});
+    rlshm_result result = chunk_reader_finish(reader, &spec);
     chunk_reader_free(reader);
     return result;
 }

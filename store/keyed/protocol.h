@@ -9,7 +9,7 @@ enum { OP_HAS = OP_HEAP_KIND }; /* -> store_has_reply */
 
 typedef struct {
     heap_put_request put;
-    uint64_t keeps_older;
+    uint64_t keeps_older; /* an object that has the key already is not replaced */
 } store_put_request;
 
 typedef struct {
@@ -17,7 +17,7 @@ typedef struct {
 } store_put_reply;
 
 typedef struct {
-    uint64_t waits; /* for the key to be put */
+    uint64_t waits; /* wait for the key to be put, rather than fail */
 } store_get_request;
 
 typedef struct {

@@ -38,7 +38,8 @@ rlshm_result rlshm_job_add(rlshm_job *job, const char *key, const rlshm_tree *va
     return put(job, key, value, added ? added : &(bool){false}, timeout_s);
 }
 
-/* A timeout of 0 is about the key, so that call still waits out a restart. */
+/* A timeout of 0 means not to wait for the key. Such a call still waits for a supervisor that is
+ * restarting. */
 static rlshm_result fetch(rlshm_job *job, const char *key, bool as_view, const rlshm_tree *into,
                           rlshm_view **value, double timeout_s) {
     waiter wait = waiter_start(timeout_s > 0 ? timeout_s : RLSHM_FOREVER);

@@ -1,27 +1,29 @@
-/* Leases. A ticket in the taker's hazard table stands for one, so dying and giving up need no message. Of
- * several ranks, the first has it. */
+/* Leases on a queue's rollout groups. A lease lasts as long as its ticket is in the taker's hazard table, so
+ * dying and giving up need no message. When the ranks of a rank group take together, rank 0 has the
+ * ticket. */
 #include "base/random.h"
 #include "collective/group.h"
 #include "store/queue/queue.h"
 
-/* The first rank waits for groups this long at a time, and then looks after the others. */
+/* Rank 0 waits for rollout groups this long at a time, and meets the other ranks in between. */
 #define SLICE_S 0.2
-/* And they give it this much longer than their timeout to say that it is up. */
+/* The ranks wait this much beyond their timeout at a meeting, so that rank 0 can report the timeout. */
 #define GRACE_S 2
 
 struct rlshm_lease {
     rlshm_queue queue;
-    rlshm_group *ranks;
-    job_hazard held;
-    uint32_t taken_in; /* a process generation */
+    rlshm_group *ranks; /* NULL for a lease of one process */
+    job_hazard held;    /* has the ticket, on rank 0 only */
+    uint32_t taken_in;  /* the process generation, which tells a forked child from the taker */
     uint64_t ticket;
     bool is_finished;
     int64_t count;
     rlshm_rollouts *groups;
-    char **keys; /* by which the supervisor knows each group; one block with its versions */
+    char **keys; /* each rollout group's stored name; the same allocation has its versions */
 };
 
-/* The request only spares other takers a wait for the next. */
+/* Ends the lease by releasing its ticket, and keeps the last error. The request is only a courtesy: without
+ * it, other takers would wait until the supervisor next looks at the hazard tables. */
 static void give_back(rlshm_lease *lease) {
     char error[ERROR_BYTES];
     snprintf(error, sizeof error, "%s", rlshm_last_error());
@@ -78,9 +80,9 @@ static rlshm_result take(rlshm_lease *lease, int64_t count, waiter *wait) {
     return result;
 }
 
-/* What the first rank tells the others. */
+/* What rank 0 tells the other ranks. */
 typedef struct {
-    uint64_t ticket; /* 0 if it has no lease yet */
+    uint64_t ticket; /* 0 if there is no lease yet */
     int64_t group_count;
 } taken_lease;
 
@@ -125,9 +127,9 @@ static rlshm_result list_groups(rlshm_lease *lease) {
         if (!size || !memchr(answer.payload, '\0', size) || key_field(answer.payload) > size)
             return fail(RLSHM_E_CORRUPT, "the supervisor sent no group");
         size_t name_bytes = key_field(answer.payload);
-        lease->groups[i] = (rlshm_rollouts){strndup(answer.payload, next.name_length),
-                                            (int64_t)((size - name_bytes) / sizeof(int64_t)),
-                                            (int64_t *)(answer.payload + name_bytes)};
+        lease->groups[i] = (rlshm_rollouts){.name = strndup(answer.payload, next.name_length),
+                                            .size = (int64_t)((size - name_bytes) / sizeof(int64_t)),
+                                            .versions = (int64_t *)(answer.payload + name_bytes)};
         lease->keys[i] = TAKE(answer.payload);
         if (!lease->groups[i].name)
             return fail_memory();
@@ -141,7 +143,8 @@ rlshm_result rlshm_queue_take(rlshm_queue *queue, int64_t count, rlshm_group *ra
     AUTO(lease_close_at) rlshm_lease *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (rlshm_lease){*queue, ranks ? group_ref(ranks) : NULL, .taken_in = process_generation};
+    *made = (rlshm_lease){
+        .queue = *queue, .ranks = ranks ? group_ref(ranks) : NULL, .taken_in = process_generation};
     job_ref(queue->job);
     TRY(ranks ? take_together(made, count, &wait) : take(made, count, &wait));
     rlshm_result result = list_groups(made);
@@ -190,8 +193,8 @@ typedef struct {
     uint64_t counts_as_attempt; /* the error is this rank's own, and the lease was not just given back */
 } lease_ending;
 
-/* A rank with an error comes here while others may be in other calls. Those fail,
- * and it stays until all have come. */
+/* Acknowledges the lease only if no rank has an error. A rank with an error may get here while the others are
+ * in other collective calls. Those calls then fail, and this rank keeps meeting until all have come here. */
 static rlshm_result finish_together(rlshm_lease *lease, lease_outcome outcome, const char *error,
                                     waiter *wait) {
     char reason[ERROR_BYTES];
@@ -202,13 +205,14 @@ static rlshm_result finish_together(rlshm_lease *lease, lease_outcome outcome, c
         GROUP_CALL_SET(&call, lease_ending, .has_error = error != NULL,
                        .counts_as_attempt = is_own && outcome == LEASE_FAILED);
         rlshm_result result = group_meet(lease->ranks, &call, own, wait);
-        if (group_has_met(lease->ranks) && group_dissenter(lease->ranks) == 0)
+        if (group_has_met(lease->ranks) && group_first_mismatch(lease->ranks) == 0)
             break;
         if (!group_has_met(lease->ranks))
             return result;
-        if (!error)
+        if (!error) {
             snprintf(reason, sizeof reason, "%s", rlshm_last_error());
-        error = error ? error : reason;
+            error = reason;
+        }
     }
     int failed = 0, size = rlshm_group_size(lease->ranks);
     while (failed < size && !GROUP_CALL_GET(lease->ranks, failed, lease_ending).has_error)
@@ -217,7 +221,8 @@ static rlshm_result finish_together(rlshm_lease *lease, lease_outcome outcome, c
         snprintf(reason, sizeof reason, "%s", GROUP_TEXT(lease->ranks, failed));
     outcome = failed == size ? LEASE_ACKNOWLEDGED : LEASE_RETURNED;
     for (int rank = 0; rank < size; rank++)
-        outcome = GROUP_CALL_GET(lease->ranks, rank, lease_ending).counts_as_attempt ? LEASE_FAILED : outcome;
+        if (GROUP_CALL_GET(lease->ranks, rank, lease_ending).counts_as_attempt)
+            outcome = LEASE_FAILED;
     rlshm_result result = settle(lease, outcome, wait);
     TRY(group_agree(lease->ranks, "the acknowledgement of a lease", result, wait));
     return failed == size || is_own

@@ -6,7 +6,8 @@
 #define KIND_QUEUE 5
 #define MAX_GROUP_SIZE 4096
 
-/* A lease's hazard slot is under this in place of a resource's id. Its value is the lease's ticket. */
+/* A lease's hazard slot has this where others have a resource's id. The slot's value is the lease's
+ * ticket. */
 #define LEASE_HAZARD (UINT64_MAX - 1)
 
 /* A queue's options, as it stores them. Zero is an option that was not given. */
@@ -41,7 +42,9 @@ static inline bool queue_op_is_query(uint32_t op) {
            op == OP_RESERVE;
 }
 
+/* PUT_AFTER_RESTART is a repeat with other contents whose first writer has gone. The first sample is kept. */
 typedef enum { PUT_REPEAT, PUT_ADDED, PUT_AFTER_RESTART } put_outcome;
+/* LEASE_FAILED counts towards max_attempts, and LEASE_RETURNED does not. */
 typedef enum { LEASE_FAILED, LEASE_ACKNOWLEDGED, LEASE_RETURNED } lease_outcome;
 
 typedef struct {
@@ -98,7 +101,8 @@ typedef struct {
     uint64_t is_ended; /* no more puts come */
 } queue_end_request;
 
-/* It is answered once all changes until then are durable or, with 0, once changes can be made durable. */
+/* The reply comes once all changes made before `until_ns` are durable or, if that is 0, once the journal can
+ * accept changes. */
 typedef struct {
     uint64_t until_ns;
 } queue_flush_request;

@@ -16,12 +16,12 @@ static rlshm_result make_spec(const rlshm_queue_options *options, queue_spec *sp
         return fail(RLSHM_E_SCHEMA, "max_lag= needs the weights= to measure it by");
     if ((unsigned)options->repeats > RLSHM_REPEATS_NEW)
         return fail(RLSHM_E_SCHEMA, "repeats= is unknown");
-    *spec = (queue_spec){(uint64_t)options->group_size,
-                         (uint64_t)options->capacity,
-                         (uint64_t)options->max_attempts,
-                         options->weights ? (uint64_t)options->max_lag + 1 : 0,
-                         (uint64_t)ceil(options->expire_s * 1e9),
-                         options->durable,
+    *spec = (queue_spec){.group_size = (uint64_t)options->group_size,
+                         .capacity = (uint64_t)options->capacity,
+                         .max_attempts = (uint64_t)options->max_attempts,
+                         .lag_limit = options->weights ? (uint64_t)options->max_lag + 1 : 0,
+                         .expire_ns = (uint64_t)ceil(options->expire_s * 1e9),
+                         .durable = options->durable,
                          .repeats = options->repeats};
     if (options->weights)
         TRY(resource_name_check("weights", options->weights));
@@ -92,7 +92,7 @@ rlshm_result queue_change(const rlshm_queue *queue, heap_request ask, const queu
         AUTO(reply_deinit) reply changed = {0}, flushed = {0};
         TRY(sample ? heap_send(&ask, sample->tree, sample->needs_digest, &changed, wait)
                    : heap_call(&ask, &changed, wait));
-        if (out && !(is_again && sample)) /* a put that has survived now looks like a repeat */
+        if (out && !(is_again && sample)) /* a put that survived a restore looks like a repeat when resent */
             *out = change;
         if (!change.flush_until_ns)
             return RLSHM_OK;
@@ -100,7 +100,9 @@ rlshm_result queue_change(const rlshm_queue *queue, heap_request ask, const queu
         rlshm_result result = flush(queue, change.flush_until_ns, &flushed, &committed);
         if (result != RLSHM_OK)
             return fail_within(result, "the change is made, so do not repeat it, but it is not durable");
-        if (flushed.area == changed.area) /* else the job has come back from disk, perhaps without it */
+        /* A new client area means that the job was restored from disk, perhaps without the change. The change
+         * is then sent again. */
+        if (flushed.area == changed.area)
             return RLSHM_OK;
     }
 }
@@ -120,7 +122,7 @@ rlshm_result rlshm_queue_put(rlshm_queue *queue, const rlshm_tree *sample, const
     TRY(queue_change(queue, ask, &sent, &change, &wait));
     if (change.outcome == PUT_AFTER_RESTART && !atomic_exchange(&queue->told_of_restart, true))
         log_to_caller(
-            "queue \"%s\" has a sample for that place in group \"%.200s\" from a writer that has gone, and "
+            "queue \"%s\" has a sample for that index in group \"%.200s\" from a writer that has gone, and "
             "keeps that one. Later repeats are counted as duplicates",
             queue->name, ask.key);
     if (added)

@@ -1,4 +1,9 @@
-/* The client side of a queue. It keeps no state: each request names the queue. */
+/* The client side of a queue, which carries samples from writers to takers in rollout groups.
+ *
+ * A rollout group becomes ready when all its samples have been put. A taker leases ready groups, and they are
+ * handed out again unless it acknowledges them (lease.c). The supervisor has all the state, in a heap
+ * (server/server.h). A handle has only the queue's name, which goes with each request.
+ */
 #pragma once
 
 #include "store/heap/client.h"
@@ -8,7 +13,7 @@ struct rlshm_queue {
     rlshm_job *job;
     char name[RLSHM_MAX_NAME + 1];
     char handle[HANDLE_BYTES];
-    _Atomic bool told_of_restart;
+    _Atomic bool told_of_restart; /* a PUT_AFTER_RESTART has been logged */
 };
 
 #define NO_FIELDS ((message_struct){0})

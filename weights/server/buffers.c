@@ -1,3 +1,4 @@
+/* Finding out which buffers of weights are in use, and adding buffers. */
 #include "base/error.h"
 #include "shm/presence.h"
 #include "weights/server/server.h"
@@ -10,23 +11,23 @@ server_segment *granted_to(const server_resource *weights, const client_info *cl
     return each;
 }
 
-static void mark_held(survey *slots, const server_segment *buffer, const char *who) {
+static void mark_held(buffer_usage *usage, const server_segment *buffer, const char *who) {
     uint32_t slot = buffer->record->slot;
     uint64_t version = buffer->record->attributes[ATTRIBUTE_VERSION];
-    size_t used = strlen(slots->holders);
-    if (!slots->busy[slot] && version)
-        snprintf(slots->holders + used, sizeof slots->holders - used, "%s holds version %" PRIu64 ", ", who,
+    size_t used = strlen(usage->holders);
+    if (!usage->busy[slot] && version)
+        snprintf(usage->holders + used, sizeof usage->holders - used, "%s holds version %" PRIu64 ", ", who,
                  version);
-    else if (!slots->busy[slot])
-        snprintf(slots->holders + used, sizeof slots->holders - used, "%s is publishing, ", who);
-    slots->busy[slot] = true;
-    slots->has_publisher |= !version;
+    else if (!usage->busy[slot])
+        snprintf(usage->holders + used, sizeof usage->holders - used, "%s is publishing, ", who);
+    usage->busy[slot] = true;
+    usage->has_publisher |= !version;
 }
 
-void survey_slots(const server_resource *weights, survey *slots) {
-    *slots = (survey){.busy[0] = true};
+void find_busy_buffers(const server_resource *weights, buffer_usage *usage) {
+    *usage = (buffer_usage){.busy[0] = true};
     for (server_segment *each = weights->segments; each; each = each->next)
-        slots->buffers[each->record->slot] = each;
+        usage->buffers[each->record->slot] = each;
     const client_info *client;
     for (size_t cursor = 0; (client = resource_next_client(weights, &cursor));) {
         uint64_t value;
@@ -34,38 +35,39 @@ void survey_slots(const server_resource *weights, survey *slots) {
             char who[24];
             snprintf(who, sizeof who, "pid %d", client->pid);
             server_segment *held =
-                value & TICKET_BIT ? granted_to(weights, client, value) : slots->buffers[newest_slot(value)];
+                value & TICKET_BIT ? granted_to(weights, client, value) : usage->buffers[newest_slot(value)];
             if (held)
-                mark_held(slots, held, who);
+                mark_held(usage, held, who);
         }
     }
-    slots->busy[newest_slot(newest_recorded(weights))] = true;
-    /* After the hazard tables: a view is mapped while its pin is still there. */
+    usage->busy[newest_slot(newest_recorded(weights))] = true;
+    /* Views are checked after the hazard tables, because a reader maps its view before it drops its pin. */
     for (server_segment *each = weights->segments; each; each = each->next)
-        if (!slots->busy[each->record->slot] && presence_held(each->segment.fd, PRESENCE_VIEWED))
-            mark_held(slots, each, "a forked child or a checkpoint");
+        if (!usage->busy[each->record->slot] && presence_held(each->segment.fd, PRESENCE_VIEWED))
+            mark_held(usage, each, "a forked child or a checkpoint");
     for (server_segment *replica = weights->segments; replica; replica = replica->next)
         for (server_segment *source = weights->segments; source && is_replica(weights, replica);
              source = source->next)
             if (source->record->attributes[ATTRIBUTE_VERSION] &&
                 source->record->attributes[ATTRIBUTE_VERSION] ==
                     replica->record->attributes[ATTRIBUTE_REPLICA_OF])
-                slots->busy[replica->record->slot] |= slots->busy[source->record->slot];
+                usage->busy[replica->record->slot] |= usage->busy[source->record->slot];
 }
 
-rlshm_result add_buffer(server_resource *weights, const client_info *client, survey *slots, uint64_t bytes,
-                        const gpu_handle *gpu, server_segment **out) {
-    char advice[sizeof slots->holders + 128];
-    snprintf(advice, sizeof advice, "%s%s, or start the supervisor with more --%smemory", slots->holders,
-             slots->holders[0] ? "so release old views" : "remove something", gpu->bytes ? "gpu-" : "");
+rlshm_result add_buffer(server_resource *weights, const client_info *client, buffer_usage *usage,
+                        uint64_t bytes, const gpu_handle *gpu, server_segment **out) {
+    char advice[sizeof usage->holders + 128];
+    snprintf(advice, sizeof advice, "%s%s, or start the supervisor with more --%smemory", usage->holders,
+             usage->holders[0] ? "so release old views" : "remove something", gpu->bytes ? "gpu-" : "");
     uint32_t slot = 1;
-    while (slot < MAX_SLOTS && slots->buffers[slot])
+    while (slot < MAX_SLOTS && usage->buffers[slot])
         slot++;
     if (slot == MAX_SLOTS)
-        return fail(RLSHM_E_NO_SPACE, "all %d buffers are in use: %s", MAX_SLOTS - 1, slots->holders);
-    shared_options options = spec_of(weights->record->spec, weights->record->spec_bytes);
+        return fail(RLSHM_E_NO_SPACE, "all %d buffers are in use: %s", MAX_SLOTS - 1, usage->holders);
+    shared_options options = options_from_spec(weights->record->spec, weights->record->spec_bytes);
     segment_spec wanted = buffer_spec(&options, bytes);
     TRY(resource_grow_gpu(weights, client, slot, &wanted, gpu, advice));
-    *out = slots->buffers[slot] = resource_segment_at(weights, slot);
+    usage->buffers[slot] = resource_segment_at(weights, slot);
+    *out = usage->buffers[slot];
     return RLSHM_OK;
 }

@@ -1,8 +1,9 @@
-/* The supervisor's side of weights: granting buffers, and numbering the versions committed in them. */
+/* The resource kinds of weights and shared trees: granting buffers, and numbering the versions that are
+ * committed in them. */
 #include "base/error.h"
 #include "weights/server/server.h"
 
-/* Unused buffers that are kept, since a new one costs many times a copy. */
+/* How many unused buffers are kept. Making a buffer costs many times as much as copying into one. */
 #define SPARE_BUFFERS 1
 
 static weights_shared *shared_of(const server_resource *weights) {
@@ -18,15 +19,15 @@ uint64_t newest_recorded(const server_resource *weights) {
     return newest;
 }
 
-/* Copies the records to where clients read them. */
-static void announce(server_resource *weights) {
+/* Copies the catalogue's state to the control segment, where clients read it. */
+static void update_control_segment(server_resource *weights) {
     weights_shared *shared = shared_of(weights);
     uint64_t ids[MAX_SLOTS] = {0};
     if (!shared)
         return;
     for (const server_segment *each = weights->segments; each; each = each->next)
         ids[each->record->slot] = each->record->id;
-    shared->options = spec_of(weights->record->spec, weights->record->spec_bytes);
+    shared->options = options_from_spec(weights->record->spec, weights->record->spec_bytes);
     bool changed = false;
     for (size_t slot = 1; slot < MAX_SLOTS; slot++)
         if (atomic_load(&shared->segment_ids[slot]) != ids[slot]) {
@@ -34,25 +35,25 @@ static void announce(server_resource *weights) {
             atomic_fetch_add(&shared->slot_changes, 1);
             changed = true;
         }
-    /* Pairs with pin_newest(). */
+    /* The exchange pairs with pin_newest() in reader.c. */
     uint64_t newest = newest_recorded(weights);
     if (atomic_exchange(&shared->newest, newest) != newest || changed)
         event_signal(&shared->published);
 }
 
-/* What a publisher needs: host memory and, unless it has no bytes, GPU memory. */
+/* The memory that a publisher needs. `gpu.bytes` is 0 for weights on the host. */
 typedef struct {
     uint64_t host_bytes;
     gpu_handle gpu;
-} need;
+} needed_memory;
 
-static bool suits(const server_segment *buffer, const need *need) {
+static bool suits(const server_segment *buffer, const needed_memory *need) {
     return size_suits(buffer->segment.bytes, need->host_bytes,
                       need->host_bytes < HUGE_PAGE ? 4 * KIB : HUGE_PAGE) &&
            size_suits(buffer->record->gpu.bytes, need->gpu.bytes, HUGE_PAGE);
 }
 
-/* Kernels of a writer that died, or gave up, may still be running. */
+/* A tainted buffer is never reused: GPU kernels of a writer that died or gave up may still be writing it. */
 static bool is_tainted(const server_resource *weights, const server_segment *buffer) {
     const segment_record *record = buffer->record;
     if (is_replica(weights, buffer))
@@ -61,23 +62,25 @@ static bool is_tainted(const server_resource *weights, const server_segment *buf
            !record->attributes[ATTRIBUTE_VERSION];
 }
 
-/* Retires the unused buffers but for `keep` of them, which must suit `need` unless that is NULL. Returns one
- * that it kept, or NULL. Replicas are replicas.c's to choose among. */
-static server_segment *trim(server_resource *weights, survey *slots, const need *need, int keep) {
+/* Retires all but `keep` of the unused buffers. Those kept must suit `need`, unless `need` is NULL. Returns a
+ * buffer that was kept, or NULL. Untainted replicas are left to replicas.c. */
+static server_segment *retire_unused_buffers(server_resource *weights, buffer_usage *usage,
+                                             const needed_memory *need, int keep) {
     server_segment *kept = NULL;
     for (size_t slot = 1; slot < MAX_SLOTS; slot++) {
-        server_segment *buffer = slots->buffers[slot];
-        if (!buffer || slots->busy[slot] || (is_replica(weights, buffer) && !is_tainted(weights, buffer)))
+        server_segment *buffer = usage->buffers[slot];
+        if (!buffer || usage->busy[slot] || (is_replica(weights, buffer) && !is_tainted(weights, buffer)))
             continue;
         if (!is_tainted(weights, buffer) && (!need || suits(buffer, need)) && keep-- > 0)
             kept = kept ? kept : buffer;
         else
-            resource_retire_segment(weights, TAKE(slots->buffers[slot]));
+            resource_retire_segment(weights, TAKE(usage->buffers[slot]));
     }
     return kept;
 }
 
-/* The control segment's record keeps the number of a lost version, so that the next is higher. */
+/* Retires buffers whose legacy GPU memory is lost. If that loses the newest version, its number moves to the
+ * control segment's record, so that the next version is still higher. */
 static void drop_lost(server_resource *weights) {
     for (server_segment *each = weights->segments, *next; each; each = next) {
         next = each->next;
@@ -92,7 +95,7 @@ static void drop_lost(server_resource *weights) {
 
 static void refresh(server_resource *weights) {
     drop_lost(weights);
-    announce(weights);
+    update_control_segment(weights);
 }
 
 static rlshm_result check_version(const server_resource *weights, uint64_t wanted) {
@@ -104,10 +107,11 @@ static rlshm_result check_version(const server_resource *weights, uint64_t wante
     return RLSHM_OK;
 }
 
-/* Many may bring a shared tree's first values at once. One that is slow holds up the others only so long. */
-static rlshm_result await_filler(const server_resource *shared, const survey *slots) {
+/* Many clients may offer a shared tree's first values at once. The others wait while one writes them, but
+ * only until ATTRIBUTE_FILLED_BY_NS, in case that one is slow. */
+static rlshm_result await_filler(const server_resource *shared, const buffer_usage *usage) {
     const segment_record *control = resource_segment_at(shared, 0)->record;
-    if (shared->record->kind != KIND_SHARED || !slots->has_publisher ||
+    if (shared->record->kind != KIND_SHARED || !usage->has_publisher ||
         (uint64_t)clock_ns() > control->attributes[ATTRIBUTE_FILLED_BY_NS])
         return RLSHM_OK;
     clients_wake_soon();
@@ -116,21 +120,22 @@ static rlshm_result await_filler(const server_resource *shared, const survey *sl
 
 static rlshm_result grant(server_resource *weights, const client_info *client,
                           const weights_grant_request *request, server_segment **out) {
-    survey slots;
+    buffer_usage usage;
     uint64_t ticket = request->ticket, bytes = request->bytes, head_bytes = request->head_bytes;
     if (head_bytes <= OBJECT_OFFSET || head_bytes > bytes || bytes > (uint64_t)1 << 60)
         return fail(RLSHM_E_SCHEMA, "a version cannot have %" PRIu64 " bytes", bytes);
     TRY(check_version(weights, request->version));
-    survey_slots(weights, &slots);
-    TRY(await_filler(weights, &slots));
-    const weights_options *options = options_of(weights);
-    need need = {.host_bytes = options ? head_bytes : bytes};
+    find_busy_buffers(weights, &usage);
+    TRY(await_filler(weights, &usage));
+    const weights_options *options = gpu_options_of(weights);
+    needed_memory need = {.host_bytes = options ? head_bytes : bytes};
     if (options)
         need.gpu = (gpu_handle){.uuid = options->gpu, .bytes = bytes, .is_legacy = options->legacy_ipc};
-    *out = trim(weights, &slots, &need, 1 + SPARE_BUFFERS);
+    *out = retire_unused_buffers(weights, &usage, &need, 1 + SPARE_BUFFERS);
     if (!*out)
-        TRY(add_buffer(weights, client, &slots, need.host_bytes, &need.gpu, out));
+        TRY(add_buffer(weights, client, &usage, need.host_bytes, &need.gpu, out));
     segment_record *record = (*out)->record;
+    /* The ticket is cleared first and stored last, so a grant that a crash cuts short matches no ticket. */
     atomic_store(&record->attributes[ATTRIBUTE_TICKET], 0);
     atomic_store(&record->attributes[ATTRIBUTE_VERSION], 0);
     atomic_store(&record->attributes[ATTRIBUTE_BYTES], bytes);
@@ -184,7 +189,7 @@ static rlshm_result serve_change(server_resource *weights, const server_call *ca
         return fail(RLSHM_E_DENIED, "this attachment cannot publish");
     drop_lost(weights);
     rlshm_result result = change(weights, call);
-    announce(weights);
+    update_control_segment(weights);
     return result;
 }
 
@@ -226,12 +231,13 @@ static rlshm_result serve_digest(server_resource *weights, const server_call *ca
     return RLSHM_OK;
 }
 
-/* A reader that opens the name first does not thereby choose the host. */
+/* Sets or checks the GPU of the weights. Opening them without a GPU, as a reader may do first, does not fix
+ * them on the host. */
 static rlshm_result choose_gpu(server_resource *weights, const server_call *call) {
     weights_options wanted = ((const shared_options *)call->fields)->placement;
     if (gpu_uuid_equal(&wanted.gpu, &(gpu_uuid){0}))
         return RLSHM_OK;
-    const weights_options *chosen = options_of(weights);
+    const weights_options *chosen = gpu_options_of(weights);
     bool has_buffers = weights->growing || (weights->segments && weights->segments->next);
     if (!chosen && !has_buffers && !call->client->read_only) {
         memcpy(weights->record->spec, &wanted, sizeof wanted);
@@ -246,22 +252,29 @@ static rlshm_result choose_gpu(server_resource *weights, const server_call *call
     return RLSHM_OK;
 }
 
+/* The name of an option that the client gave and that the shared tree does not have, or NULL. */
+static const char *first_difference(const shared_options *wanted, const shared_options *own, bool creates) {
+    if ((creates || wanted->count) && wanted->count != own->count)
+        return "count";
+    if (wanted->backing && (wanted->backing == BACKING_FILE) != (own->backing == BACKING_FILE))
+        return "backing";
+    if (!gpu_uuid_equal(&wanted->placement.gpu, &(gpu_uuid){0}) &&
+        !gpu_uuid_equal(&wanted->placement.gpu, &own->placement.gpu))
+        return "device";
+    return NULL;
+}
+
+/* Sets a shared tree's options while it has no buffer, and afterwards checks them. */
 static rlshm_result choose_layout(server_resource *shared, const server_call *call) {
     shared_options wanted = *(const shared_options *)call->fields,
-                   own = spec_of(shared->record->spec, shared->record->spec_bytes);
+                   own = options_from_spec(shared->record->spec, shared->record->spec_bytes);
     bool creates = call->open_flags & OPEN_CREATE && !call->client->read_only;
     if (creates && !shared->growing && !(shared->segments && shared->segments->next)) {
         memcpy(shared->record->spec, &wanted, sizeof wanted);
         atomic_store(&shared->record->spec_bytes, sizeof wanted);
         return RLSHM_OK;
     }
-    const char *option = (creates || wanted.count) && wanted.count != own.count ? "count"
-                         : wanted.backing && (wanted.backing == BACKING_FILE) != (own.backing == BACKING_FILE)
-                             ? "backing"
-                         : !gpu_uuid_equal(&wanted.placement.gpu, &(gpu_uuid){0}) &&
-                                 !gpu_uuid_equal(&wanted.placement.gpu, &own.placement.gpu)
-                             ? "device"
-                             : NULL;
+    const char *option = first_difference(&wanted, &own, creates);
     return option ? fail(RLSHM_E_SCHEMA,
                          "it exists with another %s=: open it without options, or remove it first", option)
                   : RLSHM_OK;
@@ -272,7 +285,7 @@ static rlshm_result serve_open(server_resource *weights, const server_call *call
         TRY(choose_layout(weights, call));
     else
         TRY(choose_gpu(weights, call));
-    segment_spec control = weights_spec(sizeof(weights_shared));
+    segment_spec control = control_segment_spec(sizeof(weights_shared));
     if (!weights->segments)
         TRY(resource_grow(weights, call->client, 0, &control,
                           "remove something, or start the supervisor with more --memory"));
@@ -281,15 +294,16 @@ static rlshm_result serve_open(server_resource *weights, const server_call *call
 }
 
 static void weights_tidy(server_resource *weights) {
-    survey slots;
+    buffer_usage usage;
     drop_lost(weights);
-    survey_slots(weights, &slots);
-    trim(weights, &slots, NULL,
-         weights->record->kind == KIND_SHARED && newest_recorded(weights) ? 0 : SPARE_BUFFERS);
-    announce(weights);
+    find_busy_buffers(weights, &usage);
+    retire_unused_buffers(weights, &usage, NULL,
+                          weights->record->kind == KIND_SHARED && newest_recorded(weights) ? 0
+                                                                                           : SPARE_BUFFERS);
+    update_control_segment(weights);
 }
 
-/* Its pins and grants ended with its hazard table, which resource_next_client() no longer gives. */
+/* The dead client's pins and grants have ended already, since resource_next_client() now skips it. */
 static uint64_t weights_reap(server_resource *weights, const client_info *client) {
     uint64_t released = 0;
     if (!shared_of(weights))
@@ -304,11 +318,11 @@ static uint64_t weights_reap(server_resource *weights, const client_info *client
 }
 
 static void shared_describe(server_resource *shared, json_t *into) {
-    shared_options options = spec_of(shared->record->spec, shared->record->spec_bytes);
+    shared_options options = options_from_spec(shared->record->spec, shared->record->spec_bytes);
     json_object_update_new(into,
                            json_pack("{sI ss ss?}", "count", (json_int_t)(options.count & INT64_MAX),
                                      "backing", backing_name(buffer_spec(&options, 0).backing), "gpu",
-                                     options_of(shared) ? GPU_UUID_TEXT(&options.placement.gpu) : NULL));
+                                     gpu_options_of(shared) ? GPU_UUID_TEXT(&options.placement.gpu) : NULL));
 }
 
 static void weights_describe(server_resource *weights, json_t *into) {
@@ -324,13 +338,19 @@ static void weights_describe(server_resource *weights, json_t *into) {
                                   json_pack("{si sI}", "pid", client->pid, "version", (json_int_t)version));
     }
     int buffers = 0, replicas = 0;
-    for (const server_segment *each = weights->segments; each; each = each->next)
-        *(is_replica(weights, each) ? &replicas : &buffers) += each->record->slot != 0;
-    json_object_update_new(into,
-                           json_pack("{si ss? sI sI si so}", "replicas", replicas, "gpu",
-                                     options_of(weights) ? GPU_UUID_TEXT(&options_of(weights)->gpu) : NULL,
-                                     "version", (json_int_t)newest, "largest_lag",
-                                     (json_int_t)(newest - oldest), "buffers", buffers, "readers", readers));
+    for (const server_segment *each = weights->segments; each; each = each->next) {
+        if (each->record->slot == 0)
+            continue;
+        if (is_replica(weights, each))
+            replicas++;
+        else
+            buffers++;
+    }
+    json_object_update_new(
+        into, json_pack("{si ss? sI sI si so}", "replicas", replicas, "gpu",
+                        gpu_options_of(weights) ? GPU_UUID_TEXT(&gpu_options_of(weights)->gpu) : NULL,
+                        "version", (json_int_t)newest, "largest_lag", (json_int_t)(newest - oldest),
+                        "buffers", buffers, "readers", readers));
 }
 
 static const request_handler handlers[] = {

@@ -1,24 +1,30 @@
-/* What the files of the weights' owner side share. */
+/* The server side of weights and shared trees: what the files of weights/server/ share.
+ *
+ * Slot 0 of the resource is the control segment, and every other segment is a buffer. The segment attributes
+ * below outlive the supervisor. kind.c copies what they say to the control segment for clients to read.
+ */
 #pragma once
 
 #include "supervisor/kind.h"
 #include "weights/protocol.h"
 
-/* A buffer's notes in the catalogue. The newest version is the highest there, and its buffer is never
- * granted, so a commit is the one store of ATTRIBUTE_VERSION. */
+/* A buffer's segment attributes. The newest version is the highest ATTRIBUTE_VERSION of any buffer, and that
+ * buffer is never granted, so a commit is the single store of ATTRIBUTE_VERSION. */
 enum { ATTRIBUTE_VERSION, ATTRIBUTE_CLIENT, ATTRIBUTE_TICKET, ATTRIBUTE_BYTES, ATTRIBUTE_DIGEST };
-/* The control segment of a shared tree has until when others leave the filling to the last to ask. */
+/* On the control segment of a shared tree: other clients wait until this time for the client that was last
+ * granted a buffer to write the first values. */
 enum { ATTRIBUTE_FILLED_BY_NS = ATTRIBUTE_BYTES };
-/* A replica's are these. It is ready once it has a version, and tainted while its writer may be unaccounted
- * for. */
+/* On a replica. The replica is ready once ATTRIBUTE_REPLICA_OF has a version. It is tainted while a GPU copy
+ * may still be writing to it, and is then never reused. */
 enum { ATTRIBUTE_REPLICA_OF = ATTRIBUTE_CLIENT, ATTRIBUTE_TAINTED = ATTRIBUTE_BYTES };
 
-/* Never hugetlb: a write through a view would need a page from the pool, or end in SIGBUS. */
-static inline segment_spec weights_spec(uint64_t bytes) {
+/* Weights never use hugetlb: a write through a view would need a page from the pool, or end in SIGBUS. */
+static inline segment_spec control_segment_spec(uint64_t bytes) {
     return (segment_spec){.bytes = bytes, .backing = BACKING_MEMORY};
 }
 
-static inline shared_options spec_of(const char *spec, size_t bytes) {
+/* Reads the spec of either kind. Whatever the spec lacks is zero. */
+static inline shared_options options_from_spec(const char *spec, size_t bytes) {
     shared_options options = {0};
     memcpy(&options, spec, MIN(bytes, sizeof options));
     return options;
@@ -29,20 +35,21 @@ static inline segment_spec buffer_spec(const shared_options *options, uint64_t b
                           .backing = options->backing == BACKING_FILE ? BACKING_FILE : BACKING_MEMORY};
 }
 
-/* As `newest` in the control segment. */
+/* The newest version and its slot, packed by newest_of(), according to the catalogue. 0 if there is none. */
 uint64_t newest_recorded(const server_resource *weights);
 
-/* NULL for weights in host memory. */
-static inline const weights_options *options_of(const server_resource *weights) {
+/* Returns NULL for weights in host memory. */
+static inline const weights_options *gpu_options_of(const server_resource *weights) {
     const weights_options *options = (const weights_options *)weights->record->spec;
     return weights->record->spec_bytes && !gpu_uuid_equal(&options->gpu, &(gpu_uuid){0}) ? options : NULL;
 }
 
 static inline bool is_replica(const server_resource *weights, const server_segment *buffer) {
-    return buffer->record->gpu.bytes && !gpu_uuid_equal(&buffer->record->gpu.uuid, &options_of(weights)->gpu);
+    return buffer->record->gpu.bytes &&
+           !gpu_uuid_equal(&buffer->record->gpu.uuid, &gpu_options_of(weights)->gpu);
 }
 
-/* Whether memory of `size` is right for `bytes`: enough, and not much more. */
+/* True if memory of `size` bytes suits a need for `bytes`: it is enough, and not much more. */
 static inline bool size_suits(uint64_t size, uint64_t bytes, uint64_t unit) {
     return size >= bytes && size <= 2 * round_up(bytes, unit);
 }
@@ -50,22 +57,26 @@ static inline bool size_suits(uint64_t size, uint64_t bytes, uint64_t unit) {
 /* ---- buffers.c: which buffers are in use ---- */
 
 typedef struct {
-    server_segment *buffers[MAX_SLOTS];
-    bool busy[MAX_SLOTS];
-    bool has_publisher;
-    char holders[512];
-} survey;
+    server_segment *buffers[MAX_SLOTS]; /* by slot; NULL for an empty one */
+    bool busy[MAX_SLOTS];               /* the buffer must not be reused or retired */
+    bool has_publisher;                 /* a busy buffer has no version yet */
+    char holders[512];                  /* who keeps the buffers busy, for error messages */
+} buffer_usage;
 
+/* The buffer that was granted to `client` for `ticket`, or NULL. */
 server_segment *granted_to(const server_resource *weights, const client_info *client, uint64_t ticket);
-void survey_slots(const server_resource *weights, survey *slots);
-/* `gpu` has no bytes for a buffer in host memory. */
-rlshm_result add_buffer(server_resource *weights, const client_info *client, survey *slots, uint64_t bytes,
-                        const gpu_handle *gpu, server_segment **out);
+/* A buffer is busy if it has the newest version, is granted, pinned or viewed, or is a replica of a busy
+ * buffer. */
+void find_busy_buffers(const server_resource *weights, buffer_usage *usage);
+/* Adds a buffer in a free slot, and records it in `usage`. For host memory, `gpu->bytes` is 0. */
+rlshm_result add_buffer(server_resource *weights, const client_info *client, buffer_usage *usage,
+                        uint64_t bytes, const gpu_handle *gpu, server_segment **out);
 
 /* ---- replicas.c ---- */
 
 /* Answers OP_REPLICA. */
 rlshm_result replica_serve(server_resource *weights, const server_call *call);
+/* Frees the state of replication. A broadcast that is under way finishes by itself. */
 void replicas_close(server_resource *weights);
 
 /* ---- checkpoint.c ---- */

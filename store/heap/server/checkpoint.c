@@ -1,5 +1,5 @@
-/* A heap in a checkpoint: a chunk for each slab, and last one with the index. It is loaded with every slab
- * still on disk, so it may be larger than the memory. */
+/* Saving and loading a heap. A checkpoint has a chunk for each slab, and a last chunk for the index. Loading
+ * leaves every slab on disk, so a heap may be larger than memory. */
 #include "base/random.h"
 #include "disk/chunk_repair.h"
 #include "store/heap/server/heap.h"
@@ -13,26 +13,27 @@ typedef struct {
 typedef struct {
     snapshot snapshot;
     hold hold;
-    source *sources; /* for each chunk that is to be written */
-    source *saved;   /* for each that is kept from the base checkpoint */
-    size_t count, begun;
+    source *sources;     /* for each chunk that is to be written */
+    source *saved;       /* for each chunk that is kept from the base checkpoint */
+    size_t count, begun; /* how many `sources` there are, and how many have been started on */
     char *index;
     uint64_t index_bytes;
-} heap_at_cut;
+} heap_snapshot_state;
 
+/* Chunks are written in order, so a record numbered 0 starts the next source. */
 static rlshm_result copy_records(void *context, uint64_t first, uint64_t count, char *records) {
-    heap_at_cut *cut = context;
+    heap_snapshot_state *state = context;
     first %= INDEX_RECORDS;
-    cut->begun += first == 0;
+    state->begun += first == 0;
     fault_point("checkpoint.copying");
-    records_fill(cut->sources[cut->begun - 1].data, cut->sources[cut->begun - 1].bytes, first, count,
+    records_fill(state->sources[state->begun - 1].data, state->sources[state->begun - 1].bytes, first, count,
                  records);
     return RLSHM_OK;
 }
 
 static bool refill(void *context, const chunk *chunk, uint64_t number, char *record) {
-    const heap_at_cut *cut = context;
-    for (const source *each = cut->saved; each < cut->saved + cut->snapshot.kept_in_base; each++)
+    const heap_snapshot_state *state = context;
+    for (const source *each = state->saved; each < state->saved + state->snapshot.kept_in_base; each++)
         if (each->slab_id == chunk->id && number * SLAB_PAYLOAD < each->bytes) {
             records_fill(each->data, each->bytes, number, 1, record);
             return true;
@@ -42,7 +43,7 @@ static bool refill(void *context, const chunk *chunk, uint64_t number, char *rec
 
 /* A spilled slab gets the repaired file too, or the next checkpoint would share the damaged one again. */
 static void repaired(snapshot *snapshot, const chunk *chunk, const directory *from) {
-    heap *heap = ((heap_at_cut *)snapshot)->hold.heap;
+    heap *heap = ((heap_snapshot_state *)snapshot)->hold.heap;
     for (size_t i = 0; i < snapshot->kept - snapshot->kept_in_base; i++)
         if (snapshot->entry.chunks[i].id == chunk->id &&
             supervisor_revive_spill_directory(heap->resource_id, &heap->directory) == RLSHM_OK)
@@ -50,49 +51,51 @@ static void repaired(snapshot *snapshot, const chunk *chunk, const directory *fr
 }
 
 static void linked(snapshot *snapshot) {
-    hold_release_files(&((heap_at_cut *)snapshot)->hold);
+    hold_release_files(&((heap_snapshot_state *)snapshot)->hold);
 }
 
 static void release(snapshot *snapshot) {
-    heap_at_cut *cut = (heap_at_cut *)snapshot;
-    hold_release(&cut->hold);
-    free(cut->sources);
-    free(cut->saved);
-    free(cut->index);
+    heap_snapshot_state *state = (heap_snapshot_state *)snapshot;
+    hold_release(&state->hold);
+    free(state->sources);
+    free(state->saved);
+    free(state->index);
 }
 
 static void copy_entry(void *context, entry *live) {
-    heap_at_cut *cut = context;
-    memcpy(cut->index + cut->index_bytes, live, live->size);
-    cut->index_bytes += live->size;
+    heap_snapshot_state *state = context;
+    memcpy(state->index + state->index_bytes, live, live->size);
+    state->index_bytes += live->size;
 }
 
-static void add_chunk(heap_at_cut *cut, chunk chunk) {
-    cut->snapshot.entry.chunks[cut->snapshot.entry.head.chunk_count++] = chunk;
+static void add_chunk(heap_snapshot_state *state, chunk chunk) {
+    state->snapshot.entry.chunks[state->snapshot.entry.head.chunk_count++] = chunk;
 }
 
-static rlshm_result plan_slabs(heap_at_cut *cut, heap *heap, const manifest_entry *base) {
+/* Lists the chunks in this order: spilled slabs, slabs that the base checkpoint has, and slabs to write. */
+static rlshm_result plan_slabs(heap_snapshot_state *state, heap *heap, const manifest_entry *base) {
     for (slab *each = heap->slabs; each; each = each->next)
         if (each->objects && !each->segment) {
-            TRY(hold_slab(&cut->hold, each));
-            add_chunk(cut, slab_chunk(each->id, each->used));
+            TRY(hold_slab(&state->hold, each));
+            add_chunk(state, slab_chunk(each->id, each->used));
         }
     for (size_t i = 0; base && i < base->head.chunk_count; i++) {
         slab *saved = slab_find(heap, base->chunks[i].id);
-        if (saved && saved->objects && saved->hold_number != cut->hold.number) {
-            TRY(hold_slab(&cut->hold, saved));
-            add_chunk(cut, base->chunks[i]);
-            cut->saved[cut->snapshot.kept_in_base++] =
-                (source){saved->segment->segment.base, saved->used, saved->id};
+        if (saved && saved->objects && saved->hold_number != state->hold.number) {
+            TRY(hold_slab(&state->hold, saved));
+            add_chunk(state, base->chunks[i]);
+            state->saved[state->snapshot.kept_in_base++] =
+                (source){.data = saved->segment->segment.base, .bytes = saved->used, .slab_id = saved->id};
         }
     }
-    cut->snapshot.kept = cut->snapshot.entry.head.chunk_count;
+    state->snapshot.kept = state->snapshot.entry.head.chunk_count;
     for (slab *each = heap->slabs; each; each = each->next)
-        if (each->objects && each->segment && each->hold_number != cut->hold.number) {
-            TRY(hold_slab(&cut->hold, each));
+        if (each->objects && each->segment && each->hold_number != state->hold.number) {
+            TRY(hold_slab(&state->hold, each));
             slab_freeze(heap, each);
-            add_chunk(cut, slab_chunk(each->id, each->used));
-            cut->sources[cut->count++] = (source){each->segment->segment.base, each->used};
+            add_chunk(state, slab_chunk(each->id, each->used));
+            state->sources[state->count++] =
+                (source){.data = each->segment->segment.base, .bytes = each->used};
         }
     return RLSHM_OK;
 }
@@ -105,32 +108,32 @@ rlshm_result heap_snapshot(server_resource *resource, const manifest_entry *base
         return RLSHM_OK;
     for (const slab *each = heap->slabs; each; each = each->next)
         slabs++;
-    heap_at_cut *cut = calloc(1, sizeof *cut);
-    if (!cut)
+    heap_snapshot_state *state = calloc(1, sizeof *state);
+    if (!state)
         return fail_memory();
-    *out = &cut->snapshot;
-    cut->snapshot = (snapshot){.kept_in = &heap->directory,
-                               .linked = linked,
-                               .copy = copy_records,
-                               .refill = refill,
-                               .repaired = repaired,
-                               .release = release};
-    manifest_entry *entry = &cut->snapshot.entry;
-    hold_begin(heap, &cut->hold);
-    TRY(snapshot_copy_spec(&cut->snapshot, resource));
+    *out = &state->snapshot;
+    state->snapshot = (snapshot){.kept_in = &heap->directory,
+                                 .linked = linked,
+                                 .copy = copy_records,
+                                 .refill = refill,
+                                 .repaired = repaired,
+                                 .release = release};
+    manifest_entry *entry = &state->snapshot.entry;
+    hold_begin(heap, &state->hold);
+    TRY(snapshot_copy_spec(&state->snapshot, resource));
     if (heap->journal)
         journal_describe_cut(heap->journal, &entry->head);
-    cut->saved = calloc(slabs + 1, sizeof *cut->saved);
+    state->saved = calloc(slabs + 1, sizeof *state->saved);
     entry->chunks = calloc(slabs + 1, sizeof *entry->chunks);
-    cut->sources = calloc(slabs + 1, sizeof *cut->sources);
-    cut->index = malloc(heap->entry_bytes);
-    if (!cut->saved || !entry->chunks || !cut->sources || !cut->index)
+    state->sources = calloc(slabs + 1, sizeof *state->sources);
+    state->index = malloc(heap->entry_bytes);
+    if (!state->saved || !entry->chunks || !state->sources || !state->index)
         return fail_memory();
-    TRY(plan_slabs(cut, heap, base));
-    index_each(heap, copy_entry, cut);
-    entry->head.values[VALUE_INDEX_BYTES] = cut->index_bytes;
-    add_chunk(cut, index_chunk(cut->index_bytes));
-    cut->sources[cut->count++] = (source){cut->index, cut->index_bytes};
+    TRY(plan_slabs(state, heap, base));
+    index_each(heap, copy_entry, state);
+    entry->head.values[VALUE_INDEX_BYTES] = state->index_bytes;
+    add_chunk(state, index_chunk(state->index_bytes));
+    state->sources[state->count++] = (source){.data = state->index, .bytes = state->index_bytes};
     return RLSHM_OK;
 }
 
@@ -152,7 +155,8 @@ static rlshm_result store_records(image *image, uint64_t first, uint64_t count, 
 
 rlshm_result heap_load(const manifest_entry *entry, image **out) {
     uint64_t bytes = entry->head.values[VALUE_INDEX_BYTES], count = entry->head.chunk_count;
-    image *made = *out = calloc(1, sizeof *made);
+    image *made = calloc(1, sizeof *made);
+    *out = made;
     if (!made)
         return fail_memory();
     bool fits =
@@ -166,8 +170,9 @@ rlshm_result heap_load(const manifest_entry *entry, image **out) {
     made->store = store_records;
     made->mend = heap_mend;
     made->parts[SLOT_INDEX].spec =
-        (segment_spec){sizeof(segment_header) + round_up(bytes + MAX_ENTRY_BYTES, SLAB_PAYLOAD),
-                       BACKING_MEMORY, .is_private = true};
+        (segment_spec){.bytes = sizeof(segment_header) + round_up(bytes + MAX_ENTRY_BYTES, SLAB_PAYLOAD),
+                       .backing = BACKING_MEMORY,
+                       .is_private = true};
     made->parts[SLOT_INDEX].attributes[ATTRIBUTE_USED] = bytes;
     return RLSHM_OK;
 }

@@ -1,11 +1,11 @@
-/* The life of a heap, and giving its memory to others. */
+/* Building and closing a heap, and giving up its memory when the budget runs short. */
 #include "store/heap/server/heap.h"
 
-/* A spare that has been idle this long goes when memory is reported or refused. */
+/* A spare that has been idle this long is freed when the supervisor reports or refuses memory. */
 #define IDLE_SPARE_NS (200 * MILLISECOND_NS)
 /* A slab that was touched this recently is probably pinned only for a copy, which is worth waiting for. */
 #define BRIEF_PIN_NS SECOND_NS
-/* A slab's memory is given up only this soon after its file was written or checked. */
+/* A slab's memory is given up only if its file was written or checked this recently. */
 #define TRUSTED_NS SECOND_NS
 
 static void *remove_files(void *argument) {
@@ -18,9 +18,11 @@ static void *remove_files(void *argument) {
 }
 
 void heap_unref(heap *heap) {
-    if (atomic_fetch_sub(&heap->references, 1) != 1)
+    unsigned before = atomic_fetch_sub(&heap->references, 1);
+    ASSERT(before > 0);
+    if (before > 1)
         return;
-    free(heap->doomed);
+    free(heap->unused_files);
     if (heap->directory.fd < 0)
         free(heap);
     else if (thread_start(remove_files, heap) != RLSHM_OK)
@@ -34,7 +36,8 @@ static rlshm_result rebuild(heap *heap) {
 }
 
 rlshm_result heap_of(server_resource *resource, heap **out) {
-    if (LIKELY(*out = resource->running))
+    *out = resource->running;
+    if (LIKELY(*out))
         return RLSHM_OK;
     AUTO_FREE heap *made = calloc(1, sizeof *made);
     if (!made)
@@ -46,11 +49,12 @@ rlshm_result heap_of(server_resource *resource, heap **out) {
     rlshm_result result = rebuild(made);
     if (result != RLSHM_OK) {
         index_close(made);
-        slabs_forget(made);
+        slabs_free(made);
         directory_close(&made->directory);
         return result;
     }
-    *out = resource->running = TAKE(made);
+    resource->running = TAKE(made);
+    *out = resource->running;
     return RLSHM_OK;
 }
 
@@ -61,10 +65,10 @@ void heap_close(server_resource *resource) {
     journal_stop(heap);
     index_close(heap);
     for (slab *each = heap->slabs; each; each = each->next)
-        if (each->segment) /* one that is pinned stays until it is unmapped */
+        if (each->segment) /* a pinned segment stays until it is unmapped */
             slab_vacate(heap, each);
     spares_trim(heap, 0, 0);
-    slabs_forget(heap);
+    slabs_free(heap);
     heap->resource = NULL;
     heap_unref(heap);
 }
@@ -73,10 +77,10 @@ void heap_tidy(server_resource *resource) {
     heap *heap;
     if (heap_of(resource, &heap) != RLSHM_OK)
         return;
-    if (heap->open && !heap->open->objects)
-        heap->open = NULL;
-    heap->tend_after_ns = 0;
-    slabs_tend(heap);
+    if (heap->open_slab && !heap->open_slab->objects)
+        heap->open_slab = NULL;
+    heap->reclaim_after_ns = 0;
+    slabs_reclaim(heap);
     spares_trim(heap, 0, IDLE_SPARE_NS);
     index_tidy(heap);
 }
@@ -98,7 +102,9 @@ uint64_t heap_yieldable(server_resource *resource) {
     return bytes;
 }
 
-/* One that is on disk already, or else the one that has been unused for longest. */
+/* Chooses an unpinned slab to give up its memory: one that is on disk already if there is any, and of those
+ * the least recently used. Sets `*is_worth_waiting` if a slab was passed over for a pin that should end
+ * soon. */
 static slab *choose_victim(const heap *heap, bool *is_worth_waiting) {
     slab *best = NULL;
     for (slab *each = heap->slabs; each; each = each->next) {
@@ -120,15 +126,15 @@ yielding heap_yield(server_resource *resource) {
         return YIELDED_NOTHING;
     if (spares_trim(heap, 0, 0))
         return YIELDED;
-    if (heap->is_working || !spill_is_possible())
-        return heap->is_working ? YIELDS_SOON : YIELDED_NOTHING;
+    if (heap->has_spill_task || !spill_is_possible())
+        return heap->has_spill_task ? YIELDS_SOON : YIELDED_NOTHING;
     slab *victim = choose_victim(heap, &is_worth_waiting);
     if (victim && victim->objects && (!victim->on_disk || clock_ns() - victim->checked_ns > TRUSTED_NS))
         return clock_ns() >= heap->retry_after_ns && spill_write(heap, victim) == RLSHM_OK ? YIELDS_SOON
                                                                                            : YIELDED_NOTHING;
     if (victim && slab_vacate(heap, victim)) {
         victim->is_wanted = false;
-        heap->tend_after_ns = 0;
+        heap->reclaim_after_ns = 0;
         spares_trim(heap, 0, 0);
         return YIELDED;
     }

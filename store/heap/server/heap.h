@@ -1,7 +1,12 @@
-/* The supervisor's side of a heap: an index of entries, and the slabs that their objects lie in.
+/* The server side of a heap, which the keyed store and queues are built on.
  *
- * The index is in segments that no client gets. An entry comes, goes and moves by one store each, and all
- * else here is worked out from the entries, the segments' notes and the spill directory.
+ * The index maps keys to entries. An entry has a few 64-bit words, and may point to an object in a slab.
+ * Objects are appended to slabs and never freed one by one: a slab is freed when its last object goes, and
+ * the objects of a sparse slab are moved to another. When memory is short, whole slabs spill to disk.
+ *
+ * The index is in segments that no client can map. Adding, removing or repointing an entry takes effect in a
+ * single store, so the supervisor may die at any moment. The next supervisor rebuilds everything else here
+ * from the entries, the segment attributes and the spill directory.
  */
 #pragma once
 
@@ -13,17 +18,17 @@
 typedef union {
     struct {
         uint64_t slab_id; /* 0 for no object */
-        uint64_t extent;  /* the offset in units, above 42 bits of size */
+        uint64_t extent;  /* the offset in units of SLAB_REF_UNIT, above SLAB_REF_SIZE_BITS of size */
     };
     __uint128_t whole;
 } slab_ref;
 
 #define SLAB_REF_UNIT 64
 #define SLAB_REF_SIZE_BITS 42
-#define MAX_SLAB_BYTES (256 * MIB) /* of one that objects share */
+#define MAX_SLAB_BYTES (256 * MIB) /* of a slab that several objects share */
 
 static inline slab_ref slab_ref_of(uint64_t slab_id, uint64_t offset, uint64_t bytes) {
-    return (slab_ref){{slab_id, offset / SLAB_REF_UNIT << SLAB_REF_SIZE_BITS | bytes}};
+    return (slab_ref){.slab_id = slab_id, .extent = offset / SLAB_REF_UNIT << SLAB_REF_SIZE_BITS | bytes};
 }
 
 static inline uint64_t slab_ref_offset(slab_ref object) {
@@ -34,10 +39,11 @@ static inline uint64_t slab_ref_bytes(slab_ref object) {
     return object.extent & (((uint64_t)1 << SLAB_REF_SIZE_BITS) - 1);
 }
 
-/* After the key come zeros, and at the end the words, which are the kind's. */
+/* An entry of the index. The key is followed by zeros, and the entry ends with its words, whose meaning is up
+ * to the resource kind. */
 typedef struct {
     slab_ref object;
-    uint16_t size; /* a multiple of 16 */
+    uint16_t size; /* of the whole entry; a multiple of 16 */
     uint8_t word_count;
     _Atomic bool is_live;
     char key[];
@@ -55,47 +61,52 @@ static inline _Atomic uint64_t *entry_words(const entry *entry) {
     return (_Atomic uint64_t *)((char *)entry + entry->size) - entry->word_count;
 }
 
-/* A segment's slot says what it is. A slab's segment with no id is a spare. Once a slab is frozen, a copy of
- * it may be on disk, so no object is added to it. */
+/* A segment's slot says whether it is a page of the index or memory for a slab. A slab segment with no slab
+ * id is a spare. A frozen slab takes no more objects, because a copy of it may be on disk. */
 enum { SLOT_INDEX = 1, SLOT_SLAB };
 enum { ATTRIBUTE_USED, ATTRIBUTE_SLAB_ID, ATTRIBUTE_FROZEN, ATTRIBUTE_SPARE_SINCE };
 
 typedef struct slab {
     uint64_t id;
-    server_segment *segment; /* NULL if it is only on disk */
-    uint64_t used, live_bytes, objects;
-    int64_t touched_ns;
-    uint32_t writers;   /* that got a place and have not come back */
-    int64_t checked_ns; /* when its file was last written or read whole */
-    bool on_disk, is_busy, is_wanted, is_damaged;
+    server_segment *segment;      /* NULL if the slab is only on disk */
+    uint64_t used;                /* the offset of its free space */
+    uint64_t live_bytes, objects; /* of the objects that entries point to */
+    int64_t touched_ns;           /* when it last gave out space or an object */
+    uint32_t writers;             /* clients that have reserved space and not yet sent their OP_PUT */
+    int64_t checked_ns;           /* when its file was last written or read whole */
+    bool on_disk;                 /* it has a file in the spill directory */
+    bool is_busy;                 /* it is being written, read back or evacuated */
+    bool is_wanted;       /* a client has read it from disk, so it should come back when memory allows */
+    bool is_damaged;      /* reading it back has failed */
     uint64_t hold_number; /* of the last hold that took it */
     struct slab *next;
 } slab;
 
 typedef struct heap {
     _Atomic unsigned references;
-    server_resource *resource; /* NULL once it is closed */
+    server_resource *resource; /* NULL once the heap is closed */
     uint64_t resource_id;
-    void *kind;              /* the kind's */
-    bool has_waiters;        /* somebody got RESULT_AGAIN about its entries */
-    struct journal *journal; /* hears of each change, unless it is NULL */
+    void *kind_state;        /* belongs to the resource kind */
+    bool has_waiters;        /* a client got RESULT_AGAIN, and waits for the entries to change */
+    struct journal *journal; /* NULL unless the heap is durable */
 
     void *keys; /* a search tree of the entries' keys */
     uint64_t entries, entry_bytes;
-    server_segment *page; /* that entries are appended to */
-    entry *vacant[MAX_ENTRY_BYTES / 16 + 1];
+    server_segment *page;                    /* the page of the index that entries are appended to */
+    entry *vacant[MAX_ENTRY_BYTES / 16 + 1]; /* free lists, by size / 16 */
 
-    void *by_id; /* a search tree of the slabs */
-    slab *slabs, *open;
+    void *by_id;     /* a search tree of the slabs */
+    slab *slabs;     /* a list of them all */
+    slab *open_slab; /* the slab that small objects are appended to, or NULL */
     uint64_t live_bytes;
-    int64_t tend_after_ns; /* INT64_MAX while nothing needs it */
+    int64_t reclaim_after_ns; /* when slabs_reclaim() next has work; INT64_MAX for never */
 
-    directory directory; /* opened when it is first needed */
-    bool is_working;     /* a slab is on its way to or from the disk */
-    _Atomic unsigned holds, file_holds;
-    uint64_t *doomed; /* files to delete once nothing holds them */
-    size_t doomed_count;
-    int64_t retry_after_ns;
+    directory directory;                /* the spill directory, opened when it is first needed */
+    bool has_spill_task;                /* a slab is on its way to or from the disk */
+    _Atomic unsigned holds, file_holds; /* how many holds exist, and how many of them need spill files */
+    uint64_t *unused_files;             /* the ids of spill files to delete once `file_holds` is 0 */
+    size_t unused_file_count;
+    int64_t retry_after_ns; /* after a failure, no slab is spilled before this time */
     char spill_error[ERROR_BYTES];
 } heap;
 
@@ -105,12 +116,12 @@ static inline void heap_wake(heap *heap) {
     heap->has_waiters = false;
 }
 
-/* ---- heap.c: its life, and what the kinds share ---- */
+/* ---- heap.c: a heap's lifetime, and the operations that the kinds share ---- */
 
 /* The resource's heap, which is built on first use. */
 rlshm_result heap_of(server_resource *resource, heap **out);
 void heap_unref(heap *heap); /* on any thread */
-/* These are members of an `owner`. */
+/* These fill the members of a resource_kind that have the same names. */
 void heap_close(server_resource *resource);
 void heap_tidy(server_resource *resource);
 uint64_t heap_reap(server_resource *resource, const client_info *client);
@@ -120,79 +131,85 @@ void heap_describe(server_resource *resource, json_t *into);
 
 /* ---- index.c ---- */
 
-/* Whether an entry, live or vacant, lies within so many bytes. */
+/* True if an entry, live or vacant, is consistent and lies within `room` bytes. */
 bool entry_is_well_formed(const entry *found, uint64_t room);
 rlshm_result index_rebuild(heap *heap);
 void index_close(heap *heap);
-/* Retires the index if it has no entries. */
+/* Retires the index's segments if it has no entries. */
 void index_tidy(heap *heap);
-/* After this, a few entries can be added without waiting. */
+/* Makes room, so that the next three calls of index_add() need not wait. May return RESULT_AGAIN. */
 rlshm_result index_prepare(heap *heap, const client_info *client);
 
 entry *index_find(const heap *heap, const char *key);
 /* The first entry whose key is above `key` or, with `or_equal`, not below it. */
 entry *index_after(const heap *heap, const char *key, bool or_equal);
-/* Each live entry, in no order. `visit` may change or remove the one that it gets. */
+/* Visits each live entry, in no particular order. `visit` may change or remove the entry that it gets. */
 void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *context);
 
+/* Adds an entry with `count` words, after index_prepare(). The key must be new. */
 rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_t count, slab_ref object,
                        entry **out);
 void index_remove(heap *heap, entry *gone);
 void index_set_word(heap *heap, entry *changed, size_t word, uint64_t value);
-/* To another object, or to a copy of the same. */
-void index_point(heap *heap, entry *changed, slab_ref object);
+/* Points an entry at another object, or at a copy of the same one. The journal is not told. */
+void index_set_object(heap *heap, entry *changed, slab_ref object);
 
 /* ---- slabs.c ---- */
 
 rlshm_result slabs_rebuild(heap *heap);
-void slabs_forget(heap *heap);
+void slabs_free(heap *heap);
 slab *slab_find(const heap *heap, uint64_t id);
-/* Finds it, or adds it as one that is on disk. */
-rlshm_result slab_require(heap *heap, uint64_t id, slab **out);
-/* An entry has come to point at an object, or has ceased to. */
+/* Finds a slab, or adds it as one that is only on disk. */
+rlshm_result slab_find_or_add(heap *heap, uint64_t id, slab **out);
+/* Updates the counts of the object's slab when an entry starts or stops pointing at the object. */
 void slab_count(heap *heap, slab_ref object, bool is_added);
 
+/* Allocates space for an object. `*in` gets its slab. May return RESULT_AGAIN. */
 rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes, slab **in, slab_ref *out);
-/* A spare of `least` to about `wanted` bytes, or else a new one of `wanted`. */
-rlshm_result slab_spare(heap *heap, const client_info *client, uint64_t least, uint64_t wanted,
-                        server_segment **out);
+/* Gives a spare segment of between `least` and about `wanted` bytes, or else a new one of `wanted` bytes. */
+rlshm_result slab_get_spare(heap *heap, const client_info *client, uint64_t least, uint64_t wanted,
+                            server_segment **out);
 void slab_freeze(heap *heap, slab *slab);
-/* Lets clients find it in its segment. */
-void slab_announce(const slab *slab);
-/* Whether a client may be using it. */
+/* Writes the slab's id into its segment, where clients check it. */
+void slab_publish_id(const slab *slab);
+/* True if a client or a thread may be using the slab's segment. */
 bool slab_is_pinned(const heap *heap, const slab *slab);
-/* Makes a spare of its segment, unless that is pinned. */
+/* Turns the slab's segment into a spare. Returns false, and changes nothing, if the slab is pinned. */
 bool slab_vacate(heap *heap, slab *slab);
-/* Gives back all but `keep` spares, of those that have been idle so long. True if there were any. */
+/* Frees the spares beyond the first `keep` that have been idle for `idle_ns`. True if it freed any. */
 bool spares_trim(heap *heap, int keep, int64_t idle_ns);
-/* Frees slabs that are empty, and empties those that nearly are, as far as that takes no waiting. */
-void slabs_tend(heap *heap);
+/* Frees empty slabs, evacuates sparse ones and reads wanted ones back, as far as that needs no waiting. */
+void slabs_reclaim(heap *heap);
 
 /* ---- spill.c ---- */
 
-/* Keeps slabs as they are for a thread. */
+/* A hold keeps the segments and files of some slabs from being reused or deleted while a thread reads
+ * them. */
 typedef struct {
     heap *heap;
-    uint64_t number;
-    int *lent;
+    uint64_t number; /* unique to this hold */
+    int *lent_fds;   /* from presence_lend(), one for each segment */
     size_t count;
-    _Atomic bool has_files;
+    _Atomic bool has_files; /* it counts in the heap's `file_holds` */
 } hold;
 
 void hold_begin(heap *heap, hold *hold);
 rlshm_result hold_slab(hold *hold, slab *slab);
-/* These two are for any thread. */
+/* Any thread may call these two. The first releases only the spill files. */
 void hold_release_files(hold *hold);
 void hold_release(hold *hold);
 
 bool spill_is_possible(void);
+/* Matches the spill directory with the slabs, and deletes the files that no slab needs. */
 rlshm_result spill_rebuild(heap *heap);
-/* Each sends news when it is done. The first only checks a file that is there, unless that is damaged. */
+/* Each starts a task, and wakes the clients when that ends. If the slab has a file already,
+ * spill_write() checks the file, and rewrites it only if it is damaged. */
 rlshm_result spill_write(heap *heap, slab *slab);
-rlshm_result spill_bring_back(heap *heap, slab *slab);
-void spill_doom(heap *heap, uint64_t slab_id);
-void spill_delete_doomed(heap *heap);
-/* Fills records with their part of `bytes` of data. */
+rlshm_result spill_read_back(heap *heap, slab *slab);
+void spill_delete_later(heap *heap, uint64_t slab_id);
+/* Deletes the files given to spill_delete_later(), unless a hold needs files. */
+void spill_delete_unused(heap *heap);
+/* Fills the payloads of `count` records, from record number `first` on, with their part of `data`. */
 void records_fill(const char *data, uint64_t bytes, uint64_t first, uint64_t count, char *records);
 
 /* ---- objects.c: the parts of requests that are about objects ---- */
@@ -205,14 +222,16 @@ void records_fill(const char *data, uint64_t bytes, uint64_t first, uint64_t cou
 rlshm_result request_key(const server_call *call, const char **key);
 /* The size of the object of an OP_PUT. */
 rlshm_result object_size(const server_call *call, uint64_t *bytes);
-/* Answers OP_RESERVE. The resource has its heap already. */
+/* Answers OP_RESERVE. The resource's heap must have been built. */
 rlshm_result serve_reserve(server_resource *resource, const server_call *call);
-/* The object of an OP_PUT, stored but in no entry yet. Nothing that waits may come between this and that. */
+/* Gives the object of an OP_PUT, which is now in a slab. The caller must point an entry at the object before
+ * it does anything that could wait. */
 rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out);
-/* For an OP_PUT that adds nothing. */
+/* Gives up the reserved space of an OP_PUT that adds nothing. */
 void decline_object(heap *heap, const server_call *call);
+/* Answers OP_GET with the entry's object, or with its location. */
 rlshm_result send_object(heap *heap, const entry *entry, const server_call *call);
-/* Answers OP_KEYS with the keys that start with `tag`, less that, and pass `filter` unless it is NULL. */
+/* Answers OP_KEYS. Lists only keys that start with `tag`, and strips the tag. `filter` may be NULL. */
 rlshm_result serve_keys(heap *heap, const server_call *call, const char *tag,
                         bool (*filter)(const entry *entry));
 
@@ -221,32 +240,36 @@ rlshm_result serve_keys(heap *heap, const server_call *call, const char *tag,
 #define INDEX_RECORDS ((uint64_t)1 << 62) /* the number of the index's first record */
 enum { VALUE_INDEX_BYTES };
 
+/* A new chunk for an index of `bytes`. */
 chunk index_chunk(uint64_t bytes);
 rlshm_result heap_snapshot(server_resource *resource, const manifest_entry *base, snapshot **out);
 rlshm_result heap_load(const manifest_entry *entry, image **out);
 
 /* ---- salvage.c ---- */
 
-/* The `mend` of a heap's image: drops the entries that are lost, or whose objects are. */
+/* The `mend` function of a heap's image: drops the entries that are lost, or whose objects are lost. */
 void heap_mend(image *image, const lost_records *lost, size_t count, json_t *loss);
-/* Then adds an entry with no object, unless the index has that key. There is room for one. */
+/* Adds an entry with no object after heap_mend(), unless the index has that key. There is room for one. */
 void heap_mend_entry(image *image, const char *key, const uint64_t *words, size_t count);
 
 /* ---- journal.c ---- */
 
 typedef struct journal journal;
 
-/* Begins to write the whole heap. */
+/* Gives the heap a journal, and starts writing the whole heap to it. */
 rlshm_result journal_start(heap *heap);
 void journal_stop(heap *heap);
-/* Comes before each change that a client asks for. RESULT_AGAIN or an error, unless the change and an object
- * of that size can be made durable. */
+/* Call this before each change that a client asks for. It succeeds only if the change, with an object of
+ * `object_bytes`, can be made durable. Otherwise it returns RESULT_AGAIN or an error. */
 rlshm_result journal_admit(journal *journal, uint64_t object_bytes);
+/* Queues an entry that was added, changed or removed for the next journal batch. */
 void journal_add_change(journal *journal, const entry *changed, bool with_object);
+/* Has the whole heap written to a new file. */
 void journal_rewrite(journal *journal);
-/* For a checkpoint: notes how much of the journal it has too, and sees that the file is still there. */
+/* Records in a checkpoint's entry how much of the journal the checkpoint covers. Also rewrites the journal if
+ * its file has been deleted or replaced. */
 void journal_describe_cut(journal *journal, entry_head *saved);
-/* Starts a batch if there is anything for one, and none is under way. */
+/* Starts a journal batch if there is anything to write and no batch is under way. */
 void journal_kick(journal *journal);
-/* Answers OP_FLUSH. */
+/* Answers OP_FLUSH: RESULT_AGAIN until every change made before `until_ns` is durable. */
 rlshm_result journal_flush(journal *journal, int64_t until_ns);

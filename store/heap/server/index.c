@@ -1,5 +1,5 @@
-/* A heap's index. Entries are appended to pages, and one that is removed is used again for one of its size.
- */
+/* A heap's index. Entries are appended to pages, which are segments. A removed entry's space is reused for
+ * the next entry of the same size. */
 #include <search.h>
 
 #include "store/heap/server/heap.h"
@@ -27,8 +27,9 @@ typedef struct {
     bool or_equal;
 } search;
 
-/* It never matches, and the last key from which it went left is the answer. */
-static int approach(const void *context, const void *key) {
+/* A comparison for tfind() that never matches. The last key at which the search went left is the
+ * successor. */
+static int compare_for_successor(const void *context, const void *key) {
     search *looking = (search *)context;
     if (strcmp(looking->key, key) >= (int)looking->or_equal)
         return 1;
@@ -37,12 +38,12 @@ static int approach(const void *context, const void *key) {
 }
 
 entry *index_after(const heap *heap, const char *key, bool or_equal) {
-    search looking = {key, NULL, or_equal};
-    tfind(&looking, &heap->keys, approach);
+    search looking = {.key = key, .or_equal = or_equal};
+    tfind(&looking, &heap->keys, compare_for_successor);
     return entry_of(looking.best);
 }
 
-/* A vacant entry has the next of its size in place of its object. */
+/* Puts an entry on the free list of its size. A vacant entry keeps the list's link in `object`. */
 static void add_vacancy(heap *heap, entry *vacant) {
     entry **first = &heap->vacant[vacant->size / 16];
     memcpy(&vacant->object, (void *)first, sizeof(void *));
@@ -59,10 +60,11 @@ bool entry_is_well_formed(const entry *found, uint64_t room) {
                             memchr(found->key, 0, MIN(key_room - word_bytes, MAX_ENTRY_KEY + 1)));
 }
 
-static rlshm_result enter(heap *heap, entry *live) {
+/* Adds an entry to the search tree and to the counts. */
+static rlshm_result register_entry(heap *heap, entry *live) {
     slab *slab;
     if (live->object.slab_id)
-        TRY(slab_require(heap, live->object.slab_id, &slab));
+        TRY(slab_find_or_add(heap, live->object.slab_id, &slab));
     if (!tsearch(live->key, &heap->keys, compare_keys))
         return fail_memory();
     heap->entries++;
@@ -76,14 +78,16 @@ rlshm_result index_rebuild(heap *heap) {
         if (page->record->slot != SLOT_INDEX)
             continue;
         uint64_t used = page->record->attributes[ATTRIBUTE_USED], at = 0;
-        for (entry *each; at < used && entry_is_well_formed(
-                                           each = (entry *)(page->segment.base + PAGE_START + at), used - at);
-             at += each->size) {
+        while (at < used) {
+            entry *each = (entry *)(page->segment.base + PAGE_START + at);
+            if (!entry_is_well_formed(each, used - at))
+                break;
             each->is_live = each->is_live && !index_find(heap, each->key);
             if (each->is_live)
-                TRY(enter(heap, each));
+                TRY(register_entry(heap, each));
             else
                 add_vacancy(heap, each);
+            at += each->size;
         }
         page->record->attributes[ATTRIBUTE_USED] = at;
     }
@@ -101,12 +105,12 @@ void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *co
         }
 }
 
-static void keep(void *key) {
+static void free_nothing(void *key) {
     (void)key;
 }
 
 void index_close(heap *heap) {
-    tdestroy(TAKE(heap->keys), keep);
+    tdestroy(TAKE(heap->keys), free_nothing);
 }
 
 void index_tidy(heap *heap) {
@@ -133,11 +137,12 @@ rlshm_result index_prepare(heap *heap, const client_info *client) {
     for (heap->page = heap->resource->segments; heap->page; heap->page = heap->page->next)
         if (has_room(heap->page))
             return RLSHM_OK;
-    segment_spec spec = {CLAMP(heap->entry_bytes / 4, FIRST_PAGE_BYTES, MAX_PAGE_BYTES), BACKING_MEMORY,
+    segment_spec spec = {.bytes = CLAMP(heap->entry_bytes / 4, FIRST_PAGE_BYTES, MAX_PAGE_BYTES),
+                         .backing = BACKING_MEMORY,
                          .is_private = true};
     TRY(resource_grow(heap->resource, client, SLOT_INDEX, &spec,
                       "delete some objects, or start the supervisor with more --memory"));
-    heap->page = heap->resource->segments;
+    heap->page = heap->resource->segments; /* a new segment is first in the list */
     return RLSHM_OK;
 }
 
@@ -148,6 +153,7 @@ static void tell_journal(heap *heap, const entry *changed, bool with_object) {
 
 rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_t count, slab_ref object,
                        entry **out) {
+    ASSERT(count <= MAX_WORDS);
     size_t size = entry_size(key, count);
     entry *made = heap->vacant[size / 16];
     if (made) {
@@ -163,7 +169,7 @@ rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_
     strncpy(made->key, key, size - offsetof(entry, key));
     for (size_t i = 0; i < count; i++)
         entry_words(made)[i] = words[i];
-    rlshm_result result = enter(heap, made);
+    rlshm_result result = register_entry(heap, made);
     if (result != RLSHM_OK) {
         add_vacancy(heap, made);
         return result;
@@ -193,7 +199,7 @@ void index_set_word(heap *heap, entry *changed, size_t word, uint64_t value) {
     tell_journal(heap, changed, false);
 }
 
-void index_point(heap *heap, entry *changed, slab_ref object) {
+void index_set_object(heap *heap, entry *changed, slab_ref object) {
     slab_ref before = changed->object;
     __sync_bool_compare_and_swap(&changed->object.whole, before.whole, object.whole); /* as one store */
     fault_point("index.pointed");

@@ -1,10 +1,11 @@
-/* A heap's journal, with group commit: all that changes while one batch is being written is the next.
+/* A heap's journal, with group commit: whatever changes while one batch is being written forms the next
+ * batch.
  *
- * After a restart or a failure, or once most of the file is outdated, the batch is the whole heap, in a new
- * file. So nothing here need outlive the supervisor.
+ * After a restart or a failure, or once most of the file is outdated, the batch is the whole heap, written to
+ * a new file. So no state here needs to outlive the supervisor.
  *
  * A change is admitted only while the journal works and has room set aside for it, so a full disk refuses the
- * change before it is made. If its batch fails all the same, its caller waits while new files are tried.
+ * change before it is made. If its batch fails all the same, the client waits while new files are tried.
  */
 #include <search.h>
 
@@ -12,20 +13,23 @@
 #include "store/heap/server/heap.h"
 #include "store/heap/spilled.h"
 
-/* A file is replaced when it has twice what a new one would, and this much more. */
+/* A file is replaced when it has twice the bytes that a new one would have, plus this many. */
 #define SLACK_BYTES (32 * MIB)
 /* Room is set aside this far beyond what is needed, where the disk has it. */
 #define AHEAD_BYTES (2 * MIB)
-/* For a change's entries. New objects leave as much again, so that a queue on a full disk can be drained. */
+/* The room that a change needs for its entries. A change with an object must leave this much more, so that a
+ * queue on a full disk can still be drained. */
 #define MARGIN_BYTES (64 * KIB)
-/* A failure answers those who waited for it, and is not tried again meanwhile. */
+/* For this long after a failure, requests get that failure, and the disk is not tried again. */
 #define RETRY_NS (200 * MILLISECOND_NS)
 
+/* A key whose entry has changed since the last batch began. */
 typedef struct {
     bool with_object;
     char key[];
 } change;
 
+/* A record of the batch under way. */
 typedef struct {
     entry *entry;     /* a copy, which is not live if it is to be erased */
     const char *data; /* its object, unless that is on disk or not wanted */
@@ -33,35 +37,39 @@ typedef struct {
 
 struct journal {
     task task;
-    heap *heap; /* NULL once it is stopped */
+    heap *heap; /* NULL once the journal is stopped */
     directory directory;
     journal_writer writer;
-    pthread_mutex_t naming; /* no file gets its name once it is stopped */
+    pthread_mutex_t install_lock; /* keeps a new file from being installed after journal_stop() */
     char name[RLSHM_MAX_NAME + 1];
     char spec[MAX_JOURNAL_SPEC];
     size_t spec_bytes;
 
     void *changes; /* a search tree */
     size_t change_count;
-    uint64_t pending_bytes; /* at most what those and the batch under way take in the file */
-    bool must_rewrite, is_busy;
-    int64_t durable_ns, failed_ns; /* the cut of the last batch that succeeded; the end of the last failure */
-    uint64_t compact_after;        /* an offset; a new file has not fitted before it */
-    /* The writer as the last batch left it. */
+    uint64_t pending_bytes; /* an upper bound on the file space for `changes` and the batch under way */
+    bool must_rewrite;      /* the next batch is the whole heap, in a new file */
+    bool is_busy;           /* a batch is under way */
+    int64_t durable_ns;     /* the `cut_ns` of the last batch that succeeded */
+    int64_t failed_ns;      /* when the last failed batch ended */
+    uint64_t compact_after; /* after a failed compaction: the file size at which to try again */
+    /* The writer's state after the last batch. The loop reads these, since the thread may be using the
+     * writer. */
     uint64_t file_id, committed, reserved;
-    uint64_t wanted_end; /* how far a change that waits needs the room to reach */
+    uint64_t wanted_end; /* the offset up to which a waiting change needs room set aside */
 
     /* The batch under way. */
-    int64_t cut_ns;
-    bool is_whole, is_compaction; /* a compaction that fails leaves the old file in use */
+    int64_t cut_ns;     /* it has every change made before this time */
+    bool is_whole;      /* it is the whole heap */
+    bool is_compaction; /* it only shrinks the file, so a failure leaves the old file in use */
     uint64_t batch_bytes, needed_end;
     hold hold;
     item *items;
     size_t count;
     rlshm_result result;
     char error[ERROR_BYTES];
-    bool lacks_room; /* the batch is durable, but the room that was wanted is not there */
-    rlshm_result failure;
+    bool lacks_room;      /* the batch is durable, but the room that was wanted is not there */
+    rlshm_result failure; /* of the last batch that ended */
     char failure_text[ERROR_BYTES];
 };
 
@@ -129,13 +137,13 @@ static void keep_result(journal *journal, rlshm_result result) {
         snprintf(journal->error, sizeof journal->error, "%s", rlshm_last_error());
 }
 
-static void cut_entry(void *context, entry *live) {
+static void collect_entry(void *context, entry *live) {
     journal *journal = context;
     if (journal->result == RLSHM_OK)
         keep_result(journal, add_entry(journal, live, true));
 }
 
-static void cut_change(const void *node, VISIT visit, void *context) {
+static void collect_change(const void *node, VISIT visit, void *context) {
     journal *journal = context;
     const change *each = *(change *const *)node;
     if ((visit != postorder && visit != leaf) || journal->result != RLSHM_OK)
@@ -147,9 +155,14 @@ static void cut_change(const void *node, VISIT visit, void *context) {
 
 static rlshm_result write_item(journal *journal, journal_writer *writer, const item *item) {
     const entry *entry = item->entry;
-    location object = {entry->object.slab_id, slab_ref_offset(entry->object), slab_ref_bytes(entry->object)};
-    journal_record record = {entry->is_live ? JOURNAL_SET : JOURNAL_ERASE, entry->key,
-                             (void *)entry_words(entry), entry->word_count * sizeof(uint64_t), object.bytes};
+    location object = {.slab_id = entry->object.slab_id,
+                       .offset = slab_ref_offset(entry->object),
+                       .bytes = slab_ref_bytes(entry->object)};
+    journal_record record = {.change = entry->is_live ? JOURNAL_SET : JOURNAL_ERASE,
+                             .key = entry->key,
+                             .value = (void *)entry_words(entry),
+                             .value_bytes = entry->word_count * sizeof(uint64_t),
+                             .object_bytes = object.bytes};
     char *to;
     TRY(journal_add(writer, &record, &to));
     if (item->data)
@@ -168,9 +181,9 @@ static rlshm_result write_new_file(journal *journal) {
     TRY(journal_begin(&journal->directory, journal->name, journal->spec, journal->spec_bytes, &fresh));
     TRY(write_items(journal, &fresh));
     journal->is_compaction = false; /* from here on, the old file may have lost its name */
-    pthread_mutex_lock(&journal->naming);
+    pthread_mutex_lock(&journal->install_lock);
     rlshm_result result = journal->heap ? journal_install(&fresh) : RLSHM_OK;
-    pthread_mutex_unlock(&journal->naming);
+    pthread_mutex_unlock(&journal->install_lock);
     TRY(result);
     journal_writer_close(&journal->writer);
     journal->writer = fresh;
@@ -189,7 +202,7 @@ static rlshm_result set_room_aside(journal *journal, uint64_t needed_end) {
     return journal_reserve(writer, needed_end);
 }
 
-static rlshm_result write_batch(journal *journal) {
+static rlshm_result journal_write_batch(journal *journal) {
     if (journal->is_whole)
         TRY(write_new_file(journal));
     else if (journal->count)
@@ -199,9 +212,9 @@ static rlshm_result write_batch(journal *journal) {
     return result;
 }
 
-static void run(task *task) {
+static void journal_task_run(task *task) {
     journal *self = (journal *)task;
-    keep_result(self, write_batch(self));
+    keep_result(self, journal_write_batch(self));
     if (self->result == RLSHM_E_NO_SPACE && !self->lacks_room && !self->is_compaction)
         supervisor_make_disk_room(self->batch_bytes + AHEAD_BYTES);
 }
@@ -214,7 +227,8 @@ static void journal_free(journal *journal) {
 }
 
 /* A failed sync is never tried again on the same file: the kernel reports the loss only once. */
-static void end_batch(journal *journal) {
+static void journal_end_batch(journal *journal) {
+    ASSERT(journal->is_busy);
     while (journal->count > 0)
         free(journal->items[--journal->count].entry);
     free(TAKE(journal->items));
@@ -226,7 +240,7 @@ static void end_batch(journal *journal) {
         log_line("queue \"%s\": %s", journal->name, journal->error);
     if (has_failed) {
         memcpy(journal->failure_text, journal->error, ERROR_BYTES);
-        /* The first failure of a file that worked is followed at once by a new one. */
+        /* When an append to a working file fails, a new file is tried at once. */
         journal->failed_ns = journal->is_whole || journal->lacks_room ? clock_ns() : 0;
     }
     journal->failure = has_failed ? journal->result : RLSHM_OK;
@@ -244,14 +258,14 @@ static void end_batch(journal *journal) {
     clients_wake();
 }
 
-static void done(task *task) {
+static void journal_task_done(task *task) {
     journal *self = (journal *)task;
-    end_batch(self);
+    journal_end_batch(self);
     if (!self->heap) {
         journal_free(self);
         return;
     }
-    slabs_tend(self->heap);
+    slabs_reclaim(self->heap);
     journal_kick(self);
 }
 
@@ -267,8 +281,10 @@ static rlshm_result reopen_directory(journal *journal) {
     return resource_job_directory(journal->heap->resource, &journal->directory);
 }
 
-/* A compaction has no change of its own to save, so nothing is lost if it fails. */
-static void begin_batch(journal *journal) {
+/* Collects a batch and starts its thread. A compaction starts only when no change is waiting, so nothing is
+ * lost if it fails. */
+static void journal_begin_batch(journal *journal) {
+    ASSERT(!journal->is_busy);
     heap *heap = journal->heap;
     journal->is_compaction = !journal->must_rewrite && !journal->changes && is_outdated(journal);
     journal->is_whole = journal->must_rewrite || journal->is_compaction;
@@ -286,9 +302,9 @@ static void begin_batch(journal *journal) {
     if (journal->result == RLSHM_OK && journal->is_whole && !journal->is_compaction)
         keep_result(journal, reopen_directory(journal));
     if (journal->is_whole)
-        index_each(heap, cut_entry, journal);
+        index_each(heap, collect_entry, journal);
     else
-        twalk_r(journal->changes, cut_change, journal);
+        twalk_r(journal->changes, collect_change, journal);
     tdestroy(TAKE(journal->changes), free);
     journal->change_count = 0;
     if (journal->result == RLSHM_OK) {
@@ -297,23 +313,24 @@ static void begin_batch(journal *journal) {
             return;
         keep_result(journal, started);
     }
-    end_batch(journal);
+    journal_end_batch(journal);
 }
 
 static bool has_work(const journal *journal) {
     return journal->changes || journal->must_rewrite || is_outdated(journal);
 }
 
-/* A new file that has failed is tried again only by somebody who waits. */
+/* After a failure, a new file is tried only for a client that waits: see journal_try_batch(). */
 void journal_kick(journal *journal) {
     if (!journal->is_busy && has_work(journal) && !(journal->must_rewrite && journal->failure != RLSHM_OK))
-        begin_batch(journal);
+        journal_begin_batch(journal);
 }
 
-/* Whether the last batch has failed just now. Otherwise one is under way on return. */
-static bool try_batch(journal *journal) {
+/* Starts a batch, unless one is under way or the last one has just failed. Returns true for a failure, and
+ * false if a batch is now under way. */
+static bool journal_try_batch(journal *journal) {
     if (!journal->is_busy && (journal->failure == RLSHM_OK || clock_ns() - journal->failed_ns >= RETRY_NS))
-        begin_batch(journal);
+        journal_begin_batch(journal);
     return !journal->is_busy;
 }
 
@@ -330,7 +347,7 @@ rlshm_result journal_admit(journal *journal, uint64_t object_bytes) {
     if (LIKELY(!needs_new_file && end <= journal->reserved))
         return RLSHM_OK;
     journal->wanted_end = MAX(journal->wanted_end, needs_new_file ? 0 : end);
-    if (!try_batch(journal))
+    if (!journal_try_batch(journal))
         return await_disk(journal);
     journal->wanted_end = 0;
     return fail(journal->failure, "nothing was changed, since its journal cannot be written: %s",
@@ -342,7 +359,7 @@ rlshm_result journal_flush(journal *journal, int64_t until_ns) {
     if (is_clean || journal->durable_ns >= until_ns)
         return RLSHM_OK;
     journal_kick(journal);
-    if (!try_batch(journal))
+    if (!journal_try_batch(journal))
         return await_disk(journal);
     if (clock_ns() - until_ns > COMMITTED_PATIENCE_NS)
         return fail(journal->failure, "%s", journal->failure_text);
@@ -368,16 +385,17 @@ rlshm_result journal_start(heap *heap) {
     if (!made)
         return fail_memory();
     made->directory = DIRECTORY_NONE;
-    made->task = (task){run, done, .delays_stop = true};
+    made->task = (task){.run = journal_task_run, .done = journal_task_done, .delays_stop = true};
     made->heap = heap;
     made->writer = JOURNAL_WRITER_NONE;
-    pthread_mutex_init(&made->naming, NULL);
+    pthread_mutex_init(&made->install_lock, NULL);
     memcpy(made->name, heap->resource->record->name, sizeof made->name);
     made->spec_bytes = heap->resource->record->spec_bytes;
     ASSERT(made->spec_bytes <= sizeof made->spec);
     memcpy(made->spec, heap->resource->record->spec, made->spec_bytes);
     made->must_rewrite = true;
-    journal_kick(heap->journal = TAKE(made));
+    heap->journal = TAKE(made);
+    journal_kick(heap->journal);
     return RLSHM_OK;
 }
 
@@ -385,9 +403,9 @@ void journal_stop(heap *heap) {
     journal *journal = TAKE(heap->journal);
     if (!journal)
         return;
-    pthread_mutex_lock(&journal->naming);
+    pthread_mutex_lock(&journal->install_lock);
     journal->heap = NULL;
-    pthread_mutex_unlock(&journal->naming);
+    pthread_mutex_unlock(&journal->install_lock);
     if (!journal->is_busy)
         journal_free(journal);
 }

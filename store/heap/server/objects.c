@@ -1,4 +1,4 @@
-/* The parts of requests that the store and queues share. */
+/* The parts of requests that the keyed store and queues share: keys, and objects going in and out. */
 #include <fcntl.h>
 
 #include "store/heap/server/heap.h"
@@ -11,7 +11,7 @@ rlshm_result request_key(const server_call *call, const char **key) {
     return RLSHM_OK;
 }
 
-/* Also gives the rest of the payload. */
+/* Gives the key, and the part of the payload after it. */
 static rlshm_result split_payload(const server_call *call, const char **key, const char **rest,
                                   size_t *rest_bytes) {
     TRY(request_key(call, key));
@@ -20,11 +20,14 @@ static rlshm_result split_payload(const server_call *call, const char **key, con
     return RLSHM_OK;
 }
 
-static void answer(const heap *heap, const slab *slab, slab_ref object, const server_call *call) {
-    location found = {slab->id, slab_ref_offset(object), slab_ref_bytes(object),
-                      slab->segment ? slab->segment->record->id : 0};
+static void reply_with_location(const heap *heap, const slab *slab, slab_ref object,
+                                const server_call *call) {
+    location found = {.slab_id = slab->id,
+                      .offset = slab_ref_offset(object),
+                      .bytes = slab_ref_bytes(object),
+                      .segment_id = slab->segment ? slab->segment->record->id : 0};
     if (slab->segment)
-        slab_announce(slab);
+        slab_publish_id(slab);
     *(location *)call->reply->fields = found;
     call->reply->subject = heap->resource_id;
 }
@@ -38,7 +41,7 @@ rlshm_result serve_reserve(server_resource *resource, const server_call *call) {
         return fail(RLSHM_E_NO_SPACE, "an object has less than 4 TiB");
     TRY(slab_reserve(heap, call->client, bytes, &slab, &object));
     slab->writers++;
-    answer(heap, slab, object, call);
+    reply_with_location(heap, slab, object, call);
     return RLSHM_OK;
 }
 
@@ -71,7 +74,7 @@ void decline_object(heap *heap, const server_call *call) {
     location given;
     const char *object;
     if (read_location(call, &given, &object) == RLSHM_OK && end_writing(heap, given.slab_id))
-        heap->tend_after_ns = 0;
+        heap->reclaim_after_ns = 0;
 }
 
 rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out) {
@@ -86,10 +89,10 @@ rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out) 
     }
     slab = end_writing(heap, given.slab_id);
     if (!slab || !slab->segment || slab->segment->record->attributes[ATTRIBUTE_FROZEN])
-        return fail(RESULT_STALE, "its place was given up");
+        return fail(RESULT_STALE, "its reserved space was given up");
     if (given.offset < SLAB_START || given.offset >= MIN(slab->used, MAX_SLAB_BYTES) ||
         given.offset % SLAB_REF_UNIT || given.bytes > slab->used - given.offset)
-        return fail(RLSHM_E_SCHEMA, "the request names a place that was not given out");
+        return fail(RLSHM_E_SCHEMA, "the request names space that was not reserved");
     *out = slab_ref_of(slab->id, given.offset, given.bytes);
     return RLSHM_OK;
 }
@@ -105,11 +108,11 @@ rlshm_result send_object(heap *heap, const entry *entry, const server_call *call
         call->reply->payload_bytes = bytes;
         return RLSHM_OK;
     }
-    answer(heap, slab, entry->object, call);
+    reply_with_location(heap, slab, entry->object, call);
     if (slab->segment)
         return RLSHM_OK;
     if (!slab->is_wanted)
-        heap->tend_after_ns = 0;
+        heap->reclaim_after_ns = 0;
     slab->is_wanted = true;
     call->reply->payload_bytes = (size_t)sprintf(call->reply->payload, "%s", heap->directory.path);
     *call->fd = fcntl(heap->directory.fd, F_DUPFD_CLOEXEC, 0);

@@ -1,4 +1,4 @@
-/* Making a heap's index whole in a salvage, before anything is built from it. */
+/* Repairing a heap's index in a salvage, before the heap is built from it. */
 #include "store/heap/server/heap.h"
 
 #define MOST_KEYS_LISTED 100
@@ -7,7 +7,8 @@ static char *entries_of(image *image) {
     return image->parts[SLOT_INDEX].segment.base + sizeof(segment_header);
 }
 
-/* Whether a lost record has any of these bytes of a slab or, with a slab id of 0, of the index. */
+/* True if any of this range is in a lost record. The range is in a slab or, if `slab_id` is 0, in the
+ * index. */
 static bool is_lost(const lost_records *lost, size_t count, uint64_t slab_id, uint64_t offset,
                     uint64_t bytes) {
     uint64_t first = (slab_id ? 0 : INDEX_RECORDS) + offset / SLAB_PAYLOAD,
@@ -18,7 +19,7 @@ static bool is_lost(const lost_records *lost, size_t count, uint64_t slab_id, ui
     return false;
 }
 
-/* After a hole, the next entry is known by its size, which follows from its key and its words. */
+/* Recognizes the next entry after a hole: an entry's size must be the one that its key and words imply. */
 static bool is_entry(const entry *found, uint64_t room) {
     return entry_is_well_formed(found, room) && found->is_live && found->key[0] &&
            found->size == entry_size(found->key, found->word_count);
@@ -61,7 +62,8 @@ void heap_mend_entry(image *image, const char *key, const uint64_t *words, size_
     for (uint64_t at = 0; at < *used; at += ((entry *)(entries + at))->size)
         if (strcmp(((entry *)(entries + at))->key, key) == 0)
             return;
-    entry *made = memset(entries + *used, 0, entry_size(key, count));
+    entry *made = (entry *)(entries + *used);
+    memset(made, 0, entry_size(key, count));
     made->size = (uint16_t)entry_size(key, count);
     made->word_count = (uint8_t)count;
     made->is_live = true;

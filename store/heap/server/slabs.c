@@ -1,4 +1,4 @@
-/* A heap's slabs: filling them, and getting their memory back. */
+/* A heap's slabs: allocating objects in them, and reclaiming their memory. */
 #include <search.h>
 
 #include "base/random.h"
@@ -6,13 +6,14 @@
 #include "store/heap/server/heap.h"
 
 #define MIN_SLAB_BYTES (256 * KIB)
-/* A slab whose objects take less than this share of it is emptied into another. */
+/* A slab is sparse if its live objects fill less than 1/SPARSE_SHARE of it. They are then moved to
+ * another. */
 #define SPARSE_SHARE 3
-/* Unused segments that are kept, since a new one costs many times a copy. */
+/* How many unused segments are kept. Making a segment costs many times as much as copying into one. */
 #define SPARES 2
-/* A writer has this long to pin the place that it got. After that it may have to ask again. */
+/* A writer has this long to pin the space that it has reserved. After that it may have to ask again. */
 #define PIN_WITHIN_NS SECOND_NS
-#define TEND_AGAIN_NS (2 * MILLISECOND_NS)
+#define RECLAIM_AGAIN_NS (2 * MILLISECOND_NS)
 
 static int compare_ids(const void *a, const void *b) {
     return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
@@ -23,19 +24,21 @@ slab *slab_find(const heap *heap, uint64_t id) {
     return found ? *found : NULL;
 }
 
-rlshm_result slab_require(heap *heap, uint64_t id, slab **out) {
-    if ((*out = slab_find(heap, id)))
+rlshm_result slab_find_or_add(heap *heap, uint64_t id, slab **out) {
+    *out = slab_find(heap, id);
+    if (*out)
         return RLSHM_OK;
     AUTO_FREE slab *made = malloc(sizeof *made);
     if (made)
         *made = (slab){.id = id, .on_disk = true, .next = heap->slabs};
     if (!made || !tsearch(made, &heap->by_id, compare_ids))
         return fail_memory();
-    *out = heap->slabs = TAKE(made);
+    heap->slabs = TAKE(made);
+    *out = heap->slabs;
     return RLSHM_OK;
 }
 
-void slab_announce(const slab *slab) {
+void slab_publish_id(const slab *slab) {
     atomic_store(&((slab_shared *)slab->segment->segment.base)->slab_id, slab->id);
 }
 
@@ -44,7 +47,7 @@ rlshm_result slabs_rebuild(heap *heap) {
         slab *found;
         if (each->record->slot != SLOT_SLAB || !each->record->attributes[ATTRIBUTE_SLAB_ID])
             continue;
-        TRY(slab_require(heap, each->record->attributes[ATTRIBUTE_SLAB_ID], &found));
+        TRY(slab_find_or_add(heap, each->record->attributes[ATTRIBUTE_SLAB_ID], &found));
         found->segment = each;
         found->on_disk = false;
         found->used = each->record->attributes[ATTRIBUTE_USED];
@@ -67,10 +70,11 @@ void slab_count(heap *heap, slab_ref object, bool is_added) {
     if (!slab->segment)
         slab->used = MAX(slab->used, slab_ref_offset(object) + slab_ref_bytes(object));
     bool is_small_and_open =
-        slab == heap->open && slab->segment && slab->segment->segment.bytes <= 4 * MIN_SLAB_BYTES;
+        slab == heap->open_slab && slab->segment && slab->segment->segment.bytes <= 4 * MIN_SLAB_BYTES;
     if (!is_added && !is_small_and_open && is_sparse(slab))
-        heap->tend_after_ns =
-            slab->objects || slab == heap->open ? MIN(heap->tend_after_ns, clock_ns() + TEND_AGAIN_NS) : 0;
+        heap->reclaim_after_ns = slab->objects || slab == heap->open_slab
+                                     ? MIN(heap->reclaim_after_ns, clock_ns() + RECLAIM_AGAIN_NS)
+                                     : 0;
 }
 
 static bool is_spare(const server_segment *each) {
@@ -102,10 +106,11 @@ static server_segment *find_spare(const heap *heap, uint64_t least, uint64_t wan
     return each;
 }
 
-/* Never hugetlb: a write through a view would need a page from the pool, or end in SIGBUS. */
-rlshm_result slab_spare(heap *heap, const client_info *client, uint64_t least, uint64_t wanted,
-                        server_segment **out) {
-    if ((*out = find_spare(heap, least, wanted)))
+/* Slabs never use hugetlb: a write through a view would need a page from the pool, or end in SIGBUS. */
+rlshm_result slab_get_spare(heap *heap, const client_info *client, uint64_t least, uint64_t wanted,
+                            server_segment **out) {
+    *out = find_spare(heap, least, wanted);
+    if (*out)
         return RLSHM_OK;
     spares_trim(heap, SPARES - 1, 0);
     segment_spec spec = {.bytes = wanted, .backing = BACKING_MEMORY};
@@ -115,7 +120,7 @@ rlshm_result slab_spare(heap *heap, const client_info *client, uint64_t least, u
                                "--state-dir to spill to";
     TRY(supervisor_check_size(&spec, "start the supervisor with more --memory"));
     rlshm_result result = resource_grow(heap->resource, client, SLOT_SLAB, &spec, advice);
-    /* The budget has room, so it is the machine that has none. */
+    /* If the budget has room, the machine itself is out of memory, and spilling may help. */
     if (result == RLSHM_E_NO_SPACE && segment_size(wanted) <= supervisor_free_memory() &&
         heap_yield(heap->resource) != YIELDED_NOTHING) {
         clients_wake_soon();
@@ -127,7 +132,8 @@ rlshm_result slab_spare(heap *heap, const client_info *client, uint64_t least, u
     return result;
 }
 
-/* Slabs grow with the heap, so it has few of them and little of their room is unused. */
+/* The size of a new shared slab. It grows with the heap, so that there are few slabs and little unused
+ * room. */
 static uint64_t usual_size(const heap *heap) {
     uint64_t size = MIN_SLAB_BYTES;
     while (2 * size <= MIN(MIN(heap->live_bytes / 8, supervisor_memory_budget() / 16), MAX_SLAB_BYTES))
@@ -138,38 +144,41 @@ static uint64_t usual_size(const heap *heap) {
 static rlshm_result begin_slab(heap *heap, const client_info *client, uint64_t least, uint64_t wanted,
                                slab **out) {
     server_segment *spare;
-    TRY(slab_spare(heap, client, least, wanted, &spare));
-    TRY(slab_require(heap, random_entropy() | 1, out));
+    TRY(slab_get_spare(heap, client, least, wanted, &spare));
+    TRY(slab_find_or_add(heap, random_entropy() | 1, out));
     (*out)->segment = spare;
     (*out)->on_disk = false;
-    spare->record->attributes[ATTRIBUTE_USED] = (*out)->used = SLAB_START;
+    (*out)->used = SLAB_START;
+    spare->record->attributes[ATTRIBUTE_USED] = SLAB_START;
     spare->record->attributes[ATTRIBUTE_FROZEN] = false;
     atomic_store(&spare->record->attributes[ATTRIBUTE_SLAB_ID], (*out)->id);
     fault_point("slab.begun");
     return RLSHM_OK;
 }
 
-static void close_open(heap *heap) {
-    heap->open = NULL;
-    heap->tend_after_ns = 0;
+static void close_open_slab(heap *heap) {
+    heap->open_slab = NULL;
+    heap->reclaim_after_ns = 0;
 }
 
 rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes, slab **in, slab_ref *out) {
     uint64_t size = round_up(bytes, bytes < KIB ? SLAB_REF_UNIT : SLAB_START), usual = usual_size(heap);
-    *in = heap->open;
-    if (size > usual / 4) {
+    *in = heap->open_slab;
+    if (size > usual / 4) { /* a large object gets a slab to itself */
         TRY(begin_slab(heap, client, SLAB_START + size, SLAB_START + size, in));
     } else if (!*in || (*in)->used + SLAB_START + size > MIN((*in)->segment->segment.bytes, MAX_SLAB_BYTES)) {
+        /* With nowhere to spill to, settle for a smaller slab that the free memory allows. */
         while (!spill_is_possible() && usual / 2 >= 2 * (SLAB_START + size) &&
                usual > supervisor_free_memory() && !heap->resource->growing &&
                !find_spare(heap, usual, usual))
             usual /= 2;
-        close_open(heap);
+        close_open_slab(heap);
         TRY(begin_slab(heap, client, MAX(usual / 2, 2 * SLAB_START + size), usual, in));
-        heap->open = *in;
+        heap->open_slab = *in;
     }
     uint64_t offset = round_up((*in)->used, bytes < KIB ? SLAB_REF_UNIT : SLAB_START);
-    atomic_store(&(*in)->segment->record->attributes[ATTRIBUTE_USED], (*in)->used = offset + size);
+    (*in)->used = offset + size;
+    atomic_store(&(*in)->segment->record->attributes[ATTRIBUTE_USED], offset + size);
     (*in)->touched_ns = clock_ns();
     *out = slab_ref_of((*in)->id, offset, bytes);
     return RLSHM_OK;
@@ -177,8 +186,8 @@ rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes,
 
 void slab_freeze(heap *heap, slab *slab) {
     atomic_store(&slab->segment->record->attributes[ATTRIBUTE_FROZEN], true);
-    if (heap->open == slab)
-        close_open(heap);
+    if (heap->open_slab == slab)
+        close_open_slab(heap);
 }
 
 static bool is_in_hazard_table(const heap *heap, const server_segment *segment) {
@@ -199,33 +208,33 @@ bool slab_is_pinned(const heap *heap, const slab *slab) {
 }
 
 bool slab_vacate(heap *heap, slab *slab) {
-    /* Pairs with pin_slab(). */
+    /* This store and the loads of the hazard tables pair with pin_slab() in store/heap/client.c. */
     atomic_store(&((slab_shared *)slab->segment->segment.base)->slab_id, 0);
     if (slab_is_pinned(heap, slab)) {
-        slab_announce(slab);
+        slab_publish_id(slab);
         return false;
     }
-    if (heap->open == slab)
-        close_open(heap);
+    if (heap->open_slab == slab)
+        close_open_slab(heap);
     slab->segment->record->attributes[ATTRIBUTE_SPARE_SINCE] = 0;
     atomic_store(&TAKE(slab->segment)->record->attributes[ATTRIBUTE_SLAB_ID], 0);
     fault_point("slab.vacated");
     return true;
 }
 
-void slabs_forget(heap *heap) {
+void slabs_free(heap *heap) {
     tdestroy(TAKE(heap->by_id), free);
-    heap->slabs = heap->open = NULL;
+    heap->slabs = heap->open_slab = NULL;
 }
 
 typedef struct {
     heap *heap;
     slab *from;
     bool is_stuck;
-} moving;
+} evacuation;
 
 static void move_out(void *context, entry *entry) {
-    moving *move = context;
+    evacuation *move = context;
     slab_ref old = entry->object, fresh;
     slab *to;
     if (old.slab_id != move->from->id || move->is_stuck)
@@ -237,55 +246,59 @@ static void move_out(void *context, entry *entry) {
         return;
     memcpy(to->segment->segment.base + slab_ref_offset(fresh),
            move->from->segment->segment.base + slab_ref_offset(old), slab_ref_bytes(old));
-    index_point(move->heap, entry, fresh);
+    index_set_object(move->heap, entry, fresh);
 }
 
-/* False if it must be tried again. */
-static bool empty(heap *heap, slab *slab) {
+/* Moves a sparse slab's objects to other slabs, or starts reading it back if it is only on disk. Returns
+ * false if that must be tried again later. */
+static bool evacuate(heap *heap, slab *slab) {
     if (!slab->segment)
-        return slab->is_damaged || (spill_bring_back(heap, slab) == RLSHM_OK);
+        return slab->is_damaged || (spill_read_back(heap, slab) == RLSHM_OK);
     if (awaits_writer(slab) || is_in_hazard_table(heap, slab->segment))
         return false;
     slab->is_busy = true;
-    index_each(heap, move_out, &(moving){heap, slab});
+    index_each(heap, move_out, &(evacuation){.heap = heap, .from = slab});
     slab->is_busy = false;
     return slab->objects == 0;
 }
 
-void slabs_tend(heap *heap) {
-    if (LIKELY(heap->tend_after_ns == INT64_MAX) || clock_ns() < heap->tend_after_ns)
+void slabs_reclaim(heap *heap) {
+    if (LIKELY(heap->reclaim_after_ns == INT64_MAX) || clock_ns() < heap->reclaim_after_ns)
         return;
     int64_t began_ns = clock_ns();
     bool is_done = true, has_moved = false;
-    if (heap->open && is_sparse(heap->open) && heap->open->segment->segment.bytes > 4 * usual_size(heap))
-        heap->open = NULL;
+    if (heap->open_slab && is_sparse(heap->open_slab) &&
+        heap->open_slab->segment->segment.bytes > 4 * usual_size(heap))
+        heap->open_slab = NULL;
     for (slab *each = heap->slabs; each; each = each->next) {
-        if (each == heap->open || !each->objects || each->is_busy)
+        if (each == heap->open_slab || !each->objects || each->is_busy)
             continue;
-        if (is_sparse(each) && !has_moved) /* one at a time, since others wait */
-            is_done &= has_moved = empty(heap, each);
-        else if (is_sparse(each))
+        if (is_sparse(each) && !has_moved) { /* only one slab a call, since requests are waiting */
+            has_moved = evacuate(heap, each);
+            is_done &= has_moved;
+        } else if (is_sparse(each)) {
             is_done = false;
-        else if (each->is_wanted && !each->segment &&
-                 supervisor_free_memory() > 2 * each->used + supervisor_memory_budget() / 16)
-            is_done &= spill_bring_back(heap, each) == RLSHM_OK;
+        } else if (each->is_wanted && !each->segment &&
+                   supervisor_free_memory() > 2 * each->used + supervisor_memory_budget() / 16) {
+            is_done &= spill_read_back(heap, each) == RLSHM_OK;
+        }
     }
     for (slab **link = &heap->slabs, *each; (each = *link);) {
-        bool is_unused = !each->objects && each != heap->open;
+        bool is_unused = !each->objects && each != heap->open_slab;
         if (!is_unused || each->is_busy || (each->segment && !slab_vacate(heap, each))) {
             is_done &= !is_unused;
             link = &each->next;
             continue;
         }
         if (each->on_disk)
-            spill_doom(heap, each->id);
+            spill_delete_later(heap, each->id);
         *link = each->next;
         tdelete(each, &heap->by_id, compare_ids);
         free(each);
     }
     spares_trim(heap, SPARES, 0);
-    spill_delete_doomed(heap);
+    spill_delete_unused(heap);
     int64_t now_ns = clock_ns();
-    heap->tend_after_ns =
-        is_done && !heap->doomed_count ? INT64_MAX : now_ns + MAX(TEND_AGAIN_NS, now_ns - began_ns);
+    heap->reclaim_after_ns =
+        is_done && !heap->unused_file_count ? INT64_MAX : now_ns + MAX(RECLAIM_AGAIN_NS, now_ns - began_ns);
 }

@@ -1,4 +1,5 @@
-/* Moving a heap's slabs to the disk and back, on threads. */
+/* Spilling a heap's slabs to disk and reading them back, on threads. Also the holds that protect slabs from
+ * reuse meanwhile. */
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -12,15 +13,15 @@ void hold_begin(heap *heap, hold *hold) {
     static uint64_t numbers;
     heap->references++;
     heap->holds++;
-    *hold = (typeof(*hold)){heap, ++numbers};
+    *hold = (typeof(*hold)){.heap = heap, .number = ++numbers};
 }
 
 static rlshm_result hold_segment(hold *hold, const server_segment *segment) {
-    int *lent = realloc(hold->lent, round_up(hold->count + 1, 64) * sizeof *lent);
-    if (!lent)
+    int *lent_fds = realloc(hold->lent_fds, round_up(hold->count + 1, 64) * sizeof *lent_fds);
+    if (!lent_fds)
         return fail_memory();
-    hold->lent = lent;
-    TRY(presence_lend(segment->segment.fd, PRESENCE_VIEWED, true, &lent[hold->count]));
+    hold->lent_fds = lent_fds;
+    TRY(presence_lend(segment->segment.fd, PRESENCE_VIEWED, true, &lent_fds[hold->count]));
     hold->count++;
     return RLSHM_OK;
 }
@@ -44,8 +45,9 @@ void hold_release(hold *hold) {
         return;
     hold_release_files(hold);
     while (hold->count > 0)
-        close(hold->lent[--hold->count]);
-    free(TAKE(hold->lent));
+        close(hold->lent_fds[--hold->count]);
+    free(TAKE(hold->lent_fds));
+    ASSERT(hold->heap->holds > 0);
     hold->heap->holds--;
     heap_unref(TAKE(hold->heap));
 }
@@ -55,8 +57,8 @@ bool spill_is_possible(void) {
     return supervisor_spill_root(&root) == RLSHM_OK;
 }
 
-/* A file of a slab that is in memory may have been cut short by a death. */
-static rlshm_result take_stock(void *context, const char *name) {
+/* The file of a slab that is also in memory is deleted, since a supervisor may have died while writing it. */
+static rlshm_result reconcile_file(void *context, const char *name) {
     heap *heap = context;
     struct stat status;
     slab *slab = slab_find(heap, strtoull(name, NULL, 16));
@@ -80,18 +82,20 @@ rlshm_result spill_rebuild(heap *heap) {
     for (const slab *each = heap->slabs; each; each = each->next)
         has_files |= !each->segment;
     rlshm_result result = open_directory(heap, has_files);
-    return result == RLSHM_OK ? directory_each(&heap->directory, take_stock, heap)
-           : has_files        ? result
-                              : RLSHM_OK;
+    if (result == RLSHM_OK)
+        return directory_each(&heap->directory, reconcile_file, heap);
+    return has_files ? result : RLSHM_OK;
 }
 
 void records_fill(const char *data, uint64_t bytes, uint64_t first, uint64_t count, char *records) {
     for (uint64_t at = first * SLAB_PAYLOAD; count-- > 0; at += SLAB_PAYLOAD, records += SLAB_RECORD_BYTES) {
         size_t size = MIN(SLAB_PAYLOAD, bytes - at);
-        memset(mempcpy(records + CHECKSUM_BYTES, data + at, size), 0, SLAB_PAYLOAD - size);
+        memcpy(records + CHECKSUM_BYTES, data + at, size);
+        memset(records + CHECKSUM_BYTES + size, 0, SLAB_PAYLOAD - size);
     }
 }
 
+/* A task that writes one slab to its file, or reads it back. */
 typedef struct {
     task task;
     hold hold;
@@ -103,15 +107,15 @@ typedef struct {
     bool has_file;
     rlshm_result result;
     char error[ERROR_BYTES];
-} journey;
+} spill_task;
 
 static rlshm_result copy_out(void *context, uint64_t first, uint64_t count, char *records) {
-    const journey *work = context;
+    const spill_task *work = context;
     records_fill(work->data, work->bytes, first, count, records);
     return RLSHM_OK;
 }
 
-static rlshm_result write_chunk(journey *work) {
+static rlshm_result write_chunk(spill_task *work) {
     AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
     TRY(chunk_writer_new(&work->hold.heap->directory, MIB, SLAB_RECORD_BYTES, &writer));
     TRY(chunk_writer_add(writer, &work->chunk, copy_out, work));
@@ -119,8 +123,8 @@ static rlshm_result write_chunk(journey *work) {
     return chunk_writer_sync(writer);
 }
 
-static void run_out(task *task) {
-    journey *work = (journey *)task;
+static void run_write(task *task) {
+    spill_task *work = (spill_task *)task;
     const directory *spilled = &work->hold.heap->directory;
     if (work->has_file && chunks_check(spilled, &work->chunk, 1) == RLSHM_OK)
         return;
@@ -136,8 +140,9 @@ static void run_out(task *task) {
         directory_remove(spilled, CHUNK_NAME(work->chunk.id));
 }
 
+/* The first SLAB_START bytes are skipped, since the segment has its own header there. */
 static rlshm_result copy_in(void *context, const span *span, const char *records) {
-    const journey *work = context;
+    const spill_task *work = context;
     for (uint64_t i = 0; i < span->count; i++) {
         uint64_t at = (span->first + i) * SLAB_PAYLOAD, skipped = at == 0 ? SLAB_START : 0;
         memcpy(work->data + at + skipped, records + i * SLAB_RECORD_BYTES + CHECKSUM_BYTES + skipped,
@@ -146,12 +151,12 @@ static rlshm_result copy_in(void *context, const span *span, const char *records
     return RLSHM_OK;
 }
 
-static void run_in(task *task) {
-    journey *work = (journey *)task;
+static void run_read(task *task) {
+    spill_task *work = (spill_task *)task;
     _Atomic uint64_t progress = 0;
-    work->result =
-        chunks_read(&(chunk_read){&work->hold.heap->directory, copy_in, NULL, work, .refuses_lost = true},
-                    &work->chunk, 1, &progress);
+    chunk_read whole = {
+        .directory = &work->hold.heap->directory, .take = copy_in, .context = work, .refuses_lost = true};
+    work->result = chunks_read(&whole, &work->chunk, 1, &progress);
     snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
 }
 
@@ -160,12 +165,12 @@ static void fail_spill(heap *heap, const char *why) {
     heap->retry_after_ns = clock_ns() + RETRY_NS;
 }
 
-static void settle(heap *heap, const journey *work) {
+static void apply_outcome(heap *heap, const spill_task *work) {
     slab *slab = work->slab;
-    slab->is_busy = slab->is_wanted = heap->is_working = false;
+    slab->is_busy = slab->is_wanted = heap->has_spill_task = false;
     if (work->result != RLSHM_OK)
         log_line("%s", work->error);
-    if (work->task.run == run_out) {
+    if (work->task.run == run_write) {
         slab->on_disk = work->result == RLSHM_OK;
         slab->checked_ns = clock_ns();
         heap->spill_error[0] = '\0';
@@ -177,29 +182,34 @@ static void settle(heap *heap, const journey *work) {
         slab_freeze(heap, slab);
         atomic_store(&slab->segment->record->attributes[ATTRIBUTE_SLAB_ID], slab->id);
     } else {
-        slab->is_damaged = true; /* its other objects can still be read where they are */
+        slab->is_damaged = true; /* its undamaged objects can still be read from the file */
     }
-    heap->tend_after_ns = 0;
+    heap->reclaim_after_ns = 0;
 }
 
-static void arrived(task *task) {
-    AUTO_FREE journey *work = (journey *)task;
+static void spill_task_done(task *task) {
+    AUTO_FREE spill_task *work = (spill_task *)task;
     heap *heap = work->hold.heap->resource ? work->hold.heap : NULL;
     if (heap)
-        settle(heap, work);
+        apply_outcome(heap, work);
     hold_release(&work->hold);
     if (heap)
-        slabs_tend(heap);
+        slabs_reclaim(heap);
     clients_wake();
 }
 
-static rlshm_result set_out(heap *heap, slab *slab, server_segment *segment, void (*run)(task *)) {
-    AUTO_FREE journey *work = malloc(sizeof *work);
+static rlshm_result spill_task_start(heap *heap, slab *slab, server_segment *segment, void (*run)(task *)) {
+    ASSERT(!heap->has_spill_task);
+    AUTO_FREE spill_task *work = malloc(sizeof *work);
     if (!work)
         return fail_memory();
-    *work = (journey){{run, arrived},        .slab = slab, segment,
-                      segment->segment.base, slab->used,   slab_chunk(slab->id, slab->used),
-                      slab->on_disk};
+    *work = (spill_task){.task = {.run = run, .done = spill_task_done},
+                         .slab = slab,
+                         .segment = segment,
+                         .data = segment->segment.base,
+                         .bytes = slab->used,
+                         .chunk = slab_chunk(slab->id, slab->used),
+                         .has_file = slab->on_disk};
     hold_begin(heap, &work->hold);
     rlshm_result result = hold_segment(&work->hold, segment);
     if (result == RLSHM_OK)
@@ -209,7 +219,7 @@ static rlshm_result set_out(heap *heap, slab *slab, server_segment *segment, voi
         return result;
     }
     work = NULL;
-    slab->is_busy = heap->is_working = true;
+    slab->is_busy = heap->has_spill_task = true;
     return RLSHM_OK;
 }
 
@@ -217,27 +227,29 @@ rlshm_result spill_write(heap *heap, slab *slab) {
     slab_freeze(heap, slab);
     rlshm_result result = open_directory(heap, true);
     if (result == RLSHM_OK)
-        result = set_out(heap, slab, slab->segment, run_out);
+        result = spill_task_start(heap, slab, slab->segment, run_write);
     if (result != RLSHM_OK)
         fail_spill(heap, rlshm_last_error());
     return result;
 }
 
-rlshm_result spill_bring_back(heap *heap, slab *slab) {
+rlshm_result spill_read_back(heap *heap, slab *slab) {
     server_segment *spare;
-    if (heap->is_working || slab->is_damaged)
-        return heap->is_working ? RESULT_AGAIN : RLSHM_OK;
-    TRY(slab_spare(heap, &(client_info){0}, slab->used, slab->used, &spare));
-    return heap->is_working ? RESULT_AGAIN : set_out(heap, slab, spare, run_in);
+    if (heap->has_spill_task || slab->is_damaged)
+        return heap->has_spill_task ? RESULT_AGAIN : RLSHM_OK;
+    TRY(slab_get_spare(heap, &(client_info){0}, slab->used, slab->used, &spare));
+    /* Getting a spare may have started a spill, to make room. */
+    return heap->has_spill_task ? RESULT_AGAIN : spill_task_start(heap, slab, spare, run_read);
 }
 
-/* A file that cannot be noted goes with the directory, or at the next start. */
-void spill_doom(heap *heap, uint64_t slab_id) {
-    uint64_t *doomed = realloc(heap->doomed, round_up(heap->doomed_count + 1, 64) * sizeof *doomed);
-    if (!doomed)
+/* If there is no memory to record the id, the file goes with the directory, or at the next start. */
+void spill_delete_later(heap *heap, uint64_t slab_id) {
+    uint64_t *unused_files =
+        realloc(heap->unused_files, round_up(heap->unused_file_count + 1, 64) * sizeof *unused_files);
+    if (!unused_files)
         return;
-    heap->doomed = doomed;
-    doomed[heap->doomed_count++] = slab_id;
+    heap->unused_files = unused_files;
+    unused_files[heap->unused_file_count++] = slab_id;
 }
 
 typedef struct {
@@ -255,13 +267,13 @@ static void *delete_files(void *argument) {
     return NULL;
 }
 
-void spill_delete_doomed(heap *heap) {
-    deletion *work = heap->doomed_count && !heap->file_holds ? malloc(sizeof *work) : NULL;
+void spill_delete_unused(heap *heap) {
+    deletion *work = heap->unused_file_count && !heap->file_holds ? malloc(sizeof *work) : NULL;
     if (!work)
         return;
     heap->references++;
-    *work = (deletion){heap, TAKE(heap->doomed), heap->doomed_count};
-    heap->doomed_count = 0;
+    *work = (deletion){.heap = heap, .ids = TAKE(heap->unused_files), .count = heap->unused_file_count};
+    heap->unused_file_count = 0;
     if (thread_start(delete_files, work) != RLSHM_OK)
         delete_files(work);
 }

@@ -1,4 +1,4 @@
-/* The supervisor's side of a job's keyed store: a heap with an entry for each key. */
+/* The server side of a job's keyed store: a heap with an entry for each key. */
 #include "store/heap/server/heap.h"
 #include "store/keyed/protocol.h"
 
@@ -10,8 +10,9 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     slab_ref object;
     TRY(request_key(call, &key));
     entry *old = index_find(heap, key);
+    /* The intent words have the object's location if the previous supervisor got as far as storing it. */
     if (old && call->intent[0] && old->object.slab_id == call->intent[0] &&
-        old->object.extent == call->intent[1]) { /* the supervisor before this one has stored it */
+        old->object.extent == call->intent[1]) {
         outcome->was_stored = true;
         return RLSHM_OK;
     }
@@ -26,7 +27,7 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     atomic_store_explicit(&call->intent[0], object.slab_id, memory_order_release);
     outcome->was_stored = true;
     if (old) {
-        index_point(heap, old, object);
+        index_set_object(heap, old, object);
         return RLSHM_OK;
     }
     TRY(index_add(heap, key, NULL, 0, object, &old));
@@ -80,10 +81,10 @@ static rlshm_result begin_request(server_resource *resource, const server_call *
 
 static void end_request(server_resource *resource, const server_call *call) {
     (void)call;
-    slabs_tend(resource->running);
+    slabs_reclaim(resource->running);
 }
 
-/* It is not tidied here, since no object may move before an interrupted put is served again. */
+/* The heap is not tidied here, since no object may move before an interrupted put is served again. */
 static void store_recover(server_resource *resource) {
     heap_of(resource, &(heap *){NULL});
 }

@@ -8,7 +8,8 @@ static rlshm_result check_spec(const queue_spec *spec) {
     return RLSHM_OK;
 }
 
-static void take_spec(queue *queue) {
+/* Copies the resource's spec, and fills in the defaults. */
+static void copy_spec(queue *queue) {
     memcpy(&queue->spec, queue->heap->resource->record->spec, sizeof queue->spec);
     queue->spec.group_size = MAX(queue->spec.group_size, 1);
     queue->spec.repeats = MAX(queue->spec.repeats, RLSHM_REPEATS_REFUSE);
@@ -17,25 +18,27 @@ static void take_spec(queue *queue) {
 rlshm_result queue_of(server_resource *resource, queue **out) {
     heap *heap;
     TRY(heap_of(resource, &heap));
-    if (LIKELY(*out = heap->kind))
+    *out = heap->kind_state;
+    if (LIKELY(*out))
         return RLSHM_OK;
     AUTO_FREE queue *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (queue){heap, .own = index_find(heap, "h")};
-    if (!made->own || made->own->word_count != QUEUE_WORDS)
+    *made = (queue){.heap = heap, .own_entry = index_find(heap, "h")};
+    if (!made->own_entry || made->own_entry->word_count != QUEUE_WORDS)
         return fail(RLSHM_E_CORRUPT, "its own entry is missing");
-    take_spec(made);
+    copy_spec(made);
     rlshm_result result = queue_rebuild(made);
     if (result != RLSHM_OK) {
-        queue_forget(made);
+        queue_free_groups(made);
         return result;
     }
-    *out = heap->kind = TAKE(made);
+    heap->kind_state = TAKE(made);
+    *out = heap->kind_state;
     return RLSHM_OK;
 }
 
-rlshm_result queue_keep_journal(queue *queue) {
+rlshm_result queue_ensure_journal(queue *queue) {
     return queue->spec.durable && !queue->heap->journal ? journal_start(queue->heap) : RLSHM_OK;
 }
 
@@ -57,8 +60,8 @@ static const char *first_difference(const queue_spec *given, uint64_t absent, co
     return given->weights[0] && strcmp(given->weights, own->weights) != 0 ? "weights" : NULL;
 }
 
-/* Whoever opens it first with no options does not thereby choose them. */
-static bool may_choose(server_resource *resource, const heap *heap) {
+/* True while the options can still be set: the queue has only been opened without any, and is unused. */
+static bool may_set_options(server_resource *resource, const heap *heap) {
     return memcmp(resource->record->spec, &(queue_spec){0}, sizeof(queue_spec)) == 0 && heap->entries <= 1;
 }
 
@@ -69,7 +72,7 @@ rlshm_result queue_serve_open(server_resource *resource, const server_call *call
     queue *queue;
     TRY(check_spec(&given));
     TRY(heap_of(resource, &heap));
-    if (!call->client->read_only && (!resource->record->spec_bytes || may_choose(resource, heap))) {
+    if (!call->client->read_only && (!resource->record->spec_bytes || may_set_options(resource, heap))) {
         if (given.durable)
             TRY(supervisor_spill_root(&(const directory *){NULL}));
         memcpy(resource->record->spec, &given, sizeof given);
@@ -80,21 +83,30 @@ rlshm_result queue_serve_open(server_resource *resource, const server_call *call
         TRY(index_add(heap, "h", (uint64_t[QUEUE_WORDS]){0}, QUEUE_WORDS, (slab_ref){0}, &(entry *){NULL}));
     }
     TRY(queue_of(resource, &queue));
-    take_spec(queue);
+    copy_spec(queue);
     const char *option = first_difference(&given, request->absent, &queue->spec);
     if (option)
         return fail(RLSHM_E_SCHEMA, "it exists with another %s=: open it without options, or remove it first",
                     option);
-    return queue_keep_journal(queue);
+    return queue_ensure_journal(queue);
 }
 
 rlshm_queue_stats queue_stats(const queue *queue) {
-    rlshm_queue_stats stats = {
-        queue->spec.group_size,         queue->lists[FILLING].count,   queue->lists[READY].count,
-        queue->lists[LEASED].count,     queue->lists[RETAINED].count,  queue->lists[ASIDE].count,
-        queue_word(queue, PUTS),        queue_word(queue, DUPLICATES), queue_word(queue, ACKNOWLEDGED),
-        queue_word(queue, REDELIVERED), queue_word(queue, REPLAYED),   queue_word(queue, STALE),
-        queue_word(queue, FAILED),      queue_word(queue, EXPIRED),    .closed = queue_word(queue, IS_ENDED)};
+    rlshm_queue_stats stats = {.group_size = queue->spec.group_size,
+                               .incomplete = queue->lists[FILLING].count,
+                               .ready = queue->lists[READY].count,
+                               .leased = queue->lists[LEASED].count,
+                               .retained = queue->lists[RETAINED].count,
+                               .aside = queue->lists[ASIDE].count,
+                               .puts = queue_word(queue, PUTS),
+                               .duplicates = queue_word(queue, DUPLICATES),
+                               .acknowledged = queue_word(queue, ACKNOWLEDGED),
+                               .redelivered = queue_word(queue, REDELIVERED),
+                               .replayed = queue_word(queue, REPLAYED),
+                               .stale = queue_word(queue, STALE),
+                               .failed = queue_word(queue, FAILED),
+                               .expired = queue_word(queue, EXPIRED),
+                               .closed = queue_word(queue, IS_ENDED)};
     for (const entry *each = NULL; (each = mark_after(queue, each));)
         stats.marks++;
     return stats;
@@ -102,16 +114,16 @@ rlshm_queue_stats queue_stats(const queue *queue) {
 
 static uint64_t queue_reap(server_resource *resource, const client_info *client) {
     queue *queue;
-    uint64_t returned = queue_of(resource, &queue) == RLSHM_OK ? queue_return(queue, 0, true) : 0;
+    uint64_t returned = queue_of(resource, &queue) == RLSHM_OK ? queue_return_leases(queue, 0, true) : 0;
     return returned + heap_reap(resource, client);
 }
 
 static void queue_recover(server_resource *resource) {
     queue *queue;
-    if (queue_of(resource, &queue) != RLSHM_OK || queue_keep_journal(queue) != RLSHM_OK)
+    if (queue_of(resource, &queue) != RLSHM_OK || queue_ensure_journal(queue) != RLSHM_OK)
         log_line("queue \"%s\": %s", resource->record->name, rlshm_last_error());
     else
-        queue_judge(queue); /* before its weights can move on */
+        queue_enforce_limits(queue); /* before a publish can reuse a lost version's number */
 }
 
 static void queue_rewrite_journal(server_resource *resource) {
@@ -120,7 +132,8 @@ static void queue_rewrite_journal(server_resource *resource) {
         journal_rewrite(heap->journal);
 }
 
-/* A queue whose own entry is lost gets a clock that is ahead of any that it had. */
+/* If the queue's own entry is lost, the new one starts its CLOCK at the wall clock, which is above any value
+ * that the old one had. */
 static void queue_mend(image *image, const lost_records *lost, size_t count, json_t *loss) {
     json_t *keys = json_object_get(loss, "keys");
     heap_mend(image, lost, count, loss);
@@ -134,9 +147,9 @@ static void queue_mend(image *image, const lost_records *lost, size_t count, jso
 
 static void queue_close(server_resource *resource) {
     heap *heap = resource->running;
-    AUTO_FREE queue *queue = heap ? heap->kind : NULL;
+    AUTO_FREE queue *queue = heap ? heap->kind_state : NULL;
     if (queue)
-        queue_forget(queue);
+        queue_free_groups(queue);
     heap_close(resource);
 }
 
@@ -146,7 +159,8 @@ static rlshm_result queue_load(const manifest_entry *entry, image **out) {
     (*out)->mend = queue_mend;
     if (entry->head.spec_bytes != sizeof spec)
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
-    return check_spec(memcpy(&spec, entry->spec, sizeof spec));
+    memcpy(&spec, entry->spec, sizeof spec);
+    return check_spec(&spec);
 }
 
 static void queue_describe(server_resource *resource, json_t *into) {
@@ -157,7 +171,8 @@ static void queue_describe(server_resource *resource, json_t *into) {
     heap_describe(resource, into);
     if (queue_of(resource, &queue) != RLSHM_OK)
         return;
-    memcpy(values, (rlshm_queue_stats[]){queue_stats(queue)}, sizeof values);
+    rlshm_queue_stats stats = queue_stats(queue);
+    memcpy(values, &stats, sizeof values);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         json_object_set_new(into, names[i], json_integer((json_int_t)(values[i] & INT64_MAX)));
     json_object_set_new(into, "durable", json_boolean(queue->spec.durable));

@@ -1,21 +1,24 @@
 /* Telling a repeated put from a new sample under an old name.
  *
- * Each sample of a named group leaves a fingerprint: half of its digest, and half of its writer's client id.
- * They lie in entries of up to MAX_WORDS, and last as long as the group's name is remembered.
+ * Each sample of a named group leaves a fingerprint: the high half of its digest, and the low half of its
+ * writer's client id. An entry has up to MAX_WORDS fingerprints, and lasts as long as the group's name is
+ * remembered.
  *
- * With repeats="new", a later group of the same name has a suffix in its key, by which they sort in order. */
+ * With repeats="new", each later group of the same name gets a suffix in its key. The suffixes sort in the
+ * order in which the groups were begun.
+ */
 #include "store/queue/server/server.h"
 
 #define SUFFIX_MARK "\x1f"
 #define SUFFIX_BYTES 17
 
-static key fingerprints_key(const char *group, uint64_t index) {
-    key made;
+static entry_key fingerprints_key(const char *group, uint64_t index) {
+    entry_key made;
     snprintf(made.text, sizeof made.text, "f%02" PRIx64 "%s", index / MAX_WORDS, group);
     return made;
 }
 
-/* 0 if it has none, as in an unnamed group. */
+/* Returns 0 if the sample has no fingerprint, as in an unnamed group. */
 static uint64_t fingerprint_of(const queue *queue, const char *group, uint64_t index) {
     const entry *found = index_find(queue->heap, fingerprints_key(group, index).text);
     return found && index % MAX_WORDS < found->word_count ? entry_words(found)[index % MAX_WORDS] : 0;
@@ -23,7 +26,7 @@ static uint64_t fingerprint_of(const queue *queue, const char *group, uint64_t i
 
 rlshm_result repeats_record(queue *queue, const char *group, uint64_t index, uint64_t digest,
                             const client_info *writer) {
-    key own = fingerprints_key(group, index);
+    entry_key own = fingerprints_key(group, index);
     entry *found = index_find(queue->heap, own.text);
     size_t words = MIN(MAX_WORDS, queue->spec.group_size - index / MAX_WORDS * MAX_WORDS);
     if (!digest)
@@ -50,9 +53,9 @@ size_t repeats_name_length(const queue *queue, const char *group) {
     return has_suffix ? length - SUFFIX_BYTES : length;
 }
 
-/* The next group with that name and a suffix, after `group` or from the start. */
+/* The next group after `group` that has `name` and a suffix. If `group` is NULL, the first such group. */
 static const rollout_group *later_group(const queue *queue, const char *name, const rollout_group *group) {
-    key prefix;
+    entry_key prefix;
     size_t length = (size_t)snprintf(prefix.text, sizeof prefix.text, "g%s" SUFFIX_MARK, name);
     bool is_first = !group || strcmp(group->name, name) == 0;
     const entry *next = index_after(queue->heap, is_first ? prefix.text : group->entry->key, false);
@@ -60,6 +63,7 @@ static const rollout_group *later_group(const queue *queue, const char *name, co
                                                                 : NULL;
 }
 
+/* True if the group can take no sample at `index`. */
 static bool is_taken(const queue *queue, const rollout_group *group, uint64_t index) {
     return word_of(group, STATE) == FINISHED || rollout_group_sample(queue, group, index);
 }
@@ -72,12 +76,14 @@ static const client_info *find_writer(const queue *queue, uint64_t fingerprint) 
     return NULL;
 }
 
-rlshm_result repeats_judge(const queue *queue, const char *name, uint64_t index, uint64_t digest, key *out,
-                           put_outcome *outcome) {
+rlshm_result repeats_classify_put(const queue *queue, const char *name, uint64_t index, uint64_t digest,
+                                  entry_key *out, put_outcome *outcome) {
     bool makes_new = queue->spec.repeats == RLSHM_REPEATS_NEW;
+    /* Of the groups with this name, `taken` is the last that has the index, and `open` the one after it. */
     const rollout_group *each = rollout_group_find(queue, name), *taken = NULL, *open = NULL;
-    for (each = each || !makes_new ? each : later_group(queue, name, NULL); each;
-         each = makes_new ? later_group(queue, name, each) : NULL) {
+    if (!each && makes_new)
+        each = later_group(queue, name, NULL);
+    for (; each; each = makes_new ? later_group(queue, name, each) : NULL) {
         if (is_taken(queue, each, index)) {
             taken = each;
             open = NULL;

@@ -4,9 +4,9 @@
 
 #define MAX_MARKS 4096
 
-/* For handlers: queue_begin_request() has built it. */
+/* The resource's queue, which queue_begin_request() has built before any handler runs. */
 static queue *queue_in(const server_resource *resource) {
-    return ((heap *)resource->running)->kind;
+    return ((heap *)resource->running)->kind_state;
 }
 
 static rlshm_result await(queue *queue, const char *what) {
@@ -18,7 +18,8 @@ static rlshm_result await(queue *queue, const char *what) {
                 queue->lists[LEASED].count, queue->lists[FILLING].count);
 }
 
-/* A change that may be half made is finished whatever the disk does. */
+/* Asks the journal to admit a change. A request that an earlier supervisor may have half served is always
+ * admitted, since it must be finished whatever the disk does. */
 static rlshm_result admit(const queue *queue, uint64_t object_bytes, const server_call *call) {
     journal *journal = queue->heap->journal;
     return journal && !call->intent[0] ? journal_admit(journal, object_bytes) : RLSHM_OK;
@@ -31,7 +32,7 @@ static bool needs_admission(const server_call *call) {
     return call->op != OP_PUT && call->op != OP_TAKE && !queue_op_is_query(call->op);
 }
 
-/* Incomplete groups do not count as waiting, or their writers could wait for one another. */
+/* Incomplete groups do not count towards the capacity, or their writers could wait for one another. */
 static rlshm_result serve_put(server_resource *resource, const server_call *call) {
     const queue_put_request *request = call->fields;
     queue_change_reply *change = call->reply->fields;
@@ -41,7 +42,7 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     uint64_t index = request->index, version = request->version, digest = request->put.digest;
     uint64_t bytes;
     put_outcome outcome;
-    key chosen;
+    entry_key chosen;
     slab_ref object;
     if (index >= queue->spec.group_size)
         return fail(RLSHM_E_SCHEMA, "index=%" PRId64 " is not in a group of %" PRIu64, (int64_t)index,
@@ -54,9 +55,9 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
         return fail(RLSHM_E_NOT_FOUND,
                     "its max_lag is measured by weights \"%s\", and the job has none of that name",
                     queue->spec.weights);
-    TRY(repeats_judge(queue, name, index, digest, &chosen, &outcome));
+    TRY(repeats_classify_put(queue, name, index, digest, &chosen, &outcome));
     change->outcome = call->intent[0] ? PUT_ADDED : outcome;
-    if (call->intent[0] && outcome != PUT_ADDED) /* the supervisor before this one has added it */
+    if (call->intent[0] && outcome != PUT_ADDED) /* the previous supervisor has added the sample */
         return RLSHM_OK;
     if (outcome != PUT_ADDED) {
         if (outcome == PUT_AFTER_RESTART && !queue->told_of_restart)
@@ -64,7 +65,7 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
                      queue->heap->resource->record->name, call->client->pid, name);
         queue->told_of_restart |= outcome == PUT_AFTER_RESTART;
         decline_object(queue->heap, call);
-        queue_count(queue, DUPLICATES, 1);
+        queue_add_to_word(queue, DUPLICATES, 1);
         return RLSHM_OK;
     }
     if (queue->spec.lag_limit && version > queue_weights_version(queue))
@@ -85,11 +86,11 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     return rollout_group_add_sample(queue, chosen.text, index, version, object);
 }
 
-/* The next group of a lease, or its first. */
+/* The lease's next group after `group`, or its first if `group` is NULL. */
 static rollout_group *leased_after(const queue *queue, const rollout_group *group, uint64_t ticket) {
-    rollout_group *next = group ? group->after : queue->lists[LEASED].first;
+    rollout_group *next = group ? group->next : queue->lists[LEASED].first;
     while (next && word_of(next, TICKET) != ticket)
-        next = next->after;
+        next = next->next;
     return next;
 }
 
@@ -103,12 +104,13 @@ static rlshm_result serve_take(server_resource *resource, const server_call *cal
     if (queue->spec.capacity && wanted > queue->spec.capacity)
         return fail(RLSHM_E_SCHEMA, "its capacity of %" PRIu64 " groups is less than the %" PRIu64 " to take",
                     queue->spec.capacity, wanted);
-    queue_return(queue, 0, true);
+    queue_return_leases(queue, 0, true);
     for (const rollout_group *each = NULL; (each = leased_after(queue, each, ticket));)
-        has++; /* the request is a repeat */
+        has++; /* a repeated request may have leased some groups already */
     if (has + queue->lists[READY].count < wanted && !queue_word(queue, IS_ENDED))
         return await(queue, "whole groups");
-    /* Two takers that each held a lease would wait for one another. */
+    /* A closed queue is not drained while leases may still fail, so the taker waits. A taker that has a lease
+     * itself does not, or two such takers would wait for one another. */
     if (!queue->lists[READY].count && queue->lists[LEASED].count && !queue_is_leased_to(queue, call->client))
         return await(queue, "other takers to finish their leases");
     for (rollout_group *each; has < wanted && (each = queue->lists[READY].first); has++) {
@@ -161,7 +163,8 @@ static rlshm_result serve_get(server_resource *resource, const server_call *call
     return sample ? send_object(queue->heap, sample, call) : fail_lease();
 }
 
-/* The key is one of the lease's groups, by which a repeat is told from a lease that was lost. */
+/* The key names one of the lease's groups. That group's state tells a repeated acknowledgement from one whose
+ * lease was lost. */
 static rlshm_result serve_settle(server_resource *resource, const server_call *call) {
     const queue_settle_request *request = call->fields;
     queue *queue = queue_in(resource);
@@ -170,17 +173,16 @@ static rlshm_result serve_settle(server_resource *resource, const server_call *c
     uint64_t ticket = request->ticket;
     const rollout_group *group = rollout_group_find(queue, name);
     if (request->outcome != LEASE_ACKNOWLEDGED) {
-        queue_return(queue, ticket, request->outcome == LEASE_FAILED);
+        queue_return_leases(queue, ticket, request->outcome == LEASE_FAILED);
         return RLSHM_OK;
     }
     if (is_leased(group, ticket)) {
         queue_acknowledge(queue, ticket);
         return RLSHM_OK;
     }
-    return group && word_of(group, TICKET) == ticket && word_of(group, ATTEMPTS) == 0 &&
-                   word_of(group, STATE) != ASIDE
-               ? RLSHM_OK
-               : fail_lease();
+    bool is_repeat = group && word_of(group, TICKET) == ticket && word_of(group, ATTEMPTS) == 0 &&
+                     word_of(group, STATE) != ASIDE;
+    return is_repeat ? RLSHM_OK : fail_lease();
 }
 
 static rlshm_result serve_mark(server_resource *resource, const server_call *call) {
@@ -220,7 +222,7 @@ static bool is_aside(const entry *group) {
     return entry_words(group)[STATE] == ASIDE;
 }
 
-/* A group that is not set aside may have been dealt with by this very request. */
+/* Succeeds for a group that is not set aside, since an earlier run of this request may have moved it. */
 static rlshm_result serve_discard_or_requeue(server_resource *resource, const server_call *call) {
     queue *queue = queue_in(resource);
     const char *name;
@@ -250,14 +252,14 @@ static rlshm_result serve_aside(server_resource *resource, const server_call *ca
 static rlshm_result serve_end(server_resource *resource, const server_call *call) {
     const queue_end_request *request = call->fields;
     queue *queue = queue_in(resource);
-    index_set_word(queue->heap, queue->own, IS_ENDED, request->is_ended != 0);
+    index_set_word(queue->heap, queue->own_entry, IS_ENDED, request->is_ended != 0);
     heap_wake(queue->heap);
     return RLSHM_OK;
 }
 
 static rlshm_result serve_stats(server_resource *resource, const server_call *call) {
     queue *queue = queue_in(resource);
-    queue_return(queue, 0, true);
+    queue_return_leases(queue, 0, true);
     *(rlshm_queue_stats *)call->reply->fields = queue_stats(queue);
     return RLSHM_OK;
 }
@@ -273,8 +275,8 @@ static rlshm_result serve_flush(server_resource *resource, const server_call *ca
 rlshm_result queue_begin_request(server_resource *resource, const server_call *call) {
     queue *queue;
     TRY(queue_of(resource, &queue));
-    TRY(queue_keep_journal(queue));
-    queue_judge(queue);
+    TRY(queue_ensure_journal(queue));
+    queue_enforce_limits(queue);
     if (needs_admission(call)) {
         TRY(admit(queue, 0, call));
         call->intent[0] = true;
@@ -288,7 +290,7 @@ void queue_finish_request(server_resource *resource, const server_call *call) {
         ((queue_change_reply *)call->reply->fields)->flush_until_ns = (uint64_t)clock_ns();
     if (heap->journal)
         journal_kick(heap->journal);
-    slabs_tend(heap);
+    slabs_reclaim(heap);
 }
 
 #define CHANGE_RULE(op, request_bytes)                                                                       \

@@ -1,4 +1,4 @@
-/* The states of a queue's groups. */
+/* A queue's rollout groups and marks: their state changes, and rebuilding them from the heap's entries. */
 #include <search.h>
 
 #include "store/queue/server/server.h"
@@ -10,24 +10,24 @@
 #define FAILURES_AT_FRONT 2
 static_assert(MAX_GROUP_SIZE <= 1 << 4 * INDEX_DIGITS, "");
 
-static key sample_key(const char *name, uint64_t index) {
-    key made;
+static entry_key sample_key(const char *name, uint64_t index) {
+    entry_key made;
     snprintf(made.text, sizeof made.text, "s%0*" PRIx64 "%s", INDEX_DIGITS, index, name);
     return made;
 }
 
-static key mark_key(uint64_t mark) {
-    key made;
+static entry_key mark_key(uint64_t mark) {
+    entry_key made;
     snprintf(made.text, sizeof made.text, "m%016" PRIx64, mark);
     return made;
 }
 
-uint64_t queue_count(queue *queue, size_t word, uint64_t more) {
-    index_set_word(queue->heap, queue->own, word, queue_word(queue, word) + more);
+uint64_t queue_add_to_word(queue *queue, size_t word, uint64_t more) {
+    index_set_word(queue->heap, queue->own_entry, word, queue_word(queue, word) + more);
     return queue_word(queue, word);
 }
 
-static void set(queue *queue, const rollout_group *group, size_t word, uint64_t value) {
+static void set_word(queue *queue, const rollout_group *group, size_t word, uint64_t value) {
     index_set_word(queue->heap, group->entry, word, value);
 }
 
@@ -36,7 +36,7 @@ static int compare_names(const void *a, const void *b) {
 }
 
 rollout_group *rollout_group_find(const queue *queue, const char *name) {
-    rollout_group **found = tfind(&(rollout_group){name}, &queue->by_name, compare_names);
+    rollout_group **found = tfind(&(rollout_group){.name = name}, &queue->by_name, compare_names);
     return found ? *found : NULL;
 }
 
@@ -45,35 +45,37 @@ entry *rollout_group_sample(const queue *queue, const rollout_group *group, uint
     return found && found->word_count == 1 ? found : NULL;
 }
 
-/* Each list is in this order, but for that of leased groups, which is as they were taken. */
-static uint64_t rank_of(const rollout_group *group) {
+/* Each state's list is sorted by this key, except that leased groups are in the order they were taken. */
+static uint64_t sort_key_of(const rollout_group *group) {
     uint64_t state = word_of(group, STATE);
     return word_of(group, state == RETAINED || state == FINISHED ? ENDED : ARRIVED);
 }
 
-static void enlist(queue *queue, rollout_group *group) {
+static void list_insert(queue *queue, rollout_group *group) {
     typeof(&queue->lists[0]) list = &queue->lists[word_of(group, STATE)];
-    bool is_last = !list->last || word_of(group, STATE) == LEASED || rank_of(list->last) <= rank_of(group);
-    group->after = is_last ? NULL : list->first;
-    while (group->after && rank_of(group->after) <= rank_of(group))
-        group->after = group->after->after;
-    group->before = group->after ? group->after->before : list->last;
-    *(group->before ? &group->before->after : &list->first) = group;
-    *(group->after ? &group->after->before : &list->last) = group;
+    bool is_last =
+        !list->last || word_of(group, STATE) == LEASED || sort_key_of(list->last) <= sort_key_of(group);
+    group->next = is_last ? NULL : list->first;
+    while (group->next && sort_key_of(group->next) <= sort_key_of(group))
+        group->next = group->next->next;
+    group->previous = group->next ? group->next->previous : list->last;
+    *(group->previous ? &group->previous->next : &list->first) = group;
+    *(group->next ? &group->next->previous : &list->last) = group;
     list->count++;
 }
 
-static void delist(queue *queue, const rollout_group *group) {
+static void list_remove(queue *queue, const rollout_group *group) {
     typeof(&queue->lists[0]) list = &queue->lists[word_of(group, STATE)];
-    *(group->before ? &group->before->after : &list->first) = group->after;
-    *(group->after ? &group->after->before : &list->last) = group->before;
+    ASSERT(list->count > 0);
+    *(group->previous ? &group->previous->next : &list->first) = group->next;
+    *(group->next ? &group->next->previous : &list->last) = group->previous;
     list->count--;
 }
 
 void rollout_group_move(queue *queue, rollout_group *group, rollout_group_state state) {
-    delist(queue, group);
-    set(queue, group, STATE, state);
-    enlist(queue, group);
+    list_remove(queue, group);
+    set_word(queue, group, STATE, state);
+    list_insert(queue, group);
     heap_wake(queue->heap);
 }
 
@@ -87,29 +89,32 @@ static void drop_samples(queue *queue, rollout_group *group) {
 }
 
 static void forget_oldest_names(queue *queue) {
-    for (rollout_group *oldest; queue->lists[FINISHED].count > KEPT_NAMES; free(oldest)) {
-        delist(queue, oldest = queue->lists[FINISHED].first);
+    while (queue->lists[FINISHED].count > KEPT_NAMES) {
+        rollout_group *oldest = queue->lists[FINISHED].first;
+        list_remove(queue, oldest);
         tdelete(oldest, &queue->by_name, compare_names);
         repeats_forget(queue, oldest->name);
         index_remove(queue->heap, oldest->entry);
+        free(oldest);
     }
 }
 
 void rollout_group_finish(queue *queue, rollout_group *group) {
-    uint64_t now = queue_count(queue, CLOCK, 1);
-    delist(queue, group);
-    set(queue, group, STATE, FINISHED);
-    set(queue, group, ENDED, now);
-    enlist(queue, group);
+    uint64_t now = queue_add_to_word(queue, CLOCK, 1);
+    list_remove(queue, group);
+    set_word(queue, group, STATE, FINISHED);
+    set_word(queue, group, ENDED, now);
+    list_insert(queue, group);
     drop_samples(queue, group);
     forget_oldest_names(queue);
     heap_wake(queue->heap);
 }
 
-static rlshm_result adopt(queue *queue, entry *entry, rollout_group **out) {
+/* Makes the rollout_group for an entry. The caller puts it in a list. */
+static rlshm_result rollout_group_new(queue *queue, entry *entry, rollout_group **out) {
     AUTO_FREE rollout_group *made = malloc(sizeof *made);
     if (made)
-        *made = (rollout_group){entry->key + 1, entry, .oldest_version = UINT64_MAX};
+        *made = (rollout_group){.name = entry->key + 1, .entry = entry, .oldest_version = UINT64_MAX};
     if (!made || !tsearch(made, &queue->by_name, compare_names))
         return fail_memory();
     *out = TAKE(made);
@@ -122,22 +127,24 @@ static void count_sample(rollout_group *group, const entry *sample) {
 }
 
 static bool is_stale(const queue *queue, const rollout_group *group) {
-    return queue->spec.lag_limit && !word_of(group, IS_REPLAY) && queue->judged_at >= queue->spec.lag_limit &&
-           group->oldest_version <= queue->judged_at - queue->spec.lag_limit;
+    return queue->spec.lag_limit && !word_of(group, IS_REPLAY) &&
+           queue->weights_version >= queue->spec.lag_limit &&
+           group->oldest_version <= queue->weights_version - queue->spec.lag_limit;
 }
 
 static void drop_stale(queue *queue, rollout_group *group) {
     rollout_group_finish(queue, group);
-    queue_count(queue, STALE, 1);
+    queue_add_to_word(queue, STALE, 1);
 }
 
-static void complete(queue *queue, rollout_group *group) {
+/* Drops a filling group if it is stale, or makes it ready if it is whole. */
+static void check_filling_group(queue *queue, rollout_group *group) {
     if (word_of(group, STATE) != FILLING)
         return;
     if (is_stale(queue, group)) {
         drop_stale(queue, group);
     } else if (group->members == queue->spec.group_size) {
-        set(queue, group, ARRIVED, queue_count(queue, CLOCK, 1));
+        set_word(queue, group, ARRIVED, queue_add_to_word(queue, CLOCK, 1));
         rollout_group_move(queue, group, READY);
     }
 }
@@ -147,20 +154,21 @@ rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t i
     rollout_group *group = rollout_group_find(queue, name);
     entry *added;
     if (!group) {
-        key own;
+        entry_key own;
         snprintf(own.text, sizeof own.text, "g%s", name);
-        uint64_t words[GROUP_WORDS] = {FILLING, queue_count(queue, CLOCK, 1), [BEGUN_NS] = wall_clock_ns()};
+        uint64_t words[GROUP_WORDS] = {
+            [STATE] = FILLING, [ARRIVED] = queue_add_to_word(queue, CLOCK, 1), [BEGUN_NS] = wall_clock_ns()};
         TRY(index_add(queue->heap, own.text, words, GROUP_WORDS, (slab_ref){0}, &added));
-        if (adopt(queue, added, &group) != RLSHM_OK) {
+        if (rollout_group_new(queue, added, &group) != RLSHM_OK) {
             index_remove(queue->heap, added);
             return RLSHM_E_NO_SPACE;
         }
-        enlist(queue, group);
+        list_insert(queue, group);
     }
     TRY(index_add(queue->heap, sample_key(name, index).text, &version, 1, object, &added));
     count_sample(group, added);
-    queue_count(queue, PUTS, 1);
-    complete(queue, group);
+    queue_add_to_word(queue, PUTS, 1);
+    check_filling_group(queue, group);
     return RLSHM_OK;
 }
 
@@ -192,13 +200,14 @@ static bool has_version_above(const queue *queue, const rollout_group *group, ui
     return false;
 }
 
-/* After a power cut a durable queue may be newer than its weights, whose lost numbers will be used again. The
- * lag of such a group cannot be measured, but it was acknowledged, so it is kept. */
+/* After a power cut, a durable queue may have samples of versions that its weights have lost, and whose
+ * numbers will be used again. Their lag cannot be measured. But their puts were confirmed to the writers, so
+ * their groups are set aside rather than dropped. */
 static void set_aside_lost_versions(queue *queue, uint64_t version) {
     uint64_t count = 0;
     for (rollout_group_state state = FILLING; state <= LEASED; state++)
         for (rollout_group *each = queue->lists[state].first, *next; each; each = next) {
-            next = each->after;
+            next = each->next;
             bool is_in_use = state == LEASED && leaseholder_of(queue, word_of(each, TICKET));
             if (is_in_use || word_of(each, IS_REPLAY) || !has_version_above(queue, each, version))
                 continue;
@@ -211,29 +220,29 @@ static void set_aside_lost_versions(queue *queue, uint64_t version) {
                  queue->heap->resource->record->name, count, queue->spec.weights, version);
 }
 
-void queue_judge(queue *queue) {
+void queue_enforce_limits(queue *queue) {
     const server_resource *weights = weights_of(queue);
     uint64_t version = queue_weights_version(queue), weights_id = weights ? weights->record->id : 1;
     if (UNLIKELY(queue->spec.lag_limit && weights_id != queue->weights_id))
         set_aside_lost_versions(queue, version);
     queue->weights_id = weights_id;
-    bool is_newer = version > queue->judged_at;
-    queue->judged_at = version;
+    bool is_newer = version > queue->weights_version;
+    queue->weights_version = version;
     for (rollout_group_state state = FILLING; is_newer && state <= READY; state++)
         for (rollout_group *each = queue->lists[state].first, *next; each; each = next) {
-            next = each->after;
+            next = each->next;
             if (is_stale(queue, each))
                 drop_stale(queue, each);
         }
     for (rollout_group *oldest; queue->spec.expire_ns && (oldest = queue->lists[FILLING].first) &&
                                 word_of(oldest, BEGUN_NS) + queue->spec.expire_ns <= wall_clock_ns();) {
         rollout_group_move(queue, oldest, ASIDE);
-        queue_count(queue, EXPIRED, 1);
+        queue_add_to_word(queue, EXPIRED, 1);
     }
 }
 
 bool queue_is_leased_to(const queue *queue, const client_info *client) {
-    for (const rollout_group *each = queue->lists[LEASED].first; each; each = each->after) {
+    for (const rollout_group *each = queue->lists[LEASED].first; each; each = each->next) {
         const client_info *taker = leaseholder_of(queue, word_of(each, TICKET));
         if (taker && clients_share_process(taker, client))
             return true;
@@ -241,36 +250,36 @@ bool queue_is_leased_to(const queue *queue, const client_info *client) {
     return false;
 }
 
-/* For a lease that ends with no failure. The ticket is cleared first, so that the group never looks
- * acknowledged under it. */
-static void forgive(queue *queue, const rollout_group *group) {
-    set(queue, group, TICKET, 0);
-    set(queue, group, ATTEMPTS, word_of(group, ATTEMPTS) - (word_of(group, ATTEMPTS) > 0));
+/* Takes back the attempt of a lease that ends with no failure. The ticket is cleared first, because a group
+ * with a ticket and no attempts looks acknowledged to serve_settle(). */
+static void refund_attempt(queue *queue, const rollout_group *group) {
+    set_word(queue, group, TICKET, 0);
+    set_word(queue, group, ATTEMPTS, word_of(group, ATTEMPTS) - (word_of(group, ATTEMPTS) > 0));
 }
 
-uint64_t queue_return(queue *queue, uint64_t ticket, bool is_failure) {
+uint64_t queue_return_leases(queue *queue, uint64_t ticket, bool is_failure) {
     uint64_t count = 0, held = 0, behind = 0;
     for (rollout_group *each = queue->lists[LEASED].last, *next; each; each = next) {
-        next = each->before;
+        next = each->previous;
         uint64_t own = word_of(each, TICKET);
         if (ticket ? own != ticket : own && (own == held || leaseholder_of(queue, own))) {
             held = own;
             continue;
         }
         if (!is_failure)
-            forgive(queue, each);
+            refund_attempt(queue, each);
         bool has_failed =
             is_failure && queue->spec.max_attempts && word_of(each, ATTEMPTS) >= queue->spec.max_attempts;
         if (is_failure && word_of(each, ATTEMPTS) >= FAILURES_AT_FRONT) {
-            /* They are visited newest first, so their places are counted down. */
-            behind = behind ? behind - 1 : queue_count(queue, CLOCK, queue->lists[LEASED].count);
-            set(queue, each, ARRIVED, behind);
+            /* The groups are visited newest first, so their new arrival numbers count down. */
+            behind = behind ? behind - 1 : queue_add_to_word(queue, CLOCK, queue->lists[LEASED].count);
+            set_word(queue, each, ARRIVED, behind);
         }
         if (!has_failed && is_stale(queue, each)) {
             drop_stale(queue, each);
         } else {
             rollout_group_move(queue, each, has_failed ? ASIDE : READY);
-            queue_count(queue, has_failed ? FAILED : REDELIVERED, 1);
+            queue_add_to_word(queue, has_failed ? FAILED : REDELIVERED, 1);
         }
         count++;
     }
@@ -291,9 +300,11 @@ uint64_t mark_number(const entry *mark) {
 }
 
 rlshm_result mark_add(queue *queue, uint64_t token, entry **out) {
-    return index_add(queue->heap, mark_key(queue_count(queue, CLOCK, 1)).text, &token, 1, (slab_ref){0}, out);
+    return index_add(queue->heap, mark_key(queue_add_to_word(queue, CLOCK, 1)).text, &token, 1, (slab_ref){0},
+                     out);
 }
 
+/* Finishes the retained groups that no mark can rewind to. */
 static void drop_unmarked(queue *queue) {
     const entry *oldest = mark_after(queue, NULL);
     for (rollout_group *each;
@@ -307,40 +318,42 @@ void mark_release(queue *queue, entry *mark) {
 }
 
 void queue_acknowledge(queue *queue, uint64_t ticket) {
-    index_set_word(queue->heap, queue->own, PENDING_TICKET, ticket);
+    index_set_word(queue->heap, queue->own_entry, PENDING_TICKET, ticket);
     for (rollout_group *each = queue->lists[LEASED].first, *next; each; each = next) {
-        next = each->after;
+        next = each->next;
         if (word_of(each, TICKET) != ticket)
             continue;
-        set(queue, each, ENDED, queue_count(queue, CLOCK, 1));
-        set(queue, each, ATTEMPTS, 0);
+        set_word(queue, each, ENDED, queue_add_to_word(queue, CLOCK, 1));
+        set_word(queue, each, ATTEMPTS, 0);
         rollout_group_move(queue, each, RETAINED);
-        queue_count(queue, ACKNOWLEDGED, 1);
+        queue_add_to_word(queue, ACKNOWLEDGED, 1);
     }
-    index_set_word(queue->heap, queue->own, PENDING_TICKET, 0);
+    index_set_word(queue->heap, queue->own_entry, PENDING_TICKET, 0);
     drop_unmarked(queue);
 }
 
-/* Newest first, so that each goes in at the front. Later marks are of a run that is being done over. */
+/* The newest group goes first, so that each is inserted at the front of the ready list. Later marks belong to
+ * the run that is being done over. */
 void queue_rewind(queue *queue, uint64_t mark) {
-    index_set_word(queue->heap, queue->own, PENDING_MARK, mark);
+    index_set_word(queue->heap, queue->own_entry, PENDING_MARK, mark);
     for (rollout_group *each; (each = queue->lists[RETAINED].last) && word_of(each, ENDED) > mark;) {
-        set(queue, each, IS_REPLAY, true);
+        set_word(queue, each, IS_REPLAY, true);
         rollout_group_move(queue, each, READY);
-        queue_count(queue, REPLAYED, 1);
+        queue_add_to_word(queue, REPLAYED, 1);
     }
     for (entry *each = mark_after(queue, NULL), *next; each; each = next) {
         next = mark_after(queue, each);
         if (mark_number(each) > mark)
             index_remove(queue->heap, each);
     }
-    index_set_word(queue->heap, queue->own, PENDING_MARK, 0);
+    index_set_word(queue->heap, queue->own_entry, PENDING_MARK, 0);
 }
 
-static int compare_ranks(const void *a, const void *b) {
-    return COMPARE(rank_of(*(rollout_group *const *)a), rank_of(*(rollout_group *const *)b));
+static int compare_sort_keys(const void *a, const void *b) {
+    return COMPARE(sort_key_of(*(rollout_group *const *)a), sort_key_of(*(rollout_group *const *)b));
 }
 
+/* Counts a sample towards its group, or removes it if the group is missing or finished. */
 static void recount(void *context, entry *sample) {
     queue *queue = context;
     if (sample->key[0] != 's')
@@ -365,20 +378,20 @@ rlshm_result queue_rebuild(queue *queue) {
         if (each->word_count != GROUP_WORDS || entry_words(each)[STATE] >= STATES ||
             strlen(each->key) > MAX_KEY + 1)
             return fail(RLSHM_E_CORRUPT, "a group's entry is damaged");
-        TRY(adopt(queue, each, &all[count++]));
+        TRY(rollout_group_new(queue, each, &all[count++]));
     }
     index_each(queue->heap, recount, queue);
-    qsort((void *)all, count, sizeof(rollout_group *), compare_ranks);
+    qsort((void *)all, count, sizeof(rollout_group *), compare_sort_keys);
     for (size_t i = 0; i < count; i++)
-        enlist(queue, all[i]);
-    for (size_t i = 0; i < count; i++) { /* only a salvage leaves such a group without a sample */
+        list_insert(queue, all[i]);
+    for (size_t i = 0; i < count; i++) { /* only a salvage leaves a once-whole group short of samples */
         uint64_t state = word_of(all[i], STATE);
         if (state >= READY && state <= RETAINED && all[i]->members < queue->spec.group_size)
             rollout_group_move(queue, all[i], ASIDE);
     }
     for (rollout_group *each = queue->lists[FILLING].first, *next; each; each = next) {
-        next = each->after;
-        complete(queue, each);
+        next = each->next;
+        check_filling_group(queue, each);
     }
     if (queue_word(queue, PENDING_TICKET))
         queue_acknowledge(queue, queue_word(queue, PENDING_TICKET));
@@ -388,6 +401,6 @@ rlshm_result queue_rebuild(queue *queue) {
     return RLSHM_OK;
 }
 
-void queue_forget(queue *queue) {
+void queue_free_groups(queue *queue) {
     tdestroy(TAKE(queue->by_name), free);
 }

@@ -1,9 +1,15 @@
-/* The supervisor's state of a queue. Its heap has an entry for itself ("h"), for each group ("g" and the
- * name), for each sample ("s", the index and the group's name) for each mark ("m" and its number), and for
- * the fingerprints of a group's samples ("f"), which outlast the samples.
+/* The server side of a queue. In this folder, a "group" is a rollout group.
  *
- * A group changes its state by one store. An acknowledgement and a rewind change many, so each is first noted
- * in the queue's own entry, and is finished after a restart.
+ * The queue's state is in the entries of its heap. The first letter of a key says what the entry is:
+ *
+ *   "h"                the queue's own entry
+ *   "g" name           a rollout group
+ *   "s" index name     a sample, with its object
+ *   "f" number name    the fingerprints of a group's samples, which outlast the samples
+ *   "m" number         a mark
+ *
+ * A group changes state in a single store. An acknowledgement or a rewind changes many groups, so it is first
+ * recorded in the queue's own entry, and the next supervisor finishes it after a crash.
  */
 #pragma once
 
@@ -11,13 +17,13 @@
 #include "store/heap/server/heap.h"
 #include "store/queue/protocol.h"
 
-/* The words of the queue's entry. The clock numbers arrivals, acknowledgements and marks. */
+/* The words of the queue's own entry. */
 enum {
-    CLOCK,
-    IS_ENDED,
-    PENDING_TICKET,
-    PENDING_MARK,
-    PUTS,
+    CLOCK,          /* a counter that numbers arrivals, acknowledgements and marks */
+    IS_ENDED,       /* puts are refused */
+    PENDING_TICKET, /* the lease that is being acknowledged, or 0 */
+    PENDING_MARK,   /* the mark that is being rewound to, or 0 */
+    PUTS,           /* from here on, the counters of rlshm_queue_stats */
     DUPLICATES,
     ACKNOWLEDGED,
     REDELIVERED,
@@ -27,40 +33,52 @@ enum {
     EXPIRED,
     QUEUE_WORDS
 };
-/* Those of a group. A sample has its version, and a mark the token that asked for it. */
-enum { STATE, ARRIVED, ENDED, BEGUN_NS, TICKET, ATTEMPTS, IS_REPLAY, GROUP_WORDS };
+
+/* The words of a group's entry. A sample's one word is its version, and a mark's is its request's token. */
+enum {
+    STATE,     /* a rollout_group_state */
+    ARRIVED,   /* the CLOCK when it was begun, became whole or was sent to the back */
+    ENDED,     /* the CLOCK when it was acknowledged or finished */
+    BEGUN_NS,  /* the wall-clock time of its first sample */
+    TICKET,    /* of its last lease */
+    ATTEMPTS,  /* how often it has been leased without being acknowledged or given back */
+    IS_REPLAY, /* it was rewound or requeued, so max_lag does not apply */
+    GROUP_WORDS
+};
 
 #define INDEX_DIGITS 3 /* in a sample's key */
 
+/* The usual path is from FILLING to FINISHED, in order. A lease that ends without an acknowledgement, a
+ * rewind and a requeue lead back to READY. A stale or discarded group goes straight to FINISHED. */
 typedef enum {
-    FILLING,
+    FILLING, /* some samples are missing */
     READY,
     LEASED,
-    RETAINED, /* acknowledged since a mark */
+    RETAINED, /* acknowledged, and kept while a mark could rewind to it */
     FINISHED, /* only its name is left, so that a repeat adds nothing */
-    ASIDE,
+    ASIDE,    /* expired, failed too often or damaged: kept until it is requeued or discarded */
     STATES
 } rollout_group_state;
 
 typedef struct rollout_group {
-    const char *name; /* in its entry */
+    const char *name; /* points into the entry's key */
     entry *entry;
-    uint64_t members, oldest_version;
-    struct rollout_group *before, *after;
+    uint64_t members, oldest_version;      /* the number of its samples, and their lowest version */
+    struct rollout_group *previous, *next; /* in the list of its state */
 } rollout_group;
 
 typedef struct {
     heap *heap;
     queue_spec spec;
-    entry *own;
+    entry *own_entry;
     void *by_name; /* a search tree of the groups */
     struct {
         rollout_group *first, *last;
         uint64_t count;
     } lists[STATES];
-    uint64_t judged_at;  /* the version of the weights at the last look for stale groups */
-    uint64_t weights_id; /* of those weights, or 1 if there were none; 0 before the first look */
-    bool told_of_restart;
+    uint64_t weights_version; /* the weights' newest version at the last queue_enforce_limits() */
+    uint64_t weights_id;      /* their resource id then, or 1 if there were none; 0 before the first call */
+    bool told_of_restart;     /* a PUT_AFTER_RESTART has been logged */
 } queue;
 
 static inline uint64_t word_of(const rollout_group *group, size_t word) {
@@ -68,33 +86,35 @@ static inline uint64_t word_of(const rollout_group *group, size_t word) {
 }
 
 static inline uint64_t queue_word(const queue *queue, size_t word) {
-    return entry_words(queue->own)[word];
+    return entry_words(queue->own_entry)[word];
 }
 
-/* Returns the sum. */
-uint64_t queue_count(queue *queue, size_t word, uint64_t more);
+/* Adds to a word of the queue's own entry, and returns the new value. */
+uint64_t queue_add_to_word(queue *queue, size_t word, uint64_t more);
 
-/* Builds the rest from the heap's entries, and finishes what a death left undone. */
+/* Builds the groups and their lists from the heap's entries, and finishes any change that a crash cut
+ * short. */
 rlshm_result queue_rebuild(queue *queue);
-void queue_forget(queue *queue);
+void queue_free_groups(queue *queue);
 
 rollout_group *rollout_group_find(const queue *queue, const char *name);
+/* The entry of a group's sample, or NULL. */
 entry *rollout_group_sample(const queue *queue, const rollout_group *group, uint64_t index);
-/* After index_prepare(). The group is made if there is none. */
+/* Adds a sample, and its group if that is new. Call index_prepare() first. */
 rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t index, uint64_t version,
                                       slab_ref object);
-/* The newest version of the weights that it measures lag by; 0 if there is none. */
+/* The newest version of the weights that the queue measures lag by, or 0 if there is none. */
 uint64_t queue_weights_version(const queue *queue);
 void rollout_group_move(queue *queue, rollout_group *group, rollout_group_state state);
-/* Drops its samples. */
+/* Moves a group to FINISHED, and drops its samples. */
 void rollout_group_finish(queue *queue, rollout_group *group);
 
-/* Drops stale groups, and sets aside those that have expired. */
-void queue_judge(queue *queue);
-/* Hands out again the groups of one lease or, with 0, of all that are in no live hazard table. Returns how
- * many. */
-uint64_t queue_return(queue *queue, uint64_t ticket, bool is_failure);
-/* Whether a client of that one's process has a lease. */
+/* Drops the groups that exceed max_lag, and sets aside those that have expired. */
+void queue_enforce_limits(queue *queue);
+/* Takes back the groups of the lease with `ticket` or, if that is 0, of every lease whose ticket is in no
+ * live hazard table. Returns the number of groups. */
+uint64_t queue_return_leases(queue *queue, uint64_t ticket, bool is_failure);
+/* True if any client in the same process as `client` has a lease. */
 bool queue_is_leased_to(const queue *queue, const client_info *client);
 void queue_acknowledge(queue *queue, uint64_t ticket);
 
@@ -102,16 +122,16 @@ void queue_acknowledge(queue *queue, uint64_t ticket);
 
 typedef struct {
     char text[MAX_ENTRY_KEY + 1];
-} key;
+} entry_key;
 
-/* Decides about a put. If it is to be added, `*out` is the key of its group. */
-rlshm_result repeats_judge(const queue *queue, const char *name, uint64_t index, uint64_t digest, key *out,
-                           put_outcome *outcome);
-/* After index_prepare(), and before the sample is added. */
+/* Decides whether a put is a repeat. If the sample is to be added, `*out` gets its group's stored name. */
+rlshm_result repeats_classify_put(const queue *queue, const char *name, uint64_t index, uint64_t digest,
+                                  entry_key *out, put_outcome *outcome);
+/* Records a sample's fingerprint. Call it after index_prepare(), and before the sample is added. */
 rlshm_result repeats_record(queue *queue, const char *group, uint64_t index, uint64_t digest,
                             const client_info *writer);
 void repeats_forget(queue *queue, const char *group);
-/* How much of a group's key is the name that its writers gave. */
+/* The length of a group's stored name without its suffix, which is the name that the writers gave. */
 size_t repeats_name_length(const queue *queue, const char *group);
 
 /* ---- replay_journal.c ---- */
@@ -132,16 +152,19 @@ void queue_finish_request(server_resource *resource, const server_call *call);
 /* The resource's queue, which is built on first use. */
 rlshm_result queue_of(server_resource *resource, queue **out);
 /* Starts the journal of a durable queue, unless it has one. */
-rlshm_result queue_keep_journal(queue *queue);
+rlshm_result queue_ensure_journal(queue *queue);
 rlshm_result queue_serve_open(server_resource *resource, const server_call *call);
 rlshm_queue_stats queue_stats(const queue *queue);
 
-/* ---- marks ---- */
+/* ---- rollout_groups.c: marks ---- */
 
 entry *mark_find(const queue *queue, uint64_t mark);
-/* The first mark, or the one after another. */
+/* The mark after `mark`, or the first if `mark` is NULL. Returns NULL at the end. */
 entry *mark_after(const queue *queue, const entry *mark);
 uint64_t mark_number(const entry *mark);
+/* Call index_prepare() first. */
 rlshm_result mark_add(queue *queue, uint64_t token, entry **out);
+/* Removes a mark, and finishes the groups that only it retained. */
 void mark_release(queue *queue, entry *mark);
+/* Makes the groups that were acknowledged since `mark` ready again, and removes all later marks. */
 void queue_rewind(queue *queue, uint64_t mark);
