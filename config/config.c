@@ -4,7 +4,7 @@
 #include "ipc/view.h"
 
 #define VALUE_TEXT_BYTES 48
-#define MOST_NAMED 8
+#define MAX_LISTED_DIFFERENCES 8
 
 rlshm_result config_encode(const rlshm_tree *config, encoded_config *out) {
     AUTO(object_plan_deinit) object_plan plan = {0};
@@ -24,12 +24,12 @@ void config_deinit(encoded_config *config) {
     free(TAKE(config->bytes));
 }
 
-static rlshm_result get(rlshm_job *job, reply *out, waiter *wait) {
+static rlshm_result request_get(rlshm_job *job, reply *out, waiter *wait) {
     return job_call(job, &(request){.op = OP_CONFIG_GET, .kind = KIND_CONFIG, .is_query = true}, out, wait);
 }
 
-static rlshm_result set(rlshm_job *job, const encoded_config *config, bool keeps_older, reply *out,
-                        waiter *wait) {
+static rlshm_result request_set(rlshm_job *job, const encoded_config *config, bool keeps_older, reply *out,
+                                waiter *wait) {
     config_set_request how = {.keeps_older = keeps_older};
     request ask = {.op = OP_CONFIG_SET,
                    .kind = KIND_CONFIG,
@@ -39,13 +39,14 @@ static rlshm_result set(rlshm_job *job, const encoded_config *config, bool keeps
     return job_call(job, &ask, out, wait);
 }
 
-/* Takes over the payload. */
+/* Makes a view of the config in a reply, and takes over the reply's payload. */
 static rlshm_result view_of(reply *answer, rlshm_view **out) {
     TRY(view_new(out));
     (*out)->own.data = TAKE(answer->payload);
     return view_read_whole(*out, (*out)->own.data, answer->payload_bytes);
 }
 
+/* False unless the node is a number or an array with no dimensions. */
 static bool read_number(const rlshm_node *node, double *out) {
     *out = node->kind == RLSHM_REAL ? node->real : (double)node->integer;
     if (node->kind != RLSHM_ARRAY)
@@ -92,30 +93,36 @@ typedef struct {
     char text[ERROR_BYTES];
 } comparison;
 
-/* Either node may be NULL. */
+/* Counts a difference, and describes the first few. One of the two nodes may be NULL. */
 static void add_difference(comparison *found, const rlshm_node *stored, const rlshm_node *given) {
     const rlshm_tree *tree = given ? found->given : found->stored;
     size_t used = strlen(found->text), node = (size_t)((given ? given : stored) - tree->nodes);
-    if (found->differences++ < MOST_NAMED)
+    if (found->differences++ < MAX_LISTED_DIFFERENCES)
         snprintf(found->text + used, sizeof found->text - used, "%s%.60s was %s and is %s now",
                  used ? ", " : "", PATH_TEXT(tree, node), value_text(stored, (char[VALUE_TEXT_BYTES]){0}),
                  value_text(given, (char[VALUE_TEXT_BYTES]){0}));
 }
 
-/* The child of `parent` that has the key of `like` or, in a list or tuple, this position. */
+/* Finds the counterpart of `like` among the children of `parent`: the child with the same key or, in a list
+ * or tuple without keys, the child at `position`. NULL if there is none. */
 static const rlshm_node *find_child(const rlshm_tree *tree, const rlshm_node *parent, const rlshm_node *like,
                                     uint32_t position) {
     size_t child = (size_t)(parent - tree->nodes) + 1;
     for (uint32_t i = 0; i < parent->children; i++, child = tree_skip(tree, child)) {
         const rlshm_node *each = &tree->nodes[child];
-        bool same_key = each->key && like->key ? strcmp(each->key, like->key) == 0
-                                               : each->key == like->key && each->index == like->index;
-        if (parent->kind == RLSHM_DICT || (each->key && like->key) ? same_key : i == position)
+        bool both_have_keys = each->key && like->key;
+        bool matches = i == position;
+        if (both_have_keys)
+            matches = strcmp(each->key, like->key) == 0;
+        else if (parent->kind == RLSHM_DICT)
+            matches = each->key == like->key && each->index == like->index;
+        if (matches)
             return each;
     }
     return NULL;
 }
 
+/* Adds the differences between two subtrees. `stored` is NULL if the stored config has no such node. */
 static void compare(comparison *found, const rlshm_node *stored, const rlshm_node *given) {
     bool are_containers = stored && kind_is_container(stored->kind) && kind_is_container(given->kind);
     if (!are_containers || (stored->kind == RLSHM_DICT) != (given->kind == RLSHM_DICT)) {
@@ -137,19 +144,21 @@ rlshm_result config_agree(rlshm_job *job, const encoded_config *config, waiter *
     AUTO(reply_deinit) reply answer = {0};
     AUTO_VIEW *stored = NULL;
     AUTO_FREE rlshm_tree *given = NULL;
-    TRY(job->line.read_only ? get(job, &answer, wait) : set(job, config, true, &answer, wait));
+    TRY(job->line.read_only ? request_get(job, &answer, wait)
+                            : request_set(job, config, true, &answer, wait));
     if (!answer.payload)
         return RLSHM_OK;
     TRY(view_of(&answer, &stored));
     TRY(object_read(config->bytes, config->size, (object_data){config->bytes, config->size}, &given));
-    comparison found = {stored->stored, given};
+    comparison found = {.stored = stored->stored, .given = given};
     compare(&found, stored->stored->nodes, given->nodes);
     if (found.differences == 0)
         return RLSHM_OK;
     return fail(RLSHM_E_SCHEMA,
                 "job \"%s\" is of a run with another config=. Use another name, start anew with "
                 "mode=\"replace\", or attach without config= and call set_config(). %s%s",
-                rlshm_job_name(job), found.text, found.differences > MOST_NAMED ? ", and more" : "");
+                rlshm_job_name(job), found.text,
+                found.differences > MAX_LISTED_DIFFERENCES ? ", and more" : "");
 }
 
 rlshm_result rlshm_job_set_config(rlshm_job *job, const rlshm_tree *config, double timeout_s) {
@@ -157,14 +166,14 @@ rlshm_result rlshm_job_set_config(rlshm_job *job, const rlshm_tree *config, doub
     waiter wait = waiter_start(timeout_s);
     TRY(job_require_writable(job));
     TRY(config_encode(config, &encoded));
-    return set(job, &encoded, false, NULL, &wait);
+    return request_set(job, &encoded, false, NULL, &wait);
 }
 
 rlshm_result rlshm_job_config(rlshm_job *job, rlshm_view **config, double timeout_s) {
     AUTO(reply_deinit) reply answer = {0};
     AUTO_VIEW *view = NULL;
     waiter wait = waiter_start(timeout_s);
-    TRY(get(job, &answer, &wait));
+    TRY(request_get(job, &answer, &wait));
     if (answer.payload)
         TRY(view_of(&answer, &view));
     *config = TAKE(view);

@@ -12,5 +12,5 @@ enum {
 };
 
 typedef struct {
-    uint64_t keeps_older;
+    uint64_t keeps_older; /* change nothing if the job has a config */
 } config_set_request;

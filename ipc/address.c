@@ -8,9 +8,10 @@
 
 #define SCHEME "rlshm:"
 
-/* A service's socket if there is one. None of them depends on the environment, so a login shell, a cron
- * job and a batch job agree. Returns whether it is the one that needs no service. */
-static bool own_socket(char path[SOCKET_PATH_BYTES]) {
+/* Finds this user's socket: that of a systemd service if there is one, else a path in /tmp. No path depends
+ * on the environment, so a login shell, a cron job and a batch job agree. Returns true for the path in
+ * /tmp. */
+static bool default_socket(char path[SOCKET_PATH_BYTES]) {
     struct passwd entry, *user = NULL;
     char strings[4 * KIB];
     getpwuid_r(geteuid(), &entry, strings, sizeof strings, &user);
@@ -28,7 +29,7 @@ rlshm_result socket_locate(const char *named, char path[SOCKET_PATH_BYTES], bool
     const char *setting = getenv("RLSHM_SOCKET");
     if (!named && setting && *setting)
         named = setting;
-    bool is_own = !named && own_socket(path);
+    bool is_own = !named && default_socket(path);
     if (own_directory)
         *own_directory = is_own;
     if (!named)

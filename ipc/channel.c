@@ -26,7 +26,8 @@ bool channel_send(int socket, const void *packet, size_t size, int fd) {
     if (fd >= 0) {
         header.msg_control = &control;
         header.msg_controllen = CMSG_SPACE(sizeof fd);
-        control.aligned = (struct cmsghdr){CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
+        control.aligned = (struct cmsghdr){
+            .cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
         memcpy(CMSG_DATA(&control.aligned), &fd, sizeof fd);
     }
     return TEMP_FAILURE_RETRY(sendmsg(socket, &header, MSG_NOSIGNAL)) == (ssize_t)size;

@@ -6,18 +6,19 @@
 
 #include "base/base.h"
 
-/* A leading '@' means the abstract namespace. */
+/* Turns a path into a socket address. A leading '@' means the abstract namespace. */
 rlshm_result channel_address(const char *path, struct sockaddr_un *address, socklen_t *length);
 
-/* `fd` may be -1. False and errno on failure. */
+/* `fd` is -1 to send no descriptor. Returns false and sets errno on failure. */
 bool channel_send(int socket, const void *packet, size_t size, int fd);
 
-/* Sends a doorbell, a packet of one byte, unless the socket is full of them. False if it is broken. */
+/* Sends a doorbell: a packet of one byte that wakes the other side. A full socket counts as success, since it
+ * holds doorbells already. Returns false if the socket is broken. */
 bool channel_ring(int socket);
 
-/* Never blocks. Returns the size, 0 at the end, or -1 and errno; EMFILE means that a descriptor was lost.
- * `*fd` is -1 if none came. */
+/* Receives one packet without blocking. Returns its size, 0 if the other side has closed, or -1 with errno
+ * set. EMFILE means that the packet's descriptor was lost. `*fd` is -1 if no descriptor came. */
 ssize_t channel_receive(int socket, void *packet, size_t size, int *fd);
 
-/* Who is at the other end; uid is -1 if the kernel does not say. */
+/* The credentials of the process at the other end. The uid is -1 if the kernel does not say. */
 struct ucred channel_peer(int socket);

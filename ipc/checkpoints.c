@@ -8,8 +8,8 @@ static rlshm_result check_name(const char *name) {
     return name_check("checkpoint", name, "");
 }
 
-static rlshm_result ask_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options, uint64_t token,
-                                   checkpoint_phase phase, char *name, double timeout_s) {
+static rlshm_result request_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options,
+                                       uint64_t token, checkpoint_phase phase, char *name, double timeout_s) {
     rlshm_checkpoint_options chosen;
     TRY(OPTIONS_READ(&chosen, options));
     TRY(job_require_writable(job));
@@ -23,7 +23,10 @@ static rlshm_result ask_checkpoint(rlshm_job *job, const rlshm_checkpoint_option
                    .fields = STRUCT_AT(&wanted),
                    .name = chosen.name,
                    .is_query = phase == CHECKPOINT_RESULT};
-    TRY((ask.is_query ? job_call : job_call_with_ticket)(job, &ask, &answer, &wait));
+    if (ask.is_query)
+        TRY(job_call(job, &ask, &answer, &wait));
+    else
+        TRY(job_call_with_ticket(job, &ask, &answer, &wait));
     if (name)
         snprintf(name, RLSHM_MAX_NAME + 1, "%.*s", (int)answer.payload_bytes,
                  answer.payload ? answer.payload : "");
@@ -32,18 +35,18 @@ static rlshm_result ask_checkpoint(rlshm_job *job, const rlshm_checkpoint_option
 
 rlshm_result rlshm_job_checkpoint(rlshm_job *job, const rlshm_checkpoint_options *options,
                                   char name[RLSHM_MAX_NAME + 1], double timeout_s) {
-    return ask_checkpoint(job, options, random_entropy(), CHECKPOINT_WHOLE, name, timeout_s);
+    return request_checkpoint(job, options, random_entropy(), CHECKPOINT_WHOLE, name, timeout_s);
 }
 
 rlshm_result rlshm_job_checkpoint_begin(rlshm_job *job, const rlshm_checkpoint_options *options,
                                         uint64_t *ticket, double timeout_s) {
     *ticket = random_entropy();
-    return ask_checkpoint(job, options, *ticket, CHECKPOINT_BEGIN, NULL, timeout_s);
+    return request_checkpoint(job, options, *ticket, CHECKPOINT_BEGIN, NULL, timeout_s);
 }
 
 rlshm_result rlshm_job_checkpoint_result(rlshm_job *job, uint64_t ticket, char name[RLSHM_MAX_NAME + 1],
                                          double timeout_s) {
-    return ask_checkpoint(job, NULL, ticket, CHECKPOINT_RESULT, name, timeout_s);
+    return request_checkpoint(job, NULL, ticket, CHECKPOINT_RESULT, name, timeout_s);
 }
 
 rlshm_result rlshm_job_checkpoints(rlshm_job *job, char **json, double timeout_s) {
@@ -51,7 +54,8 @@ rlshm_result rlshm_job_checkpoints(rlshm_job *job, char **json, double timeout_s
     return job_fetch_json(job, OP_CHECKPOINTS, json, &wait);
 }
 
-/* As with removal, the second request is one that can be repeated. */
+/* Deletes by number, so that a request that is served twice cannot delete a newer checkpoint of the same
+ * name. */
 rlshm_result rlshm_job_delete_checkpoint(rlshm_job *job, const char *name, double timeout_s) {
     TRY(job_require_writable(job));
     TRY(check_name(name));
@@ -65,7 +69,8 @@ rlshm_result rlshm_job_delete_checkpoint(rlshm_job *job, const char *name, doubl
     return job_call_with_ticket(job, &delete, NULL, &wait);
 }
 
-static rlshm_result restore(rlshm_job *job, const char *name, bool salvages, reply *out, double timeout_s) {
+static rlshm_result request_restore(rlshm_job *job, const char *name, bool salvages, reply *out,
+                                    double timeout_s) {
     TRY(job_require_writable(job));
     if (name)
         TRY(check_name(name));
@@ -78,12 +83,12 @@ static rlshm_result restore(rlshm_job *job, const char *name, bool salvages, rep
 }
 
 rlshm_result rlshm_job_restore(rlshm_job *job, const char *name, double timeout_s) {
-    return restore(job, name, false, NULL, timeout_s);
+    return request_restore(job, name, false, NULL, timeout_s);
 }
 
 rlshm_result rlshm_job_salvage(rlshm_job *job, const char *name, char **json, double timeout_s) {
     AUTO(reply_deinit) reply answer = {0};
-    TRY(restore(job, name, true, &answer, timeout_s));
+    TRY(request_restore(job, name, true, &answer, timeout_s));
     *json = answer.payload ? strndup(answer.payload, answer.payload_bytes) : strdup("[]");
     return *json ? RLSHM_OK : fail_memory();
 }

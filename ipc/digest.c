@@ -1,24 +1,25 @@
+/* Digests of objects, which object.h defines. Arrays are checksummed while they are copied. */
 #include "base/checksum.h"
 #include "base/pool.h"
 #include "gpu/transfer.h"
 #include "ipc/object.h"
 
-/* It is still in the cache once it has been copied. */
+/* A block is small enough to be still in the cache when it is checksummed, after its copy. */
 #define DIGEST_BLOCK (32 * KIB)
 static_assert(POOL_PIECE_BYTES % DIGEST_BLOCK == 0, "a piece is whole blocks");
 
 typedef struct {
-    const array_pair *pairs; /* one with no source has its data already */
+    const array_pair *pairs; /* a pair with no source is only checksummed */
     const uint32_t *nodes;
     uint64_t share, shares;
     _Atomic uint64_t sum;
-} digesting;
+} digest_work;
 
 static void digest_piece(void *context, size_t index, uint64_t first, uint64_t end, bool stream) {
-    digesting *job = context;
-    const array_pair *pair = &job->pairs[index];
+    digest_work *work = context;
+    const array_pair *pair = &work->pairs[index];
     uint64_t size = rlshm_dtype_size(pair->to.dtype), sum = 0;
-    if ((job->nodes[index] + first * size / POOL_PIECE_BYTES) % job->shares != job->share)
+    if ((work->nodes[index] + first * size / POOL_PIECE_BYTES) % work->shares != work->share)
         return;
     bool is_plain = pair->from.data && pair->from.dtype == pair->to.dtype && array_is_dense(&pair->from);
     for (uint64_t at = first, count; at < end; at += count) {
@@ -26,22 +27,26 @@ static void digest_piece(void *context, size_t index, uint64_t first, uint64_t e
         if (pair->from.data)
             array_copy_range(&pair->to, &pair->from, at, at + count, stream && is_plain);
         const char *block = (char *)(is_plain ? pair->from.data : pair->to.data) + at * size;
-        sum += checksum(block, count * size, ((uint64_t)job->nodes[index] << 43) + at * size);
+        sum += checksum(block, count * size, ((uint64_t)work->nodes[index] << 43) + at * size);
     }
-    job->sum += sum;
+    work->sum += sum;
 }
 
-static rlshm_result digest_pairs(digesting *job, size_t count, uint64_t *sum) {
-    TRY(array_each_piece(job->pairs, count, digest_piece, job));
-    *sum += job->sum;
+static rlshm_result digest_pairs(digest_work *work, size_t count, uint64_t *sum) {
+    TRY(array_each_piece(work->pairs, count, digest_piece, work));
+    *sum += work->sum;
     return RLSHM_OK;
 }
 
-/* One array at a time comes from a GPU, so that the host needs room only for the largest. */
+/* Checksums arrays that need no copy. Arrays on a GPU are fetched one at a time, so that the host needs room
+ * only for the largest. */
 static rlshm_result digest_in_place(const array_pair *pairs, const uint32_t *nodes, size_t count, int share,
                                     int shares, uint64_t *sum) {
-    if (count == 0 || !pairs[0].to.device)
-        return digest_pairs(&(digesting){pairs, nodes, (uint64_t)share, (uint64_t)shares}, count, sum);
+    if (count == 0 || !pairs[0].to.device) {
+        digest_work work = {
+            .pairs = pairs, .nodes = nodes, .share = (uint64_t)share, .shares = (uint64_t)shares};
+        return digest_pairs(&work, count, sum);
+    }
     for (size_t i = 0; i < count; i++) {
         AUTO_FREE rlshm_array *fetched = NULL;
         TRY(fetch_to_host(&pairs[i].to, 1, &fetched));
@@ -55,7 +60,7 @@ rlshm_result digest_copy(array_pair *pairs, const uint32_t *nodes, size_t count,
     for (size_t i = 0; i < count; i++)
         devices |= pairs[i].to.device | pairs[i].from.device;
     if (devices == RLSHM_HOST)
-        return digest_pairs(&(digesting){pairs, nodes, 0, 1}, count, sum);
+        return digest_pairs(&(digest_work){.pairs = pairs, .nodes = nodes, .shares = 1}, count, sum);
     TRY(transfer_all(pairs, count));
     for (size_t i = 0; i < count; i++)
         pairs[i].from.data = NULL;

@@ -5,9 +5,9 @@
 rlshm_result hazard_slot_take(hazard_table *hazards, uint64_t resource_id, hazard_slot **out) {
     for (uint32_t i = 0; i < HAZARD_SLOTS; i++) {
         hazard_slot *candidate = &hazards->slots[i];
-        uint64_t nobody = 0;
+        uint64_t unused = 0;
         if (atomic_load(&candidate->resource_id) ||
-            !atomic_compare_exchange_strong(&candidate->resource_id, &nobody, resource_id))
+            !atomic_compare_exchange_strong(&candidate->resource_id, &unused, resource_id))
             continue;
         uint32_t used = atomic_load(&hazards->used);
         while (used <= i && !atomic_compare_exchange_weak(&hazards->used, &used, i + 1))

@@ -2,26 +2,28 @@
 
 #include "base/error.h"
 
+/* A call fails with RLSHM_E_GONE after this long without a supervisor. */
 #define GONE_AFTER_NS (30 * SECOND_NS)
 /* However short a call's timeout, a supervisor that is there gets this long to answer. */
 #define GRACE_NS (500 * MILLISECOND_NS)
 
-/* While the supervisor is down, how often calls that do not need it ask whether it can still come back. */
-#define KEPT_CHECK_NS (100 * MILLISECOND_NS)
+/* While the supervisor is down, calls that do not need it check this often whether it can still come back. */
+#define ORPHAN_CHECK_INTERVAL_NS (100 * MILLISECOND_NS)
 
-static rlshm_job *attachments;
+static rlshm_job *attachments; /* all of this process's; protected by the fork guard */
 
 static void forget_in_child(void) {
     for (rlshm_job *job = attachments; job; job = job->next)
         connection_forget(&job->line);
 }
 
-__attribute__((constructor)) static void watch_forks(void) {
+__attribute__((constructor)) static void register_fork_handler(void) {
     pthread_atfork(NULL, NULL, forget_in_child);
 }
 
 rlshm_job *job_ref(rlshm_job *job) {
-    atomic_fetch_add(&job->references, 1);
+    unsigned before = atomic_fetch_add(&job->references, 1);
+    ASSERT(before > 0);
     return job;
 }
 
@@ -49,24 +51,25 @@ void job_close_at(rlshm_job **job) {
     rlshm_job_close(*job);
 }
 
-static void tell_if_came_back(rlshm_job *job) {
-    if (UNLIKELY(job->line.came_back) && atomic_exchange(&job->line.came_back, false) &&
+static void log_if_reattached(rlshm_job *job) {
+    if (UNLIKELY(job->line.was_reattached) && atomic_exchange(&job->line.was_reattached, false) &&
         job->line.address.job[0])
         log_to_caller("job \"%s\" is at a new supervisor, and has only what was saved on disk",
                       job->line.address.job);
 }
 
-/* Takes steps until one has an answer. With no exchange, until the line is known to work. */
-static rlshm_result take_steps(rlshm_job *job, exchange *own, waiter *wait) {
+/* Steps the connection until the exchange is answered or, if `own` is NULL, until the connection is known to
+ * work. The timeout does not apply while the supervisor has claimed a request that changes something. */
+static rlshm_result step_until_done(rlshm_job *job, exchange *own, waiter *wait) {
     const char *socket = job->line.address.socket;
     waiter committed = waiter_committed();
     bool greeted = true;
     for (int64_t asked_ns = clock_ns(), heard_ns = asked_ns;;) {
-        if (lock_try(&job->line_lock) || lock_acquire_within(&job->line_lock, STEP_NS)) {
+        if (lock_try(&job->connection_lock) || lock_acquire_within(&job->connection_lock, STEP_NS)) {
             rlshm_result result =
                 own ? connection_step(&job->line, own) : connection_check(&job->line, STEP_NS);
             greeted = job->line.greeted;
-            lock_release(&job->line_lock);
+            lock_release(&job->connection_lock);
             if (result != RESULT_PENDING)
                 return result;
         }
@@ -82,46 +85,48 @@ static rlshm_result take_steps(rlshm_job *job, exchange *own, waiter *wait) {
         if (late)
             return fail(RLSHM_E_TIMEOUT, "timed out waiting for an answer from the supervisor at %s", socket);
         TRY(waiter_tick(must_stay ? &committed : wait, "the supervisor at %s", socket));
-        usleep(100); /* other threads get their turn */
+        usleep(100); /* lets other threads take the lock */
     }
 }
 
-static rlshm_result converse(rlshm_job *job, const request *request, reply *out, waiter *wait) {
+/* Sends the request once, and waits for the reply. */
+static rlshm_result round_trip(rlshm_job *job, const request *request, reply *out, waiter *wait) {
     exchange own;
     exchange_init(&own, request, out);
     will_block();
-    rlshm_result result = take_steps(job, &own, wait);
+    rlshm_result result = step_until_done(job, &own, wait);
     if (UNLIKELY(own.state == EXCHANGE_SENT)) {
-        lock_acquire(&job->line_lock);
+        lock_acquire(&job->connection_lock);
         connection_abandon(&job->line, &own);
-        lock_release(&job->line_lock);
+        lock_release(&job->connection_lock);
     }
     if (result == RLSHM_OK && !wait->is_committed)
-        tell_if_came_back(job);
+        log_if_reattached(job);
     return result;
 }
 
 rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait) {
     will_block();
-    return take_steps(job, NULL, wait);
+    return step_until_done(job, NULL, wait);
 }
 
-/* A supervisor that will come back has left its socket with its fd holder, so a connection is queued there.
- */
+/* If the supervisor will come back, its fd holder or systemd still has the listening socket, so connect()
+ * succeeds. */
 bool job_memory_is_kept(rlshm_job *job) {
-    int64_t now_ns = clock_ns(), checked_ns = job->kept_checked_ns;
-    if (now_ns - checked_ns < KEPT_CHECK_NS || !lock_try(&job->line_lock))
+    int64_t now_ns = clock_ns(), checked_ns = job->orphan_checked_ns;
+    if (now_ns - checked_ns < ORPHAN_CHECK_INTERVAL_NS || !lock_try(&job->connection_lock))
         return !job->line.is_orphaned;
-    /* The first look waits for a greeting, since the socket may be that of a new supervisor. */
+    /* The first check waits for the hello's reply, since a new supervisor may be listening, without the
+     * memory. */
     bool is_first = job->line.greeted;
     rlshm_result result = connection_check(&job->line, is_first ? STEP_NS : 0);
-    job->kept_checked_ns = result == RLSHM_OK || job->line.is_orphaned ? 0 : clock_ns();
-    lock_release(&job->line_lock);
+    job->orphan_checked_ns = result == RLSHM_OK || job->line.is_orphaned ? 0 : clock_ns();
+    lock_release(&job->connection_lock);
     return !job->line.is_orphaned;
 }
 
-/* A refusal carries the news count at which it was given. A new supervisor and a invalidated area both
- * change the count. */
+/* Sleeps until a request that got RESULT_AGAIN is worth repeating. The refusal carries the wake-up count at
+ * which it was given. A new supervisor and an invalidated area also change the count. */
 static rlshm_result await_wakeup(rlshm_job *job, const reply *refusal, waiter *wait) {
     client_area *area = (client_area *)refusal->area->base;
     char what[ERROR_BYTES];
@@ -136,20 +141,22 @@ static rlshm_result await_wakeup(rlshm_job *job, const reply *refusal, waiter *w
 
 rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter *wait) {
     AUTO(reply_deinit) reply unwanted = {0};
-    for (out = out ? out : &unwanted;; reply_deinit(out)) {
-        rlshm_result result = converse(job, request, out, wait);
+    if (!out)
+        out = &unwanted;
+    for (;; reply_deinit(out)) {
+        rlshm_result result = round_trip(job, request, out, wait);
         if (result != RESULT_AGAIN || !out->area)
             return result;
         TRY(await_wakeup(job, out, wait));
     }
 }
 
-rlshm_result job_take_hazard(rlshm_job *job, uint64_t under, waiter *wait, job_hazard *out) {
+rlshm_result job_take_hazard(rlshm_job *job, uint64_t resource_id, waiter *wait, job_hazard *out) {
     TRY(job_require_supervisor(job, wait));
     fork_guard_enter();
     out->area = mapping_ref(job->line.area);
     fork_guard_leave();
-    return hazard_slot_take(&((client_area *)out->area->base)->hazards, under, &out->hazard);
+    return hazard_slot_take(&((client_area *)out->area->base)->hazards, resource_id, &out->hazard);
 }
 
 void job_hazard_release(job_hazard *held) {
@@ -166,6 +173,8 @@ static rlshm_result try_with_ticket(rlshm_job *job, const request *request, repl
     bool gave_up = result == RLSHM_E_TIMEOUT || result == RLSHM_E_INTERRUPTED || result == RLSHM_E_GONE;
     if (!gave_up || ticket_withdraw(ticket.hazard, token))
         return result;
+    /* The supervisor has claimed the ticket, so the work takes effect and the caller must learn the
+     * outcome. */
     waiter committed = waiter_committed();
     reply_deinit(out);
     return job_call(job, request, out, &committed);
@@ -173,7 +182,9 @@ static rlshm_result try_with_ticket(rlshm_job *job, const request *request, repl
 
 rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply *out, waiter *wait) {
     AUTO(reply_deinit) reply unwanted = {0};
-    for (out = out ? out : &unwanted;; reply_deinit(out)) {
+    if (!out)
+        out = &unwanted;
+    for (;; reply_deinit(out)) {
         rlshm_result result = try_with_ticket(job, request, out, wait);
         if (result != RESULT_STALE) /* the ticket was in the hazard table of an attachment that was lost */
             return result;
@@ -198,7 +209,7 @@ open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *
     return job->line.read_only && isinf(wait->timeout_s) ? flags & ~OPEN_AWAIT : flags;
 }
 
-static rlshm_result load(rlshm_job *job, waiter *wait) {
+static rlshm_result request_load(rlshm_job *job, waiter *wait) {
     AUTO(reply_deinit) reply loaded = {0};
     request ask = {.op = OP_LOAD, .is_query = true};
     TRY(job_call(job, &ask, &loaded, wait));
@@ -239,17 +250,18 @@ rlshm_result job_attach(const address *address, const rlshm_attach_options *opti
     fork_guard_leave();
     TRY(job_require_supervisor(job, wait));
     if (address->job[0] && !options->defer_load)
-        TRY(load(job, wait));
+        TRY(request_load(job, wait));
     *out = TAKE(job);
     return RLSHM_OK;
 }
 
-/* The area changes only on the line's turn. A line that is busy is taken for one that works. */
+/* True if the attachment works. Its area may be read only under the connection's lock, so a connection that
+ * is busy is assumed to work once it has attached. */
 static bool may_share(rlshm_job *job) {
-    if (!lock_try(&job->line_lock))
+    if (!lock_try(&job->connection_lock))
         return job->line.mode == RLSHM_OPEN;
     bool live = job->line.greeted && segment_is_live(job->line.area->base);
-    lock_release(&job->line_lock);
+    lock_release(&job->connection_lock);
     return live;
 }
 

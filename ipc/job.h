@@ -1,4 +1,18 @@
-/* An attachment to a job, and calls to the supervisor through it. */
+/* An attachment to a job, and calls to the supervisor through it.
+ *
+ * ipc/ is the client's side of the protocol in protocol.h. A request goes this way:
+ *
+ * 1. The caller fills in a `request` (connection.h) and passes it to job_call().
+ * 2. job_call() runs connection_step() until there is a reply. That connects if need be, and puts the request
+ *    in the mailbox of the client's area.
+ * 3. In the supervisor, serve_next() in peers.c claims the request. request_serve() in requests.c checks it,
+ *    and calls its own handler or that of the resource's kind (supervisor/kind.h).
+ * 4. The reply comes through the other mailbox or, if it has a descriptor, through the socket.
+ * 5. If the reply is RESULT_AGAIN, job_call() sleeps until the supervisor's next wake-up, and starts over.
+ *
+ * Threads may share an attachment. Their requests go one at a time. resource.h builds on this file for
+ * anything that has a name and a segment.
+ */
 #pragma once
 
 #include "base/lock.h"
@@ -8,13 +22,14 @@
 
 struct rlshm_job {
     _Atomic unsigned references;
-    rlshm_job *next; /* among this process's attachments, inside the fork guard */
+    rlshm_job *next; /* in the list of this process's attachments, which the fork guard protects */
     char handle[HANDLE_BYTES];
 
     lock resources_lock;
     struct resource *resources;
 
-    /* Slabs stay mapped from one call to the next, which saves their page faults. */
+    /* A cache of mapped slabs, which saves their page faults from one call to the next
+     * (store/heap/client.c). */
     lock kept_lock;
     size_t next_victim;
     struct {
@@ -22,46 +37,51 @@ struct rlshm_job {
         mapping *mapping;
     } kept[KEPT_MAPPINGS];
 
-    /* What job_memory_is_kept() last found, and when. */
-    _Atomic int64_t kept_checked_ns;
+    /* When job_memory_is_kept() last found the supervisor down but expected back, or 0. */
+    _Atomic int64_t orphan_checked_ns;
 
-    lock line_lock;
+    lock connection_lock;
     connection line;
 };
 
-/* An empty job name attaches to the supervisor alone. The socket in `options` is not used. */
+/* Connects, and loads the job unless `options` defers that. An empty job name attaches to the supervisor
+ * alone. The socket in `options` is not used. */
 rlshm_result job_attach(const address *address, const rlshm_attach_options *options, waiter *wait,
                         rlshm_job **out);
-/* A working attachment that this process already has, or NULL. */
+/* A new reference to a working attachment that this process already has, or NULL. */
 rlshm_job *job_share(const address *address, bool read_only);
 rlshm_job *job_ref(rlshm_job *job);
 void job_close_at(rlshm_job **job);
 
-/* Keeps the once-only rule of protocol.h, and repeats the request while the answer is RESULT_AGAIN. `out` may
- * be NULL; else it starts zeroed, and the caller releases it whatever the result. */
+/* Sends a request and waits for its reply, under the once-only rule of protocol.h. Repeats the request while
+ * the answer is RESULT_AGAIN. `out` may be NULL. Otherwise it starts zeroed, and the caller releases it with
+ * reply_deinit() whatever the result. */
 rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter *wait);
 
-/* The same for work on the disk. The request must have a token. */
+/* job_call() for a request that starts a disk task. The request must have a token. */
 rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply *out, waiter *wait);
 
-/* A note in the attachment's hazard table that belongs to no resource. */
+/* A slot in the attachment's hazard table, for a caller that has no binding. */
 typedef struct {
     mapping *area;
     hazard_slot *hazard;
 } job_hazard;
 
-/* `out` starts zeroed, and is released whatever the result. */
-rlshm_result job_take_hazard(rlshm_job *job, uint64_t under, waiter *wait, job_hazard *out);
+/* `resource_id` may be a reserved id, such as TICKET_HAZARD. `out` starts zeroed, and the caller releases it
+ * whatever the result. */
+rlshm_result job_take_hazard(rlshm_job *job, uint64_t resource_id, waiter *wait, job_hazard *out);
 void job_hazard_release(job_hazard *held);
 
-/* While a name is added, other processes cannot remove the resource unless they force it. */
+/* Announces that a resource is open. Until the name is dropped, other processes can remove the resource only
+ * by force. */
 rlshm_result job_add_name(rlshm_job *job, const char *name);
 void job_drop_name(rlshm_job *job, const char *name);
-/* A read-only client waits for a name to be created only if it gives a time limit. */
+/* The flags to send with OP_OPEN. A read-only client waits for a name to be created only if it has a
+ * timeout. */
 open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *wait);
 
-/* For when the supervisor has died: false if no other will take over its memory. It does not block for long,
- * and enters the kernel only now and then. */
+/* Call this when the supervisor has died. False if no successor will take over its memory. The check never
+ * blocks for long, and makes system calls only now and then. */
 bool job_memory_is_kept(rlshm_job *job);
 
 typedef struct {
@@ -71,10 +91,11 @@ typedef struct {
 /* Looks up a name in the job. RLSHM_E_NOT_FOUND if no resource has it. */
 rlshm_result job_find(rlshm_job *job, const char *name, found_resource *out, waiter *wait);
 
-/* For a request that is answered with JSON. Release the text with free(). */
+/* Sends a request that is answered with JSON. Release the text with free(). */
 rlshm_result job_fetch_json(rlshm_job *job, operation op, char **json, waiter *wait);
 
-/* For waits that only a living supervisor can end: reconnects if need be, or gives RLSHM_E_GONE. */
+/* Checks that a supervisor is there, for waits that only a supervisor can end. Reconnects if need be, or
+ * gives RLSHM_E_GONE. */
 rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait);
 
 rlshm_result job_require_writable(const rlshm_job *job);

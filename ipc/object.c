@@ -12,8 +12,9 @@ static bool is_shard(const rlshm_shard *shards, size_t node) {
     return shards && shards[node].whole_shape;
 }
 
-/* The nodes with each shard's whole shape. */
-static rlshm_result widen(const rlshm_tree *tree, const rlshm_shard *shards, rlshm_node *nodes) {
+/* Copies the tree's nodes, and gives each shard the shape of its whole array. */
+static rlshm_result copy_with_whole_shapes(const rlshm_tree *tree, const rlshm_shard *shards,
+                                           rlshm_node *nodes) {
     memcpy(nodes, tree->nodes, tree->count * sizeof *nodes);
     for (size_t i = 0; shards && i < tree->count; i++) {
         rlshm_array *whole = &nodes[i].array;
@@ -31,7 +32,9 @@ static rlshm_result widen(const rlshm_tree *tree, const rlshm_shard *shards, rls
     return RLSHM_OK;
 }
 
-/* The same memory may be shards of different arrays, and empty shards have no memory to tell by. */
+/* tree_find_ties() for a tree with shards. Two shards are tied only if they are the same part of arrays of
+ * the same shape, since one buffer may hold shards of different arrays. Empty shards have no memory to
+ * compare, and are never tied. */
 static rlshm_result find_ties(const rlshm_tree *tree, const rlshm_shard *shards, uint32_t *first) {
     TRY(tree_find_ties(tree, first));
     for (uint32_t i = 0; shards && i < tree->count; i++) {
@@ -54,20 +57,25 @@ static rlshm_dtype stored_dtype(const object_style *style, size_t node, rlshm_dt
     return style->floats && dtype_is_float(own) && rlshm_dtype_size(own) > 1 ? style->floats : own;
 }
 
+static uint64_t alignment_of(const object_style *style, const rlshm_array *array) {
+    if (!style->is_packed)
+        return ARRAY_ALIGNMENT;
+    return array_bytes(array) < KIB ? 16 : CACHE_LINE;
+}
+
 rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, object_style style) {
     TRY(tree_check(source));
     if (style.floats && !dtype_is_float(style.floats))
         return fail(RLSHM_E_SCHEMA, "dtype= must be a floating-point type");
     rlshm_node *nodes = malloc(source->count * sizeof *nodes);
-    *plan = (object_plan){source,
-                          {nodes, source->count},
-                          malloc(source->count * sizeof *plan->first_tied),
-                          calloc(source->count, sizeof *plan->offsets),
-                          tree_encoded_size(source),
-                          0};
+    *plan = (object_plan){.source = source,
+                          .stored = {.nodes = nodes, .count = source->count},
+                          .first_tied = malloc(source->count * sizeof *plan->first_tied),
+                          .offsets = calloc(source->count, sizeof *plan->offsets),
+                          .tree_bytes = tree_encoded_size(source)};
     if (!nodes || !plan->first_tied || !plan->offsets)
         return fail_memory();
-    TRY(widen(source, style.shards, nodes));
+    TRY(copy_with_whole_shapes(source, style.shards, nodes));
     TRY(find_ties(source, style.shards, plan->first_tied));
     plan->bytes = object_head_bytes(plan);
     for (uint32_t i = 0; i < source->count; i++) {
@@ -88,9 +96,7 @@ rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, objec
             plan->offsets[i] = plan->offsets[plan->first_tied[i]];
             continue;
         }
-        plan->offsets[i] = round_up(plan->bytes, !style.is_packed           ? ARRAY_ALIGNMENT
-                                                 : array_bytes(array) < KIB ? 16
-                                                                            : CACHE_LINE);
+        plan->offsets[i] = round_up(plan->bytes, alignment_of(&style, array));
         plan->bytes = plan->offsets[i] + array_bytes(array);
         if (plan->bytes > MAX_OBJECT_BYTES)
             return fail(RLSHM_E_NO_SPACE, "it is larger than any memory from %s on", PATH_TEXT(source, i));
@@ -103,11 +109,15 @@ uint64_t object_largest(const object_plan *plan, size_t *node) {
     *node = 0;
     for (size_t i = 0; i < plan->stored.count; i++) {
         const rlshm_node *each = &plan->stored.nodes[i];
-        uint64_t bytes = each->kind == RLSHM_ARRAY  ? array_bytes(&each->array)
-                         : each->kind >= RLSHM_TEXT ? each->bytes.size
-                                                    : 0;
-        *node = bytes > most ? i : *node;
-        most = MAX(most, bytes);
+        uint64_t bytes = 0;
+        if (each->kind == RLSHM_ARRAY)
+            bytes = array_bytes(&each->array);
+        else if (each->kind >= RLSHM_TEXT)
+            bytes = each->bytes.size;
+        if (bytes > most) {
+            *node = i;
+            most = bytes;
+        }
     }
     return most;
 }
@@ -156,6 +166,7 @@ rlshm_result object_read(const char *extent, uint64_t bytes, object_data data, r
     return RLSHM_OK;
 }
 
+/* Arrays that are tied in the model must have equal values, `a` and `b`, in the object. */
 static rlshm_result check_tie(const rlshm_tree *model, size_t first, size_t second, const rlshm_array *a,
                               const rlshm_array *b) {
     if (a->data == b->data && a->dtype == b->dtype)
@@ -168,7 +179,8 @@ static rlshm_result check_tie(const rlshm_tree *model, size_t first, size_t seco
                 PATH_TEXT(model, first), PATH_TEXT(model, second));
 }
 
-/* True if some array that is not copied into has the stored type. Otherwise a bind would only copy. */
+/* True if some array that is to be bound, not copied into, has the stored type. Otherwise a bind would
+ * convert every array, which is only a copy. */
 static bool binds_any(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
                       const uint32_t *partner) {
     for (size_t i = 0; copied && i < model->count; i++)
@@ -186,7 +198,7 @@ rlshm_result object_load(const rlshm_tree *model, const rlshm_tree *stored, cons
     AUTO_FREE int64_t *strides = malloc((shards ? model->count : 1) * RLSHM_MAX_DIMS * sizeof *strides);
     if (!first_tied || !pairs || !whole || !strides)
         return fail_memory();
-    TRY(widen(model, shards, whole));
+    TRY(copy_with_whole_shapes(model, shards, whole));
     TRY(tree_match(&(rlshm_tree){whole, model->count}, stored, "this model", partner));
     TRY(find_ties(model, shards, first_tied));
     bool may_convert = binds_any(model, stored, copied, partner);

@@ -1,20 +1,21 @@
-/* What a client and the supervisor say to each other.
+/* The messages between a client and the supervisor, and the memory that they share.
  *
- * The socket carries the greeting, doorbells, and the replies that come with a descriptor. All other
- * messages go through the two mailboxes of the client's area. A client has one request under way at a time.
+ * The socket carries the hello, doorbells, and the replies that come with a descriptor. All other messages go
+ * through the two mailboxes of the client's area. A client has one request under way at a time.
  *
- * THE ONCE-ONLY RULE. A request takes effect once and its caller learns the outcome, or it takes none:
+ * THE ONCE-ONLY RULE. Either a request takes effect once and its caller learns the outcome, or the request
+ * has no effect:
  *
  * - The supervisor claims a request before it acts on it. A caller gives up only by withdrawing the request,
  *   which fails once it is claimed; the caller then waits for the reply (job.c, shm/mailbox.h).
- * - The supervisor notes whose request it is serving. If it dies, the next supervisor serves that request
+ * - The supervisor records whose request it is serving. If it dies, the next supervisor serves that request
  *   again before any other, and posts the reply (supervisor/peers.c). So a handler must be right when it runs
- *   twice in a row; `*call->intent` tells it how far it got the first time.
- * - No request makes the supervisor wait. It answers RESULT_AGAIN, which means that nothing has changed yet,
- *   and the client repeats the request when there is news.
- * - Work on the disk goes on between those repeats. Such a request carries a random token, by which a repeat
- *   finds the outcome, and its caller has a ticket for it in its hazard table. The supervisor claims the
- * ticket before the work takes effect, and the caller gives up only by withdrawing it (hazard_table.h).
+ *   twice in a row; `call->intent` tells the second run how far the first got.
+ * - No request makes the supervisor wait. The supervisor answers RESULT_AGAIN, which means that nothing has
+ *   changed yet, and the client repeats the request after the next wake-up.
+ * - A disk task runs between such repeats. Its request carries a random token, by which a repeat finds the
+ *   outcome, and its caller holds a ticket in its hazard table. The supervisor claims the ticket before the
+ *   task takes effect, and the caller gives up only by withdrawing the ticket (hazard_table.h).
  */
 #pragma once
 
@@ -26,7 +27,7 @@
 #include "ipc/hazard_table.h"
 #include "shm/mailbox.h"
 
-/* Covers the messages and every shared layout. Both sides must have the same. */
+/* The version of the messages and of every shared layout. Client and supervisor must have the same. */
 #define LAYOUT_VERSION 8
 #define SEGMENT_MAGIC 0x6d68736cU
 
@@ -42,12 +43,16 @@
 
 /* A message is a head, a name, the operation's own struct, and a payload of any size. Each part but the head
  * may be missing. The structs have only 8-byte members, so that any bytes are a valid struct and the payload
- * is aligned. */
+ * is aligned.
+ *
+ * Each operation's comment lists the parts of its request, and "a -> b" means that the reply has the struct
+ * b.
+ */
 typedef enum {
     /* name: the job, if any. subject: the client to resume, or 0. hello_request -> hello_reply, with the
      * client as the subject. The client's area comes with the reply, unless the client was resumed. */
     OP_HELLO = 1,
-    OP_STATUS, /* Reply: a segment with JSON for the client's job or, if it has none, for all jobs */
+    OP_STATUS, /* Reply: a segment with JSON for the client's job or, if the client has none, for all jobs */
     /* name, kind, open_flags; the structs and payloads are the kind's. The reply's subject is the resource,
      * and the resource's first segment comes with it, if there is one. */
     OP_OPEN,
@@ -56,16 +61,16 @@ typedef enum {
     OP_DESTROY, /* token, remove_request: destroys the client's job */
     OP_MAP,     /* subject, map_request. Reply: the segment, and as payload its gpu_handle if it has one */
     OP_MAP_GPU, /* subject, map_request. Reply: the descriptor of the segment's GPU memory, unless legacy */
-    /* Brings the job back from disk, as any request for its contents also does. The reply's payload may be a
-     * line for the log, which says what data the first writer of a job resumes. */
+    /* Loads the job from disk, as any request for its contents also does. The reply's payload may be a line
+     * for the log, which tells a job's first writer what data it resumes. */
     OP_LOAD,
     OP_CHECKPOINT,        /* name if any, token, checkpoint_request. Reply payload: the checkpoint's name */
     OP_CHECKPOINTS,       /* Reply: a segment with JSON */
     OP_FIND_CHECKPOINT,   /* name -> checkpoint_number */
     OP_DELETE_CHECKPOINT, /* name, token, checkpoint_number: the highest that the checkpoint may have */
     OP_RESTORE,           /* name if any, token, restore_request. Reply payload: JSON of what was lost */
-    /* Each kind numbers its own operations from here. They go to the subject or, with no subject, to the
-     * resource with that kind and name. */
+    /* Each kind numbers its own operations from here. Such a request goes to its subject or, with no subject,
+     * to the resource that has its kind and name. */
     OP_KIND,
 } operation;
 
@@ -84,7 +89,7 @@ typedef struct {
 } find_reply;
 
 typedef struct {
-    uint64_t force; /* even if another process uses it */
+    uint64_t force; /* remove it even if another process uses it */
 } remove_request;
 
 typedef struct {
@@ -93,9 +98,9 @@ typedef struct {
 } map_request;
 
 typedef enum {
-    CHECKPOINT_BEGIN,  /* answer once the checkpoint's instant has passed */
-    CHECKPOINT_WHOLE,  /* answer once it is on disk */
-    CHECKPOINT_RESULT, /* the same, but never begin a checkpoint */
+    CHECKPOINT_BEGIN,  /* answer once later changes cannot get into the checkpoint */
+    CHECKPOINT_WHOLE,  /* answer once the checkpoint is on disk */
+    CHECKPOINT_RESULT, /* the same, but only look the token up: never begin a checkpoint */
 } checkpoint_phase;
 
 typedef struct {
@@ -108,20 +113,21 @@ typedef struct {
 } checkpoint_number;
 
 typedef struct {
-    uint64_t salvages;
+    uint64_t salvages; /* load what is undamaged, rather than fail */
 } restore_request;
 
+/* What to do if no resource has the name: create one, or wait for another client to. */
 typedef enum { OPEN_CREATE = 1, OPEN_AWAIT = 2 } open_flags;
 
-/* Every release has this size of head, with `number`, `op`, `result`, `layout_version` and the two sizes in
- * these places, so that a client of another release is refused with a message that it can read. */
+/* Every release has this size of head, with `number`, `op`, `result`, `layout_version` and the two sizes at
+ * these offsets, so that a client of another release is refused with a message that it can read. */
 typedef struct {
-    uint64_t number; /* a reply has its request's, or 0 to refuse a connection unheard */
+    uint64_t number; /* a reply has its request's number, or 0 if the connection itself is refused */
     uint32_t op;
     uint32_t result;  /* in a reply. Unless RLSHM_OK, the body is the error's text */
-    uint64_t subject; /* the id of a resource, or in a greeting of a client */
+    uint64_t subject; /* the id of a resource or, in a hello, of a client */
     uint64_t layout_version;
-    uint64_t token;        /* random; the same in each repeat of a greeting or of a request for disk work */
+    uint64_t token;        /* random; the same in each repeat of a hello or of a request for a disk task */
     uint64_t wakeup_count; /* in a reply of RESULT_AGAIN: the count in the client's area at the time */
     uint32_t kind, open_flags;
     uint32_t name_bytes; /* the name with its NUL, padded to 8 bytes */
@@ -151,11 +157,11 @@ static inline bool message_well_formed(const message *message, ssize_t size) {
            (head->name_bytes == 0 || message->body[head->name_bytes - 1] == '\0');
 }
 
-/* Clients use a segment only while it is live, and otherwise open its resource again by name. Zero is not
- * live, so a invalidated mapping takes the same way. Only the supervisor changes the state:
+/* Clients use a segment only while it is live, and otherwise open its resource again by name. An invalidated
+ * mapping reads as zeros, which is not live either. Only the supervisor changes the state:
  *
- *   live   -> paused    it was told to stop, and what is written from now on might be lost
- *   paused -> live      it is back, with the same segments
+ *   live   -> paused    the supervisor was told to stop, so later writes might be lost
+ *   paused -> live      a supervisor is back, with the same segments
  *   any    -> retired   the resource was removed
  */
 typedef enum { SEGMENT_RETIRED, SEGMENT_LIVE, SEGMENT_PAUSED } segment_state;
@@ -171,7 +177,7 @@ static inline bool segment_is_live(const void *base) {
     return atomic_load(&((const segment_header *)base)->state) == SEGMENT_LIVE;
 }
 
-/* The names that a client has open, as name_hash() gives them; 0 in an unused place. */
+/* The names that a client has open, as name_hash() gives them. The first `count` hashes are in use. */
 #define MAX_OPEN_NAMES 4096
 typedef struct {
     _Atomic uint32_t count; /* above the limit, every name counts as open */
@@ -182,15 +188,17 @@ static inline uint32_t name_hash(const char *name) {
     return (uint32_t)checksum(name, strlen(name), 0) | 1;
 }
 
-/* One client's segment. It is retired when the client's job is destroyed. */
+/* The segment that one client shares with the supervisor. It is retired when the client's job is
+ * destroyed. */
 typedef struct {
     segment_header header;
     /* A robust futex: the id of a thread of the supervisor, which the kernel clears when that thread dies. */
     _Atomic uint32_t supervisor_thread;
-    /* Whoever sends a message that the other side will not look for sends a byte on the socket too. */
+    /* These two flags tell a sender whether the other side is polling its mailbox. If it is not, the sender
+     * also rings a doorbell on the socket. */
     _Alignas(CACHE_LINE) _Atomic uint32_t client_sleeps;
     _Alignas(CACHE_LINE) _Atomic uint32_t supervisor_listens;
-    _Atomic uint64_t sent_by_socket; /* the number of the last such reply, which ends the client's spin */
+    _Atomic uint64_t sent_by_socket; /* the number of the last reply on the socket; ends the client's spin */
     _Atomic uint64_t wakeup_count;   /* grows when a request that got RESULT_AGAIN may now succeed */
     event wakeup;
     mailbox requests, replies;

@@ -85,7 +85,8 @@ rlshm_result resource_open(resource *resource, request open, reply *out, waiter 
     open.open_flags = job_open_flags(resource->job, open.open_flags, wait);
     open.is_invalidated_if_lost = true;
     rlshm_result result = job_call(resource->job, &open, out, wait);
-    /* The supervisor has just rewritten the state, so a stray write to it does not pass for a removal. */
+    /* The supervisor has just rewritten the segment's state, so a stray write is not mistaken for a removal
+     * here. */
     resource_unmap_if_retired(resource);
     return result;
 }

@@ -1,20 +1,21 @@
-/* The client side of anything with a name in a job: what tables, weights and shared trees have in common.
+/* The client side of a resource, which is anything with a name in a job, such as a table or weights.
  *
- * A resource is a name and, once it has been opened, a binding on its first segment. Each call asks whether
- * that segment is live. If it is not (after a fork, a removal or the loss of the supervisor), the call
- * opens the name again and gets a new binding. Old bindings are invalidated but stay allocated while other
- * threads may be using them: until the resource is closed, unless its kind knows better.
+ * A `resource` is a name and, once it has been opened, a binding to its first segment. Each call checks that
+ * this segment is live. If it is not (after a fork, a removal or the loss of the supervisor), the call opens
+ * the name again and gets a new binding. Other threads may still be using an old binding, so it is
+ * invalidated but stays allocated until the resource is closed or its kind calls
+ * resource_free_old_bindings().
  */
 #pragma once
 
 #include "base/error.h"
 #include "ipc/job.h"
 
-/* A kind extends this by making it the first member of a larger block. */
+/* The mappings that one OP_OPEN gave. A kind extends this by making it the first member of a larger block. */
 typedef struct binding {
     uint64_t resource_id;
     mapping *segment;
-    mapping *area; /* of the attachment that it was opened under */
+    mapping *area; /* of the attachment under which the resource was opened */
     rlshm_job *job;
     uint32_t client_slot;
     struct binding *older;
@@ -27,7 +28,7 @@ typedef struct resource {
     uint32_t kind;
     const char *kind_name;
     lock lock;
-    /* Lets go of whatever else of a retired resource is mapped. May be NULL. */
+    /* Unmaps whatever else the kind has mapped, when the resource is retired or closed. May be NULL. */
     void (*unmap_extras)(struct resource *resource);
     struct resource *next;
     char name[RLSHM_MAX_NAME + 1];
@@ -39,27 +40,30 @@ rlshm_result resource_init(resource *resource, rlshm_job *job, uint32_t kind, co
                            const char *name);
 void resource_deinit(resource *resource);
 
-/* The supervisor may be down, if its memory is kept for the next. The state is read last, since the look at
- * the supervisor invalidates the mappings of an attachment that turns out to be lost. */
+/* True if the binding can be used. The supervisor may be down, provided that its memory is kept for a
+ * successor. The segment's state is read last, because job_memory_is_kept() invalidates the mappings of an
+ * attachment that turns out to be lost. */
 static inline bool binding_is_live(const binding *binding) {
     return (LIKELY(area_has_supervisor((client_area *)binding->area->base)) ||
             (segment_is_live(binding->segment->base) && job_memory_is_kept(binding->job))) &&
            segment_is_live(binding->segment->base);
 }
 
+/* NULL if the resource has to be opened, or opened again. */
 static inline binding *resource_live_binding(resource *resource) {
     binding *current = atomic_load_explicit(&resource->binding, memory_order_acquire);
     return LIKELY(current && binding_is_live(current)) ? current : NULL;
 }
 
-/* Unmaps and frees every binding but the current one. No thread may be using those. */
+/* Unmaps and frees every binding but the current one. No thread may be using the old bindings. */
 void resource_free_old_bindings(resource *resource);
 
 /* Sends OP_OPEN for the resource's name. `open` has the flags, and the kind's structs and payload. */
 rlshm_result resource_open(resource *resource, request open, reply *out, waiter *wait);
 
-/* Makes the segment in `opened` current, unless it already is. Takes over `block`, which is from calloc()
- * and starts with a binding. The segment must have `bytes`. */
+/* Makes `block` the current binding, with the segment in `opened`, unless the current binding has that
+ * segment already. Takes over `block`, which is from calloc() and starts with a binding. Fails if the segment
+ * is smaller than `bytes`. */
 rlshm_result resource_install(resource *resource, reply *opened, binding *block, uint64_t bytes);
 
 static inline rlshm_result binding_take_hazard(const binding *binding, hazard_slot **out) {
@@ -73,6 +77,6 @@ static inline rlshm_result resource_add_context(const resource *resource, rlshm_
     return result;
 }
 
-/* These unmap what was removed, so that its memory comes back. */
+/* These unmap resources that were removed, so that their memory can be freed. */
 void resource_unmap_if_retired(resource *resource);
 void resources_unmap_retired(rlshm_job *job);

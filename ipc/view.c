@@ -7,7 +7,7 @@ rlshm_result view_new(rlshm_view **out) {
     return *out ? RLSHM_OK : fail_memory();
 }
 
-/* Unmapping GPU memory waits for the work that may still read it, so the pin goes after that. */
+/* Unmapping GPU memory waits for the work that may still read it, so the pin is released afterwards. */
 void view_unpin(rlshm_view *view) {
     mapping_unref(TAKE(view->replica));
     mapping_unref(TAKE(view->buffer));
@@ -16,7 +16,7 @@ void view_unpin(rlshm_view *view) {
     rlshm_job_close(TAKE(view->job));
 }
 
-static void show(rlshm_view *view, rlshm_tree tree) {
+static void set_shown(rlshm_view *view, rlshm_tree tree) {
     if (view->stored && view->shown.nodes != view->stored->nodes)
         tree_free_nodes(&view->shown);
     view->shown = tree;
@@ -28,7 +28,7 @@ void rlshm_view_close(rlshm_view *view) {
     view_unpin(view);
     scratch_free(&view->copy);
     result_memory_free(&view->own);
-    show(view, (rlshm_tree){0});
+    set_shown(view, (rlshm_tree){0});
     free(view->stored);
     free(view);
 }
@@ -70,6 +70,6 @@ rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const uint8_t 
         if (nodes[i].kind == RLSHM_ARRAY && !keeps_arrays)
             nodes[i].array.data = NULL;
     }
-    show(view, (rlshm_tree){TAKE(nodes), model->count});
+    set_shown(view, (rlshm_tree){TAKE(nodes), model->count});
     return RLSHM_OK;
 }

@@ -1,4 +1,4 @@
-/* The public calls on jobs and supervisors. */
+/* The public calls that attach to a job, report its status, and remove a resource or the whole job. */
 #include "base/options.h"
 #include "base/random.h"
 #include "config/config.h"
@@ -13,7 +13,7 @@ static rlshm_result destroy(rlshm_job *job, bool force, waiter *wait) {
     return RLSHM_OK;
 }
 
-/* The old job is not loaded, since it may be large or damaged. */
+/* For RLSHM_REPLACE. The old job is not loaded, since it may be large or damaged. */
 static rlshm_result destroy_by_name(const address *address, bool force, waiter *wait) {
     AUTO(job_close_at) rlshm_job *old = NULL;
     rlshm_result result =
@@ -21,7 +21,7 @@ static rlshm_result destroy_by_name(const address *address, bool force, waiter *
     if (result != RLSHM_OK)
         return result == RLSHM_E_NOT_FOUND ? RLSHM_OK : result;
     TRY(destroy(old, force, wait));
-    *wait = waiter_committed();
+    *wait = waiter_committed(); /* the old job is gone, so the attachment must not time out half done */
     return RLSHM_OK;
 }
 
@@ -73,8 +73,7 @@ rlshm_result rlshm_status(const char *socket, char **json, double timeout_s) {
     return job_fetch_json(observer, OP_STATUS, json, &wait);
 }
 
-/* Removal goes by id, so that a request that is served twice cannot remove a newer resource of the same name.
- */
+/* Removes by id, so that a request that is served twice cannot remove a newer resource of that name. */
 static rlshm_result remove_resource(rlshm_job *job, const char *name, bool force, double timeout_s) {
     TRY(job_require_writable(job));
     TRY(resource_name_check("resource", name));

@@ -13,7 +13,7 @@
 
 struct rlshm_supervisor {
     pid_t starter;
-    pid_t group; /* of the fd holder, and of any that takes its place */
+    pid_t process_group; /* of the fd holder, and of any supervisor that replaces it */
     int pidfd;
     char directory[32];
     char socket[SOCKET_PATH_BYTES];
@@ -23,36 +23,36 @@ const char *rlshm_supervisor_socket(const rlshm_supervisor *supervisor) {
     return supervisor->socket;
 }
 
-/* The fd holder was killed, and the supervisor has taken its place. That one removes the socket last, and
- * while it lives the group's number is nobody else's. */
+/* Stops the process that replaced a killed fd holder. That process is not the caller's child, so this waits
+ * for its last act, the removal of the socket. While it lives, the process group's id cannot be reused. */
 static void stop_successor(const rlshm_supervisor *supervisor) {
     char *status = NULL;
     if (rlshm_status(supervisor->socket, &status, 1) != RLSHM_OK)
         return;
     free(status);
-    kill(-supervisor->group, SIGTERM);
-    while (access(supervisor->socket, F_OK) == 0 && kill(-supervisor->group, 0) == 0)
+    kill(-supervisor->process_group, SIGTERM);
+    while (access(supervisor->socket, F_OK) == 0 && kill(-supervisor->process_group, 0) == 0)
         usleep(10000);
 }
 
 rlshm_result rlshm_supervisor_stop(rlshm_supervisor *supervisor) {
-    siginfo_t ending = {0};
+    siginfo_t exit_info = {0};
     if (!supervisor)
         return RLSHM_OK;
     if (supervisor->starter == getpid()) {
         will_block();
         if (supervisor->pidfd >= 0) {
             syscall(SYS_pidfd_send_signal, supervisor->pidfd, SIGTERM, NULL, 0);
-            TEMP_FAILURE_RETRY(waitid(P_PIDFD, (id_t)supervisor->pidfd, &ending, WEXITED));
+            TEMP_FAILURE_RETRY(waitid(P_PIDFD, (id_t)supervisor->pidfd, &exit_info, WEXITED));
         }
-        if (ending.si_code == CLD_KILLED)
+        if (exit_info.si_code == CLD_KILLED)
             stop_successor(supervisor);
         unlink(supervisor->socket);
         rmdir(supervisor->directory);
     }
     close_at(&supervisor->pidfd);
     free(supervisor);
-    if (ending.si_code == CLD_EXITED && ending.si_status != 0)
+    if (exit_info.si_code == CLD_EXITED && exit_info.si_status != 0)
         return fail(RLSHM_E_SYSTEM,
                     "the supervisor stopped without saving every job: see its standard error");
     return RLSHM_OK;
@@ -62,7 +62,8 @@ static void supervisor_stop_at(rlshm_supervisor **supervisor) {
     rlshm_supervisor_stop(*supervisor);
 }
 
-/* In a session of its own, so that Ctrl-C reaches only the caller, who may still want it. */
+/* Starts the command in a session of its own, so that Ctrl-C reaches only the caller, which may still need
+ * the supervisor. */
 static rlshm_result spawn(const char *const *arguments, int report_fd, pid_t *pid) {
     posix_spawnattr_t attributes;
     posix_spawn_file_actions_t actions;
@@ -72,14 +73,16 @@ static rlshm_result spawn(const char *const *arguments, int report_fd, pid_t *pi
     posix_spawn_file_actions_adddup2(&actions, report_fd, STDOUT_FILENO);
     posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
-    int refused = posix_spawnp(pid, arguments[0], &actions, &attributes, (char *const *)arguments, environ);
+    int spawn_error =
+        posix_spawnp(pid, arguments[0], &actions, &attributes, (char *const *)arguments, environ);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
-    errno = refused;
-    return refused ? fail_errno("cannot run %s", arguments[0]) : RLSHM_OK;
+    errno = spawn_error;
+    return spawn_error ? fail_errno("cannot run %s", arguments[0]) : RLSHM_OK;
 }
 
-/* The report is one write: a result code as a digit, then the error's text. */
+/* Reads the fd holder's report of its start. The report is one write: a result code as a digit, then the
+ * error's text. */
 static rlshm_result await_report(int fd) {
     waiter wait = waiter_start(RLSHM_FOREVER);
     will_block();
@@ -91,10 +94,13 @@ static rlshm_result await_report(int fd) {
     return report[0] == '0' ? RLSHM_OK : fail(report[0] - '0', "%s", report + 1);
 }
 
-/* NULL for the default. Not "%f", whose decimal mark follows the caller's locale. */
-static const char *spell_duration(double seconds, char text[32]) {
-    if (!(seconds > 0) || seconds > 1e9)
-        return seconds > 0 ? "never" : NULL;
+/* Formats seconds for the command line, or returns NULL to use the default. "%f" will not do, because its
+ * decimal mark follows the caller's locale. */
+static const char *format_duration(double seconds, char text[32]) {
+    if (!(seconds > 0))
+        return NULL;
+    if (seconds > 1e9)
+        return "never";
     uint64_t milliseconds = (uint64_t)(seconds * 1000 + 0.999);
     snprintf(text, 32, "%" PRIu64 ".%03" PRIu64, milliseconds / 1000, milliseconds % 1000);
     return text;
@@ -106,7 +112,7 @@ rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **
     AUTO(supervisor_stop_at) rlshm_supervisor *made = malloc(sizeof *made);
     if (!made)
         return fail_memory();
-    /* Not $TMPDIR, which batch systems make too long for a socket. */
+    /* $TMPDIR is not used, because batch systems make it too long for a socket's path. */
     *made = (rlshm_supervisor){.pidfd = -1, .directory = "/tmp/rlshm.XXXXXX"};
     if (!mkdtemp(made->directory))
         return fail_errno("cannot create a directory in /tmp");
@@ -122,8 +128,8 @@ rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **
                               {"--state-dir", chosen.state_dir},
                               {"--memory", chosen.memory_bytes ? memory : NULL},
                               {"--gpu-memory", chosen.gpu_memory_bytes ? gpu_memory : NULL},
-                              {"--checkpoint-every", spell_duration(chosen.checkpoint_every_s, every)},
-                              {"--unload-after", spell_duration(chosen.unload_after_s, after)}};
+                              {"--checkpoint-every", format_duration(chosen.checkpoint_every_s, every)},
+                              {"--unload-after", format_duration(chosen.unload_after_s, after)}};
     const char *arguments[2 * COUNT_OF(flags) + 3] = {chosen.executable ? chosen.executable : "rlshm",
                                                       "serve"};
     for (size_t i = 0, used = 2; i < COUNT_OF(flags); i++)
@@ -139,7 +145,7 @@ rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **
     pid_t pid;
     TRY(spawn(arguments, write_end, &pid));
     close_at(&write_end);
-    made->group = pid;
+    made->process_group = pid;
     made->pidfd = (int)syscall(SYS_pidfd_open, pid, 0); /* glibc's wrapper would rule out Ubuntu 22.04 */
     if (made->pidfd < 0) {
         rlshm_result result = fail_errno("cannot watch the supervisor");

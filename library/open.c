@@ -1,4 +1,4 @@
-/* Opening a handle: the one client call that knows every kind. */
+/* Opening a handle. This is the only client call that knows every kind. */
 #include "base/error.h"
 #include "ipc/job.h"
 #include "replay/spec.h"

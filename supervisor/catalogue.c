@@ -35,7 +35,8 @@ rlshm_result catalogue_open(void) {
     catalogue->magic = SEGMENT_MAGIC;
     catalogue->layout_version = LAYOUT_VERSION;
     catalogue->identity = random_entropy();
-    /* Clients may still quote the ids of an earlier supervisor at this socket. */
+    /* Ids start from the clock, because clients may still send the ids of an earlier supervisor at this
+     * socket. */
     catalogue->last_id = wall_clock_ns() / MICROSECOND_NS;
     return service_manager_store_fd(CATALOGUE_NAME, memory.fd);
 }
@@ -44,7 +45,7 @@ uint64_t catalogue_next_id(void) {
     return ++catalogue->last_id;
 }
 
-void *catalogue_vacancy(void *records, size_t size, size_t limit, uint32_t *used) {
+void *catalogue_unused_record(void *records, size_t size, size_t limit, uint32_t *used) {
     for (uint32_t i = 0; i < limit; i++) {
         _Atomic uint64_t *id = (_Atomic uint64_t *)((char *)records + i * size);
         if (*id == 0) {

@@ -1,9 +1,9 @@
-/* The catalogue: all that the supervisor knows, in one parked segment that no client ever gets.
+/* The catalogue: the supervisor's records of jobs, clients, resources and segments. It is one segment that no
+ * client ever maps. Its fd is stored with the service manager, so it outlives the supervisor.
  *
- * A record exists from the store of its id, which comes last, and ends with the store of 0. Whatever
- * hangs from a record that has ended is cleared away next, by this supervisor or the one after it. So
- * the supervisor can die between any two instructions. The segment is sparse: only used records take
- * memory.
+ * A record begins to exist when its id is stored, after all its other members, and ends when the id is set to
+ * 0. Whatever belonged to an ended record is cleared away next, by this supervisor or its successor. So the
+ * supervisor can die between any two instructions. The segment is sparse: only used records take memory.
  */
 #pragma once
 
@@ -15,18 +15,19 @@
 
 typedef struct {
     _Atomic uint64_t id;
-    uint64_t creator_token; /* tells a repeated greeting from a second creator */
-    uint64_t run;           /* random: tells it from an earlier job of its name. 0 if that was never stored */
+    uint64_t creator_token; /* tells a repeat of the creator's hello from a second creator */
+    uint64_t run;           /* random; tells the job from an earlier one of its name. 0 if unknown */
     char name[RLSHM_MAX_NAME + 1];
-    /* Names the job's contents, so that a restore replaces them all by one store. 0 while they are only on
-     * disk. */
+    /* Identifies the job's current resources, so that a restore replaces them all by one store. 0 while they
+     * are only on disk. */
     _Atomic uint64_t generation;
     uint64_t origin; /* the number of the checkpoint that this generation was loaded from, or 0 */
-    /* It needs a checkpoint while these differ, or a client that can write is attached. */
+    /* The job needs a checkpoint while these two differ. Each writer's attachment counts as a change, and
+     * stays unsaved while any writer is attached. */
     uint64_t changes, saved_changes;
-    uint64_t checkpoint_bytes;
-    uint64_t checkpoint_time_ns;  /* of the one that it would come back from, or 0 */
-    bool checkpoint_is_automatic; /* that one */
+    uint64_t checkpoint_bytes;    /* of all its checkpoints */
+    uint64_t checkpoint_time_ns;  /* of the checkpoint that the job would resume from, or 0 */
+    bool checkpoint_is_automatic; /* of the same checkpoint */
     uint64_t last_writer_ns;      /* since 1970: when the last client that could write left, or 0 */
 } job_record;
 
@@ -42,17 +43,17 @@ typedef struct {
 typedef struct {
     _Atomic uint64_t client_id; /* 0 between requests */
     _Atomic uint64_t intent[INTENT_WORDS];
-    uint64_t reply_stamp; /* of the client's mailbox of replies, until the reply is there */
-    uint32_t deaths;      /* of supervisors that were serving it again */
+    uint64_t reply_stamp; /* the reply mailbox's stamp before the reply; shows whether one was sent */
+    uint32_t deaths;      /* how many supervisors have begun to serve the request again */
 } serving_record;
 
 typedef struct {
     uint32_t magic, layout_version;
-    uint64_t identity; /* random: it tells this supervisor from every other, and lasts across restarts */
+    uint64_t identity; /* random; lasts across restarts, and tells this supervisor from all others */
     uint64_t last_id;
     uint64_t restarts, clients_reaped, repairs[MAX_KINDS];
     serving_record serving;
-    /* No record from here on was ever used. */
+    /* No record from these indexes on was ever used. */
     uint32_t jobs_used, clients_used, resources_used, segments_used;
     job_record jobs[MAX_JOBS];
     client_record clients[MAX_CLIENTS];
@@ -62,17 +63,17 @@ typedef struct {
 
 extern catalogue_records *catalogue;
 
-/* Takes over the parked catalogue, or starts one. */
+/* Takes over the stored catalogue, or creates one. */
 rlshm_result catalogue_open(void);
 uint64_t catalogue_next_id(void);
 
-/* Each record type starts with its id. */
-void *catalogue_vacancy(void *records, size_t size, size_t limit, uint32_t *used);
+/* For CATALOGUE_UNUSED_RECORD. Every type of record starts with its id. */
+void *catalogue_unused_record(void *records, size_t size, size_t limit, uint32_t *used);
 
-/* A free record of `book->array`, or NULL. */
-#define CATALOGUE_VACANCY(array)                                                                             \
-    ((typeof(&catalogue->array[0]))catalogue_vacancy(catalogue->array, sizeof catalogue->array[0],           \
-                                                     COUNT_OF(catalogue->array), &catalogue->array##_used))
+/* An unused record of `catalogue->array`, or NULL. It stays unused until the caller stores its id. */
+#define CATALOGUE_UNUSED_RECORD(array)                                                                       \
+    ((typeof(&catalogue->array[0]))catalogue_unused_record(                                                  \
+        catalogue->array, sizeof catalogue->array[0], COUNT_OF(catalogue->array), &catalogue->array##_used))
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `record` is declared here */
 #define CATALOGUE_EACH(record, array)                                                                        \

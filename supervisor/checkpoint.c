@@ -1,5 +1,16 @@
-/* Taking a checkpoint: find what is on disk already, cut the job at one instant, link the old chunks, write
- * the new ones, scrub the old, and commit. */
+/* Taking a checkpoint. OP_CHECKPOINT arrives at checkpoint_serve(), and the timer at
+ * checkpoint_automatically(). Both start a disk task, whose `steps` are listed near the end of this file:
+ *
+ * 1. prepare() reads the base, which is the earlier checkpoint that this one shares chunks with, and creates
+ *    a partial directory.
+ * 2. cut() has each resource's kind take a snapshot, all at one instant.
+ * 3. link_chunks() hard-links the chunks that are on disk already.
+ * 4. The write_*() steps copy the other chunks from the snapshots, through disk/chunk_writer.h, and sync
+ *    them.
+ * 5. scrub() reads some of the linked chunks, and repairs them if they have decayed.
+ * 6. commit() writes the manifest and renames the directory (disk/archive.h). Only now does the checkpoint
+ *    exist.
+ */
 #include "base/random.h"
 #include "supervisor/scrub.h"
 #include "supervisor/state_dir.h"
@@ -9,10 +20,11 @@
 
 typedef struct {
     disk_task disk_task;
-    bool automatic, full, only_look;
-    bool unchanged;     /* so one is needed only if the last has come to harm */
-    bool is_last;       /* the job's memory is about to be given up, so every file is read first */
-    bool returns_early; /* its caller waits only for the instant */
+    bool automatic, full;
+    bool is_lookup_only; /* only look for a finished checkpoint with this token */
+    bool unchanged;      /* the job is unchanged, so save it only if its last checkpoint is damaged */
+    bool is_last;        /* the job's memory is about to be freed, so every file is checked first */
+    bool returns_early;  /* the caller waits only until end_instant() */
     bool is_cut, instant_is_over, base_is_sound, journal_is_damaged;
     bool scrubs;
     uint64_t scrub_from; /* the chunk id at which the next scrub begins */
@@ -21,10 +33,11 @@ typedef struct {
     manifest base, made;
     snapshot **snapshots;
     size_t count;
-    char shortfall[ERROR_BYTES]; /* why a fragile resource was not saved */
+    char fragile_error[ERROR_BYTES]; /* why a fragile resource was not saved */
 } checkpoint;
 
-/* Only a checkpoint that this generation wrote or was loaded from has chunks that are still true. */
+/* Only a checkpoint that this generation wrote, or was loaded from, has chunks that match the job's
+ * memory. */
 static const archived *choose_base(const checkpoint *self) {
     const archive *stored = &self->disk_task.archive;
     for (size_t i = stored->count; i-- > 0;)
@@ -33,8 +46,8 @@ static const archived *choose_base(const checkpoint *self) {
     return archive_at(stored, self->origin);
 }
 
-/* What cannot be read or found is written again. True if all is there, and the job would come back from it.
- */
+/* Reads the base's manifest, and drops the chunks that are missing, so that they are written again. True if
+ * the base is complete and is the checkpoint that the job would resume from. */
 static bool read_base(checkpoint *self) {
     const archived *base = self->full ? NULL : choose_base(self);
     bool sound = base && base == archive_resume_point(&self->disk_task.archive);
@@ -56,8 +69,8 @@ static bool read_base(checkpoint *self) {
     return sound;
 }
 
-/* Whether the disk has the job as it is, where nothing has changed since the last checkpoint. */
-static bool needs_none(const checkpoint *self) {
+/* True if the job is unchanged and its last checkpoint is sound, so that nothing need be written. */
+static bool is_saved_already(const checkpoint *self) {
     const archive *stored = &self->disk_task.archive;
     if (!self->base_is_sound || !self->unchanged)
         return false;
@@ -72,15 +85,15 @@ static rlshm_result prepare(disk_task *disk_task) {
     for (const archived *item = disk_task->archive.items;
          item < disk_task->archive.items + disk_task->archive.count; item++)
         if (item->head.token == disk_task->token && !item->is_marker &&
-            !item->damage) { /* a restart lost only the answer */
+            !item->damage) { /* a restart lost only the reply */
             memcpy(disk_task->name, item->head.name, NAME_FIELD);
             return RESULT_DONE;
         }
-    if (self->only_look)
+    if (self->is_lookup_only)
         return fail(RLSHM_E_GONE,
                     "the supervisor restarted before that checkpoint was finished: take another");
     self->base_is_sound = read_base(self);
-    if (needs_none(self))
+    if (is_saved_already(self))
         return RESULT_DONE;
     return archive_begin(&disk_task->archive, &self->partial);
 }
@@ -150,17 +163,18 @@ static rlshm_result cut(disk_task *disk_task) {
 static rlshm_result link_chunks(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
-        size_t own = (*each)->kept_in ? (*each)->kept - (*each)->kept_in_base : 0;
+        size_t in_own_directory = (*each)->kept_in ? (*each)->kept - (*each)->kept_in_base : 0;
         for (size_t i = 0; i < (*each)->kept; i++)
             TRY(scrub_link(disk_task, *each, &(*each)->entry.chunks[i],
-                           i < own ? (*each)->kept_in : &self->base_directory, &self->partial));
+                           i < in_own_directory ? (*each)->kept_in : &self->base_directory, &self->partial));
         if ((*each)->linked)
             (*each)->linked(*each);
     }
     return RLSHM_OK;
 }
 
-/* A chunk of each resource in turn, so that no resource's writers wait for the whole of another's. */
+/* Writes a chunk of each resource in turn, so that one resource's writers never wait for the whole of another
+ * resource. */
 static rlshm_result write_chunks(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
     uint64_t record_bytes = 0, rounds = 0;
@@ -183,17 +197,21 @@ static rlshm_result write_chunks(disk_task *disk_task) {
     return chunk_writer_sync(writer);
 }
 
-static rlshm_result write_alone(checkpoint *self, snapshot *of) {
-    const chunk *first = of->entry.chunks + of->kept, *end = of->entry.chunks + of->entry.head.chunk_count;
+static rlshm_result write_alone(checkpoint *self, snapshot *taken) {
+    const chunk *first = taken->entry.chunks + taken->kept,
+                *end = taken->entry.chunks + taken->entry.head.chunk_count;
     AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
     TRY(chunk_writer_new(&self->partial, PIECE_BYTES, first < end ? first->record_bytes : 0, &writer));
-    for (; first < end; self->disk_task.done_bytes += chunk_file_bytes(first++))
-        TRY(chunk_writer_add(writer, first, of->copy, of));
+    for (const chunk *each = first; each < end; each++) {
+        TRY(chunk_writer_add(writer, each, taken->copy, taken));
+        self->disk_task.done_bytes += chunk_file_bytes(each);
+    }
     return chunk_writer_sync(writer);
 }
 
-/* The resource as the checkpoint before has it, or else empty. */
-static rlshm_result stand_in(checkpoint *self, manifest_entry *entry) {
+/* For a fragile resource that could not be copied: saves the resource as the base has it, or else as
+ * empty. */
+static rlshm_result fall_back_to_base(checkpoint *self, manifest_entry *entry) {
     const manifest_entry *base = base_of(self, entry->head.lineage), none = {0};
     for (size_t i = 0; i < entry->head.chunk_count; i++)
         directory_remove(&self->partial, CHUNK_NAME(entry->chunks[i].id));
@@ -222,8 +240,8 @@ static rlshm_result write_each_alone(checkpoint *self, bool are_volatile) {
         error_prefix("%s \"%s\"", kind_numbered(entry->head.kind)->name, entry->head.name);
         if (!self->automatic || !(*each)->is_fragile)
             return result;
-        snprintf(self->shortfall, sizeof self->shortfall, "%s", rlshm_last_error());
-        TRY(stand_in(self, entry));
+        snprintf(self->fragile_error, sizeof self->fragile_error, "%s", rlshm_last_error());
+        TRY(fall_back_to_base(self, entry));
         (*each)->kept = 0;
     }
     return RLSHM_OK;
@@ -237,6 +255,7 @@ static rlshm_result write_fragile(disk_task *disk_task) {
     return write_each_alone((checkpoint *)disk_task, false);
 }
 
+/* From here on, no change by a client gets into the checkpoint, so CHECKPOINT_BEGIN can be answered. */
 static rlshm_result end_instant(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
     if (self->returns_early)
@@ -245,7 +264,7 @@ static rlshm_result end_instant(disk_task *disk_task) {
     return RLSHM_OK;
 }
 
-/* It comes after the new chunks, so that no writer waits for it. */
+/* The scrub comes after the new chunks are written, so that no writer waits for it. */
 static rlshm_result scrub(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
     uint64_t bytes = 0;
@@ -297,27 +316,33 @@ static rlshm_result commit(disk_task *disk_task) {
                       disk_task->archive.directory.path);
 }
 
-/* The archive's list is from before the commit. A failure here harms nothing. */
+/* Deletes the older automatic checkpoints, or the checkpoint that had the same name. The archive's list is
+ * from before the commit. A failure is only logged. */
 static rlshm_result delete_superseded(disk_task *disk_task) {
     const checkpoint *self = (checkpoint *)disk_task;
     int automatic = 1;
     for (size_t i = disk_task->archive.count; i-- > 0;) {
         const archived *item = &disk_task->archive.items[i];
-        bool superseded = self->automatic
-                              ? item->head.automatic && (item->damage || ++automatic > KEPT_AUTOMATIC)
-                              : strcmp(item->head.name, disk_task->name) == 0;
+        bool superseded = false;
+        if (!self->automatic) {
+            superseded = strcmp(item->head.name, disk_task->name) == 0;
+        } else if (item->head.automatic) {
+            automatic += !item->damage;
+            superseded = item->damage || automatic > KEPT_AUTOMATIC;
+        }
         if (superseded && archive_delete(&disk_task->archive, item->number) != RLSHM_OK && errno != ENOENT)
             log_line("job \"%s\": %s", disk_task->job_name, rlshm_last_error());
     }
     return RLSHM_OK;
 }
 
-/* It counts as failed, so it shows in the status and the job stays in memory. */
-static rlshm_result report_shortfall(disk_task *disk_task) {
+/* A checkpoint that could not copy a fragile resource counts as failed, so that the error shows in the status
+ * and the job stays in memory. */
+static rlshm_result report_fragile_error(disk_task *disk_task) {
     const checkpoint *self = (checkpoint *)disk_task;
-    return self->shortfall[0]
-               ? fail(RLSHM_E_SYSTEM, "%s. The rest is saved, with that as it was before", self->shortfall)
-               : RLSHM_OK;
+    return self->fragile_error[0] ? fail(RLSHM_E_SYSTEM, "%s. The rest is saved, with that as it was before",
+                                         self->fragile_error)
+                                  : RLSHM_OK;
 }
 
 static void clean_up(disk_task *disk_task) {
@@ -346,7 +371,7 @@ static void ended(disk_task *disk_task) {
     if (disk_task->result == RLSHM_E_CORRUPT && !self->full) {
         state->distrusts_disk = true;
         state->had_last_checkpoint = false;
-        if (self->automatic) /* the next is due already, and shares no file */
+        if (self->automatic) /* the next checkpoint is due already, and will share no file */
             return;
     }
     if (disk_task->result == RLSHM_OK && self->is_cut) {
@@ -357,21 +382,22 @@ static void ended(disk_task *disk_task) {
     state->just_saved = disk_task->result == RLSHM_OK && self->is_last;
 }
 
-static const disk_task_step steps[] = {{prepare, true},
-                                       {cut, false},
-                                       {link_chunks, true},
-                                       {write_volatile, true},
-                                       {end_instant, false},
-                                       {write_chunks, true},
-                                       {write_fragile, true},
-                                       {scrub, true},
-                                       {rewrite_journals, false},
-                                       {disk_task_claim_ticket, false},
-                                       {commit, true},
-                                       {delete_superseded, true},
-                                       {report_shortfall, true},
+static const disk_task_step steps[] = {{prepare, .on_thread = true},
+                                       {cut},
+                                       {link_chunks, .on_thread = true},
+                                       {write_volatile, .on_thread = true},
+                                       {end_instant},
+                                       {write_chunks, .on_thread = true},
+                                       {write_fragile, .on_thread = true},
+                                       {scrub, .on_thread = true},
+                                       {rewrite_journals},
+                                       {disk_task_claim_ticket},
+                                       {commit, .on_thread = true},
+                                       {delete_superseded, .on_thread = true},
+                                       {report_fragile_error, .on_thread = true},
                                        {0}};
-static const disk_task_kind kind = {"checkpoint", false, steps, clean_up, ended};
+static const disk_task_kind kind = {
+    .what = "checkpoint", .steps = steps, .clean_up = clean_up, .ended = ended};
 
 static rlshm_result start(job_record *job, const char *name, uint64_t token, checkpoint wanted) {
     checkpoint *self = malloc(sizeof *self);
@@ -380,7 +406,7 @@ static rlshm_result start(job_record *job, const char *name, uint64_t token, che
     *self = wanted;
     self->full |= job_state_of(job)->distrusts_disk;
     self->scrub_from = job_state_of(job)->scrub_from;
-    self->scrubs = !self->only_look && job_begins_scrub(job, self->automatic || self->full);
+    self->scrubs = !self->is_lookup_only && job_begins_scrub(job, self->automatic || self->full);
     self->generation = job->generation;
     self->origin = job->origin;
     self->partial = self->base_directory = DIRECTORY_NONE;
@@ -424,5 +450,5 @@ rlshm_result checkpoint_serve(job_record *job, const server_call *call) {
                  (checkpoint){.disk_task.client_id = call->client->id,
                               .returns_early = phase == CHECKPOINT_BEGIN,
                               .full = request->full,
-                              .only_look = phase == CHECKPOINT_RESULT});
+                              .is_lookup_only = phase == CHECKPOINT_RESULT});
 }

@@ -1,5 +1,5 @@
-/* Attached processes, from the greeting to the reaping. A client lives exactly as long as its area is
- * mapped (see shm/presence.h). Its socket says nothing about that, and no timeout does. */
+/* Attached clients, from the hello until they are reaped. A client counts as alive exactly as long as its
+ * area is mapped (shm/presence.h). Neither a closed socket nor a timeout is taken for a death. */
 #include <sys/syscall.h>
 
 #include "shm/presence.h"
@@ -49,7 +49,7 @@ static bool has_open(const client *client, const char *name) {
 
 rlshm_result clients_require_no_other_writer(const job_record *job, const client_info *caller,
                                              const char *name, const char *advice) {
-    clients_sweep();
+    clients_reap_dead();
     CATALOGUE_EACH(record, clients) {
         const client *other = client_at(record);
         if (record->job_id != job->id || other->dead || record->read_only ||
@@ -65,7 +65,7 @@ rlshm_result clients_require_no_other_writer(const job_record *job, const client
     return RLSHM_OK;
 }
 
-static void tell(client *client) {
+static void wake_client(client *client) {
     client->wants_wakeup = false;
     atomic_fetch_add(&client->area->wakeup_count, 1);
     event_signal(&client->area->wakeup);
@@ -74,7 +74,7 @@ static void tell(client *client) {
 void clients_wake(void) {
     CATALOGUE_EACH(record, clients) {
         if (client_at(record)->wants_wakeup)
-            tell(client_at(record));
+            wake_client(client_at(record));
     }
 }
 
@@ -83,7 +83,7 @@ void clients_wake_soon(void) {
     wakeup_due_ns = MIN(wakeup_due_ns, due_ns);
 }
 
-int64_t clients_attend(void) {
+int64_t clients_tick(void) {
     if (wakeup_due_ns != INT64_MAX && clock_ns() >= wakeup_due_ns) {
         wakeup_due_ns = INT64_MAX;
         clients_wake();
@@ -99,6 +99,7 @@ void clients_lose_job(uint64_t job_id) {
     clients_wake();
 }
 
+/* Has each kind release what a dead client held. The client's record stays until its exit watcher ends. */
 static void reap(client *client) {
     if (client->dead)
         return;
@@ -117,22 +118,23 @@ static void reap(client *client) {
     catalogue->clients_reaped += client->record->job_id != 0;
 }
 
-void clients_sweep(void) {
+void clients_reap_dead(void) {
     CATALOGUE_EACH(record, clients) {
         if (!presence_held(client_at(record)->segment.fd, PRESENCE_MAPPED))
             reap(client_at(record));
     }
 }
 
-static void forget(client *client) {
+static void release_client(client *client) {
     atomic_store(&client->record->id, 0);
     service_manager_remove_fd(stored_fd_name(client->record));
     segment_close(&client->segment);
     *client = (struct client){0};
 }
 
-/* The thread holds a robust futex in the client's area meanwhile, so the kernel tells the client of this
- * process's death. The list is private: only the word is where the client can write. */
+/* Waits for the client's death. Meanwhile the thread holds a robust futex in the client's area, so that the
+ * kernel tells the client of the supervisor's death. The robust list is private: only the futex word is in
+ * memory that the client can write. */
 static void exit_watcher_run(task *exit_watcher) {
     static const struct robust_list_head none = {.list = {(struct robust_list *)&none.list}};
     const client *watched = (client *)exit_watcher;
@@ -148,22 +150,25 @@ static void exit_watcher_run(task *exit_watcher) {
 
 static void exit_watcher_done(task *exit_watcher) {
     reap((client *)exit_watcher);
-    forget((client *)exit_watcher);
+    release_client((client *)exit_watcher);
 }
 
-/* The record and the segment are in place. */
-static rlshm_result watch_over(client_record *record) {
+/* Sets up a client whose record and segment exist, and starts its exit watcher. */
+static rlshm_result start_watching(client_record *record) {
     client *client = client_at(record);
     client->record = record;
     client->area = (client_area *)client->segment.base;
-    client->info = (client_info){record->id, (uint32_t)(client - clients), record->pid, record->read_only,
-                                 &client->area->hazards};
+    client->info = (client_info){.id = record->id,
+                                 .slot = (uint32_t)(client - clients),
+                                 .pid = record->pid,
+                                 .read_only = record->read_only,
+                                 .hazards = &client->area->hazards};
     atomic_store(&client->area->supervisor_thread, 0);
-    client->exit_watcher = (task){exit_watcher_run, exit_watcher_done};
+    client->exit_watcher = (task){.run = exit_watcher_run, .done = exit_watcher_done};
     segment_mark(&client->segment,
                  !record->job_id || catalogue_job(record->job_id) ? SEGMENT_LIVE : SEGMENT_RETIRED);
     atomic_store(&client->area->supervisor_listens, false);
-    tell(client);
+    wake_client(client);
     return task_start(&client->exit_watcher);
 }
 
@@ -172,17 +177,17 @@ rlshm_result clients_recover(void) {
     CATALOGUE_EACH(record, clients) {
         int fd = service_manager_claim(stored_fd_name(record));
         if (fd < 0) {
-            log_line("the service manager did not keep the ledger of pid %d", record->pid);
+            log_line("the service manager did not keep the hazard table of pid %d", record->pid);
             atomic_store(&record->id, 0);
             continue;
         }
         TRY(segment_inherit(fd, segment_size(sizeof(client_area)), &client_at(record)->segment));
-        TRY(watch_over(record));
+        TRY(start_watching(record));
     }
     return RLSHM_OK;
 }
 
-static rlshm_result enrol(client_record *record, const client_record *wanted, int *area_fd) {
+static rlshm_result create_client(client_record *record, const client_record *wanted, int *area_fd) {
     client *client = client_at(record);
     TRY(segment_create(&(segment_spec){.bytes = sizeof(client_area), .backing = BACKING_MEMORY},
                        &client->segment));
@@ -196,9 +201,9 @@ static rlshm_result enrol(client_record *record, const client_record *wanted, in
     *record = *wanted;
     atomic_store(&record->id, catalogue_next_id());
     fault_point("supervisor.admitted");
-    result = watch_over(record);
+    result = start_watching(record);
     if (result != RLSHM_OK)
-        forget(client);
+        release_client(client);
     return result;
 }
 
@@ -219,7 +224,7 @@ rlshm_result client_admit(pid_t pid, const server_call *call, client **out) {
     if (*out)
         return RLSHM_OK;
 
-    client_record *record = CATALOGUE_VACANCY(clients);
+    client_record *record = CATALOGUE_UNUSED_RECORD(clients);
     client_record wanted = {.token = call->token, .pid = pid, .read_only = hello->read_only};
     if (!record)
         return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d clients", MAX_CLIENTS);
@@ -233,7 +238,7 @@ rlshm_result client_admit(pid_t pid, const server_call *call, client **out) {
         admitted->job_existed = existed;
         admitted->run = job->run;
     }
-    TRY(enrol(record, &wanted, call->fd));
+    TRY(create_client(record, &wanted, call->fd));
     *out = client_at(record);
     call->reply->subject = record->id;
     admitted->client_slot = (*out)->info.slot;

@@ -4,7 +4,7 @@
 
 typedef struct {
     disk_task disk_task;
-    uint64_t up_to;
+    uint64_t up_to; /* the highest number that a deleted checkpoint may have */
 } deletion;
 
 rlshm_result deletion_find(job_record *job, const server_call *call) {
@@ -19,7 +19,7 @@ rlshm_result deletion_find(job_record *job, const server_call *call) {
     return RLSHM_OK;
 }
 
-/* Oldest first, so that one which was replaced never takes its successor's place. */
+/* Deletes the oldest first, so that a crash never brings back a checkpoint that was replaced. */
 static rlshm_result delete_checkpoint(disk_task *disk_task) {
     TRY(state_dir_archive(disk_task->job_name, false, &disk_task->archive));
     for (const archived *item = disk_task->archive.items;
@@ -30,12 +30,14 @@ static rlshm_result delete_checkpoint(disk_task *disk_task) {
     return RLSHM_OK;
 }
 
-/* It may have been the only copy of the job as it is. */
+/* Marks the job as changed, because the deleted checkpoint may have been the only copy of its present
+ * state. */
 static void checkpoint_deleted(disk_task *disk_task) {
     disk_task->job->saved_changes = disk_task->job->changes - 1;
 }
 
-/* The disk goes first. If the supervisor dies before the memory follows, the request is repeated. */
+/* The files are deleted before the memory. If the supervisor dies in between, the client repeats the
+ * request. */
 static rlshm_result destroy_on_disk(disk_task *disk_task) {
     return archive_destroy(state_dir_jobs(), disk_task->job_name);
 }
@@ -44,13 +46,18 @@ static void destroyed_on_disk(disk_task *disk_task) {
     if (disk_task->result != RLSHM_OK)
         return;
     job_drop(disk_task->job);
-    state_dir_drop_journals(disk_task->job_name, NULL); /* one may have been replaced meanwhile */
+    state_dir_drop_journals(disk_task->job_name, NULL); /* a journal may have been rewritten meanwhile */
 }
 
-static const disk_task_step deleting[] = {{disk_task_claim_ticket, false}, {delete_checkpoint, true}, {0}},
-                            destroying[] = {{disk_task_claim_ticket, false}, {destroy_on_disk, true}, {0}};
-static const disk_task_kind of_checkpoint = {"deletion", false, deleting, NULL, checkpoint_deleted};
-static const disk_task_kind of_job = {"deletion", true, destroying, NULL, destroyed_on_disk};
+static const disk_task_step checkpoint_steps[] = {
+    {disk_task_claim_ticket}, {delete_checkpoint, .on_thread = true}, {0}};
+static const disk_task_kind of_checkpoint = {
+    .what = "deletion", .steps = checkpoint_steps, .ended = checkpoint_deleted};
+
+static const disk_task_step job_steps[] = {
+    {disk_task_claim_ticket}, {destroy_on_disk, .on_thread = true}, {0}};
+static const disk_task_kind of_job = {
+    .what = "deletion", .replaces_contents = true, .steps = job_steps, .ended = destroyed_on_disk};
 
 static rlshm_result start(const disk_task_kind *kind, job_record *job, uint64_t up_to,
                           const server_call *call) {

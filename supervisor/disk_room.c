@@ -1,7 +1,9 @@
-/* Room on the state directory's disk. When it is full, the oldest automatic checkpoint gives way, unless a
- * job would come back from it. Such a checkpoint may be all that keeps a resource's old spill files, so a
- * writer can also ask for a round: each job takes a new checkpoint, which shares the live files, and the old
- * one then goes.
+/* Making room on the state directory's disk. When the disk is full, the oldest automatic checkpoint is
+ * deleted, unless a job would resume from it.
+ *
+ * The checkpoint that a job would resume from may be all that keeps a resource's old spill files. So a thread
+ * that needs room can also ask for a round: each job takes a new checkpoint, which shares the live files, and
+ * the old checkpoint can then be deleted.
  */
 #include <fcntl.h>
 #include <search.h>
@@ -12,7 +14,7 @@
 #include "supervisor/state.h"
 #include "supervisor/state_dir.h"
 
-static pthread_mutex_t deleting = PTHREAD_MUTEX_INITIALIZER; /* also for `pins` */
+static pthread_mutex_t deleting = PTHREAD_MUTEX_INITIALIZER; /* also protects `pins` */
 static disk_pin *pins;
 
 static pthread_mutex_t rounds = PTHREAD_MUTEX_INITIALIZER;
@@ -63,16 +65,16 @@ static bool is_superseded(const archive *stored, const archived *item) {
     return item->head.automatic && latest && latest != item;
 }
 
-/* The search for the oldest superseded checkpoint from some time on. */
+/* The search for the oldest superseded checkpoint that is no older than `from_ns`. */
 typedef struct {
     checkpoint_visitor visitor;
     uint64_t from_ns, time_ns, number;
     char job[NAME_FIELD];
-} search;
+} oldest_search;
 
-static void consider(checkpoint_visitor *visitor, const char *job, const archive *stored,
-                     const archived *item) {
-    search *oldest = (search *)visitor;
+static void keep_if_older(checkpoint_visitor *visitor, const char *job, const archive *stored,
+                          const archived *item) {
+    oldest_search *oldest = (oldest_search *)visitor;
     for (const disk_pin *pin = pins; pin; pin = pin->next)
         if (strcmp(pin->job, job) == 0)
             return;
@@ -84,8 +86,9 @@ static void consider(checkpoint_visitor *visitor, const char *job, const archive
     snprintf(oldest->job, sizeof oldest->job, "%s", job);
 }
 
-/* It may be the last whole one, so the files that only its successor has are read first. */
-static rlshm_result delete_if_spare(const search *found) {
+/* The checkpoint may be the last undamaged one, so the files that only its successor has are checked
+ * first. */
+static rlshm_result delete_if_spare(const oldest_search *found) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     TRY(state_dir_archive(found->job, false, &stored));
@@ -98,7 +101,7 @@ static rlshm_result delete_if_spare(const search *found) {
 }
 
 static bool delete_oldest(void) {
-    search oldest = {{consider}};
+    oldest_search oldest = {.visitor = {keep_if_older}};
     bool is_deleted = false;
     pthread_mutex_lock(&deleting);
     for (; !is_deleted; oldest.from_ns = oldest.time_ns + 1) {
@@ -118,7 +121,7 @@ uint64_t supervisor_disk_free(void) {
     return disk.f_bavail * (uint64_t)disk.f_bsize;
 }
 
-/* True if it has deleted any. */
+/* True if any checkpoint was deleted. */
 static bool delete_until_free(uint64_t wanted_bytes) {
     bool any = false;
     while (supervisor_disk_free() < wanted_bytes && delete_oldest())
@@ -132,7 +135,8 @@ bool supervisor_make_disk_room(uint64_t wanted_bytes) {
         return any;
     uint64_t free_before = supervisor_disk_free();
     pthread_mutex_lock(&rounds);
-    uint64_t own = rounds_wanted = rounds_begun + 1;
+    uint64_t own = rounds_begun + 1;
+    rounds_wanted = own;
     disk_room_wake_loop();
     while (rounds_ended < own)
         pthread_cond_wait(&round_ended, &rounds);
@@ -157,7 +161,7 @@ void disk_room_end_round(void) {
     pthread_mutex_unlock(&rounds);
 }
 
-/* What checkpoints add to the free room, and take from it. */
+/* The state of supervisor_disk_room()'s walk over the files of all checkpoints. */
 typedef struct {
     checkpoint_visitor visitor;
     const directory *checkpoint, *spill_root;
@@ -165,41 +169,42 @@ typedef struct {
     bool is_named;
     int64_t bytes;
     void *counted; /* a search tree of inode numbers */
-} tally;
+} room_count;
 
 static int compare_inodes(const void *a, const void *b) {
     return COMPARE((uintptr_t)a, (uintptr_t)b);
 }
 
-static bool is_first_sight(tally *count, ino_t inode) {
+static bool is_new_inode(room_count *count, ino_t inode) {
     void *key = (void *)(uintptr_t)inode; /* NOLINT(performance-no-int-to-ptr): never followed */
     return !tfind(key, &count->counted, compare_inodes) && tsearch(key, &count->counted, compare_inodes);
 }
 
 static rlshm_result stop_if_spilled(void *context, const char *resource) {
-    const tally *count = context;
+    const room_count *count = context;
     char path[2 * NAME_MAX + 2];
     snprintf(path, sizeof path, "%s/%s", resource, count->file);
     return faccessat(count->spill_root->fd, path, F_OK, 0) == 0 ? RESULT_AGAIN : RLSHM_OK;
 }
 
 static rlshm_result count_file(void *context, const char *file) {
-    tally *count = context;
+    room_count *count = context;
     struct stat status;
-    if (fstatat(count->checkpoint->fd, count->file = file, &status, 0) < 0)
+    count->file = file;
+    if (fstatat(count->checkpoint->fd, file, &status, 0) < 0)
         return RLSHM_OK;
     if (!count->is_named && status.st_nlink == 1)
         count->bytes += status.st_size;
     if (count->is_named && status.st_nlink > 1 &&
         directory_each(count->spill_root, stop_if_spilled, count) == RESULT_AGAIN &&
-        is_first_sight(count, status.st_ino))
+        is_new_inode(count, status.st_ino))
         count->bytes -= status.st_size;
     return RLSHM_OK;
 }
 
 static void count_checkpoint(checkpoint_visitor *visitor, const char *job, const archive *stored,
                              const archived *item) {
-    tally *count = (tally *)visitor;
+    room_count *count = (room_count *)visitor;
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     (void)job;
     count->checkpoint = &inside;
@@ -210,24 +215,24 @@ static void count_checkpoint(checkpoint_visitor *visitor, const char *job, const
     count->checkpoint = NULL;
 }
 
-static void keep(void *inode) {
+static void free_nothing(void *inode) {
     (void)inode;
 }
 
 uint64_t supervisor_disk_room(void) {
-    tally count = {{count_checkpoint}, .bytes = (int64_t)supervisor_disk_free()};
+    room_count count = {.visitor = {count_checkpoint}, .bytes = (int64_t)supervisor_disk_free()};
     supervisor_spill_root(&count.spill_root);
     each_checkpoint(&count.visitor);
-    tdestroy(count.counted, keep);
+    tdestroy(count.counted, free_nothing);
     return (uint64_t)MAX(count.bytes, 0);
 }
 
-static void woken(watch *wake) {
+static void drain_wakeups(watch *wake) {
     eventfd_read(wake->fd, &(eventfd_t){0});
     jobs_changed();
 }
 
-static watch wake = {-1, woken};
+static watch wake = {.fd = -1, .ready = drain_wakeups};
 
 void disk_room_wake_loop(void) {
     eventfd_write(wake.fd, 1);

@@ -2,7 +2,8 @@
 
 #include "supervisor/state_dir.h"
 
-/* An outcome is asked for within moments, or else a checkpoint's is found on disk. */
+/* The outcomes of the latest tasks are kept in a ring. A client normally asks within moments, and a
+ * checkpoint's outcome can also be found on disk. */
 #define KEPT_OUTCOMES 1024
 
 static struct outcome {
@@ -22,6 +23,7 @@ static bool has_steps_left(const disk_task *disk_task) {
     return disk_task->result == RLSHM_OK && disk_task->step->run && !disk_task->cleaned;
 }
 
+/* Releases the task's resources, and reads the job's checkpoint figures for the status. */
 static void clean_up(disk_task *disk_task) {
     if (disk_task->result == RESULT_DONE)
         disk_task->result = RLSHM_OK;
@@ -46,13 +48,15 @@ static void run_on_thread(task *task) {
         clean_up(self);
 }
 
-static void end(disk_task *disk_task) {
+static void finish(disk_task *disk_task) {
     static size_t next;
     struct outcome *kept = &outcomes[next++ % KEPT_OUTCOMES];
     free(kept->text);
     const char *answer = disk_task->answer ? disk_task->answer : disk_task->name;
-    *kept = (struct outcome){disk_task->job->id, disk_task->token, disk_task->result,
-                             strdup(disk_task->result == RLSHM_OK ? answer : disk_task->error)};
+    *kept = (struct outcome){.job_id = disk_task->job->id,
+                             .token = disk_task->token,
+                             .result = disk_task->result,
+                             .text = strdup(disk_task->result == RLSHM_OK ? answer : disk_task->error)};
     job_state_of(disk_task->job)->disk_task = NULL;
     disk_task->job->checkpoint_bytes = disk_task->checkpoint_bytes;
     disk_task->job->checkpoint_time_ns = disk_task->checkpoint_time_ns;
@@ -65,6 +69,8 @@ static void end(disk_task *disk_task) {
     jobs_changed();
 }
 
+/* Runs the steps that belong on the loop, and then hands the task to a thread, after which this runs
+ * again. */
 static void run_on_loop(task *task) {
     disk_task *self = (disk_task *)task;
     while (has_steps_left(self) && !self->step->on_thread)
@@ -78,7 +84,7 @@ static void run_on_loop(task *task) {
             take_result(self, started);
         clean_up(self);
     }
-    end(self);
+    finish(self);
 }
 
 rlshm_result disk_task_claim_ticket(disk_task *disk_task) {
@@ -92,7 +98,8 @@ rlshm_result disk_task_claim_ticket(disk_task *disk_task) {
 
 rlshm_result disk_task_start(disk_task *disk_task, const disk_task_kind *kind, job_record *job,
                              const char *name, uint64_t token) {
-    disk_task->task = (task){run_on_thread, run_on_loop};
+    ASSERT(!job_state_of(job)->disk_task);
+    disk_task->task = (task){.run = run_on_thread, .done = run_on_loop};
     disk_task->kind = kind;
     disk_task->step = kind->steps;
     disk_task->job = job;
@@ -121,7 +128,7 @@ bool disk_task_answer(const job_record *job, uint64_t token, server_reply *reply
         *result = each->result == RLSHM_OK ? RLSHM_OK : fail(each->result, "job \"%s\": %s", job->name, text);
         if (reply && each->result == RLSHM_OK)
             reply->payload_bytes = (size_t)(stpncpy(reply->payload, text, MAX_PAYLOAD - 1) - reply->payload);
-        if (each->result == RESULT_STALE) /* the token comes again with a new ticket */
+        if (each->result == RESULT_STALE) /* the client will send the token again, with a new ticket */
             each->job_id = 0;
         return true;
     }

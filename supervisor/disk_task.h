@@ -1,7 +1,9 @@
 /* A disk task is a job's work on the disk: a checkpoint, a restore or a deletion. A job has one at a time.
  *
- * It is a list of steps, each on the loop or on a thread. Those on the loop may touch the catalogue; the
- * others have only the disk task. The client repeats its request until the disk task has an outcome.
+ * A disk task is a list of steps, each of which runs on the event loop or on a thread. Only steps on the loop
+ * may change the catalogue. A request starts the task with disk_task_start() and gets RESULT_AGAIN. The
+ * client repeats the request after each wake-up, until disk_task_answer() finds the outcome by the request's
+ * token.
  */
 #pragma once
 
@@ -16,21 +18,21 @@ typedef struct {
 } disk_task_step;
 
 typedef struct {
-    const char *what;
-    bool replaces_contents;                 /* so requests for them wait */
-    const disk_task_step *steps;            /* until one fails, or one has no function */
-    void (*clean_up)(disk_task *disk_task); /* then on a thread; may be NULL */
-    void (*ended)(disk_task *disk_task);    /* and last on the loop, with the error set if it failed */
+    const char *what;                       /* for messages and the status */
+    bool replaces_contents;                 /* requests for the job's resources wait meanwhile */
+    const disk_task_step *steps;            /* run in order until one fails. The last has no function */
+    void (*clean_up)(disk_task *disk_task); /* runs after the steps, on a thread if possible. May be NULL */
+    void (*ended)(disk_task *disk_task);    /* runs last, on the loop, with the error set after a failure */
 } disk_task_kind;
 
-/* A kind extends this by making it the first member of a block from calloc(). */
+/* Each kind of disk task extends this by making it the first member of a zeroed block from the heap. */
 struct disk_task {
     task task;
     const disk_task_kind *kind;
     job_record *job;
-    char job_name[NAME_FIELD], name[NAME_FIELD]; /* the name is also the answer */
+    char job_name[NAME_FIELD], name[NAME_FIELD]; /* `name` is the checkpoint's, and the reply's payload */
     uint64_t token;
-    uint64_t client_id; /* whose ticket it must claim before it takes effect; 0 for none */
+    uint64_t client_id; /* the client whose ticket the task has yet to claim, or 0 */
     archive archive;
     _Atomic uint64_t done_bytes, total_bytes;
 
@@ -38,43 +40,50 @@ struct disk_task {
     bool cleaned;
     uint64_t checkpoint_bytes, checkpoint_time_ns;
     bool checkpoint_is_automatic;
-    char *answer; /* from malloc(), to give in place of the name; or NULL */
+    char *answer; /* from malloc(); if not NULL, the reply's payload in place of `name` */
     rlshm_result result;
     char error[ERROR_BYTES];
 };
 
-/* A step gives this to end the disk task well, there and then. */
+/* A step returns this to skip the remaining steps and succeed. */
 #define RESULT_DONE ((rlshm_result)103)
 
-/* A step on the loop, after which its caller can no longer give up. It fails if the caller has. */
+/* A step for the loop. Claims the caller's ticket, after which the caller cannot give up. Fails if the caller
+ * has given up already. */
 rlshm_result disk_task_claim_ticket(disk_task *disk_task);
 
-/* Returns the answer to give now. The disk task is freed at its end, which may come before that. */
+/* Starts a task for a job that has none, and returns the result for the request, usually RESULT_AGAIN. The
+ * task is freed when it ends, which may be before this returns. */
 rlshm_result disk_task_start(disk_task *disk_task, const disk_task_kind *kind, job_record *job,
                              const char *name, uint64_t token);
 
-/* True if the token's disk task has ended or is under way; `*result` is then the answer to give. `reply` may
- * be NULL. */
+/* True if the task with this token is under way or has ended. `*result` is then the result for the request.
+ * `reply` may be NULL. */
 bool disk_task_answer(const job_record *job, uint64_t token, server_reply *reply, rlshm_result *result);
-/* So that the token can be used again. */
+/* Drops the token's outcome, so that the token can start another task. */
 void disk_task_forget(uint64_t token);
 /* RESULT_AGAIN while the job has a disk task. */
 rlshm_result disk_task_await_none(const job_record *job);
 
 /* ---- checkpoint.c ---- */
 
+/* Answers OP_CHECKPOINT. */
 rlshm_result checkpoint_serve(job_record *job, const server_call *call);
-/* With `is_last`, the job's memory is about to be given up. */
+/* Starts an automatic checkpoint. With `unchanged`, nothing is written unless the last checkpoint is damaged.
+ * With `is_last`, the job's memory is about to be freed. */
 void checkpoint_automatically(job_record *job, bool unchanged, bool is_last);
 
 /* ---- restore.c ---- */
 
+/* Answers OP_RESTORE. */
 rlshm_result restore_serve(job_record *job, const server_call *call);
-/* RESULT_AGAIN until the job's contents are in memory, and are not being replaced. */
+/* Starts to load a job that is only on disk. Gives RESULT_AGAIN until the job's resources are in memory and
+ * are not being replaced. */
 rlshm_result job_require_loaded(job_record *job, const client_info *client);
 
 /* ---- deletion.c ---- */
 
+/* These answer OP_FIND_CHECKPOINT, OP_DELETE_CHECKPOINT and OP_DESTROY. */
 rlshm_result deletion_find(job_record *job, const server_call *call);
 rlshm_result deletion_serve_checkpoint(job_record *job, const server_call *call);
 rlshm_result deletion_serve_job(job_record *job, const server_call *call);

@@ -25,8 +25,8 @@ typedef struct {
     bool child_ready, ever_ready, stopping, stop_failed;
     int failed_starts;
     size_t count, capacity;
-    kept_fd
-        kept[MAX_STORED_FDS + 2]; /* the listener, then the store, and in the child its end of the channel */
+    /* The listener, then the stored fds, and in the child its end of the channel. */
+    stored_fd fds[MAX_STORED_FDS + 2];
 } fd_holder;
 
 static void set_number(const char *variable, long value) {
@@ -35,29 +35,30 @@ static void set_number(const char *variable, long value) {
     setenv(variable, text, 1);
 }
 
-/* In the child: moves the descriptors to 3, 4 and so on, by way of numbers above all of those. */
+/* In the child: moves the descriptors to 3, 4 and so on, as systemd passes them, and executes the supervisor.
+ * They go by way of higher numbers, so that none is overwritten. Returns only on failure. */
 static void become_supervisor(fd_holder *self, int channel_fd) {
-    static char names[COUNT_OF(self->kept) * FD_NAME_BYTES];
+    static char names[COUNT_OF(self->fds) * FD_NAME_BYTES];
     char *end = names;
     if (prctl(PR_SET_PDEATHSIG, FD_HOLDER_DIED_SIGNAL) < 0)
         return;
-    self->kept[self->count++] = (kept_fd){FD_HOLDER_NAME, channel_fd};
+    self->fds[self->count++] = (stored_fd){FD_HOLDER_NAME, channel_fd};
     for (size_t i = 0; i < self->count; i++) {
-        int moved = fcntl(self->kept[i].fd, F_DUPFD_CLOEXEC, FIRST_PASSED_FD + (int)self->count);
-        close(self->kept[i].fd);
-        self->kept[i].fd = moved;
-        end += sprintf(end, "%s%s", i ? ":" : "", self->kept[i].name);
+        int moved = fcntl(self->fds[i].fd, F_DUPFD_CLOEXEC, FIRST_PASSED_FD + (int)self->count);
+        close(self->fds[i].fd);
+        self->fds[i].fd = moved;
+        end += sprintf(end, "%s%s", i ? ":" : "", self->fds[i].name);
     }
     for (size_t i = 0; i < self->count; i++)
-        if (dup2(self->kept[i].fd, FIRST_PASSED_FD + (int)i) < 0)
+        if (dup2(self->fds[i].fd, FIRST_PASSED_FD + (int)i) < 0)
             return;
     setenv("LISTEN_FDNAMES", names, 1);
     set_number("LISTEN_FDS", (long)self->count);
     set_number("LISTEN_PID", getpid());
-    unsetenv("WATCHDOG_USEC"); /* if there is one, it is the fd holder's */
+    unsetenv("WATCHDOG_USEC"); /* any watchdog is meant for the fd holder */
     set_number("FDSTORE", (long)self->capacity);
     dup2(STDERR_FILENO, STDOUT_FILENO);
-    /* This very program, even if its file has been replaced since. */
+    /* /proc/self/exe is this very program, even if its file has been replaced since. */
     execv("/proc/self/exe", self->settings->argv);
 }
 
@@ -88,7 +89,7 @@ static void report_start(const fd_holder *self, rlshm_result result) {
     }
 }
 
-static void obey(fd_holder *self, const char *text, int *fd) {
+static void handle_notification(fd_holder *self, const char *text, int *fd) {
     const char *field = strstr(text, "FDNAME="), *name = field ? field + strlen("FDNAME=") : "";
     if (strcmp(text, "READY=1") == 0) {
         if (!self->ever_ready)
@@ -98,16 +99,16 @@ static void obey(fd_holder *self, const char *text, int *fd) {
         close(self->channel_fd);
         self->channel_fd = take_fd(fd);
     } else if (strcmp(name, LISTENER_NAME) == 0 && *fd >= 0) {
-        close(self->kept[0].fd);
-        self->kept[0].fd = take_fd(fd);
+        close(self->fds[0].fd);
+        self->fds[0].fd = take_fd(fd);
     } else if (strstr(text, "FDSTORE=1") && *fd >= 0 && self->count <= self->capacity) {
-        snprintf(self->kept[self->count].name, FD_NAME_BYTES, "%s", name);
-        self->kept[self->count++].fd = take_fd(fd);
+        snprintf(self->fds[self->count].name, FD_NAME_BYTES, "%s", name);
+        self->fds[self->count++].fd = take_fd(fd);
     } else if (strstr(text, "FDSTOREREMOVE=1")) {
         for (size_t i = self->count - 1; i > 0; i--)
-            if (strcmp(self->kept[i].name, name) == 0) {
-                close(self->kept[i].fd);
-                self->kept[i] = self->kept[--self->count];
+            if (strcmp(self->fds[i].name, name) == 0) {
+                close(self->fds[i].fd);
+                self->fds[i] = self->fds[--self->count];
             }
     }
 }
@@ -122,17 +123,17 @@ static void read_notifications(fd_holder *self) {
         if (size == 0)
             close_at(&self->channel_fd);
         if (size > 0)
-            obey(self, text, &fd);
+            handle_notification(self, text, &fd);
     }
 }
 
 static void collect_child(fd_holder *self) {
     int status;
-    pid_t ended; /* an fd holder that was the supervisor has that one's helpers to collect too */
+    pid_t ended; /* an fd holder that was a supervisor also has GPU helpers to collect */
     while ((ended = waitpid(-1, &status, WNOHANG)) != self->child)
         if (ended <= 0)
             return;
-    read_notifications(self); /* all that it parked */
+    read_notifications(self); /* takes every fd that the child stored before it ended */
     self->child = -1;
     self->stop_failed = self->stopping && status != 0;
     self->failed_starts = self->child_ready ? 0 : self->failed_starts + 1;
@@ -150,7 +151,9 @@ static void begin_stopping(fd_holder *self) {
     }
 }
 
-static rlshm_result keep(fd_holder *self, int signal_fd, int starter_fd) {
+/* The fd holder's main loop. It restarts the child until told to stop, unless the child never became
+ * ready. */
+static rlshm_result supervise_child(fd_holder *self, int signal_fd, int starter_fd) {
     struct pollfd watched[] = {{-1, POLLIN, 0}, {signal_fd, POLLIN, 0}, {starter_fd, POLLIN, 0}};
     for (start_child(self); self->child > 0 || (self->ever_ready && !self->stopping);) {
         int pause_ms = self->child > 0 ? -1 : MIN(self->failed_starts * 100, 1000);
@@ -177,8 +180,8 @@ static rlshm_result keep(fd_holder *self, int signal_fd, int starter_fd) {
     return self->stop_failed ? fail(RLSHM_E_SYSTEM, "the supervisor did not stop cleanly") : RLSHM_OK;
 }
 
-/* A second supervisor at one socket has the first one's default directory too, and is told about the socket.
- */
+/* Two supervisors at one socket get the same default directory. So if that directory is in use, an error
+ * about the socket takes precedence. */
 static rlshm_result check_state_dir(const serve_settings *settings) {
     char socket[SOCKET_PATH_BYTES];
     rlshm_result result = settings->state_dir ? state_dir_check(settings->state_dir) : RLSHM_OK;
@@ -191,38 +194,39 @@ static rlshm_result check_state_dir(const serve_settings *settings) {
     return result;
 }
 
-/* For a supervisor that has become the fd holder. */
+/* For a supervisor that has become the fd holder: reads the list of stored fds. */
 static void take_over(fd_holder *self, char *list) {
     self->ever_ready = true;
     for (char *name; (name = strsep(&list, "=")) && list && self->count <= MAX_STORED_FDS;) {
-        kept_fd *added = &self->kept[strcmp(name, LISTENER_NAME) == 0 ? 0 : self->count++];
+        stored_fd *added = &self->fds[strcmp(name, LISTENER_NAME) == 0 ? 0 : self->count++];
         snprintf(added->name, sizeof added->name, "%s", name);
         added->fd = (int)strtol(strsep(&list, ":"), NULL, 10);
         fcntl(added->fd, F_SETFD, FD_CLOEXEC);
     }
-    unsetenv(KEPT_VARIABLE);
+    unsetenv(STORED_FDS_VARIABLE);
 }
 
-static rlshm_result prepare_and_keep(fd_holder *self, int signal_fd) {
+static rlshm_result prepare_and_supervise(fd_holder *self, int signal_fd) {
     const serve_settings *settings = self->settings;
     AUTO_CLOSE int starter_fd = settings->starter ? (int)syscall(SYS_pidfd_open, settings->starter, 0) : -1;
     if (settings->starter && starter_fd < 0)
         return fail_errno("cannot watch process %d", settings->starter);
-    self->kept[self->count++] = (kept_fd){LISTENER_NAME, -1};
-    if (getenv(KEPT_VARIABLE)) {
-        take_over(self, getenv(KEPT_VARIABLE));
+    self->fds[self->count++] = (stored_fd){LISTENER_NAME, -1};
+    if (getenv(STORED_FDS_VARIABLE)) {
+        take_over(self, getenv(STORED_FDS_VARIABLE));
         TRY(socket_locate(settings->socket, self->socket, NULL));
     } else {
         TRY(check_state_dir(settings));
-        TRY(listener_open(settings->socket, self->socket, &self->kept[0].fd));
+        TRY(listener_open(settings->socket, self->socket, &self->fds[0].fd));
     }
 
-    /* The supervisor has a socket for each client too, and handing over needs room to shuffle. */
+    /* The store gets half the limit: the supervisor also has a socket for each client, and
+     * become_supervisor() needs spare numbers. */
     struct rlimit files = {0};
     getrlimit(RLIMIT_NOFILE, &files);
     self->capacity = MIN(files.rlim_cur > 64 ? (files.rlim_cur - 64) / 2 : 1, MAX_STORED_FDS);
-    rlshm_result result = keep(self, signal_fd, starter_fd);
-    close_at(&self->kept[0].fd);
+    rlshm_result result = supervise_child(self, signal_fd, starter_fd);
+    close_at(&self->fds[0].fd);
     listener_remove_stale(self->socket);
     if (settings->starter)
         rmdir(dirname(self->socket));
@@ -233,7 +237,7 @@ rlshm_result fd_holder_run(const serve_settings *settings, int signal_fd) {
     static fd_holder self;
     self.settings = settings;
     self.channel_fd = -1;
-    rlshm_result result = prepare_and_keep(&self, signal_fd);
+    rlshm_result result = prepare_and_supervise(&self, signal_fd);
     if (result == RLSHM_OK || self.ever_ready || !settings->starter)
         return result;
     report_start(&self, result);

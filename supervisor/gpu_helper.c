@@ -1,4 +1,4 @@
-/* A GPU helper process. It does as it is told, and ends with the supervisor. */
+/* A GPU helper process. It runs the commands of gpu_protocol.h, and ends with the supervisor. */
 #include <dlfcn.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -16,19 +16,19 @@ static struct {
     void *addresses[RLSHM_MAX_GPUS];
 } mapped;
 
-static rlshm_result allocate(helper_message *order, int *fd) {
+static rlshm_result allocate(helper_message *command, int *fd) {
     int device;
     gpu_identity gpu;
-    TRY(GPU(find, &order->handle.uuid, &device));
+    TRY(GPU(find, &command->handle.uuid, &device));
     TRY(GPU(identify, device, &gpu));
-    uint64_t budget = order->budget_bytes ? order->budget_bytes : gpu.total_bytes / 5 * 4,
-             used = MIN(order->used_bytes, budget);
-    uint64_t needed = round_up(order->handle.bytes, HUGE_PAGE);
+    uint64_t budget = command->budget_bytes ? command->budget_bytes : gpu.total_bytes / 5 * 4,
+             used = MIN(command->used_bytes, budget);
+    uint64_t needed = round_up(command->handle.bytes, HUGE_PAGE);
     if (needed > budget - used)
         return fail(RLSHM_E_NO_SPACE, "needs %s on %s and %s of the supervisor's %s there is free",
                     SIZE_TEXT(needed), GPU_UUID_TEXT(&gpu.uuid), SIZE_TEXT(budget - used), SIZE_TEXT(budget));
-    order->handle.is_legacy |= !gpu.shares_by_fd;
-    rlshm_result result = GPU(share, device, &order->handle, fd);
+    command->handle.is_legacy |= !gpu.shares_by_fd;
+    rlshm_result result = GPU(share, device, &command->handle, fd);
     return result == RLSHM_OK
                ? RLSHM_OK
                : fail_within(result, "needs %s on %s", SIZE_TEXT(needed), GPU_UUID_TEXT(&gpu.uuid));
@@ -40,7 +40,7 @@ static rlshm_result release(const gpu_handle *handle) {
     return GPU(release, device, (void *)(uintptr_t)handle->exported_at); // NOLINT(performance-no-int-to-ptr)
 }
 
-/* Writable, since NCCL's root writes its own buffer. */
+/* The mapping is writable, since NCCL's root writes its own buffer. */
 static rlshm_result map(const gpu_handle *handle, int fd) {
     int at = mapped.count;
     if (at == RLSHM_MAX_GPUS)
@@ -60,14 +60,14 @@ static rlshm_result finish_and_unmap(void) {
     return RLSHM_OK;
 }
 
-static rlshm_result read_out(const helper_message *order, int fd) {
-    void *to = mmap(NULL, order->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+static rlshm_result read_out(const helper_message *command, int fd) {
+    void *to = mmap(NULL, command->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (to == MAP_FAILED)
         return fail_errno("cannot map a buffer");
-    TRY(GPU(copy, RLSHM_HOST, to, mapped.devices[0], (char *)mapped.addresses[0] + order->offset,
-            order->bytes, NULL));
+    TRY(GPU(copy, RLSHM_HOST, to, mapped.devices[0], (char *)mapped.addresses[0] + command->offset,
+            command->bytes, NULL));
     TRY(finish_and_unmap());
-    munmap(to, order->bytes);
+    munmap(to, command->bytes);
     return RLSHM_OK;
 }
 
@@ -90,24 +90,24 @@ static rlshm_result copy(uint64_t bytes) {
     return finish_and_unmap();
 }
 
-static rlshm_result obey(helper_message *order, int fd, int *answer_fd) {
-    switch (order->op) {
+static rlshm_result run_command(helper_message *command, int fd, int *answer_fd) {
+    switch (command->op) {
     case HELPER_ALLOCATE:
-        return allocate(order, answer_fd);
+        return allocate(command, answer_fd);
     case HELPER_FREE:
-        return release(&order->handle);
+        return release(&command->handle);
     case HELPER_MAP:
-        return map(&order->handle, fd);
+        return map(&command->handle, fd);
     case HELPER_READ:
-        return read_out(order, fd);
+        return read_out(command, fd);
     case HELPER_BROADCAST:
-        return broadcast(order->bytes);
+        return broadcast(command->bytes);
     default:
-        return copy(order->bytes);
+        return copy(command->bytes);
     }
 }
 
-/* The main thread may be stuck in NCCL. */
+/* Runs on a thread of its own, because the main thread may be stuck in NCCL. */
 static void *end_with_supervisor(void *unused) {
     TEMP_FAILURE_RETRY(poll(&(struct pollfd){STDIN_FILENO, POLLRDHUP, 0}, 1, -1));
     _exit(0);
@@ -118,19 +118,19 @@ rlshm_result gpu_helper_run(void) {
     if (channel_peer(STDIN_FILENO).pid != getppid())
         return fail(RLSHM_E_SCHEMA, "gpu-helper is for the supervisor to start");
     prctl(PR_SET_NAME, "rlshm-gpu");
-    unsetenv("CUDA_VISIBLE_DEVICES");  /* clients name GPUs by UUID, and may see others than the supervisor's
-                                          starter */
-    setenv("NCCL_RAS_ENABLE", "0", 1); /* NCCL opens no port but on loopback */
+    /* Clients name GPUs by UUID, and may see GPUs that the supervisor's starter does not. */
+    unsetenv("CUDA_VISIBLE_DEVICES");
+    setenv("NCCL_RAS_ENABLE", "0", 1); /* with the next two: NCCL opens ports only on loopback */
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
     TRY(thread_start(end_with_supervisor, NULL));
-    for (helper_message order;;) {
+    for (helper_message command;;) {
         AUTO_CLOSE int fd = -1, answer_fd = -1;
         TEMP_FAILURE_RETRY(poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, -1));
-        if (channel_receive(STDIN_FILENO, &order, sizeof order, &fd) != sizeof order)
+        if (channel_receive(STDIN_FILENO, &command, sizeof command, &fd) != sizeof command)
             return RLSHM_OK;
-        order.result = obey(&order, fd, &answer_fd);
-        snprintf(order.error, sizeof order.error, "%s", rlshm_last_error());
-        channel_send(STDIN_FILENO, &order, sizeof order, answer_fd);
+        command.result = run_command(&command, fd, &answer_fd);
+        snprintf(command.error, sizeof command.error, "%s", rlshm_last_error());
+        channel_send(STDIN_FILENO, &command, sizeof command, answer_fd);
     }
 }

@@ -1,5 +1,5 @@
-/* What the supervisor and a GPU helper say to each other, on the helper's standard input: one order, with at
- * most one descriptor, and then its answer. */
+/* The messages between the supervisor and a GPU helper, on the helper's standard input. The supervisor sends
+ * one command, with at most one descriptor, and waits for the answer. */
 #pragma once
 
 #include "base/error.h"
@@ -8,7 +8,7 @@
 typedef enum {
     HELPER_ALLOCATE, /* handle, used_bytes, budget_bytes. Answer: handle, descriptor */
     HELPER_FREE,     /* a legacy handle */
-    HELPER_MAP,  /* handle and descriptor: adds a buffer for the next of the orders below, which unmap all */
+    HELPER_MAP,  /* handle, descriptor: maps a buffer for the next command below, which unmaps all buffers */
     HELPER_READ, /* offset, bytes, and a memfd to put them in */
     HELPER_BROADCAST, /* bytes: from the first buffer to the others, by NCCL */
     HELPER_COPY,      /* the same by plain copies */

@@ -13,7 +13,7 @@ static bool stopping, unsaved;
 
 typedef struct {
     bool any, writer;
-} attendance;
+} client_presence;
 
 job_state *job_state_of(const job_record *job) {
     return &states[job - catalogue->jobs];
@@ -49,7 +49,7 @@ rlshm_result job_open(const char *name, const hello_request *hello, uint64_t tok
     if (!job && !on_disk && (hello->read_only || hello->mode == RLSHM_OPEN))
         return fail(RLSHM_E_NOT_FOUND, "there is no job \"%s\": `rlshm status` lists those there are", name);
     if (!job) {
-        job = CATALOGUE_VACANCY(jobs);
+        job = CATALOGUE_UNUSED_RECORD(jobs);
         if (!job)
             return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d jobs: destroy some", MAX_JOBS);
         *job = (job_record){
@@ -71,8 +71,8 @@ void job_drop(job_record *job) {
     *job_state_of(job) = (job_state){0};
 }
 
-static attendance count_clients(const job_record *job) {
-    attendance present = {0};
+static client_presence presence_of(const job_record *job) {
+    client_presence present = {0};
     CATALOGUE_EACH(record, clients) {
         if (record->job_id == job->id && !client_at(record)->dead) {
             present.any = true;
@@ -83,7 +83,7 @@ static attendance count_clients(const job_record *job) {
 }
 
 uint64_t job_changes_saved_now(const job_record *job) {
-    return job->changes - count_clients(job).writer;
+    return job->changes - presence_of(job).writer;
 }
 
 void job_checkpoint_ended(job_record *job, rlshm_result result, bool automatic) {
@@ -114,7 +114,7 @@ void jobs_changed(void) {
     next_due_ns = 0;
 }
 
-static int64_t later(int64_t time_ns, int64_t by_ns) {
+static int64_t time_after(int64_t time_ns, int64_t by_ns) {
     return by_ns == NEVER ? NEVER : time_ns + by_ns;
 }
 
@@ -122,15 +122,19 @@ bool job_begins_scrub(const job_record *job, bool in_any_case) {
     job_state *state = job_state_of(job);
     bool scrubs = in_any_case || (state->scrub_due_ns && clock_ns() >= state->scrub_due_ns);
     if (scrubs || !state->scrub_due_ns)
-        state->scrub_due_ns = later(clock_ns(), checkpoint_every_ns);
+        state->scrub_due_ns = time_after(clock_ns(), checkpoint_every_ns);
     return scrubs;
 }
 
-/* Returns when the job next needs attention. */
-static int64_t attend(job_record *job, int64_t now_ns) {
+/* Unloads the job or starts its automatic checkpoint, if either is due. Returns when to look at the job
+ * again. */
+static int64_t job_tick(job_record *job, int64_t now_ns) {
     job_state *state = job_state_of(job);
-    attendance present = count_clients(job);
-    state->idle_since_ns = present.any ? 0 : state->idle_since_ns ? state->idle_since_ns : now_ns;
+    client_presence present = presence_of(job);
+    if (present.any)
+        state->idle_since_ns = 0;
+    else if (!state->idle_since_ns)
+        state->idle_since_ns = now_ns;
     if (state->must_unload && present.any) {
         state->must_unload = false;
         clients_wake();
@@ -139,10 +143,10 @@ static int64_t attend(job_record *job, int64_t now_ns) {
         return NEVER;
     bool changed = job->generation && job->changes != job->saved_changes;
     bool stays = job->generation && !state->must_unload;
-    int64_t unload_ns = present.any ? NEVER : later(state->idle_since_ns, stays ? unload_after_ns : 0);
+    int64_t unload_ns = present.any ? NEVER : time_after(state->idle_since_ns, stays ? unload_after_ns : 0);
     bool renews = state->must_renew && changed && job->checkpoint_is_automatic;
     state->must_renew = state->is_renewing = false;
-    /* Memory is given up only right after a look at the disk. */
+    /* A job's memory is freed only right after its checkpoint was written or checked. */
     bool may_go = !job->generation || (!changed && state->just_saved);
     state->just_saved = false;
     if (may_go && now_ns >= unload_ns) {
@@ -152,7 +156,7 @@ static int64_t attend(job_record *job, int64_t now_ns) {
     if (!job->generation)
         return NEVER;
     if (changed && !state->checkpoint_due_ns)
-        state->checkpoint_due_ns = later(now_ns, checkpoint_every_ns);
+        state->checkpoint_due_ns = time_after(now_ns, checkpoint_every_ns);
     int64_t due_ns = MIN(changed ? state->checkpoint_due_ns : NEVER, MAX(unload_ns, state->retry_after_ns));
     if (renews)
         due_ns = now_ns;
@@ -166,7 +170,7 @@ static int64_t attend(job_record *job, int64_t now_ns) {
     return state->disk_task ? NEVER : state->retry_after_ns;
 }
 
-int64_t jobs_attend(void) {
+int64_t jobs_tick(void) {
     if (!state_dir_jobs())
         return NEVER;
     int64_t now_ns = clock_ns();
@@ -181,7 +185,7 @@ int64_t jobs_attend(void) {
         job->changes += disk_is_new;
         if (disk_is_new)
             state->checkpoint_due_ns = now_ns;
-        int64_t due_ns = attend(job, now_ns);
+        int64_t due_ns = job_tick(job, now_ns);
         next_due_ns = MIN(next_due_ns, due_ns);
         round_goes_on |= state->must_renew || state->is_renewing;
     }
@@ -192,7 +196,7 @@ int64_t jobs_attend(void) {
 
 static bool could_unload(const job_record *job) {
     return state_dir_jobs() && job->generation && clock_ns() >= job_state_of(job)->retry_after_ns &&
-           !count_clients(job).any;
+           !presence_of(job).any;
 }
 
 uint64_t jobs_idle_bytes(void) {
@@ -211,7 +215,8 @@ void jobs_unload_one(void) {
             continue;
         if (state->must_unload)
             return;
-        state->idle_since_ns = state->idle_since_ns ? state->idle_since_ns : clock_ns();
+        if (!state->idle_since_ns)
+            state->idle_since_ns = clock_ns();
         if (!oldest || state->idle_since_ns < oldest->idle_since_ns)
             oldest = state;
     }
@@ -222,7 +227,7 @@ void jobs_unload_one(void) {
 
 void jobs_begin_stopping(void) {
     stopping = true;
-    resources_mark();
+    resources_mark_segments();
     state_dir_announce_stop();
     jobs_changed();
 }

@@ -3,7 +3,7 @@
 
 #include "supervisor/kind.h"
 
-/* NULL if no kind has that number, which may be any. */
+/* NULL if no kind has that number. The number need not be in range. */
 const resource_kind *kind_numbered(uint64_t number);
 
 static inline const resource_kind *kind_of(const resource_record *record) {
@@ -19,5 +19,5 @@ const resource_kind *kind_with_journals(void);
 
 /* NULL if the kind has no such operation. */
 const request_handler *kind_find_handler(const resource_kind *kind, uint32_t op);
-/* Checks an entry of a manifest, and asks the entry's kind how to load it. */
+/* Checks a manifest's entry, and has the entry's kind plan the image. */
 rlshm_result kind_plan_load(const manifest_entry *entry, image **out);

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "ipc/channel.h"
 
-/* It has a known name in /tmp, where another user could have been first. */
+/* The directory has a predictable name in /tmp, where another user could have created it first. */
 static rlshm_result make_own_directory(const char *path) {
     char copy[SOCKET_PATH_BYTES];
     struct stat status;
@@ -47,7 +47,7 @@ rlshm_result listener_open(const char *named, char path[SOCKET_PATH_BYTES], int 
         TRY(make_own_directory(path));
     TRY(listener_remove_stale(path));
     AUTO_CLOSE int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    /* The socket's own mode becomes its file's, so there is no moment at which it is open to others. */
+    /* The file gets the socket's own mode, so there is no moment at which it is open to others. */
     if (made < 0 || fchmod(made, 0600) < 0 || bind(made, (struct sockaddr *)&address, length) < 0 ||
         listen(made, SOMAXCONN) < 0)
         return fail_errno("cannot listen at %s", path);

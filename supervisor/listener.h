@@ -3,7 +3,8 @@
 
 #include "ipc/address.h"
 
-/* Only this user can connect. Replaces a socket that nothing listens on, and nothing else. */
+/* Listens at the socket that socket_locate() gives for `named`. Only this user can connect. Replaces a stale
+ * socket, but no other file. */
 rlshm_result listener_open(const char *named, char path[SOCKET_PATH_BYTES], int *fd);
 /* Removes the socket's file if nothing listens there. Anything else at that path is an error. */
 rlshm_result listener_remove_stale(const char *path);

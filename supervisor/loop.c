@@ -59,7 +59,8 @@ static void take_signal(watch *signals) {
     jobs_begin_stopping();
 }
 
-/* Every hazard table is counted and every announcement is current before the first request is served. */
+/* Takes over from the last supervisor, if there was one. Every hazard table is mapped, and every kind has
+ * recovered its shared memory, before the first request is served. */
 static rlshm_result recover(void) {
     TRY(catalogue_open());
     memory_recover();
@@ -68,7 +69,7 @@ static rlshm_result recover(void) {
     state_dir_sweep_jobs(); /* before any journal is begun */
     resources_recover();
     peers_finish_interrupted();
-    clients_sweep();
+    clients_reap_dead();
     resources_tidy(NULL);
     state_dir_sweep_spill();
     fault_point("supervisor.recovered");
@@ -82,8 +83,8 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     if (epoll_fd < 0 || pipe2(finished_tasks, O_CLOEXEC) < 0)
         return fail_errno("cannot set up the event loop");
-    watch signals = {fcntl(signal_fd, F_DUPFD_CLOEXEC, 0), take_signal},
-          finished = {finished_tasks[0], finish_task};
+    watch signals = {.fd = fcntl(signal_fd, F_DUPFD_CLOEXEC, 0), .ready = take_signal};
+    watch finished = {.fd = finished_tasks[0], .ready = finish_task};
     TRY(loop_watch(&signals));
     TRY(loop_watch(&finished));
     if (settings->state_dir) {
@@ -98,20 +99,21 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     socket_watch_start(settings);
     service_manager_ready();
     own_argv = settings->argv;
-    service_manager_replace_fd_holder(own_argv); /* it may have died before its signal was asked for */
+    service_manager_replace_fd_holder(own_argv); /* the fd holder may have died before PR_SET_PDEATHSIG */
 
     for (rlshm_result result;;) {
-        int64_t jobs_due_ns = jobs_attend(), service_manager_due_ns = service_manager_attend(),
-                wakeup_due_ns = clients_attend();
-        int64_t socket_due_ns = socket_watch_attend();
+        int64_t jobs_due_ns = jobs_tick();
+        int64_t service_manager_due_ns = service_manager_tick();
+        int64_t wakeup_due_ns = clients_tick();
+        int64_t socket_due_ns = socket_watch_tick();
         if (!awaited_tasks && jobs_have_stopped(&result))
             return result;
         int64_t due_ns = MIN(MIN(jobs_due_ns, service_manager_due_ns), MIN(wakeup_due_ns, socket_due_ns));
         int64_t wait_ms = (due_ns - clock_ns()) / MILLISECOND_NS + 1;
+        int timeout_ms = due_ns == INT64_MAX ? -1 : (int)CLAMP(wait_ms, 0, INT32_MAX);
         /* One event at a time, since handling one may free the watch of another. */
         struct epoll_event event;
-        if (epoll_wait(epoll_fd, &event, 1, due_ns == INT64_MAX ? -1 : (int)CLAMP(wait_ms, 0, INT32_MAX)) ==
-            1)
+        if (epoll_wait(epoll_fd, &event, 1, timeout_ms) == 1)
             ((watch *)event.data.ptr)->ready(event.data.ptr);
     }
 }

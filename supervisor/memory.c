@@ -1,5 +1,6 @@
-/* The life of a segment: checked against the budget, made off the loop, parked, recorded, and at the end
- * kept on the books until the last client has unmapped it. */
+/* Segments and the memory budget. A segment is checked against the budget, made on a thread unless it is
+ * small, stored with the service manager, and recorded in the catalogue. Once retired, it counts against the
+ * budget until the last client has unmapped it. */
 #include "shm/headroom.h"
 #include "shm/presence.h"
 #include "supervisor/service_manager.h"
@@ -9,10 +10,11 @@
 /* A segment this small is made on the loop. */
 #define QUICK_BYTES MIB
 
-/* A segment in the making or, after a failure, the news of it. */
+/* A segment that is being made. After a failure, the build stays in the list until resource_grow() is called
+ * again. */
 typedef struct build {
     task task;
-    server_resource *resource; /* NULL once it is not wanted */
+    server_resource *resource; /* NULL once the resource has been removed */
     uint64_t client_id;
     uint32_t slot;
     segment_spec spec;
@@ -27,7 +29,7 @@ typedef struct build {
 
 typedef struct {
     server_segment entry;
-    task release;
+    task release; /* waits for a retired segment's last mapping to go, and frees the memory */
     bool releasing;
 } held_segment;
 
@@ -47,14 +49,14 @@ static held_segment *held_at(const segment_record *record) {
     return &held[record - catalogue->segments];
 }
 
-/* 's' for the segment, 'g' for its GPU memory. */
+/* `what` is 's' for the segment, or 'g' for its GPU memory. */
 static const char *stored_fd_name(char what, const segment_record *record) {
     static char name[FD_NAME_BYTES];
     snprintf(name, sizeof name, "%c%d", what, (int)(record - catalogue->segments));
     return name;
 }
 
-/* Its task is about to give the memory back. */
+/* True if the segment is retired and unmapped, so that its release task is about to free the memory. */
 static bool is_leaving(const segment_record *record) {
     return held_at(record)->releasing && !presence_held(held_at(record)->entry.segment.fd, PRESENCE_MAPPED);
 }
@@ -64,7 +66,10 @@ usage memory_usage(uint64_t job_id) {
     CATALOGUE_EACH(record, segments) {
         if ((job_id && record->job_id != job_id) || is_leaving(record))
             continue;
-        *(record->backing == BACKING_FILE ? &used.disk_bytes : &used.memory_bytes) += record->bytes;
+        if (record->backing == BACKING_FILE)
+            used.disk_bytes += record->bytes;
+        else
+            used.memory_bytes += record->bytes;
         used.gpu_bytes += record->gpu.bytes;
         used.hugetlb_bytes += record->backing == BACKING_HUGETLB ? record->bytes : 0;
         used.huge_page_bytes += record->huge_bytes;
@@ -86,7 +91,7 @@ server_segment *resource_segment_at(const server_resource *resource, uint32_t sl
     return each;
 }
 
-static void give_to(server_resource *resource, server_segment *entry) {
+static void link_segment(server_resource *resource, server_segment *entry) {
     entry->next = resource->segments;
     resource->segments = entry;
 }
@@ -119,27 +124,29 @@ static void retire(held_segment *each) {
     fault_point("supervisor.retiring");
     if (presence_held(each->entry.segment.fd, PRESENCE_MAPPED))
         segment_mark(&each->entry.segment, SEGMENT_RETIRED);
-    each->release = (task){release_run, release_done};
+    each->release = (task){.run = release_run, .done = release_done};
     each->releasing = true;
-    /* With no thread to wait, the kernel frees it after the last unmap all the same, but uncounted. */
+    /* If no thread can be started, the kernel still frees the memory after the last unmap, but the budget
+     * stops counting it now. */
     if (task_start(&each->release) != RLSHM_OK)
         release_done(&each->release);
 }
 
-static held_segment *take_from(server_resource *resource, server_segment *segment) {
+static held_segment *unlink_segment(server_resource *resource, server_segment *segment) {
     server_segment **link = &resource->segments;
-    while (*link != segment)
+    while (*link && *link != segment)
         link = &(*link)->next;
+    ASSERT(*link);
     *link = segment->next;
     return held_at(segment->record);
 }
 
 void resource_retire_segment(server_resource *resource, server_segment *segment) {
-    retire(take_from(resource, segment));
+    retire(unlink_segment(resource, segment));
 }
 
 void resource_discard_segment(server_resource *resource, server_segment *segment) {
-    held_segment *gone = take_from(resource, segment);
+    held_segment *gone = unlink_segment(resource, segment);
     atomic_store(&segment->record->resource_id, 0);
     segment_discard(&segment->segment);
     release_done(&gone->release);
@@ -162,15 +169,15 @@ void memory_recover(void) {
         }
         each->entry.gpu_fd = record->gpu.bytes ? service_manager_claim(stored_fd_name('g', record)) : -1;
         if (resource)
-            give_to(resource, &each->entry);
+            link_segment(resource, &each->entry);
         else
             retire(each);
     }
 }
 
-rlshm_result memory_enrol(server_resource *resource, uint32_t slot, const segment_spec *spec,
-                          const uint64_t *attributes, segment *made, gpu_memory *gpu) {
-    segment_record *record = CATALOGUE_VACANCY(segments);
+rlshm_result memory_add_segment(server_resource *resource, uint32_t slot, const segment_spec *spec,
+                                const uint64_t *attributes, segment *made, gpu_memory *gpu) {
+    segment_record *record = CATALOGUE_UNUSED_RECORD(segments);
     rlshm_result result =
         record ? service_manager_store_data_fd(stored_fd_name('s', record), made->fd)
                : fail(RLSHM_E_NO_SPACE, "the supervisor already has %d segments", MAX_SEGMENTS);
@@ -197,18 +204,20 @@ rlshm_result memory_enrol(server_resource *resource, uint32_t slot, const segmen
         record->attributes[i] = attributes[i];
     atomic_store(&record->id, catalogue_next_id());
     fault_point("supervisor.enrolled");
-    *held_at(record) = (held_segment){.entry = {record, *made, gpu ? gpu->fd : -1, NULL}};
+    *held_at(record) =
+        (held_segment){.entry = {.record = record, .segment = *made, .gpu_fd = gpu ? gpu->fd : -1}};
     if (gpu)
         *gpu = (gpu_memory){.fd = -1};
     *made = SEGMENT_NONE;
-    give_to(resource, &held_at(record)->entry);
+    link_segment(resource, &held_at(record)->entry);
     return RLSHM_OK;
 }
 
 static void build_free(build *gone) {
     build **link = &builds;
-    while (*link != gone)
+    while (*link && *link != gone)
         link = &(*link)->next;
+    ASSERT(*link);
     *link = gone->next;
     free(gone);
 }
@@ -236,10 +245,11 @@ static void build_done(task *task) {
     if (!resource) {
         segment_close(&work->segment);
     } else if (work->result == RLSHM_OK) {
-        work->result = memory_enrol(resource, work->slot, &work->spec, NULL, &work->segment, &work->gpu);
+        work->result =
+            memory_add_segment(resource, work->slot, &work->spec, NULL, &work->segment, &work->gpu);
         snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
     }
-    gpu_free(&work->gpu); /* if it was not enrolled */
+    gpu_free(&work->gpu); /* does nothing if memory_add_segment() took the memory over */
     work->failed = resource && work->result != RLSHM_OK;
     if (resource)
         resource->growing = false;
@@ -248,7 +258,7 @@ static void build_done(task *task) {
     clients_wake();
 }
 
-void memory_forget(server_resource *resource) {
+void memory_cancel_growth(server_resource *resource) {
     build *work = build_for(resource);
     if (work && work->failed)
         build_free(work);
@@ -283,13 +293,14 @@ rlshm_result supervisor_check_size(const segment_spec *spec, const char *advice)
     return fits ? RLSHM_OK : fail_budget(spec->bytes, supervisor_free_memory(), advice);
 }
 
-/* Frees what it can towards `bytes`. It unloads idle jobs, and then spills, only if that could be enough. */
+/* Tries to free `bytes` of the budget: it tidies, then unloads idle jobs, then has resources spill. The last
+ * two happen only if they could free enough. */
 static rlshm_result make_room(uint64_t bytes, const server_resource *for_resource) {
     if (bytes > supervisor_free_memory())
         resources_tidy(for_resource);
     uint64_t idle_bytes = bytes > supervisor_free_memory() ? jobs_idle_bytes() : 0;
     if (idle_bytes && bytes <= supervisor_free_memory() + idle_bytes + resources_yieldable()) {
-        if (!memory_is_coming_back())
+        if (!memory_is_being_freed())
             jobs_unload_one();
         return fail(RESULT_AGAIN, "a job with no client to be saved and unloaded");
     }
@@ -309,10 +320,11 @@ rlshm_result memory_reserve(uint64_t bytes, const char *advice) {
 }
 
 void memory_unreserve(uint64_t bytes) {
+    ASSERT(bytes <= reserved);
     reserved -= bytes;
 }
 
-bool memory_is_coming_back(void) {
+bool memory_is_being_freed(void) {
     for (const build *each = builds; each; each = each->next)
         if (!each->resource)
             return true;
@@ -326,8 +338,8 @@ bool memory_is_coming_back(void) {
 static rlshm_result check_budget(const segment_spec *spec, const char *advice) {
     uint64_t needed = segment_size(spec->bytes), free_bytes = supervisor_free_memory();
     bool fits = spec->backing == BACKING_FILE || needed <= free_bytes;
-    /* Even where the budget has room, the machine has it only once those pages are really free. */
-    if ((!fits || spec->bytes > QUICK_BYTES) && memory_is_coming_back())
+    /* Even if the budget has room, the machine has it only once the removed pages are really free. */
+    if ((!fits || spec->bytes > QUICK_BYTES) && memory_is_being_freed())
         return fail(RESULT_AGAIN, "removed memory to be freed");
     return fits ? RLSHM_OK : fail_budget(needed, free_bytes, advice);
 }
@@ -351,32 +363,39 @@ rlshm_result resource_grow_gpu(server_resource *resource, const client_info *cli
                                const segment_spec *spec, const gpu_handle *gpu, const char *advice) {
     build *work = build_for(resource);
     if (work && work->failed) {
-        rlshm_result result = work->client_id == client->id
-                                  ? fail(work->result, "%s%s%s", work->error,
-                                         gpu->bytes && work->result == RLSHM_E_NO_SPACE ? ": " : "",
-                                         gpu->bytes && work->result == RLSHM_E_NO_SPACE ? advice : "")
-                                  : RLSHM_OK;
+        /* Only the client that started the build gets its error. Any other client tries afresh. */
+        bool adds_advice = gpu->bytes && work->result == RLSHM_E_NO_SPACE;
+        rlshm_result result = RLSHM_OK;
+        if (work->client_id == client->id)
+            result =
+                fail(work->result, "%s%s%s", work->error, adds_advice ? ": " : "", adds_advice ? advice : "");
         build_free(work);
         TRY(result);
     }
     if (!resource->growing) {
         TRY(make_room(spec->backing == BACKING_FILE ? 0 : segment_size(spec->bytes), resource));
         TRY(check_budget(spec, advice));
-        if (gpu->bytes && memory_is_coming_back())
+        if (gpu->bytes && memory_is_being_freed())
             return fail(RESULT_AGAIN, "removed memory to be freed");
         segment_spec wanted = *spec;
         wanted.directory = state_dir_for_files();
         if (spec->bytes <= QUICK_BYTES && spec->backing != BACKING_FILE && !gpu->bytes) {
             segment made;
             TRY(segment_create(&wanted, &made));
-            return memory_enrol(resource, slot, spec, NULL, &made, NULL);
+            return memory_add_segment(resource, slot, spec, NULL, &made, NULL);
         }
         AUTO_FREE build *fresh = malloc(sizeof *fresh);
         if (!fresh)
             return fail_memory();
-        *fresh = (build){
-            {build_run, build_done},  resource,      client->id, slot, wanted, SEGMENT_NONE, {*gpu, -1},
-            gpu_bytes_on(&gpu->uuid), .next = builds};
+        *fresh = (build){.task = {.run = build_run, .done = build_done},
+                         .resource = resource,
+                         .client_id = client->id,
+                         .slot = slot,
+                         .spec = wanted,
+                         .segment = SEGMENT_NONE,
+                         .gpu = {.handle = *gpu, .fd = -1},
+                         .gpu_used = gpu_bytes_on(&gpu->uuid),
+                         .next = builds};
         TRY(task_start(&fresh->task));
         builds = TAKE(fresh);
         resource->growing = true;

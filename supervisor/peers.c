@@ -1,16 +1,18 @@
-/* Moving messages: accepting sockets, reading mailboxes and sending replies. Every request is copied out of
- * shared memory before it is checked. A peer that breaks the protocol only loses its socket. */
+/* Moving messages: accepting sockets, reading mailboxes and sending replies. A peer is one accepted socket.
+ * Every request is copied out of shared memory before it is checked. A peer that breaks the protocol only
+ * loses its socket. */
 #include <fcntl.h>
 
 #include "ipc/channel.h"
 #include "supervisor/state.h"
 
-/* After a request, the mailbox is watched this long for the next, which then needs no doorbell. */
+/* After a request, the mailbox is polled this long for the next, which then needs no doorbell. */
 #define LINGER_NS (20 * MICROSECOND_NS)
-/* Then the other clients get their turn. */
+/* After this many requests in a row from one client, the loop attends to the others. */
 #define MAX_BURST 32
-/* Sockets that have not said hello. Past this, the oldest is closed; a real client connects again. */
-#define MAX_STRANGERS 32
+/* The limit on sockets that have not said hello. Past it, the oldest is closed; a real client connects
+ * again. */
+#define MAX_UNGREETED 32
 /* A request that has outlived this many supervisors may be what kills them, and is not served again. */
 #define MAX_DEATHS 8
 
@@ -21,12 +23,12 @@ typedef struct peer {
 } peer;
 
 static message request, reply;
-static peer *strangers[MAX_STRANGERS];
+static peer *ungreeted[MAX_UNGREETED];
 
-static void stop_being_stranger(const peer *peer) {
-    for (size_t i = 0; i < MAX_STRANGERS; i++)
-        if (strangers[i] == peer)
-            strangers[i] = NULL;
+static void remove_from_ungreeted(const peer *peer) {
+    for (size_t i = 0; i < MAX_UNGREETED; i++)
+        if (ungreeted[i] == peer)
+            ungreeted[i] = NULL;
 }
 
 void peer_close(peer *peer) {
@@ -34,7 +36,7 @@ void peer_close(peer *peer) {
         return;
     if (peer->client)
         peer->client->peer = NULL;
-    stop_being_stranger(peer);
+    remove_from_ungreeted(peer);
     loop_close(&peer->watch);
     free(peer);
 }
@@ -51,7 +53,7 @@ static void reply_finish(rlshm_result result, int *fd) {
     reply.head.data_bytes = (uint32_t)snprintf(reply.body, ERROR_BYTES, "%s", rlshm_last_error());
 }
 
-/* False if the peer has to go. */
+/* False if the peer's socket is to be closed. */
 static bool send_reply(client *client, int fd) {
     client_area *area = client->area;
     if (fd >= 0) {
@@ -59,9 +61,11 @@ static bool send_reply(client *client, int fd) {
         atomic_store(&area->sent_by_socket, reply.head.number);
         return sent;
     }
-    /* Pairs with await_reply(): the client sees the message, or we see that it sleeps. */
+    /* Pairs with await_reply() in ipc/connection.c: the client sees the reply, or the supervisor sees that
+     * the client sleeps. */
     mailbox_send(&area->replies, &reply, message_size(&reply));
-    /* With no peer, the request has found its own sender dead, or is being served again. */
+    /* There is no peer if the client was reaped during its own request, or if the request is being served
+     * again. */
     return client->peer && (!atomic_load(&area->client_sleeps) || channel_ring(client->peer->watch.fd));
 }
 
@@ -76,14 +80,14 @@ static bool serve_claimed(client *client, ssize_t size) {
     return send_reply(client, fd);
 }
 
-/* Only this process's death can come between these stores, so they need no more than their order. */
+/* Only this process's death can come between these stores, so they need to be ordered but need no fence. */
 static void record_serving(uint64_t client_id) {
     atomic_store_explicit(&catalogue->serving.client_id, client_id, memory_order_release);
     for (size_t i = 0; client_id == 0 && i < INTENT_WORDS; i++)
         atomic_store_explicit(&catalogue->serving.intent[i], 0, memory_order_release);
 }
 
-/* False if the peer has to go. */
+/* Claims and serves the client's request, if there is one. False if the peer's socket is to be closed. */
 static bool serve_next(client *client, bool *served) {
     *served = mailbox_has_message(&client->area->requests);
     if (!*served)
@@ -119,12 +123,13 @@ static bool serve_mailbox(client *client) {
             cpu_relax();
         sound = serve_next(client, &served);
     }
-    /* Pairs with submit(): we see its message below, or it sees this and rings. */
+    /* Pairs with submit_request() in ipc/connection.c: serve_next() below sees the request, or the client
+     * sees this flag and rings. */
     atomic_store(&area->supervisor_listens, false);
     return sound && serve_next(client, &served);
 }
 
-static bool greet(peer *peer, ssize_t size) {
+static bool serve_hello(peer *peer, ssize_t size) {
     AUTO_CLOSE int fd = -1;
     client *client = NULL;
     if (!message_well_formed(&request, size))
@@ -133,12 +138,14 @@ static bool greet(peer *peer, ssize_t size) {
     reply_finish(request_serve_hello(peer->pid, &request, &reply, &fd, &client), &fd);
     if (!channel_send(peer->watch.fd, &reply, message_size(&reply), fd) || reply.head.result != RLSHM_OK)
         return false;
-    stop_being_stranger(peer);
+    remove_from_ungreeted(peer);
+    ASSERT(!peer->client && !client->peer);
     peer->client = client;
     client->peer = peer;
     return true;
 }
 
+/* A peer's first packet is its hello. Any later packet is a doorbell. */
 static void peer_ready(watch *watch) {
     peer *peer = (struct peer *)watch;
     client *client = peer->client;
@@ -146,11 +153,15 @@ static void peer_ready(watch *watch) {
     ssize_t size = channel_receive(watch->fd, &request, sizeof request, &unwanted);
     if (size < 0 && errno == EAGAIN)
         return;
-    if (size <= 0 || !(client ? serve_mailbox(client) : greet(peer, size)))
+    bool stays_open = false;
+    if (size > 0)
+        stays_open = client ? serve_mailbox(client) : serve_hello(peer, size);
+    if (!stays_open)
         peer_close(client ? client->peer : peer);
 }
 
-/* Closing a socket with a packet unread would reset it, and the reason would be lost. */
+/* Reads the hello first: closing a socket with a packet unread would reset it, and the client would lose the
+ * reason. */
 static void refuse_connection(int fd, rlshm_result result) {
     AUTO_CLOSE int unwanted = -1;
     shutdown(fd, SHUT_RD);
@@ -161,7 +172,7 @@ static void refuse_connection(int fd, rlshm_result result) {
 }
 
 static void accept_peer(watch *listener) {
-    static size_t next_stranger;
+    static size_t next_ungreeted;
     AUTO_CLOSE int fd = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (fd < 0) {
         if (errno != EAGAIN)
@@ -179,16 +190,16 @@ static void accept_peer(watch *listener) {
     AUTO_FREE peer *made = malloc(sizeof *made);
     if (!made)
         return;
-    *made = (peer){{fd, peer_ready}, who.pid, NULL};
+    *made = (peer){.watch = {.fd = fd, .ready = peer_ready}, .pid = who.pid};
     if (loop_watch(&made->watch) != RLSHM_OK)
         return;
     take_fd(&fd);
-    peer **place = &strangers[next_stranger++ % MAX_STRANGERS];
-    peer_close(*place);
-    *place = TAKE(made);
+    peer **slot = &ungreeted[next_ungreeted++ % MAX_UNGREETED];
+    peer_close(*slot);
+    *slot = TAKE(made);
 }
 
-static watch listening = {-1, accept_peer};
+static watch listening = {.fd = -1, .ready = accept_peer};
 
 rlshm_result peers_listen(int listener_fd) {
     if (listening.fd >= 0)

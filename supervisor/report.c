@@ -55,7 +55,7 @@ static json_t *describe_job(const job_record *job) {
                      job->checkpoint_time_ns ? json_real((double)job->checkpoint_time_ns / 1e9) : NULL);
 }
 
-/* Lists a job that is only on disk. A destroyed one is there for its named checkpoints. */
+/* Lists a job that is only on disk. A destroyed job is listed if named checkpoints of it remain. */
 static rlshm_result add_if_on_disk(void *all, const char *entry) {
     char name[NAME_FIELD];
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
@@ -122,7 +122,7 @@ static json_t *describe_all(void) {
     return all;
 }
 
-/* Takes over `value`. */
+/* Writes `value` to a new memfd, and releases `value`. */
 static rlshm_result send_json(json_t *value, int *fd) {
     AUTO_FREE char *text = json_dumps(value, JSON_COMPACT);
     json_decref(value);
@@ -135,7 +135,7 @@ static rlshm_result send_json(json_t *value, int *fd) {
 }
 
 rlshm_result report_status(const job_record *job, int *fd) {
-    clients_sweep();
+    clients_reap_dead();
     resources_tidy(NULL);
     state_dir_refresh();
     return send_json(job ? describe_job(job) : describe_all(), fd);
@@ -168,7 +168,7 @@ static void print_age(FILE *to, uint64_t since_ns) {
 }
 
 size_t report_resumption(const job_record *job, const client_info *caller, char *text, size_t size) {
-    clients_sweep();
+    clients_reap_dead();
     CATALOGUE_EACH(record, clients) {
         if (record->job_id == job->id && !record->read_only && !client_at(record)->dead &&
             record->id < caller->id)
@@ -196,7 +196,7 @@ rlshm_result report_checkpoints(const job_record *job, int *fd) {
     TRY(state_dir_archive(job->name, false, &stored));
     json_t *list = json_array();
     for (const archived *item = stored.items, *newest; item < stored.items + stored.count; item++) {
-        /* One that has been replaced is there until the supervisor gets to deleting it. */
+        /* A replaced checkpoint stays on disk until the supervisor gets to deleting it. */
         if (item->is_marker || archive_find(&stored, item->head.name, &newest) != RLSHM_OK || newest != item)
             continue;
         char name[4 * NAME_FIELD];

@@ -1,4 +1,6 @@
-/* Checks each request, and hands it to its handler. A client reaches only the resources of its own job. */
+/* Checks each request, and hands it to its handler. request_serve() calls dispatch(), which sends OP_OPEN and
+ * the operations from OP_KIND on to the resource's kind, and the others to `job_handlers`. A client reaches
+ * only the resources of its own job. */
 #include <fcntl.h>
 
 #include "shm/presence.h"
@@ -72,7 +74,8 @@ static rlshm_result serve_for_kind(job_record *job, serving *self) {
     server_resource *resource = head->subject ? resource_by_id(job, head->subject) : NULL;
     if (!head->subject)
         TRY(resource_addressed(job, kind_numbered(head->kind), self->call.name, &resource));
-    /* With an intent, the request is being served again, and its first run has replaced the resource. */
+    /* If the intent is set, the request is being served again, and its first run has replaced the
+     * resource. */
     if (!resource)
         return self->call.intent[0] ? RLSHM_OK : fail(RESULT_STALE, "the resource is gone");
     const resource_record *record = resource->record;
@@ -133,7 +136,7 @@ static rlshm_result serve_map(job_record *job, const server_call *call) {
 static rlshm_result serve_remove(job_record *job, const server_call *call) {
     const remove_request *request = call->fields;
     server_resource *resource = resource_by_id(job, call->subject);
-    if (!resource) /* the request may be served twice */
+    if (!resource) /* the request may be running for the second time */
         return RLSHM_OK;
     char name[sizeof resource->record->name];
     memcpy(name, resource->record->name, sizeof name);
@@ -153,21 +156,33 @@ typedef struct {
 } job_handler;
 
 static const job_handler job_handlers[OP_KIND] = {
-    [OP_STATUS] = {{OP_STATUS}, serve_status},
-    [OP_FIND] = {{OP_FIND, .reply_bytes = sizeof(find_reply)}, serve_find, .needs_contents = true},
-    [OP_REMOVE] = {{OP_REMOVE, sizeof(remove_request), .writes = true}, serve_remove, .needs_contents = true},
-    [OP_DESTROY] = {{OP_DESTROY, sizeof(remove_request), .writes = true}, deletion_serve_job},
-    [OP_MAP] = {{OP_MAP, sizeof(map_request)}, serve_map, .needs_contents = true},
-    [OP_MAP_GPU] = {{OP_MAP_GPU, sizeof(map_request)}, serve_map, .needs_contents = true},
-    [OP_LOAD] = {{OP_LOAD}, serve_load, .needs_contents = true},
-    [OP_CHECKPOINT] = {{OP_CHECKPOINT, sizeof(checkpoint_request), .writes = true},
-                       checkpoint_serve,
+    [OP_STATUS] = {.rule = {OP_STATUS}, .serve = serve_status},
+    [OP_FIND] = {.rule = {OP_FIND, .reply_bytes = sizeof(find_reply)},
+                 .serve = serve_find,
+                 .needs_contents = true},
+    [OP_REMOVE] = {.rule = {OP_REMOVE, .request_bytes = sizeof(remove_request), .writes = true},
+                   .serve = serve_remove,
+                   .needs_contents = true},
+    [OP_DESTROY] = {.rule = {OP_DESTROY, .request_bytes = sizeof(remove_request), .writes = true},
+                    .serve = deletion_serve_job},
+    [OP_MAP] = {.rule = {OP_MAP, .request_bytes = sizeof(map_request)},
+                .serve = serve_map,
+                .needs_contents = true},
+    [OP_MAP_GPU] = {.rule = {OP_MAP_GPU, .request_bytes = sizeof(map_request)},
+                    .serve = serve_map,
+                    .needs_contents = true},
+    [OP_LOAD] = {.rule = {OP_LOAD}, .serve = serve_load, .needs_contents = true},
+    [OP_CHECKPOINT] = {.rule = {OP_CHECKPOINT, .request_bytes = sizeof(checkpoint_request), .writes = true},
+                       .serve = checkpoint_serve,
                        .needs_contents = true},
-    [OP_CHECKPOINTS] = {{OP_CHECKPOINTS}, serve_checkpoints},
-    [OP_FIND_CHECKPOINT] = {{OP_FIND_CHECKPOINT, .reply_bytes = sizeof(checkpoint_number)}, deletion_find},
-    [OP_DELETE_CHECKPOINT] = {{OP_DELETE_CHECKPOINT, sizeof(checkpoint_number), .writes = true},
-                              deletion_serve_checkpoint},
-    [OP_RESTORE] = {{OP_RESTORE, sizeof(restore_request), .writes = true}, restore_serve},
+    [OP_CHECKPOINTS] = {.rule = {OP_CHECKPOINTS}, .serve = serve_checkpoints},
+    [OP_FIND_CHECKPOINT] = {.rule = {OP_FIND_CHECKPOINT, .reply_bytes = sizeof(checkpoint_number)},
+                            .serve = deletion_find},
+    [OP_DELETE_CHECKPOINT] = {.rule = {OP_DELETE_CHECKPOINT, .request_bytes = sizeof(checkpoint_number),
+                                       .writes = true},
+                              .serve = deletion_serve_checkpoint},
+    [OP_RESTORE] = {.rule = {OP_RESTORE, .request_bytes = sizeof(restore_request), .writes = true},
+                    .serve = restore_serve},
 };
 
 static rlshm_result dispatch(const client *client, serving *self) {
@@ -183,7 +198,7 @@ static rlshm_result dispatch(const client *client, serving *self) {
         return serve_status(job, &self->call);
     if (jobs_are_stopping())
         return fail(RESULT_AGAIN, "the supervisor to stop and start again");
-    if (!job && (op == OP_REMOVE || op == OP_DESTROY)) /* a repeat */
+    if (!job && (op == OP_REMOVE || op == OP_DESTROY)) /* a repeat, or the job is gone anyway */
         return RLSHM_OK;
     if (!job)
         return fail(RLSHM_E_NOT_FOUND, "the job was destroyed: attach again to start an empty one");
@@ -231,7 +246,8 @@ rlshm_result request_serve(client *client, const message *request, message *repl
 }
 
 rlshm_result request_serve_hello(pid_t pid, const message *request, message *reply, int *fd, client **out) {
-    static const message_rule rule = {OP_HELLO, sizeof(hello_request), sizeof(hello_reply)};
+    static const message_rule rule = {
+        .op = OP_HELLO, .request_bytes = sizeof(hello_request), .reply_bytes = sizeof(hello_reply)};
     if (request->head.op != OP_HELLO || request->head.layout_version != LAYOUT_VERSION)
         return fail(RLSHM_E_SCHEMA,
                     "the supervisor is rlshm " RLSHM_VERSION " and this client is of a version that "

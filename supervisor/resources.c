@@ -1,4 +1,4 @@
-/* The resources in jobs. What is inside one is left to its kind. */
+/* Finding, adding and removing the resources of jobs. A resource's contents are left to its kind. */
 #include "base/random.h"
 #include "supervisor/state.h"
 
@@ -18,8 +18,8 @@ server_resource *resource_by_id(const job_record *job, uint64_t id) {
     return NULL;
 }
 
-/* Resources whose kinds give the same number here cannot have the same name. `kind` is NULL for any kind that
- * users name. */
+/* Names are unique within a namespace. The kinds that users name share namespace 0, for which `kind` may be
+ * NULL. */
 static uint32_t namespace_of(const resource_kind *kind) {
     return kind && (kind->part_of || kind->fixed_name) ? kind->number : 0;
 }
@@ -74,7 +74,7 @@ void resource_remove(server_resource *resource) {
     fault_point("supervisor.removing");
     if (kind_of(resource->record)->close)
         kind_of(resource->record)->close(resource);
-    memory_forget(resource);
+    memory_cancel_growth(resource);
     while (resource->segments)
         resource_retire_segment(resource, resource->segments);
     resource_remove_part(resource);
@@ -101,7 +101,7 @@ void resources_keep_generation(uint64_t job_id, uint64_t generation) {
 
 rlshm_result resource_add(const job_record *job, uint64_t generation, const manifest_entry *what, uint64_t id,
                           server_resource *replaced, server_resource **out) {
-    resource_record *record = CATALOGUE_VACANCY(resources);
+    resource_record *record = CATALOGUE_UNUSED_RECORD(resources);
     if (!record)
         return fail(RLSHM_E_NO_SPACE, "the supervisor already has %d resources: remove some", MAX_RESOURCES);
     ASSERT(kind_numbered(what->head.kind) && what->head.spec_bytes <= sizeof record->spec);
@@ -180,7 +180,7 @@ rlshm_result resource_open_for(job_record *job, const resource_kind *kind, const
     return result;
 }
 
-/* Tidying may take memory. That does not tidy again, or it would come round to the one that is spared. */
+/* Not re-entrant: tidying may allocate, and a nested pass would tidy `spared`. */
 void resources_tidy(const server_resource *spared) {
     static bool is_under_way;
     if (is_under_way)
@@ -201,14 +201,16 @@ uint64_t resources_yieldable(void) {
     return bytes;
 }
 
-/* The one with the most goes first, and the others only if it cannot. */
+/* Asks the resource that can yield the most first, and the others only if that one frees nothing. */
 yielding resources_yield(void) {
     server_resource *largest = NULL;
     uint64_t most = 0;
     CATALOGUE_EACH(record, resources) {
         uint64_t bytes = kind_of(record)->yieldable ? kind_of(record)->yieldable(resource_at(record)) : 0;
-        largest = bytes > most ? resource_at(record) : largest;
-        most = MAX(most, bytes);
+        if (bytes > most) {
+            largest = resource_at(record);
+            most = bytes;
+        }
     }
     yielding how = largest ? kind_of(largest->record)->yield(largest) : YIELDED_NOTHING;
     CATALOGUE_EACH(record, resources) {
@@ -218,7 +220,7 @@ yielding resources_yield(void) {
     return how;
 }
 
-void resources_mark(void) {
+void resources_mark_segments(void) {
     CATALOGUE_EACH(record, resources) {
         server_segment *first = resource_segment_at(resource_at(record), 0);
         if (first)
@@ -241,10 +243,10 @@ void resources_recover(void) {
         else if (kind_of(record)->recover)
             kind_of(record)->recover(resource);
     }
-    /* A death may have come between the removal of a resource and that of its part. */
+    /* The last supervisor may have died between the removal of a resource and that of its part. */
     CATALOGUE_EACH(record, resources) {
         if (kind_of(record)->part_of && !find(record->job_id, record->generation, record->name, NULL))
             resource_remove(resource_at(record));
     }
-    resources_mark();
+    resources_mark_segments();
 }

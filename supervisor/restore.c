@@ -1,11 +1,12 @@
-/* Loading a checkpoint, for a restore or for a job that is only on disk. The new resources are built beside
- * the old under another generation, and replace them by one store once every byte has been checked. */
+/* Loading a checkpoint, for OP_RESTORE or for a job that is only on disk. This is a disk task, whose `steps`
+ * are listed near the end of the file. The new resources are built beside the old ones under another
+ * generation, and replace them by one store once every byte has been checked. */
 #include "supervisor/restore.h"
 #include "base/random.h"
 #include "disk/chunk_reader.h"
 #include "supervisor/state_dir.h"
 
-/* A file that is missing or cut short may be whole in another checkpoint. */
+/* Replaces files that are missing or cut short, where another checkpoint has them whole. */
 static void recover_files(const manifest_entry *entry, const directory *checkpoint) {
     for (const chunk *each = entry->chunks; each < entry->chunks + entry->head.chunk_count; each++)
         if (chunk_check_file(checkpoint, each) == RLSHM_E_CORRUPT)
@@ -38,7 +39,7 @@ static rlshm_result read_manifest(disk_task *disk_task) {
         TRY(archive_find(&disk_task->archive, disk_task->name, &chosen));
     if (!chosen && self->requested && (self->was_loaded || !self->losses))
         return fail(RLSHM_E_NOT_FOUND, "it has no checkpoint to go on from");
-    /* Nothing can be had of a checkpoint without its manifest, so a salvage goes on to the one before. */
+    /* A checkpoint is useless without its manifest, so a salvage goes on to the checkpoint before. */
     for (archive earlier = disk_task->archive; chosen; chosen = archive_resume_point(&earlier)) {
         rlshm_result result = open_checkpoint(self, chosen);
         earlier.count = (size_t)(chosen - earlier.items);
@@ -50,24 +51,24 @@ static rlshm_result read_manifest(disk_task *disk_task) {
     return RLSHM_OK;
 }
 
-static rlshm_result plan(disk_task *disk_task) {
+/* Has each kind plan its images, and reserves their memory. */
+static rlshm_result plan_images(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     uint64_t bytes = 0;
     for (size_t i = 0; i < self->count; i++) {
-        const manifest_entry *entry = &self->arrivals[i].entry;
-        rlshm_result result = kind_plan_load(entry, &self->arrivals[i].image);
-        for (size_t slot = 0; self->arrivals[i].image && slot < IMAGE_PARTS; slot++) {
-            typeof(self->arrivals[i].image->parts[0]) *part = &self->arrivals[i].image->parts[slot];
+        const manifest_entry *entry = &self->items[i].entry;
+        rlshm_result result = kind_plan_load(entry, &self->items[i].image);
+        for (size_t slot = 0; self->items[i].image && slot < IMAGE_PARTS; slot++) {
+            typeof(self->items[i].image->parts[0]) *part = &self->items[i].image->parts[slot];
             part->segment = SEGMENT_NONE;
             part->spec.directory = state_dir_for_files();
-            bytes += part->spec.backing == BACKING_FILE
-                         ? 0
-                         : MIN(segment_size(part->spec.bytes), UINT64_MAX - bytes);
+            if (part->spec.backing != BACKING_FILE)
+                bytes += MIN(segment_size(part->spec.bytes), UINT64_MAX - bytes);
         }
         if (result != RLSHM_OK)
             return fail_within(RLSHM_E_CORRUPT, "\"%s\" in %s/" MANIFEST_NAME, entry->head.name,
-                               self->arrivals[i].directory->path);
-        self->arrivals[i].resource_id = catalogue_next_id();
+                               self->items[i].directory->path);
+        self->items[i].resource_id = catalogue_next_id();
     }
     TRY(memory_reserve(bytes, disk_task->job->generation
                                   ? "the old contents stay until the new are whole, so remove what it has "
@@ -82,108 +83,109 @@ static rlshm_result store_span(void *context, const span *span, const char *reco
     return into->store(into, span->first, span->count, records);
 }
 
-static rlshm_result link_spilled(const arrival *arrival) {
+static rlshm_result link_spilled(const restore_item *item) {
     const directory *root;
     AUTO_DIRECTORY spilled = DIRECTORY_NONE;
     TRY(supervisor_spill_root(&root));
-    TRY(directory_make(root, SPILL_NAME(arrival->resource_id), &spilled));
-    for (size_t i = 0; i < arrival->image->kept; i++)
-        TRY(chunk_link(arrival->directory, &spilled, arrival->entry.chunks[i].id));
+    TRY(directory_make(root, SPILL_NAME(item->resource_id), &spilled));
+    for (size_t i = 0; i < item->image->kept; i++)
+        TRY(chunk_link(item->directory, &spilled, item->entry.chunks[i].id));
     return RLSHM_OK;
 }
 
-static rlshm_result build_one(restore *self, const arrival *arrival) {
-    const manifest_entry *entry = &arrival->entry;
-    image *image = arrival->image;
+static rlshm_result build_one(restore *self, const restore_item *item) {
+    const manifest_entry *entry = &item->entry;
+    image *image = item->image;
     for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
         if (image->parts[slot].spec.bytes)
             TRY(segment_begin(&image->parts[slot].spec, &image->parts[slot].segment));
-    TRY(chunks_read(&(chunk_read){arrival->directory, store_span, NULL, image}, entry->chunks,
-                    entry->head.chunk_count, &self->disk_task.done_bytes));
+    chunk_read into_image = {item->directory, store_span, .context = image};
+    TRY(chunks_read(&into_image, entry->chunks, entry->head.chunk_count, &self->disk_task.done_bytes));
     for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
         TRY(segment_finish(&image->parts[slot].segment));
     if (image->finish)
         image->finish(image, entry);
     fault_point("restore.built");
-    return image->kept ? link_spilled(arrival) : RLSHM_OK;
+    return image->kept ? link_spilled(item) : RLSHM_OK;
 }
 
 static void damage_list_deinit(damage_list *list) {
     free(list->runs);
 }
 
-static rlshm_result salvage_one(restore *self, arrival *arrival) {
-    const entry_head *head = &arrival->entry.head;
+static rlshm_result salvage_one(restore *self, restore_item *item) {
+    const entry_head *head = &item->entry.head;
     AUTO(damage_list_deinit) damage_list damage = {0};
-    if (!arrival->is_from_journal)
-        TRY(salvage_chunks(&arrival->entry, arrival->directory, &self->revived, &damage));
-    arrival->directory = &self->revived;
-    json_t *loss = damage.count ? loss_add(self->losses, kind_numbered(head->kind)->name, head->name,
-                                           "everything", damage.cause)
-                                : NULL;
-    arrival->is_left_out = loss && !arrival->image->mend;
-    if (arrival->is_left_out)
+    if (!item->is_from_journal)
+        TRY(salvage_chunks(&item->entry, item->directory, &self->rebuilt, &damage));
+    item->directory = &self->rebuilt;
+    json_t *loss = NULL;
+    if (damage.count)
+        loss =
+            loss_add(self->losses, kind_numbered(head->kind)->name, head->name, "everything", damage.cause);
+    item->is_left_out = loss && !item->image->mend;
+    if (item->is_left_out)
         return RLSHM_OK;
-    TRY(build_one(self, arrival));
-    if (arrival->image->mend)
-        arrival->image->mend(arrival->image, damage.runs, damage.count, loss);
+    TRY(build_one(self, item));
+    if (item->image->mend)
+        item->image->mend(item->image, damage.runs, damage.count, loss);
     return RLSHM_OK;
 }
 
-static rlshm_result build(disk_task *disk_task) {
+static rlshm_result build_all(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     for (size_t i = 0; i < self->count; i++) {
-        const entry_head *head = &self->arrivals[i].entry.head;
+        const entry_head *head = &self->items[i].entry.head;
         rlshm_result result =
-            self->losses ? salvage_one(self, &self->arrivals[i]) : build_one(self, &self->arrivals[i]);
+            self->losses ? salvage_one(self, &self->items[i]) : build_one(self, &self->items[i]);
         if (result != RLSHM_OK)
             return fail_within(result, "%s \"%s\"", kind_numbered(head->kind)->name, head->name);
     }
     return RLSHM_OK;
 }
 
-static rlshm_result enrol(disk_task *disk_task) {
+static rlshm_result add_resources(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     memory_unreserve(self->reserved_bytes);
     self->reserved_bytes = 0;
     for (size_t i = 0; i < self->count; i++) {
-        const manifest_entry *entry = &self->arrivals[i].entry;
-        image *image = self->arrivals[i].image;
+        const manifest_entry *entry = &self->items[i].entry;
+        image *image = self->items[i].image;
         server_resource *resource;
-        if (self->arrivals[i].is_left_out)
+        if (self->items[i].is_left_out)
             continue;
-        TRY(resource_add(disk_task->job, self->generation, entry, self->arrivals[i].resource_id, NULL,
+        TRY(resource_add(disk_task->job, self->generation, entry, self->items[i].resource_id, NULL,
                          &resource));
         resource->settled = true;
         for (uint32_t slot = 0; slot < IMAGE_PARTS; slot++)
             if (image->parts[slot].spec.bytes)
-                TRY(memory_enrol(resource, slot, &image->parts[slot].spec, image->parts[slot].attributes,
-                                 &image->parts[slot].segment, NULL));
+                TRY(memory_add_segment(resource, slot, &image->parts[slot].spec,
+                                       image->parts[slot].attributes, &image->parts[slot].segment, NULL));
     }
     return RLSHM_OK;
 }
 
-/* So that after a power cut the job comes back from this checkpoint, and not from a newer one. */
-static rlshm_result mark(disk_task *disk_task) {
+/* Records on disk that the job resumes from this checkpoint after a power cut, and not from a newer one. */
+static rlshm_result mark_resume_point(disk_task *disk_task) {
     const restore *self = (restore *)disk_task;
     const archived *would_be = archive_resume_point(&disk_task->archive);
-    for (size_t i = 0; i < self->unused_count; i++)
-        TRY(journal_delete(&disk_task->archive.directory, self->unused[i].text));
+    for (size_t i = 0; i < self->unused_journal_count; i++)
+        TRY(journal_delete(&disk_task->archive.directory, self->unused_journals[i].text));
     return self->number == (would_be ? would_be->number : 0)
                ? RLSHM_OK
                : archive_mark(&disk_task->archive, self->number);
 }
 
-static rlshm_result replace(disk_task *disk_task) {
+static rlshm_result switch_generation(disk_task *disk_task) {
     const restore *self = (restore *)disk_task;
     job_record *job = disk_task->job;
     job->origin = 0;
     fault_point("restore.replacing");
     atomic_store(&job->generation, self->generation);
     fault_point("restore.replaced");
-    job->origin =
-        self->losses ? 0 : self->number; /* a salvaged checkpoint has files that must not be shared */
-    job->saved_changes = self->number && self->revived.fd < 0 ? job_changes_saved_now(job) : job->changes - 1;
+    /* A salvaged checkpoint has damaged files, so it must not be the base of the next. */
+    job->origin = self->losses ? 0 : self->number;
+    job->saved_changes = self->number && self->rebuilt.fd < 0 ? job_changes_saved_now(job) : job->changes - 1;
     resources_keep_generation(job->id, self->generation);
     if (self->losses) {
         job_state_of(job)->checkpoint_due_ns = clock_ns();
@@ -195,30 +197,30 @@ static rlshm_result replace(disk_task *disk_task) {
         if (resource_is_in(record, job) && kind_of(record)->recover)
             kind_of(record)->recover(resource_at(record));
     }
-    resources_mark();
+    resources_mark_segments();
     return RLSHM_OK;
 }
 
 static void clean_up(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     const directory *root;
-    for (arrival *each = self->arrivals; each && each->image; each++) {
+    for (restore_item *each = self->items; each && each->image; each++) {
         for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
             segment_close(&each->image->parts[slot].segment);
         if (disk_task->result != RLSHM_OK && each->image->kept && supervisor_spill_root(&root) == RLSHM_OK)
             directory_remove(root, SPILL_NAME(each->resource_id));
         free(each->image);
     }
-    for (size_t i = 0; self->arrivals && i < self->count && self->arrivals[i].is_from_journal; i++) {
-        free(self->arrivals[i].entry.spec);
-        free(self->arrivals[i].entry.chunks);
+    for (size_t i = 0; self->items && i < self->count && self->items[i].is_from_journal; i++) {
+        free(self->items[i].entry.spec);
+        free(self->items[i].entry.chunks);
     }
-    free(self->arrivals);
-    free(self->unused);
+    free(self->items);
+    free(self->unused_journals);
     json_decref(self->losses);
     disk_room_unpin(&self->pin);
-    archive_abandon(&disk_task->archive, &self->revived);
-    directory_close(&self->revived);
+    archive_abandon(&disk_task->archive, &self->rebuilt);
+    directory_close(&self->rebuilt);
     manifest_deinit(&self->manifest);
     directory_close(&self->directory);
 }
@@ -229,27 +231,28 @@ static void ended(disk_task *disk_task) {
     resources_keep_generation(disk_task->job->id, disk_task->job->generation);
     job_state_of(disk_task->job)->distrusts_disk |=
         disk_task->result == RLSHM_E_CORRUPT && disk_task->job->generation;
-    if (disk_task->result == RESULT_AGAIN) /* for memory, so its request begins another */
+    if (disk_task->result == RESULT_AGAIN) /* memory is short for now, so the repeated request starts over */
         disk_task_forget(disk_task->token);
     else if (disk_task->result != RLSHM_OK && !self->requested)
         log_line("job \"%s\" cannot be loaded: %s", disk_task->job_name, disk_task->error);
 }
 
-static const disk_task_step steps[] = {{read_manifest, true},
-                                       {restore_list_arrivals, true},
-                                       {plan, false},
-                                       {build, true},
-                                       {enrol, false},
-                                       {disk_task_claim_ticket, false},
-                                       {mark, true},
-                                       {replace, false},
+static const disk_task_step steps[] = {{read_manifest, .on_thread = true},
+                                       {restore_choose_sources, .on_thread = true},
+                                       {plan_images},
+                                       {build_all, .on_thread = true},
+                                       {add_resources},
+                                       {disk_task_claim_ticket},
+                                       {mark_resume_point, .on_thread = true},
+                                       {switch_generation},
                                        {0}};
-static const disk_task_kind kind = {"restore", true, steps, clean_up, ended};
+static const disk_task_kind kind = {
+    .what = "restore", .replaces_contents = true, .steps = steps, .clean_up = clean_up, .ended = ended};
 
-/* `call` is NULL if the job is coming back. */
+/* `call` is NULL when a job that is only on disk is loaded. */
 static rlshm_result start(job_record *job, const char *name, uint64_t token, const server_call *call) {
     TRY(disk_task_await_none(job));
-    if (memory_is_coming_back())
+    if (memory_is_being_freed())
         return fail(RESULT_AGAIN, "removed memory to be freed");
     const restore_request *request = call ? call->fields : NULL;
     restore *self = malloc(sizeof *self);
@@ -261,11 +264,11 @@ static rlshm_result start(job_record *job, const char *name, uint64_t token, con
                       .losses = request && request->salvages ? json_array() : NULL,
                       .generation = call ? token : random_entropy(),
                       .directory.fd = -1,
-                      .revived.fd = -1};
+                      .rebuilt.fd = -1};
     return disk_task_start(&self->disk_task, &kind, job, name, token);
 }
 
-/* The list of a salvage's losses ended with the supervisor that made it. */
+/* Answers a restore that the last supervisor finished. Any list of losses was lost with that supervisor. */
 static rlshm_result answer_after_restart(const job_record *job, const server_call *call) {
     AUTO(json_decrefp) json_t *losses = json_array();
     loss_add(losses, "job", job->name, "unknown", "the supervisor restarted: its log has the list");
@@ -298,9 +301,10 @@ rlshm_result job_require_loaded(job_record *job, const client_info *client) {
     if (job->generation)
         return RLSHM_OK;
     rlshm_result result;
+    /* A load has no token of its own, so the client's id serves as one. */
     if (!disk_task_answer(job, client->id, NULL, &result))
         return start(job, "", client->id, NULL);
-    disk_task_forget(client->id); /* it may try again once the cause is mended */
+    disk_task_forget(client->id); /* the client may try again once the cause is fixed */
     if (result != RLSHM_E_CORRUPT)
         return result;
     return fail(

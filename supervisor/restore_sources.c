@@ -3,9 +3,8 @@
 #include "disk/verify.h"
 #include "supervisor/restore.h"
 
-/* A restore rewinds the resources that have journals, unless it is the way out for a job that cannot come
- * back by itself.
- */
+/* True if resources are loaded from their journals. A requested restore instead rewinds them to the
+ * checkpoint, unless it is the way out for a job that cannot be loaded as it is. */
 static bool should_keep_journals(const restore *self) {
     const archive *stored = &self->disk_task.archive;
     const archived *latest = archive_resume_point(stored);
@@ -25,26 +24,30 @@ static const manifest_entry *saved_copy_of(const restore *self, const char *file
     return NULL;
 }
 
+/* True if the checkpoint's entry covers at least the first `bytes` of this journal. */
 static bool has_journal_up_to(const entry_head *saved, const journal_length *start, uint64_t bytes) {
     return saved && start->file_id && saved->values[VALUE_JOURNAL_ID] == start->file_id &&
            saved->values[VALUE_JOURNAL_BYTES] >= bytes;
 }
 
-/* Whether the checkpoint has a whole copy of the journal's first part, and the file goes on after it. */
-static bool can_stand_in(const restore *self, const manifest_entry *copy, const journal_reader *reader) {
+/* True if the checkpoint has an undamaged copy of the journal's first part, and the journal goes on after
+ * that part. */
+static bool can_replace_journal_start(const restore *self, const manifest_entry *copy,
+                                      const journal_reader *reader) {
     return copy && has_journal_up_to(&copy->head, &reader->start, 1) &&
            copy->head.values[VALUE_JOURNAL_BYTES] < reader->file_bytes &&
            chunks_check(&self->directory, copy->chunks, copy->head.chunk_count) == RLSHM_OK;
 }
 
-/* For a damaged journal: readies the reader to give its whole records, which may follow a `*base`, or else
- * gives RESULT_DONE to leave the resource to the checkpoint. */
-static rlshm_result cope_with_damage(restore *self, journal_reader *reader, const manifest_entry **base) {
+/* Prepares the reader to give a damaged journal's undamaged records, which may follow a `*base`. Gives
+ * RESULT_DONE if the resource is to come from the checkpoint alone. */
+static rlshm_result handle_damaged_journal(restore *self, journal_reader *reader,
+                                           const manifest_entry **base) {
     char damage[ERROR_BYTES];
     snprintf(damage, sizeof damage, "%s", rlshm_last_error());
     const manifest_entry *copy = saved_copy_of(self, reader->file);
     const entry_head *saved = copy ? &copy->head : NULL;
-    *base = can_stand_in(self, copy, reader) ? copy : NULL;
+    *base = can_replace_journal_start(self, copy, reader) ? copy : NULL;
     if (*base && journal_check_from(reader, copy->head.values[VALUE_JOURNAL_BYTES]) == RLSHM_OK) {
         log_line("job \"%s\": its checkpoint stands in for the start of a journal: %s",
                  self->disk_task.job_name, damage);
@@ -68,52 +71,54 @@ static rlshm_result cope_with_damage(restore *self, journal_reader *reader, cons
     return is_of_use ? RLSHM_OK : RESULT_DONE;
 }
 
-static rlshm_result revive(void *context, const char *entry) {
+static rlshm_result add_journal_item(void *context, const char *entry) {
     restore *self = context;
     const archive *stored = &self->disk_task.archive;
     AUTO(journal_reader_close) journal_reader reader = JOURNAL_READER_NONE;
     const manifest_entry *base = NULL;
     journal_name file;
     if (!journal_is_listed(&stored->directory, entry, &file) ||
-        self->count + self->unused_count == stored->journals)
+        self->count + self->unused_journal_count == stored->journals)
         return RLSHM_OK;
     rlshm_result result = journal_reader_open(&stored->directory, file.text, &reader);
     if (result == RLSHM_E_CORRUPT)
-        result = cope_with_damage(self, &reader, &base);
+        result = handle_damaged_journal(self, &reader, &base);
     if (result == RESULT_DONE) {
-        self->unused[self->unused_count++] = file;
+        self->unused_journals[self->unused_journal_count++] = file;
         return RLSHM_OK;
     }
     TRY(result);
-    arrival *added = &self->arrivals[self->count++];
-    *added = (arrival){.directory = &self->revived, .is_from_journal = true};
-    return kind_with_journals()->replay_journal(&reader, base, &self->directory, &self->revived,
+    restore_item *added = &self->items[self->count++];
+    *added = (restore_item){.directory = &self->rebuilt, .is_from_journal = true};
+    return kind_with_journals()->replay_journal(&reader, base, &self->directory, &self->rebuilt,
                                                 &added->entry);
 }
 
+/* True if a journal has replaced this entry of the checkpoint. */
 static bool is_superseded(const restore *self, const entry_head *saved) {
     const resource_kind *kind = kind_numbered(saved->kind);
-    for (const arrival *each = self->arrivals; each < self->arrivals + self->count; each++)
+    for (const restore_item *each = self->items; each < self->items + self->count; each++)
         if (each->is_from_journal && !(kind && kind->fixed_name) &&
             strcmp(each->entry.head.name, saved->name) == 0)
             return true;
     return false;
 }
 
-rlshm_result restore_list_arrivals(disk_task *disk_task) {
+rlshm_result restore_choose_sources(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
-    self->arrivals =
-        calloc(self->manifest.head.entry_count + disk_task->archive.journals + 1, sizeof *self->arrivals);
-    self->unused = calloc(disk_task->archive.journals + 1, sizeof *self->unused);
-    if (!self->arrivals || !self->unused)
+    self->items =
+        calloc(self->manifest.head.entry_count + disk_task->archive.journals + 1, sizeof *self->items);
+    self->unused_journals = calloc(disk_task->archive.journals + 1, sizeof *self->unused_journals);
+    if (!self->items || !self->unused_journals)
         return fail_memory();
     self->keeps_journals = should_keep_journals(self);
     if (self->keeps_journals || (self->losses && self->number))
-        TRY(archive_begin(&disk_task->archive, &self->revived));
+        TRY(archive_begin(&disk_task->archive, &self->rebuilt));
     if (self->keeps_journals)
-        TRY(directory_each(&disk_task->archive.directory, revive, self));
+        TRY(directory_each(&disk_task->archive.directory, add_journal_item, self));
     for (size_t i = 0; i < self->manifest.head.entry_count; i++)
         if (!is_superseded(self, &self->manifest.entries[i].head))
-            self->arrivals[self->count++] = (arrival){self->manifest.entries[i], &self->directory};
+            self->items[self->count++] =
+                (restore_item){.entry = self->manifest.entries[i], .directory = &self->directory};
     return RLSHM_OK;
 }

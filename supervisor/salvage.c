@@ -17,7 +17,7 @@ static void record_lost(void *context, const chunk *chunk, uint64_t number) {
     if (!runs)
         return;
     list->runs = runs;
-    runs[list->count++] = (lost_records){chunk->id, number, 1};
+    runs[list->count++] = (lost_records){.chunk_id = chunk->id, .first = number, .count = 1};
 }
 
 /* Records that an earlier repair gave up are listed too. */

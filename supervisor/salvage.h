@@ -1,4 +1,5 @@
-/* Loading what is whole of a damaged checkpoint, and listing what is lost. All of it runs on a thread. */
+/* A salvage loads the undamaged part of a checkpoint, and lists what is lost. These are the helpers that
+ * restore.c uses for that. */
 #pragma once
 
 #include "base/error.h"
@@ -8,14 +9,15 @@ typedef struct {
     lost_records *runs;
     size_t count;
     bool is_out_of_memory;
-    char cause[ERROR_BYTES]; /* the first damage; empty if there is none */
+    char cause[ERROR_BYTES]; /* describes the first damage; empty if there is none */
 } damage_list;
 
-/* Gives `to` each of the entry's chunks, with the damaged records marked as lost. `out` starts zeroed. */
+/* For threads: puts each of the entry's chunks in `to`, with the damaged records marked as lost. `out` starts
+ * zeroed. */
 rlshm_result salvage_chunks(const manifest_entry *entry, const directory *from, const directory *to,
                             damage_list *out);
 
 /* Adds an item to `losses`, a JSON array, and returns it. `what` is what was lost, such as "everything". */
 json_t *loss_add(json_t *losses, const char *kind, const char *name, const char *what, const char *cause);
-/* Logs each, and returns the array as text that fits a reply. Release it with free(). */
+/* Logs each loss, and returns the array as text, cut to fit a reply. Release the text with free(). */
 char *losses_report(const char *job, json_t *losses);

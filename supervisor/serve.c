@@ -67,10 +67,11 @@ rlshm_result serve(const serve_settings *given) {
     signal(SIGXFSZ, SIG_IGN);
     sigprocmask(SIG_SETMASK, &signals, NULL);
     raise_file_limit();
-    /* Or each of many arenas would in time keep the largest buffers that a checkpoint ever had. */
+    /* Without these limits, each of many arenas would come to keep the largest buffers that any checkpoint
+     * used. */
     mallopt(M_ARENA_MAX, 2);
     mallopt(M_MMAP_THRESHOLD, 256 * KIB);
-    /* They would load GPU drivers, and a second copy of hwloc beside a bundled one. */
+    /* hwloc's plug-ins would load GPU drivers, and a second copy of hwloc beside a bundled one. */
     setenv("HWLOC_PLUGINS_PATH", "", 1);
     prctl(PR_SET_NAME, managed ? "rlshm" : "rlshm-keeper");
     if (managed)

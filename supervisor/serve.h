@@ -1,4 +1,4 @@
-/* `rlshm serve`. */
+/* The supervisor's entry points, for `rlshm serve`. state.h describes the supervisor. */
 #pragma once
 
 #include "supervisor/kind.h"
@@ -11,8 +11,8 @@ typedef struct {
     uint64_t gpu_memory_bytes; /* for each GPU; 0: most of it */
     double nccl_deadline_s;
     double checkpoint_every_s, unload_after_s;
-    /* For a private supervisor: the process that it ends with. It then reports its start on standard
-     * output as rlshm_serve() expects, and removes the socket's directory when it ends. */
+    /* For a private supervisor, the process whose end stops it; otherwise 0. A private supervisor reports its
+     * start on standard output, as rlshm_serve() expects, and removes the socket's directory when it ends. */
     pid_t starter;
     char *const *argv; /* how to run the command again */
 } serve_settings;

@@ -1,6 +1,6 @@
-/* A cleaner of /tmp may delete the socket's file, after which no client could reach the supervisor. So under
- * an fd holder it watches that file, and listens anew once the path is free. A service manager looks after
- * its own. */
+/* A cleaner of /tmp may delete the socket's file, after which no client could reach the supervisor. So a
+ * supervisor under an fd holder watches that file, and listens anew once the path is free. systemd looks
+ * after its own sockets. */
 #include <libgen.h>
 #include <sys/inotify.h>
 #include <sys/stat.h>
@@ -9,7 +9,7 @@
 #include "supervisor/service_manager.h"
 #include "supervisor/state.h"
 
-/* So that whoever is removing the whole directory can finish. */
+/* The delay lets a process that is removing the whole directory finish. */
 #define DELAY_NS (500 * MILLISECOND_NS)
 
 static const char *named_socket;
@@ -22,9 +22,10 @@ static void file_changed(watch *changes) {
         due_ns = MIN(due_ns, clock_ns() + DELAY_NS);
 }
 
-static watch changes = {-1, file_changed};
+static watch changes = {.fd = -1, .ready = file_changed};
 
-/* False if there is no such file. Where the user's limit of watches is reached, none is made. */
+/* False if the file does not exist. If the user's limit of inotify watches is reached, the file goes
+ * unwatched. */
 static bool watch_file(void) {
     inotify_add_watch(changes.fd, path, IN_ATTRIB | IN_DELETE_SELF | IN_MOVE_SELF | IN_DONT_FOLLOW);
     return access(path, F_OK) == 0;
@@ -33,7 +34,8 @@ static bool watch_file(void) {
 static rlshm_result listen_again(void) {
     char parent[SOCKET_PATH_BYTES];
     AUTO_CLOSE int fd = -1;
-    mkdir(dirname(memcpy(parent, path, sizeof parent)), 0700);
+    memcpy(parent, path, sizeof parent);
+    mkdir(dirname(parent), 0700);
     TRY(listener_open(named_socket, path, &fd));
     TRY(service_manager_replace_listener(fd));
     log_line("%s was deleted; listening there again", path);
@@ -50,7 +52,7 @@ void socket_watch_start(const serve_settings *settings) {
     due_ns = 0;
 }
 
-int64_t socket_watch_attend(void) {
+int64_t socket_watch_tick(void) {
     if (due_ns == INT64_MAX || clock_ns() < due_ns)
         return due_ns;
     bool is_there = jobs_are_stopping() || watch_file() || (listen_again() == RLSHM_OK && watch_file());

@@ -24,19 +24,20 @@ static state_dir own = STATE_DIR_NONE;
 static _Atomic uint64_t replaced_ns;
 static _Atomic bool replacement_is_unreported;
 
-/* One text for all spellings of a path, whose last parts need not exist. */
+/* Gives the same checksum for all spellings of a path. The path's last parts need not exist. */
 static uint64_t path_checksum(const char *path, uint64_t seed) {
     char whole[2 * PATH_MAX], real[PATH_MAX] = "";
     size_t length = (size_t)snprintf(whole, sizeof whole, "%s", path);
     while (length > 0 && !realpath(whole, real)) {
         char *slash = strrchr(whole, '/');
-        whole[length = slash ? (size_t)(slash - whole) : 0] = '\0';
+        length = slash ? (size_t)(slash - whole) : 0;
+        whole[length] = '\0';
     }
     snprintf(whole, sizeof whole, "%s%s", length ? real : "", path + length);
     return checksum(whole, strlen(whole), seed);
 }
 
-/* Cluster nodes share a home, so the name has the host as well as the socket. */
+/* Cluster nodes share a home directory, so the name depends on the host as well as the socket. */
 rlshm_result state_dir_default(const char *socket, char path[PATH_MAX]) {
     char home[PATH_MAX], host[HOST_NAME_MAX + 1] = "";
     const char *setting = getenv("XDG_STATE_HOME");
@@ -49,7 +50,7 @@ rlshm_result state_dir_default(const char *socket, char path[PATH_MAX]) {
     return RLSHM_OK;
 }
 
-/* Makes the directories that are missing durably, one level at a time. */
+/* Creates the missing directories of a path durably, one level at a time. */
 static rlshm_result make_path(const char *path, directory *out) {
     AUTO_FREE char *copy = strdup(path);
     if (!copy)
@@ -67,8 +68,8 @@ static rlshm_result make_path(const char *path, directory *out) {
     return directory_make(&parent, slash ? slash + 1 : copy, out);
 }
 
-/* The lock file is empty unless its holder is stopping. A holder whose starter was killed this instant gets a
- * moment to notice. */
+/* Waits for a supervisor that is stopping, which shows by a lock file that is not empty. Any other supervisor
+ * gets NOTICE_NS to begin stopping, since its starter may have been killed just now. */
 static rlshm_result take_lock(int lock_fd) {
     for (int64_t since_ns = clock_ns(); flock(lock_fd, LOCK_EX | LOCK_NB) < 0; usleep(10000))
         if (lseek(lock_fd, 0, SEEK_END) <= 0 && clock_ns() - since_ns > NOTICE_NS)
@@ -88,10 +89,10 @@ static void state_dir_close(state_dir *held) {
     directory_close(&held->top);
 }
 
-static rlshm_result take(const char *path, state_dir *out) {
+static rlshm_result acquire(const char *path, state_dir *out) {
     directory *top = &out->top;
     TRY(make_path(path, top));
-    /* Clients and messages name its files, from other working directories. */
+    /* The path must be absolute, since clients with other working directories use it. */
     if (!realpath(path, top->path))
         return fail_errno("cannot resolve it");
     bool has_lock = own.lock_fd >= 0 && file_is_in_place(top, LOCK_NAME, own.lock_fd);
@@ -110,7 +111,7 @@ static rlshm_result take(const char *path, state_dir *out) {
 
 rlshm_result state_dir_open(const char *path) {
     state_dir taken = STATE_DIR_NONE;
-    rlshm_result result = take(path, &taken);
+    rlshm_result result = acquire(path, &taken);
     own = taken;
     return result == RLSHM_OK ? RLSHM_OK : fail_within(result, "state directory %s", path);
 }
@@ -126,12 +127,12 @@ static bool is_in_place(void) {
            file_is_in_place(&own.top, LOCK_NAME, own.lock_fd);
 }
 
-/* The descriptors keep their numbers, since other threads use them. */
-static void retake(void) {
+/* Opens the directory again. The descriptors keep their numbers, since other threads use them. */
+static void reacquire(void) {
     static bool has_failed;
     AUTO(state_dir_close) state_dir fresh = STATE_DIR_NONE;
     replaced_ns = wall_clock_ns();
-    if (take(own.top.path, &fresh) != RLSHM_OK) {
+    if (acquire(own.top.path, &fresh) != RLSHM_OK) {
         if (!has_failed)
             log_line("the state directory %s is gone, and cannot be made again: %s", own.top.path,
                      rlshm_last_error());
@@ -152,7 +153,7 @@ void state_dir_refresh(void) {
     static pthread_mutex_t refreshing = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&refreshing);
     if (own.top.fd >= 0 && !is_in_place())
-        retake();
+        reacquire();
     pthread_mutex_unlock(&refreshing);
 }
 
@@ -193,7 +194,7 @@ void state_dir_sweep_spill(void) {
         directory_each(&own.spill, sweep_spill, NULL);
 }
 
-static rlshm_result require_one(void) {
+static rlshm_result require_state_dir(void) {
     if (own.top.fd >= 0)
         return RLSHM_OK;
     return fail(
@@ -206,7 +207,7 @@ const directory *state_dir_jobs(void) {
 }
 
 rlshm_result state_dir_archive(const char *job, bool create, archive *out) {
-    TRY(require_one());
+    TRY(require_state_dir());
     return archive_open(&own.jobs, job, create, out);
 }
 
@@ -232,7 +233,7 @@ bool supervisor_recover_chunk(const chunk *wanted, const directory *into) {
 
 rlshm_result supervisor_spill_root(const directory **out) {
     *out = &own.spill;
-    return require_one();
+    return require_state_dir();
 }
 
 const char *state_dir_for_files(void) {

@@ -32,11 +32,13 @@ static rlshm_result config_load(const manifest_entry *entry, image **out) {
     return *out ? RLSHM_OK : fail_memory();
 }
 
-static const request_handler handlers[] = {
-    {{OP_CONFIG_GET}, serve_get},
-    {{OP_CONFIG_SET, .request_bytes = sizeof(config_set_request), .has_payload = true, .writes = true},
-     serve_set},
-    {{0}}};
+static const request_handler handlers[] = {{.rule = {.op = OP_CONFIG_GET}, .serve = serve_get},
+                                           {.rule = {.op = OP_CONFIG_SET,
+                                                     .request_bytes = sizeof(config_set_request),
+                                                     .has_payload = true,
+                                                     .writes = true},
+                                            .serve = serve_set},
+                                           {{0}}};
 
 const resource_kind config_kind = {.number = KIND_CONFIG,
                                    .name = CONFIG_KIND_NAME,
