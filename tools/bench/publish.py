@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from .measure import HEADER, Line
+from .measure import Line
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -45,8 +45,8 @@ def chart(lines: Sequence[Line]) -> str:
         x = LEFT + power * DECADE
         parts.append(f'<path d="M{x} {TOP - 4}V{bottom}" stroke="#ccc"/>')
         parts.append(_text(x, bottom + 18, f"{10**power:,}x", 'text-anchor="middle" fill="#666"'))
-    for place, (label, peer, ratio) in enumerate(bars):
-        y, length = TOP + place * ROW, max(math.log10(ratio), 0) * DECADE
+    for index, (label, peer, ratio) in enumerate(bars):
+        y, length = TOP + index * ROW, max(math.log10(ratio), 0) * DECADE
         parts += [
             _text(12, y + 14, label),
             _text(LEFT - 8, y + 14, f"than {peer}", 'text-anchor="end" fill="#666"'),
@@ -56,9 +56,15 @@ def chart(lines: Sequence[Line]) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
+def table(lines: Sequence[Line]) -> str:
+    """The figures alone. Targets are for those who run the benchmarks, and stay on the console."""
+    rows = [f"| {line.operation} | {line.ours} | {line.compared_with} | {line.result} |" for line in lines]
+    return "\n".join(["| Operation | rlshm | Compared with | Result |", "|---|---|---|---|", *rows])
+
+
 def publish(machine: str, lines: Sequence[Line]) -> None:
     page = DOCS / "performance.md"
-    results = "\n".join([f"## Results\n\nOne run: {machine}.\n", HEADER, *map(str, lines), "\n"])
+    results = f"## Results\n\nOne run: {machine}.\n\n{table(lines)}\n\n"
     page.write_text(
         re.sub(
             r"## Results\n.*?(?=^## )", lambda _: results, page.read_text(), flags=re.DOTALL | re.MULTILINE
