@@ -1,6 +1,8 @@
+/* Makes the arrays of results: NumPy arrays, tensors and DeviceArrays, over new or existing memory. */
 #include "python/binding/binding.h"
 
-/* Where malloc() starts to give memory back to the kernel on each free(). */
+/* Arrays of this size or more come from the recycler. About here, malloc() starts to give memory back to
+ * the kernel on each free(). */
 #define RECYCLED_BYTES ((size_t)64 << 10)
 #define ALIGNMENT 64
 
@@ -39,7 +41,8 @@ static PyObject *numpy_wrap(const rlshm_array *array, block *owner, bool writabl
     return PyArray_SetBaseObject((PyArrayObject *)made, base) == 0 ? Py_NewRef(made) : NULL;
 }
 
-/* One allocation: this, the shape, the strides and, if there is no owner, the data. */
+/* A tensor handed out through DLPack. One allocation holds this struct, the shape, the strides and, if
+ * there is no owner, the data. */
 typedef struct {
     union {
         dl_versioned versioned;
@@ -67,10 +70,10 @@ static void drop_unconsumed(PyObject *capsule) {
         export_free(PyCapsule_GetPointer(capsule, "dltensor"));
 }
 
-/* A tensor or, for any other framework, a capsule. A torch with no exchange API may have no 8-bit floats in
- * its DLPack either, so it gets those as bytes. */
-static PyObject *hand_over(framework framework, exported *export, const dl_tensor *tensor,
-                           rlshm_dtype dtype) {
+/* Returns a tensor for AS_TORCH, else a DLPack capsule. Either takes over `export`. A torch with no
+ * exchange API may lack 8-bit floats in its DLPack too, so those are exported as bytes. */
+static PyObject *export_tensor(framework framework, exported *export, const dl_tensor *tensor,
+                               rlshm_dtype dtype) {
     if (framework == AS_TORCH && torch_exchange) {
         void *made = NULL;
         export->versioned = (dl_versioned){.major = 1, .release = release_versioned, .tensor = *tensor};
@@ -104,15 +107,19 @@ static PyObject *dlpack_array(framework framework, rlshm_array *array, block *ow
         strides[axis] = stride;
         stride *= shape[axis] ? shape[axis] : 1;
     }
-    uint8_t bits = (uint8_t)(8 * rlshm_dtype_size(array->dtype));
-    return hand_over(framework, export,
-                     &(dl_tensor){array->data, array->device ? DL_CUDA : DL_CPU,
-                                  array->device ? array->device - RLSHM_CUDA(0) : 0, array->ndim,
-                                  elements[array->dtype].dlpack, bits, 1, shape, strides, 0},
-                     array->dtype);
+    dl_tensor tensor = {.data = array->data,
+                        .device_type = array->device ? DL_CUDA : DL_CPU,
+                        .device_id = array->device ? array->device - RLSHM_CUDA(0) : 0,
+                        .ndim = array->ndim,
+                        .code = elements[array->dtype].dlpack,
+                        .bits = (uint8_t)(8 * rlshm_dtype_size(array->dtype)),
+                        .lanes = 1,
+                        .shape = shape,
+                        .strides = strides};
+    return export_tensor(framework, export, &tensor, array->dtype);
 }
 
-/* What a DeviceArray holds, to export as often as it is asked. The shape is the owner's. */
+/* The memory behind a DeviceArray, which may be exported many times. `array.shape` points into the owner. */
 typedef struct {
     rlshm_array array;
     block *owner;
@@ -124,11 +131,14 @@ static void drop_device_memory(PyObject *capsule) {
     free(memory);
 }
 
-/* (device array) -> a DLPack capsule */
-FUNCTION(export_array) {
-    device_memory *memory = expect_arguments(count, 1) ? read_capsule(args[0], "device array") : NULL;
-    return memory ? dlpack_array(AS_NUMPY, &memory->array, memory->owner, 0) : NULL;
+/* The `export` argument of DeviceArray: a function that is bound to a capsule of device_memory. */
+static PyObject *export_device_memory(PyObject *capsule, PyObject *no_arguments) {
+    device_memory *memory = PyCapsule_GetPointer(capsule, "device array");
+    return dlpack_array(AS_NUMPY, &memory->array, memory->owner, 0);
 }
+
+static PyMethodDef export_method = {
+    .ml_name = "export", .ml_meth = export_device_memory, .ml_flags = METH_NOARGS};
 
 static PyObject *device_array(const rlshm_array *array, block *owner) {
     device_memory *memory = malloc(sizeof *memory);
@@ -137,9 +147,10 @@ static PyObject *device_array(const rlshm_array *array, block *owner) {
         free(memory);
         return PyErr_NoMemory();
     }
-    *memory = (device_memory){*array, owner};
+    *memory = (device_memory){.array = *array, .owner = owner};
     atomic_fetch_add(&owner->references, 1);
-    return helper("DeviceArray", "(Oi)", capsule, array->device - RLSHM_CUDA(0));
+    OWNED *export = PyCFunction_NewEx(&export_method, capsule, NULL);
+    return export ? helper("DeviceArray", "(Oi)", export, array->device - RLSHM_CUDA(0)) : NULL;
 }
 
 PyObject *array_wrap(framework framework, const rlshm_array *array, block *owner, bool writable) {
@@ -154,8 +165,9 @@ void spares_deinit(spares *spares) {
     Py_CLEAR(spares->arrays[1]);
 }
 
-/* Its last user may have reshaped, retyped or frozen it, or may still watch it through a weak reference. */
-static bool is_as_new(PyArrayObject *spare, const rlshm_array *wanted) {
+/* True if a spare array can be handed out again. Its last user may have reshaped, retyped or frozen it, or
+ * may still hold a weak reference to it. */
+static bool is_reusable(PyArrayObject *spare, const rlshm_array *wanted) {
     if (PyArray_TYPE(spare) != elements[wanted->dtype].numpy || PyArray_NDIM(spare) != wanted->ndim ||
         !PyArray_ISCARRAY(spare) || !PyArray_CHKFLAGS(spare, NPY_ARRAY_OWNDATA) ||
         ((PyArrayObject_fields *)spare)->weakreflist)
@@ -170,13 +182,16 @@ static PyObject *small_numpy_array(rlshm_array *array, spares *spares) {
     PyObject *made = NULL;
     for (int i = 0; spares && !made && i < 2; i++)
         if (spares->arrays[i] && Py_REFCNT(spares->arrays[i]) == 1 &&
-            is_as_new((PyArrayObject *)spares->arrays[i], array))
+            is_reusable((PyArrayObject *)spares->arrays[i], array))
             made = Py_NewRef(spares->arrays[i]);
-    if (!made && (made = numpy_array(array, true)) && spares) {
-        PyObject *oldest = spares->arrays[1];
-        spares->arrays[1] = spares->arrays[0];
-        spares->arrays[0] = Py_NewRef(made);
-        Py_XDECREF(oldest);
+    if (!made) {
+        made = numpy_array(array, true);
+        if (made && spares) {
+            PyObject *oldest = spares->arrays[1];
+            spares->arrays[1] = spares->arrays[0];
+            spares->arrays[0] = Py_NewRef(made);
+            Py_XDECREF(oldest);
+        }
     }
     if (made)
         array->data = PyArray_DATA((PyArrayObject *)made);

@@ -1,8 +1,15 @@
 /* The extension module rlshm._core. It converts arguments and results, and uses only rlshm.h.
  *
- * Its functions take positional arguments, already checked by the classes in the Python package. A
- * function here that returns bool or a pointer has set a Python error if it gives false or NULL.
- */
+ * The module's functions take positional arguments, which the classes of the Python package have already
+ * checked. The comment above each function lists them, and _core.pyi has their types. Objects of the
+ * library cross into Python as capsules.
+ *
+ * Values go in as descriptions of Python's own memory: leaf.c describes one array, trees.c any tree, and
+ * rows.c a tree that must match a table's schema. Results come out through arrays.c and views.c. Uncommon
+ * types are left to "helpers", the Python functions in rlshm._convert. No module that the extension
+ * imports may import the extension in turn.
+ *
+ * A function here that returns bool or a pointer has set a Python error if it returns false or NULL. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -37,13 +44,15 @@ static inline void drop_at(PyObject **object) {
 
 /* ---- call.c: the GIL, errors and plain arguments ---- */
 
+/* A library call in progress. Calls nest when a signal handler or a log handler calls rlshm. */
 typedef struct call {
-    PyThreadState *released;
+    PyThreadState *released; /* NULL while the GIL is held */
     struct call *outer;
 } call;
 
 void call_begin(call *call);
 rlshm_result call_end(call *call, rlshm_result result);
+/* Raises the exception for a failed call, with rlshm_last_error() as its text. Returns true for RLSHM_OK. */
 bool raise_result(rlshm_result result);
 
 /* Runs a library call. The GIL is released only if the library says that it will block. */
@@ -53,25 +62,28 @@ bool raise_result(rlshm_result result);
         call_begin(&running);                                                                                \
         call_end(&running, (expression));                                                                    \
     })
+/* As ATTEMPT(), but a failure raises an exception and gives false. */
 #define CALL(expression) raise_result(ATTEMPT(expression))
 
+/* Imports the error classes and the helpers, and installs the library's hooks. */
 bool calls_init(void);
-PyObject *error_class(rlshm_result code); /* borrowed */
+PyObject *error_class(rlshm_result code); /* a borrowed reference */
 /* Raises the error class for `code`, with a format as for PyErr_Format(). Returns false. */
 bool raise_error(rlshm_result code, const char *format, ...);
-/* Calls a function of rlshm._convert. */
+/* Calls a function of rlshm._convert. `format` is as for Py_BuildValue(), and describes a tuple. */
 PyObject *helper(const char *name, const char *format, ...);
 
-/* Has the next library call use the stream that is current for torch on a device. */
+/* Makes the next library call use torch's current stream on `device`. */
 bool follow_stream(int device);
 
 bool expect_arguments(Py_ssize_t count, Py_ssize_t wanted);
 bool read_timeout(PyObject *object, double *timeout_s);
 bool read_integer(PyObject *object, int64_t *value);
-/* Of bytes, or NULL for None. */
+/* Points `*text` into a bytes object. None gives NULL. */
 bool read_text(PyObject *object, const char **text);
-/* Of such text; None leaves `*bytes` alone. */
+/* Parses a size, such as b"8G". None leaves `*bytes` alone. */
 bool read_size(PyObject *object, uint64_t *bytes);
+/* Returns the capsule's pointer. None stands for an object that was closed, and raises an error. */
 void *read_capsule(PyObject *object, const char *name);
 /* Defines <name>_capsule(), which takes over an rlshm_<name>. */
 #define DEFINE_CAPSULE(name)                                                                                 \
@@ -84,7 +96,8 @@ void *read_capsule(PyObject *object, const char *name);
             rlshm_##name##_close(object);                                                                    \
         return capsule;                                                                                      \
     }
-/* For functions whose first argument is a capsule and whose last is the timeout. */
+/* Starts a function whose first argument is a capsule called `name` and whose last is the timeout: checks
+ * the number of arguments, reads the timeout, and returns the capsule's pointer. */
 void *begin_timed(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, const char *name,
                   double *timeout_s);
 
@@ -97,159 +110,167 @@ typedef struct {
     int64_t shape[RLSHM_MAX_DIMS], strides[RLSHM_MAX_DIMS];
 } leaf;
 
+/* What a call does with the values that it is given. */
 typedef enum {
     USE_ROW,    /* read; numbers and lists of numbers count as arrays */
     USE_SOURCE, /* read */
     USE_TARGET, /* written in place */
 } use;
 
-/* On failure, the error is a SchemaError that lacks only the path: see add_context(). */
+/* Describes `object` in `out`, which points into `leaf`. The caller then owns leaf->owner. If the object
+ * does not fit, the SchemaError lacks only the path at its start: see add_context(). */
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
-/* For a write in place: tells autograd of those that are tensors, as torch's own operations do. */
+/* Tells autograd that the tensors among the leaves were written in place, as torch's own operations do. */
 bool leaves_changed(const leaf *leaves, size_t count);
-/* The dict, list or tuple that `object` is or stands for, as a new reference; else None. */
+/* Returns the dict, list or tuple that `object` is or stands for, or else None, as a new reference. */
 PyObject *container_of(PyObject *object, use use);
-/* Whether it is an array that needs no conversion. */
+/* True if `object` is exactly an ndarray, a Tensor or a Parameter, and so no container or shard. */
 bool is_plain_array(PyObject *object);
 /* Puts "<prefix><path> " in front of the pending error, if that is a SchemaError. Returns false. */
 bool add_context(const char *prefix, const rlshm_tree *tree, size_t node);
-/* The same with the name of an argument. */
+/* As add_context(), with the name of an argument in place of the path. */
 bool add_argument_context(const char *name);
 
-extern const dl_exchange *torch_exchange; /* NULL until torch is seen, and in old releases */
+extern const dl_exchange *torch_exchange; /* NULL until torch is loaded, and for an old torch */
+/* NumPy's and DLPack's code for each rlshm_dtype. */
 extern const struct element {
-    int numpy; /* NPY_NOTYPE if it comes from ml_dtypes */
+    int numpy; /* NPY_NOTYPE if the type comes from ml_dtypes */
     uint8_t dlpack;
 } elements[RLSHM_FLOAT8_E5M2 + 1];
-FUNCTION(use_torch);
+FUNCTION(import_torch);
 
 /* ---- arrays.c: making Python's arrays ---- */
 
 /* AS_TENSORDICT is AS_TORCH, except that a dict with a batch size becomes a TensorDict. */
 typedef enum { AS_NUMPY, AS_TORCH, AS_TENSORDICT } framework;
 
-/* The argument is a framework's number, for which False and True serve too. */
+/* Reads a framework's number. False means AS_NUMPY, and True means AS_TORCH. */
 static inline framework framework_of(PyObject *number) {
     if (number == Py_False)
         return AS_NUMPY;
     return number == Py_True ? AS_TORCH : (framework)PyLong_AsLong(number);
 }
 
-/* Memory that arrays point into. The last may be dropped on any thread, without the GIL. */
+/* Reference-counted memory that arrays point into. The last reference may be dropped on any thread,
+ * without the GIL. */
 typedef struct block {
     _Atomic size_t references;
     void (*release)(struct block *block);
 } block;
 
 void block_unref(block *block);
-FUNCTION(export_array);
-/* For a dense array. Takes a reference to `owner`. */
+/* Makes a Python array over the memory of a dense `array`, with no copy. It adds a reference to `owner`. */
 PyObject *array_wrap(framework framework, const rlshm_array *array, block *owner, bool writable);
 
-/* The NumPy scalar for an array in host memory that has no axes. */
+/* Makes a NumPy scalar from an array in host memory that has no axes. */
 PyObject *scalar_new(const rlshm_array *array);
 
-/* The last small NumPy arrays made for one place in a result. Making and freeing one costs more than
- * filling it, so one that nothing else refers to any more is given out again. There are two because a
- * loop still holds its last result when it asks for the next. */
+/* The last two small NumPy arrays that were made for one field of a result. Making and freeing such an
+ * array costs more than filling it, so a spare that nothing else refers to is handed out again. There are
+ * two because a loop still holds its last result when it asks for the next. */
 typedef struct {
     PyObject *arrays[2];
 } spares;
 
 void spares_deinit(spares *spares);
-/* Sets array->data. `spares` may be NULL. */
+/* Allocates a Python array of the type and shape of `array`, and sets array->data. `spares` may be NULL. */
 PyObject *array_new(framework framework, rlshm_array *array, spares *spares);
 
 /* ---- recycler.c: memory for large results ---- */
 
-/* The block has one reference. It sets no error, and needs no GIL. */
+/* Returns a block of at least `bytes`, with one reference, or NULL. Sets no error, and needs no GIL. */
 block *recycler_take(size_t bytes, void **data);
 
 /* ---- values.c: keys and plain values, in both directions ---- */
 
-/* Each of these keeps what the node points to alive in the list `held`. */
+/* Sets the node's key. What the node then points to is kept alive in the list `held`. */
 bool key_read(PyObject *key, PyObject *held, rlshm_node *node);
-/* The node already has its kind, from plain_kind(). */
+/* Sets the node's plain value, in the same way. The node already has its kind, from plain_kind(). */
 bool value_read(PyObject *object, PyObject *held, rlshm_node *node);
-/* RLSHM_ARRAY for anything but a plain value. */
+/* Returns the kind of None, a bool, an int, a float, a str or bytes, and RLSHM_ARRAY for anything else. */
 rlshm_kind plain_kind(PyObject *object);
-/* A namedtuple's field names, as a new reference. For anything else it is NULL, with no error. */
+/* Returns a namedtuple's field names, as a new reference. For anything else, returns NULL with no error. */
 PyObject *field_names(PyObject *object);
 
+/* The reverse of key_read() and value_read(). */
 PyObject *node_key(const rlshm_node *node);
 PyObject *value_build(const rlshm_node *node);
 
 /* ---- trees.c: whole trees, in both directions ---- */
 
+/* A Python tree as an rlshm_tree, with all that keeps the nodes' pointers valid. */
 typedef struct {
     rlshm_tree tree;
     rlshm_node *nodes;
-    size_t room;
+    size_t capacity; /* of `nodes` and `shards` */
     use use;
     bool has_values; /* some leaf is a plain value */
     PyObject *held;  /* a list that keeps keys and strings alive */
     struct leaf_page *leaves;
     bool takes_shards; /* set by the caller */
-    /* Set by a caller that replaces a target's plain values. A NumPy scalar is then written to a copy. */
+    /* Set by a caller that replaces a target's plain values. A NumPy scalar is then loaded into a copy. */
     bool replaces_values;
-    rlshm_shard *shards; /* NULL unless some leaf is one */
+    rlshm_shard *shards; /* one for each node; NULL unless some leaf is a shard */
 } flat_tree;
 
 #define FLAT_TREE __attribute__((cleanup(flat_tree_deinit))) flat_tree
 
-/* `out` starts zeroed, but for what the caller sets. */
+/* Flattens a Python tree. `out` starts zeroed, except for the members that the caller sets. */
 bool flat_tree_read(PyObject *object, use use, flat_tree *out);
-/* As leaves_changed(). */
+/* Calls leaves_changed() for all the tree's leaves. */
 bool flat_tree_changed(const flat_tree *flat);
 void flat_tree_deinit(flat_tree *flat);
 
-/* `make_array` gives each array. If not NULL, `keys` has each node's key, and `root` is the class of a
- * dict at the top, and `make_batch` names the helper that makes a dict with a batch size. */
+/* How to turn an rlshm_tree into a Python tree. */
 typedef struct builder {
     const rlshm_tree *tree;
-    PyObject *const *keys;
+    PyObject *const *keys; /* each node's key, or NULL to decode the keys from the nodes */
     PyObject *(*make_array)(struct builder *builder, const rlshm_node *node);
-    PyObject *root;
-    size_t next;
-    const char *make_batch;
+    PyObject *root;         /* the class of a dict at the top, or NULL for dict */
+    size_t next;            /* the node to build next */
+    const char *make_batch; /* the helper that makes a dict with a batch size, or NULL for a plain dict */
 } builder;
 
+/* Builds the subtree that starts at builder->next. */
 PyObject *tree_build(builder *builder);
 
-/* ---- views.c ---- */
+/* ---- views.c: Python trees from the library's views ---- */
 
-typedef enum { READ_ONLY_ARRAYS, WRITABLE_ARRAYS } arrays_as;
+typedef enum { READ_ONLY_ARRAYS, WRITABLE_ARRAYS } array_access;
 
-/* Takes over the view, which lasts as long as any array made from it. */
-PyObject *view_tree(rlshm_view *view, framework framework, arrays_as how);
-/* Gives (version, tree). */
-PyObject *view_result(rlshm_view *view, framework framework, arrays_as how);
+/* Builds a view's tree with no copy. Takes over the view, which lasts as long as any array made from it. */
+PyObject *view_tree(rlshm_view *view, framework framework, array_access access);
+/* As view_tree(), but returns (version, tree). */
+PyObject *view_result(rlshm_view *view, framework framework, array_access access);
 /* Takes over a view that was loaded into `target`, and gives its plain values with None for each array. */
 PyObject *view_values(rlshm_view *view, const flat_tree *target);
 /* Takes over a view of weights, and gives (version, tree, how many of its last entries are hidden). Arrays
  * are tensors, and a dict with a batch size is a BatchedDict. */
 PyObject *view_whole(rlshm_view *view);
-/* A list of str. Frees the text. */
+/* Returns the names as a list of str, and frees their text. */
 PyObject *names_result(rlshm_names names);
 
 /* ---- rows.c: rows and batches, against a table's schema ---- */
 
-/* What a batch has beside its fields. */
+/* A batch's labels: the attributes that it has beside its fields. */
 enum { LABEL_IDS, LABEL_WEIGHTS, LABEL_DISCOUNTS, LABEL_MASK, LABELS };
 
+/* What is cached for a table's schema, so that reading a row or making a batch creates few objects. */
 typedef struct {
     const rlshm_tree *schema;
     size_t node_count;
-    char prefix[RLSHM_MAX_NAME + 32]; /* of messages */
+    char prefix[RLSHM_MAX_NAME + 32]; /* of error messages */
     spares fields[RLSHM_MAX_FIELDS], labels[LABELS], written_ids;
     PyObject *keys[]; /* for each node; names are interned */
 } plan;
 
+/* The axes that come before each field's own, such as [rows] or [envs, steps]. */
 typedef struct {
     int ndim;
     int64_t shape[2];
 } axes;
 
+/* The arrays of a row or a batch, in the schema's order. Declare it with FIELDS(). */
 typedef struct {
     size_t count;
     rlshm_array arrays[RLSHM_MAX_FIELDS];
@@ -263,10 +284,12 @@ typedef struct {
 plan *plan_new(const rlshm_tree *schema, const char *table_name);
 void plan_free(plan *plan);
 void fields_deinit(fields *fields);
-/* `single`: the tree is one row, in which a number may stand for an array of one element. */
+/* Checks `tree` against the schema, and describes its arrays. If `single`, the tree is one row, in which a
+ * number may stand for an array of one element. */
 bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields *out);
-/* A new batch, whose memory `out` then describes. */
+/* Allocates a batch, and describes its arrays in `out`. */
 PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out);
+/* Imports the class rlshm.Batch. */
 bool batches_init(void);
 
 /* ---- The other files: the module's functions ---- */
@@ -279,15 +302,16 @@ typedef struct {
     plan *plan; /* NULL until the fields are known */
 } table_state;
 
-/* As begin_timed(). */
+/* As begin_timed(), for a table's capsule. */
 table_state *table_begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s);
-/* Takes the time that it waits off the timeout. */
+/* Waits until the table has fields, and sets state->plan. The time waited is taken off the timeout. */
 bool await_plan(table_state *state, double *timeout_s);
 
+/* Each of these takes over the object, and closes it if no capsule can be made. */
 PyObject *table_capsule(rlshm_table *table);
 PyObject *weights_capsule(rlshm_weights *object);
 PyObject *shared_capsule(rlshm_shared *object);
 PyObject *queue_capsule(rlshm_queue *object);
-/* None is no group. */
+/* Reads a rank group's capsule. None gives NULL. */
 bool read_group(PyObject *object, rlshm_group **group);
 #define JOB_CAPSULE "job"

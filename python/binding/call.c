@@ -1,12 +1,14 @@
+/* Runs library calls on behalf of Python: releases the GIL when a call blocks, passes on Ctrl-C, turns
+ * results into exceptions, and reads plain arguments. */
 #include "python/binding/binding.h"
 
-static _Thread_local call *current;
+static _Thread_local call *current; /* this thread's innermost library call, or NULL */
 static _Thread_local bool hook_has_raised;
-static _Thread_local uint64_t streams_followed; /* a bit for each GPU, since the last call */
+static _Thread_local uint64_t streams_followed; /* a bit for each GPU whose stream is set for the next call */
 static PyObject *error_classes, *helpers;
 
 void call_begin(call *call) {
-    *call = (struct call){NULL, current};
+    *call = (struct call){.outer = current};
     current = call;
 }
 
@@ -20,7 +22,8 @@ rlshm_result call_end(call *call, rlshm_result result) {
     take_gil(call);
     current = call->outer;
     streams_followed = 0;
-    /* A call whose change was made goes on after Ctrl-C. The exception then comes as if just after it. */
+    /* A call that has already made its change finishes despite Ctrl-C. The exception is still pending, so
+     * it is raised as if it had come just after the call. */
     if (hook_has_raised)
         result = RLSHM_E_INTERRUPTED;
     hook_has_raised = false;
@@ -32,7 +35,11 @@ static void will_block(void) {
         current->released = PyEval_SaveThread();
 }
 
-/* Python code may close objects, outside any call, so there is no current one while it runs. */
+/* Takes the GIL back during a wait, to log a message, if any, and to run signal handlers. Returns true if
+ * an exception was raised.
+ *
+ * `current` is NULL meanwhile: the Python code may close rlshm objects, which is no part of the waiting
+ * call. */
 static bool run_python(const char *to_log) {
     call *waiting = current;
     if (!waiting)
@@ -69,7 +76,11 @@ bool calls_init(void) {
     OWNED *errors = PyImport_ImportModule("rlshm._errors");
     error_classes = errors ? PyObject_GetAttrString(errors, "BY_CODE") : NULL;
     helpers = error_classes ? PyImport_ImportModule("rlshm._convert") : NULL;
-    rlshm_set_hooks(&(rlshm_hooks){will_block, interrupted, log_wait, allocate, release});
+    rlshm_set_hooks(&(rlshm_hooks){.will_block = will_block,
+                                   .interrupted = interrupted,
+                                   .log = log_wait,
+                                   .allocate = allocate,
+                                   .release = release});
     return helpers != NULL;
 }
 

@@ -18,14 +18,14 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
-/* In a capsule named "dltensor". */
+/* DLManagedTensor, which comes in a capsule named "dltensor". */
 typedef struct dl_unversioned {
     dl_tensor tensor;
     void *context;
     void (*release)(struct dl_unversioned *self);
 } dl_unversioned;
 
-/* In a capsule named "dltensor_versioned". */
+/* DLManagedTensorVersioned, which comes in a capsule named "dltensor_versioned". */
 typedef struct dl_versioned {
     uint32_t major, minor;
     void *context;

@@ -1,3 +1,4 @@
+/* The module's functions for rank groups. */
 #include "python/binding/binding.h"
 
 DEFINE_CAPSULE(group)
@@ -23,7 +24,8 @@ static FUNCTION(group_join) {
         !CALL(rlshm_group_join(job, name, rank > INT32_MAX ? INT32_MAX : (int)rank,
                                size > INT32_MAX ? INT32_MAX : (int)size, &group, timeout_s)))
         return NULL;
-    rank = rlshm_group_rank(group), size = rlshm_group_size(group);
+    rank = rlshm_group_rank(group);
+    size = rlshm_group_size(group);
     return Py_BuildValue("Nii", group_capsule(group), (int)rank, (int)size);
 }
 
@@ -34,13 +36,14 @@ static FUNCTION(group_barrier) {
     return group && CALL(rlshm_group_barrier(group, timeout_s)) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* (group) */
+/* (group) -> op_or_root many steps this rank has taken */
 static FUNCTION(group_steps) {
     rlshm_group *group = count == 1 ? read_capsule(args[0], "group") : NULL;
     return group ? PyLong_FromUnsignedLongLong(rlshm_group_steps(group)) : NULL;
 }
 
-/* (group, reason, timeout). It raises nothing, since the caller has an error of its own. */
+/* (group, reason, timeout). A failure is ignored, except Ctrl-C, since the caller has an error of its own
+ * to raise. */
 static FUNCTION(group_abstain) {
     double timeout_s;
     const char *reason;
@@ -51,29 +54,29 @@ static FUNCTION(group_abstain) {
                : NULL;
 }
 
-static PyObject *in_place(PyObject *const *args, Py_ssize_t count, bool reduces) {
+static PyObject *reduce_or_broadcast(PyObject *const *args, Py_ssize_t count, bool reduces) {
     double timeout_s;
-    int64_t how;
+    int64_t op_or_root;
     FLAT_TREE flat = {0};
     rlshm_group *group = begin(args, count, 4, &timeout_s);
-    if (!group || !read_integer(args[2], &how) || !flat_tree_read(args[1], USE_TARGET, &flat) ||
+    if (!group || !read_integer(args[2], &op_or_root) || !flat_tree_read(args[1], USE_TARGET, &flat) ||
         !flat_tree_changed(&flat))
         return NULL;
-    how = how == (int)how ? how : -1;
-    return CALL(reduces ? rlshm_group_all_reduce(group, &flat.tree, (rlshm_reduction)how, timeout_s)
-                        : rlshm_group_broadcast(group, &flat.tree, (int)how, timeout_s))
+    op_or_root = op_or_root == (int)op_or_root ? op_or_root : -1;
+    return CALL(reduces ? rlshm_group_all_reduce(group, &flat.tree, (rlshm_reduction)op_or_root, timeout_s)
+                        : rlshm_group_broadcast(group, &flat.tree, (int)op_or_root, timeout_s))
                ? Py_NewRef(args[1])
                : NULL;
 }
 
 /* (group, tree, root, timeout) -> that tree */
 static FUNCTION(group_broadcast) {
-    return in_place(args, count, false);
+    return reduce_or_broadcast(args, count, false);
 }
 
 /* (group, tree, rlshm_reduction, timeout) -> that tree */
 static FUNCTION(group_all_reduce) {
-    return in_place(args, count, true);
+    return reduce_or_broadcast(args, count, true);
 }
 
 /* (group, tree, stage or None, error or None, framework, timeout) -> each rank's tree */

@@ -1,9 +1,11 @@
+/* The module's functions for jobs, handles, checkpoints and private supervisors. */
 #include "python/binding/binding.h"
 
 #define SUPERVISOR_CAPSULE "supervisor"
 
 DEFINE_CAPSULE(job)
 
+/* Returns the text as a str, and frees it. */
 static PyObject *take_text(char *text) {
     PyObject *result = PyUnicode_FromString(text);
     free(text);
@@ -52,7 +54,7 @@ static FUNCTION(job_set_config) {
                : NULL;
 }
 
-/* (handle, read_only, timeout) -> (which of job, table, weights, shared tree and queue it is, that) */
+/* (handle, read_only, timeout) -> ("job", "table", "weights", "shared tree" or "queue", its capsule) */
 static FUNCTION(open_handle) {
     const char *handle;
     double timeout_s;
@@ -61,12 +63,15 @@ static FUNCTION(open_handle) {
         !CALL(rlshm_open(handle, args[1] == Py_True, &opened, timeout_s)))
         return NULL;
     if (!opened.table && !opened.weights && !opened.shared && !opened.queue)
-        return Py_BuildValue("iN", 0, job_capsule(opened.job));
+        return Py_BuildValue("sN", "job", job_capsule(opened.job));
     rlshm_job_close(opened.job);
-    return opened.table     ? Py_BuildValue("iN", 1, table_capsule(opened.table))
-           : opened.weights ? Py_BuildValue("iN", 2, weights_capsule(opened.weights))
-           : opened.shared  ? Py_BuildValue("iN", 3, shared_capsule(opened.shared))
-                            : Py_BuildValue("iN", 4, queue_capsule(opened.queue));
+    if (opened.table)
+        return Py_BuildValue("sN", "table", table_capsule(opened.table));
+    if (opened.weights)
+        return Py_BuildValue("sN", "weights", weights_capsule(opened.weights));
+    if (opened.shared)
+        return Py_BuildValue("sN", "shared tree", shared_capsule(opened.shared));
+    return Py_BuildValue("sN", "queue", queue_capsule(opened.queue));
 }
 
 /* (job) -> (name, handle, resumed) */
@@ -143,7 +148,7 @@ static FUNCTION(job_destroy) {
                : NULL;
 }
 
-/* (job, name, full, wait, timeout) -> its name or, without waiting, a ticket */
+/* (job, name, full, wait, timeout) -> the checkpoint's name or, without waiting, a ticket */
 static FUNCTION(job_checkpoint) {
     double timeout_s;
     uint64_t ticket;
@@ -159,7 +164,7 @@ static FUNCTION(job_checkpoint) {
                : NULL;
 }
 
-/* (job, ticket, timeout) -> its name */
+/* (job, ticket, timeout) -> the checkpoint's name */
 static FUNCTION(job_checkpoint_result) {
     double timeout_s;
     char name[RLSHM_MAX_NAME + 1];
@@ -185,7 +190,7 @@ static bool read_duration(PyObject *object, double *seconds) {
 }
 
 /* (executable, state_dir, memory, checkpoint_every, unload_after, gpu_memory) -> (supervisor, socket).
- * Dropping the capsule does not stop it. */
+ * Dropping the capsule does not stop the supervisor. */
 static FUNCTION(serve) {
     rlshm_serve_options options = {0};
     rlshm_supervisor *supervisor;
@@ -198,7 +203,7 @@ static FUNCTION(serve) {
                          rlshm_supervisor_socket(supervisor));
 }
 
-/* (supervisor), at most once */
+/* (supervisor). The capsule is renamed, so a second call fails and cannot use the freed supervisor. */
 static FUNCTION(supervisor_stop) {
     rlshm_supervisor *supervisor =
         expect_arguments(count, 1) ? read_capsule(args[0], SUPERVISOR_CAPSULE) : NULL;

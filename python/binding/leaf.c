@@ -1,3 +1,7 @@
+/* Describes one Python value, a NumPy array, a tensor, a DLPack capsule or a number, as an rlshm_array.
+ *
+ * The common types are read here with no Python code. All others go through rlshm._convert.as_array()
+ * first. */
 #include "python/binding/binding.h"
 
 const struct element elements[] = {
@@ -12,26 +16,56 @@ const struct element elements[] = {
 };
 
 const dl_exchange *torch_exchange;
-static PyObject *tensor_type, *parameter_type, *is_negated;
+/* Only these exact types are read directly: a subclass may mean something else by its data. */
+static PyObject *tensor_type, *parameter_type;
+static PyObject *is_negated; /* Tensor.is_neg */
 
-/* (Tensor, Parameter, the exchange capsule). Subclasses may mean something else by their data. */
-FUNCTION(use_torch) {
-    const dl_exchange *exchange =
-        expect_arguments(count, 3) ? PyCapsule_GetPointer(args[2], "dlpack_exchange_api") : NULL;
-    if (!exchange)
-        return NULL;
-    if (!torch_exchange && exchange->major == 1 && exchange->describe) {
-        is_negated = PyObject_GetAttrString(args[0], "is_neg");
-        if (!is_negated)
-            return NULL;
-        tensor_type = Py_NewRef(args[0]);
-        parameter_type = Py_NewRef(args[1]);
-        torch_exchange = exchange;
+/* Imports torch and, the first time, looks for its DLPack exchange API. */
+static bool load_torch(void) {
+    static bool is_loaded;
+    if (is_loaded)
+        return true;
+    OWNED *api = helper("torch_exchange_api", "()");
+    if (!api)
+        return false;
+    if (api != Py_None) {
+        PyObject *tensor, *parameter, *capsule;
+        if (!PyArg_ParseTuple(api, "OOO", &tensor, &parameter, &capsule))
+            return false;
+        const dl_exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        if (!exchange)
+            return false;
+        /* Another thread may have come first, while the helper ran. */
+        if (!torch_exchange && exchange->major == 1 && exchange->describe) {
+            is_negated = PyObject_GetAttrString(tensor, "is_neg");
+            if (!is_negated)
+                return false;
+            tensor_type = Py_NewRef(tensor);
+            parameter_type = Py_NewRef(parameter);
+            torch_exchange = exchange;
+        }
     }
-    return PyBool_FromLong(torch_exchange != NULL);
+    is_loaded = true;
+    return true;
 }
 
-/* 0 for a type that is not built into NumPy, or that rlshm does not have. */
+/* (). Must be called before any function is asked to return tensors. */
+FUNCTION(import_torch) {
+    return load_torch() ? Py_NewRef(Py_None) : NULL;
+}
+
+/* Finds the rlshm type that has the same name as a NumPy or torch dtype. */
+static bool read_dtype(PyObject *dtype, rlshm_dtype *out) {
+    OWNED *name = helper("dtype_name", "(O)", dtype);
+    if (!name)
+        return false;
+    for (*out = RLSHM_BOOL; rlshm_dtype_name(*out); (*out)++)
+        if (PyUnicode_CompareWithASCIIString(name, rlshm_dtype_name(*out)) == 0)
+            return true;
+    return raise_error(RLSHM_E_SCHEMA, "has the type %U, which rlshm does not store", name);
+}
+
+/* Returns 0 for a type that is not built into NumPy, or that rlshm does not store. */
 static rlshm_dtype builtin_dtype(const PyArray_Descr *descr) {
     static const uint8_t known[] = {
         [NPY_BOOL] = RLSHM_BOOL,       [NPY_INT8] = RLSHM_INT8,        [NPY_INT16] = RLSHM_INT16,
@@ -48,12 +82,8 @@ static bool check_axes(int ndim) {
 
 static bool read_numpy(PyArrayObject *array, use use, leaf *leaf, rlshm_array *out) {
     out->dtype = builtin_dtype(PyArray_DESCR(array));
-    if (!out->dtype) {
-        OWNED *code = helper("stored_dtype", "(O)", PyArray_DESCR(array));
-        if (!code)
-            return false;
-        out->dtype = (rlshm_dtype)PyLong_AsLong(code);
-    }
+    if (!out->dtype && !read_dtype((PyObject *)PyArray_DESCR(array), &out->dtype))
+        return false;
     if (use == USE_TARGET && !PyArray_ISWRITEABLE(array))
         return raise_error(RLSHM_E_SCHEMA, "is read-only");
     out->data = PyArray_DATA(array);
@@ -107,8 +137,8 @@ static bool read_capsule_tensor(PyObject *capsule, use use, leaf *leaf, rlshm_ar
     return read_dlpack(&managed->tensor, leaf, out);
 }
 
-/* False, with no error, for anything that rlshm._convert should see first. DLPack cannot say that a
- * tensor is lazily negated. */
+/* Returns false, with no error set, for any object that rlshm._convert should see first. That includes a
+ * lazily negated tensor, which DLPack cannot describe. */
 static bool describe_torch(PyObject *object, dl_tensor *out) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (type != tensor_type && type != parameter_type)
@@ -123,14 +153,15 @@ static bool describe_torch(PyObject *object, dl_tensor *out) {
 static bool read_int(PyObject *object, leaf *leaf, rlshm_array *out) {
     int overflow;
     leaf->scalar = PyLong_AsLongLongAndOverflow(object, &overflow);
-    out->dtype = PyBool_Check(object) ? RLSHM_BOOL : overflow ? RLSHM_UINT64 : RLSHM_INT64;
-    if (overflow)
-        leaf->scalar = (int64_t)PyLong_AsUnsignedLongLong(object);
-    return !overflow || !PyErr_Occurred() ||
-           raise_error(RLSHM_E_SCHEMA, "is an integer of more than 64 bits");
+    out->dtype = PyBool_Check(object) ? RLSHM_BOOL : RLSHM_INT64;
+    if (!overflow)
+        return true;
+    out->dtype = RLSHM_UINT64;
+    leaf->scalar = (int64_t)PyLong_AsUnsignedLongLong(object);
+    return !PyErr_Occurred() || raise_error(RLSHM_E_SCHEMA, "is an integer of more than 64 bits");
 }
 
-/* 1 if `object` is an array or a number, -1 on failure, 0 if it is of another type. */
+/* Returns 1 if `object` was read as an array or a number, 0 if it needs conversion, and -1 on failure. */
 static int read_known(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     dl_tensor tensor;
     *out = (rlshm_array){.data = &leaf->scalar, .shape = leaf->shape};
@@ -156,23 +187,38 @@ static int read_known(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     return out->dtype != 0;
 }
 
-/* Reads a result of as_array(), which may be a tuple of bytes and the code of their real type. */
-static int read_converted(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
-    if (!PyTuple_CheckExact(object))
-        return read_known(object, use, leaf, out);
-    int known = read_known(PyTuple_GetItem(object, 0), use, leaf, out);
-    out->dtype = (rlshm_dtype)PyLong_AsLong(PyTuple_GetItem(object, 1));
+/* Replaces the leaf's owner by what a helper makes of it. */
+static bool convert_owner(const char *converter, use use, leaf *leaf) {
+    PyObject *converted = helper(converter, "(OO)", leaf->owner, use == USE_TARGET ? Py_True : Py_False);
+    Py_DECREF(leaf->owner);
+    leaf->owner = converted;
+    return converted != NULL;
+}
+
+/* Reads the leaf's owner, which as_array() made. Returns as read_known() does.
+ *
+ * A tensor comes as (tensor, dtype). If torch has no exchange API, the tensor is read through a capsule, in
+ * which 8-bit floats appear as bytes. */
+static int read_converted(use use, leaf *leaf, rlshm_array *out) {
+    if (!PyTuple_CheckExact(leaf->owner) || PyTuple_Size(leaf->owner) != 2)
+        return read_known(leaf->owner, use, leaf, out);
+    OWNED *pair = leaf->owner;
+    leaf->owner = Py_NewRef(PyTuple_GetItem(pair, 0));
+    rlshm_dtype dtype;
+    if (!read_dtype(PyTuple_GetItem(pair, 1), &dtype) || !load_torch())
+        return -1;
+    if (!torch_exchange && !convert_owner("torch_to_capsule", use, leaf))
+        return -1;
+    int known = read_known(leaf->owner, use, leaf, out);
+    out->dtype = dtype;
     return known;
 }
 
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     leaf->owner = Py_NewRef(object);
     int known = read_known(object, use, leaf, out);
-    if (known == 0) {
-        leaf->owner = helper("as_array", "(OO)", object, use == USE_TARGET ? Py_True : Py_False);
-        Py_DECREF(object);
-        known = leaf->owner ? read_converted(leaf->owner, use, leaf, out) : -1;
-    }
+    if (known == 0)
+        known = convert_owner("as_array", use, leaf) ? read_converted(use, leaf, out) : -1;
     if (known == 0)
         raise_error(RLSHM_E_SCHEMA, "cannot be read as a dense array of a type that rlshm stores");
     if (known != 1)
@@ -186,12 +232,15 @@ bool leaves_changed(const leaf *leaves, size_t count) {
         PyObject *type = leaves[i].owner ? (PyObject *)Py_TYPE(leaves[i].owner) : NULL;
         if (!type || (type != tensor_type && type != parameter_type))
             continue;
-        tensors = tensors ? tensors : PyList_New(0);
+        if (!tensors)
+            tensors = PyList_New(0);
         if (!tensors || PyList_Append(tensors, leaves[i].owner) < 0)
             return false;
     }
-    OWNED *told = tensors ? helper("tensors_changed", "(O)", tensors) : NULL;
-    return told || !tensors;
+    if (!tensors)
+        return true;
+    OWNED *result = helper("tensors_changed", "(O)", tensors);
+    return result != NULL;
 }
 
 bool is_plain_array(PyObject *object) {

@@ -1,3 +1,4 @@
+/* Creates the module rlshm._core from the other files' lists of functions. */
 #define BINDING_IMPORTS_NUMPY
 #include "python/binding/binding.h"
 
@@ -6,11 +7,11 @@ static FUNCTION(gpu_count) {
     return CALL(rlshm_gpu_count(&found)) ? PyLong_FromLong(found) : NULL;
 }
 
-static PyMethodDef functions[] = {METHOD(use_torch), METHOD(export_array), METHOD(gpu_count), {0}};
+static PyMethodDef functions[] = {METHOD(import_torch), METHOD(gpu_count), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rlshm._core", .m_size = -1,
                                  .m_methods = functions};
 
-/* Each type's code, by its name. */
+/* Returns a dict from each type's name to its rlshm_dtype. */
 static PyObject *dtype_codes(void) {
     OWNED *codes = PyDict_New();
     for (rlshm_dtype dtype = RLSHM_BOOL; codes && rlshm_dtype_name(dtype); dtype++) {
@@ -27,6 +28,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     OWNED *module = PyModule_Create(&definition);
     OWNED *codes = module ? dtype_codes() : NULL;
     if (!codes || PyModule_AddObjectRef(module, "DTYPES", codes) < 0 ||
+        PyModule_AddIntConstant(module, "MAX_DIMS", RLSHM_MAX_DIMS) < 0 ||
         PyModule_AddStringConstant(module, "VERSION", RLSHM_VERSION) < 0)
         return NULL;
     PyMethodDef *const lists[] = {job_functions,   table_functions, sample_functions, weights_functions,

@@ -1,3 +1,4 @@
+/* The module's functions for rollout queues and their leases. */
 #include "python/binding/binding.h"
 
 DEFINE_CAPSULE(queue)
@@ -34,7 +35,7 @@ static FUNCTION(queue_describe) {
     return queue ? Py_BuildValue("sy", rlshm_queue_name(queue), rlshm_queue_handle(queue)) : NULL;
 }
 
-/* (queue, sample, group or None, index, version or -1, timeout) -> whether it was added */
+/* (queue, sample, rollout group or None, index, version or -1, timeout) -> whether the sample was added */
 static FUNCTION(queue_put) {
     double timeout_s;
     const char *group;
@@ -50,7 +51,7 @@ static FUNCTION(queue_put) {
                : NULL;
 }
 
-/* (queue, count, group or None, timeout) -> lease */
+/* (queue, count, rank group or None, timeout) -> lease */
 static FUNCTION(queue_take) {
     double timeout_s;
     int64_t wanted;
@@ -64,25 +65,27 @@ static FUNCTION(queue_take) {
 }
 
 static PyObject *read_rollouts(rlshm_lease *lease, int64_t group, framework framework, double timeout_s) {
-    const rlshm_rollouts *of = rlshm_lease_group(lease, group);
-    OWNED *samples = PyList_New(of->size);
-    OWNED *versions = PyList_New(of->size);
-    for (int64_t i = 0; samples && versions && i < of->size; i++) {
+    const rlshm_rollouts *rollouts = rlshm_lease_group(lease, group);
+    OWNED *samples = PyList_New(rollouts->size);
+    OWNED *versions = PyList_New(rollouts->size);
+    for (int64_t i = 0; samples && versions && i < rollouts->size; i++) {
         rlshm_view *view;
         PyObject *sample = CALL(rlshm_lease_sample(lease, group, i, &view, timeout_s))
                                ? view_tree(view, framework, WRITABLE_ARRAYS)
                                : NULL;
         if (!sample || PyList_SetItem(samples, i, sample) < 0)
             return NULL;
-        PyObject *version = of->versions[i] < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(of->versions[i]);
+        PyObject *version =
+            rollouts->versions[i] < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(rollouts->versions[i]);
         if (!version || PyList_SetItem(versions, i, version) < 0)
             return NULL;
     }
-    return samples && versions ? Py_BuildValue("NOO", PyUnicode_DecodeFSDefault(of->name), samples, versions)
-                               : NULL;
+    return samples && versions
+               ? Py_BuildValue("NOO", PyUnicode_DecodeFSDefault(rollouts->name), samples, versions)
+               : NULL;
 }
 
-/* (lease, framework, timeout) -> (name, samples, versions) for each group */
+/* (lease, framework, timeout) -> (name, samples, versions) for each rollout group */
 static FUNCTION(lease_read) {
     double timeout_s;
     rlshm_lease *lease = begin_timed(args, count, 3, "lease", &timeout_s);
@@ -121,7 +124,7 @@ static FUNCTION(queue_mark) {
 }
 
 /* (queue, mark, whether to rewind to it or to release it, timeout) */
-static FUNCTION(queue_use_mark) {
+static FUNCTION(queue_rewind_or_release) {
     double timeout_s;
     int64_t mark;
     rlshm_queue *queue = begin(args, count, 4, &timeout_s);
@@ -132,8 +135,8 @@ static FUNCTION(queue_use_mark) {
                : NULL;
 }
 
-/* (queue, group, whether to put it back or to discard it, timeout) */
-static FUNCTION(queue_deal_with) {
+/* (queue, rollout group, whether to requeue it or to discard it, timeout) */
+static FUNCTION(queue_requeue_or_discard) {
     double timeout_s;
     const char *group;
     rlshm_queue *queue = begin(args, count, 4, &timeout_s);
@@ -178,10 +181,17 @@ static FUNCTION(queue_stats) {
     return Py_XNewRef(dict);
 }
 
-PyMethodDef queue_functions[] = {METHOD(queue_open),      METHOD(queue_describe),
-                                 METHOD(queue_put),       METHOD(queue_take),
-                                 METHOD(lease_read),      METHOD(lease_finish),
-                                 METHOD(lease_give_back), METHOD(queue_mark),
-                                 METHOD(queue_use_mark),  METHOD(queue_deal_with),
-                                 METHOD(queue_set_ended), METHOD(queue_aside),
-                                 METHOD(queue_stats),     {0}};
+PyMethodDef queue_functions[] = {METHOD(queue_open),
+                                 METHOD(queue_describe),
+                                 METHOD(queue_put),
+                                 METHOD(queue_take),
+                                 METHOD(lease_read),
+                                 METHOD(lease_finish),
+                                 METHOD(lease_give_back),
+                                 METHOD(queue_mark),
+                                 METHOD(queue_rewind_or_release),
+                                 METHOD(queue_requeue_or_discard),
+                                 METHOD(queue_set_ended),
+                                 METHOD(queue_aside),
+                                 METHOD(queue_stats),
+                                 {0}};

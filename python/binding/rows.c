@@ -1,3 +1,4 @@
+/* Reads rows against a table's schema, and allocates batches of that schema. */
 #include "python/binding/binding.h"
 
 static PyObject *batch_class;
@@ -61,6 +62,7 @@ static bool read_field(row_walk *walk, PyObject *object, size_t node) {
     if (!leaf_read(object, walk->use, leaf, array))
         return add_node_context(walk, node);
     walk->out->count++;
+    /* A number may stand for a field whose extents are all 1. */
     if (walk->single && array->ndim == 0) {
         array->strides = NULL;
         array->ndim = walk->plan->schema->nodes[node].array.ndim;
@@ -73,18 +75,19 @@ static bool read_field(row_walk *walk, PyObject *object, size_t node) {
     return true;
 }
 
-static size_t skip(const rlshm_tree *schema, size_t node) {
+/* Returns the node that follows the subtree of `node`. */
+static size_t skip_subtree(const rlshm_tree *schema, size_t node) {
     for (size_t open = 1; open > 0; open--)
         open += schema->nodes[node++].children;
     return node;
 }
 
-/* Every field of the schema was there, so what is left of the dict is too much. */
-static bool add_extra_context(const row_walk *walk, PyObject *dict, size_t node) {
+/* Raises the error for a dict that has every key of the schema's `node`, and more. */
+static bool raise_extra_field(const row_walk *walk, PyObject *dict, size_t node) {
     const rlshm_tree *schema = walk->plan->schema;
     OWNED *rest = PyDict_Copy(dict);
     for (size_t i = 0, child = node + 1; rest && i < schema->nodes[node].children;
-         i++, child = skip(schema, child))
+         i++, child = skip_subtree(schema, child))
         if (PyDict_DelItem(rest, walk->plan->keys[child]) < 0)
             return false;
     PyObject *key = Py_None;
@@ -112,7 +115,7 @@ static bool read_dict(row_walk *walk, PyObject *dict, size_t node) {
         if (!read_node(walk, value))
             return false;
     }
-    return PyDict_Size(dict) == children || add_extra_context(walk, dict, node);
+    return PyDict_Size(dict) == children || raise_extra_field(walk, dict, node);
 }
 
 static bool read_sequence(row_walk *walk, PyObject *sequence, uint32_t children) {
@@ -124,12 +127,13 @@ static bool read_sequence(row_walk *walk, PyObject *sequence, uint32_t children)
     return true;
 }
 
-/* True if the names are the very objects that the plan has, in its order, which is the usual case. */
-static bool has_own_names(const plan *plan, size_t node, PyObject *names) {
+/* True if a namedtuple's names are the very objects that the plan has, in the same order. That is the
+ * usual case, and the tuple can then be read by position. */
+static bool has_plan_names(const plan *plan, size_t node, PyObject *names) {
     uint32_t children = plan->schema->nodes[node].children;
     if (PyTuple_Size(names) != children)
         return false;
-    for (size_t i = 0, child = node + 1; i < children; i++, child = skip(plan->schema, child))
+    for (size_t i = 0, child = node + 1; i < children; i++, child = skip_subtree(plan->schema, child))
         if (PyTuple_GetItem(names, (Py_ssize_t)i) != plan->keys[child])
             return false;
     return true;
@@ -155,7 +159,7 @@ static bool read_node(row_walk *walk, PyObject *object) {
     if (wanted->kind == RLSHM_DICT && is_dict)
         return read_dict(walk, container, node);
     OWNED *names = wanted->form == RLSHM_FORM_NAMED ? field_names(container) : NULL;
-    if (names && !has_own_names(walk->plan, node, names))
+    if (names && !has_plan_names(walk->plan, node, names))
         return read_by_name(walk, container, names, node);
     if (wanted->kind != RLSHM_DICT && !is_dict && container != Py_None &&
         PySequence_Size(container) == wanted->children)
@@ -166,7 +170,7 @@ static bool read_node(row_walk *walk, PyObject *object) {
 }
 
 bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields *out) {
-    return read_node(&(row_walk){plan, use, single, 0, out}, tree);
+    return read_node(&(row_walk){.plan = plan, .use = use, .single = single, .out = out}, tree);
 }
 
 typedef struct {
@@ -175,25 +179,31 @@ typedef struct {
     const axes *lead;
     spares *spares;
     fields *out;
-} allocating;
+} batch_builder;
 
 static PyObject *allocate_field(builder *builder, const rlshm_node *node) {
     const rlshm_array *like = &node->array;
-    const allocating *job = (allocating *)builder;
-    rlshm_array *array = &job->out->arrays[job->out->count];
-    leaf *leaf = &job->out->leaves[job->out->count++];
-    int lead = job->lead->ndim;
+    const batch_builder *state = (batch_builder *)builder;
+    rlshm_array *array = &state->out->arrays[state->out->count];
+    leaf *leaf = &state->out->leaves[state->out->count++];
+    int lead = state->lead->ndim;
     *array = (rlshm_array){.dtype = like->dtype, .ndim = lead + like->ndim, .shape = leaf->shape};
     for (int axis = 0; axis < array->ndim; axis++)
-        leaf->shape[axis] = axis < lead ? job->lead->shape[axis] : like->shape[axis - lead];
-    leaf->owner = NULL; /* nobody else has the batch yet */
-    return array_new(job->framework, array, &job->spares[job->out->count - 1]);
+        leaf->shape[axis] = axis < lead ? state->lead->shape[axis] : like->shape[axis - lead];
+    leaf->owner = NULL; /* no other thread can free the new batch's arrays */
+    return array_new(state->framework, array, &state->spares[state->out->count - 1]);
 }
 
 PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out) {
-    allocating job = {
-        {plan->schema, plan->keys, allocate_field, batch_class, 0}, framework, lead, plan->fields, out};
-    OWNED *batch = tree_build(&job.builder);
+    batch_builder state = {.builder = {.tree = plan->schema,
+                                       .keys = plan->keys,
+                                       .make_array = allocate_field,
+                                       .root = batch_class},
+                           .framework = framework,
+                           .lead = lead,
+                           .spares = plan->fields,
+                           .out = out};
+    OWNED *batch = tree_build(&state.builder);
     bool takes_labels = batch && (PyDict_Check(batch) || plan->schema->nodes[0].form == RLSHM_FORM_NAMED);
     return !batch || takes_labels ? Py_XNewRef(batch) : helper("labelled", "(O)", batch);
 }

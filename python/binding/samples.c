@@ -1,4 +1,4 @@
-/* Batches out of a table: samples, epochs and reads. */
+/* The module's functions that copy rows out of a table: samples, epochs and reads. */
 #include "python/binding/binding.h"
 
 #define EPOCH_CAPSULE "epoch"
@@ -11,11 +11,15 @@ static const struct {
 
 static PyObject *label_name(int label) {
     static PyObject *names[LABELS];
-    return names[label] ? names[label] : (names[label] = PyUnicode_InternFromString(labels[label].name));
+    if (!names[label])
+        names[label] = PyUnicode_InternFromString(labels[label].name);
+    return names[label];
 }
 
+/* Returns a label's type and shape. Weights have one entry for each slice, the others for each row. */
 static rlshm_array label_like(int label, const axes *lead) {
-    return (rlshm_array){NULL, labels[label].dtype, label == LABEL_WEIGHTS ? 1 : lead->ndim, lead->shape};
+    return (rlshm_array){
+        .dtype = labels[label].dtype, .ndim = label == LABEL_WEIGHTS ? 1 : lead->ndim, .shape = lead->shape};
 }
 
 static bool label_add(PyObject *batch, int label, plan *plan, framework framework, const axes *lead,
@@ -25,8 +29,8 @@ static bool label_add(PyObject *batch, int label, plan *plan, framework framewor
     return made && PyObject_SetAttr(batch, label_name(label), made) == 0;
 }
 
-/* A namedtuple may have a field of a label's name, so a tuple's labels are looked for only in its __dict__.
- */
+/* A namedtuple may have a field with a label's name, so a tuple's labels are looked up only in its
+ * __dict__. */
 static PyObject *label_find(PyObject *batch, int label) {
     if (!PyTuple_Check(batch))
         return PyDict_CheckExact(batch) ? NULL : PyObject_GetAttr(batch, label_name(label));
@@ -34,7 +38,8 @@ static PyObject *label_find(PyObject *batch, int label) {
     return attributes ? PyObject_GetItem(attributes, label_name(label)) : NULL;
 }
 
-/* Of a batch that is used again. A plain dict has none, and then gets none. */
+/* Describes a label of the batch that was passed as out=. A batch with no ids, such as a plain dict, is
+ * accepted and gets none. */
 static bool label_reuse(PyObject *batch, int label, const axes *lead, fields *columns, rlshm_array *out) {
     OWNED *found = label_find(batch, label);
     if (!found && label != LABEL_IDS)
@@ -57,22 +62,26 @@ static bool label_reuse(PyObject *batch, int label, const axes *lead, fields *co
                                labels[label].name);
 }
 
-/* None, or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None) */
-static bool read_how(PyObject *how, rlshm_sample_options *options, bool *wanted) {
+/* Reads None or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None), and marks
+ * in `wanted` the labels that such a sample has. */
+static bool read_sample_options(PyObject *object, rlshm_sample_options *options, bool *wanted) {
     PyObject *beta, *reward, *epoch;
     long long n_step;
     int pad, by_episode;
-    if (how == Py_None)
+    if (object == Py_None)
         return true;
-    if (!PyArg_ParseTuple(how, "OLdOppO", &beta, &n_step, &options->gamma, &reward, &pad, &by_episode,
+    if (!PyArg_ParseTuple(object, "OLdOppO", &beta, &n_step, &options->gamma, &reward, &pad, &by_episode,
                           &epoch) ||
         !read_text(reward, &options->reward))
         return false;
-    options->beta = (wanted[LABEL_WEIGHTS] = beta != Py_None) ? PyFloat_AsDouble(beta) : 0;
-    wanted[LABEL_DISCOUNTS] = (options->n_step = n_step) != 0;
-    wanted[LABEL_MASK] = options->pad = pad;
+    options->beta = beta != Py_None ? PyFloat_AsDouble(beta) : 0;
+    options->n_step = n_step;
+    options->pad = pad;
     options->by_episode = by_episode;
     options->epoch = epoch == Py_None ? NULL : read_capsule(epoch, EPOCH_CAPSULE);
+    wanted[LABEL_WEIGHTS] = beta != Py_None;
+    wanted[LABEL_DISCOUNTS] = n_step != 0;
+    wanted[LABEL_MASK] = pad;
     return !PyErr_Occurred();
 }
 
@@ -88,8 +97,11 @@ static bool read_extents(PyObject *slices, PyObject *slice_len, axes *lead, rlsh
 }
 
 static bool describe_batch(const rlshm_array *found, const fields *columns, rlshm_batch *out) {
-    *out = (rlshm_batch){columns->arrays, found[LABEL_IDS].data, found[LABEL_WEIGHTS].data,
-                         found[LABEL_DISCOUNTS].data, found[LABEL_MASK].data};
+    *out = (rlshm_batch){.fields = columns->arrays,
+                         .ids = found[LABEL_IDS].data,
+                         .weights = found[LABEL_WEIGHTS].data,
+                         .discounts = found[LABEL_DISCOUNTS].data,
+                         .mask = found[LABEL_MASK].data};
     for (int label = LABEL_WEIGHTS; label < LABELS; label++)
         out->device |= found[label].device;
     for (int label = LABEL_WEIGHTS; label < LABELS; label++)
@@ -99,8 +111,8 @@ static bool describe_batch(const rlshm_array *found, const fields *columns, rlsh
     return true;
 }
 
-/* (table, count, slice_len or None, out or None, how, is_torch, timeout) -> batch, or (batch, count) for an
- * epoch */
+/* (table, count, slice_len or None, out or None, options, is_torch, timeout) -> batch or, for an epoch,
+ * (batch, rows drawn, most rows left) */
 static FUNCTION(table_sample) {
     double timeout_s;
     axes lead;
@@ -109,8 +121,8 @@ static FUNCTION(table_sample) {
     rlshm_array found[LABELS] = {0};
     FIELDS(columns);
     table_state *state = table_begin(args, count, 7, &timeout_s);
-    if (!state || !read_extents(args[1], args[2], &lead, &options) || !read_how(args[4], &options, wanted) ||
-        !await_plan(state, &timeout_s))
+    if (!state || !read_extents(args[1], args[2], &lead, &options) ||
+        !read_sample_options(args[4], &options, wanted) || !await_plan(state, &timeout_s))
         return NULL;
     bool is_new = args[3] == Py_None;
     OWNED *batch =
@@ -186,7 +198,7 @@ static FUNCTION(table_read) {
 }
 
 /* (table, timeout) -> a batch of no rows, as tensors */
-static FUNCTION(table_blank) {
+static FUNCTION(table_empty_batch) {
     double timeout_s;
     FIELDS(columns);
     table_state *state = table_begin(args, count, 2, &timeout_s);
@@ -196,4 +208,4 @@ static FUNCTION(table_blank) {
 }
 
 PyMethodDef sample_functions[] = {
-    METHOD(table_sample), METHOD(table_epoch), METHOD(table_read), METHOD(table_blank), {0}};
+    METHOD(table_sample), METHOD(table_epoch), METHOD(table_read), METHOD(table_empty_batch), {0}};

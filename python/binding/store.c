@@ -1,4 +1,4 @@
-/* The keyed store, and shared trees. */
+/* The module's functions for a job's keyed store and for shared trees. */
 #include "python/binding/binding.h"
 
 /* (job, key, tree, whether to replace, timeout) -> whether it was stored */
@@ -75,7 +75,7 @@ static FUNCTION(shared_open) {
     rlshm_shared *shared;
     FLAT_TREE like = {0};
     rlshm_job *job = begin_timed(args, count, 7, JOB_CAPSULE, &timeout_s);
-    rlshm_shared_options options = {job && args[2] != Py_None ? &like.tree : NULL};
+    rlshm_shared_options options = {.like = job && args[2] != Py_None ? &like.tree : NULL};
     if (!job || !read_text(args[1], &name) || (options.like && !flat_tree_read(args[2], USE_ROW, &like)) ||
         !read_integer(args[3], &options.count) || !read_text(args[4], &options.backing) ||
         !read_integer(args[5], &device))

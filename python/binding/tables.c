@@ -1,10 +1,11 @@
+/* The module's functions that open, write and configure tables. samples.c has those that read rows. */
 #include "python/binding/binding.h"
 
 #include <time.h>
 
 #define TABLE_CAPSULE "table"
 #define WRITER_CAPSULE "writer"
-#define ANY (-1)
+#define ANY (-1) /* as the extent of a leading axis: whatever the arrays have */
 
 static void drop_table(PyObject *capsule) {
     table_state *state = PyCapsule_GetPointer(capsule, TABLE_CAPSULE);
@@ -49,7 +50,8 @@ bool await_plan(table_state *state, double *timeout_s) {
     return state->plan != NULL;
 }
 
-/* Turns a batch into one row. An extent of ANY is taken from the first array. */
+/* Removes the leading axes from every array, which turns a batch into one row. An extent of ANY is taken
+ * from the first array. */
 static bool strip_axes(flat_tree *flat, axes lead) {
     for (size_t i = 0; i < flat->tree.count; i++) {
         rlshm_array *array = &flat->nodes[i].array;
@@ -74,7 +76,8 @@ static bool strip_axes(flat_tree *flat, axes lead) {
     return true;
 }
 
-/* The first write fixes the fields. If another writer's came first, these rows may yet convert to them. */
+/* Sets state->plan, and first defines the table's fields from `rows` if it has none. Losing that race to
+ * another writer is no error: these rows may still convert to that writer's fields. */
 static bool plan_for_write(table_state *state, PyObject *rows, const axes *lead, double *timeout_s) {
     bool defined = state->plan != NULL;
     if (!defined && !CALL(rlshm_table_defined(state->table, &defined, *timeout_s)))
@@ -107,7 +110,8 @@ static bool read_limits(PyObject *object, rlshm_limits *limits) {
     return read;
 }
 
-/* A tuple of (field, frames, next or None). `stacks` has room for RLSHM_MAX_FIELDS and the end. */
+/* Reads a tuple of (field, frames, next or None). `stacks` starts zeroed, and has room for
+ * RLSHM_MAX_FIELDS entries and a terminator. */
 static bool read_stacks(PyObject *object, rlshm_frame_stack *stacks) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(object) && i < RLSHM_MAX_FIELDS; i++) {
         PyObject *next;
@@ -132,13 +136,13 @@ static bool read_replay_options(PyObject *object, rlshm_frame_stack *stacks, rls
 
 typedef const char *path_list[RLSHM_MAX_FIELDS + 1];
 
-/* A tuple of paths, or None for NULL. `room` starts zeroed. */
-static bool read_paths(PyObject *object, const char *option, path_list room, const char *const **out) {
-    *out = object == Py_None ? NULL : room;
+/* Reads a tuple of paths into `buffer`, which starts zeroed. `*out` is that buffer, or NULL for None. */
+static bool read_paths(PyObject *object, const char *option, path_list buffer, const char *const **out) {
+    *out = object == Py_None ? NULL : buffer;
     if (*out && PyTuple_Size(object) > RLSHM_MAX_FIELDS)
         return raise_error(RLSHM_E_SCHEMA, "%s names too many fields", option);
     for (Py_ssize_t i = 0; *out && i < PyTuple_Size(object); i++)
-        if (!read_text(PyTuple_GetItem(object, i), &room[i]))
+        if (!read_text(PyTuple_GetItem(object, i), &buffer[i]))
             return false;
     return true;
 }
@@ -231,7 +235,8 @@ static FUNCTION(table_append) {
     return PyLong_FromLongLong(id);
 }
 
-/* Tells the catcher of the pending error, which may be any that a signal handler raised, what was stored. */
+/* Sets `.ids` on the pending exception, so that its catcher learns which rows were stored. The exception
+ * may be any that a signal handler raised. */
 static void add_ids_to_error(PyObject *ids) {
     PyObject *type, *error, *trace;
     PyErr_Fetch(&type, &error, &trace);
@@ -241,7 +246,8 @@ static void add_ids_to_error(PyObject *ids) {
     PyErr_Restore(type, error, trace);
 }
 
-/* The mask is a dense array of bools, or None. */
+/* Checks `mask`, a dense array of bools or None, against the leading axes. An extent of ANY becomes the
+ * mask's. */
 static bool check_mask(PyObject *mask, axes *lead) {
     if (mask == Py_None)
         return true;
@@ -255,7 +261,8 @@ static bool check_mask(PyObject *mask, axes *lead) {
                                lead->ndim == 1 ? "[envs]" : "[envs, steps]");
 }
 
-/* With no writer, the table's own. Time, if `lead` has it, is the last axis and is ANY. */
+/* Writes several rows and returns their ids. A NULL `writer` is the table's own stream. If `lead` has a
+ * time axis, that axis is the last, and its extent is ANY. */
 static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *tree, axes lead,
                             PyObject *mask, PyObject *priorities, framework framework, double timeout_s) {
     FIELDS(rows);
@@ -280,7 +287,8 @@ static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *
             CALL(rlshm_writer_extend(writer, rows.arrays, *last, kept, priority.array, data, timeout_s));
     else
         written = CALL(rlshm_writer_append(writer, rows.arrays, kept, priority.array, data, timeout_s));
-    /* A signal that came meanwhile would raise just after the call, and hide the ids. */
+    /* A signal that came during the write would raise just after this function returned, and the ids would
+     * be lost. So its handler runs here. */
     if (written && PyErr_CheckSignals() == 0)
         return Py_NewRef(ids);
     if (!PyErr_ExceptionMatches(error_class(RLSHM_E_SCHEMA)))
@@ -396,7 +404,7 @@ static FUNCTION(table_priorities) {
     if (!state)
         return NULL;
     PyArrayObject *ids = (PyArrayObject *)args[1];
-    rlshm_array array = {NULL, RLSHM_FLOAT64, PyArray_NDIM(ids), PyArray_DIMS(ids)};
+    rlshm_array array = {.dtype = RLSHM_FLOAT64, .ndim = PyArray_NDIM(ids), .shape = PyArray_DIMS(ids)};
     OWNED *found = array_new(framework_of(args[2]), &array, NULL);
     return found && CALL(rlshm_table_priorities(state->table, PyArray_DATA(ids), PyArray_SIZE(ids),
                                                 array.data, timeout_s))
@@ -427,7 +435,7 @@ static FUNCTION(table_limits) {
                          limits.tolerance);
 }
 
-/* (table, timeout) -> how many ids it has given out */
+/* (table, timeout) -> how many ids the table has given out */
 static FUNCTION(table_written) {
     double timeout_s;
     int64_t written;

@@ -1,3 +1,4 @@
+/* Flattens a Python tree into an rlshm_tree, and builds a Python tree from one. */
 #include "python/binding/binding.h"
 
 #define LEAVES_PER_PAGE 64
@@ -42,13 +43,15 @@ static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *no
     return read;
 }
 
-/* The helper gives None, or the local array and the int64s of the whole shape and the offset. */
+/* as_shard() returns None for an ordinary array. For a shard it returns the local array, and an int64
+ * array of the whole shape followed by the offset. */
 static bool add_array_or_shard(flat_tree *flat, PyObject *object, rlshm_node *node) {
     OWNED *shard = flat->takes_shards && !is_plain_array(object) ? helper("as_shard", "(O)", object)
                                                                  : Py_NewRef(Py_None);
     if (!shard || shard == Py_None)
         return shard && add_array(flat, object, flat->use, node);
-    flat->shards = flat->shards ? flat->shards : calloc(flat->room, sizeof *flat->shards);
+    if (!flat->shards)
+        flat->shards = calloc(flat->capacity, sizeof *flat->shards);
     if (!flat->shards)
         return PyErr_NoMemory();
     if (PyList_Append(flat->held, shard) < 0 || !add_array(flat, PyTuple_GetItem(shard, 0), flat->use, node))
@@ -57,13 +60,13 @@ static bool add_array_or_shard(flat_tree *flat, PyObject *object, rlshm_node *no
     if (PyArray_DIM(box, 0) != 2 * (npy_intp)node->array.ndim)
         return raise_error(RLSHM_E_SCHEMA,
                            "is a shard whose shape= and offset= do not have its number of axes");
-    flat->shards[node - flat->nodes] =
-        (rlshm_shard){PyArray_DATA(box), (int64_t *)PyArray_DATA(box) + node->array.ndim};
+    flat->shards[node - flat->nodes] = (rlshm_shard){
+        .whole_shape = PyArray_DATA(box), .offset = (int64_t *)PyArray_DATA(box) + node->array.ndim};
     return true;
 }
 
-/* A scalar cannot be written in place, so as a target it is read into a copy, from which its replacement is
- * made. */
+/* A NumPy scalar cannot be written in place. As a target it is copied, the library writes the copy, and
+ * view_values() makes a new scalar from that. */
 static bool add_scalar(flat_tree *flat, PyObject *object, rlshm_node *node) {
     flat->has_values = true;
     node->form = RLSHM_FORM_SCALAR;
@@ -80,8 +83,8 @@ static bool add_batch_size(flat_tree *flat, PyObject *mapping, rlshm_node *node)
     return PyList_Append(flat->held, size) == 0;
 }
 
-/* In a row, a list of numbers is an array, and so is a list of such lists. The first list of each level
- * decides. */
+/* In a row, a list of numbers is an array, and so is a list of such lists. Only the first list of each
+ * level is looked at. */
 static bool is_list_of_numbers(PyObject *list) {
     for (int axes = 1; PyList_Check(list) && PyList_Size(list) > 0 && PyList_Check(PyList_GetItem(list, 0)) &&
                        axes < RLSHM_MAX_DIMS;
@@ -96,11 +99,11 @@ static bool is_list_of_numbers(PyObject *list) {
     return count > 0;
 }
 
-static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth);
+static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth);
 
 static bool add_children(flat_tree *flat, PyObject *container, size_t parent, int depth) {
     bool is_dict = PyDict_Check(container);
-    /* A snapshot, since converting a child runs Python code. */
+    /* The items are copied, since converting a child runs Python code that could change the container. */
     OWNED *items = is_dict ? PyMapping_Items(container) : PySequence_List(container);
     OWNED *names = items ? field_names(container) : NULL;
     if (!items || PyList_Append(flat->held, items) < 0 || (names && PyList_Append(flat->held, names) < 0))
@@ -112,7 +115,10 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
         raise_error(RLSHM_E_SCHEMA, "is nested deeper than %d levels", RLSHM_MAX_DEPTH);
     else if ((size_t)count + flat->tree.count > RLSHM_MAX_NODES)
         raise_error(RLSHM_E_SCHEMA, "takes the tree past %d nodes", RLSHM_MAX_NODES);
-    flat->nodes[parent].kind = is_dict ? RLSHM_DICT : PyList_Check(container) ? RLSHM_LIST : RLSHM_TUPLE;
+    if (is_dict)
+        flat->nodes[parent].kind = RLSHM_DICT;
+    else
+        flat->nodes[parent].kind = PyList_Check(container) ? RLSHM_LIST : RLSHM_TUPLE;
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
         PyObject *item = PyList_GetItem(items, i);
         rlshm_node keyed = {0};
@@ -125,19 +131,21 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
         if (names && !key_read(PyTuple_GetItem(names, i), flat->held, &keyed))
             break;
         flat->nodes[parent].children++;
-        if (!add(flat, is_dict ? PyTuple_GetItem(item, 1) : item, keyed, depth + 1))
+        if (!add_node(flat, is_dict ? PyTuple_GetItem(item, 1) : item, keyed, depth + 1))
             return false;
     }
     return !PyErr_Occurred() || add_context("", &flat->tree, parent);
 }
 
-static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) {
-    if (flat->tree.count == flat->room) {
-        rlshm_node *nodes = realloc(flat->nodes, (flat->room = 2 * flat->room + 32) * sizeof *nodes);
+static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) {
+    if (flat->tree.count == flat->capacity) {
+        flat->capacity = 2 * flat->capacity + 32;
+        rlshm_node *nodes = realloc(flat->nodes, flat->capacity * sizeof *nodes);
         if (!nodes)
             return PyErr_NoMemory();
-        flat->tree.nodes = flat->nodes = nodes;
-        rlshm_shard *shards = flat->shards ? realloc(flat->shards, flat->room * sizeof *shards) : NULL;
+        flat->nodes = nodes;
+        flat->tree.nodes = nodes;
+        rlshm_shard *shards = flat->shards ? realloc(flat->shards, flat->capacity * sizeof *shards) : NULL;
         if (flat->shards && !shards)
             return PyErr_NoMemory();
         flat->shards = shards;
@@ -169,7 +177,7 @@ static bool add(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) 
 bool flat_tree_read(PyObject *object, use use, flat_tree *out) {
     out->use = use;
     out->held = PyList_New(0);
-    return out->held && add(out, object, (rlshm_node){0}, 0);
+    return out->held && add_node(out, object, (rlshm_node){0}, 0);
 }
 
 static PyObject *next_key(const builder *builder) {

@@ -1,5 +1,7 @@
-/* Keys and plain values. Text is UTF-8, with two additions that no valid UTF-8 has: a lone surrogate is
- * encoded like any other code point, and a NUL in a key is the bytes C0 80. */
+/* Converts keys and plain values, in both directions.
+ *
+ * Text is stored as UTF-8, with two additions that no valid UTF-8 has: a lone surrogate is encoded like
+ * any other code point, and a NUL in a key is the bytes C0 80. */
 #include "python/binding/binding.h"
 
 /* Points `data` into the bytes that a function of rlshm._convert makes of `object`. */
@@ -32,15 +34,20 @@ bool key_read(PyObject *key, PyObject *held, rlshm_node *node) {
 }
 
 rlshm_kind plain_kind(PyObject *object) {
-    return object == Py_None         ? RLSHM_NONE
-           : PyBool_Check(object)    ? RLSHM_FLAG
-           : PyLong_Check(object)    ? RLSHM_INTEGER
-           : PyFloat_Check(object)   ? RLSHM_REAL
-           : PyUnicode_Check(object) ? RLSHM_TEXT
-           : PyBytes_Check(object)   ? RLSHM_BYTES
-                                     : RLSHM_ARRAY;
+    if (object == Py_None)
+        return RLSHM_NONE;
+    if (PyBool_Check(object))
+        return RLSHM_FLAG;
+    if (PyLong_Check(object))
+        return RLSHM_INTEGER;
+    if (PyFloat_Check(object))
+        return RLSHM_REAL;
+    if (PyUnicode_Check(object))
+        return RLSHM_TEXT;
+    return PyBytes_Check(object) ? RLSHM_BYTES : RLSHM_ARRAY;
 }
 
+/* An integer of more than 64 bits is stored as hexadecimal text. */
 static bool read_any_integer(PyObject *object, PyObject *held, rlshm_node *node) {
     int overflow;
     node->integer = PyLong_AsLongLongAndOverflow(object, &overflow);
@@ -86,7 +93,8 @@ PyObject *field_names(PyObject *object) {
     return fits ? Py_NewRef(names) : NULL;
 }
 
-/* Takes over a result of decoding. What rlshm stored always decodes. */
+/* Passes on the result of decoding stored text. Whatever rlshm stored decodes, so a ValueError is raised
+ * as Corrupt. */
 static PyObject *decoded(PyObject *result) {
     if (!result && PyErr_ExceptionMatches(PyExc_ValueError)) {
         PyErr_Clear();

@@ -1,3 +1,4 @@
+/* Builds Python trees from the library's views, and lists from its names. */
 #include "python/binding/binding.h"
 
 typedef struct {
@@ -9,13 +10,13 @@ typedef struct {
     builder builder;
     framework framework;
     block *owner;
-    arrays_as how;
-} viewing;
+    array_access access;
+} view_builder;
 
 typedef struct {
     builder builder;
     const flat_tree *target;
-} loading;
+} values_builder;
 
 static void release_view(block *block) {
     rlshm_view_close(((view_block *)block)->view);
@@ -23,58 +24,60 @@ static void release_view(block *block) {
 }
 
 static PyObject *view_array(builder *builder, const rlshm_node *node) {
-    const viewing *job = (viewing *)builder;
+    const view_builder *state = (view_builder *)builder;
     if (node->form == RLSHM_FORM_SCALAR && node->array.device == RLSHM_HOST)
         return scalar_new(&node->array);
-    return array_wrap(job->framework, &node->array, job->owner, job->how == WRITABLE_ARRAYS);
+    return array_wrap(state->framework, &node->array, state->owner, state->access == WRITABLE_ARRAYS);
 }
 
-static PyObject *build_view(rlshm_view *view, viewing job) {
+static PyObject *build_view(rlshm_view *view, view_builder state) {
     view_block *owner = malloc(sizeof *owner);
     if (!owner) {
         rlshm_view_close(view);
         return PyErr_NoMemory();
     }
-    *owner = (view_block){{1, release_view}, view};
-    job.builder.make_array = view_array;
-    job.owner = &owner->block;
-    PyObject *tree = tree_build(&job.builder);
+    *owner = (view_block){.block = {.references = 1, .release = release_view}, .view = view};
+    state.builder.make_array = view_array;
+    state.owner = &owner->block;
+    PyObject *tree = tree_build(&state.builder);
     block_unref(&owner->block);
     return tree;
 }
 
-PyObject *view_tree(rlshm_view *view, framework framework, arrays_as how) {
-    viewing job = {.builder.tree = rlshm_view_tree(view), .framework = framework, .how = how};
+PyObject *view_tree(rlshm_view *view, framework framework, array_access access) {
+    view_builder state = {.builder.tree = rlshm_view_tree(view), .framework = framework, .access = access};
     if (framework == AS_TENSORDICT) {
-        job.framework = AS_TORCH;
-        job.builder.make_batch = "batch_as_tensordict";
+        state.framework = AS_TORCH;
+        state.builder.make_batch = "batch_as_tensordict";
     }
-    return build_view(view, job);
+    return build_view(view, state);
 }
 
 PyObject *view_whole(rlshm_view *view) {
     unsigned long long version = rlshm_view_version(view);
     const rlshm_tree *whole = rlshm_view_whole_tree(view);
     Py_ssize_t hidden = (Py_ssize_t)(whole->count - rlshm_view_tree(view)->count);
-    viewing job = {.builder = {.tree = whole, .make_batch = "batch_as_dict"}, .framework = AS_TORCH};
-    return Py_BuildValue("KNn", version, build_view(view, job), hidden);
+    view_builder state = {.builder = {.tree = whole, .make_batch = "batch_as_dict"}, .framework = AS_TORCH};
+    return Py_BuildValue("KNn", version, build_view(view, state), hidden);
 }
 
+/* Returns the new value of a target's NumPy scalar, and None for an array, which was filled in place. */
 static PyObject *loaded_scalar(builder *builder, const rlshm_node *node) {
-    const rlshm_node *own = &((loading *)builder)->target->nodes[node - builder->tree->nodes];
+    const rlshm_node *own = &((values_builder *)builder)->target->nodes[node - builder->tree->nodes];
     return own->form == RLSHM_FORM_SCALAR ? scalar_new(&own->array) : Py_NewRef(Py_None);
 }
 
 PyObject *view_values(rlshm_view *view, const flat_tree *target) {
-    loading job = {{.tree = rlshm_view_tree(view), .make_array = loaded_scalar}, target};
-    PyObject *values = tree_build(&job.builder);
+    values_builder state = {.builder = {.tree = rlshm_view_tree(view), .make_array = loaded_scalar},
+                            .target = target};
+    PyObject *values = tree_build(&state.builder);
     rlshm_view_close(view);
     return values;
 }
 
-PyObject *view_result(rlshm_view *view, framework framework, arrays_as how) {
+PyObject *view_result(rlshm_view *view, framework framework, array_access access) {
     unsigned long long version = rlshm_view_version(view);
-    return Py_BuildValue("KN", version, view_tree(view, framework, how));
+    return Py_BuildValue("KN", version, view_tree(view, framework, access));
 }
 
 PyObject *names_result(rlshm_names names) {

@@ -1,3 +1,4 @@
+/* The module's functions for versioned weights. */
 #include "python/binding/binding.h"
 
 #define WEIGHTS_CAPSULE "weights"
@@ -17,7 +18,7 @@ static FUNCTION(weights_open) {
     rlshm_job *job = begin_timed(args, count, 5, JOB_CAPSULE, &timeout_s);
     if (!job || !read_text(args[1], &name) || !read_integer(args[2], &device))
         return NULL;
-    rlshm_weights_options options = {(int)device, args[3] == Py_True};
+    rlshm_weights_options options = {.device = (int)device, .legacy_ipc = args[3] == Py_True};
     return CALL(rlshm_weights_open(job, name, &options, &weights, timeout_s)) ? weights_capsule(weights)
                                                                               : NULL;
 }
@@ -28,7 +29,8 @@ static FUNCTION(weights_describe) {
     return weights ? Py_BuildValue("sy", rlshm_weights_name(weights), rlshm_weights_handle(weights)) : NULL;
 }
 
-/* Spreads a byte for each entry of the root over all that entry's nodes. Release the result with free(). */
+/* Given a byte for each entry of the root, returns a byte for each node: that of the entry which the node
+ * is in. Release the result with free(). */
 static uint8_t *spread_over_nodes(const rlshm_tree *tree, PyObject *for_entries) {
     const char *entries = PyBytes_AsString(for_entries);
     if (!entries || !expect_arguments(PyBytes_Size(for_entries), tree->nodes[0].children))
@@ -47,8 +49,9 @@ static uint8_t *spread_over_nodes(const rlshm_tree *tree, PyObject *for_entries)
     return spread;
 }
 
-/* The type to store each node as, or 0 for its own. `cast` is None, or has a byte for each entry that is 0 if
- * the entry keeps its type. Scalars and 8-bit floats always keep theirs. Release the result with free(). */
+/* Returns the type to store each node as, or 0 for its own. `cast` is None, or has a byte for each entry that
+ * is 0 if the entry keeps its type. Scalars and 8-bit floats always keep theirs. Release the result with
+ * free(). */
 static rlshm_dtype *choose_dtypes(const rlshm_tree *tree, rlshm_dtype dtype, PyObject *cast) {
     uint8_t *is_cast = cast == Py_None ? NULL : spread_over_nodes(tree, cast);
     if (cast != Py_None && !is_cast)
@@ -66,7 +69,7 @@ static rlshm_dtype *choose_dtypes(const rlshm_tree *tree, rlshm_dtype dtype, PyO
 }
 
 /* (weights, tree, how many of its last entries are hidden, dtype code or 0, which entries are cast or None,
- * group or None, version or 0, rlshm_digest, merges_repeats, timeout) -> version */
+ * rank group or None, version or 0, rlshm_digest, merges_repeats, timeout) -> version */
 static FUNCTION(weights_publish) {
     double timeout_s;
     int64_t hidden, dtype, wanted, digest;
@@ -95,8 +98,8 @@ static FUNCTION(weights_publish) {
     return published ? PyLong_FromUnsignedLongLong(version) : NULL;
 }
 
-/* (weights, tree, group or None, check, timeout) -> (version, the plain values in a tree of the same shape,
- * or None if there are none) */
+/* (weights, tree, rank group or None, check, timeout) -> (version, the plain values in a tree of the same
+ * shape, or None if there are none) */
 static FUNCTION(weights_pull) {
     double timeout_s;
     uint64_t version;
@@ -107,7 +110,7 @@ static FUNCTION(weights_pull) {
     if (!weights || !read_group(args[2], &group) || !flat_tree_read(args[1], USE_TARGET, &flat) ||
         !flat_tree_changed(&flat))
         return NULL;
-    rlshm_pull_options options = {flat.shards, group, args[3] == Py_True};
+    rlshm_pull_options options = {.shards = flat.shards, .group = group, .check = args[3] == Py_True};
     if (!CALL(rlshm_weights_pull_with(weights, &flat.tree, &options, &version,
                                       flat.has_values ? &values : NULL, timeout_s)))
         return NULL;
@@ -155,8 +158,8 @@ static FUNCTION(weights_bind) {
     return bound ? view_result(view, AS_TORCH, READ_ONLY_ARRAYS) : NULL;
 }
 
-/* (weights, had, timeout) -> the newest version if there is nothing to take, else 0 */
-static FUNCTION(weights_check) {
+/* (weights, the caller's version, timeout) -> 0 if there is a version to pull, else the newest version */
+static FUNCTION(weights_up_to_date) {
     double timeout_s;
     int64_t had;
     uint64_t newest;
@@ -203,7 +206,8 @@ static FUNCTION(weights_wait_adopted) {
 }
 
 PyMethodDef weights_functions[] = {
-    METHOD(weights_open),  METHOD(weights_describe),   METHOD(weights_publish),      METHOD(weights_pull),
-    METHOD(weights_view),  METHOD(weights_view_whole), METHOD(weights_bind),         METHOD(weights_adopt),
-    METHOD(weights_check), METHOD(weights_wait),       METHOD(weights_wait_adopted), {0},
+    METHOD(weights_open), METHOD(weights_describe),     METHOD(weights_publish),
+    METHOD(weights_pull), METHOD(weights_view),         METHOD(weights_view_whole),
+    METHOD(weights_bind), METHOD(weights_adopt),        METHOD(weights_up_to_date),
+    METHOD(weights_wait), METHOD(weights_wait_adopted), {0},
 };

@@ -8,7 +8,8 @@ from ._supervisor import EXECUTABLE
 
 
 def main() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
+    """Replaces this process with the `rlshm` executable, which gets the same arguments."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The executable would inherit Python's SIG_IGN.
     os.execv(EXECUTABLE, ["rlshm", *sys.argv[1:]])
 
 

@@ -1,14 +1,14 @@
-"""What jobs and the things in them share: options, handles, pickling and closing."""
+"""What jobs and their resources have in common: checks of arguments, handles, pickling and closing."""
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 
-from ._convert import torch_exchanges
+from . import _core
 from ._errors import Error, SchemaError
 
 Framework = Literal["numpy", "torch", "tensordict"]
@@ -17,16 +17,17 @@ FRAMEWORK_CODES: dict[Framework, int] = {"numpy": 0, "torch": 1, "tensordict": 2
 
 
 def check_framework(framework: Framework) -> None:
+    """Checks a framework's name, and imports torch if the framework needs it."""
     if framework not in get_args(Framework):
         raise SchemaError(f'framework={framework!r} is not "numpy", "torch" or "tensordict"')
     if framework != "numpy":
-        torch_exchanges()
+        _core.import_torch()
 
 
 def encode(text: str | os.PathLike[str], what: str) -> bytes:
-    """A name or a path as C gets it."""
+    """Encodes a name or a path for C. `what` names the argument in an error."""
     if type(text) is str and text.isascii() and "\0" not in text:
-        return text.encode()  # in a third of the time
+        return text.encode()  # This takes a third of the time of os.fsencode().
     try:
         encoded = os.fsencode(text)
     except (TypeError, UnicodeError):
@@ -40,13 +41,13 @@ def encode_optional(text: str | os.PathLike[str] | None, what: str) -> bytes | N
     return None if text is None else encode(text, what)
 
 
-def spell(value: object, what: str) -> bytes | None:
-    """A number, or text that C parses, such as a size."""
+def encode_as_text(value: object, what: str) -> bytes | None:
+    """Encodes a number or a text, such as a size, for C to parse. None stays None."""
     return None if value is None else encode(str(value), what)
 
 
 def whole_number(value: Any, what: str, least: int) -> int:
-    """Accepts 1e6 as well as 1_000_000."""
+    """Checks that a value is an integer of at least `least`. It accepts 1e6 as well as 1_000_000."""
     try:
         number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
     except TypeError:
@@ -77,23 +78,27 @@ def _only_tensors(node: Any) -> bool:
 
 
 def as_result(tree: Any, framework: Framework) -> Any:
-    """With "tensordict", a tree that is only dicts of tensors becomes one."""
+    """Returns a tree as a TensorDict if that is the framework and the tree is only dicts of tensors."""
     fits = framework == "tensordict" and isinstance(tree, dict) and _only_tensors(tree)
     return to_tensordict(tree, ()) if fits else tree
 
 
-def _reopen(handle: str, framework: Framework, read_only: bool) -> Any:
-    from ._job import open
+class Openable:
+    """The base of a job and its resources, which any process can open by handle. It pickles as its handle."""
 
-    return open(handle, framework=framework, read_only=read_only)
-
-
-class Shared:
-    """Something that any process can open by its handle. It pickles as that handle."""
+    _KIND: ClassVar[str]  # as _core.open_handle() names it
 
     name: str
+    """The name under which this object was created."""
     handle: str
-    """`rlshm:<socket>#<job>/<name>`, for `rlshm.open`. It stays valid when the supervisor restarts."""
+    """The text by which `rlshm.open` opens this object in any process: `rlshm:<socket>#<job>/<name>`.
+
+    A handle stays valid when the supervisor restarts.
+    """
+    framework: Framework
+    """The library whose arrays this object returns: "numpy", "torch" or "tensordict"."""
+    read_only: bool
+    """Whether this object was opened read-only, so that its writes are Denied."""
 
     def __init__(self, capsule: Any, name: str, handle: bytes, framework: Framework, read_only: bool) -> None:
         self._capsule = capsule
@@ -104,8 +109,14 @@ class Shared:
         self.framework = framework
         self.read_only = read_only
 
+    @classmethod
+    def _from_open_handle(cls, capsule: Any, framework: Framework, read_only: bool) -> Self:
+        """Wraps a capsule from _core.open_handle(). Every subclass's constructor takes these arguments."""
+        make: Callable[..., Self] = cls
+        return make(capsule, framework, read_only)
+
     def close(self) -> None:
-        """Lets go of it in this process, as dropping the last reference does. Its data stays."""
+        """Closes this object in this process, as dropping the last reference does. The stored data stays."""
         self._capsule = None
 
     def __enter__(self) -> Self:
@@ -117,7 +128,7 @@ class Shared:
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _reopen, (self.handle, self.framework, self.read_only)
+        return _unpickle, (type(self), self.handle, self.framework, self.read_only)
 
     def __repr__(self) -> str:
         try:
@@ -128,5 +139,25 @@ class Shared:
         return f"<rlshm.{type(self).__name__} {self.handle!r}{': ' * bool(words)}{words}>"
 
     def _state(self) -> str:
-        """For `repr`, so it does not wait."""
+        """Describes the object's contents for `repr`. It must not wait."""
         return ""
+
+
+def open_as(
+    classes: Iterable[type[Openable]],
+    handle: str,
+    framework: Framework,
+    read_only: bool,
+    timeout: float | None,
+) -> Any:
+    """Opens a handle as whichever of `classes` is of its kind."""
+    check_framework(framework)
+    kind, capsule = _core.open_handle(encode(handle, "a handle"), read_only, timeout)
+    for cls in classes:
+        if kind == cls._KIND:
+            return cls._from_open_handle(capsule, framework, read_only)
+    raise SchemaError(f"{handle} now names a resource of another kind ({kind}): use rlshm.open()")
+
+
+def _unpickle(cls: type[Openable], handle: str, framework: Framework, read_only: bool) -> Any:
+    return open_as([cls], handle, framework, read_only, None)

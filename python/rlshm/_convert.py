@@ -1,12 +1,13 @@
-"""What the extension calls for objects that it does not know itself.
+"""The helpers that the extension calls, by name, for objects that it does not convert itself.
 
-A SchemaError from here is the end of a sentence: the extension puts the field's path in front.
+The extension imports this module, so this module must not import the extension. The text of a SchemaError
+raised here is the end of a sentence: the extension puts the field's path in front.
 """
 
 import functools
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,13 @@ _MASKED = "is a masked array, and rlshm stores no mask: pass its filled() and it
 
 
 class DeviceArray:
-    """A read-only array on a GPU, for any library's `from_dlpack`. Its data is complete."""
+    """A read-only array on a GPU, to pass to any library's `from_dlpack`.
 
-    def __init__(self, memory: object, ordinal: int) -> None:
-        self._memory, self._ordinal = memory, ordinal
+    Its data is complete, so no stream needs to wait for it.
+    """
+
+    def __init__(self, export: Callable[[], object], ordinal: int) -> None:
+        self._export, self._ordinal = export, ordinal  # `export` makes a new DLPack capsule on each call.
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DL_CUDA, self._ordinal
@@ -42,18 +46,17 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        from . import _core
-
         if copy:
             raise BufferError("a DeviceArray makes no copy: import it without copy=True, and copy the result")
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(
                 f"this DeviceArray is on cuda:{self._ordinal}: import it there, and move the result"
             )
-        return _core.export_array(self._memory)
+        return self._export()
 
 
 def current_stream(ordinal: int) -> int:
+    """Returns torch's current CUDA stream on a GPU, or 0, the default stream, if torch does not use CUDA."""
     torch = sys.modules.get("torch")
     return int(torch.cuda.current_stream(ordinal).cuda_stream) if torch and torch.cuda.is_initialized() else 0
 
@@ -63,7 +66,7 @@ def log(message: bytes) -> None:
 
 
 def error_text(error: object) -> bytes:
-    """For other ranks."""
+    """Returns an error or a message as text that C can pass to other processes."""
     text = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else str(error)
     return text.replace("\0", r"\x00").encode(errors="backslashreplace")
 
@@ -88,19 +91,30 @@ def decode_integer(text: bytes) -> int:
     return int(text, 16)
 
 
-@functools.cache
-def torch_exchanges() -> bool:
-    """Imports torch, and tells whether the extension can reach its tensors without Python."""
+def torch_exchange_api() -> tuple[type, type, object] | None:
+    """Imports torch, and returns (Tensor, Parameter, DLPack's C exchange API). None if torch lacks that."""
     import torch
 
-    from . import _core
-
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    return exchange is not None and _core.use_torch(torch.Tensor, torch.nn.Parameter, exchange)
+    return None if exchange is None else (torch.Tensor, torch.nn.Parameter, exchange)
+
+
+def torch_to_capsule(tensor: Any, in_place: bool) -> Any:
+    """Exports a tensor if torch has no exchange API.
+
+    8-bit floats, which its DLPack may lack, go as bytes.
+    """
+    torch = sys.modules["torch"]
+    if in_place:  # The extension cannot see the tensor behind a capsule, so autograd is told here.
+        tensors_changed([tensor])
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.view(torch.uint8)
+    # Unlike __dlpack__(), to_dlpack() takes a tensor on a GPU that is not the current one.
+    return torch.utils.dlpack.to_dlpack(tensor)
 
 
 def torch_from_capsule(capsule: Any, dtype: str | None) -> Any:
-    """With `dtype`, the capsule has the bytes of a tensor of that type."""
+    """Makes a tensor from a DLPack capsule. With `dtype`, the capsule's bytes are viewed as that type."""
     import torch
 
     tensor = torch.utils.dlpack.from_dlpack(capsule)
@@ -108,21 +122,18 @@ def torch_from_capsule(capsule: Any, dtype: str | None) -> Any:
 
 
 def tensors_changed(tensors: list[Any]) -> None:
+    """Tells autograd that the tensors were written in place."""
     sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
-def stored_dtype(dtype: Any) -> int:
-    """The code of a NumPy or torch type, or of its name."""
-    from . import _core
-
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    if name not in _core.DTYPES:
-        raise SchemaError(f"has the type {name}, which rlshm does not store")
-    return _core.DTYPES[name]
+def dtype_name(dtype: Any) -> str:
+    """Returns the name of a NumPy or torch type, such as "float32". A name is returned as it is."""
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 
 @functools.cache
 def numpy_dtype(name: str) -> Any:
+    """Returns the dtype for a type that NumPy has only through ml_dtypes, such as bfloat16."""
     try:
         import ml_dtypes
     except ImportError:
@@ -131,7 +142,7 @@ def numpy_dtype(name: str) -> Any:
 
 
 def as_dict(value: Any, in_place: bool) -> dict[Any, Any] | None:
-    """The entries of a TensorDict or another mapping; None for anything else."""
+    """Returns the entries of a TensorDict or another mapping as a dict, and None for anything else."""
     if not isinstance(value, Mapping):
         return None
     tensordict = sys.modules.get("tensordict")
@@ -148,7 +159,7 @@ def as_dict(value: Any, in_place: bool) -> dict[Any, Any] | None:
 
 
 def batch_size_of(mapping: Any) -> Any:
-    """A TensorDict's batch size as an int64 array; None for another mapping."""
+    """Returns a TensorDict's batch size as an int64 array, and None for another mapping."""
     tensordict = sys.modules.get("tensordict")
     if isinstance(mapping, BatchedDict) or (tensordict and isinstance(mapping, tensordict.TensorDictBase)):
         return np.array(mapping.batch_size, np.int64)
@@ -160,7 +171,7 @@ def batch_as_dict(entries: dict[Any, Any], batch_size: bytes) -> BatchedDict:
 
 
 def batch_as_tensordict(entries: dict[str, Any], batch_size: bytes) -> Any:
-    """The reverse of `as_dict` for a TensorDict."""
+    """Makes a TensorDict from its entries and its int64 batch size: the reverse of `as_dict`."""
     import torch
     from tensordict import NonTensorData, NonTensorStack, TensorDict
 
@@ -180,7 +191,7 @@ def batch_as_tensordict(entries: dict[str, Any], batch_size: bytes) -> Any:
 
 
 def refuse_masked(value: Any) -> None:
-    """NumPy drops a mask without a word, also where it stacks a list of masked arrays."""
+    """Raises for a masked array, also inside a list, since NumPy would silently drop its mask."""
     if (ma := sys.modules.get("numpy.ma")) is None:
         return
     if isinstance(value, ma.MaskedArray):
@@ -191,9 +202,9 @@ def refuse_masked(value: Any) -> None:
 
 
 def as_array(value: Any, in_place: bool) -> Any:
-    """A plain NumPy array, a plain tensor or a DLPack capsule. With `in_place`, of the same memory.
+    """Converts a value to a plain NumPy array, a DLPack capsule, or (a plain tensor, its dtype).
 
-    For a type that DLPack may lack, the result is a tuple: the bytes, and the code of the type.
+    With `in_place`, the result has the value's own memory.
     """
     torch = sys.modules.get("torch")
     if is_dtensor(value):
@@ -201,7 +212,7 @@ def as_array(value: Any, in_place: bool) -> Any:
             "is a DTensor, which only publish() and pull() take: pass its to_local() or full_tensor()"
         )
     if torch is not None and isinstance(value, torch.Tensor):
-        return _plain_tensor(torch, value, in_place)
+        return _plain_tensor(torch, value, in_place), value.dtype
     if isinstance(value, np.ndarray):
         refuse_masked(value)
         if not value.dtype.isnative and in_place:
@@ -236,12 +247,12 @@ def _refuse_immutable(value: Any) -> None:
 
 def _capsule(value: Any) -> Any:
     kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
-    # The producer makes that stream wait for the array. 1 is DLPack's name for the default stream.
+    # The producer makes the given stream wait for the array. 1 is DLPack's name for the default stream.
     stream = {"stream": current_stream(ordinal) or 1} if kind == _DL_CUDA else {}
     try:
         try:
             return value.__dlpack__(max_version=(1, 0), **stream)
-        except TypeError:  # how a producer from before DLPack 1 answers
+        except TypeError:  # A producer from before DLPack 1 has no max_version.
             return value.__dlpack__(**stream)
     except (BufferError, RuntimeError) as error:
         raise SchemaError(f"cannot be exported through DLPack: {error}") from None
@@ -256,15 +267,4 @@ def _plain_tensor(torch: Any, tensor: Any, in_place: bool) -> Any:
         raise SchemaError(f"is on {tensor.device}: move it to the CPU or a CUDA device first")
     if tensor.layout != torch.strided or tensor.is_nested or (in_place and tensor.is_neg()):
         raise SchemaError("is not a dense tensor")
-    code = stored_dtype(tensor.dtype)
-    plain = tensor.detach().as_subclass(torch.Tensor).resolve_neg()
-    if torch_exchanges():
-        return plain
-    # The extension cannot see the tensor behind a capsule, so autograd is told of the write here. Unlike
-    # __dlpack__(), to_dlpack() takes a tensor on a GPU that is not the current one.
-    if in_place:
-        tensors_changed([plain])
-    to_dlpack = torch.utils.dlpack.to_dlpack
-    if plain.is_floating_point() and plain.element_size() == 1:
-        return to_dlpack(plain.view(torch.uint8)), code
-    return to_dlpack(plain)
+    return tensor.detach().as_subclass(torch.Tensor).resolve_neg()

@@ -1,27 +1,30 @@
-"""The exceptions."""
+"""The exceptions that rlshm raises."""
 
 from typing import Any
 
 
 class Error(Exception):
-    """The base of every error that rlshm raises."""
+    """The base class of every error that rlshm raises."""
 
     ids: Any = None
-    """Of a table's write of several rows that gave up: what it would have returned, with -1 for each row that
-    it did not store. None if it gave up before it tried any."""
+    """The ids that a failed write of several rows would have returned, with -1 for each row not stored.
+
+    It is None for any other error, and if the write failed before it tried any row.
+    """
 
     def __str__(self) -> str:
-        # Not KeyError's, which quotes it. The text may hold users' keys, and goes to a terminal.
+        # KeyError's __str__ would quote the text. Control characters are escaped, because the text may hold
+        # users' keys and goes to a terminal.
         text = Exception.__str__(self)
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class SchemaError(Error, ValueError):
-    """A wrong name, field, shape, type, option or argument. Nothing was changed."""
+    """A name, field, shape, type, option or argument is wrong. Nothing was changed."""
 
 
 class NoSpace(Error, MemoryError):
-    """The memory or the disk space is not there, or a limit was reached."""
+    """There is not enough memory or disk space, or a limit was reached."""
 
 
 class Timeout(Error, TimeoutError):
@@ -29,15 +32,15 @@ class Timeout(Error, TimeoutError):
 
 
 class NotFound(Error, KeyError):
-    """There is no such job, thing, row, key or checkpoint."""
+    """There is no such job, resource, row, key or checkpoint."""
 
 
 class Denied(Error, PermissionError):
-    """The supervisor is another user's, or the attachment is read-only."""
+    """The call is not allowed. For example, the supervisor is another user's, or the job is read-only."""
 
 
 class SupervisorGone(Error, RuntimeError):
-    """No supervisor answers."""
+    """No supervisor answers at the socket."""
 
 
 class Corrupt(Error, RuntimeError):
@@ -45,14 +48,14 @@ class Corrupt(Error, RuntimeError):
 
 
 class PeerDied(Error, RuntimeError):
-    """A rank of a group has died, left or given up a call. Every rank must join the group again."""
+    """A rank has died, left its rank group or given up a call. Every rank must join the group again."""
 
 
 class StageError(Error, RuntimeError):
-    """Some rank of a group reported an error."""
+    """Some rank reported an error in a collective call, such as `Group.gather_stage`."""
 
 
-# In the order of rlshm_result.
+# The extension raises BY_CODE[result], so this is in the order of rlshm_result.
 BY_CODE = (
     Error,
     SchemaError,

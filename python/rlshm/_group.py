@@ -17,33 +17,43 @@ _REDUCTIONS = {"sum": 0, "mean": 1, "min": 2, "max": 3}
 
 
 class Group:
-    """One rank's place among several processes. See `Job.group`.
+    """This process's membership, as one rank, in a group of processes that make collective calls.
 
-    Every rank makes the same calls in the same order. If they disagree on a call, a type or a shape, all get
-    a SchemaError and the group goes on. Once one has died, left or timed out, all get PeerDied.
+    `Job.group` returns one. Every rank makes the same calls in the same order. If the ranks disagree on a
+    call, a type or a shape, all get a SchemaError and the group stays usable. Once a rank has died, left or
+    timed out, all get PeerDied.
     """
+
+    name: str
+    """The name under which the ranks joined the group."""
+    rank: int
+    """This process's rank, from 0 to `world_size - 1`."""
+    world_size: int
+    """The number of ranks in the group."""
+    framework: Framework
+    """The library whose arrays `all_gather` and `gather_stage` return."""
 
     def __init__(self, name: str, capsule: Any, rank: int, world_size: int, framework: Framework) -> None:
         self.name, self._capsule, self.rank, self.world_size = name, capsule, rank, world_size
         self.framework = framework
 
     def barrier(self, *, timeout: float | None = None) -> None:
-        """Waits until every rank has called it."""
-        self._together(timeout, _core.group_barrier, self._capsule)
+        """Waits until every rank has called `barrier`."""
+        self._collective(timeout, _core.group_barrier, self._capsule)
 
     def broadcast(self, tree: Tree, root: int = 0, *, timeout: float | None = None) -> Tree:
-        """Overwrites an array, or each array of a tree, with that of rank `root`. Returns it."""
-        self._together(timeout, _core.group_broadcast, self._capsule, tree, root)
+        """Overwrites an array, or each array of a tree, with that of rank `root`, and returns `tree`."""
+        self._collective(timeout, _core.group_broadcast, self._capsule, tree, root)
         return tree
 
     def all_reduce(
         self, tree: Tree, op: Literal["sum", "mean", "min", "max"] = "sum", *, timeout: float | None = None
     ) -> Tree:
-        """Reduces an array, or each array of a tree, in place over all ranks. Returns it.
+        """Reduces an array, or each array of a tree, in place over all ranks, and returns `tree`.
 
         On the host, terms are taken in rank order, so every rank gets the same bits on every run.
         """
-        self._together(timeout, self._reduce, tree, op)
+        self._collective(timeout, self._reduce, tree, op)
         return tree
 
     def _reduce(self, tree: Tree, op: str, timeout: float | None) -> Tree:
@@ -52,8 +62,8 @@ class Group:
         return _core.group_all_reduce(self._capsule, tree, _REDUCTIONS[op], timeout)
 
     def all_gather(self, tree: Any, *, timeout: float | None = None) -> list[Any]:
-        """A copy of each rank's tree, on the host. They may differ in any way."""
-        return self._together(timeout, self._gather, tree, None, None)
+        """Returns a list with a copy of each rank's tree, on the host. The trees may differ in any way."""
+        return self._collective(timeout, self._gather, tree, None, None)
 
     def gather_stage(
         self,
@@ -63,17 +73,23 @@ class Group:
         *,
         timeout: float | None = None,
     ) -> list[Any]:
-        """Each rank's value or, if any has an `error`, the same StageError on all."""
-        return self._together(timeout, self._gather, value if error is None else None, str(stage), error)
+        """Returns a list of each rank's `value`, unless some rank reports an `error`.
+
+        In that case all ranks raise the same StageError, which names the `stage`.
+        """
+        return self._collective(timeout, self._gather, value if error is None else None, str(stage), error)
 
     def shard(self, count: int) -> tuple[int, ...]:
-        """This rank's share of `range(count)`, dealt round-robin."""
+        """Returns this rank's share of `range(count)`, dealt round-robin."""
         return tuple(range(self.rank, whole_number(count, "count", 0), self.world_size))
 
     def sum_gradients(self, parameters: Iterable[Any], *, timeout: float | None = None) -> None:
-        """Sums each `.grad` in place. One that some ranks lack counts as zero; if all do, it stays None."""
-        summed = self._together(timeout, self._find_gradients, parameters)
-        self._together(timeout, self._sum_gradients, summed)
+        """Sums each parameter's `.grad` in place over all ranks.
+
+        A gradient that some ranks lack counts as zero there. If all ranks lack it, it stays None.
+        """
+        summed = self._collective(timeout, self._find_gradients, parameters)
+        self._collective(timeout, self._sum_gradients, summed)
 
     def _find_gradients(self, parameters: Iterable[Any], timeout: float | None) -> list[Any]:
         try:
@@ -97,9 +113,11 @@ class Group:
         )
         return [as_result(each, self.framework) for each in trees]
 
-    def _together(self, timeout: float | None, call: Callable[..., Result], *arguments: Any) -> Result:
-        """Makes `call(*arguments, timeout)`. If that fails before the other ranks hear of it, their call
-        fails too, or it would pair with this rank's next.
+    def _collective(self, timeout: float | None, call: Callable[..., Result], *arguments: Any) -> Result:
+        """Returns `call(*arguments, timeout)`, a collective call.
+
+        If the call fails before the other ranks learn of it, their call is made to fail too. Otherwise theirs
+        would pair with this rank's next call.
         """
         steps = _core.group_steps(self._capsule)
         try:
@@ -111,7 +129,10 @@ class Group:
             raise
 
     def close(self) -> None:
-        """Leaves it, as dropping the last reference does. Ranks that wait for this one get PeerDied."""
+        """Leaves the group, as dropping the last reference does.
+
+        Ranks that wait for this one get PeerDied.
+        """
         self._capsule = None
 
     def __enter__(self) -> Self:
@@ -127,23 +148,33 @@ class Group:
         return f"<rlshm.Group {self.name!r}, rank {self.rank} of {self.world_size}>"
 
 
-def join(job: Any, name: str, rank: int | None, world_size: int | None, timeout: float | None) -> Group:
+def join(
+    job_capsule: object,
+    name: str,
+    rank: int | None,
+    world_size: int | None,
+    framework: Framework,
+    timeout: float | None,
+) -> Group:
     joined = _core.group_join(
-        job._capsule,
+        job_capsule,
         encode(name, "a group's name"),
         -1 if rank is None else whole_number(rank, "rank=", 0),
         -1 if world_size is None else whole_number(world_size, "world_size=", 1),
         timeout,
     )
-    return Group(name, *joined, job.framework)
+    return Group(name, *joined, framework)
 
 
-def together(
+def call_with_group(
     group: Group | None, argument: str, timeout: float | None, call: Callable[..., Result], *arguments: Any
 ) -> Result:
-    """Makes `call(*arguments, the group's capsule or None, timeout)`."""
+    """Returns `call(*arguments, the group's capsule or None, timeout)`, a call that may have a rank group.
+
+    `argument` names the caller's parameter in an error.
+    """
     if group is None:
         return call(*arguments, None, timeout)
     if not isinstance(group, Group) or group._capsule is None:
         raise SchemaError(f"{argument} must be a group from job.group() that is still open, not {group!r}")
-    return group._together(timeout, call, *arguments, group._capsule)
+    return group._collective(timeout, call, *arguments, group._capsule)

@@ -3,22 +3,23 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, overload
+from typing import Any, Literal, Self, overload
 
 from . import _core
 from ._common import (
     Framework,
-    Shared,
+    Openable,
     as_result,
     check_framework,
     encode,
     encode_optional,
+    open_as,
     whole_number,
 )
 from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, Timeout
 from ._group import Group, join
-from ._loading import Loading, merge_values
+from ._loading import ModuleLoad, merge_values
 from ._models import as_module
 from ._options import NOT_GIVEN, EpisodeEnd, FieldName, number
 from ._queue import Queue
@@ -31,13 +32,13 @@ _REPEATS = {None: 0, "raise": 1, "skip": 2, "new": 3}
 
 
 class PendingCheckpoint:
-    """A checkpoint that is being written. See `Job.checkpoint`."""
+    """A checkpoint that is being written in the background. `Job.checkpoint(wait=False)` returns one."""
 
     def __init__(self, job: object, ticket: int) -> None:
         self._job, self._ticket = job, ticket
 
     def result(self, timeout: float | None = None) -> str:
-        """Waits until it is durable, and returns its name."""
+        """Waits until the checkpoint is durable, and returns its name."""
         return _core.job_checkpoint_result(self._job, self._ticket, timeout)
 
     def __repr__(self) -> str:
@@ -50,19 +51,30 @@ class PendingCheckpoint:
         return f"<rlshm.PendingCheckpoint: {state}>"
 
 
-class Job(Shared):
-    """An attachment to a named set of tables, weights, queues and objects. See `attach`."""
+class Job(Openable):
+    """A process's attachment to a job: a named set of tables, weights, queues and stored values.
+
+    `attach` returns one.
+    """
 
     resumed: bool
     """Whether the job existed before this attachment."""
+
+    _KIND = "job"
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
         name, handle, self.resumed = _core.job_describe(capsule)
         super().__init__(capsule, name, handle, framework, read_only)
 
+    @classmethod
+    def _from_open_handle(cls, capsule: Any, framework: Framework, read_only: bool) -> Self:
+        job = cls(capsule, framework, read_only)
+        job.resumed = True  # The library may share the attachment with which this process created the job.
+        return job
+
     def _state(self) -> str:
-        things = [thing["name"] for thing in self.status(timeout=0)["things"]]
-        return ", ".join([*map(repr, things[:8]), *["..."] * (len(things) > 8)]) or "empty"
+        names = [resource["name"] for resource in self.status(timeout=0)["things"]]
+        return ", ".join([*map(repr, names[:8]), *["..."] * (len(names) > 8)]) or "empty"
 
     def table(
         self,
@@ -86,15 +98,15 @@ class Job(Shared):
         numa: int | str | None = None,
         timeout: float | None = None,
     ) -> Table:
-        """Creates or opens a table of `capacity` rows. With no capacity, waits for it to be created.
+        """Creates or opens a table of `capacity` rows. With no capacity, waits for the table to exist.
 
-        The first write fixes its fields, unless `like` gives one row. With `memory`, such as "4G", the
-        older rows spill to disk. `alpha` makes it prioritized. `frame_stack` and `next_of` store each frame
-        once. `terminated`, `truncated` and `next_fields` name the fields that n-step returns need, where
-        their names do not say, also for a table that exists. For the limits, see `Table.set_limits`.
+        The first write fixes the table's fields, unless `like` gives one row. With `memory`, such as "4G",
+        the older rows spill to disk. `alpha` makes the table prioritized. `frame_stack` and `next_of` store
+        each frame once. `terminated`, `truncated` and `next_fields` name the fields that n-step returns need,
+        where their names do not say, also for a table that exists. For the limits, see `Table.set_limits`.
 
-        Options that are given must be those of the table, if it exists. That holds for `alpha=None`
-        and a limit of None too.
+        Options that are given must be those of the table, if it exists. That holds for `alpha=None` and a
+        limit of None too.
         """
         return open_table(
             self,
@@ -123,7 +135,7 @@ class Job(Shared):
     ) -> Weights:
         """Creates or opens versioned weights. `device`, such as "cuda:0", keeps the versions on that GPU.
 
-        Readers on any device open them without it. `legacy_ipc` shares them by cudaIpcMemHandle_t.
+        Readers on any device leave `device` out. `legacy_ipc` shares the versions by cudaIpcMemHandle_t.
         """
         capsule = _core.weights_open(
             self._capsule,
@@ -144,9 +156,10 @@ class Job(Shared):
         device: Any = None,
         timeout: float | None = None,
     ) -> SharedTree:
-        """Creates or opens arrays that every process writes in place. Without `like`, waits for them.
+        """Creates or opens a tree of arrays that every process writes in place.
 
-        `like` gives a new tree its arrays and their first values. `count` stacks that many of it.
+        `like` gives a new tree its arrays and their first values. Without `like`, the call waits for the tree
+        to exist. `count` stacks that many copies of `like`.
         """
         capsule = _core.shared_open(
             self._capsule,
@@ -173,13 +186,13 @@ class Job(Shared):
         repeats: Literal["raise", "skip", "new"] | None = None,
         timeout: float | None = None,
     ) -> Queue:
-        """Creates or opens a queue of groups of `group_size` (1) samples.
+        """Creates or opens a queue of rollout groups, each of `group_size` samples (by default 1).
 
         A group is dropped once its oldest sample is more than `max_lag` versions behind `weights`. With
         `durable`, every change that has returned survives power loss. A new group waits while `capacity`
-        whole ones are unacknowledged. One is set aside after `max_attempts` failed leases, or if it is
-        incomplete after `expire` seconds. `repeats` is what becomes of a new sample whose group and index a
-        live writer has used: a SchemaError, nothing, or a new group of that name.
+        complete groups are unacknowledged. A group is set aside after `max_attempts` failed leases, or if it
+        is incomplete after `expire` seconds. `repeats` says what becomes of a new sample whose group and
+        index a live writer has used: a SchemaError, nothing, or a new group of that name.
 
         Options that are given must be those of the queue, if it exists. That holds for a limit of None too.
         """
@@ -193,7 +206,7 @@ class Job(Shared):
         expire = None if expire is NOT_GIVEN else expire
         if repeats not in _REPEATS:
             raise SchemaError(f'repeats={repeats!r} is not "raise", "skip" or "new"')
-        if max_lag is not None and weights is None:
+        if max_lag is not None and weights is None:  # C cannot tell max_lag=0 from no limit.
             raise SchemaError("max_lag= needs the weights= to measure it by")
         if isinstance(weights, Weights) and weights.handle != f"{self.handle}/{weights.name}":
             raise SchemaError("weights= must be of the same job")
@@ -221,24 +234,27 @@ class Job(Shared):
         *,
         timeout: float | None = None,
     ) -> Group:
-        """Joins a group of ranks, without waiting for the others. The defaults are torchrun's.
+        """Joins a rank group, without waiting for the other ranks.
 
-        After PeerDied, every rank calls this again.
+        `rank` and `world_size` default to torchrun's environment variables. After PeerDied, every rank calls
+        this again.
         """
-        return join(self, name, rank, world_size, timeout)
+        return join(self._capsule, name, rank, world_size, self.framework, timeout)
 
     def put(self, key: str, value: Any, *, replace: bool = True, timeout: float | None = None) -> bool:
-        """Stores a copy of any tree, atomically. It spills to disk when memory is short, and is never
-        evicted.
+        """Stores a copy of any tree under a key, atomically, and returns whether it was stored.
 
-        With `replace=False`, a key that has a value keeps it, and the result is False.
+        The value spills to disk when memory is short, and is never evicted. With `replace=False`, a key that
+        has a value keeps it, and the result is False.
         """
         return _core.job_put(self._capsule, encode(key, "a key"), value, bool(replace), timeout)
 
     def get(self, key: str, *, into: Any = None, timeout: float | None = 0) -> Any:
-        """Your own copy of a key's value. If it has none: NotFound, or with a `timeout` a wait.
+        """Returns a private copy of a key's value.
 
-        `into`, a module or a tree of the same keys and shapes, is filled and returned instead.
+        If the key has no value, this waits for one for `timeout` seconds. With the default of 0 it raises
+        NotFound. `into`, a module or a tree of the same keys and shapes, is filled and returned in place of a
+        new copy.
         """
         if into is None:
             return as_result(
@@ -248,53 +264,58 @@ class Job(Shared):
         encoded = encode(key, "a key")
         if (module := as_module(into)) is None:
             return merge_values(into, _core.job_get(self._capsule, encoded, into, False, timeout))
-        with Loading(module) as loading:
-            loading.finish(_core.job_get(self._capsule, encoded, loading.state, False, timeout))
+        with ModuleLoad(module) as load:
+            load.finish(_core.job_get(self._capsule, encoded, load.state, False, timeout))
         return into
 
     def view(self, key: str, *, timeout: float | None = 0) -> Any:
-        """As `get` with no copy, and read-only. It keeps its value when the key is replaced or deleted."""
+        """Returns a key's value as `get` does, but read-only and with no copy.
+
+        The view keeps its value when the key is replaced or deleted.
+        """
         return as_result(
             _core.job_view(self._capsule, encode(key, "a key"), self._framework_code, timeout), self.framework
         )
 
     def delete(self, key: str, *, timeout: float | None = None) -> None:
-        """Frees a key's value. NotFound if it has none."""
+        """Deletes a key and frees its value. Raises NotFound if the key has no value."""
         _core.job_delete(self._capsule, encode(key, "a key"), timeout)
 
     def keys(self, prefix: str = "", *, timeout: float | None = None) -> list[str]:
-        """The keys that start with `prefix`, sorted."""
+        """Returns the stored keys that start with `prefix`, sorted."""
         return _core.job_keys(self._capsule, encode(prefix, "a prefix"), timeout)
 
     def __contains__(self, key: str) -> bool:
+        """Returns whether a key has a value."""
         return _core.job_contains(self._capsule, encode(key, "a key"), None)
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """The job's `memory_bytes`, `disk_bytes`, `clients` and `things`."""
+        """Returns the job's status: `memory_bytes`, `disk_bytes`, `clients` and `things` (resources)."""
         return dict(json.loads(_core.job_status(self._capsule, timeout)))
 
     @property
     def config(self) -> Any:
-        """A copy of the config that the job was given, or None."""
+        """A copy of the job's config, or None if the job has none."""
         return _core.job_config(self._capsule, self._is_torch, None)
 
     def set_config(self, config: Any, *, timeout: float | None = None) -> None:
-        """Replaces the config that `attach` compares."""
+        """Replaces the job's config, against which `attach` compares its `config`."""
         _core.job_set_config(self._capsule, config, timeout)
 
     def remove(self, name: str, *, force: bool = False, timeout: float | None = None) -> None:
-        """Frees one table, set of weights, queue or shared tree.
+        """Removes one table, set of weights, queue or shared tree from the job, and frees it.
 
-        Without `force`, it is Denied while another process that can write has it open.
+        Without `force`, this raises Denied while another process that can write has the resource open.
         """
         (_core.job_force_remove if force else _core.job_remove)(
             self._capsule, encode(name, "a name"), timeout
         )
 
     def destroy(self, *, force: bool = False, timeout: float | None = None) -> None:
-        """Frees all but the checkpoints that were asked for. The next attachment finds the job empty.
+        """Frees everything in the job, except the checkpoints that were asked for.
 
-        Without `force`, it is Denied while another process that can write is attached.
+        The next attachment finds the job empty. Without `force`, this raises Denied while another process
+        that can write is attached.
         """
         _core.job_destroy(self._capsule, bool(force), timeout)
 
@@ -324,20 +345,21 @@ class Job(Shared):
         return str(answer) if wait else PendingCheckpoint(self._capsule, answer)
 
     def checkpoints(self, *, timeout: float | None = None) -> list[str]:
-        """The names of the job's checkpoints, oldest first."""
+        """Returns the names of the job's checkpoints, oldest first."""
         return [found["name"] for found in json.loads(_core.job_checkpoints(self._capsule, timeout))]
 
     def delete_checkpoint(self, name: str, *, timeout: float | None = None) -> None:
-        """Deletes one checkpoint. The others stay whole."""
+        """Deletes one checkpoint. The job's other checkpoints stay complete."""
         _core.job_delete_checkpoint(self._capsule, encode(name, "a checkpoint's name"), timeout)
 
     def restore(
         self, name: str | None = None, *, salvage: bool = False, timeout: float | None = None
     ) -> list[dict[str, Any]] | None:
-        """Replaces the job's contents with a checkpoint's, by default the one that it would come back from.
+        """Replaces the job's contents with those of a checkpoint.
 
-        It is refused while another process that can write is attached. After a failure the job is as it was.
-        With `salvage`, damage is no failure: all that is whole is loaded, and the result lists what was lost.
+        The default is the checkpoint from which the job would be resumed. A restore is refused while another
+        process that can write is attached, and a failed restore leaves the job as it was. With `salvage`,
+        damage is no failure: everything intact is loaded, and the result lists what was lost.
         """
         encoded = encode_optional(name, "a checkpoint's name")
         if salvage:
@@ -358,14 +380,15 @@ def attach(
     defer_load: bool = False,
     timeout: float | None = None,
 ) -> Job:
-    """Opens or creates a job at `socket`, else at $RLSHM_SOCKET, else at this user's supervisor.
+    """Opens or creates a job, and returns this process's attachment to it.
 
-    `framework` is what results come back as. `mode` insists on a new job or on an existing one, or with
-    "replace" first destroys any that exists, as `Job.destroy` does with `force`. `config`, any tree, is
-    stored with a job that has none; if the job has another, a SchemaError names what differs.
+    The supervisor is the one at `socket`, else at $RLSHM_SOCKET, else this user's. `framework` is the library
+    whose arrays come back as results. `mode` insists on a new job or on an existing one, or with "replace"
+    first destroys any that exists, as `Job.destroy` does with `force`. `config`, any tree, is stored with a
+    job that has none; if the job has another, a SchemaError names what differs.
 
-    A job that is only on disk comes back from its newest checkpoint; `defer_load` puts that off until its
-    contents are used, so that another can be restored in place of a damaged one.
+    A job that is only on disk is loaded from its newest checkpoint. `defer_load` puts that off until the
+    job's contents are used, so that another checkpoint can be restored in place of a damaged one.
     """
     check_framework(framework)
     if mode not in _MODES:
@@ -387,9 +410,4 @@ def open(
     handle: str, *, framework: Framework = "numpy", read_only: bool = False, timeout: float | None = None
 ) -> Any:
     """Opens the Job, Table, Weights, SharedTree or Queue that a handle names. Creates nothing."""
-    check_framework(framework)
-    kind, capsule = _core.open_handle(encode(handle, "a handle"), bool(read_only), timeout)
-    opened = (Job, Table, Weights, SharedTree, Queue)[kind](capsule, framework, bool(read_only))
-    if isinstance(opened, Job):
-        opened.resumed = True
-    return opened
+    return open_as([Job, Table, Weights, SharedTree, Queue], handle, framework, bool(read_only), timeout)

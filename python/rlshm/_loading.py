@@ -1,4 +1,4 @@
-"""Putting stored state into trees and torch modules."""
+"""Loading stored state into trees and torch modules."""
 
 import sys
 from collections.abc import Mapping
@@ -11,7 +11,10 @@ from ._models import as_real, modules_in, plain_key, state_of, unsaved_buffers
 
 
 def merge_values(target: Any, values: Any) -> Any:
-    """Puts the plain values of `values` into a tree of the same shape, in place where it can be changed."""
+    """Puts the plain values of `values` into a tree of the same shape, and returns that tree.
+
+    Dicts and lists are changed in place. Tuples and plain values are replaced.
+    """
     if target is None or isinstance(target, int | float | str | bytes | np.generic):
         return values
     if isinstance(target, tuple):
@@ -27,7 +30,11 @@ def merge_values(target: Any, values: Any) -> Any:
 
 
 def _point_at(parameter: Any, data: Any) -> None:
-    """A tensor made under inference mode has no version counter, so its data must be of the same sort."""
+    """Makes a parameter use the memory of `data`.
+
+    A tensor made under inference mode has no version counter, so a parameter's data must have been made in
+    the same mode as the parameter. If it was not, an alias is made in that mode.
+    """
     torch = sys.modules["torch"]
     if parameter.is_inference() == data.is_inference():
         parameter.data = data
@@ -37,7 +44,7 @@ def _point_at(parameter: Any, data: Any) -> None:
         parameter.data = alias.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
 
 
-class Loading:
+class ModuleLoad:
     """One load of a module: the caller fills `state` in the `with` block, and then calls `finish`.
 
     Each tensor on the meta device has a stand-in in `state`. The module gets the stand-ins only in `finish`,
@@ -47,14 +54,15 @@ class Loading:
     def __init__(self, module: Any, *, binds: bool = False) -> None:
         self.state = state_of(module)
         self._module, self._modules, self._binds = module, modules_in(module), binds
-        self._parameters = self._own("_parameters")
-        self._tensors = self._parameters | self._own("_buffers")
+        self._parameters = self._tensors_by_id("_parameters")
+        self._tensors = self._parameters | self._tensors_by_id("_buffers")
         self._stand_ins: dict[int, Any] = {}
         self._unsaved: list[str] = []
         if on_meta := [tensor for tensor in self._tensors.values() if tensor.is_meta]:
             self._make_stand_ins(on_meta)
 
-    def _own(self, kind: str) -> dict[int, Any]:
+    def _tensors_by_id(self, kind: str) -> dict[int, Any]:
+        """Returns the tensors in the "_parameters" or the "_buffers" of all the modules, by id."""
         return {
             id(tensor): tensor
             for module in self._modules
@@ -63,7 +71,7 @@ class Loading:
         }
 
     def _device(self) -> Any:
-        """The device of the module's other parameters, else torch's default, else the CPU."""
+        """Returns the device of the module's other parameters, else torch's default, else the CPU."""
         devices = [each.device for each in self._parameters.values()]
         devices.append(sys.modules["torch"].get_default_device())
         return next((device for device in devices if device.type != "meta"), "cpu")
@@ -89,7 +97,7 @@ class Loading:
         for key, value in self.state.items():
             if id(value) in self._stand_ins:
                 self.state[key] = self._stand_ins[id(value)]
-            elif isinstance(value, torch.Tensor) and value.is_meta:  # A state-dict hook made this one.
+            elif isinstance(value, torch.Tensor) and value.is_meta:  # A state-dict hook made this tensor.
                 self.state[key] = torch.empty_like(value.detach(), device=device)
         for key, buffer in unsaved_buffers(self._modules).items():
             if buffer.is_meta and key not in self.state:
@@ -108,11 +116,15 @@ class Loading:
             ) from None
 
     def copied_entries(self) -> bytes:
-        """For a bind, a byte for each entry of `state`: 0 for a parameter, and 1 for what is copied."""
+        """Returns a byte for each entry of `state`: 0 for a parameter, which is bound, and 1 for a copy."""
         return bytes(id(value) not in self._parameters for value in self.state.values())
 
     def _bind(self, stored: dict[str, Any]) -> None:
-        """A parameter gets a copy if it has another type, or if only the version ties it to another one."""
+        """Points the parameters at the stored tensors.
+
+        A parameter gets a copy instead if it has another type, or if it is tied to another parameter in the
+        stored version but not in this module.
+        """
         # The addresses are read first, since they change as the parameters move.
         entries = [
             (value, value.data_ptr(), stored[key])
@@ -137,7 +149,10 @@ class Loading:
                     setattr(module, name, self._stand_ins[id(value)])
 
     def finish(self, values: Any) -> None:
-        """Takes the plain values of what was loaded, or None. For a bind, `values` has the tensors too."""
+        """Completes the load. `values` has the loaded plain values, or is None.
+
+        A bind's has the tensors too.
+        """
         if self._binds:
             self._bind(values)
         if self._stand_ins:

@@ -1,4 +1,4 @@
-"""The rank groups that stand for DTensors' meshes."""
+"""Rank groups for the device meshes of DTensors, joined on first use."""
 
 import os
 import sys
@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from . import _core
 from ._errors import PeerDied
 from ._group import Group, join
 from ._shards import mesh_ranks
 
-# A process has one seat in each, however many objects want it.
+# The groups by (pid, job handle, name). A process can hold its rank only once, so its objects share them.
 _joined: weakref.WeakValueDictionary[tuple[int, str, str], Group] = weakref.WeakValueDictionary()
 
 
@@ -26,13 +27,14 @@ class MeshGroups:
 
     def __init__(self, job_handle: str, purpose: str) -> None:
         self._job_handle, self._purpose = job_handle, purpose
-        self._kept: dict[str, Group] = {}
+        self._kept: dict[str, Group] = {}  # These references keep the groups in `_joined` alive.
 
     @contextmanager
     def of(self, tree: Any, timeout: float | None) -> Iterator[Group | None]:
-        """None unless several ranks have the tree. One that breaks in the block is joined anew next time."""
-        from ._job import open
+        """Yields the rank group of the tree's DTensors, or None unless they span several ranks.
 
+        If the group breaks inside the `with` block, it is closed, and the next call joins it again.
+        """
         ranks = sorted(mesh_ranks(tree))
         if len(ranks) < 2:
             yield None
@@ -40,10 +42,9 @@ class MeshGroups:
         name = f"ranks-{zlib.crc32(repr((self._purpose, ranks)).encode()):08x}"
         group = _joined.get(key := (os.getpid(), self._job_handle, name))
         if group is None or group._capsule is None:
-            own = ranks.index(sys.modules["torch.distributed"].get_rank())
-            group = _joined[key] = join(
-                open(self._job_handle, timeout=timeout), name, own, len(ranks), timeout
-            )
+            own_rank = ranks.index(sys.modules["torch.distributed"].get_rank())
+            _, job_capsule = _core.open_handle(os.fsencode(self._job_handle), False, timeout)
+            group = _joined[key] = join(job_capsule, name, own_rank, len(ranks), "numpy", timeout)
         self._kept[name] = group
         try:
             yield group

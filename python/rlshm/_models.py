@@ -1,4 +1,4 @@
-"""Getting at the state of torch modules."""
+"""Reading the state of torch modules: their parameters, their buffers, and which of them to cast."""
 
 import re
 import sys
@@ -6,15 +6,15 @@ from operator import attrgetter
 from typing import Any
 
 from . import _core
+from ._convert import dtype_name
 
 # The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _KEPT_IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-_MAX_AXES = 12
 
 
 def as_module(model: Any) -> Any:
-    """The module itself, or the one inside DistributedDataParallel. None for anything else."""
+    """Returns a torch module without its data-parallel and compile wrappers, and None for anything else."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         return None
@@ -24,16 +24,17 @@ def as_module(model: Any) -> Any:
 
 
 def plain_key(key: str) -> str:
-    return key.replace("._orig_mod.", ".")  # which torch.compile puts in
+    """Returns a state dict's key without the part that torch.compile puts in."""
+    return key.replace("._orig_mod.", ".")
 
 
 def state_of(module: Any) -> dict[str, Any]:
-    """Its parameters and buffers themselves, and whatever else it saves."""
+    """Returns a module's state dict, which has the parameters and buffers themselves, not detached ones."""
     return {plain_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
 
 
 def modules_in(module: Any) -> list[Any]:
-    """The module and all its descendants. This is several times as fast as `modules()`."""
+    """Lists a module and all its descendants. This is several times as fast as `modules()`."""
     found = [module]
     for parent in found:
         if children := parent._modules:
@@ -42,7 +43,7 @@ def modules_in(module: Any) -> list[Any]:
 
 
 def _with_prefixes(module: Any) -> list[tuple[str, Any]]:
-    """Each module with the prefix that its keys have in a state dict."""
+    """Lists a module and its descendants, each with the prefix that its keys have in a state dict."""
     found = [("", module)]
     for prefix, parent in found:
         for name, child in parent._modules.items():
@@ -52,7 +53,7 @@ def _with_prefixes(module: Any) -> list[tuple[str, Any]]:
 
 
 def unsaved_buffers(modules: list[Any]) -> dict[str, Any]:
-    """The non-persistent buffers, which a state dict leaves out. `modules` is from `modules_in`."""
+    """Returns the non-persistent buffers, which a state dict leaves out. `modules` is from `modules_in`."""
     if not any(map(attrgetter("_non_persistent_buffers_set"), modules)):
         return {}
     return {
@@ -64,7 +65,7 @@ def unsaved_buffers(modules: list[Any]) -> dict[str, Any]:
 
 
 def as_real(tensor: Any) -> Any:
-    """A complex tensor, such as a table of rotary angles, as pairs of floats."""
+    """Views a complex tensor, such as a table of rotary angles, as pairs of floats."""
     return sys.modules["torch"].view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -73,8 +74,8 @@ def _can_store(tensor: Any) -> bool:
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return False
     real = as_real(tensor)
-    has_type = str(real.dtype).removeprefix("torch.") in _core.DTYPES
-    return has_type and (real.is_cpu or real.is_cuda) and real.ndim <= _MAX_AXES
+    has_type = dtype_name(real.dtype) in _core.DTYPES
+    return has_type and (real.is_cpu or real.is_cuda) and real.ndim <= _core.MAX_DIMS
 
 
 def _kept_in_float32(modules: list[Any]) -> set[str]:
@@ -90,7 +91,7 @@ def _kept_in_float32(modules: list[Any]) -> set[str]:
 
 
 def _entries_to_cast(modules: list[Any], state: dict[str, Any]) -> bytes:
-    """A byte for each entry: 1 for a parameter, unless it must stay in float32."""
+    """Returns a byte for each entry of `state`: 1 for a parameter, unless it must stay in float32."""
     parameter = sys.modules["torch"].nn.Parameter
     cast = [isinstance(value, parameter) for value in state.values()]
     if not all(cast):
@@ -111,7 +112,7 @@ def _entries_to_cast(modules: list[Any], state: dict[str, Any]) -> bytes:
 
 
 def state_to_publish(model: Any, casts: bool) -> tuple[Any, int, bytes | None]:
-    """Gives the tree, how many of its last entries are hidden, and which entries to cast (None for all).
+    """Returns the tree, how many of its last entries are hidden, and which entries to cast (None for all).
 
     A module's non-persistent buffers are hidden entries, for readers that were built on the meta device.
     """

@@ -1,4 +1,4 @@
-"""The namedtuples that come back in place of a program's own. Only the names of fields are stored."""
+"""The namedtuple classes of results. A program's own class is not stored, only the names of its fields."""
 
 import functools
 import logging
@@ -22,7 +22,7 @@ def _warn_of_label(name: str, index: int) -> None:
 
 
 def _field_or_label(name: str, index: int) -> property:
-    """Gives the field, unless the tuple has been given the label of the same name."""
+    """Makes a property that returns the field, unless the tuple was given a label of the same name."""
 
     def set_label(self: Any, label: Any) -> None:
         _warn_of_label(name, index)
@@ -33,7 +33,7 @@ def _field_or_label(name: str, index: int) -> property:
 
 @functools.lru_cache(1024)
 def _class_with(names: tuple[str, ...]) -> Any:
-    """The subclass has a __dict__ for labels, and pickles without being importable."""
+    """Makes a namedtuple class that has a __dict__ for labels, and pickles without being importable."""
 
     def reduce(self: Any) -> tuple[Any, ...]:
         return named_tuple, (names, tuple(self)), vars(self) or None
@@ -48,7 +48,7 @@ def named_tuple(names: tuple[str, ...], values: Iterable[Any]) -> Any:
 
 
 def sequence_like(original: Any, values: Iterable[Any]) -> Any:
-    """A list, a tuple, or a namedtuple with the same fields, whichever `original` is."""
+    """Returns `values` as a list, a tuple, or a namedtuple with the same fields, whichever `original` is."""
     if is_named_tuple(original):
         return named_tuple(original._fields, values)
     return list(values) if isinstance(original, list) else tuple(values)

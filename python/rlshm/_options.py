@@ -1,4 +1,4 @@
-"""A table's options, and those of a sample, as the extension takes them."""
+"""Converting the options of tables and samples to the tuples that the extension takes."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,11 +10,13 @@ from ._errors import SchemaError
 FieldName = str | tuple[str, ...]
 Weighting = Literal["slice", "episode"]
 EpisodeEnd = FieldName | Iterable[FieldName] | Mapping[Any, Literal["any", "all"]]
+# (min_size, samples_per_insert, tolerance)
 Limits = tuple[int, float, float]
-How = tuple[float | None, int, float, bytes | None, bool, bool, object]
+# (beta, n_step or 0, gamma, reward, pad, by_episode, epoch)
+SampleOptions = tuple[float | None, int, float, bytes | None, bool, bool, object]
 
-USUAL_BETA, USUAL_GAMMA = 0.4, 0.99
-_LARGEST = 2**31 - 1
+DEFAULT_BETA, DEFAULT_GAMMA = 0.4, 0.99
+_INT32_MAX = 2**31 - 1
 # The values of rlshm_end_rule and rlshm_table_option.
 _END_RULES = {"any": 1, "all": 2}
 _OPTION_BITS = {"min_size": 1, "samples_per_insert": 2, "tolerance": 4, "alpha": 8}
@@ -61,7 +63,10 @@ def end_rule(episode_end: EpisodeEnd | None) -> int:
 
 
 def flag_path(name: FieldName | None, what: str) -> bytes | None:
-    """In C, an empty path says that there is no such field, and NULL says nothing."""
+    """Encodes terminated= or truncated=.
+
+    To C, b"" means that there is no such field, and None the default.
+    """
     if name is NOT_GIVEN:
         return None
     if name is None:
@@ -78,6 +83,7 @@ def option_bits(names: Iterable[str]) -> int:
 def frame_stacks(
     frame_stack: Mapping[Any, int] | None, next_of: Mapping[Any, FieldName] | None
 ) -> tuple[tuple[bytes, int, bytes | None], ...]:
+    """Merges frame_stack= and next_of= into (field, frames, next field or None) for each field."""
     for given, example in (
         (frame_stack, 'frame_stack={"obs": 4}'),
         (next_of, 'next_of={"obs": ("next", "obs")}'),
@@ -85,7 +91,7 @@ def frame_stacks(
         if given is not None and not isinstance(given, Mapping):
             raise SchemaError(f"{given!r} is not a dict, as in {example}")
     frames = {
-        field_path(name, "frame_stack="): min(whole_number(count, "a number of frames", 1), _LARGEST)
+        field_path(name, "frame_stack="): min(whole_number(count, "a number of frames", 1), _INT32_MAX)
         for name, count in (frame_stack or {}).items()
     }
     nexts = {
@@ -99,7 +105,7 @@ def frame_stacks(
 
 
 def rate_limits(min_size: Any, samples_per_insert: Any, tolerance: Any) -> Limits:
-    """A limit that is None or NOT_GIVEN becomes 0."""
+    """Converts a table's limits. One that is None or NOT_GIVEN becomes 0, so a given rate must not be 0."""
 
     def positive(value: Any, what: str) -> float:
         if value is NOT_GIVEN:
@@ -113,7 +119,7 @@ def rate_limits(min_size: Any, samples_per_insert: Any, tolerance: Any) -> Limit
     return least, positive(samples_per_insert, "samples_per_insert="), positive(tolerance, "tolerance=")
 
 
-def how_to_sample(
+def sample_options(
     beta: float | None,
     n_step: int | None,
     gamma: float | None,
@@ -121,15 +127,15 @@ def how_to_sample(
     pad: bool = False,
     weighting: Weighting = "slice",
     epoch: object = None,
-) -> How:
+) -> SampleOptions:
     if weighting not in ("slice", "episode"):
         raise SchemaError(f'weighting={weighting!r} is not "slice" or "episode"')
     if n_step is None and (gamma is not None or reward is not None):
         raise SchemaError("gamma= and reward= mean nothing without n_step=")
     return (
         None if beta is None else number(beta, "beta="),
-        0 if n_step is None else min(whole_number(n_step, "n_step=", 1), _LARGEST),
-        USUAL_GAMMA if gamma is None else number(gamma, "gamma="),
+        0 if n_step is None else min(whole_number(n_step, "n_step=", 1), _INT32_MAX),
+        DEFAULT_GAMMA if gamma is None else number(gamma, "gamma="),
         None if reward is None else field_path(reward, "reward="),
         bool(pad),
         weighting == "episode",

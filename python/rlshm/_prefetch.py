@@ -14,25 +14,25 @@ from ._devices import HOST
 from ._errors import Error, SupervisorGone, Timeout
 from ._results import labels_of, map_tree
 
-# How often a thread that waits looks whether it should go on waiting.
+# How often a waiting thread checks whether it should stop.
 _POLL_S = 0.2
-# These two are as for the calls that wait in the library.
+# As in the library's own waits: when to log, and how long the supervisor may be absent.
 _LOG_AFTER_S, _GONE_AFTER_S = 10, 30
 
 
-class _Drawer:
-    """The thread's side. It has no reference to the iterator, so dropping the iterator ends the thread."""
+class _Prefetcher:
+    """The state of the thread that draws. It has no reference to the iterator, so that can be collected."""
 
     def __init__(self, draw: Callable[[float], Any], cuda: Any, stream: Any, depth: int) -> None:
         self._draw, self._cuda, self._stream = draw, cuda, stream
         self.ready: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
-        self.room, self.closed = threading.Semaphore(depth), threading.Event()
-        self.obstacle: tuple[type[Error], str] | None = None  # why the batch in hand is not drawn yet
+        self.free_slots, self.closed = threading.Semaphore(depth), threading.Event()
+        self.blocked_by: tuple[type[Error], str] | None = None  # what delays the next batch
 
     def run(self) -> None:
         try:
             with self._cuda.stream(self._stream) if self._cuda else contextlib.nullcontext():
-                while self.room.acquire() and not self.closed.is_set():
+                while self.free_slots.acquire() and not self.closed.is_set():
                     self._draw_one()
         except Exception as error:
             self.ready.put((error, None))
@@ -42,58 +42,63 @@ class _Drawer:
             try:
                 batch = self._draw(_POLL_S)
             except Timeout as error:
-                self.obstacle = Timeout, str(error).partition("waiting for ")[2] or str(error)
+                self.blocked_by = Timeout, str(error).partition("waiting for ")[2] or str(error)
             except SupervisorGone as error:
-                self.obstacle = SupervisorGone, f"the supervisor ({error})"
+                self.blocked_by = SupervisorGone, f"the supervisor ({error})"
                 self.closed.wait(_POLL_S / 10)
             else:
-                self.obstacle = None
+                self.blocked_by = None
                 self.ready.put((batch, self._stream.record_event() if self._stream else None))
                 return
 
 
 class Batches(Iterator[Any]):
-    """The results of `draw(timeout)`. After a Timeout, a SupervisorGone or Ctrl-C, it can be asked again."""
+    """An endless iterator of batches that a thread draws ahead. `Table.batches` returns one.
+
+    The iterator stays usable after a Timeout, a SupervisorGone or Ctrl-C.
+    """
 
     def __init__(self, draw: Callable[[float], Any], code: int, depth: int, timeout: float | None) -> None:
         has_cuda = code != HOST and sys.modules["torch"].cuda.is_available()
         self._cuda = sys.modules["torch"].cuda if has_cuda else None
         self._ordinal = code - 1
         self._timeout = math.inf if timeout is None else timeout
-        self._drawer = _Drawer(draw, self._cuda, self._cuda.Stream(code - 1) if self._cuda else None, depth)
-        self._unstarted = [threading.Thread(target=self._drawer.run, name="rlshm-prefetch", daemon=True)]
+        self._prefetcher = _Prefetcher(
+            draw, self._cuda, self._cuda.Stream(code - 1) if self._cuda else None, depth
+        )
+        self._unstarted = [threading.Thread(target=self._prefetcher.run, name="rlshm-prefetch", daemon=True)]
 
     def __next__(self) -> Any:
-        if self._drawer.closed.is_set():
+        if self._prefetcher.closed.is_set():
             raise StopIteration
         if self._unstarted:
             self._unstarted.pop().start()
         batch, copied = self._await_batch()
-        self._drawer.room.release()
+        self._prefetcher.free_slots.release()
         if isinstance(batch, Exception):
             self.close()
             raise batch
         if self._cuda:
             current = self._cuda.current_stream(self._ordinal)
             current.wait_event(copied)
-            # Or torch could give its memory to the next batch while this stream still reads it.
+            # Otherwise torch could give the batch's memory to the next one while this stream still reads it.
             arrays = [batch, *(array for name, array in labels_of(batch).items() if name != "ids")]
             map_tree(lambda leaf: leaf.record_stream(current), arrays)
         return batch
 
     def _await_batch(self) -> tuple[Any, Any]:
-        began = heard = time.monotonic()
+        began = supervisor_seen = time.monotonic()
         waited, has_logged = 0.0, False
-        while not self._drawer.closed.is_set():
+        while not self._prefetcher.closed.is_set():
             with contextlib.suppress(queue.Empty):
-                return self._drawer.ready.get(timeout=min(max(self._timeout - waited, 0.001), _POLL_S))
+                return self._prefetcher.ready.get(timeout=min(max(self._timeout - waited, 0.001), _POLL_S))
             now = time.monotonic()
             waited = now - began
             # A batch that is only being copied is waited for, as sample() would wait.
-            kind, awaited = self._drawer.obstacle or (None, "")
+            kind, awaited = self._prefetcher.blocked_by or (None, "")
             if kind is not SupervisorGone:
-                heard = now
-            if kind and (waited >= self._timeout or now - heard >= _GONE_AFTER_S):
+                supervisor_seen = now
+            if kind and (waited >= self._timeout or now - supervisor_seen >= _GONE_AFTER_S):
                 raise kind(f"gave up after {waited:.1f} s waiting for {awaited}")
             if kind and waited >= _LOG_AFTER_S and not has_logged:
                 log(f"still waiting for {awaited}".encode(errors="backslashreplace"))
@@ -101,10 +106,10 @@ class Batches(Iterator[Any]):
         raise StopIteration
 
     def close(self) -> None:
-        """Ends the thread, as dropping the last reference does."""
-        self._drawer.closed.set()
-        self._drawer.room.release()
+        """Stops the iterator and its thread, as dropping the last reference does."""
+        self._prefetcher.closed.set()
+        self._prefetcher.free_slots.release()
 
     def __del__(self) -> None:
-        if hasattr(self, "_drawer"):
+        if hasattr(self, "_prefetcher"):
             self.close()

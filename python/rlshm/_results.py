@@ -1,4 +1,4 @@
-"""Containers that carry a label beside their entries."""
+"""The containers of results. They carry labels: attributes such as `.ids`, beside their entries."""
 
 from collections import OrderedDict, UserDict
 from collections.abc import Callable
@@ -11,7 +11,7 @@ class _Labelled(dict[Any, Any]):
     __slots__ = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # An OrderedDict keeps the label too, and torch.load accepts it by default.
+        # An OrderedDict keeps the labels too, and torch.load accepts it by default.
         labels: tuple[str, ...] = type(self).__slots__
         return (
             OrderedDict,
@@ -23,23 +23,25 @@ class _Labelled(dict[Any, Any]):
 
 
 class Batch(_Labelled):
-    """Rows of a table, as a nested dict of arrays. `ids` has the id of each row."""
+    """Rows of a table, as a nested dict of arrays, with attributes that describe the rows."""
 
     __slots__ = ("discounts", "ids", "mask", "weights")
     ids: Any
+    """The id of each row."""
     weights: Any
-    """From a prioritized table: the importance weight of each row or slice."""
+    """The importance weight of each row or slice. Only a sample of a prioritized table has these."""
     discounts: Any
-    """With `n_step`: what to multiply the value of each next observation by."""
+    """The factor for the value of each row's next observation. Only a sample with `n_step` has these."""
     mask: Any
-    """With `pad`: false where a slice is padding."""
+    """A flag for each row, which is false where a slice is padding. Only a sample with `pad` has it."""
 
 
 class View(_Labelled):
-    """One version of some weights, as a nested dict of read-only arrays. `version` says which."""
+    """One version of a model's weights, as a nested dict of read-only arrays. `Weights.view` returns one."""
 
     __slots__ = ("version",)
     version: int
+    """The number of the version that this view shows."""
 
 
 class LabelledList(list[Any]):
@@ -51,7 +53,7 @@ class LabelledTuple(tuple[Any, ...]):
 
 
 class BatchedDict(UserDict[Any, Any]):
-    """Stands for a TensorDict on its way from one supervisor to another, with no need of that library."""
+    """A TensorDict's entries and batch size, so that `relay` can carry one without importing tensordict."""
 
     def __init__(self, entries: dict[Any, Any], batch_size: list[int]) -> None:
         super().__init__(entries)
@@ -59,7 +61,7 @@ class BatchedDict(UserDict[Any, Any]):
 
 
 def labelled(sequence: list[Any] | tuple[Any, ...]) -> Any:
-    """The same entries in a sequence that takes labels."""
+    """Returns the same entries in a sequence that can be given labels."""
     if is_named_tuple(sequence):
         return sequence_like(sequence, sequence)
     return LabelledList(sequence) if isinstance(sequence, list) else LabelledTuple(sequence)

@@ -1,4 +1,4 @@
-"""Parts of arrays that several ranks have together."""
+"""Shards: the parts of an array that is divided among several ranks."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,14 @@ from ._errors import SchemaError
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """For `publish` and `pull`: `local` is the part at `offset` of an array of `shape`. Not for DTensors."""
+    """One rank's part of a larger array, for `Weights.publish` and `Weights.pull`. A DTensor needs none."""
 
     local: Any
+    """This rank's part of the array."""
     shape: Sequence[int]
+    """The shape of the whole array."""
     offset: Sequence[int]
+    """The index in the whole array at which `local` starts, on each axis."""
 
 
 def is_dtensor(value: Any) -> bool:
@@ -30,7 +33,7 @@ def _chunk(indexes: range, count: int, which: int) -> range:
 
 
 def _runs_of(runs: list[range], wanted: range) -> list[range]:
-    """The places `wanted` of the runs laid end to end."""
+    """Lays the runs end to end, and returns the parts of them at the positions `wanted`."""
     found, passed = [], 0
     for run in runs:
         if part := run[max(wanted.start - passed, 0) : max(wanted.stop - passed, 0)]:
@@ -39,7 +42,8 @@ def _runs_of(runs: list[range], wanted: range) -> list[range]:
     return found
 
 
-def _shard_of(tensor: Any) -> Shard:
+def _dtensor_shard(tensor: Any) -> Shard:
+    """Finds the block of the whole tensor that this rank's part of a DTensor is."""
     mesh, local = tensor.device_mesh, tensor.detach().to_local()
     if (coordinate := mesh.get_coordinate()) is None:
         raise SchemaError("is a DTensor of a mesh that this rank is not in")
@@ -63,11 +67,13 @@ def _shard_of(tensor: Any) -> Shard:
 
 
 def shard_of(value: Any) -> Shard | None:
-    return _shard_of(value) if is_dtensor(value) else value if isinstance(value, Shard) else None
+    if is_dtensor(value):
+        return _dtensor_shard(value)
+    return value if isinstance(value, Shard) else None
 
 
 def as_shard(value: Any) -> tuple[Any, Any] | None:
-    """For the extension."""
+    """Returns (the local array, the whole shape and the offset as one int64 array), or None for no shard."""
     if (shard := shard_of(value)) is None:
         return None
     try:
@@ -79,7 +85,7 @@ def as_shard(value: Any) -> tuple[Any, Any] | None:
 
 
 def mesh_ranks(tree: Any) -> set[int]:
-    """The ranks of all DTensors in a tree."""
+    """Returns the ranks in the meshes of all the DTensors in a tree."""
     if "torch.distributed.tensor" not in sys.modules:
         return set()
     meshes, waiting, seen = {}, [tree], set()

@@ -1,4 +1,4 @@
-"""Starting a private supervisor, and asking any supervisor what it has."""
+"""Starting a private supervisor, and reading any supervisor's status."""
 
 import json
 import os
@@ -7,49 +7,53 @@ from pathlib import Path
 from typing import Any, Self
 
 from . import _core
-from ._common import encode, encode_optional, spell
+from ._common import encode, encode_as_text, encode_optional
 from ._job import Job, attach
 
 EXECUTABLE = Path(_core.__file__).parent / "bin" / "rlshm"
 
-_VARIABLE = "RLSHM_SOCKET"
+_SOCKET_VARIABLE = "RLSHM_SOCKET"
 
 
 def status(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> dict[str, Any]:
-    """A supervisor's budget, counters and jobs, as `rlshm status --json` prints them."""
+    """Returns a supervisor's budget, counters and jobs, as `rlshm status --json` prints them."""
     return dict(json.loads(_core.status(encode_optional(socket, "socket="), timeout)))
 
 
 def jobs(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> list[str]:
-    """The names of a supervisor's jobs, in memory and on disk."""
+    """Returns the sorted names of a supervisor's jobs, both in memory and on disk."""
     found = status(socket, timeout=timeout)
     return sorted([*(job["name"] for job in found["jobs"]), *found["unloaded_jobs"]])
 
 
 class Supervisor:
-    """A private supervisor. See `serve`."""
+    """A private supervisor, which this process started with `serve`."""
 
     socket: str
+    """The path of the supervisor's socket."""
 
     def __init__(self, capsule: Any, socket: str) -> None:
         self._capsule = capsule
-        self._outer_socket = os.environ.get(_VARIABLE)
-        self.socket = os.environ[_VARIABLE] = socket
+        self._outer_socket = os.environ.get(_SOCKET_VARIABLE)
+        self.socket = os.environ[_SOCKET_VARIABLE] = socket
 
     @property
     def pid(self) -> int:
-        """The process that serves now. It changes when the supervisor restarts."""
+        """The id of the process that serves now. It changes when the supervisor restarts."""
         return int(status(self.socket)["pid"])
 
     def close(self) -> None:
-        """Stops it, and puts $RLSHM_SOCKET back. With a state directory it first checkpoints its jobs."""
+        """Stops the supervisor, and restores $RLSHM_SOCKET.
+
+        A supervisor with a state directory first checkpoints its jobs.
+        """
         capsule, self._capsule = self._capsule, None
         if capsule is None:
             return
-        if os.environ.get(_VARIABLE) == self.socket:
-            del os.environ[_VARIABLE]
+        if os.environ.get(_SOCKET_VARIABLE) == self.socket:
+            del os.environ[_SOCKET_VARIABLE]
             if self._outer_socket is not None:
-                os.environ[_VARIABLE] = self._outer_socket
+                os.environ[_SOCKET_VARIABLE] = self._outer_socket
         _core.supervisor_stop(capsule)
 
     def __enter__(self) -> Self:
@@ -70,24 +74,24 @@ def serve(
     checkpoint_every: float | str | None = None,
     unload_after: float | str | None = None,
 ) -> Supervisor:
-    """Starts a supervisor that ends when it is closed or this process ends.
+    """Starts a private supervisor, which ends when it is closed or this process ends.
 
-    It sets $RLSHM_SOCKET, so this process and its children attach to it. The arguments are the flags of
-    `rlshm serve`: a size is like "8G", and a time is seconds or like "10m" or "never".
+    The call sets $RLSHM_SOCKET, so this process and its children attach to that supervisor. The arguments are
+    the flags of `rlshm serve`: a size is like "8G", and a time is seconds or like "10m" or "never".
     """
     started = _core.serve(
         os.fsencode(EXECUTABLE),
         None if state_dir is None else os.path.expanduser(encode(state_dir, "state_dir=")),
-        spell(memory, "memory="),
-        spell(checkpoint_every, "checkpoint_every="),
-        spell(unload_after, "unload_after="),
-        spell(gpu_memory, "gpu_memory="),
+        encode_as_text(memory, "memory="),
+        encode_as_text(checkpoint_every, "checkpoint_every="),
+        encode_as_text(unload_after, "unload_after="),
+        encode_as_text(gpu_memory, "gpu_memory="),
     )
     return Supervisor(*started)
 
 
 def private_job(owner: object) -> Job:
-    """A job whose supervisor ends with `owner`, or with this process."""
+    """Attaches to a job at a new supervisor, which ends when `owner` is collected or this process ends."""
     capsule, socket = _core.serve(os.fsencode(EXECUTABLE), None, None, None, None, None)
     weakref.finalize(owner, _core.supervisor_stop, capsule)
     return attach("private", socket=socket)

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._common import Framework, Shared, encode, encode_optional, spell, to_tensordict, whole_number
+from ._common import Framework, Openable, encode, encode_as_text, encode_optional, to_tensordict, whole_number
 from ._devices import HOST, device_code, empty_batch, on_host
 from ._errors import SchemaError
 from ._options import (
+    DEFAULT_BETA,
     NOT_GIVEN,
-    USUAL_BETA,
     FieldName,
-    How,
+    SampleOptions,
     Weighting,
     end_rule,
     field_paths,
     flag_path,
     frame_stacks,
-    how_to_sample,
     number,
     option_bits,
     rate_limits,
+    sample_options,
 )
 from ._prefetch import Batches
 from ._results import as_batch, labels_of, map_tree, with_labels
@@ -49,40 +49,46 @@ def _as_ids(ids: Any) -> Any:
     return wanted.astype(np.int64)
 
 
-class Table(Shared):
-    """A ring of rows that many processes write and sample at once. See `Job.table`.
+class Table(Openable):
+    """A replay table: a ring of rows that many processes write and sample at once.
 
-    Each Table object is one writer: the rows that go through it are one stream of episodes. Threads
-    that take turns within an episode need `writer()`.
+    `Job.table` returns one. Each Table object is one writer: the rows that go through it are one stream of
+    episodes. Threads that take turns within an episode need `writer()`.
     """
+
+    _KIND = "table"
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
         name, handle, _, alpha = _core.table_describe(capsule)
         super().__init__(capsule, name, handle, framework, read_only)
         self._is_tensordict = framework == "tensordict"
-        self._usual_beta = USUAL_BETA if alpha >= 0 else None
+        self._default_beta = DEFAULT_BETA if alpha >= 0 else None
 
     @property
     def capacity(self) -> int:
-        """The most rows that it holds."""
+        """The most rows that the table holds."""
         return _core.table_describe(self._capsule)[2]
 
     @property
     def alpha(self) -> float | None:
-        """None unless it is prioritized."""
+        """The exponent of the table's priorities, or None if the table is not prioritized."""
         alpha = _core.table_describe(self._capsule)[3]
         return alpha if alpha >= 0 else None
 
     @property
     def rows_written(self) -> int:
-        """By all writers, ever. It is the next id, so it counts interrupted writes too."""
+        """The number of rows that all writers have written, including those since overwritten.
+
+        This is the next row's id, so it counts interrupted writes too.
+        """
         return _core.table_written(self._capsule, None)
 
     def __len__(self) -> int:
+        """Returns the number of rows that the table holds now."""
         return _core.table_size(self._capsule, None)
 
     def __bool__(self) -> bool:
-        return True  # also when empty
+        return True  # Otherwise __len__ would make an empty table false.
 
     def _state(self) -> str:
         priorities = "" if self.alpha is None else f", alpha={self.alpha:g}"
@@ -98,7 +104,8 @@ class Table(Shared):
     def extend(self, rows: Any, *, priority: Any = None, timeout: float | None = None) -> Any:
         """Stores consecutive rows, whose leading axis is time, and returns their ids.
 
-        If it gives up on the way, the exception has those ids in `.ids`, with -1 for each row not stored.
+        If the write fails part of the way, the exception has the ids in `.ids`, with -1 for each row that was
+        not stored.
         """
         return _core.table_extend(self._capsule, None, rows, priority, self._is_torch, timeout)
 
@@ -107,9 +114,10 @@ class Table(Shared):
         _core.end_episode(self._capsule, None, 0, timeout)
 
     def writer(self, envs: int | None = None) -> "Writer":
-        """A writer with one stream for each of `envs` environments, whichever thread calls it.
+        """Returns a writer with one stream of episodes for each of `envs` environments.
 
-        Without `envs` it is one stream, and takes rows as the table does.
+        The streams are the same whichever thread calls the writer. Without `envs`, the writer has one stream,
+        and takes rows as the table does.
         """
         return Writer(self, envs)
 
@@ -125,22 +133,24 @@ class Table(Shared):
         device: Any = None,
         timeout: float | None = None,
     ) -> Any:
-        """Draws rows with replacement, uniformly or by priority. Waits for the first row.
+        """Draws a batch of rows with replacement, uniformly or by priority. Waits for the first row.
 
-        The result has their ids in `.ids` and, from a prioritized table, `.weights` for `beta` (0.4).
-        `n_step` sums the reward with `gamma` (0.99), takes the next fields from the last row used, and adds
-        `.discounts`. `out`, an earlier result, is filled instead of a new one. With `device`, the copy to
-        that GPU is queued on the current stream; the ids stay on the host.
+        The batch has the rows' ids in `.ids` and, from a prioritized table, `.weights` for `beta` (by default
+        0.4). `n_step` sums the reward with `gamma` (by default 0.99), takes the next fields from the last row
+        used, and adds `.discounts`. `out`, an earlier result, is filled instead of a new batch. With
+        `device`, the copy to that GPU is queued on the current stream; the ids stay on the host.
         """
-        how = None
-        beta = self._usual_beta if beta is None else beta
+        options = None
+        beta = self._default_beta if beta is None else beta
         if n_step is not None or gamma is not None or reward is not None:
-            how = how_to_sample(beta, n_step, gamma, reward)
-        elif beta is not None:
-            how = (beta if type(beta) is float else number(beta, "beta="), 0, 0.0, None, False, False, None)
+            options = sample_options(beta, n_step, gamma, reward)
+        elif beta is not None:  # The usual prioritized sample skips the cost of sample_options().
+            if type(beta) is not float:
+                beta = number(beta, "beta=")
+            options = (beta, 0, 0.0, None, False, False, None)
         if device is not None or self._is_tensordict:
-            return self._draw(batch_size, None, how, out, device, timeout)
-        return _core.table_sample(self._capsule, batch_size, None, out, how, self._is_torch, timeout)
+            return self._draw(batch_size, None, options, out, device, timeout)
+        return _core.table_sample(self._capsule, batch_size, None, out, options, self._is_torch, timeout)
 
     def sample_slices(
         self,
@@ -157,30 +167,41 @@ class Table(Shared):
         device: Any = None,
         timeout: float | None = None,
     ) -> Any:
-        """Draws runs of consecutive rows of one episode, each valid one equally likely. Waits for one.
+        """Draws slices, each a run of consecutive rows of one episode. Waits until there is one to draw.
 
-        Leaves and `.ids` are [num_slices, slice_len, ...]. `weighting="episode"` picks the episode first.
-        `pad` includes shorter episodes, and adds `.mask`. A slice has the priority of its first row. The rest
-        is as for `sample`.
+        Every valid slice is equally likely. Leaves and `.ids` are [num_slices, slice_len, ...].
+        `weighting="episode"` picks the episode first. `pad` includes shorter episodes, and adds `.mask`. A
+        slice has the priority of its first row. The other options are as for `sample`.
         """
         if slice_len is None:
             raise SchemaError("slice_len= must be a number of rows")
-        how = None
-        beta = self._usual_beta if beta is None else beta
+        options = None
+        beta = self._default_beta if beta is None else beta
         if pad or weighting != "slice" or (beta, n_step, gamma, reward) != (None, None, None, None):
-            how = how_to_sample(beta, n_step, gamma, reward, pad, weighting)
-        return self._draw(num_slices, slice_len, how, out, device, timeout)
+            options = sample_options(beta, n_step, gamma, reward, pad, weighting)
+        return self._draw(num_slices, slice_len, options, out, device, timeout)
 
     def _draw(
-        self, count: int, slice_len: int | None, how: How | None, out: Any, device: Any, timeout: float | None
+        self,
+        count: int,
+        slice_len: int | None,
+        options: SampleOptions | None,
+        out: Any,
+        device: Any,
+        timeout: float | None,
     ) -> Any:
         into = out
         if device is not None and out is None:
-            into = self._batch_on(device, (count,) if slice_len is None else (count, slice_len), how, timeout)
-        batch = _core.table_sample(self._capsule, count, slice_len, into, how, self._is_torch, timeout)
+            into = self._batch_on(
+                device, (count,) if slice_len is None else (count, slice_len), options, timeout
+            )
+        batch = _core.table_sample(self._capsule, count, slice_len, into, options, self._is_torch, timeout)
         return _batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
 
-    def _batch_on(self, device: Any, lead: tuple[int, ...], how: How | None, timeout: float | None) -> Any:
+    def _batch_on(
+        self, device: Any, lead: tuple[int, ...], options: SampleOptions | None, timeout: float | None
+    ) -> Any:
+        """Allocates a batch to fill on `device`, or returns None if that is the host."""
         code = HOST if device is None else device_code(device)
         if code == HOST:
             return None
@@ -189,7 +210,7 @@ class Table(Shared):
                 'device= makes tensors: attach with framework="torch", or pass arrays on the GPU as out='
             )
         shape = tuple(whole_number(extent, "the size of a sample", 0) for extent in lead)
-        return empty_batch(_core.table_blank(self._capsule, timeout), shape, code, how)
+        return empty_batch(_core.table_empty_batch(self._capsule, timeout), shape, code, options)
 
     def batches(
         self,
@@ -201,10 +222,11 @@ class Table(Shared):
         timeout: float | None = None,
         **options: Any,
     ) -> Batches:
-        """Samples without end, drawn `prefetch` ahead on a thread, and sent to a GPU on their own stream.
+        """Returns an endless iterator of samples, which a thread draws `prefetch` batches ahead.
 
-        With `slice_len`, each is `batch_size` slices. `options` are those of `sample` or `sample_slices`.
-        `timeout` limits the wait for each batch, and the iterator goes on after a Timeout.
+        With `device`, they are copied to that GPU on a stream of their own. With `slice_len`, each batch is
+        `batch_size` slices. `options` are those of `sample` or `sample_slices`. `timeout` limits the wait for
+        each batch, and the iterator goes on after a Timeout.
         """
 
         def draw(timeout: float) -> Any:
@@ -215,7 +237,7 @@ class Table(Shared):
             )
 
         code = HOST if device is None else device_code(device)
-        where = None if code == HOST else code - 1  # "cuda" is this thread's device, not the other's
+        where = None if code == HOST else code - 1  # "cuda" must mean the calling thread's device.
         limit = None if timeout is None or timeout == math.inf else number(timeout, "timeout=")
         return Batches(draw, code if self._is_torch else HOST, whole_number(prefetch, "prefetch=", 1), limit)
 
@@ -229,33 +251,35 @@ class Table(Shared):
         device: Any = None,
         timeout: float | None = None,
     ) -> Iterator[Any]:
-        """Yields each row that is stored now once, in random order, unless it is overwritten first.
+        """Returns an iterator of batches that has each stored row once, in random order.
 
-        The last batch may be smaller. Priorities play no part. The options are as for `sample`.
+        The rows are those stored at the time of the call. One that is overwritten first is left out. The last
+        batch may be smaller. Priorities play no part. The options are as for `sample`.
         """
         count = whole_number(batch_size, "batch_size=", 1)
-        how = how_to_sample(None, n_step, gamma, reward)
+        options = sample_options(None, n_step, gamma, reward)
         epoch = Epoch(self, timeout)
 
         def each_batch() -> Iterator[Any]:
-            while (batch := epoch.draw(count, how, device, timeout)) is not None:
+            while (batch := epoch.draw(count, options, device, timeout)) is not None:
                 yield batch
 
         return each_batch()
 
     def update_priorities(self, ids: Any, priorities: Any, *, timeout: float | None = None) -> None:
-        """Sets one priority for all, one for each id, or one for each slice. Skips overwritten rows.
+        """Sets the priorities of the rows with these ids, and skips rows that were overwritten.
 
-        A negative or non-finite one is a SchemaError, and nothing is changed.
+        `priorities` is one number for all, one for each id, or one for each slice. A negative or non-finite
+        priority is a SchemaError, and nothing is changed.
         """
         _core.table_update_priorities(self._capsule, ids, priorities, timeout)
 
     def priorities(self, ids: Any, *, timeout: float | None = None) -> Any:
-        """To about seven digits; NaN for a row that is gone."""
+        """Returns the priority of each id's row, to about seven digits, or NaN for a row that is gone."""
         return _core.table_priorities(self._capsule, _as_ids(ids), self._is_torch, timeout)
 
     def limits(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """The arguments of `set_limits` that are in force."""
+        """Returns the table's rate limits, as a dict of the arguments of `set_limits`."""
         values = _core.table_limits(self._capsule, timeout)
         names = ("min_size", "samples_per_insert", "tolerance")
         return {name: value or None for name, value in zip(names, values, strict=True)}
@@ -268,7 +292,7 @@ class Table(Shared):
         tolerance: float | None = NOT_GIVEN,
         timeout: float | None = None,
     ) -> None:
-        """Changes the limits that are given, for all clients. None lifts one.
+        """Changes the given rate limits of the table, for all clients. None lifts a limit.
 
         Samples wait for `min_size` rows. Beyond those, writers and samplers wait for each other so that
         `samples_per_insert` rows are sampled for each one written, give or take `tolerance` sampled rows.
@@ -278,25 +302,28 @@ class Table(Shared):
         _core.table_change_limits(self._capsule, rate_limits(**limits), given, timeout)
 
     def ids(self, *, timeout: float | None = None) -> Any:
-        """The ids of the stored rows, oldest first."""
+        """Returns the ids of the stored rows, oldest first."""
         return _core.table_ids(self._capsule, self._is_torch, timeout)
 
     def read(self, ids: Any, *, timeout: float | None = None) -> Any:
-        """The rows with these ids, in their shape. NotFound if one is no longer stored."""
+        """Returns the rows with these ids, in the shape of `ids`.
+
+        Raises NotFound if one is no longer stored.
+        """
         batch = _core.table_read(self._capsule, _as_ids(ids), self._is_torch, timeout)
         return _batch_as_tensordict(batch) if self._is_tensordict else batch
 
     def clear(self, *, timeout: float | None = None) -> None:
-        """Drops all rows, for all clients. The options stay, and ids start from 0 again."""
+        """Drops all the table's rows, for all clients. The options stay, and ids start from 0 again."""
         _core.table_clear(self._capsule, timeout)
 
     def seed(self, seed: int) -> None:
-        """Makes this object's samples repeatable. A forked child is unseeded."""
+        """Seeds the samples of this Table object, so that they are repeatable. A forked child is unseeded."""
         _core.table_seed(self._capsule, operator.index(seed))
 
 
 def open_table(
-    job: Shared,
+    job: Openable,
     name: str,
     capacity: int | None,
     *,
@@ -317,7 +344,7 @@ def open_table(
     numa: Any,
     timeout: float | None,
 ) -> Table:
-    """See `Job.table`."""
+    """Converts the options of `Job.table`, and opens the table."""
     limits = {"min_size": min_size, "samples_per_insert": samples_per_insert, "tolerance": tolerance}
     absent = option_bits(name for name, value in (limits | {"alpha": alpha}).items() if value is None)
     capsule = _core.table_open(
@@ -326,7 +353,7 @@ def open_table(
         0 if capacity is None else min(whole_number(capacity, "capacity=", 1), 2**63 - 1),
         like,
         encode_optional(backing, "backing="),
-        spell(numa, "numa="),
+        encode_as_text(numa, "numa="),
         (
             field_paths(episode_end, "episode_end="),
             end_rule(episode_end),
@@ -334,7 +361,7 @@ def open_table(
             flag_path(truncated, "truncated="),
             field_paths(next_fields, "next_fields="),
         ),
-        spell(memory, "memory="),
+        encode_as_text(memory, "memory="),
         (
             None if alpha is None or alpha is NOT_GIVEN else number(alpha, "alpha="),
             frame_stacks(frame_stack, next_of),
@@ -348,21 +375,21 @@ def open_table(
 
 
 class Epoch:
-    """The rows that a table has now, in random order."""
+    """One pass, in random order, over the rows that a table has now."""
 
     def __init__(self, table: Table, timeout: float | None) -> None:
         self._table = table
         self._capsule = _core.table_epoch(table._capsule, timeout)
-        self.left = 0 if self._capsule is None else table.capacity  # at most
+        self.left = 0 if self._capsule is None else table.capacity  # an upper bound
 
-    def draw(self, count: int, how: How, device: Any, timeout: float | None) -> Any:
-        """Its next rows, or None."""
+    def draw(self, count: int, options: SampleOptions, device: Any, timeout: float | None) -> Any:
+        """Returns a batch of the epoch's next rows, or None at its end."""
         if not self.left:
             return None
-        table, count, how = self._table, min(count, self._table.capacity), (*how[:6], self._capsule)
-        out = table._batch_on(device, (count,), how, timeout)
+        table, count, options = self._table, min(count, self._table.capacity), (*options[:6], self._capsule)
+        out = table._batch_on(device, (count,), options, timeout)
         batch, drawn, left = _core.table_sample(
-            table._capsule, count, None, out, how, table._is_torch, timeout
+            table._capsule, count, None, out, options, table._is_torch, timeout
         )
         self.left = left if drawn == count else 0
         if not drawn:
@@ -372,7 +399,15 @@ class Epoch:
 
 
 class Writer:
-    """Writes one stream, or the steps of a vector environment. See `Table.writer`."""
+    """A writer of rows to a table, with one stream of episodes or one for each of several environments.
+
+    `Table.writer` returns one.
+    """
+
+    table: Table
+    """The table that this writer writes to."""
+    envs: int | None
+    """The number of environments, or None if the writer has one stream of plain rows."""
 
     def __init__(self, table: Table, envs: int | None) -> None:
         self.table = table
@@ -382,9 +417,10 @@ class Writer:
     def append(
         self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
     ) -> Any:
-        """Stores one step, [envs, ...], leaving out the environments where `mask` is false.
+        """Stores one step of every environment, as arrays of [envs, ...], and returns the rows' ids.
 
-        Returns the ids, with -1 for those left out. Without `envs`, it is as `Table.append`.
+        Environments where `mask` is false are left out, and get the id -1. A writer without `envs` takes one
+        row, as `Table.append` does.
         """
         if self.envs is None and mask is None:
             return _core.table_append(self.table._capsule, self._capsule, rows, priority, timeout)
@@ -393,9 +429,9 @@ class Writer:
     def extend(
         self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
     ) -> Any:
-        """Stores several steps, [envs, steps, ...]. `mask` and the result are [envs, steps].
+        """Stores several steps of every environment, as arrays of [envs, steps, ...], and returns the ids.
 
-        Without `envs`, it is as `Table.extend`.
+        `mask` and the result are [envs, steps]. A writer without `envs` takes rows as `Table.extend` does.
         """
         if self.envs is None and mask is None:
             table = self.table

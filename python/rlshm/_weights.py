@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._common import Framework, Shared, to_tensordict, whole_number
-from ._convert import stored_dtype, torch_exchanges
+from ._common import Framework, Openable, to_tensordict, whole_number
+from ._convert import dtype_name
 from ._devices import HOST, WHERE_KEPT, device_code
 from ._errors import SchemaError
-from ._group import Group, together
-from ._loading import Loading, merge_values
+from ._group import Group, call_with_group
+from ._loading import ModuleLoad, merge_values
 from ._meshes import MeshGroups, is_one_of_several_ranks
 from ._models import as_module, state_to_publish
 from ._results import View, labelled
@@ -18,8 +18,13 @@ from ._results import View, labelled
 _DIGESTS = {None: 0, True: 1, False: 2}
 
 
-class Weights(Shared):
-    """A model's state, replaced version by version. See `Job.weights`."""
+class Weights(Openable):
+    """A model's state in numbered versions, which trainers publish and readers pull or bind.
+
+    `Job.weights` returns one.
+    """
+
+    _KIND = "weights"
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
         super().__init__(capsule, *_core.weights_describe(capsule), framework, read_only)
@@ -27,7 +32,7 @@ class Weights(Shared):
 
     @property
     def version(self) -> int:
-        """The newest version; 0 before the first."""
+        """The number of the newest version, or 0 before the first is published."""
         return _core.weights_wait(self._capsule, 0, None)
 
     def _state(self) -> str:
@@ -49,27 +54,26 @@ class Weights(Shared):
         and the parameters that a module keeps in float32 stay as they are. Tied parameters are stored once.
         With shards, every rank of `group`, or else of the DTensors' mesh, calls this. A `digest` for
         `pull(check=True)` is made by default unless the weights are kept on a GPU. If readers hold the memory
-        that it needs, it waits for them only if it has a `timeout`.
+        that the new version needs, the call waits for them only if it has a `timeout`.
         """
 
         def store(state: tuple[Any, int, bytes | None] | None, ranks: Any, timeout: float | None) -> int:
-            try:
-                code = 0 if dtype is None else stored_dtype(dtype)
-            except SchemaError:
-                raise SchemaError(f"dtype={dtype!r} is not a floating-point type that rlshm stores") from None
+            code = 0 if dtype is None else _core.DTYPES.get(dtype_name(dtype))
+            if code is None:
+                raise SchemaError(f"dtype={dtype!r} is not a floating-point type that rlshm stores")
             wanted = 0 if version is None else whole_number(version, "version=", 1)
-            how = _DIGESTS[None if digest is None else bool(digest)]
+            digest_code = _DIGESTS[None if digest is None else bool(digest)]
             tree, hidden, cast = state or state_to_publish(model, dtype is not None)
             merges = ranks is None and is_one_of_several_ranks()
             return _core.weights_publish(
-                self._capsule, tree, hidden, code, cast, ranks, wanted, how, merges, timeout
+                self._capsule, tree, hidden, code, cast, ranks, wanted, digest_code, merges, timeout
             )
 
         if group is not None or self.read_only:
-            return together(group, "group=", timeout, store, None)
+            return call_with_group(group, "group=", timeout, store, None)
         state = state_to_publish(model, dtype is not None)
         with self._meshes.of(state[0], timeout) as ranks:
-            return together(ranks, "group=", timeout, store, state)
+            return call_with_group(ranks, "group=", timeout, store, state)
 
     def pull(
         self,
@@ -87,17 +91,21 @@ class Weights(Shared):
         verifies the version's digest.
         """
         if newer_than is not None and group is None:
-            if newest := _core.weights_check(self._capsule, newer_than, timeout):
+            if newest := _core.weights_up_to_date(self._capsule, newer_than, timeout):
                 return newest
         elif newer_than is not None and (
-            newest := together(group, "group=", timeout, self._check, newer_than, group)
+            newest := call_with_group(
+                group, "group=", timeout, self._up_to_date_on_all_ranks, newer_than, group
+            )
         ):
             return newest
-        return together(group, "group=", timeout, self._pull, model, check)
+        return call_with_group(group, "group=", timeout, self._pull, model, check)
 
-    def _check(self, had: int, group: Group, _: object, timeout: float | None) -> int:
-        """0 if any rank has something to take."""
-        newest = np.array(_core.weights_check(self._capsule, had, timeout))
+    def _up_to_date_on_all_ranks(
+        self, newer_than: int, group: Group, _: object, timeout: float | None
+    ) -> int:
+        """Returns the newest version, or 0 if any rank has a version to pull."""
+        newest = np.array(_core.weights_up_to_date(self._capsule, newer_than, timeout))
         group.all_reduce({"newest version": newest}, "min", timeout=timeout)
         return int(newest)
 
@@ -107,39 +115,42 @@ class Weights(Shared):
             if values is not None:
                 merge_values(model, values)
             return version
-        with Loading(module) as loading:
-            version, values = _core.weights_pull(self._capsule, loading.state, ranks, bool(check), timeout)
-            loading.finish(values)
+        with ModuleLoad(module) as load:
+            version, values = _core.weights_pull(self._capsule, load.state, ranks, bool(check), timeout)
+            load.finish(values)
         return version
 
     def bind(self, model: Any, *, newer_than: int | None = None, timeout: float | None = None) -> int:
-        """As `pull` with no copy: a module's parameters point at the newest version until the next bind.
+        """Points a module's parameters at the newest version, with no copy, and returns its number.
 
-        It is for inference. Buffers are copied, and so are parameters of another type than the stored one. A
-        write to a parameter stays in this process or, on a GPU, is a CUDA error.
+        The parameters keep that version until the next bind. Binding is for inference: a write to a parameter
+        stays in this process or, on a GPU, is a CUDA error. Buffers are copied, and so are parameters of
+        another type than the stored one. `newer_than` is as for `pull`.
         """
-        if newer_than is not None and (newest := _core.weights_check(self._capsule, newer_than, timeout)):
+        if newer_than is not None and (
+            newest := _core.weights_up_to_date(self._capsule, newer_than, timeout)
+        ):
             return newest
         module = as_module(model)
         if module is None:
             raise SchemaError(
                 f"bind() takes a torch module, not a {type(model).__name__}: use view() or pull()"
             )
-        torch_exchanges()
-        with Loading(module, binds=True) as loading:
-            version, stored = _core.weights_bind(
-                self._capsule, loading.state, loading.copied_entries(), timeout
-            )
-            loading.finish(stored)
+        _core.import_torch()
+        with ModuleLoad(module, binds=True) as load:
+            version, stored = _core.weights_bind(self._capsule, load.state, load.copied_entries(), timeout)
+            load.finish(stored)
         _core.weights_adopt(self._capsule, version)
         return version
 
     def view(self, *, device: Any = None, timeout: float | None = None) -> Any:
-        """The newest version as a read-only tree with `.version`, kept as long as any array of it.
+        """Returns the newest version as a read-only tree, with its number in `.version`.
 
-        By default tensors are where the weights are kept, and NumPy arrays on the host.
+        The version is kept as long as any of the tree's arrays. By default, tensors are on the device where
+        the weights are kept, and NumPy arrays on the host.
         """
-        where = device_code(device) if device is not None else WHERE_KEPT if self._is_torch else HOST
+        default = WHERE_KEPT if self._is_torch else HOST
+        where = default if device is None else device_code(device)
         version, tree = _core.weights_view(self._capsule, self._framework_code, where, timeout)
         if self.framework == "tensordict":
             view = to_tensordict(tree, ()) if isinstance(tree, dict | list | tuple) else tree
@@ -149,11 +160,11 @@ class Weights(Shared):
         return view
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
-        """Waits until that version or a later one exists, and returns the newest."""
+        """Waits until `version` or a later one exists, and returns the number of the newest."""
         return _core.weights_wait(self._capsule, version, timeout)
 
     def wait_adopted(self, version: int, readers: int = 1, *, timeout: float | None = None) -> None:
-        """Waits until that many live attachments have pulled, bound or viewed `version` or a later one.
+        """Waits until `readers` live attachments have pulled, bound or viewed `version` or a later one.
 
         A view through this attachment does not count, nor does a publisher's view of its own version.
         """

@@ -1,4 +1,4 @@
-"""Weights between machines, over `torch.distributed`. Each machine has a supervisor of its own."""
+"""Copying weights between machines over `torch.distributed`. Each machine has a supervisor of its own."""
 
 import json
 from typing import Any
@@ -18,21 +18,21 @@ from ._weights import Weights
 __all__ = ["relay"]
 
 
-def _describe(node: Any, tensors: list[Any], places: dict[Any, int]) -> Any:
-    """As JSON, with each tensor's number in `tensors`. Tied ones have the same."""
+def _describe(node: Any, tensors: list[Any], indexes: dict[Any, int]) -> Any:
+    """Describes a tree as JSON. Each tensor is added to `tensors`, tied ones once, and named by its index."""
     if isinstance(node, torch.Tensor):
-        place = places.setdefault((node.data_ptr(), node.dtype, node.shape), len(tensors))
-        tensors[place : place + 1] = [node]
-        return {"tensor": place}
+        index = indexes.setdefault((node.data_ptr(), node.dtype, node.shape), len(tensors))
+        tensors[index : index + 1] = [node]
+        return {"tensor": index}
     if isinstance(node, BatchedDict):
-        return {"batch": [_describe(node.data, tensors, places), node.batch_size]}
+        return {"batch": [_describe(node.data, tensors, indexes), node.batch_size]}
     if is_named_tuple(node):
-        return {"named": [node._fields, _describe(list(node), tensors, places)]}
+        return {"named": [node._fields, _describe(list(node), tensors, indexes)]}
     if isinstance(node, dict):
-        return {"dict": [[key, _describe(child, tensors, places)] for key, child in node.items()]}
+        return {"dict": [[key, _describe(child, tensors, indexes)] for key, child in node.items()]}
     if isinstance(node, list | tuple):
         kind = "list" if isinstance(node, list) else "tuple"
-        return {kind: [_describe(child, tensors, places) for child in node]}
+        return {kind: [_describe(child, tensors, indexes) for child in node]}
     if isinstance(node, np.generic):
         return {"scalar": [node.dtype.name, node.tobytes().hex()]}
     if type(node) is int:
@@ -41,6 +41,7 @@ def _describe(node: Any, tensors: list[Any], places: dict[Any, int]) -> Any:
 
 
 def _build(described: dict[str, Any], tensors: list[Any]) -> Any:
+    """Builds the tree that `_describe` described."""
     ((kind, content),) = described.items()
     match kind:
         case "tensor":
@@ -63,18 +64,21 @@ def _build(described: dict[str, Any], tensors: list[Any]) -> Any:
     return content
 
 
-def _home_of(weights: Weights) -> str:
-    """The same for two ranks only if they share these weights. A socket's path repeats across containers."""
+def _identity_of(weights: Weights) -> str:
+    """Returns a text that two ranks have in common only if they share these weights.
+
+    The handle will not do, since a socket's path repeats across machines and containers.
+    """
     socket, _, name = weights.handle.removeprefix("rlshm:").rpartition("#")
     return f"{status(socket)['id']}#{name}"
 
 
-class _Line:
-    """JSON and tensors, since torch's calls for objects unpickle."""
+class _Channel:
+    """Sends JSON and tensors over a process group. torch's own calls for objects would unpickle."""
 
     def __init__(self, group: Any) -> None:
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
-        # The configuration reads as "cpu:gloo,cuda:nccl", also for a group that was made with no backend.
+        # The configuration is like "cpu:gloo,cuda:nccl", also for a group that was made with no backend.
         has_cpu = "cpu:" in dist.get_backend_config(group)
         self.device = torch.device("cpu") if has_cpu else torch.device("cuda", torch.cuda.current_device())
 
@@ -97,6 +101,7 @@ class _Line:
         return [json.loads(each.cpu().numpy().tobytes()) for each in texts[:-1]]
 
     def agree(self, value: Any, error: Exception | None) -> list[Any]:
+        """Returns each rank's value or, if any rank has an error, raises the same StageError on all."""
         gathered = self.gather([value, error and f"{type(error).__name__}: {error}"])
         if failures := [f"rank {rank}: {text}" for rank, (_, text) in enumerate(gathered) if text]:
             raise StageError(f"distributed relay failed: {'; '.join(failures)}") from error
@@ -106,38 +111,41 @@ class _Line:
 def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout: float | None = None) -> int:
     """Publishes the newest version of rank `src`'s weights at every other supervisor, and returns its number.
 
-    Every rank of the group calls this. The version keeps its number, and a supervisor that has that one or a
-    later is left as it is. Ranks may share a supervisor. `timeout` is for the source's first version.
+    Every rank of the process group calls this. The version keeps its number, and a supervisor that has that
+    version or a later one is left as it is. Ranks may share a supervisor. `timeout` limits the wait for the
+    source's first version.
     """
-    line = _Line(dist.group.WORLD if process_group is None else process_group)
-    if not 0 <= src < line.size:
-        raise SchemaError(f"src={src} is not one of the group's {line.size} ranks")
+    channel = _Channel(dist.group.WORLD if process_group is None else process_group)
+    if not 0 <= src < channel.size:
+        raise SchemaError(f"src={src} is not one of the group's {channel.size} ranks")
     tensors: list[Any] = []
     own: dict[str, Any] = {}
     error = None
     try:
-        own |= {"home": _home_of(weights), "version": weights.version}
-        if line.rank == src:
+        own |= {"identity": _identity_of(weights), "version": weights.version}
+        if channel.rank == src:
             reader = _job.open(weights.handle, framework="torch")
             version, tree, hidden = _core.weights_view_whole(reader._capsule, timeout)
             own |= {"version": version, "tree": _describe(tree, tensors, {}), "hidden": hidden}
             own["tensors"] = [[str(each.dtype).removeprefix("torch."), each.shape] for each in tensors]
     except Error as failure:
         error = failure
-    ranks = line.agree(own, error)
-    source, homes = ranks[src], [each["home"] for each in ranks]
-    is_behind = [each["version"] < source["version"] and each["home"] != source["home"] for each in ranks]
+    ranks = channel.agree(own, error)
+    source, identities = ranks[src], [each["identity"] for each in ranks]
+    is_behind = [
+        each["version"] < source["version"] and each["identity"] != source["identity"] for each in ranks
+    ]
     if not any(is_behind):
         return int(source["version"])
 
-    publishes, received = is_behind[line.rank] and homes.index(own["home"]) == line.rank, []
-    for place, (dtype, shape) in enumerate(source["tensors"]):
+    publishes, received = is_behind[channel.rank] and identities.index(own["identity"]) == channel.rank, []
+    for index, (dtype, shape) in enumerate(source["tensors"]):
         tensor = (
-            tensors[place]
-            if line.rank == src
-            else torch.empty(shape, dtype=getattr(torch, dtype), device=line.device)
+            tensors[index]
+            if channel.rank == src
+            else torch.empty(shape, dtype=getattr(torch, dtype), device=channel.device)
         )
-        tensor = line.broadcast(tensor, src)
+        tensor = channel.broadcast(tensor, src)
         received += [tensor] if publishes else []
     try:
         if publishes:
@@ -145,5 +153,5 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
             _core.weights_publish(weights._capsule, tree, hidden, 0, None, None, version, 0, False, None)
     except Error as failure:
         error = failure
-    line.agree(None, error)
+    channel.agree(None, error)
     return int(source["version"])

@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 from . import _job
 from ._errors import NotFound, SchemaError, Timeout
-from ._options import USUAL_GAMMA
+from ._options import DEFAULT_GAMMA
 from ._results import map_tree
 from ._supervisor import private_job
 from ._table import Table
@@ -24,8 +24,12 @@ __all__ = ["ReplayBuffer"]
 _PIECE_ROWS = 4096
 
 
-def _maker() -> Any:
-    """The algorithm that is making a buffer. It gives its `gamma` to no class but its own."""
+def _calling_algorithm() -> Any:
+    """Returns the algorithm that is making a buffer, or None.
+
+    Stable-Baselines3 passes `gamma` only to its own buffer class, so the algorithm is looked for on the call
+    stack.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_code is not OffPolicyAlgorithm._setup_model.__code__:
         frame = frame.f_back
@@ -33,15 +37,27 @@ def _maker() -> Any:
 
 
 class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
-    """Keeps an off-policy algorithm's steps in a table. Dict observations work too.
+    """A Stable-Baselines3 replay buffer that keeps an off-policy algorithm's steps in a table.
 
     Through `replay_buffer_kwargs`, `job` (a Job or a name) and `name` say where the table is, or `table` is
-    one that exists. With neither, it is private and ends with this object. `n_steps` gives n-step returns,
-    by the algorithm's `gamma`. `frame_stack=4`, or the algorithm's `optimize_memory_usage`, stores each
-    frame once. Other options go to `Job.table`.
+    one that exists. With neither, the table is private and ends with this object. `n_steps` gives n-step
+    returns, by the algorithm's `gamma`. `frame_stack=4`, or the algorithm's `optimize_memory_usage`, stores
+    each frame once. Other options go to `Job.table`. Dict observations work too.
 
-    It pickles as its rows, as `save_replay_buffer` needs. What is unpickled has them in a private table.
+    The buffer pickles as its rows, as `save_replay_buffer` needs. An unpickled buffer has the rows in a
+    private table.
     """
+
+    table: Table
+    """The table that holds the steps."""
+    n_steps: int
+    """The number of steps in each sampled return."""
+    gamma: float
+    """The discount factor of n-step returns."""
+    optimize_memory_usage: bool
+    """Whether the algorithm asked to store each observation once."""
+    handle_timeout_termination: bool
+    """Whether an episode that ends at a time limit counts as truncated, not as terminated."""
 
     def __init__(
         self,
@@ -61,7 +77,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         frame_stack: int | None = None,
         **options: Any,
     ) -> None:
-        # Not the parent's, which allocates its arrays.
+        # The parent's __init__ is skipped, because it would allocate the arrays.
         buffers.BaseBuffer.__init__(
             self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
         )
@@ -70,13 +86,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             handle_timeout_termination,
         )
         self.n_steps = n_steps
-        self.gamma = getattr(_maker(), "gamma", USUAL_GAMMA) if gamma is None else gamma
-        self._options = options | self._sharing(frame_stack)
+        self.gamma = getattr(_calling_algorithm(), "gamma", DEFAULT_GAMMA) if gamma is None else gamma
+        self._options = options | self._frame_options(frame_stack)
         if table is not None and (job is not None or options or frame_stack):
             raise SchemaError("table= exists already, so it takes no job= and no options")
         self._open(_job.attach(job) if isinstance(job, str) else job, name, table)
 
-    def _sharing(self, frames: int | None) -> dict[str, Any]:
+    def _frame_options(self, frames: int | None) -> dict[str, Any]:
         if not frames and not self.optimize_memory_usage:
             return {}
         is_dict = isinstance(self.obs_shape, dict)
@@ -88,10 +104,11 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         if table is None:
             job = private_job(self) if job is None else job
             table = job.table(name, self.buffer_size * self.n_envs, **self._options)
-        self.table: Table = _job.open(table if isinstance(table, str) else table.handle)
+        self.table = _job.open(table if isinstance(table, str) else table.handle)
         self.table.seed(int(np.random.randint(2**31)))  # so the algorithm's seed holds here too
         self._writer = self.table.writer(self.n_envs)
         self._steps_added = 0
+        # Each row names its environment's stream, so that unpickling can rebuild the episodes.
         self._streams = secrets.randbits(62) + np.arange(self.n_envs)
 
     def _observations(self, obs: Any) -> Any:
@@ -104,6 +121,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return np.asarray(obs, space.dtype).reshape(-1, *self.obs_shape)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Stores one step of every environment."""
         done = np.asarray(done, bool).reshape(self.n_envs)
         timed_out = [
             self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos
@@ -126,10 +144,14 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         )
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draws a batch of transitions, as tensors on the buffer's device. `env`, a VecNormalize, scales
+        them.
+        """
         if self.n_steps == 1:
             return self._as_samples(self.table.sample(batch_size), env)
         steps = self.n_steps
-        if 0 < self._steps_added < steps:  # to wait for more steps would be to wait for this very process
+        # Waiting for more steps would hang, since this very process is to add them.
+        if 0 < self._steps_added < steps:
             with contextlib.suppress(Timeout):
                 return self._as_samples(
                     self.table.sample(batch_size, n_step=steps, gamma=self.gamma, timeout=0), env
@@ -155,34 +177,40 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return kind(**map_tree(lambda array: torch.as_tensor(array, device=self.device), parts))
 
     def size(self) -> int:
-        """In steps of all environments together, as `buffer_size` is."""
+        """Returns how many steps the buffer holds. As for `buffer_size`, a step is a row of every
+        environment.
+        """
         return len(self.table) // int(self.n_envs)
 
     def reset(self) -> None:
+        """Empties the table, for all its clients."""
         self.table.clear()
         self._steps_added = 0
 
     @property
     def pos(self) -> int:
+        """The index at which Stable-Baselines3's own ring would store the next step."""
         return int(self.table.rows_written // self.n_envs % self.buffer_size)
 
     @pos.setter
     def pos(self, _: int) -> None:
-        """The base class sets it, but it follows from the table."""
+        """Ignores the value. The base class sets `pos`, but it follows from the table."""
 
     @property
     def full(self) -> bool:
+        """Whether the table has been filled to its capacity."""
         return self.table.rows_written >= self.table.capacity
 
     @full.setter
     def full(self, _: bool) -> None:
-        """Likewise."""
+        """Ignores the value. The base class sets `full`, but it follows from the table."""
 
     @property
-    def dones(self) -> "_Episodes":
-        return _Episodes(self)
+    def dones(self) -> "_DonesProxy":
+        """A write-only stand-in for the array of done flags. Setting any entry ends the current episodes."""
+        return _DonesProxy(self)
 
-    def _pieces(self) -> Iterator[Any]:
+    def _read_in_pieces(self) -> Iterator[Any]:
         ids = self.table.ids()
         for first in range(0, len(ids), _PIECE_ROWS):
             wanted = ids[first : first + _PIECE_ROWS]
@@ -198,7 +226,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         state["_options"] = {key: self._options.get(key) for key in ("frame_stack", "next_of")}
         state["_options"]["frame_axis"] = self._options.get("frame_axis", 0)
         state["buffer_size"] = -(-self.table.capacity // self.n_envs)
-        return state | {"rows": list(self._pieces())}
+        return state | {"rows": list(self._read_in_pieces())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pieces = state.pop("rows")
@@ -213,14 +241,14 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             stream = np.searchsorted(streams, piece["stream"])
             counts = np.bincount(stream, minlength=len(streams))
             mask = np.arange(counts.max()) < counts[:, None]
-            places = np.zeros(mask.shape, np.int64)
-            places[mask] = np.argsort(stream, kind="stable")
-            writer.extend(map_tree(lambda leaf: leaf[places], piece), mask)  # noqa: B023
+            order = np.zeros(mask.shape, np.int64)
+            order[mask] = np.argsort(stream, kind="stable")
+            writer.extend(map_tree(lambda leaf: leaf[order], piece), mask)  # noqa: B023
         writer.end_episode()
 
 
-class _Episodes:
-    """An algorithm that resets its environments says so by setting the newest of `dones`."""
+class _DonesProxy:
+    """Ends the episodes when an algorithm sets the newest of `dones`, as it does after a reset."""
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer = buffer

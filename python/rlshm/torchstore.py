@@ -1,8 +1,8 @@
-"""torchstore's calls, on a job's store: `import rlshm.torchstore as ts`.
+"""torchstore's API over a job's store: `import rlshm.torchstore as ts`.
 
-A `store_name` is a job, at $RLSHM_SOCKET or at this user's supervisor. Where there is none, `initialize()`
-starts a private one. Values with DTensors go through weights, so every rank of their mesh puts them, and any
-layout gets them.
+A `store_name` is a job, at $RLSHM_SOCKET or at this user's supervisor. Where there is no supervisor,
+`initialize()` starts a private one. Values with DTensors are stored as weights, so every rank of their mesh
+puts them, and they can be read in any layout.
 """
 
 import asyncio
@@ -37,7 +37,8 @@ __all__ = [
 ]
 
 DEFAULT_TORCHSTORE_NAME = "TorchStore"
-# The only key of the value that stands for weights in the store.
+"""The name of the job that is used when a call has no `store_name`."""
+# A value with DTensors is published as weights. Its key in the store holds a dict with only this key.
 _IN_WEIGHTS = "rlshm.torchstore.weights"
 
 _jobs: dict[str, _job.Job] = {}
@@ -76,7 +77,7 @@ def _put_sharded(key: str, value: Any, store_name: str) -> None:
     job = _store(store_name)
     with _meshes[store_name].of(value, None) as ranks:
         if ranks is not None:
-            ranks.barrier()  # any rank's earlier delete is over
+            ranks.barrier()  # Every rank's earlier delete is over after this.
         job.weights(_weights_name(key)).publish([value], group=ranks)
         if ranks is None or ranks.rank == 0:
             job.put(key, {_IN_WEIGHTS: None})
@@ -90,7 +91,7 @@ def _view(key: str, store_name: str) -> Any:
         value = job.view(key)
         if not (isinstance(value, dict) and _IN_WEIGHTS in value):
             return value
-        with contextlib.suppress(NotFound):  # it has just been replaced
+        with contextlib.suppress(NotFound):  # The value has just been replaced.
             weights: Any = _job.open(f"{job.handle}/{_weights_name(key)}", framework="torch")
             return weights.view()[0]
     raise NotFound(f'key "{key}" was deleted while it was put')
@@ -119,7 +120,10 @@ def _structure(value: Any) -> str:
 
 
 def _merged(target: Any, stored: Any, strict: bool, path: str, copies: list[tuple[Any, Any]]) -> Any:
-    """The stored tree, with the target's tensors where it has them. Those are left to `copies`."""
+    """Returns the stored tree, with the target's tensors in place of its own where the target has them.
+
+    Those tensors are not filled yet: each (target, source) is added to `copies`.
+    """
     wanted = _structure(target)
     if wanted not in (_structure(stored), "a plain value") and (strict or wanted == "a module"):
         raise SchemaError(f"{path} is {_structure(stored)}, and cannot fill {wanted}")
@@ -133,8 +137,10 @@ def _merged(target: Any, stored: Any, strict: bool, path: str, copies: list[tupl
         return target
     if isinstance(stored, dict):
         given = target if isinstance(target, Mapping) else {}
-        if strict and given and (odd := given.keys() ^ stored.keys()):
-            raise SchemaError(f"{path} and the state dict to fill differ in the keys {sorted(map(str, odd))}")
+        if strict and given and (differing := given.keys() ^ stored.keys()):
+            raise SchemaError(
+                f"{path} and the state dict to fill differ in the keys {sorted(map(str, differing))}"
+            )
         return dict(given) | {
             key: _merged(given.get(key), each, strict, f"{path}.{key}", copies)
             for key, each in stored.items()
@@ -153,7 +159,7 @@ def _merged(target: Any, stored: Any, strict: bool, path: str, copies: list[tupl
 
 def _get(key: str, target: Any, strict: bool, store_name: str) -> Any:
     if target is None or (isinstance(target, torch.Tensor) and not shard_of(target)):
-        with contextlib.suppress(SchemaError):  # it may be in weights
+        with contextlib.suppress(SchemaError):  # The value may be in weights, which _view() reads.
             value = _store(store_name).get(key, into=target)
             if not (isinstance(value, dict) and _IN_WEIGHTS in value):
                 return value
@@ -164,8 +170,8 @@ def _get(key: str, target: Any, strict: bool, store_name: str) -> Any:
     return value
 
 
-def _is_brief(value: Any) -> bool:
-    """A thread would cost more than such a call."""
+def _is_small_tensor(value: Any) -> bool:
+    """Whether a value is put sooner than a thread could take it over."""
     return type(value) is torch.Tensor and value.nbytes <= 1 << 20 and value.is_cpu
 
 
@@ -175,7 +181,10 @@ async def initialize(
     store_name: str = DEFAULT_TORCHSTORE_NAME,
     mesh: Any = None,
 ) -> None:
-    """One machine has one volume, so only `store_name` matters."""
+    """Attaches to a store, and first starts a private supervisor if none runs and $RLSHM_SOCKET is unset.
+
+    One machine has one volume, so only `store_name` is used.
+    """
     try:
         _store(store_name)
     except SupervisorGone:
@@ -186,7 +195,7 @@ async def initialize(
 
 
 async def shutdown(store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
-    """Frees all that the store has, as torchstore does, unless another process still uses it."""
+    """Frees everything in a store, as torchstore does, unless another process still uses the store."""
     with contextlib.suppress(Denied):
         _store(store_name).destroy()
     del _jobs[store_name], _meshes[store_name]
@@ -195,7 +204,8 @@ async def shutdown(store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
 
 
 async def put(key: str, value: Any, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
-    if _is_brief(value):
+    """Stores a tensor, a DTensor or any tree under a key, in place of any value that the key has."""
+    if _is_small_tensor(value):
         _put_whole(key, value, store_name)
     elif mesh_ranks(value):
         await asyncio.wrap_future(_in_order.submit(_put_sharded, key, value, store_name))
@@ -209,7 +219,10 @@ async def get(
     tensor_slice_spec: Any = None,
     store_name: str = DEFAULT_TORCHSTORE_NAME,
 ) -> Any:
-    """KeyError if it is missing. `tensor_slice_spec` has the `offsets` and `local_shape` of a part."""
+    """Returns a key's value, or copies it into `inplace_tensor`. Raises KeyError if the key is missing.
+
+    `tensor_slice_spec` selects a part of a tensor by its `offsets` and `local_shape`.
+    """
     if tensor_slice_spec is None:
         return _get(key, inplace_tensor, True, store_name)
     part = _part_of(_view(key, store_name), tensor_slice_spec.offsets, tensor_slice_spec.local_shape, key)
@@ -220,6 +233,7 @@ async def get(
 
 
 async def put_batch(entries: Mapping[str, Any], store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    """Calls `put` for each key and value of `entries`."""
     for key, value in dict(entries).items():
         await put(key, value, store_name)
 
@@ -227,33 +241,39 @@ async def put_batch(entries: Mapping[str, Any], store_name: str = DEFAULT_TORCHS
 async def get_batch(
     keys: list[str] | Mapping[str, Any], store_name: str = DEFAULT_TORCHSTORE_NAME
 ) -> dict[str, Any]:
-    """Of a list of keys, or of a dict of the tensors to fill."""
+    """Returns a dict of several keys' values. `keys` is a list, or a dict of the tensors to fill."""
     targets = keys if isinstance(keys, Mapping) else dict.fromkeys(keys)
     return {key: await get(key, target, store_name=store_name) for key, target in targets.items()}
 
 
 async def delete(key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    """Deletes a key and frees its value. Raises KeyError if the key is missing."""
     _store(store_name).delete(key)
     _drop_weights(key, store_name)
 
 
 async def exists(key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> bool:
+    """Returns whether a key has a value."""
     return key in _store(store_name)
 
 
 async def keys(prefix: str | None = None, store_name: str = DEFAULT_TORCHSTORE_NAME) -> list[str]:
+    """Returns the stored keys that start with `prefix`, sorted."""
     return _store(store_name).keys(prefix or "")
 
 
 async def put_state_dict(state_dict: Any, key: str, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
-    """No reader gets a mix of two."""
+    """Stores a state dict under a key, atomically, so that no reader gets a mix of two."""
     await put(key, state_dict, store_name)
 
 
 async def get_state_dict(
     key: str, user_state_dict: Any = None, strict: bool = True, store_name: str = DEFAULT_TORCHSTORE_NAME
 ) -> Any:
-    """Fills the tensors of `user_state_dict` in place. RuntimeError if it is missing."""
+    """Returns the state dict under a key, and fills the tensors of `user_state_dict` in place.
+
+    With `strict`, the two must have the same keys. Raises RuntimeError if the key is missing.
+    """
     try:
         return await asyncio.to_thread(_get, key, user_state_dict, strict, store_name)
     except NotFound as error:

@@ -25,7 +25,7 @@ from ._storage import TableStorage, TableWriter
 _POLL_S = 0.005
 _TRANSFORM_FILE = "transform.t"
 _REDUCTIONS = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}
-# What a sample has that its rows did not.
+# The entries that sampling adds, which are not stored when a sample is written back.
 _LABELS = ("index", "priority_weight")
 
 
@@ -40,11 +40,17 @@ def _rebuild(table: Table, sampler: TableSampler, options: dict[str, Any]) -> "R
 
 
 class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
-    """A `TensorDictReplayBuffer` whose rows are a table's. Any process can have it.
+    """A TorchRL `TensorDictReplayBuffer` that keeps its rows in a table, so any process can use it.
 
     `sampler` is a TorchRL sampler, whose settings are followed. `n_step`, `gamma` and `reward` are as for
-    `Table.sample`, and put the discounts under "gamma". Samples go to `device`. "index" has row ids.
+    `Table.sample`, and put the discounts under "gamma". Samples go to `device`, and have their row ids under
+    "index".
     """
+
+    table: Table
+    """The table that holds the buffer's rows."""
+    device: Any
+    """The device that samples are copied to, or None for the host."""
 
     def __init__(
         self,
@@ -65,7 +71,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             raise SchemaError(
                 f"the first argument is a table, from job.table(), not a {type(table).__name__}"
             )
-        self.table: Table = _job.open(table.handle, framework="torch", read_only=table.read_only)
+        self.table = _job.open(table.handle, framework="torch", read_only=table.read_only)
         self.device = device
         if not isinstance(sampler, TableSampler):
             sampler = TableSampler(sampler, self.table, {"n_step": n_step, "gamma": gamma, "reward": reward})
@@ -81,7 +87,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             batch_size=batch_size,
             priority_key=priority_key,
             transform=transform,
-            prefetch=None if sampler.is_epoch else prefetch,  # which would run past an epoch's end
+            prefetch=None if sampler.is_epoch else prefetch,  # Prefetching would run past an epoch's end.
             generator=generator,
         )
 
@@ -94,7 +100,10 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return _rebuild, (self.table, self._sampler, options)
 
     def share(self, shared: bool = True) -> Self:
-        """The rows are shared anyway. TorchRL's own locks stay private, so no death leaves one held."""
+        """Marks the buffer as shared between processes, as its rows always are, and returns it.
+
+        TorchRL's own locks stay private to each process, so that no process can die holding a shared one.
+        """
         super().share(False)
         self.shared = shared
         if shared and self.initialized:
@@ -108,7 +117,11 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return _REDUCTIONS[self._sampler.reduction](values.detach().flatten(data.ndim), -1)
 
     def _as_stored(self, rows: Any) -> Any:
-        """A table that TorchRL's dump made may have a field for priorities, and has none for batch sizes."""
+        """Adapts rows to the table's fields.
+
+        A table that was imported from TorchRL's dump may have a field for priorities, and has none for nested
+        batch sizes.
+        """
         if not self._fields and self.table.rows_written:
             self._fields = set(TensorDict(dict(self.table.read([]))).keys(True, True))
         stored = rows.exclude(*_LABELS)
@@ -138,12 +151,12 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return ids
 
     def add(self, data: Any) -> Any:
-        """One step, of one environment or of [envs]."""
+        """Stores one step, of one environment or with the batch size [envs], and returns the id or ids."""
         ids = self._write(data, True)
         return ids if ids.ndim else int(ids)
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:
-        """[time] or [envs, time]. Either way each step is a row."""
+        """Stores steps with the batch size [time] or [envs, time], each as a row, and returns their ids."""
         return self._write(tensordicts, False, update_priority is not False)
 
     def sample(
@@ -154,12 +167,13 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         timeout: float | None = None,
         **options: Any,
     ) -> Any:
-        """Waits for rows that it can draw."""
+        """Draws a batch as the buffer's sampler would. Waits until the table has rows to draw."""
         self._timeout.seconds = timeout
         return super().sample(batch_size, return_info, timeout=timeout, **options)
 
     def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
-        if self._seeded_in != os.getpid():  # so torch.manual_seed() holds, and a forked child differs
+        # The table is seeded from torch, so that torch.manual_seed() holds. A forked child gets another seed.
+        if self._seeded_in != os.getpid():
             seed = int(
                 torch.randint(2**62, (), generator=self._rng, device=getattr(self._rng, "device", "cpu"))
             )
@@ -169,12 +183,16 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return self._transform(data) if len(self._transform) else data, info
 
     def can_sample(self, batch_size: int | None = None) -> bool:
+        """Returns whether the table has any rows, and at least its `min_size`."""
         return len(self) > 0 and len(self) >= (self.table.limits()["min_size"] or 0)
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
-        """By looking, since writers in other processes do not tell this object."""
+        """Waits until `can_sample` is true. Returns False after `timeout`, or once `cancel_event` is set.
+
+        The wait polls, since writers in other processes do not notify this object.
+        """
         began = time.monotonic()
         while not self.can_sample():
             if (cancel_event is not None and cancel_event.is_set()) or (
@@ -185,15 +203,22 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return True
 
     def update_priority(self, index: Any, priority: Any) -> None:
+        """Sets the priorities of the rows whose ids are `index`. Does nothing unless the table is
+        prioritized.
+        """
         if self.table.alpha is not None:
             self.table.update_priorities(index, priority)
 
     def update_tensordict_priority(self, data: Any) -> None:
+        """Sets the priorities of a sampled batch's rows from its `priority_key` entry, if it has one."""
         if (priorities := self._priorities_of(data)) is not None:
             self.table.update_priorities(data.get("index"), priorities)
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Writes what TorchRL's own buffers load. It replaces an earlier dump once it is whole."""
+        """Saves the rows to a directory, in the format that TorchRL's own buffers load.
+
+        An earlier dump there is replaced only once the new one is complete.
+        """
         target = Path(path).absolute()
         if target.exists() and any(target.iterdir()) and not (target / "buffer_metadata.json").exists():
             raise SchemaError(f"{target} has other files than a buffer's dump")
@@ -208,7 +233,10 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
                 entry.rename(target / entry.name)
 
     def loads(self, path: str | os.PathLike[str], *, time_axis: int | None = None) -> None:
-        """Fills an empty table from a dump. `time_axis` is 0 for that of a storage with `ndim=2`."""
+        """Fills the table, which must be empty, from a dump.
+
+        `time_axis` is 0 for the dump of a storage with `ndim=2`.
+        """
         if len(self):
             raise SchemaError(
                 f'table "{self.table.name}" has rows, which others may need: call empty() first'

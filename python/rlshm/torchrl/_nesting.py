@@ -1,4 +1,7 @@
-"""Nested batch sizes, such as a multi-agent entry's. A table has none, so a field of no bytes keeps each."""
+"""Storing nested batch sizes, such as that of a multi-agent entry.
+
+A table has no batch sizes, so each is kept in the shape of a marker: a field of no bytes.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ _MARKER = "_batch_size"
 
 
 def markers(data: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """Returns a marker, by its path, for each nested TensorDict that has more batch axes than its parent."""
     found = {}
     for key, entry in data.items():
         if isinstance(entry, TensorDictBase):
@@ -19,6 +23,7 @@ def markers(data: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]
 
 
 def as_tensordict(rows: Any, shape: Any, device: Any = None) -> Any:
+    """Makes a TensorDict of rows, with the nested batch sizes that their markers give."""
     shape = rows[_MARKER].shape[:-1] if _MARKER in rows else shape
     entries = {
         key: as_tensordict(entry, shape, device) if isinstance(entry, dict) else entry

@@ -1,4 +1,4 @@
-"""Drawing from a table what one of TorchRL's samplers would."""
+"""Drawing from a table what one of TorchRL's samplers would draw."""
 
 import math
 from types import SimpleNamespace
@@ -8,20 +8,20 @@ import torch
 from torchrl.data.replay_buffers import samplers
 
 from .._errors import SchemaError
-from .._options import USUAL_BETA, USUAL_GAMMA, how_to_sample
+from .._options import DEFAULT_BETA, DEFAULT_GAMMA, sample_options
 from .._results import map_tree
 from .._table import Epoch, Table
 from ._nesting import as_tensordict
 
-_KNOWN = (
+_SUPPORTED = (
     samplers.RandomSampler,
     samplers.PrioritizedSampler,
     samplers.SliceSampler,
     samplers.PrioritizedSliceSampler,
     samplers.SamplerWithoutReplacement,
 )
-# Their options that have no counterpart here, and the values that leave them unused.
-_UNUSED = {
+# The samplers' options that rlshm lacks, each with the value that switches it off.
+_UNSUPPORTED_OPTIONS = {
     "span": (False, False),
     "fragmented": False,
     "pad_output": False,
@@ -33,10 +33,10 @@ _UNUSED = {
 
 
 def _check(source: Any, alpha: float | None) -> None:
-    if type(source) not in _KNOWN:
-        known = ", ".join(kind.__name__ for kind in _KNOWN)
+    if type(source) not in _SUPPORTED:
+        known = ", ".join(kind.__name__ for kind in _SUPPORTED)
         raise SchemaError(f"sampler= is a {type(source).__name__}, and rlshm stands in for {known}")
-    for option, unused in _UNUSED.items():
+    for option, unused in _UNSUPPORTED_OPTIONS.items():
         if getattr(source, option, unused) != unused:
             raise SchemaError(
                 f"rlshm has nothing for a sampler's {option.lstrip('_')}={getattr(source, option)!r}"
@@ -47,14 +47,18 @@ def _check(source: Any, alpha: float | None) -> None:
 
 
 class TableSampler(samplers.Sampler):  # type: ignore[misc]
-    """The settings of a TorchRL sampler, without its state, which is the table's."""
+    """A sampler that copies the settings of a TorchRL sampler.
+
+    Its state, such as priorities, is the table's.
+    """
 
     def __init__(self, source: Any, table: Table, returns: dict[str, Any]) -> None:
         super().__init__()
         if source is not None:
             _check(source, table.alpha)
-        self.table, self.returns = table, returns
-        self.source = source if hasattr(source, "beta") else SimpleNamespace(beta=USUAL_BETA)
+        self.table = table
+        self.returns = returns  # n_step, gamma and reward
+        self.source = source if hasattr(source, "beta") else SimpleNamespace(beta=DEFAULT_BETA)
         self.reduction = getattr(source, "reduction", "max")
         self.is_epoch = isinstance(source, samplers.SamplerWithoutReplacement)
         self.drop_last = getattr(source, "drop_last", False)
@@ -84,10 +88,12 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
 
     @property
     def alpha(self) -> float | None:
+        """The exponent of the table's priorities, or None if the table is not prioritized."""
         return self.table.alpha
 
     @property
     def beta(self) -> float:
+        """The exponent of the importance weights. It follows the original sampler's, so schedulers work."""
         return float(self.source.beta)
 
     @beta.setter
@@ -96,6 +102,7 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
 
     @property
     def ran_out(self) -> bool:
+        """Whether the last batch ended an epoch of a sampler without replacement."""
         return self._ran_out
 
     @ran_out.setter
@@ -103,6 +110,7 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
         self._ran_out = value
 
     def draw(self, size: int, device: Any, timeout: float | None) -> tuple[Any, dict[Any, Any]]:
+        """Draws `size` rows, and returns them with TorchRL's info dict."""
         options: dict[str, Any] = self.returns | {"device": device, "timeout": timeout}
         if self.table.alpha is not None and not self.is_epoch:
             options["beta"] = self.beta
@@ -117,22 +125,25 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
         return as_tensordict(batch, batch.ids.shape, device), info
 
     def _horizons(self, discounts: Any) -> dict[str, Any]:
-        """Estimators raise their gamma to "steps_to_next_obs". After termination any will do."""
-        gamma = USUAL_GAMMA if self.returns["gamma"] is None else self.returns["gamma"]
+        """Returns the entries from which TorchRL's value estimators discount an n-step return.
+
+        They raise their own gamma to "steps_to_next_obs". After termination, any number of steps will do.
+        """
+        gamma = DEFAULT_GAMMA if self.returns["gamma"] is None else self.returns["gamma"]
         steps = torch.full_like(discounts, self.returns["n_step"])
         if 0 < gamma < 1:
             steps = torch.where(discounts > 0, discounts.log() / math.log(gamma), steps)
         return {"gamma": discounts[:, None], "steps_to_next_obs": steps.round().long()}
 
     def _next_of_epoch(self, size: int, options: dict[str, Any]) -> Any:
-        how = how_to_sample(None, **self.returns)
+        epoch_options = sample_options(None, **self.returns)
         least = size if self.drop_last else 1
         for is_fresh in (False, True):
             if is_fresh or self._epoch is None:
                 self._epoch = Epoch(self.table, options["timeout"])
             elif self._epoch.left < least:
                 continue
-            batch = self._epoch.draw(size, how, options["device"], options["timeout"])
+            batch = self._epoch.draw(size, epoch_options, options["device"], options["timeout"])
             if batch is not None and len(batch.ids) >= least:
                 self._ran_out = self._epoch.left < least
                 return batch
@@ -161,10 +172,10 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
         if hasattr(batch, "discounts"):
             info |= self._horizons(flat(batch.discounts))
         is_first = flat((torch.arange(length, device=options["device"]) == 0).expand(count, length))[:, None]
-        return data, info | self._markers(data, is_first)
+        return data, info | self._slice_boundaries(data, is_first)
 
-    def _markers(self, data: Any, is_first: Any) -> dict[Any, Any]:
-        """A slice ends as if truncated, and starts as an episode does."""
+    def _slice_boundaries(self, data: Any, is_first: Any) -> dict[Any, Any]:
+        """Returns the flags that make each slice start as an episode does, and end as if truncated."""
 
         def marked(key: Any, mark: Any) -> Any:
             stored = data.get(key, None)
@@ -181,19 +192,22 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
         return found
 
     def sample(self, storage: Any, batch_size: int) -> Any:
+        """Raises SchemaError, since a table cannot choose rows without copying them."""
         raise SchemaError("a table chooses and copies rows in one step: call the buffer's sample()")
 
     def _empty(self) -> None:
         self._epoch = None
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the sampler's own state, which is only `beta`."""
         return {"beta": self.beta}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores `beta` from a result of `state_dict`."""
         self.beta = state_dict["beta"]
 
     def dumps(self, path: Any) -> None:
-        """Priorities are saved with the rows."""
+        """Saves nothing, since priorities are saved with the rows."""
 
     def loads(self, path: Any) -> None:
-        """Likewise."""
+        """Loads nothing, since priorities are loaded with the rows."""

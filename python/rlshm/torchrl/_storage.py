@@ -1,4 +1,4 @@
-"""A table where TorchRL expects a storage and a writer."""
+"""A TorchRL storage and a TorchRL writer over a table."""
 
 import contextlib
 import itertools
@@ -18,18 +18,23 @@ from ._sampler import TableSampler
 
 
 class TableStorage(storages.Storage):  # type: ignore[misc]
-    """Rows lie by id modulo the capacity, as in a ring of TorchRL's, so an id serves as an index too."""
+    """A TorchRL storage whose rows are a table's.
 
-    initialized = True  # or a collector would write a row of its own, and then empty the buffer
+    A row's index is its id modulo the capacity, as in TorchRL's own ring, so an id serves as an index too.
+    """
+
+    # Otherwise a collector would write a row of its own, and then empty the buffer.
+    initialized = True
 
     def __init__(self, table: Table) -> None:
-        super().__init__(table.capacity, compilable=True)  # which spares it a lock between processes
+        super().__init__(table.capacity, compilable=True)  # TorchRL then makes no lock between processes.
         self.table = table
 
     def __len__(self) -> int:
         return len(self.table)
 
     def get(self, index: Any) -> Any:
+        """Returns the rows at the given indexes or ids, as a TensorDict."""
         capacity, written = self.table.capacity, self.table.rows_written
         index = index[0] if isinstance(index, tuple) and len(index) == 1 else index
         index = torch.as_tensor(index) if isinstance(index, np.ndarray | list) else index
@@ -43,29 +48,34 @@ class TableStorage(storages.Storage):  # type: ignore[misc]
         return as_tensordict({**batch, "index": batch.ids}, batch.ids.shape)
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        """Raises SchemaError, since a stored row never changes."""
         raise SchemaError("the rows of a table never change: extend it with new ones")
 
     def contains(self, item: Any) -> Any:
+        """Returns whether an index is below the number of stored rows."""
         return (item >= 0) & (item < len(self))
 
     def _empty(self) -> None:
         self.table.clear()
 
     def state_dict(self) -> dict[str, Any]:
+        """Raises SchemaError, since a table is saved by a checkpoint or a dump."""
         raise SchemaError("a table has no state dict: use job.checkpoint(), or the buffer's dumps()")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Raises SchemaError, as `state_dict` does."""
         self.state_dict()
 
 
 def _end_episodes(writer: Writer, where: Any) -> None:
     for env in np.flatnonzero(where).tolist():
-        with contextlib.suppress(SchemaError):  # a table with no episodes says so when slices are asked for
+        # A table with no episodes refuses this. It reports that again when slices are asked for.
+        with contextlib.suppress(SchemaError):
             writer.end_episode(env)
 
 
 class TableWriter(writers.Writer):  # type: ignore[misc]
-    """Writes [time] or [envs, time], and starts an episode wherever the sampler would see one start.
+    """A TorchRL writer that stores steps in a table, and starts an episode wherever the sampler sees one.
 
     As in TorchRL's buffers, the order of the calls is the order of the rows, whichever threads make them.
     """
@@ -85,7 +95,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         return self.table.rows_written
 
     def _starts(self, data: Any, shape: tuple[int, int]) -> Any:
-        """[envs, time + 1]: whether an episode starts there that the table's own fields do not show."""
+        """Returns where an episode starts that the table's own fields do not show, as [envs, time + 1]."""
 
         def column(key: Any) -> Any:
             values = data.get(key, None)
@@ -105,6 +115,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         return starts
 
     def write(self, data: Any, priority: Any) -> Any:
+        """Stores steps with the batch size [time] or [..., time], and returns their ids in that shape."""
         if 0 in data.shape:
             return torch.zeros(data.shape, dtype=torch.int64)
         shape = data.shape
@@ -115,7 +126,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
             try:
                 self._write_episodes(data, priority, ids)
             except BaseException as error:
-                if getattr(error, "ids", None) is not None:  # those of the piece that failed
+                if getattr(error, "ids", None) is not None:  # the ids of the piece that failed
                     ids.append(error.ids)  # type: ignore[attr-defined]
                 if ids:
                     tried = torch.cat(ids, -1)
@@ -138,22 +149,25 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         _end_episodes(writer, starts[:, steps])
 
     def add(self, data: Any) -> Any:
+        """Stores one step of each environment, and returns the ids."""
         return self.write(data.unsqueeze(-1), None).squeeze(-1)
 
     def extend(self, data: Any) -> Any:
+        """Stores steps whose last batch axis is time, and returns their ids."""
         return self.write(data, None)
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self._last_trajectories = None
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns an empty dict, since the writer's state is the table's."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Its state is the table's."""
+        """Restores nothing, since the writer's state is the table's."""
 
     def dumps(self, path: Any) -> None:
-        """Likewise."""
+        """Saves nothing, since the writer's state is the table's."""
 
     def loads(self, path: Any) -> None:
-        """Likewise."""
+        """Loads nothing, since the writer's state is the table's."""

@@ -12,7 +12,7 @@ from .._weights import Weights
 
 
 class _Transport:
-    """One process's end. A version is never written while it is read, so no worker gets a mix of two."""
+    """One process's access to the weights. A version never changes, so no worker gets a mix of two."""
 
     def __init__(self, handle: str) -> None:
         self.weights: Weights = _job.open(handle, framework="torch")
@@ -23,23 +23,27 @@ class _Transport:
         self.weights.publish(nested.data)
 
     def receive_weights(self, timeout: float | None = None, *, model: Any, strategy: Any, **_: Any) -> Any:
-        """The newest version, applied to the model, or None if it has that."""
+        """Applies the newest version to the model and returns it, or returns None if the model has it."""
         if self.weights.version == self.version:
             return None
         view = self.weights.view(timeout=timeout)
         weights = TensorDict(dict(view))
-        is_hollow = any(parameter.is_meta for parameter in model.parameters())
-        strategy.apply_weights(model, weights.clone() if is_hollow else weights, inplace=not is_hollow)
+        is_on_meta = any(parameter.is_meta for parameter in model.parameters())
+        strategy.apply_weights(model, weights.clone() if is_on_meta else weights, inplace=not is_on_meta)
         self.version = view.version
         return weights
 
 
 class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
-    """For a collector's `weight_sync_schemes={"policy": WeightSyncScheme(job.weights("policy"))}`.
+    """A TorchRL weight sync scheme that sends a collector's weights to its workers through `Weights`.
 
-    `update_policy_weights_()` publishes a version and does not wait. Each worker takes the newest before its
-    model's next call, whoever published it, so a dead or stopped worker delays nobody.
+    Give the collector `weight_sync_schemes={"policy": WeightSyncScheme(job.weights("policy"))}`.
+    `update_policy_weights_()` then publishes a version and does not wait. Each worker takes the newest
+    version before its model's next call, whoever published it, so a dead or stopped worker delays nobody.
     """
+
+    handle: str
+    """The handle of the weights, by which each worker opens them."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__("tensordict")
@@ -49,6 +53,7 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
         self._hook: Any = None
 
     def create_transport(self, **_: Any) -> _Transport:
+        """Opens the weights in this process, and returns the transport that TorchRL sends and receives by."""
         return _Transport(self.handle)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -57,7 +62,7 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
     def _init_on_sender_impl(
         self, *, model_id: str | None = None, context: Any = None, model: Any = None, **_: Any
     ) -> None:
-        """The first version is there before any worker starts, so none takes one of an earlier run."""
+        """Publishes a first version before any worker starts, so that none takes one from an earlier run."""
         self.model_id, self.context, self.shared_transport = model_id, context, self.create_transport()
         if (
             first := self.prepare_weights(model, model_id, self.strategy, context)
@@ -69,13 +74,14 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
             self.send(weights)
 
     def send(self, weights: Any = None, worker_ids: Any = None) -> None:
+        """Publishes `weights`, by default those of the collector's model, as a version for all workers."""
         if worker_ids is not None:
             raise SchemaError("a version is for all workers, so worker_ids= must be None")
         prepared = self.prepare_weights(weights, self.model_id, self.strategy, self.context)
         if prepared is None:
             raise SchemaError("the collector has no model of its own: pass the weights to send")
         self.shared_transport.send_weights(prepared)
-        if isinstance(self.context, Collector):  # which is its own worker
+        if isinstance(self.context, Collector):  # A single-process collector is its own worker.
             self.receive()
 
     def _init_on_receiver_impl(
@@ -88,11 +94,15 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
             self.model = model
 
     def _setup_connection_and_weights_on_receiver_impl(self, **_: Any) -> None:
-        self.model = self.model
+        self.model = self.model  # The setter installs the hook.
         self.receive()
 
     @property
     def model(self) -> Any:
+        """The model that receives the weights.
+
+        In a worker, it gets a hook that updates it before each call.
+        """
         return super().model
 
     @model.setter
@@ -107,8 +117,10 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
         self.receive()
 
     def receive(self, timeout: float | None = None) -> Any:
+        """Applies the newest version to the model and returns it, or returns None if the model has it."""
         return self.shared_transport.receive_weights(timeout, model=self.model, strategy=self.strategy)
 
     def shutdown(self) -> None:
+        """Removes the hook that updates the model."""
         if self._hook is not None:
             self._hook.remove()
