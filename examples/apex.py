@@ -41,7 +41,10 @@ def values_of(network: Any, obs: Any) -> Any:
 
 
 def act(options: argparse.Namespace, number: int) -> None:
-    """Each environment explores at a rate of its own. A step's first priority is the actor's own TD error."""
+    """Runs one actor, whose environments each explore at a rate of their own.
+
+    A step's first priority is the actor's own TD error.
+    """
     torch.set_num_threads(1)
     job, count = rlshm.attach(JOB), options.envs
     replay, returns, policy = job.table("replay").writer(count), job.table("returns"), job.weights("policy")

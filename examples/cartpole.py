@@ -25,7 +25,7 @@ ENVS = 8
 STEPS_PER_VERSION, UPDATES_PER_VERSION = 16, 32
 BATCH, GAMMA = 128, 0.99
 DEVICE = "cuda:0" if torch.cuda.is_available() and rlshm.gpu_count() else "cpu"
-# How far each observation ranges.
+# The range of each component of an observation.
 SCALE = torch.tensor([2.4, 2.0, 0.21, 2.0], device=DEVICE)
 
 
@@ -64,7 +64,7 @@ def generate() -> None:
             observation, resetting, totals = after, terminated | truncated, totals + reward
             returns.extend({"total": totals[resetting]})
             totals[resetting] = 0
-        policy.wait(version + 1)  # which leaves the trainer its share of the cores
+        policy.wait(version + 1)  # Waiting leaves the trainer its share of the cores.
 
 
 def double_dqn_loss(online: Any, target: Any, batch: Any) -> Any:
@@ -79,7 +79,7 @@ def double_dqn_loss(online: Any, target: Any, batch: Any) -> Any:
 
 
 def train() -> None:
-    """Learns from the table. Its own state is in the job too, so a new trainer goes on from there."""
+    """Learns from the table. The trainer's state is in the job too, so a new trainer resumes from it."""
     torch.set_num_threads(1)
     job = rlshm.attach(JOB, framework="torch")
     replay, policy, saved = job.table("replay"), job.weights("policy"), job.weights("trainer")
@@ -117,7 +117,7 @@ def run(supervisor: rlshm.Supervisor, workers: dict[str, Any], chaos: bool, limi
     print(f"learning on {DEVICE}")
     roles = {"generator 1": generate, "generator 2": generate, "trainer": train}
     workers.update({name: start(role) for name, role in roles.items()})
-    # Each dies this many policy versions after the one before.
+    # Each victim is killed 40 policy versions after the one before.
     victims, next_death = ["generator 1", "trainer", "supervisor"] if chaos else [], 40
     began = reported = time.monotonic()
     while time.monotonic() - began < limit_s:

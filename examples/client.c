@@ -14,13 +14,15 @@ static void check(rlshm_result result) {
 static void replay(rlshm_job *job) {
     float observation[2] = {0};
     bool done = false;
+    /* A tree is its nodes in depth-first order: here a dict, and then its two arrays. */
     rlshm_node row[] = {
         {.kind = RLSHM_DICT, .children = 2},
-        {.key = "observation", .array = {observation, RLSHM_FLOAT32, 1, (int64_t[]){2}}},
-        {.key = "done", .array = {&done, RLSHM_BOOL}},
+        {.key = "observation",
+         .array = {.data = observation, .dtype = RLSHM_FLOAT32, .ndim = 1, .shape = (int64_t[]){2}}},
+        {.key = "done", .array = {.data = &done, .dtype = RLSHM_BOOL}},
     };
     rlshm_table *table;
-    rlshm_table_options options = {.capacity = 1000, .like = &(rlshm_tree){row, 3}};
+    rlshm_table_options options = {.capacity = 1000, .like = &(rlshm_tree){.nodes = row, .count = 3}};
     check(rlshm_table_open(job, "replay", &options, &table, RLSHM_FOREVER));
     for (int step = 0; step < 4; step++) {
         observation[0] = (float)step;
@@ -31,8 +33,10 @@ static void replay(rlshm_job *job) {
 
     float observations[1][4][2];
     bool dones[1][4];
-    rlshm_array slice[] = {{observations, RLSHM_FLOAT32, 3, (int64_t[]){1, 4, 2}},
-                           {dones, RLSHM_BOOL, 2, (int64_t[]){1, 4}}};
+    rlshm_array slice[] = {
+        {.data = observations, .dtype = RLSHM_FLOAT32, .ndim = 3, .shape = (int64_t[]){1, 4, 2}},
+        {.data = dones, .dtype = RLSHM_BOOL, .ndim = 2, .shape = (int64_t[]){1, 4}},
+    };
     check(rlshm_table_sample_slices(table, 1, 4, slice, NULL, 10));
     printf("sampled steps %g to %g\n", observations[0][0][0], observations[0][3][0]);
     rlshm_table_close(table);
@@ -42,9 +46,9 @@ static void weights(rlshm_job *job) {
     float bias[3] = {1, 2, 3};
     rlshm_node nodes[] = {
         {.kind = RLSHM_DICT, .children = 1},
-        {.key = "bias", .array = {bias, RLSHM_FLOAT32, 1, (int64_t[]){3}}},
+        {.key = "bias", .array = {.data = bias, .dtype = RLSHM_FLOAT32, .ndim = 1, .shape = (int64_t[]){3}}},
     };
-    rlshm_tree model = {nodes, 2};
+    rlshm_tree model = {.nodes = nodes, .count = 2};
     rlshm_weights *policy;
     uint64_t version;
     check(rlshm_weights_open(job, "policy", NULL, &policy, RLSHM_FOREVER));

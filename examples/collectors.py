@@ -70,7 +70,7 @@ def train(job: rlshm.Job) -> None:
         batch = table.sample_slices(num_slices=4, slice_len=4)  # waits for data
         assert (batch["observation"][:, 1:] == batch["next"]["observation"][:, :-1]).all()
         if step == 30:
-            add_collector()  # the last one joins late
+            add_collector()  # the last collector joins late
         if step % 10 == 0:
             broadcast()
 

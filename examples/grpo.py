@@ -33,7 +33,7 @@ def load(job: rlshm.Job, name: str) -> tuple[Any, rlshm.Weights, rlshm.Queue]:
     return model, weights, queue
 
 
-def log_chances(model: Any, tokens: Any) -> Any:
+def log_probs(model: Any, tokens: Any) -> Any:
     logits = model(tokens[:, :-1], logits_to_keep=ANSWER_TOKENS).logits
     return logits.log_softmax(-1).gather(-1, tokens[:, -ANSWER_TOKENS:, None])[..., 0]
 
@@ -46,38 +46,38 @@ def generate(job: rlshm.Job, name: str, groups: int) -> None:
         version = weights.bind(model, newer_than=version)
         word = WORDS[number % len(WORDS)]
         tokens = fresh = torch.tensor([tokenizer.encode(f"Say {word}: {word} {word}")] * GROUP_SIZE)
-        cache, chances = None, []
+        cache, step_log_probs = None, []
         for _ in range(ANSWER_TOKENS):
             output = model(fresh, cache=cache, logits_to_keep=1)
             choice = torch.distributions.Categorical(logits=output.logits[:, -1])
             fresh, cache = choice.sample()[:, None], output.past_key_values
-            chances.append(choice.log_prob(fresh[:, 0]))
+            step_log_probs.append(choice.log_prob(fresh[:, 0]))
             tokens = torch.cat([tokens, fresh], 1)
         for index, answer in enumerate(tokens[:, -ANSWER_TOKENS:]):
             sample = {
                 "tokens": tokens[index],
-                "log_chances": torch.stack(chances, 1)[index],
+                "log_probs": torch.stack(step_log_probs, 1)[index],
                 "reward": statistics.fmean(tokenizer.decode(token) == f" {word}" for token in answer),
                 "made_by": int(model.version),
             }
             queue.put(sample, group=f"prompt-{number}", index=index, version=version)
-        job.put("cursor", number + 1)  # a group that is made again adds only what it lacked
+        job.put("cursor", number + 1)  # If a group is made again, the queue adds only what it lacked.
     queue.close()
 
 
 def backward(model: Any, group: rlshm.Rollouts) -> None:
     assert group.versions == [sample["made_by"] for sample in group.samples]
     tokens, before = (
-        torch.stack([sample[key] for sample in group.samples]) for key in ("tokens", "log_chances")
+        torch.stack([sample[key] for sample in group.samples]) for key in ("tokens", "log_probs")
     )
     rewards = torch.tensor([sample["reward"] for sample in group.samples])
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None]
-    ratios = (log_chances(model, tokens) - before).exp()
+    ratios = (log_probs(model, tokens) - before).exp()
     (-torch.minimum(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()).backward()
 
 
 class Trainer:
-    """It trains only the last block, to suit two cores."""
+    """One rank of the trainer. It trains only the model's last block, so that two cores suffice."""
 
     def __init__(self, job: rlshm.Job, name: str, rank: int) -> None:
         self.job, self.rank = job, rank
@@ -89,7 +89,7 @@ class Trainer:
         self.applied: list[tuple[str, float]] = []
 
     def save(self) -> None:
-        """One put, so the mark is always that of this optimizer."""
+        """Saves the trainer's state with a queue mark, in one put, so that the two always match."""
         before = self.job.view("trainer")["mark"] if "trainer" in self.job else 0
         state = {"block": self.block.state_dict(), "optimizer": self.optimizer.state_dict()}
         self.job.put(
@@ -98,6 +98,7 @@ class Trainer:
         self.queue.release(before)
 
     def resume(self, ranks: rlshm.Group) -> None:
+        """Goes back to the saved state, and has the queue hand out again the groups applied since then."""
         ranks.barrier()
         if self.rank == 0 and "trainer" not in self.job:
             self.save()
@@ -107,7 +108,7 @@ class Trainer:
         self.optimizer.load_state_dict(saved["optimizer"])
         self.applied = saved["applied"]
         if self.rank == 0:
-            self.queue.release(saved["mark_before"])  # in case of a death just before that
+            self.queue.release(saved["mark_before"])  # in case save() was killed before it released this mark
             self.queue.rewind(saved["mark"])
             self.publish()
 

@@ -1,7 +1,7 @@
 """The smallest whole program: a generator and a trainer, with NumPy alone.
 
 The generator acts by the newest weights. The trainer learns which of two actions pays for each observation.
-It uses the supervisor at $RLSHM_SOCKET, or else a private one.
+The program uses the supervisor at $RLSHM_SOCKET, or else a private one.
 """
 
 import contextlib
@@ -15,11 +15,11 @@ import rlshm
 
 
 def generate(replay: rlshm.Table, weights: rlshm.Weights) -> None:
-    chance, policy, version = np.random.default_rng(), {"w": np.zeros((2, 4))}, 0
+    random, policy, version = np.random.default_rng(), {"w": np.zeros((2, 4))}, 0
     while True:
         version = weights.pull(policy, newer_than=version)
-        obs = chance.normal(size=4)
-        action = int(chance.integers(2) if chance.random() < 0.1 else np.argmax(policy["w"] @ obs))
+        obs = random.normal(size=4)
+        action = int(random.integers(2) if random.random() < 0.1 else np.argmax(policy["w"] @ obs))
         replay.append({"obs": obs, "action": action, "reward": 1.0 if action == (obs[0] > 0) else -1.0})
 
 
@@ -37,6 +37,6 @@ def train(replay: rlshm.Table, weights: rlshm.Weights) -> float:
 if __name__ == "__main__":
     with contextlib.nullcontext() if "RLSHM_SOCKET" in os.environ else rlshm.serve():
         job = rlshm.attach("linear")
-        things = job.table("replay", capacity=100_000), job.weights("policy")
-        multiprocessing.get_context("spawn").Process(target=generate, args=things, daemon=True).start()
-        print(f"the generator's mean reward is {train(*things):.2f}, of at most 0.90 on average")
+        resources = job.table("replay", capacity=100_000), job.weights("policy")
+        multiprocessing.get_context("spawn").Process(target=generate, args=resources, daemon=True).start()
+        print(f"the generator's mean reward is {train(*resources):.2f}, of at most 0.90 on average")

@@ -1,4 +1,7 @@
-"""Ranks share a group's members, and reach bit for bit the update that one process makes, as with gloo."""
+"""Ranks split a rollout group's members and sum their gradients, as they would with gloo.
+
+The update is bit for bit the one that a single process makes.
+"""
 
 import multiprocessing
 from typing import Any
@@ -26,7 +29,7 @@ def step(model: Any) -> Any:
 
 
 def alone(members: int, ranks: int) -> Any:
-    """The same terms, in the same grouping and order."""
+    """Makes the update in one process, adding the same terms in the same grouping and order."""
     model, *others = (new_model() for _ in range(ranks))
     for rank, each in enumerate([model, *others]):
         accumulate(each, range(rank, members, ranks))

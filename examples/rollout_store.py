@@ -16,12 +16,12 @@ ROLLOUTS, ENGINES, SAVE_EVERY = 10, 2, 4
 def generate(job: rlshm.Job, engine: int) -> None:
     cursor = job.get("cursor") if "cursor" in job else 0
     for rollout in range(cursor + engine, ROLLOUTS, ENGINES):
-        chance = random.Random(rollout)
+        rng = random.Random(rollout)
         samples = [
             {
                 "index": index,
-                "reward": chance.random(),
-                "tokens": chance.choices(range(50), k=chance.randrange(9)),
+                "reward": rng.random(),
+                "tokens": rng.choices(range(50), k=rng.randrange(9)),
             }
             for index in range(8)
         ]
@@ -62,7 +62,7 @@ def run(job: rlshm.Job, *roles: tuple[Callable[[rlshm.Job, int], None], int]) ->
         process.join()
 
 
-def whole_run(job: rlshm.Job) -> Any:
+def run_all_roles(job: rlshm.Job) -> Any:
     run(job, *((generate, engine) for engine in range(ENGINES)), (train, 0), (train, 1))
     return job.get("result")
 
@@ -71,11 +71,13 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/var/tmp") as state:
         with rlshm.serve(state):
             job = rlshm.attach("rollout-store")
-            first = whole_run(job)
+            first = run_all_roles(job)
             run(job, (evaluate, 3))
             run(job, (evaluate, ROLLOUTS))
         with rlshm.serve(state):
             job = rlshm.attach("rollout-store")
             job.restore("rollout-4")
             cursor = job.get("cursor")
-            print(f"resumed from rollout {cursor}; the same model: {np.array_equal(whole_run(job), first)}")
+            print(
+                f"resumed from rollout {cursor}; the same model: {np.array_equal(run_all_roles(job), first)}"
+            )

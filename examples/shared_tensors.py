@@ -1,4 +1,4 @@
-"""Workers change their tensors in place, and the main process sees them stacked, with no transfer."""
+"""Workers change their tensors in location, and the main process sees them stacked, with no transfer."""
 
 import argparse
 import multiprocessing
@@ -18,15 +18,15 @@ def work(own: rlshm.SharedTree, rounds: int) -> None:
         torch.cuda.synchronize()
 
 
-def main(place: str) -> None:
+def main(location: str) -> None:
     job = rlshm.attach("shared-tensors", framework="torch")
     like = {"a": torch.zeros(()).expand(SHAPE), "b": torch.ones(()).expand(SHAPE)}
     stack = job.shared(
         "workers",
         like,
         count=WORKERS,
-        backing="file" if place == "file" else "memory",
-        device="cuda" if place == "cuda" else None,
+        backing="file" if location == "file" else "memory",
+        device="cuda" if location == "cuda" else None,
     )
     a, b = stack["a"], stack["b"]
     spawn = multiprocessing.get_context("spawn")
@@ -41,7 +41,7 @@ def main(place: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("place", nargs="?", default="memory", choices=["memory", "file", "cuda"])
-    place = parser.parse_args().place
+    parser.add_argument("location", nargs="?", default="memory", choices=["memory", "file", "cuda"])
+    location = parser.parse_args().location
     with rlshm.serve():
-        main(place)
+        main(location)

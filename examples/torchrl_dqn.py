@@ -43,7 +43,7 @@ def learn(job: rlshm.Job) -> float:
     )
     mean = 0.0
     try:
-        for turn, _ in enumerate(collector, 1):
+        for iteration, _ in enumerate(collector, 1):
             for _ in range(40):
                 batch = buffer.sample()
                 optimizer.zero_grad()
@@ -54,7 +54,7 @@ def learn(job: rlshm.Job) -> float:
             explorer.step(200)
             collector.update_policy_weights_()
             mean = 2000 / max(1, int(buffer[-2000:]["next", "done"].sum())) if len(buffer) >= 2000 else 0
-            if turn % 10 == 0:
+            if iteration % 10 == 0:
                 print(f"{buffer.write_count:6} frames, mean return {mean:.0f}", flush=True)
             if mean >= GOAL:
                 break

@@ -16,7 +16,7 @@ def new_model() -> Any:
     return torch.nn.Sequential(torch.nn.Linear(64, 101), torch.nn.ReLU(), torch.nn.Linear(101, 8))
 
 
-async def learn(turns: rlshm.Group) -> None:
+async def learn(ranks: rlshm.Group) -> None:
     model = new_model()
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(STEPS):
@@ -24,18 +24,18 @@ async def learn(turns: rlshm.Group) -> None:
         model(torch.randn(16, 64)).square().mean().backward()
         optimizer.step()
         await ts.put_state_dict(model.state_dict(), "policy")
-        turns.barrier()
-        ours, theirs = turns.all_gather(model.state_dict())
+        ranks.barrier()
+        ours, theirs = ranks.all_gather(model.state_dict())
         assert all(torch.equal(ours[key], theirs[key]) for key in ours)
     print(f"the generator had the learner's weights after each of {STEPS} steps", flush=True)
 
 
-async def generate(turns: rlshm.Group) -> None:
+async def generate(ranks: rlshm.Group) -> None:
     model = new_model().to("cuda" if torch.cuda.is_available() else "cpu")
     for _ in range(STEPS):
-        turns.barrier()
+        ranks.barrier()
         await ts.get_state_dict("policy", user_state_dict=model.state_dict())
-        turns.all_gather(model.state_dict())
+        ranks.all_gather(model.state_dict())
 
 
 def reshard(job: rlshm.Job, ranks: rlshm.Group) -> None:

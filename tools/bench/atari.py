@@ -15,7 +15,7 @@ CAPACITY, PLAYED = 1_000_000, 8000
 
 
 def play_pong() -> Rows:
-    """Whole episodes of a random policy, of at least PLAYED steps together."""
+    """Plays whole episodes with a random policy, until they have at least PLAYED steps together."""
     gymnasium.register_envs(ale_py)
     game = gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
     env = gymnasium.wrappers.FrameStackObservation(game, 4)

@@ -26,7 +26,7 @@ TABLE_BYTES = CAPACITY * ROW_BYTES
 
 
 def fio(directory: Path, mode: str, block: str) -> float:
-    """Bytes per second. Writing makes a new file, as a checkpoint does."""
+    """Returns fio's rate in bytes per second. A write makes a new file, as a checkpoint does."""
     file = directory / "fio"
     if mode == "write":
         file.unlink(missing_ok=True)
@@ -40,8 +40,8 @@ def fio(directory: Path, mode: str, block: str) -> float:
         "--end_fsync=1",
         "--output-format=json",
     ]
-    (job,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["jobs"]
-    return float(job["write" if mode == "write" else "read"]["bw_bytes"])
+    (report,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["jobs"]
+    return float(report["write" if mode == "write" else "read"]["bw_bytes"])
 
 
 def rate(size: float, action: Callable[[], object]) -> float:
@@ -52,6 +52,7 @@ def rate(size: float, action: Callable[[], object]) -> float:
 
 
 def share(operation: str, ours: list[float], peer: str, theirs: list[float], target: float | None) -> Line:
+    """Makes a result line for our rate as a share of a peer's."""
     a, b = statistics.median(ours), statistics.median(theirs)
     line = Line(operation, f"{a / 1e9:.2f} GB/s", f"{peer}, {b / 1e9:.2f} GB/s", f"{a / b:.0%} of it")
     if target:
@@ -93,34 +94,37 @@ def whole_checkpoints(job: rlshm.Job, directory: Path) -> Iterator[Line]:
     yield share("restore beside the live table", rates["beside"], "fio", rates["read"], None)
 
 
-def timed_writer(table: rlshm.Table, orders: Any, stop: Any) -> None:
-    """On each order, appends as fast as it can, says when it has written 1%, and gives each row's time."""
+def timed_writer(table: rlshm.Table, commands: Any, stop: Any) -> None:
+    """On each command, appends rows as fast as it can until `stop` is set.
+
+    It sends True once it has written 1% of the table, and at the end the time of each row.
+    """
     row = first_row(pixel_rows(1))
-    while orders.recv():
+    while commands.recv():
         times = [time.monotonic()]
         while not stop.value:
             table.append(row)
             times.append(time.monotonic())
             if len(times) == NEW_ROWS:
-                orders.send(True)
-        orders.send(times)
+                commands.send(True)
+        commands.send(times)
 
 
 def writers_during(job: rlshm.Job, table: rlshm.Table, full: bool) -> tuple[float, float]:
-    """The median share of its rate that a writer keeps during a checkpoint, and its longest stall in any."""
+    """Returns the median share of its rate that a writer keeps in a checkpoint, and its longest stall."""
     spawn = multiprocessing.get_context("spawn")
-    (orders, theirs), stop = spawn.Pipe(), spawn.RawValue("b")
-    writer = spawn.Process(target=timed_writer, args=(table, theirs, stop), daemon=True)
+    (commands, child_end), stop = spawn.Pipe(), spawn.RawValue("b")
+    writer = spawn.Process(target=timed_writer, args=(table, child_end, stop), daemon=True)
     writer.start()
 
     def while_writing(action: Callable[[], object]) -> tuple[float, float]:
         stop.value = False
-        orders.send(True)
-        orders.recv()
+        commands.send(True)
+        commands.recv()
         began = time.monotonic()
         action()
         ended, stop.value = time.monotonic(), True
-        times = np.array(orders.recv())
+        times = np.array(commands.recv())
         return ((times > began) & (times <= ended)).sum() / (ended - began), np.diff(times).max()
 
     kept, stalls = [], []
@@ -132,7 +136,7 @@ def writers_during(job: rlshm.Job, table: rlshm.Table, full: bool) -> tuple[floa
         stalls.append(stall)
         for name in names:
             job.delete_checkpoint(name)
-    orders.send(False)
+    commands.send(False)
     writer.join()
     return statistics.median(kept), max(stalls)
 

@@ -15,6 +15,8 @@ Contenders = Mapping[str, Callable[[], object]]
 
 @dataclass
 class Line:
+    """One row of the result table."""
+
     operation: str
     ours: str
     compared_with: str = ""
@@ -37,7 +39,10 @@ def _per_call(action: Callable[[], object], calls: int) -> float:
 
 
 def race(contenders: Contenders) -> dict[str, float]:
-    """Seconds per call: the median of rounds in which all take turns, so that noise hits them alike."""
+    """Returns each contender's seconds per call, as the median of several rounds.
+
+    The contenders alternate within each round, so that noise hits them alike.
+    """
     calls = {}
     for name, action in contenders.items():
         _per_call(action, 3)
@@ -62,6 +67,7 @@ def duration(seconds: float) -> str:
 
 
 def faster(operation: str, ours: float, peer: str, theirs: float, target: float | None = None) -> Line:
+    """Makes a line that says how many times faster than a peer rlshm is."""
     ratio = theirs / ours
     line = Line(
         operation, duration(ours), f"{peer}, {duration(theirs)}", f"{ratio:,.1f}x faster", ratio=ratio
@@ -74,6 +80,7 @@ def faster(operation: str, ours: float, peer: str, theirs: float, target: float 
 
 
 def within(operation: str, ours: float, floor: str, theirs: float, target: float) -> Line:
+    """Makes a line that says how close rlshm comes to a lower bound, such as a plain copy."""
     ratio = ours / theirs
     compared_with = f"{floor}, {duration(theirs)}"
     return Line(
@@ -87,7 +94,7 @@ def within(operation: str, ours: float, floor: str, theirs: float, target: float
 
 
 def against_all(operation: str, times: Mapping[str, float], targets: Mapping[str, float]) -> Iterator[Line]:
-    """One line for each peer in `times`, beside its entry "rlshm"."""
+    """Yields a line for each peer in `times`, compared with the entry "rlshm"."""
     for peer, theirs in times.items():
         if not peer.startswith("rlshm"):
             yield faster(operation, times["rlshm"], peer, theirs, targets.get(peer))

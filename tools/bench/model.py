@@ -55,7 +55,7 @@ def copies(name: str, source: Any, target: Any) -> Iterator[Line]:
 
 
 def bind_reader(weights: rlshm.Weights) -> None:
-    """Each reader also touches every page, as its first forward pass would."""
+    """Binds each new version, and touches every page of it, as a first forward pass would."""
     torch.set_num_threads(1)
     with torch.device("meta"):
         model = linear()
@@ -82,7 +82,7 @@ def gloo_join(rank: int, directory: str) -> None:
 def gloo_reader(rank: int, directory: str) -> None:
     model = linear()
     gloo_join(rank, directory)
-    with contextlib.suppress(RuntimeError):  # which is how gloo reports that the others have ended
+    with contextlib.suppress(RuntimeError):  # This is how gloo reports that the others have ended.
         while True:
             gloo_round(model)
 

@@ -1,4 +1,4 @@
-"""The other replay buffers, each full."""
+"""The replay buffers that rlshm is compared with, each filled to its capacity."""
 
 import logging
 import multiprocessing
@@ -35,9 +35,9 @@ class NumpyBuffer:
 
     def extend(self, rows: Rows, count: int) -> None:
         at = self.cursor if self.cursor + count <= self.capacity else 0
-        place = slice(at, at + count)
+        span = slice(at, at + count)
         for key, column in self.columns.items():
-            column[place] = rows[key]
+            column[span] = rows[key]
         self.cursor = (at + count) % self.capacity
 
     def sample(self, count: int) -> Rows:
@@ -104,7 +104,7 @@ class RemoteBuffer:
 
 @contextmanager
 def remote_buffers(capacity: int) -> Iterator[tuple[RemoteBuffer, RemoteBuffer]]:
-    """One that samples rows, and one that samples four slices."""
+    """Yields two remote buffers: one that samples rows, and one that samples four slices."""
     with tempfile.TemporaryDirectory() as directory:
         server = multiprocessing.get_context("spawn").Process(
             target=_serve, args=(directory, capacity), daemon=True

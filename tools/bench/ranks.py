@@ -14,7 +14,7 @@ import rlshm
 from .measure import ROUND_S, ROUNDS, Line, faster, medians
 
 
-def both(rank: int, directory: str) -> dict[str, dict[str, float]]:
+def time_rank(rank: int, directory: str) -> dict[str, dict[str, float]]:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{directory}/store", rank=rank, world_size=2)
     group, small, large = (
@@ -31,7 +31,7 @@ def both(rank: int, directory: str) -> dict[str, dict[str, float]]:
         return (time.perf_counter() - began) / calls
 
     def race(**contenders: Callable[[], object]) -> dict[str, float]:
-        """Both ranks make as many calls as the first finds right."""
+        """Times the contenders. Rank 0 chooses the number of calls, since the ranks must agree on it."""
         calls = {
             name: group.all_gather(max(2, int(ROUND_S / per_call(each, 3))))[0]
             for name, each in contenders.items()
@@ -51,6 +51,6 @@ def both(rank: int, directory: str) -> dict[str, dict[str, float]]:
 
 def run() -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as directory, multiprocessing.get_context("spawn").Pool(2) as pool:
-        found = pool.starmap(both, [(0, directory), (1, directory)], 1)[0]
+        found = pool.starmap(time_rank, [(0, directory), (1, directory)], 1)[0]
     for (name, times), target in zip(found.items(), (30, 30, 3), strict=True):
         yield faster(f"2 ranks: {name}", times["rlshm"], "gloo", times["gloo"], target)

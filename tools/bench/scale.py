@@ -1,4 +1,4 @@
-"""Ten times the usual rows, keys and tensors. Each figure is for one of them, so it should stay the same."""
+"""Ten times the usual rows, keys and tensors. Each figure is per item, so it should stay the same."""
 
 import os
 import signal
@@ -27,7 +27,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def memory(job: rlshm.Job) -> int:
-    """With the supervisor's own."""
+    """Returns the job's memory plus the supervisor's private memory, in bytes."""
     return int(job.status()["memory_bytes"]) + 1024 * process_status(rlshm.status()["pid"], "RssAnon")
 
 

@@ -19,7 +19,7 @@ TOOLS = Path(__file__).parents[1]
 
 
 def peer(name: str) -> dict[str, float] | str:
-    """Its times, or why there are none."""
+    """Returns a peer's times, or a text that says why it did not run."""
     if not (python := os.environ.get("PEERS_PYTHON")):
         return "$PEERS_PYTHON is not set"
     command: list[str | Path] = [TOOLS / "loopback-only", python, "-m", "bench.store_peers", name]
