@@ -104,8 +104,8 @@ function(rlshm_build prefix directory)
   target_link_options(${prefix}_library PRIVATE
     "LINKER:--version-script=${PROJECT_SOURCE_DIR}/include/rlshm.map,-Bsymbolic,-z,nodelete")
   set_target_properties(${prefix}_library PROPERTIES OUTPUT_NAME rlshm LIBRARY_OUTPUT_DIRECTORY ${directory}/lib)
-  if(NOT SKBUILD) # public structs may grow with each minor version
-    set_target_properties(${prefix}_library PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  if(NOT SKBUILD) # it changes only when a compiled program would break, and options grow without that
+    set_target_properties(${prefix}_library PROPERTIES SOVERSION 0.2)
   endif()
 
   add_executable(${prefix}_command)

@@ -26,7 +26,7 @@ environment = cmp -s tools/$(2) $(1)/$(2) || { $(PYTHON) -m venv $(1) && $(1)/bi
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
 .PHONY: build environment wheel deb demo test test-sanitized test-threads test-models test-mutations test-packages \
-	test-minimum test-gpu test-vm chaos soak build-fuzzers fuzz bench lint format clean
+	test-minimum test-gpu test-vm chaos soak build-fuzzers fuzz bench docs lint format clean
 
 build: environment
 	$(CONFIGURE) -B build -DRLSHM_CUDA=$(CUDA)
@@ -87,6 +87,7 @@ wheel: environment
 	rm -rf build/wheel $(DIST)/rlshm-*.whl
 	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir build/wheel .
 	PATH=$(VENV)/bin:$$PATH auditwheel repair --exclude libcuda.so.1 --exclude libnccl.so.2 -w $(DIST) build/wheel/*.whl
+	$(VENV)/bin/python tools/packaging/add_notices.py $(DIST)/rlshm-*.whl
 
 # With a wheel in dist/, this needs only PyTorch, NumPy and pytest. The link is for the NCCL beside PyTorch.
 test-gpu: $(if $(wildcard $(DIST)/rlshm-*.whl),,wheel)
@@ -133,6 +134,12 @@ bench: build
 	@tools/install-packages fio ibverbs-providers
 	@$(call environment,$(PEERS),requirements-peers.txt)
 	PEERS_PYTHON=$(PEERS)/bin/python $(RUN) -m bench $(ARGS)
+
+# The manual as a site, in build/site. It needs no build, and a broken link fails it.
+docs:
+	@tools/install-packages python3-venv ca-certificates
+	@$(call environment,$(CACHE)/docs,requirements-docs.txt)
+	PATH=$(CACHE)/docs/bin:$$PATH mkdocs build --strict
 
 lint: build
 	@tools/install-packages clang-format clang-tidy

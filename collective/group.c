@@ -19,7 +19,9 @@
 static rlshm_result from_environment(const char *variable, const char *local, const char *argument,
                                      int *value) {
     const char *all = getenv("WORLD_SIZE"), *here = getenv("LOCAL_WORLD_SIZE");
-    const char *text = getenv(all && here && strcmp(all, here) != 0 ? local : variable);
+    if (all && here && strcmp(all, here) != 0)
+        variable = local;
+    const char *text = getenv(variable);
     char *end = NULL;
     long number = *value;
     if (number < 0 && text)

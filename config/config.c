@@ -144,8 +144,8 @@ rlshm_result config_agree(rlshm_job *job, const encoded_config *config, waiter *
     AUTO(reply_deinit) reply answer = {0};
     AUTO_VIEW *stored = NULL;
     AUTO_FREE rlshm_tree *given = NULL;
-    TRY(job->line.read_only ? request_get(job, &answer, wait)
-                            : request_set(job, config, true, &answer, wait));
+    TRY(job->connection.read_only ? request_get(job, &answer, wait)
+                                  : request_set(job, config, true, &answer, wait));
     if (!answer.payload)
         return RLSHM_OK;
     TRY(view_of(&answer, &stored));

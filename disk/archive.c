@@ -59,12 +59,12 @@ static entry partial_entry(void) {
     return out;
 }
 
-rlshm_result archive_enter(const archive *archive, uint64_t number, directory *out) {
+rlshm_result archive_open_checkpoint(const archive *archive, uint64_t number, directory *out) {
     return directory_open(&archive->directory, item_entry(number, false, 0).text, out);
 }
 
-static rlshm_result append_item(archive *found, archived item) {
-    archived *items = realloc(found->items, round_up(found->count + 1, 64) * sizeof *items);
+static rlshm_result append_item(archive *found, archive_item item) {
+    archive_item *items = realloc(found->items, round_up(found->count + 1, 64) * sizeof *items);
     if (!items) {
         free(item.damage);
         return fail_memory();
@@ -76,7 +76,8 @@ static rlshm_result append_item(archive *found, archived item) {
 
 /* Appends a damaged checkpoint. The thread's current error message says what is wrong with it. */
 static rlshm_result append_damaged(archive *found, uint64_t number, bool is_automatic) {
-    archived item = {.number = number, .damage = strdup(rlshm_last_error()), .head.automatic = is_automatic};
+    archive_item item = {
+        .number = number, .damage = strdup(rlshm_last_error()), .head.automatic = is_automatic};
     snprintf(item.head.name, sizeof item.head.name, "%s", item_entry(number, false, 0).text);
     return item.damage ? append_item(found, item) : fail_memory();
 }
@@ -88,8 +89,8 @@ static rlshm_result add_item(void *context, const char *name) {
     found->journals += journal_is_listed(&found->directory, name, &(journal_name){0});
     if (!first_dash || strncmp(name, JOURNAL_PREFIX, strlen(JOURNAL_PREFIX)) == 0)
         return RLSHM_OK;
-    archived item = {.number = strtoull(first_dash + 1, NULL, 10),
-                     .is_marker = first_dash != strrchr(name, '-')};
+    archive_item item = {.number = strtoull(first_dash + 1, NULL, 10),
+                         .is_marker = first_dash != strrchr(name, '-')};
     item.target = item.is_marker ? strtoull(strrchr(name, '-') + 1, NULL, 10) : 0;
     if (strcmp(name, newest_entry(item.number).text) == 0)
         found->newest = MAX(found->newest, item.number);
@@ -102,7 +103,7 @@ static rlshm_result add_item(void *context, const char *name) {
                    : RLSHM_OK;
     }
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
-    rlshm_result result = item.is_marker ? RLSHM_OK : archive_enter(found, item.number, &inside);
+    rlshm_result result = item.is_marker ? RLSHM_OK : archive_open_checkpoint(found, item.number, &inside);
     if (result == RLSHM_OK && !item.is_marker)
         result = manifest_read_head(&inside, &item.head);
     if (result == RLSHM_E_NO_SPACE)
@@ -115,7 +116,7 @@ static rlshm_result add_item(void *context, const char *name) {
 }
 
 static int compare_items(const void *a, const void *b) {
-    return COMPARE(((const archived *)a)->number, ((const archived *)b)->number);
+    return COMPARE(((const archive_item *)a)->number, ((const archive_item *)b)->number);
 }
 
 static rlshm_result read_text_file(const directory *job, const char *file, char **out) {
@@ -132,7 +133,7 @@ rlshm_result archive_find_name(const directory *job, char name[NAME_FIELD]) {
     const char *found =
         read_text_file(job, NAME_FILE, &text) == RLSHM_OK && is_name_of(job, text) ? text : NULL;
     if (!found && archive_list(&listed) == RLSHM_OK)
-        for (const archived *item = listed.items; item < listed.items + listed.count; item++)
+        for (const archive_item *item = listed.items; item < listed.items + listed.count; item++)
             found = is_name_of(job, item->head.job) ? item->head.job : found;
     listed.directory.fd = -1;
     if (!found)
@@ -209,14 +210,14 @@ void archive_close(archive *archive) {
     free(TAKE(archive->items));
 }
 
-const archived *archive_at(const archive *archive, uint64_t number) {
+const archive_item *archive_at(const archive *archive, uint64_t number) {
     for (size_t i = 0; i < archive->count; i++)
         if (archive->items[i].number == number && !archive->items[i].is_marker)
             return &archive->items[i];
     return NULL;
 }
 
-rlshm_result archive_find(const archive *archive, const char *name, const archived **out) {
+rlshm_result archive_find(const archive *archive, const char *name, const archive_item **out) {
     const char *damage = NULL;
     for (size_t i = archive->count; i-- > 0;) {
         *out = &archive->items[i];
@@ -229,9 +230,9 @@ rlshm_result archive_find(const archive *archive, const char *name, const archiv
     return fail(RLSHM_E_NOT_FOUND, "there is no checkpoint \"%s\"", name);
 }
 
-const archived *archive_resume_point(const archive *archive) {
+const archive_item *archive_resume_point(const archive *archive) {
     for (size_t i = archive->count; i-- > 0;) {
-        const archived *item = &archive->items[i];
+        const archive_item *item = &archive->items[i];
         if (!item->is_marker)
             return item;
         /* A marker whose checkpoint has since been deleted is ignored. */
@@ -303,10 +304,10 @@ rlshm_result archive_delete(const archive *archive, uint64_t number) {
     return has_entry(archive, name) ? discard(&archive->directory, name.text) : RLSHM_OK;
 }
 
-void archive_heal(const archive *archive, const directory *from, uint64_t id) {
-    for (const archived *item = archive->items; item < archive->items + archive->count; item++) {
+void archive_replace_chunk(const archive *archive, const directory *from, uint64_t id) {
+    for (const archive_item *item = archive->items; item < archive->items + archive->count; item++) {
         AUTO_DIRECTORY inside = DIRECTORY_NONE;
-        if (!item->is_marker && archive_enter(archive, item->number, &inside) == RLSHM_OK &&
+        if (!item->is_marker && archive_open_checkpoint(archive, item->number, &inside) == RLSHM_OK &&
             faccessat(inside.fd, CHUNK_NAME(id), F_OK, 0) == 0 &&
             chunk_replace(from, &inside, id) == RLSHM_OK)
             directory_sync(&inside);
@@ -316,7 +317,7 @@ void archive_heal(const archive *archive, const directory *from, uint64_t id) {
 rlshm_result archive_check(const archive *archive, uint64_t number, const directory *except) {
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     AUTO(manifest_deinit) manifest listed = {0};
-    TRY(archive_enter(archive, number, &inside));
+    TRY(archive_open_checkpoint(archive, number, &inside));
     TRY(manifest_read(&inside, &listed));
     for (manifest_entry *entry = listed.entries; entry < listed.entries + listed.head.entry_count; entry++) {
         size_t unread = 0; /* the chunks to read are moved to the front */
@@ -341,7 +342,7 @@ rlshm_result archive_check_journals(const archive *archive) {
                              : RLSHM_OK;
 }
 
-rlshm_result archive_mark(const archive *archive, uint64_t target) {
+rlshm_result archive_mark_resume_point(const archive *archive, uint64_t target) {
     AUTO_DIRECTORY marker = DIRECTORY_NONE;
     return directory_make(&archive->directory, item_entry(archive_next_number(archive), true, target).text,
                           &marker);
@@ -384,9 +385,9 @@ rlshm_result archive_destroy(const directory *jobs, const char *job) {
         named += !found.items[i].is_marker && !found.items[i].head.automatic;
     if (named == 0)
         return found.directory.fd < 0 ? RLSHM_OK : discard(jobs, job_entry(job).text);
-    TRY(archive_mark(&found, 0));
+    TRY(archive_mark_resume_point(&found, 0));
     TRY(archive_drop_journals(jobs, job, NULL));
-    for (const archived *item = found.items; item < found.items + found.count; item++)
+    for (const archive_item *item = found.items; item < found.items + found.count; item++)
         if (item->is_marker)
             TRY(discard(&found.directory, item_entry(item->number, true, item->target).text));
         else if (item->head.automatic)
@@ -416,10 +417,10 @@ uint64_t archive_disk_bytes(const archive *archive) {
     if (archive->journals)
         directory_each(&archive->directory, add_journal_size, &journals);
     double bytes = journals.bytes;
-    for (const archived *item = archive->items; item < archive->items + archive->count; item++) {
+    for (const archive_item *item = archive->items; item < archive->items + archive->count; item++) {
         AUTO_DIRECTORY inside = DIRECTORY_NONE;
         size_total total = {&inside, 0};
-        if (!item->is_marker && archive_enter(archive, item->number, &inside) == RLSHM_OK)
+        if (!item->is_marker && archive_open_checkpoint(archive, item->number, &inside) == RLSHM_OK)
             directory_each(&inside, add_file_size, &total);
         bytes += total.bytes;
     }

@@ -32,12 +32,12 @@ typedef struct {
     uint64_t target;    /* a marker's <m> */
     char *damage;       /* why the manifest's head cannot be read, or NULL */
     manifest_head head; /* if damaged, only `automatic` is set, and `name` is the directory's */
-} archived;
+} archive_item;
 
 /* What the directory held when it was opened. The items are oldest first. */
 typedef struct {
     directory directory;
-    archived *items;
+    archive_item *items;
     size_t count, journals;
     uint64_t newest; /* the highest <n> of a newest-<n> file, or 0 */
 } archive;
@@ -61,20 +61,20 @@ uint64_t archive_read_run(const archive *archive);
 rlshm_result archive_write_run(const archive *archive, uint64_t run);
 
 /* Returns the checkpoint with that number, or NULL. */
-const archived *archive_at(const archive *archive, uint64_t number);
+const archive_item *archive_at(const archive *archive, uint64_t number);
 /* Finds the newest checkpoint with that name. If there is none but some checkpoint is damaged, and so may
  * have had the name, the result is RLSHM_E_CORRUPT. */
-rlshm_result archive_find(const archive *archive, const char *name, const archived **out);
+rlshm_result archive_find(const archive *archive, const char *name, const archive_item **out);
 /* Returns the checkpoint that the job resumes from, even if it is damaged, or NULL if the job starts
  * empty. */
-const archived *archive_resume_point(const archive *archive);
+const archive_item *archive_resume_point(const archive *archive);
 /* Whether the job has a checkpoint or a journal to resume from. */
 static inline bool archive_resumes(const archive *archive) {
     return archive->journals || archive_resume_point(archive);
 }
 uint64_t archive_next_number(const archive *archive);
 /* Opens the directory of a checkpoint. */
-rlshm_result archive_enter(const archive *archive, uint64_t number, directory *out);
+rlshm_result archive_open_checkpoint(const archive *archive, uint64_t number, directory *out);
 
 /* Creates the partial directory in which a checkpoint is built, to be committed or abandoned later. This
  * removes all other partial directories of the job, so only one checkpoint can be under way. */
@@ -87,13 +87,13 @@ void archive_abandon(const archive *archive, const directory *partial);
 rlshm_result archive_delete(const archive *archive, uint64_t number);
 /* Links the repaired chunk `id` in `from` into every checkpoint that has a chunk with that id. Failures are
  * ignored. */
-void archive_heal(const archive *archive, const directory *from, uint64_t id);
+void archive_replace_chunk(const archive *archive, const directory *from, uint64_t id);
 /* Reads a whole checkpoint and checks it. Chunks that are also in `except`, which may be NULL, are not
  * read. */
 rlshm_result archive_check(const archive *archive, uint64_t number, const directory *except);
 rlshm_result archive_check_journals(const archive *archive);
 /* Durably records that the job resumes from checkpoint `target`, or starts empty if `target` is 0. */
-rlshm_result archive_mark(const archive *archive, uint64_t target);
+rlshm_result archive_mark_resume_point(const archive *archive, uint64_t target);
 /* Durably deletes the journal of the resource `name`, or all of the job's journals if `name` is NULL. */
 rlshm_result archive_drop_journals(const directory *jobs, const char *job, const char *name);
 /* Marks the job as destroyed, and deletes everything in its archive except the named checkpoints. */

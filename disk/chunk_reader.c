@@ -98,7 +98,7 @@ static rlshm_result start_read(chunk_reader *reader, const chunk_read *how, cons
     read->fd = chunk_open(how->directory, piece->chunk.id, O_RDONLY);
     if (read->fd < 0 && errno != ENOENT)
         return fail_errno("cannot read %s/%s", how->directory->path, CHUNK_NAME(piece->chunk.id));
-    if (read->fd < 0 && how->excuse && how->excuse(how->context, piece))
+    if (read->fd < 0 && how->may_be_missing && how->may_be_missing(how->context, piece))
         return RLSHM_OK;
     if (read->fd < 0)
         return fail(RLSHM_E_CORRUPT, "%s/%s is missing", how->directory->path, CHUNK_NAME(piece->chunk.id));

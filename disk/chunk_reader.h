@@ -20,7 +20,7 @@ typedef struct {
     rlshm_result (*take)(void *context, const span *span, const char *records);
     /* If not NULL, this is called when a chunk's file is missing. It returns true to skip the span without
      * error. */
-    bool (*excuse)(void *context, const span *span);
+    bool (*may_be_missing)(void *context, const span *span);
     void *context;
     bool refuses_lost; /* makes a lost record an error, where its payload would be mistaken for data */
 } chunk_read;

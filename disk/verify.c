@@ -132,7 +132,7 @@ static void verify_journal(verification *all, const directory *job, const char *
 static void verify_job_directory(verification *all, const directory *job) {
     AUTO_ARCHIVE listed = {.directory = *job};
     rlshm_result result = archive_list(&listed);
-    const archived *newest = result == RLSHM_OK ? archive_resume_point(&listed) : NULL;
+    const archive_item *newest = result == RLSHM_OK ? archive_resume_point(&listed) : NULL;
     if (newest && newest->damage && faccessat(job->fd, newest->head.name, F_OK, AT_SYMLINK_NOFOLLOW) < 0)
         result = fail(RLSHM_E_CORRUPT, "%s", newest->damage);
     listed.directory.fd = -1;

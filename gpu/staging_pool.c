@@ -55,15 +55,22 @@ rlshm_result upload_prepare(staging_pool *staging, upload *upload) {
     return RLSHM_OK;
 }
 
-rlshm_result upload_queue(upload *upload) {
-    void *stream = gpu_stream(upload->device);
+static rlshm_result queue_copies(const upload *upload, void *stream) {
     for (size_t i = 0; i < upload->count; i++) {
         const rlshm_array *output = &upload->outputs[i];
         if (output->device && array_bytes(output) > 0)
             TRY(GPU(copy, output->device, output->data, RLSHM_HOST, upload->on_host[i].data,
                     array_bytes(output), stream));
     }
-    return GPU(record_event, upload->device, stream, &upload->buffer->event);
+    return RLSHM_OK;
+}
+
+/* The event is recorded after a failure too, because the earlier copies still read the buffer. */
+rlshm_result upload_queue(upload *upload) {
+    void *stream = gpu_stream(upload->device);
+    rlshm_result copied = queue_copies(upload, stream);
+    TRY(GPU(record_event, upload->device, stream, &upload->buffer->event));
+    return copied;
 }
 
 void upload_release(upload *upload) {

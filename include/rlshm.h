@@ -436,6 +436,10 @@ typedef struct {
     size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_table_options;
 
+/* True if a table of such rows finds the ends of episodes without `episode_end`, because a field has a name
+ * such as "done", "terminals" or "is_last". */
+bool rlshm_row_has_end_field(const rlshm_tree *row);
+
 /* Creates or opens a table. With no capacity, waits for another process to create it. `options` may be
  * NULL. */
 rlshm_result rlshm_table_open(rlshm_job *job, const char *name, const rlshm_table_options *options,

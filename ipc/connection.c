@@ -348,13 +348,13 @@ static void await_reply(connection *self) {
 
 /* Waits one step for the reply, and then withdraws the request unless the supervisor has claimed it. A caller
  * may give up between steps, so no unclaimed request may stay in the mailbox. */
-static void await_or_withdraw(connection *line) {
-    if (line->greeted)
-        await_reply(line);
-    if (line->unanswered && mailbox_withdraw(&area_of(line)->requests))
-        forget_request(line);
-    if (line->unanswered)
-        deliver_reply(line, false);
+static void await_or_withdraw(connection *self) {
+    if (self->greeted)
+        await_reply(self);
+    if (self->unanswered && mailbox_withdraw(&area_of(self)->requests))
+        forget_request(self);
+    if (self->unanswered)
+        deliver_reply(self, false);
 }
 
 static void submit_request(connection *self, exchange *own) {

@@ -14,7 +14,7 @@ static rlshm_job *attachments; /* all of this process's; protected by the fork g
 
 static void forget_in_child(void) {
     for (rlshm_job *job = attachments; job; job = job->next)
-        connection_forget(&job->line);
+        connection_forget(&job->connection);
 }
 
 __attribute__((constructor)) static void register_fork_handler(void) {
@@ -35,14 +35,14 @@ void rlshm_job_close(rlshm_job *job) {
     for (rlshm_job **link = &attachments; last && *link; link = &(*link)->next)
         if (*link == job) {
             *link = job->next;
-            close_at(&job->line.fd);
+            close_at(&job->connection.fd);
             break;
         }
     fork_guard_leave();
     if (last) {
         for (size_t i = 0; i < KEPT_MAPPINGS; i++)
             mapping_unref(job->kept[i].mapping);
-        connection_deinit(&job->line);
+        connection_deinit(&job->connection);
         free(job);
     }
 }
@@ -52,23 +52,23 @@ void job_close_at(rlshm_job **job) {
 }
 
 static void log_if_reattached(rlshm_job *job) {
-    if (UNLIKELY(job->line.was_reattached) && atomic_exchange(&job->line.was_reattached, false) &&
-        job->line.address.job[0])
+    if (UNLIKELY(job->connection.was_reattached) && atomic_exchange(&job->connection.was_reattached, false) &&
+        job->connection.address.job[0])
         log_to_caller("job \"%s\" is at a new supervisor, and has only what was saved on disk",
-                      job->line.address.job);
+                      job->connection.address.job);
 }
 
 /* Steps the connection until the exchange is answered or, if `own` is NULL, until the connection is known to
  * work. The timeout does not apply while the supervisor has claimed a request that changes something. */
 static rlshm_result step_until_done(rlshm_job *job, exchange *own, waiter *wait) {
-    const char *socket = job->line.address.socket;
+    const char *socket = job->connection.address.socket;
     waiter committed = waiter_committed();
     bool greeted = true;
     for (int64_t asked_ns = clock_ns(), heard_ns = asked_ns;;) {
         if (lock_try(&job->connection_lock) || lock_acquire_within(&job->connection_lock, STEP_NS)) {
             rlshm_result result =
-                own ? connection_step(&job->line, own) : connection_check(&job->line, STEP_NS);
-            greeted = job->line.greeted;
+                own ? connection_step(&job->connection, own) : connection_check(&job->connection, STEP_NS);
+            greeted = job->connection.greeted;
             lock_release(&job->connection_lock);
             if (result != RESULT_PENDING)
                 return result;
@@ -97,7 +97,7 @@ static rlshm_result round_trip(rlshm_job *job, const request *request, reply *ou
     rlshm_result result = step_until_done(job, &own, wait);
     if (UNLIKELY(own.state == EXCHANGE_SENT)) {
         lock_acquire(&job->connection_lock);
-        connection_abandon(&job->line, &own);
+        connection_abandon(&job->connection, &own);
         lock_release(&job->connection_lock);
     }
     if (result == RLSHM_OK && !wait->is_committed)
@@ -115,14 +115,14 @@ rlshm_result job_require_supervisor(rlshm_job *job, waiter *wait) {
 bool job_memory_is_kept(rlshm_job *job) {
     int64_t now_ns = clock_ns(), checked_ns = job->orphan_checked_ns;
     if (now_ns - checked_ns < ORPHAN_CHECK_INTERVAL_NS || !lock_try(&job->connection_lock))
-        return !job->line.is_orphaned;
+        return !job->connection.is_orphaned;
     /* The first check waits for the hello's reply, since a new supervisor may be listening, without the
      * memory. */
-    bool is_first = job->line.greeted;
-    rlshm_result result = connection_check(&job->line, is_first ? STEP_NS : 0);
-    job->orphan_checked_ns = result == RLSHM_OK || job->line.is_orphaned ? 0 : clock_ns();
+    bool is_first = job->connection.greeted;
+    rlshm_result result = connection_check(&job->connection, is_first ? STEP_NS : 0);
+    job->orphan_checked_ns = result == RLSHM_OK || job->connection.is_orphaned ? 0 : clock_ns();
     lock_release(&job->connection_lock);
-    return !job->line.is_orphaned;
+    return !job->connection.is_orphaned;
 }
 
 /* Sleeps until a request that got RESULT_AGAIN is worth repeating. The refusal carries the wake-up count at
@@ -154,7 +154,7 @@ rlshm_result job_call(rlshm_job *job, const request *request, reply *out, waiter
 rlshm_result job_take_hazard(rlshm_job *job, uint64_t resource_id, waiter *wait, job_hazard *out) {
     TRY(job_require_supervisor(job, wait));
     fork_guard_enter();
-    out->area = mapping_ref(job->line.area);
+    out->area = mapping_ref(job->connection.area);
     fork_guard_leave();
     return hazard_slot_take(&((client_area *)out->area->base)->hazards, resource_id, &out->hazard);
 }
@@ -188,25 +188,25 @@ rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply 
         rlshm_result result = try_with_ticket(job, request, out, wait);
         if (result != RESULT_STALE) /* the ticket was in the hazard table of an attachment that was lost */
             return result;
-        TRY(waiter_pause(wait, MILLISECOND_NS, "job \"%s\"", job->line.address.job));
+        TRY(waiter_pause(wait, MILLISECOND_NS, "job \"%s\"", job->connection.address.job));
     }
 }
 
 rlshm_result job_add_name(rlshm_job *job, const char *name) {
     fork_guard_enter();
-    rlshm_result result = connection_add_name(&job->line, name);
+    rlshm_result result = connection_add_name(&job->connection, name);
     fork_guard_leave();
     return result;
 }
 
 void job_drop_name(rlshm_job *job, const char *name) {
     fork_guard_enter();
-    connection_drop_name(&job->line, name);
+    connection_drop_name(&job->connection, name);
     fork_guard_leave();
 }
 
 open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *wait) {
-    return job->line.read_only && isinf(wait->timeout_s) ? flags & ~OPEN_AWAIT : flags;
+    return job->connection.read_only && isinf(wait->timeout_s) ? flags & ~OPEN_AWAIT : flags;
 }
 
 static rlshm_result request_load(rlshm_job *job, waiter *wait) {
@@ -242,7 +242,7 @@ rlshm_result job_attach(const address *address, const rlshm_attach_options *opti
     if (!job)
         return fail_memory();
     job->references = 1;
-    connection_init(&job->line, address, options);
+    connection_init(&job->connection, address, options);
     handle_format(address->socket, address->job, NULL, job->handle);
     fork_guard_enter();
     job->next = attachments;
@@ -259,8 +259,8 @@ rlshm_result job_attach(const address *address, const rlshm_attach_options *opti
  * is busy is assumed to work once it has attached. */
 static bool may_share(rlshm_job *job) {
     if (!lock_try(&job->connection_lock))
-        return job->line.mode == RLSHM_OPEN;
-    bool live = job->line.greeted && segment_is_live(job->line.area->base);
+        return job->connection.mode == RLSHM_OPEN;
+    bool live = job->connection.greeted && segment_is_live(job->connection.area->base);
     lock_release(&job->connection_lock);
     return live;
 }
@@ -270,7 +270,8 @@ rlshm_job *job_share(const address *address, bool read_only) {
     handle_format(address->socket, address->job, NULL, handle);
     fork_guard_enter();
     rlshm_job *job = attachments;
-    while (job && !(job->line.read_only == read_only && strcmp(job->handle, handle) == 0 && may_share(job)))
+    while (job &&
+           !(job->connection.read_only == read_only && strcmp(job->handle, handle) == 0 && may_share(job)))
         job = job->next;
     if (job)
         job_ref(job);
@@ -279,14 +280,14 @@ rlshm_job *job_share(const address *address, bool read_only) {
 }
 
 rlshm_result job_require_writable(const rlshm_job *job) {
-    if (LIKELY(!job->line.read_only))
+    if (LIKELY(!job->connection.read_only))
         return RLSHM_OK;
     return fail(RLSHM_E_DENIED, "job \"%s\" is attached read-only: attach without read_only to write",
-                job->line.address.job);
+                job->connection.address.job);
 }
 
 const char *rlshm_job_name(const rlshm_job *job) {
-    return job->line.address.job;
+    return job->connection.address.job;
 }
 
 const char *rlshm_job_handle(const rlshm_job *job) {
@@ -294,5 +295,5 @@ const char *rlshm_job_handle(const rlshm_job *job) {
 }
 
 bool rlshm_job_resumed(const rlshm_job *job) {
-    return job->line.job_existed;
+    return job->connection.job_existed;
 }

@@ -41,7 +41,7 @@ struct rlshm_job {
     _Atomic int64_t orphan_checked_ns;
 
     lock connection_lock;
-    connection line;
+    connection connection;
 };
 
 /* Connects, and loads the job unless `options` defers that. An empty job name attaches to the supervisor

@@ -10,7 +10,7 @@ rlshm_result resource_init(resource *resource, rlshm_job *job, uint32_t kind, co
     resource->kind = kind;
     resource->kind_name = kind_name;
     snprintf(resource->name, sizeof resource->name, "%s", name);
-    handle_format(job->line.address.socket, job->line.address.job, name, resource->handle);
+    handle_format(job->connection.address.socket, job->connection.address.job, name, resource->handle);
     lock_acquire(&job->resources_lock);
     resource->next = job->resources;
     job->resources = resource;

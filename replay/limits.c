@@ -88,7 +88,8 @@ rlshm_result limits_admit_sample(rlshm_table *table, table_binding *binding, uin
         rate_rule rule = rate_rule_now(&shared->rate);
         const rlshm_limits *limits = &rule.limits;
         uint64_t lacking;
-        uint64_t counts = limits->samples_per_insert > 0 && !table->resource.job->line.read_only ? rows : 0;
+        uint64_t counts =
+            limits->samples_per_insert > 0 && !table->resource.job->connection.read_only ? rows : 0;
         if (counts && limits->tolerance > 0 &&
             (double)rows + limits->samples_per_insert > 2 * limits->tolerance)
             return resource_add_context(
@@ -120,7 +121,7 @@ void limits_refund(const table_binding *binding, uint64_t rows) {
 
 void limits_report_starved(const rlshm_table *table, const table_binding *binding) {
     table_shared *shared = binding->shared;
-    if (!atomic_load(&shared->rate.generation) || table->resource.job->line.read_only)
+    if (!atomic_load(&shared->rate.generation) || table->resource.job->connection.read_only)
         return;
     atomic_store(&shared->rate.starved_head, atomic_load(&shared->head) + 1);
     event_signal(&shared->room);

@@ -201,7 +201,7 @@ static rlshm_result install(rlshm_table *table, reply *opened, const table_open_
     }
     binding->shared = (table_shared *)opened->segment->base;
     binding->lineage = found->lineage;
-    if (table->resource.job->line.read_only)
+    if (table->resource.job->connection.read_only)
         mapping_protect(opened->segment, ROWS_OFFSET);
     if (spec.options.backing != BACKING_FILE && opened->segment->bytes <= PREFAULT_BYTES)
         mapping_prefault(opened->segment);

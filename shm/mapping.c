@@ -78,8 +78,8 @@ void mapping_unref(mapping *mapping) {
     ASSERT(references > 0);
     if (references > 1)
         return;
-    if (mapping->annex)
-        mapping->release_annex(mapping->annex);
+    if (mapping->extra_mapping)
+        mapping->release_extra_mapping(mapping->extra_mapping);
     fork_guard_enter();
     ASSERT(*mapping->link == mapping);
     *mapping->link = mapping->next;
@@ -117,7 +117,7 @@ void mapping_invalidate_all(const void *owner) {
 
 static void invalidate_in_child(void) {
     for (mapping *each = mappings; each; each = each->next)
-        if (each->mode != MAPPING_VIEW && each->mode != MAPPING_KEPT)
+        if (each->mode != MAPPING_VIEW && each->mode != MAPPING_SHARED_ACROSS_FORK)
             mapping_invalidate(each);
     fork_guard_leave();
 }

@@ -11,8 +11,8 @@
 typedef enum {
     MAPPING_SHARED,
     MAPPING_READ_ONLY,
-    MAPPING_VIEW, /* copy-on-write, and kept by a forked child */
-    MAPPING_KEPT, /* like MAPPING_SHARED, but kept by a forked child */
+    MAPPING_VIEW,               /* copy-on-write, and kept by a forked child */
+    MAPPING_SHARED_ACROSS_FORK, /* like MAPPING_SHARED, but kept by a forked child */
 } mapping_mode;
 
 typedef struct mapping {
@@ -24,8 +24,8 @@ typedef struct mapping {
     _Atomic unsigned references;
     /* GPU memory that belongs to the segment, or NULL. It is released before the segment is unmapped, since
      * this mapping's presence lock stands for both. */
-    void *annex;
-    void (*release_annex)(void *annex);
+    void *extra_mapping;
+    void (*release_extra_mapping)(void *extra_mapping);
     struct mapping *next, **link;
 } mapping;
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-rlshm_result presence_lend(int fd, presence level, bool read_only, int *lent) {
+rlshm_result presence_open(int fd, presence level, bool read_only, int *lent) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     AUTO_CLOSE int own = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC);

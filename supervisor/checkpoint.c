@@ -38,7 +38,7 @@ typedef struct {
 
 /* Only a checkpoint that this generation wrote, or was loaded from, has chunks that match the job's
  * memory. */
-static const archived *choose_base(const checkpoint *self) {
+static const archive_item *choose_base(const checkpoint *self) {
     const archive *stored = &self->disk_task.archive;
     for (size_t i = stored->count; i-- > 0;)
         if (stored->items[i].head.generation == self->generation)
@@ -49,10 +49,11 @@ static const archived *choose_base(const checkpoint *self) {
 /* Reads the base's manifest, and drops the chunks that are missing, so that they are written again. True if
  * the base is complete and is the checkpoint that the job would resume from. */
 static bool read_base(checkpoint *self) {
-    const archived *base = self->full ? NULL : choose_base(self);
+    const archive_item *base = self->full ? NULL : choose_base(self);
     bool sound = base && base == archive_resume_point(&self->disk_task.archive);
-    if (base && (archive_enter(&self->disk_task.archive, base->number, &self->base_directory) != RLSHM_OK ||
-                 manifest_read(&self->base_directory, &self->base) != RLSHM_OK)) {
+    if (base &&
+        (archive_open_checkpoint(&self->disk_task.archive, base->number, &self->base_directory) != RLSHM_OK ||
+         manifest_read(&self->base_directory, &self->base) != RLSHM_OK)) {
         log_line("job \"%s\": %s", self->disk_task.job_name, rlshm_last_error());
         self->base.head.entry_count = 0;
         sound = false;
@@ -82,7 +83,7 @@ static rlshm_result prepare(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
     TRY(state_dir_archive(disk_task->job_name, true, &disk_task->archive));
     TRY(archive_write_run(&disk_task->archive, disk_task->job->run));
-    for (const archived *item = disk_task->archive.items;
+    for (const archive_item *item = disk_task->archive.items;
          item < disk_task->archive.items + disk_task->archive.count; item++)
         if (item->head.token == disk_task->token && !item->is_marker &&
             !item->damage) { /* a restart lost only the reply */
@@ -163,10 +164,11 @@ static rlshm_result cut(disk_task *disk_task) {
 static rlshm_result link_chunks(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++) {
-        size_t in_own_directory = (*each)->kept_in ? (*each)->kept - (*each)->kept_in_base : 0;
+        size_t in_own_directory = (*each)->kept_directory ? (*each)->kept - (*each)->kept_in_base : 0;
         for (size_t i = 0; i < (*each)->kept; i++)
             TRY(scrub_link(disk_task, *each, &(*each)->entry.chunks[i],
-                           i < in_own_directory ? (*each)->kept_in : &self->base_directory, &self->partial));
+                           i < in_own_directory ? (*each)->kept_directory : &self->base_directory,
+                           &self->partial));
         if ((*each)->linked)
             (*each)->linked(*each);
     }
@@ -322,7 +324,7 @@ static rlshm_result delete_superseded(disk_task *disk_task) {
     const checkpoint *self = (checkpoint *)disk_task;
     int automatic = 1;
     for (size_t i = disk_task->archive.count; i-- > 0;) {
-        const archived *item = &disk_task->archive.items[i];
+        const archive_item *item = &disk_task->archive.items[i];
         bool superseded = false;
         if (!self->automatic) {
             superseded = strcmp(item->head.name, disk_task->name) == 0;

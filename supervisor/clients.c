@@ -191,7 +191,7 @@ static rlshm_result create_client(client_record *record, const client_record *wa
     client *client = client_at(record);
     TRY(segment_create(&(segment_spec){.bytes = sizeof(client_area), .backing = BACKING_MEMORY},
                        &client->segment));
-    rlshm_result result = presence_lend(client->segment.fd, PRESENCE_MAPPED, false, area_fd);
+    rlshm_result result = presence_open(client->segment.fd, PRESENCE_MAPPED, false, area_fd);
     if (result == RLSHM_OK)
         result = service_manager_store_fd(stored_fd_name(record), client->segment.fd);
     if (result != RLSHM_OK) {

@@ -10,7 +10,7 @@ typedef struct {
 rlshm_result deletion_find(job_record *job, const server_call *call) {
     checkpoint_number *answer = call->reply->fields;
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
-    const archived *found;
+    const archive_item *found;
     TRY(state_dir_archive(job->name, false, &stored));
     rlshm_result result = archive_find(&stored, call->name, &found);
     if (result != RLSHM_OK)
@@ -22,7 +22,7 @@ rlshm_result deletion_find(job_record *job, const server_call *call) {
 /* Deletes the oldest first, so that a crash never brings back a checkpoint that was replaced. */
 static rlshm_result delete_checkpoint(disk_task *disk_task) {
     TRY(state_dir_archive(disk_task->job_name, false, &disk_task->archive));
-    for (const archived *item = disk_task->archive.items;
+    for (const archive_item *item = disk_task->archive.items;
          item < disk_task->archive.items + disk_task->archive.count; item++)
         if (!item->is_marker && item->number <= ((deletion *)disk_task)->up_to &&
             strcmp(item->head.name, disk_task->name) == 0)
@@ -87,6 +87,7 @@ rlshm_result deletion_serve_job(job_record *job, const server_call *call) {
         TRY(clients_require_no_other_writer(job, call->client, NULL, "end that process, or pass force=True"));
     if (state_dir_jobs())
         return start(&of_job, job, 0, call);
+    TRY(disk_task_await_none(job)); /* a task that is about to fail still uses the job's record */
     job_drop(job);
     return RLSHM_OK;
 }

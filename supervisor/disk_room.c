@@ -40,7 +40,7 @@ void disk_room_unpin(disk_pin *pin) {
 
 typedef struct checkpoint_visitor {
     void (*visit)(struct checkpoint_visitor *visitor, const char *job, const archive *stored,
-                  const archived *item);
+                  const archive_item *item);
 } checkpoint_visitor;
 
 static rlshm_result visit_job(void *context, const char *entry) {
@@ -50,7 +50,7 @@ static rlshm_result visit_job(void *context, const char *entry) {
     if (archive_job_name(state_dir_jobs(), entry, job) != RLSHM_OK ||
         state_dir_archive(job, false, &stored) != RLSHM_OK)
         return RLSHM_OK;
-    for (const archived *item = stored.items; item < stored.items + stored.count; item++)
+    for (const archive_item *item = stored.items; item < stored.items + stored.count; item++)
         if (!item->is_marker)
             visitor->visit(visitor, job, &stored, item);
     return RLSHM_OK;
@@ -60,8 +60,8 @@ static void each_checkpoint(checkpoint_visitor *visitor) {
     directory_each(state_dir_jobs(), visit_job, visitor);
 }
 
-static bool is_superseded(const archive *stored, const archived *item) {
-    const archived *latest = archive_resume_point(stored);
+static bool is_superseded(const archive *stored, const archive_item *item) {
+    const archive_item *latest = archive_resume_point(stored);
     return item->head.automatic && latest && latest != item;
 }
 
@@ -73,7 +73,7 @@ typedef struct {
 } oldest_search;
 
 static void keep_if_older(checkpoint_visitor *visitor, const char *job, const archive *stored,
-                          const archived *item) {
+                          const archive_item *item) {
     oldest_search *oldest = (oldest_search *)visitor;
     for (const disk_pin *pin = pins; pin; pin = pin->next)
         if (strcmp(pin->job, job) == 0)
@@ -92,10 +92,10 @@ static rlshm_result delete_if_spare(const oldest_search *found) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     TRY(state_dir_archive(found->job, false, &stored));
-    const archived *item = archive_at(&stored, found->number);
+    const archive_item *item = archive_at(&stored, found->number);
     if (!item || !is_superseded(&stored, item))
         return RLSHM_E_NOT_FOUND;
-    TRY(archive_enter(&stored, found->number, &inside));
+    TRY(archive_open_checkpoint(&stored, found->number, &inside));
     TRY(archive_check(&stored, archive_resume_point(&stored)->number, &inside));
     return archive_delete(&stored, found->number);
 }
@@ -203,14 +203,14 @@ static rlshm_result count_file(void *context, const char *file) {
 }
 
 static void count_checkpoint(checkpoint_visitor *visitor, const char *job, const archive *stored,
-                             const archived *item) {
+                             const archive_item *item) {
     room_count *count = (room_count *)visitor;
     AUTO_DIRECTORY inside = DIRECTORY_NONE;
     (void)job;
     count->checkpoint = &inside;
     count->is_named = !item->head.automatic;
     if ((count->is_named || is_superseded(stored, item)) &&
-        archive_enter(stored, item->number, &inside) == RLSHM_OK)
+        archive_open_checkpoint(stored, item->number, &inside) == RLSHM_OK)
         directory_each(&inside, count_file, count);
     count->checkpoint = NULL;
 }

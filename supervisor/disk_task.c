@@ -31,7 +31,7 @@ static void clean_up(disk_task *disk_task) {
         disk_task->kind->clean_up(disk_task);
     archive_close(&disk_task->archive);
     if (state_dir_archive(disk_task->job_name, false, &disk_task->archive) == RLSHM_OK) {
-        const archived *latest = archive_resume_point(&disk_task->archive);
+        const archive_item *latest = archive_resume_point(&disk_task->archive);
         disk_task->checkpoint_bytes = archive_disk_bytes(&disk_task->archive);
         disk_task->checkpoint_time_ns = latest ? latest->head.time_ns : 0;
         disk_task->checkpoint_is_automatic = latest && latest->head.automatic;

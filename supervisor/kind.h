@@ -150,12 +150,13 @@ typedef struct {
  * `entry`.
  */
 typedef struct snapshot {
-    manifest_entry entry;     /* the kind fills in the values, and the spec and chunks, both from malloc() */
-    size_t kept;              /* the first `kept` chunks are on disk already, and are linked, not written */
-    const directory *kept_in; /* the directory of the kept chunks, or NULL for the base checkpoint */
-    size_t kept_in_base;      /* the last so many kept chunks are in the base checkpoint despite `kept_in` */
+    manifest_entry entry; /* the kind fills in the values, and the spec and chunks, both from malloc() */
+    size_t kept;          /* the first `kept` chunks are on disk already, and are linked, not written */
+    const directory *kept_directory; /* the directory of the kept chunks, or NULL for the base checkpoint */
+    size_t
+        kept_in_base; /* the last so many kept chunks are in the base checkpoint despite `kept_directory` */
     void (*relax)(struct snapshot *snapshot);  /* lets clients go on. May be NULL */
-    void (*linked)(struct snapshot *snapshot); /* `kept_in` is no longer needed. May be NULL */
+    void (*linked)(struct snapshot *snapshot); /* `kept_directory` is no longer needed. May be NULL */
     record_source copy; /* fills the other chunks' records; its context is the snapshot */
     /* Writes the payload of a kept chunk's damaged record again from memory, or returns false. May be
      * NULL. */
@@ -207,7 +208,7 @@ typedef struct image {
 } image;
 
 /* The result of yield(). After YIELDS_SOON, the kind calls clients_wake() once the memory is free. */
-typedef enum { YIELDED_NOTHING, YIELDS_SOON, YIELDED } yielding;
+typedef enum { YIELDED_NOTHING, YIELDS_SOON, YIELDED } yield_result;
 
 /* All that the supervisor knows of a kind of resource. Only `number`, `name` and `handlers` are required. */
 typedef struct {
@@ -262,7 +263,7 @@ typedef struct {
     /* An upper bound on the memory that the resource could free, for example by spilling. */
     uint64_t (*yieldable)(server_resource *resource);
     /* Frees some of that memory. Required if there is a yieldable(). */
-    yielding (*yield)(server_resource *resource);
+    yield_result (*yield)(server_resource *resource);
     /* True if the supervisor may remove this resource now, and give its name to another. */
     bool (*is_spent)(const server_resource *resource);
 } resource_kind;
@@ -338,7 +339,7 @@ static inline gpu_memory gpu_memory_of(const server_segment *segment) {
 /* True for legacy IPC memory whose exporting helper has died, and taken the memory with it. */
 bool supervisor_gpu_is_lost(const gpu_handle *handle);
 /* These two wait for a helper process, so call them only on threads. The caller keeps the segments from being
- * freed meanwhile, with presence_lend(). */
+ * freed meanwhile, with presence_open(). */
 rlshm_result supervisor_gpu_read(const gpu_memory *from, uint64_t offset, uint64_t bytes, void *to);
 /* Copies the first buffer to the others. `*killed` says whether a helper was killed while it wrote them. */
 rlshm_result supervisor_gpu_broadcast(const gpu_memory *buffers, size_t count, uint64_t bytes, bool *killed);
@@ -349,7 +350,7 @@ rlshm_result supervisor_spill_root(const directory **out);
 
 /* For any thread: makes a resource's spill directory again if it has been deleted. The descriptor keeps its
  * number. */
-rlshm_result supervisor_revive_spill_directory(uint64_t resource_id, directory *spilled);
+rlshm_result supervisor_recreate_spill_directory(uint64_t resource_id, directory *spilled);
 /* For any thread: chunk_recover() from the state directory. */
 bool supervisor_recover_chunk(const chunk *wanted, const directory *into);
 

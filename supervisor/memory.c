@@ -304,7 +304,7 @@ static rlshm_result make_room(uint64_t bytes, const server_resource *for_resourc
             jobs_unload_one();
         return fail(RESULT_AGAIN, "a job with no client to be saved and unloaded");
     }
-    yielding how = YIELDED;
+    yield_result how = YIELDED;
     while (how == YIELDED && bytes > supervisor_free_memory() &&
            bytes <= supervisor_free_memory() + resources_yieldable())
         how = resources_yield();

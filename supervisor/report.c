@@ -195,7 +195,7 @@ rlshm_result report_checkpoints(const job_record *job, int *fd) {
     AUTO_ARCHIVE stored = ARCHIVE_NONE;
     TRY(state_dir_archive(job->name, false, &stored));
     json_t *list = json_array();
-    for (const archived *item = stored.items, *newest; item < stored.items + stored.count; item++) {
+    for (const archive_item *item = stored.items, *newest; item < stored.items + stored.count; item++) {
         /* A replaced checkpoint stays on disk until the supervisor gets to deleting it. */
         if (item->is_marker || archive_find(&stored, item->head.name, &newest) != RLSHM_OK || newest != item)
             continue;

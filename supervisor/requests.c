@@ -53,7 +53,7 @@ static rlshm_result serve_open(job_record *job, serving *self) {
     if (!first)
         return RLSHM_OK;
     segment_mark(&first->segment, SEGMENT_LIVE);
-    return presence_lend(first->segment.fd, PRESENCE_MAPPED, false, self->call.fd);
+    return presence_open(first->segment.fd, PRESENCE_MAPPED, false, self->call.fd);
 }
 
 static rlshm_result run_handler(server_resource *resource, const resource_kind *kind, serving *self) {
@@ -127,7 +127,7 @@ static rlshm_result serve_map(job_record *job, const server_call *call) {
     }
     call->reply->payload_bytes = record->gpu.bytes ? sizeof record->gpu : 0;
     memcpy(call->reply->payload, &record->gpu, sizeof record->gpu);
-    return presence_lend(found->segment.fd, request->as_view ? PRESENCE_VIEWED : PRESENCE_MAPPED,
+    return presence_open(found->segment.fd, request->as_view ? PRESENCE_VIEWED : PRESENCE_MAPPED,
                          record->read_only, call->fd);
 }
 

@@ -202,7 +202,7 @@ uint64_t resources_yieldable(void) {
 }
 
 /* Asks the resource that can yield the most first, and the others only if that one frees nothing. */
-yielding resources_yield(void) {
+yield_result resources_yield(void) {
     server_resource *largest = NULL;
     uint64_t most = 0;
     CATALOGUE_EACH(record, resources) {
@@ -212,7 +212,7 @@ yielding resources_yield(void) {
             most = bytes;
         }
     }
-    yielding how = largest ? kind_of(largest->record)->yield(largest) : YIELDED_NOTHING;
+    yield_result how = largest ? kind_of(largest->record)->yield(largest) : YIELDED_NOTHING;
     CATALOGUE_EACH(record, resources) {
         if (how == YIELDED_NOTHING && kind_of(record)->yield)
             how = kind_of(record)->yield(resource_at(record));

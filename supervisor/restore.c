@@ -13,12 +13,12 @@ static void recover_files(const manifest_entry *entry, const directory *checkpoi
             supervisor_recover_chunk(each, checkpoint);
 }
 
-static rlshm_result open_checkpoint(restore *self, const archived *chosen) {
+static rlshm_result open_checkpoint(restore *self, const archive_item *chosen) {
     directory_close(&self->directory);
     manifest_deinit(&self->manifest);
-    rlshm_result result = chosen->damage
-                              ? fail(RLSHM_E_CORRUPT, "%s", chosen->damage)
-                              : archive_enter(&self->disk_task.archive, chosen->number, &self->directory);
+    rlshm_result result =
+        chosen->damage ? fail(RLSHM_E_CORRUPT, "%s", chosen->damage)
+                       : archive_open_checkpoint(&self->disk_task.archive, chosen->number, &self->directory);
     if (result == RLSHM_OK)
         result = manifest_read(&self->directory, &self->manifest);
     if (result != RLSHM_OK)
@@ -34,7 +34,7 @@ static rlshm_result read_manifest(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     disk_room_pin(&self->pin, disk_task->job_name);
     TRY(state_dir_archive(disk_task->job_name, false, &disk_task->archive));
-    const archived *chosen = archive_resume_point(&disk_task->archive);
+    const archive_item *chosen = archive_resume_point(&disk_task->archive);
     if (disk_task->name[0])
         TRY(archive_find(&disk_task->archive, disk_task->name, &chosen));
     if (!chosen && self->requested && (self->was_loaded || !self->losses))
@@ -168,12 +168,12 @@ static rlshm_result add_resources(disk_task *disk_task) {
 /* Records on disk that the job resumes from this checkpoint after a power cut, and not from a newer one. */
 static rlshm_result mark_resume_point(disk_task *disk_task) {
     const restore *self = (restore *)disk_task;
-    const archived *would_be = archive_resume_point(&disk_task->archive);
+    const archive_item *would_be = archive_resume_point(&disk_task->archive);
     for (size_t i = 0; i < self->unused_journal_count; i++)
         TRY(journal_delete(&disk_task->archive.directory, self->unused_journals[i].text));
     return self->number == (would_be ? would_be->number : 0)
                ? RLSHM_OK
-               : archive_mark(&disk_task->archive, self->number);
+               : archive_mark_resume_point(&disk_task->archive, self->number);
 }
 
 static rlshm_result switch_generation(disk_task *disk_task) {

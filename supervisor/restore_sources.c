@@ -7,7 +7,7 @@
  * checkpoint, unless it is the way out for a job that cannot be loaded as it is. */
 static bool should_keep_journals(const restore *self) {
     const archive *stored = &self->disk_task.archive;
-    const archived *latest = archive_resume_point(stored);
+    const archive_item *latest = archive_resume_point(stored);
     if (self->was_loaded || !stored->journals || !kind_with_journals())
         return false;
     return !self->requested || self->losses || archive_check_journals(stored) != RLSHM_OK ||

@@ -32,7 +32,7 @@ static rlshm_result repair(const disk_task *checkpoint, snapshot *taken, const c
         log_line("job \"%s\": repaired a file of \"%s\" from %s: %s", checkpoint->job_name,
                  taken->entry.head.name, is_copied ? "a checkpoint" : "memory", damage);
     if (!work.lost)
-        archive_heal(&checkpoint->archive, partial, damaged->id);
+        archive_replace_chunk(&checkpoint->archive, partial, damaged->id);
     if (taken->repaired)
         taken->repaired(taken, damaged, partial);
     return RLSHM_OK;

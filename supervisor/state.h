@@ -164,7 +164,7 @@ void resource_remove(server_resource *resource);
  * alone, and may be NULL. */
 void resources_tidy(const server_resource *spared);
 uint64_t resources_yieldable(void);
-yielding resources_yield(void);
+yield_result resources_yield(void);
 /* After a restart: finishes interrupted removals, and has each kind recover its resources. */
 void resources_recover(void);
 /* Marks each resource's first segment as live, or as paused if the supervisor is stopping. */

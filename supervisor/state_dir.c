@@ -165,7 +165,7 @@ uint64_t state_dir_replaced_ns(void) {
     return replaced_ns;
 }
 
-rlshm_result supervisor_revive_spill_directory(uint64_t resource_id, directory *spilled) {
+rlshm_result supervisor_recreate_spill_directory(uint64_t resource_id, directory *spilled) {
     struct stat status;
     AUTO_DIRECTORY fresh = DIRECTORY_NONE;
     if (fstat(spilled->fd, &status) == 0 && status.st_nlink > 0)

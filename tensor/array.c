@@ -110,8 +110,8 @@ bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t f
     int64_t size = (int64_t)rlshm_dtype_size(to->dtype);
     bool fits = true, plain = to->dtype == from->dtype && plan.to[0] == size && plan.from[0] == size;
     while (first < end) {
-        lane target = {.data = to->data, .stride = plan.to[0], .dtype = to->dtype};
-        lane source = {.data = from->data, .stride = plan.from[0], .dtype = from->dtype};
+        strided_run target = {.data = to->data, .stride = plan.to[0], .dtype = to->dtype};
+        strided_run source = {.data = from->data, .stride = plan.from[0], .dtype = from->dtype};
         uint64_t count = MIN(end - first, (uint64_t)plan.shape[0] - first % (uint64_t)plan.shape[0]);
         int64_t rest = (int64_t)first;
         for (int axis = 0; axis < plan.ndim && rest > 0; rest /= plan.shape[axis++]) {

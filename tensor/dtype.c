@@ -82,7 +82,7 @@ ALWAYS_INLINE double load_real(const char *from, rlshm_dtype dtype) {
     return integer < 0 ? (double)(int64_t)integer : (double)(uint64_t)integer;
 }
 
-static bool convert_to_integers(lane to, lane from, size_t count) {
+static bool convert_to_integers(strided_run to, strided_run from, size_t count) {
     struct type type = types[to.dtype];
     __int128_t end = (__int128_t)1 << (8 * type.size - type.is_signed), first = type.is_signed ? -end : 0;
     bool fits = true;
@@ -94,7 +94,7 @@ static bool convert_to_integers(lane to, lane from, size_t count) {
     return fits;
 }
 
-static bool convert_to_floats(lane to, lane from, size_t count) {
+static bool convert_to_floats(strided_run to, strided_run from, size_t count) {
     bool fits = true;
     for (size_t i = 0; i < count; i++, to.data += to.stride, from.data += from.stride) {
         double value = load_real(from.data, from.dtype);
@@ -160,7 +160,7 @@ __attribute__((target("avx2,f16c"))) static void float32_from_float16(char *to, 
 #endif
 
 /* Converts as many elements as a vector kernel can, and returns that number. */
-static size_t convert_dense(lane to, lane from, size_t count, bool *fits) {
+static size_t convert_dense(strided_run to, strided_run from, size_t count, bool *fits) {
     if (to.dtype == RLSHM_BFLOAT16 && from.dtype == RLSHM_FLOAT32) {
         *fits = bfloat16_from_float32(to.data, from.data, count);
         return count;
@@ -183,7 +183,7 @@ static size_t convert_dense(lane to, lane from, size_t count, bool *fits) {
     return 0;
 }
 
-bool dtype_convert(lane to, lane from, size_t count) {
+bool dtype_convert(strided_run to, strided_run from, size_t count) {
     int size = types[to.dtype].size;
     if (to.dtype == from.dtype) {
         for (size_t i = 0; i < count; i++, to.data += to.stride, from.data += from.stride)

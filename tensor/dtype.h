@@ -23,11 +23,11 @@ typedef struct {
     char *data;
     int64_t stride;
     rlshm_dtype dtype;
-} lane;
+} strided_run;
 
 /* Converts `count` elements. dtype_converts() must hold for the types. Floats round to nearest even, as in
  * PyTorch. Returns false if an integer did not fit or a finite value overflowed; the other elements are still
  * converted. */
-bool dtype_convert(lane to, lane from, size_t count);
+bool dtype_convert(strided_run to, strided_run from, size_t count);
 
 bool dtype_any_nonzero(rlshm_dtype dtype, const char *data, size_t bytes);

@@ -38,9 +38,9 @@ DEFINE(of_uint64, uint64_t, uint64_t, false)
 DEFINE(of_float32, float, float, isnan(x))
 DEFINE(of_float64, double, double, isnan(x))
 
-static lane lane_of(const void *data, rlshm_dtype dtype, size_t from) {
+static strided_run lane_of(const void *data, rlshm_dtype dtype, size_t from) {
     size_t size = rlshm_dtype_size(dtype);
-    return (lane){(char *)data + from * size, (int64_t)size, dtype};
+    return (strided_run){(char *)data + from * size, (int64_t)size, dtype};
 }
 
 void reduce_pair(rlshm_dtype dtype, rlshm_reduction how, void *to, const void *a, const void *b,

@@ -37,8 +37,8 @@ MUTATIONS = {
     ),
     "the withdrawal of a request": (
         "ipc/connection.c",
-        "line->unanswered && mailbox_withdraw(&area_of(line)->requests)",
-        "line->unanswered && !line->greeted",
+        "self->unanswered && mailbox_withdraw(&area_of(self)->requests)",
+        "self->unanswered && !self->greeted",
         "ipc/test_once_only.py -k gives_up",
     ),
     "the wait for a request that has begun": (

@@ -81,12 +81,13 @@ static rlshm_result try_map(rlshm_shared *shared, waiter *wait, rlshm_view *view
             fail(RLSHM_E_GONE, "it was shared by legacy CUDA IPC, and was lost: remove it"));
     shared->count = (int64_t)control->options.count;
     view->version = atomic_load(&control->segment_ids[newest_slot(newest)]);
-    TRY(weights_map(weights, binding, newest_slot(newest), view->version, MAPPING_KEPT, wait, &view->buffer));
+    TRY(weights_map(weights, binding, newest_slot(newest), view->version, MAPPING_SHARED_ACROSS_FORK, wait,
+                    &view->buffer));
     TRY(buffer_data(weights, binding, view->version, view->buffer, wait, &data));
     TRY(resource_add_context(&weights->resource, view_read(view, view->buffer->base + OBJECT_OFFSET,
                                                            view->buffer->bytes - OBJECT_OFFSET, data)));
     if (data.device || gpu_uuid_equal(&control->options.placement.gpu, &(gpu_uuid){0}) ||
-        weights->resource.job->line.read_only)
+        weights->resource.job->connection.read_only)
         return RLSHM_OK;
     /* A restore has left a GPU's tree in host memory. Publishing it again moves it to the GPU. */
     TRY(fill(weights, view->stored, newest_version(newest) + 1, wait));
@@ -176,7 +177,7 @@ rlshm_result rlshm_shared_open(rlshm_job *job, const char *name, const rlshm_sha
     TRY(weights_init(&made->weights, job, KIND_SHARED, name, OPEN_AWAIT | (values.axes ? OPEN_CREATE : 0),
                      wanted, &wait));
     TRY(rlshm_weights_version(&made->weights, &version, waiter_left_s(&wait)));
-    if (values.axes && version == 0 && !job->line.read_only)
+    if (values.axes && version == 0 && !job->connection.read_only)
         TRY(fill(&made->weights, &values.tree, 1, &wait));
     TRY(values.axes ? check_like(made, &values.tree, &wait) : await_values(made, &wait, &version));
     *shared = TAKE(made);

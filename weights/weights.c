@@ -32,7 +32,7 @@ rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_
 
     rlshm_job *job = weights->resource.job;
     mapping_mode map_as = mode;
-    if (job->line.read_only)
+    if (job->connection.read_only)
         map_as = as_view ? MAPPING_VIEW : MAPPING_READ_ONLY;
     map_request wanted = {.segment_id = segment_id, .as_view = as_view};
     request map = {
@@ -42,12 +42,13 @@ rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_
     /* A pin or a ticket in the hazard table of an attachment that was lost protects nothing. */
     if (!mapped.segment || mapped.area != binding->area)
         return RESULT_STALE;
-    if (mode != MAPPING_KEPT) /* a process may use only a little of a shared tree */
+    if (mode != MAPPING_SHARED_ACROSS_FORK) /* a process may use only a little of a shared tree */
         mapping_prefault(mapped.segment);
     if (mapped.payload_bytes == sizeof(gpu_handle)) {
-        mapped.segment->release_annex = gpu_import_free;
-        TRY(gpu_import_new((gpu_handle *)mapped.payload, map_as == MAPPING_SHARED || map_as == MAPPING_KEPT,
-                           (gpu_import **)&mapped.segment->annex));
+        mapped.segment->release_extra_mapping = gpu_import_free;
+        TRY(gpu_import_new((gpu_handle *)mapped.payload,
+                           map_as == MAPPING_SHARED || map_as == MAPPING_SHARED_ACROSS_FORK,
+                           (gpu_import **)&mapped.segment->extra_mapping));
     }
     *out = TAKE(mapped.segment);
     if (!as_view) {
@@ -61,7 +62,7 @@ rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_
 }
 
 const gpu_handle *buffer_gpu(const mapping *buffer) {
-    return buffer->annex ? &((gpu_import *)buffer->annex)->handle : NULL;
+    return buffer->extra_mapping ? &((gpu_import *)buffer->extra_mapping)->handle : NULL;
 }
 
 static rlshm_result ask_gpu(rlshm_weights *weights, const binding *binding, uint64_t segment_id, waiter *wait,
@@ -74,7 +75,7 @@ static rlshm_result ask_gpu(rlshm_weights *weights, const binding *binding, uint
 
 rlshm_result buffer_data(rlshm_weights *weights, const binding *binding, uint64_t segment_id, mapping *buffer,
                          waiter *wait, object_data *out) {
-    gpu_import *import = buffer->annex;
+    gpu_import *import = buffer->extra_mapping;
     *out = (object_data){
         .base = buffer->base + OBJECT_OFFSET, .bytes = buffer->bytes - OBJECT_OFFSET, .device = RLSHM_HOST};
     if (!import)

@@ -21,14 +21,28 @@ static const struct {
     {"is_terminal", FLAG_TERMINATED},
 };
 
+/* What the field at `path` is, if it is `prefix` and one of the first `names` known names. */
+static flag_kind kind_by_name(const char *path, const char *prefix, size_t names) {
+    for (size_t i = 0; i < names && strncmp(path, prefix, strlen(prefix)) == 0; i++)
+        if (strcmp(path + strlen(prefix), known[i].name) == 0)
+            return known[i].kind;
+    return FLAG_NONE;
+}
+
+bool rlshm_row_has_end_field(const rlshm_tree *row) {
+    for (size_t node = 0; node < row->count; node++) {
+        const char *path = row->nodes[node].kind == RLSHM_ARRAY ? PATH_TEXT(row, node) : "";
+        if (kind_by_name(path, "", COUNT_OF(known)) != FLAG_NONE ||
+            kind_by_name(path, "next.", COUNT_OF(known)) != FLAG_NONE)
+            return true;
+    }
+    return false;
+}
+
 static bool flags_under(const table_layout *layout, const char *prefix, size_t names, flag_kind *out) {
     bool any = false;
     for (size_t f = 0; f < layout->field_count; f++) {
-        const char *path = PATH_TEXT(layout->schema, layout->fields[f].node);
-        out[f] = FLAG_NONE;
-        for (size_t i = 0; i < names && strncmp(path, prefix, strlen(prefix)) == 0; i++)
-            if (strcmp(path + strlen(prefix), known[i].name) == 0)
-                out[f] = known[i].kind;
+        out[f] = kind_by_name(PATH_TEXT(layout->schema, layout->fields[f].node), prefix, names);
         any |= out[f] != FLAG_NONE;
     }
     return any;

@@ -104,7 +104,7 @@ static rlshm_result change_leaves(const table_binding *binding, const int64_t *i
 }
 
 void leaf_drop(const rlshm_table *table, const table_binding *binding, int64_t id) {
-    if (!table->resource.job->line.read_only)
+    if (!table->resource.job->connection.read_only)
         change_leaves(binding, &id, &(float){0}, 1); /* on failure, the next sampler of this id tries */
 }
 
@@ -115,7 +115,8 @@ static bool has_its_frames(const window *window, const wanted_row *row) {
 rlshm_result leaves_sweep(rlshm_table *table, const window *window) {
     table_binding *binding = (table_binding *)window->binding;
     uint64_t next = MAX(binding->swept, window->first), end = window->first + window->count;
-    for (size_t count = 1; next < end && !table->resource.job->line.read_only; count = HEADERS_AT_ONCE) {
+    for (size_t count = 1; next < end && !table->resource.job->connection.read_only;
+         count = HEADERS_AT_ONCE) {
         wanted_row rows[HEADERS_AT_ONCE];
         int64_t gone[HEADERS_AT_ONCE];
         size_t passed = 0, dropped = 0;

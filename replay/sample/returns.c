@@ -147,7 +147,7 @@ static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
         return fail_memory();
     char *columns[RLSHM_MAX_FIELDS] = {0},
          *stored = columns[reward - layout->fields] = (char *)(values + all * width);
-    lane wide = {(char *)values, sizeof(double), RLSHM_FLOAT64};
+    strided_run wide = {(char *)values, sizeof(double), RLSHM_FLOAT64};
     int64_t size = (int64_t)rlshm_dtype_size(reward->like.dtype);
     AUTO_FREE char *stops = NULL;
     if (rows->sample->roles->has_cuts)
@@ -155,7 +155,7 @@ static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
     TRY(fetch_for(rows, memcpy(scratch, rows->chains, all * sizeof *scratch), horizon, columns));
     if (stops)
         cut_chains(rows, columns);
-    dtype_convert(wide, (lane){stored, size, reward->like.dtype}, all * width);
+    dtype_convert(wide, (strided_run){stored, size, reward->like.dtype}, all * width);
     for (size_t i = 0; i < rows->count; i++) {
         double gamma = rows->sample->options->gamma, discount = gamma, *sum = values + i * width;
         memmove(sum, values + i * horizon * width, width * sizeof *sum);
@@ -165,7 +165,7 @@ static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
         if (rows->discounts)
             rows->discounts[i] = (float)discount;
     }
-    dtype_convert((lane){rows->columns[reward - layout->fields], size, reward->like.dtype}, wide,
+    dtype_convert((strided_run){rows->columns[reward - layout->fields], size, reward->like.dtype}, wide,
                   rows->count * width);
     return RLSHM_OK;
 }

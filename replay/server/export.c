@@ -7,7 +7,7 @@ rlshm_result exporter_init(exporter *source, const server_resource *table) {
     source->shared = ring_of(table);
     if (!layout_of(table, &source->layout))
         return fail(RLSHM_E_SYSTEM, "cannot work out the layout of table \"%s\"", table->record->name);
-    return presence_lend(resource_segment_at(table, SLOT_RING)->segment.fd, PRESENCE_MAPPED, true,
+    return presence_open(resource_segment_at(table, SLOT_RING)->segment.fd, PRESENCE_MAPPED, true,
                          &source->lent_fd);
 }
 

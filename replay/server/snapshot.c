@@ -147,7 +147,7 @@ static void plan_spilled(table_at_cut *table, spiller *spiller) {
     const table_layout *layout = &table->source.layout;
     ASSERT(spiller && !table->pinned);
     table->pinned = spiller;
-    table->snapshot.kept_in = spiller_directory(spiller);
+    table->snapshot.kept_directory = spiller_directory(spiller);
     uint64_t spilled;
     size_t known = spiller_pin(spiller, table->snapshot.entry.chunks, &spilled);
     /* Read the head after the pin, so that the cut is not before the end of the chunks. Ids beyond the

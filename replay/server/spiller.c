@@ -159,7 +159,7 @@ static void repair(spiller *self, const chunk *damaged) {
 /* Reads and checks the whole chunk that has row `id`. A missing file is seldom the only one, so this also
  * checks that every other file is there. */
 static void check_chunks(spiller *self, uint64_t id) {
-    supervisor_revive_spill_directory(self->resource_id, &self->directory);
+    supervisor_recreate_spill_directory(self->resource_id, &self->directory);
     for (uint64_t number = self->index->oldest; number < chunks_written(self); number++) {
         chunk each = chunk_at(self, number);
         bool is_suspect = number == id / self->source.layout.spill.chunk_rows;
@@ -187,7 +187,7 @@ static rlshm_result write_next(spiller *self, chunk_writer **writer) {
     uint64_t number = chunks_written(self);
     chunk next = chunk_at(self, number);
     next.id = random_entropy();
-    TRY(supervisor_revive_spill_directory(self->resource_id, &self->directory));
+    TRY(supervisor_recreate_spill_directory(self->resource_id, &self->directory));
     ensure_disk_room(self, &next, false);
     rlshm_result result = write_chunk(self, writer, &next);
     if (result == RLSHM_E_NO_SPACE) {
@@ -308,7 +308,7 @@ static rlshm_result prepare(spiller *self, const server_resource *table) {
     memcpy(self->name, table->record->name, sizeof self->name);
     TRY(exporter_init(&self->source, table));
     publish_progress(self); /* set the hold first, whatever fails below */
-    TRY(presence_lend(index->fd, PRESENCE_MAPPED, true, &self->lent_index_fd));
+    TRY(presence_open(index->fd, PRESENCE_MAPPED, true, &self->lent_index_fd));
     TRY(supervisor_spill_root(&self->root));
     TRY(directory_make(self->root, SPILL_NAME(self->resource_id), &self->directory));
     atomic_store(&self->source.shared->spill_result, RLSHM_OK);

@@ -77,7 +77,7 @@ static rlshm_result map_slab(rlshm_job *job, const reply *answer, location where
         return RLSHM_OK;
     mapping_mode mode = MAPPING_VIEW;
     if (!as_view)
-        mode = job->line.read_only ? MAPPING_READ_ONLY : MAPPING_SHARED;
+        mode = job->connection.read_only ? MAPPING_READ_ONLY : MAPPING_SHARED;
     map_request wanted = {.segment_id = where.segment_id, .as_view = as_view};
     request map = {.op = OP_MAP,
                    .subject = answer->subject,

@@ -59,8 +59,8 @@ rlshm_result rlshm_queue_open(rlshm_job *job, const char *name, const rlshm_queu
     TRY(job_add_name(job, name));
     made->job = job_ref(job);
     snprintf(made->name, sizeof made->name, "%s", name);
-    handle_format(job->line.address.socket, job->line.address.job, name, made->handle);
-    if (wanted.spec.durable && !job->line.read_only)
+    handle_format(job->connection.address.socket, job->connection.address.job, name, made->handle);
+    if (wanted.spec.durable && !job->connection.read_only)
         TRY(flush(made, 0, NULL, &wait));
     *queue = TAKE(made);
     return RLSHM_OK;

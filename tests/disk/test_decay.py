@@ -97,7 +97,7 @@ def test_a_spilled_file_is_read_before_its_objects_leave_memory_again(start_serv
     eventually(lambda: job.get("key") and job.status()["memory_bytes"] > 1_000_000)
     flip_text(file_with(state.glob("spill/*/*"), b"in the store"), b"in the store")
     job.table("large", 29_000, like={"x": np.zeros(1000, np.uint8)})
-    assert min(thing["bytes"] for thing in job.status()["things"]) < 1_000_000
+    assert min(resource["bytes"] for resource in job.status()["things"]) < 1_000_000
     assert job.get("key")["text"] == "in the store"
 
 

@@ -27,7 +27,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
         each->run(job);
         OK(rlshm_job_checkpoint(job, NULL, NULL, PATIENCE_S));
         job_archive(&stored);
-        OK(archive_enter(&stored, 1, &checkpoint));
+        OK(archive_open_checkpoint(&stored, 1, &checkpoint));
         OK(manifest_read(&checkpoint, &found));
         FILE *seed = seed_open(*argc, *argv, each->name);
         pack(seed, &checkpoint, MANIFEST_NAME, false);

@@ -71,7 +71,7 @@ static rlshm_result ask(rlshm_job *job, const request *request) {
     rlshm_result result;
     exchange own;
     exchange_init(&own, request, &got);
-    while ((result = connection_step(&job->line, &own)) == RESULT_PENDING)
+    while ((result = connection_step(&job->connection, &own)) == RESULT_PENDING)
         continue;
     return result;
 }
@@ -88,7 +88,7 @@ static bool take_step(rlshm_job *job, FILE *input) {
     if (!message_well_formed(&sent, (ssize_t)(sizeof sent.head + body_bytes)))
         return false;
     shift_ids(sent.body, body_bytes, RELATIVE, base_id);
-    hazard_table *hazards = &((client_area *)job->line.area->base)->hazards;
+    hazard_table *hazards = &((client_area *)job->connection.area->base)->hazards;
     memcpy((void *)hazards->slots, next.slots, sizeof next.slots);
     hazards->used = HAZARDS;
     size_t fields_bytes = MIN(sent.head.data_bytes, MAX_MESSAGE_STRUCT); /* the parts are sent as one */

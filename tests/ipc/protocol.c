@@ -15,7 +15,7 @@ static rlshm_result ask(rlshm_job *asker, const request *request, uint64_t *subj
     rlshm_result result;
     exchange own;
     exchange_init(&own, request, &got);
-    while ((result = connection_step(&asker->line, &own)) == RESULT_PENDING)
+    while ((result = connection_step(&asker->connection, &own)) == RESULT_PENDING)
         continue;
     if (subject)
         *subject = got.subject;
@@ -89,7 +89,7 @@ Test(protocol, random_requests_leave_the_supervisor_running) {
 
     uint64_t subject = publish_something(job), accepted = 0;
     hazard_slot *ticket;
-    OK(hazard_slot_take(&((client_area *)job->line.area->base)->hazards, subject, &ticket));
+    OK(hazard_slot_take(&((client_area *)job->connection.area->base)->hazards, subject, &ticket));
     generator random = {1};
     for (int round = 0; round < 20000; round++) {
         memcpy(damaged, spec, size);

@@ -24,13 +24,13 @@ def prepared():
 
 
 def state_of(job):
-    things = {each["name"]: each for each in job.status()["things"]}
+    resources = {each["name"]: each for each in job.status()["things"]}
     return {
         "keys": job.keys(),
-        "rows": things.get("replay", {}).get("rows"),
-        "min_size": things.get("replay", {}).get("min_size"),
-        "version": things["policy"]["version"],
-        "queue": [things["rollouts"][key] for key in ("ready", "marks", "closed", "duplicates")],
+        "rows": resources.get("replay", {}).get("rows"),
+        "min_size": resources.get("replay", {}).get("min_size"),
+        "version": resources["policy"]["version"],
+        "queue": [resources["rollouts"][key] for key in ("ready", "marks", "closed", "duplicates")],
         "config": job.config,
         "checkpoints": job.checkpoints(),
     }

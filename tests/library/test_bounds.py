@@ -39,7 +39,7 @@ def test_jobs(service):
     assert count_until_refused(lambda name: rlshm.attach(name, timeout=10).close()) == 1024
 
 
-def test_things(job):
+def test_resources(job):
     assert count_until_refused(lambda name: job.table(name, 5, timeout=10).close()) == 4096
 
 

@@ -62,9 +62,9 @@ def test_handles_open_and_pickle_with_their_options(service, remote):
     table, weights = job.table('../rollouts/"é"', capacity=10), job.weights("policy")
     table.append(row(1, 0))
     assert job.handle == f"rlshm:{service.socket}#run 7" and weights.handle == f"{job.handle}/policy"
-    for thing in (job, table, weights):
-        again = pickle.loads(pickle.dumps(thing))
-        assert (type(again), again.handle, again.framework) == (type(thing), thing.handle, "torch")
+    for resource in (job, table, weights):
+        again = pickle.loads(pickle.dumps(resource))
+        assert (type(again), again.handle, again.framework) == (type(resource), resource.handle, "torch")
     assert isinstance(pickle.loads(pickle.dumps(table)).sample(1).ids, torch.Tensor)
     assert len(job.status()["clients"]) == 1
     reader = remote(table=rlshm.open(table.handle + "\n", read_only=True))

@@ -61,7 +61,7 @@ end:
             }
             seen = pin;
             atomic {
-#ifndef WITHOUT_LEDGERS
+#ifndef WITHOUT_HAZARD_TABLES
                 busy[seen % BUFFERS] = busy[seen % BUFFERS] || seen;
 #endif
                 busy[recorded % BUFFERS] = busy[recorded % BUFFERS] || recorded;

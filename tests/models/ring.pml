@@ -37,7 +37,7 @@ inline write_runs(me) {
 end_held:
         first + RUN <= hold;
 #endif
-#ifndef WITHOUT_NOTE
+#ifndef WITHOUT_HAZARD
         atomic { hazard_first[me] = first; hazard_count[me] = RUN }
 #endif
         for (i : 0 .. RUN - 1) {

@@ -32,9 +32,9 @@ def test_the_protocol_holds_in_every_interleaving(tmp_path, model):
 @pytest.mark.parametrize(
     ("model", "safeguard"),
     [
-        *[("table", each) for each in ("RECHECK", "NOTE", "HELD_CHECK")],
+        *[("table", each) for each in ("RECHECK", "HAZARD", "HELD_CHECK")],
         *[("cut", each) for each in ("HOLD_CHECK", "CLOSED_CHECK", "REVOCATION")],
-        *[("pin", each) for each in ("RECHECK", "LEDGERS", "RECOVERY")],
+        *[("pin", each) for each in ("RECHECK", "HAZARD_TABLES", "RECOVERY")],
     ],
 )
 def test_it_fails_without_a_safeguard(tmp_path, model, safeguard):

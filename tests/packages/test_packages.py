@@ -92,6 +92,7 @@ def test_the_debian_package_serves_c_and_python_clients(inside):
     assert not re.search(r"-dev\b", inside("dpkg-query -W"))
     files = inside("dpkg -L rlshm")
     assert all(each in files for each in ("man1/rlshm.1", "completions/rlshm", "rlshm@.service", "rlshm.h"))
+    assert "licenses/liburing.copyright" in files
 
 
 def test_pip_from_a_git_url_with_the_packages_that_the_guide_names(inside):

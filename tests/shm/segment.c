@@ -30,7 +30,7 @@ Test(segment, presence_follows_the_mapping_and_not_the_descriptor) {
     int lent;
     OK(segment_create(&(segment_spec){.bytes = 1}, &made));
     cr_assert_not(presence_held(made.fd, PRESENCE_MAPPED));
-    OK(presence_lend(made.fd, PRESENCE_MAPPED, false, &lent));
+    OK(presence_open(made.fd, PRESENCE_MAPPED, false, &lent));
     void *mapped = mmap(NULL, 1, PROT_READ, MAP_SHARED, lent, 0);
     close(lent);
     cr_assert(presence_held(made.fd, PRESENCE_MAPPED) && !presence_held(made.fd, PRESENCE_VIEWED));

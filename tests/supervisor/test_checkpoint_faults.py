@@ -76,8 +76,8 @@ def test_a_full_ring_is_saved_whole_while_a_fast_writer_laps_it(job, remote):
         )
 
 
-def test_all_things_are_cut_at_one_instant(job, remote):
-    """The writer goes round the things in order, so a checkpoint may catch it at only one place."""
+def test_all_resources_are_cut_at_one_instant(job, remote):
+    """The writer goes round the resources in order, so a checkpoint may catch it at only one place."""
     tables = [job.table(name, capacity=1_000_000, like={"n": 0}) for name in "abc"]
     writer = remote(tables=tables[::-1], weights=job.weights("policy"))
     writer.start(
@@ -182,4 +182,4 @@ def test_the_supervisor_can_die_at_each_step(boot, state, point):
     eventually(
         lambda: not list(state.glob("jobs/*/partial-*")) and len(list((state / "spill").iterdir())) == 1
     )
-    assert job.status()["memory_bytes"] == sum(thing["bytes"] for thing in job.status()["things"])
+    assert job.status()["memory_bytes"] == sum(resource["bytes"] for resource in job.status()["things"])

@@ -29,7 +29,7 @@ def files_of(state):
     return {path.stat().st_ino: path.stat().st_size for path in state.rglob("*") if path.is_file()}
 
 
-def test_restore_brings_back_every_thing_as_it_was(job):
+def test_restore_brings_back_every_resource_as_it_was(job):
     job.table("no fields", capacity=7, episode_end=())
     job.table("no rows", capacity=8, like=row(1, 0))
     job.table("file", capacity=50, backing="file").extend(rows(2, 0, 20, width=40_000))
@@ -137,7 +137,7 @@ def test_a_restore_that_does_not_fit_leaves_the_job(boot):
     job = rlshm.attach("test")
     job.table("replay", capacity=8000).append(row(1, 0, width=1000))
     job.checkpoint("first")
-    with pytest.raises(rlshm.NoSpace, match="remove its tables first"):
+    with pytest.raises(rlshm.NoSpace, match="remove what it has first"):
         job.restore("first")
     assert len(job.table("replay")) == 1
     job.remove("replay")

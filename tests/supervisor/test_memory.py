@@ -143,7 +143,7 @@ def test_hugetlb_is_used_while_the_pool_has_room(start_service, pool):
     with pytest.raises(rlshm.NoSpace, match=r"vm\.nr_hugepages"):
         job.table("third", capacity=2500, like=WIDE, backing="hugetlb")
     service.crash()
-    assert [thing["backing"] for thing in job.status()["things"]] == ["hugetlb", "memory"]
+    assert [each["backing"] for each in job.status()["things"]] == ["hugetlb", "memory"]
     assert len(stored(rlshm.attach("test", read_only=True).table("first")).ids) == 2500
     job.remove("first")
     eventually(lambda: int(pool.read_text()) == 16)

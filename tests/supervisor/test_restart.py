@@ -61,7 +61,7 @@ def scenario():
     for value in (1, 2, 3):
         assert weights.publish(model(value, 200_000)) == value == value_of(weights.view())
     job.remove("large")
-    assert [thing["name"] for thing in job.status()["things"]] == ["small", "policy"]
+    assert [resource["name"] for resource in job.status()["things"]] == ["small", "policy"]
     assert len(stored(job.table("small")).ids) == 1
     job.destroy()
 

@@ -80,7 +80,9 @@ def meshes():
         await asyncio.gather(*(ts.put(key, spread(whole, mesh, layouts[0])) for key in "abc"))
         if dist.get_rank() == 0:
             await ts.delete("a"), await ts.put("b", 1), await ts.delete("c"), await ts.delete("policy")
-            assert "weights" not in [thing["kind"] for thing in rlshm.attach("TorchStore").status()["things"]]
+            assert "weights" not in [
+                resource["kind"] for resource in rlshm.attach("TorchStore").status()["things"]
+            ]
         await ts.put("a", spread(whole + 1, mesh, layouts[0]))
         assert torch.equal(await ts.get("a"), whole + 1)
 

@@ -66,17 +66,17 @@ def is_blob(value, number):
 def contents(job):
     """All that a job has, in a form that can be compared."""
     found = {}
-    for thing in job.status()["things"]:
-        if thing["kind"] == "weights":
-            weights = job.weights(thing["name"])
-            found[thing["name"]] = weights.version and (weights.version, value_of(weights.view()))
-        elif len(table := job.table(thing["name"])):
+    for resource in job.status()["things"]:
+        if resource["kind"] == "weights":
+            weights = job.weights(resource["name"])
+            found[resource["name"]] = weights.version and (weights.version, value_of(weights.view()))
+        elif len(table := job.table(resource["name"])):
             batch = stored(table)
-            found[thing["name"]] = [
+            found[resource["name"]] = [
                 part.tolist() for part in (batch.ids, batch["writer"], batch["next"]["serial"])
             ]
         else:
-            found[thing["name"]] = table.capacity
+            found[resource["name"]] = table.capacity
     return found
 
 

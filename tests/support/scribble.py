@@ -9,7 +9,7 @@ import rlshm
 
 
 def open_everything(job, is_tuned):
-    """One of each kind of thing, mapped. Returns calls that use them."""
+    """One of each kind of resource, mapped. Returns calls that use them."""
     options = {"alpha": 0.5, "frame_stack": {"payload": 2}, "min_size": 5} if is_tuned else {"memory": "144K"}
     table, weights = job.table("replay", 1500, **options), job.weights("policy")
     queue, group = job.queue("rollouts", durable=True), job.group("ranks", rank=0, world_size=1)

@@ -100,10 +100,10 @@ def test_a_mask_is_never_dropped(job):
             call()
 
 
-@pytest.mark.parametrize("wish", [{"copy": True}, {"dl_device": (1, 0)}, {"dl_device": (2, 1)}])
-def test_a_device_array_refuses_a_copy_and_another_device(wish):
+@pytest.mark.parametrize("option", [{"copy": True}, {"dl_device": (1, 0)}, {"dl_device": (2, 1)}])
+def test_a_device_array_refuses_a_copy_and_another_device(option):
     with pytest.raises(BufferError, match="DeviceArray"):
-        DeviceArray(None, 0).__dlpack__(**wish)
+        DeviceArray(None, 0).__dlpack__(**option)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")

@@ -172,7 +172,7 @@ def test_other_imports_that_cannot_work_say_why(job, dumped, tmp_path):
         (("new", tmp_path / "absent"), "absent is missing"),
     ]:
         assert words in refusal("import", "test", *arguments)
-    assert [(thing["name"], thing["rows"]) for thing in job.status()["things"]] == [("other", 1)]
+    assert [(resource["name"], resource["rows"]) for resource in job.status()["things"]] == [("other", 1)]
 
 
 def test_a_table_is_exported_while_writers_overwrite_it(job, remote, tmp_path):
@@ -252,3 +252,11 @@ def test_an_import_waits_for_no_sampler_and_ends_its_last_episode(job, tmp_path)
     copy.append({"reward": 1.0, "terminated": True}, timeout=0)
     copy.set_limits(samples_per_insert=None)
     assert sum(len(batch.ids) for batch in copy.epoch(500, n_step=3)) == 2000
+
+
+@pytest.mark.parametrize("name", ["done", "terminals", "timeouts", "is_last", ("next", "truncations")])
+def test_an_import_ends_episodes_at_each_field_that_a_table_knows(job, tmp_path, name):
+    steps = TensorDict({"step": torch.arange(30), name: torch.arange(30) % 3 == 2}, [30])
+    steps.memmap(tmp_path / "steps")
+    run("import", "test", "replay", tmp_path / "steps")
+    assert set(job.table("replay").sample_slices(200, 3)["step"][:, 0] % 3) == {0}

@@ -46,7 +46,7 @@ def test_each_command_has_help_with_examples_that_work(boot, state, tmp_path):
 
 
 @pytest.fixture
-def things(boot):
+def resources(boot):
     boot()
     job = rlshm.attach("run 7")
     job.table("replay", capacity=5), job.weights("$(touch x)"), job.checkpoint("step-1")
@@ -65,7 +65,7 @@ def things(boot):
         (["ls", "--socket", "absent", ""], []),
     ],
 )
-def test_what_is_offered(things, words, offered):
+def test_what_is_offered(resources, words, offered):
     assert command("complete", "--", *words).stdout.splitlines() == offered
 
 

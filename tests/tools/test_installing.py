@@ -73,5 +73,10 @@ def test_the_wheel_carries_its_libraries_and_passes_the_gpu_suite_on_the_cpu(tmp
             "libc.so.6",
             "libm.so.6",
         }
+    (notices,) = installed.glob("rlshm-*.dist-info/licenses")
+    listed = dict(re.findall(r"^(\S+): .* See (\S+)\.$", (notices / "NOTICE").read_text(), re.MULTILINE))
+    assert set(listed) == {path.name for path in installed.glob("rlshm.libs/*")} and len(listed) >= 5
+    assert all("copyright" in (notices / name).read_text().lower() for name in listed.values())
+    assert (notices / "LGPL-2.1").exists()  # libnuma's
     plugins = {path.name for path in (BUILD / "lib").glob("librlshm_*.so")}
     assert {path.name for path in installed.glob("rlshm/lib/librlshm_*.so")} >= plugins

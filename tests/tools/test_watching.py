@@ -149,7 +149,7 @@ def test_rm_removes_nothing_unless_all_is_in_order(job):
         assert result.returncode != 0 and words in result.stderr
     assert len(job.status()["things"]) == 4 and "key" in job
     shown("rm", "test", "replay", "policy", "--force"), shown("rm", "test", "key", "--keys")
-    assert [thing["name"] for thing in job.status()["things"]] == ["rollouts", "objects"]
+    assert [resource["name"] for resource in job.status()["things"]] == ["rollouts", "objects"]
     assert job.keys() == []
 
 

@@ -22,7 +22,7 @@ def run() -> Iterator[Line]:
         process_status(pid, "VmRSS") for pid in (supervisor, process_status(supervisor, "PPid"))
     )
     yield Line(
-        "idle supervisor and keeper, resident", f"{idle / 1e6:.1f} MB", target="20 MB", met=idle <= 20e6
+        "idle supervisor and fd holder, resident", f"{idle / 1e6:.1f} MB", target="20 MB", met=idle <= 20e6
     )
 
     rows, job = small_rows(CAPACITY), rlshm.attach("memory")

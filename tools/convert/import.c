@@ -152,14 +152,6 @@ static uint64_t parse_capacity(const char *text) {
     return (uint64_t)rows;
 }
 
-static bool ends_episodes(const rlshm_tree *row) {
-    static const char *const names[] = {"next.done", "next.terminated", "next.truncated"};
-    for (size_t i = 0; i < sizeof names / sizeof names[0]; i++)
-        if (node_at(row, names[i]) || node_at(row, names[i] + strlen("next.")))
-            return true;
-    return false;
-}
-
 static rlshm_table *open_table(const target *into, const source *from, const arguments *given) {
     static const char *const endless[] = {NULL};
     rlshm_table_options options = {.like = &from->row};
@@ -174,7 +166,7 @@ static rlshm_table *open_table(const target *into, const source *from, const arg
     if (!table) {
         options.prioritized = from->priorities != NULL;
         options.alpha = from->alpha;
-        options.episode_end = ends_episodes(&from->row) ? NULL : endless;
+        options.episode_end = rlshm_row_has_end_field(&from->row) ? NULL : endless;
     }
     options.is_preloading = true;
     must(rlshm_table_open(into->job, into->name, &options, &table, RLSHM_FOREVER));

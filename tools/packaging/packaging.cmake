@@ -7,6 +7,9 @@ install(TARGETS rlshm_library EXPORT rlshm INCLUDES DESTINATION ${CMAKE_INSTALL_
 install(FILES include/rlshm.h TYPE INCLUDE)
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
+# The package bundles no library, but the inline functions of liburing's header are compiled in.
+install(FILES /usr/share/doc/liburing-dev/copyright DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses
+  RENAME liburing.copyright OPTIONAL)
 
 # The command describes itself.
 function(install_output file destination)

@@ -143,7 +143,7 @@ rlshm_result weights_snapshot(server_resource *weights, const manifest_entry *ba
         made->snapshot.is_fragile = true;
         return plan_chunks(made, base);
     }
-    TRY(presence_lend(buffer->segment.fd, PRESENCE_VIEWED, true, &made->lent_fd));
+    TRY(presence_open(buffer->segment.fd, PRESENCE_VIEWED, true, &made->lent_fd));
     made->data = buffer->segment.base + OBJECT_OFFSET;
     made->object = record_layout_of(buffer->record->attributes[ATTRIBUTE_BYTES] - OBJECT_OFFSET);
     made->gpu = gpu_memory_of(buffer);

@@ -106,7 +106,7 @@ static server_segment *unused_replica(server_resource *weights, buffer_usage *us
 
 static rlshm_result broadcast_add_buffer(broadcast *work, const server_segment *buffer) {
     ASSERT(work->count < RLSHM_MAX_GPUS);
-    TRY(presence_lend(buffer->segment.fd, PRESENCE_VIEWED, true, &work->lent_fds[work->count]));
+    TRY(presence_open(buffer->segment.fd, PRESENCE_VIEWED, true, &work->lent_fds[work->count]));
     work->memory[work->count] = gpu_memory_of(buffer);
     work->records[work->count++] = buffer->record;
     return RLSHM_OK;

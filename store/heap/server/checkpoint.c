@@ -46,7 +46,7 @@ static void repaired(snapshot *snapshot, const chunk *chunk, const directory *fr
     heap *heap = ((heap_snapshot_state *)snapshot)->hold.heap;
     for (size_t i = 0; i < snapshot->kept - snapshot->kept_in_base; i++)
         if (snapshot->entry.chunks[i].id == chunk->id &&
-            supervisor_revive_spill_directory(heap->resource_id, &heap->directory) == RLSHM_OK)
+            supervisor_recreate_spill_directory(heap->resource_id, &heap->directory) == RLSHM_OK)
             chunk_replace(from, &heap->directory, chunk->id);
 }
 
@@ -112,7 +112,7 @@ rlshm_result heap_snapshot(server_resource *resource, const manifest_entry *base
     if (!state)
         return fail_memory();
     *out = &state->snapshot;
-    state->snapshot = (snapshot){.kept_in = &heap->directory,
+    state->snapshot = (snapshot){.kept_directory = &heap->directory,
                                  .linked = linked,
                                  .copy = copy_records,
                                  .refill = refill,

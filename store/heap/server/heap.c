@@ -119,7 +119,7 @@ static slab *choose_victim(const heap *heap, bool *is_worth_waiting) {
     return best;
 }
 
-yielding heap_yield(server_resource *resource) {
+yield_result heap_yield(server_resource *resource) {
     heap *heap;
     bool is_worth_waiting = false;
     if (heap_of(resource, &heap) != RLSHM_OK)

@@ -126,7 +126,7 @@ void heap_close(server_resource *resource);
 void heap_tidy(server_resource *resource);
 uint64_t heap_reap(server_resource *resource, const client_info *client);
 uint64_t heap_yieldable(server_resource *resource);
-yielding heap_yield(server_resource *resource);
+yield_result heap_yield(server_resource *resource);
 void heap_describe(server_resource *resource, json_t *into);
 
 /* ---- index.c ---- */
@@ -188,7 +188,7 @@ void slabs_reclaim(heap *heap);
 typedef struct {
     heap *heap;
     uint64_t number; /* unique to this hold */
-    int *lent_fds;   /* from presence_lend(), one for each segment */
+    int *lent_fds;   /* from presence_open(), one for each segment */
     size_t count;
     _Atomic bool has_files; /* it counts in the heap's `file_holds` */
 } hold;

@@ -21,7 +21,7 @@ static rlshm_result hold_segment(hold *hold, const server_segment *segment) {
     if (!lent_fds)
         return fail_memory();
     hold->lent_fds = lent_fds;
-    TRY(presence_lend(segment->segment.fd, PRESENCE_VIEWED, true, &lent_fds[hold->count]));
+    TRY(presence_open(segment->segment.fd, PRESENCE_VIEWED, true, &lent_fds[hold->count]));
     hold->count++;
     return RLSHM_OK;
 }
@@ -72,7 +72,7 @@ static rlshm_result reconcile_file(void *context, const char *name) {
 static rlshm_result open_directory(heap *heap, bool create) {
     const directory *root;
     if (heap->directory.fd >= 0)
-        return supervisor_revive_spill_directory(heap->resource_id, &heap->directory);
+        return supervisor_recreate_spill_directory(heap->resource_id, &heap->directory);
     TRY(supervisor_spill_root(&root));
     return (create ? directory_make : directory_open)(root, SPILL_NAME(heap->resource_id), &heap->directory);
 }
