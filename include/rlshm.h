@@ -294,7 +294,8 @@ void rlshm_job_close(rlshm_job *job);
 const char *rlshm_job_name(const rlshm_job *job);
 /* Returns the text by which rlshm_open() opens this job in any process. */
 const char *rlshm_job_handle(const rlshm_job *job);
-/* Returns true if the job existed before this attachment. */
+/* Returns true if the job existed before this attachment. rlshm_open() may give an attachment that this
+ * process has already, which may be the one that created the job. */
 bool rlshm_job_resumed(const rlshm_job *job);
 
 /* Describes this job as a JSON object. Release the text with free(). */
@@ -743,6 +744,10 @@ rlshm_result rlshm_weights_wait(rlshm_weights *weights, uint64_t version, uint64
  * object last took any. If `had` is still the newest, the reader counts as having adopted it. */
 rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t *newest, bool *is_new,
                                  double timeout_s);
+/* The same for ranks that pull together, all of which call it. `*is_new` is true on all if it is true on any,
+ * and `*newest` is the lowest that any of them saw. */
+rlshm_result rlshm_weights_check_together(rlshm_weights *weights, rlshm_group *group, uint64_t had,
+                                          uint64_t *newest, bool *is_new, double timeout_s);
 /* Waits until `readers` live attachments have pulled, bound or viewed `version` or a later version. A view by
  * this attachment does not count, nor does a view of a version by its publisher. */
 rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version, int readers,

@@ -231,6 +231,27 @@ rlshm_result rlshm_weights_check(rlshm_weights *weights, uint64_t had, uint64_t 
     return RLSHM_OK;
 }
 
+typedef struct {
+    uint64_t newest, is_new;
+} check_outcome;
+
+rlshm_result rlshm_weights_check_together(rlshm_weights *weights, rlshm_group *group, uint64_t had,
+                                          uint64_t *newest, bool *is_new, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    group_call call = group_call_of("the check for a new version of \"%s\"", weights->resource.name);
+    rlshm_result result = rlshm_weights_check(weights, had, newest, is_new, timeout_s);
+    if (result == RLSHM_OK)
+        GROUP_CALL_SET(&call, check_outcome, .newest = *newest, .is_new = *is_new);
+    TRY(group_meet(group, &call, result, &wait));
+    TRY(result);
+    for (int rank = 0; rank < group->size; rank++) {
+        check_outcome theirs = GROUP_CALL_GET(group, rank, check_outcome);
+        *newest = MIN(*newest, theirs.newest);
+        *is_new |= theirs.is_new != 0;
+    }
+    return RLSHM_OK;
+}
+
 rlshm_result rlshm_weights_pull_with(rlshm_weights *weights, const rlshm_tree *into,
                                      const rlshm_pull_options *options, uint64_t *version,
                                      rlshm_view **values, double timeout_s) {

@@ -158,15 +158,20 @@ static FUNCTION(weights_bind) {
     return bound ? view_result(view, AS_TORCH, READ_ONLY_ARRAYS) : NULL;
 }
 
-/* (weights, the caller's version, timeout) -> 0 if there is a version to pull, else the newest version */
+/* (weights, the caller's version, rank group or None, timeout) -> 0 if there is a version to pull, else the
+ * newest version */
 static FUNCTION(weights_up_to_date) {
     double timeout_s;
     int64_t had;
     uint64_t newest;
     bool is_new;
-    rlshm_weights *weights = begin(args, count, 3, &timeout_s);
-    if (!weights || !read_integer(args[1], &had) ||
-        !CALL(rlshm_weights_check(weights, had < 0 ? 0 : (uint64_t)had, &newest, &is_new, timeout_s)))
+    rlshm_group *group;
+    rlshm_weights *weights = begin(args, count, 4, &timeout_s);
+    if (!weights || !read_integer(args[1], &had) || !read_group(args[2], &group))
+        return NULL;
+    uint64_t own = had < 0 ? 0 : (uint64_t)had;
+    if (!CALL(group ? rlshm_weights_check_together(weights, group, own, &newest, &is_new, timeout_s)
+                    : rlshm_weights_check(weights, own, &newest, &is_new, timeout_s)))
         return NULL;
     return PyLong_FromUnsignedLongLong(is_new ? 0 : newest);
 }

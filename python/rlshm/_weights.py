@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from . import _core
 from ._common import Framework, Openable, to_tensordict, whole_number
 from ._convert import dtype_name
@@ -91,23 +89,15 @@ class Weights(Openable):
         verifies the version's digest.
         """
         if newer_than is not None and group is None:
-            if newest := _core.weights_up_to_date(self._capsule, newer_than, timeout):
+            if newest := _core.weights_up_to_date(self._capsule, newer_than, None, timeout):
                 return newest
         elif newer_than is not None and (
             newest := call_with_group(
-                group, "group=", timeout, self._up_to_date_on_all_ranks, newer_than, group
+                group, "group=", timeout, _core.weights_up_to_date, self._capsule, newer_than
             )
         ):
             return newest
         return call_with_group(group, "group=", timeout, self._pull, model, check)
-
-    def _up_to_date_on_all_ranks(
-        self, newer_than: int, group: Group, _: object, timeout: float | None
-    ) -> int:
-        """Returns the newest version, or 0 if any rank has a version to pull."""
-        newest = np.array(_core.weights_up_to_date(self._capsule, newer_than, timeout))
-        group.all_reduce({"newest version": newest}, "min", timeout=timeout)
-        return int(newest)
 
     def _pull(self, model: Any, check: bool, ranks: Any, timeout: float | None) -> int:
         if (module := as_module(model)) is None:
@@ -128,7 +118,7 @@ class Weights(Openable):
         another type than the stored one. `newer_than` is as for `pull`.
         """
         if newer_than is not None and (
-            newest := _core.weights_up_to_date(self._capsule, newer_than, timeout)
+            newest := _core.weights_up_to_date(self._capsule, newer_than, None, timeout)
         ):
             return newest
         module = as_module(model)

@@ -178,3 +178,11 @@ def test_threads_share_objects(job):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert weights.version == 240
+
+
+def test_a_pickle_whose_name_has_gone_to_another_kind_is_refused(job):
+    pickled = pickle.dumps(job.table("name", 5))
+    job.remove("name")
+    job.weights("name")
+    with pytest.raises(rlshm.SchemaError):
+        pickle.loads(pickled)
