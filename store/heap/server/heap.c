@@ -79,6 +79,8 @@ void heap_tidy(server_resource *resource) {
         return;
     if (heap->open_slab && !heap->open_slab->objects)
         heap->open_slab = NULL;
+    for (slab *each = heap->slabs; each; each = each->next)
+        each->evacuate_after_ns = 0;
     heap->reclaim_after_ns = 0;
     slabs_reclaim(heap);
     spares_trim(heap, 0, IDLE_SPARE_NS);

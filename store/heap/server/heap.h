@@ -71,6 +71,7 @@ typedef struct slab {
     server_segment *segment;      /* NULL if the slab is only on disk */
     uint64_t used;                /* the offset of its free space */
     uint64_t live_bytes, objects; /* of the objects that entries point to */
+    int64_t evacuate_after_ns;    /* until then, its objects get a chance to be deleted first */
     int64_t touched_ns;           /* when it last gave out space or an object */
     uint32_t writers;             /* clients that have reserved space and not yet sent their OP_PUT */
     int64_t checked_ns;           /* when its file was last written or read whole */

@@ -14,6 +14,9 @@
 /* A writer has this long to pin the space that it has reserved. After that it may have to ask again. */
 #define PIN_WITHIN_NS SECOND_NS
 #define RECLAIM_AGAIN_NS (2 * MILLISECOND_NS)
+/* An evacuation reads the whole index. The last objects in a slab that has just filled are often about to go,
+ * as a queue's are, so while memory is plentiful such a slab is left alone for this long. */
+#define EVACUATION_DELAY_NS (50 * MILLISECOND_NS)
 
 static int compare_ids(const void *a, const void *b) {
     return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
@@ -157,6 +160,8 @@ static rlshm_result begin_slab(heap *heap, const client_info *client, uint64_t l
 }
 
 static void close_open_slab(heap *heap) {
+    if (heap->open_slab && supervisor_free_memory() > supervisor_memory_budget() / 2)
+        heap->open_slab->evacuate_after_ns = clock_ns() + EVACUATION_DELAY_NS;
     heap->open_slab = NULL;
     heap->reclaim_after_ns = 0;
 }
@@ -273,7 +278,8 @@ void slabs_reclaim(heap *heap) {
     for (slab *each = heap->slabs; each; each = each->next) {
         if (each == heap->open_slab || !each->objects || each->is_busy)
             continue;
-        if (is_sparse(each) && !has_moved) { /* only one slab a call, since requests are waiting */
+        /* Only one slab is evacuated in a call, since requests are waiting. */
+        if (is_sparse(each) && !has_moved && began_ns >= each->evacuate_after_ns) {
             has_moved = evacuate(heap, each);
             is_done &= has_moved;
         } else if (is_sparse(each)) {

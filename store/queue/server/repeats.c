@@ -26,11 +26,11 @@ static uint64_t fingerprint_of(const queue *queue, const char *group, uint64_t i
 
 rlshm_result repeats_record(queue *queue, const char *group, uint64_t index, uint64_t digest,
                             const client_info *writer) {
+    if (!digest)
+        return RLSHM_OK;
     entry_key own = fingerprints_key(group, index);
     entry *found = index_find(queue->heap, own.text);
     size_t words = MIN(MAX_WORDS, queue->spec.group_size - index / MAX_WORDS * MAX_WORDS);
-    if (!digest)
-        return RLSHM_OK;
     if (!found)
         TRY(index_add(queue->heap, own.text, (uint64_t[MAX_WORDS]){0}, words, (slab_ref){0}, &found));
     if (index % MAX_WORDS < found->word_count)
