@@ -47,11 +47,12 @@ void directory_remove(const directory *parent, const char *name);
 
 /* Whether the path still leads to the file that `fd` has open. An empty `name` means the directory itself. */
 bool file_is_in_place(const directory *directory, const char *name, int fd);
-/* Writes all `size` bytes. On failure, returns false and sets errno. */
+/* Writes all `size` bytes. If the disk is full, frees space through `disk_full_hook` and tries again. On
+ * failure, returns false and sets errno. */
 bool file_write_at(int fd, const void *bytes, size_t size, uint64_t offset);
 rlshm_result file_rename(const directory *directory, const char *from, const char *to);
 
-/* Creates a small file that must not exist yet, and syncs it. */
+/* Creates a small file that must not exist yet, and syncs it. Frees space as file_write_at() does. */
 rlshm_result file_write(const directory *directory, const char *name, const void *bytes, size_t size);
 /* Reads up to `limit` bytes into new memory, and adds a NUL. Release `*bytes` with free(). A missing file is
  * RLSHM_E_CORRUPT. */

@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
     const rlshm_verify_hooks *hooks;
-    void *whole; /* a tsearch() tree of the known_files that were found whole */
+    void *whole; /* a tsearch() tree of the `known_file`s that were found whole */
     size_t found, damaged;
     char first_damage[ERROR_BYTES];
 } verification;

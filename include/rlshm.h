@@ -246,7 +246,8 @@ typedef struct {
 
 /* Starts a private supervisor, which ends at rlshm_supervisor_stop() or when this process ends. */
 rlshm_result rlshm_serve(const rlshm_serve_options *options, rlshm_supervisor **supervisor);
-/* Returns the path of the supervisor's socket, for the `socket` of rlshm_attach_options. */
+/* Returns the path of the supervisor's socket, for the `socket` of rlshm_attach_options. It is valid until
+ * rlshm_supervisor_stop(). */
 const char *rlshm_supervisor_socket(const rlshm_supervisor *supervisor);
 /* Stops the supervisor, waits for it to end, and frees the object. Fails if the supervisor could not take its
  * last checkpoints. In a forked child, the call only frees the object. */

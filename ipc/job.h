@@ -76,8 +76,8 @@ void job_hazard_release(job_hazard *held);
  * by force. */
 rlshm_result job_add_name(rlshm_job *job, const char *name);
 void job_drop_name(rlshm_job *job, const char *name);
-/* The flags to send with OP_OPEN. A read-only client waits for a name to be created only if it has a
- * timeout. */
+/* Returns `flags`, without OPEN_AWAIT if the client is read-only and has no timeout: such a client must not
+ * wait for ever for a name that may be mistyped. */
 open_flags job_open_flags(const rlshm_job *job, open_flags flags, const waiter *wait);
 
 /* Call this when the supervisor has died. False if no successor will take over its memory. The check never

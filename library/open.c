@@ -1,5 +1,6 @@
 /* Opening a handle. This is the only client call that knows every kind. */
 #include "base/error.h"
+#include "collective/protocol.h"
 #include "ipc/job.h"
 #include "replay/spec.h"
 #include "store/queue/protocol.h"
@@ -18,8 +19,10 @@ static rlshm_result open_resource(rlshm_job *job, const char *name, rlshm_opened
         return rlshm_shared_open(job, name, NULL, &opened->shared, left_s);
     case KIND_QUEUE:
         return rlshm_queue_open(job, name, NULL, &opened->queue, left_s);
-    default:
+    case KIND_GROUP:
         return fail(RLSHM_E_SCHEMA, "\"%s\" is a group, which is joined with a rank", name);
+    default:
+        return fail(RLSHM_E_SCHEMA, "\"%s\" cannot be opened by a handle", name);
     }
 }
 

@@ -3,5 +3,5 @@ add_client_code(replay calls.c columns.c fetch.c fields/ends.c fields/frame_layo
   row_count.c sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
   sample/returns.c sample/sampler.c sample/slice_sampler.c slow_path_write.c spec.c spill_reader.c table.c
   writer.c)
-add_server_code(replay_server server/export.c server/kind.c server/load.c server/options.c server/snapshot.c
+add_server_code(replay_server server/records.c server/kind.c server/load.c server/options.c server/snapshot.c
   server/spiller.c)

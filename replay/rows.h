@@ -13,7 +13,7 @@
  * Reading (gather.c). The data of a committed row never changes. A reader copies a row, and keeps the copy if
  * the stamp said "committed" both before and after.
  *
- * Copying to disk (server/export.c), for a spill or a checkpoint. The supervisor sets a hold, which keeps
+ * Copying to disk (server/records.c), for a spill or a checkpoint. The supervisor sets a hold, which keeps
  * writers off the ids that would overwrite a row that it still needs. A writer checks the holds after it
  * reserves. If the supervisor finds a row unfinished, it raises `closed` past that id, and then revokes the
  * claim if there is one. A writer checks `closed` after it claims. A writer whose ids are closed or revoked
@@ -116,6 +116,7 @@ static_assert(sizeof(table_shared) <= ROWS_OFFSET, "the rows follow the shared h
 
 /* A writer's hazard slot holds its latest run: the first id, and in the low byte the count. */
 #define MAX_RUN 64
+#define MAX_ROW_ID (UINT64_MAX >> 8)
 
 static inline uint64_t run_hazard(uint64_t first_id, uint64_t count) {
     return first_id << 8 | count;

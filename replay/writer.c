@@ -84,7 +84,7 @@ static void claim_run(rlshm_writer *writer, uint64_t first, uint64_t wanted, run
     /* Record the run before any claim. Otherwise a death could leave a claim that the supervisor cannot
      * find. */
     atomic_store_explicit(&writer->hazard->value, run_hazard(first, wanted), memory_order_release);
-    fault_point("table.noted");
+    fault_point("table.recorded");
     size_t count = 0;
     for (uint64_t id = first; id != first + wanted; id++, slot = slot + 1 == layout->slots ? 0 : slot + 1) {
         row_header *row = layout_row(layout, shared, slot);
@@ -211,7 +211,7 @@ static size_t commit_after_hand_over(rlshm_writer *writer, const pending_write *
     return stored;
 }
 
-static void set_leaves(priority_tree tree, const pending_write *pending, const run *run) {
+static void set_priorities(priority_tree tree, const pending_write *pending, const run *run) {
     float most = tree_root(tree).most, usual = most > 0 && most <= MAX_LEAF ? most : 1;
     for (size_t i = 0; i < run->count; i++)
         tree_claim(tree, run->ids[i], pending->leaves ? pending->leaves[run->picks[i]] : usual,
@@ -240,7 +240,7 @@ static size_t write_run(rlshm_writer *writer, pending_write *pending, run *run) 
         pending_write_pick(pending, writer->envs, pending->next, run->count, run->picks, run->envs);
     fill_run(run);
     if (layout_is_prioritized(run->layout))
-        set_leaves(binding_tree(writer->binding), pending, run);
+        set_priorities(binding_tree(writer->binding), pending, run);
     bool is_handed_over = pending->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
     size_t stored = UNLIKELY(is_handed_over) ? commit_after_hand_over(writer, pending, run)
                                              : commit_run(writer, pending, run);

@@ -43,7 +43,7 @@ void *map_aligned(size_t bytes, int protection, int flags, int fd) {
     return area + lead;
 }
 
-rlshm_result mapping_new(int fd, mapping_mode mode, const void *owner, mapping **out) {
+rlshm_result mapping_new(int fd, mapping_mode mode, const void *key, mapping **out) {
     struct stat status;
     if (fstat(fd, &status) < 0)
         return fail_errno("cannot measure a segment");
@@ -55,7 +55,7 @@ rlshm_result mapping_new(int fd, mapping_mode mode, const void *owner, mapping *
                              mode == MAPPING_VIEW ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, fd);
     if (!base)
         return fail_errno("cannot map a segment of %s", SIZE_TEXT(bytes));
-    *made = (mapping){.base = base, .bytes = bytes, .mode = mode, .owner = owner, .references = 1};
+    *made = (mapping){.base = base, .bytes = bytes, .mode = mode, .key = key, .references = 1};
     made->next = mappings;
     made->link = &mappings;
     if (mappings)
@@ -109,9 +109,9 @@ void mapping_invalidate(mapping *mapping) {
         (void)mmap(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE, ANONYMOUS_FLAGS | MAP_FIXED, -1, 0);
 }
 
-void mapping_invalidate_all(const void *owner) {
+void mapping_invalidate_all(const void *key) {
     for (mapping *each = mappings; each; each = each->next)
-        if (each->owner == owner)
+        if (each->key == key)
             mapping_invalidate(each);
 }
 

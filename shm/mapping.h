@@ -19,7 +19,7 @@ typedef struct mapping {
     char *base;
     size_t bytes;
     mapping_mode mode;
-    const void *owner; /* only a key for mapping_invalidate_all() */
+    const void *key; /* only a key for mapping_invalidate_all() */
     _Atomic bool is_invalidated;
     _Atomic unsigned references;
     /* GPU memory that belongs to the segment, or NULL. It is released before the segment is unmapped, since
@@ -39,7 +39,7 @@ void fork_guard_enter(void);
 void fork_guard_leave(void);
 
 /* Maps the whole segment. Call this inside the fork guard. The caller still closes `fd`. */
-rlshm_result mapping_new(int fd, mapping_mode mode, const void *owner, mapping **out);
+rlshm_result mapping_new(int fd, mapping_mode mode, const void *key, mapping **out);
 mapping *mapping_ref(mapping *mapping);
 /* Accepts NULL. Call this outside the fork guard, which it enters to drop the last reference. */
 void mapping_unref(mapping *mapping);
@@ -51,5 +51,5 @@ void mapping_prefault(mapping *mapping);
 void mapping_protect(mapping *mapping, size_t offset);
 
 void mapping_invalidate(mapping *mapping);
-/* Invalidates every mapping that was made for `owner`. Call this inside the fork guard. */
-void mapping_invalidate_all(const void *owner);
+/* Invalidates every mapping that was made for `key`. Call this inside the fork guard. */
+void mapping_invalidate_all(const void *key);

@@ -4,14 +4,14 @@
 
 #include "base/error.h"
 
-rlshm_result presence_open(int fd, presence level, bool read_only, int *lent) {
+rlshm_result presence_open(int fd, presence level, bool read_only, int *presence_fd) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     AUTO_CLOSE int own = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC);
     struct flock lock = {.l_type = F_RDLCK, .l_len = level + 1};
     if (own < 0 || fcntl(own, F_OFD_SETLK, &lock) < 0)
         return fail_errno("the supervisor cannot share a segment");
-    *lent = take_fd(&own);
+    *presence_fd = take_fd(&own);
     return RLSHM_OK;
 }
 

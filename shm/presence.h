@@ -15,7 +15,7 @@ typedef enum {
 } presence;
 
 /* Opens a new description of the file behind `fd`, which holds the locks of every level up to `level`. */
-rlshm_result presence_open(int fd, presence level, bool read_only, int *lent);
+rlshm_result presence_open(int fd, presence level, bool read_only, int *presence_fd);
 /* Whether any such description still holds the lock of this level. Returns true if the kernel cannot say. */
 bool presence_held(int fd, presence level);
 /* Blocks until every description that presence_open() made of this file is gone. */

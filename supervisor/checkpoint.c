@@ -6,7 +6,8 @@
  * 2. cut() has each resource's kind take a snapshot, all at one instant.
  * 3. link_chunks() hard-links the chunks that are on disk already.
  * 4. The write_*() steps copy the other chunks from the snapshots, through disk/chunk_writer.h, and sync
- *    them.
+ *    them. Once the data that clients change in place is copied, answer_begin() lets a caller go that does
+ * not wait for the disk.
  * 5. scrub() reads some of the linked chunks, and repairs them if they have decayed.
  * 6. commit() writes the manifest and renames the directory (disk/archive.h). Only now does the checkpoint
  *    exist.
@@ -24,8 +25,8 @@ typedef struct {
     bool is_lookup_only; /* only look for a finished checkpoint with this token */
     bool unchanged;      /* the job is unchanged, so save it only if its last checkpoint is damaged */
     bool is_last;        /* the job's memory is about to be freed, so every file is checked first */
-    bool returns_early;  /* the caller waits only until end_instant() */
-    bool is_cut, instant_is_over, base_is_sound, journal_is_damaged;
+    bool returns_early;  /* the caller waits only until answer_begin() */
+    bool is_cut, may_answer_begin, base_is_sound, journal_is_damaged;
     bool scrubs;
     uint64_t scrub_from; /* the chunk id at which the next scrub begins */
     uint64_t generation, origin, saved_changes;
@@ -258,11 +259,11 @@ static rlshm_result write_fragile(disk_task *disk_task) {
 }
 
 /* From here on, no change by a client gets into the checkpoint, so CHECKPOINT_BEGIN can be answered. */
-static rlshm_result end_instant(disk_task *disk_task) {
+static rlshm_result answer_begin(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
     if (self->returns_early)
         TRY(disk_task_claim_ticket(disk_task));
-    self->instant_is_over = true;
+    self->may_answer_begin = true;
     return RLSHM_OK;
 }
 
@@ -388,7 +389,7 @@ static const disk_task_step steps[] = {{prepare, .on_thread = true},
                                        {cut},
                                        {link_chunks, .on_thread = true},
                                        {write_volatile, .on_thread = true},
-                                       {end_instant},
+                                       {answer_begin},
                                        {write_chunks, .on_thread = true},
                                        {write_fragile, .on_thread = true},
                                        {scrub, .on_thread = true},
@@ -440,7 +441,7 @@ rlshm_result checkpoint_serve(job_record *job, const server_call *call) {
     uint64_t token = call->token, phase = request->phase;
     const disk_task *busy = job_state_of(job)->disk_task;
     if (phase == CHECKPOINT_BEGIN && busy && busy->token == token && busy->kind == &kind &&
-        ((const checkpoint *)busy)->instant_is_over)
+        ((const checkpoint *)busy)->may_answer_begin)
         return RLSHM_OK;
     rlshm_result result;
     if (disk_task_answer(job, token, call->reply, &result))

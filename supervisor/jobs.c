@@ -82,6 +82,7 @@ static client_presence presence_of(const job_record *job) {
     return present;
 }
 
+/* One less while a writer is attached, so that the job still counts as changed after the checkpoint. */
 uint64_t job_changes_saved_now(const job_record *job) {
     return job->changes - presence_of(job).writer;
 }

@@ -47,8 +47,9 @@ typedef struct {
     uint64_t replaces;   /* the id of a resource that ends when this record begins to exist, or 0 */
     uint32_t kind;
     char name[RLSHM_MAX_NAME + 1];
-    /* The spec belongs to the kind, and holds the resource's options and schema. Change it only while the
-     * resource has no segment; otherwise use resource_replace(). */
+    /* The spec belongs to the kind, and holds the resource's options and schema. A supervisor may die in the
+     * middle of a write to it, so change it in place only while the resource holds no data; otherwise use
+     * resource_replace(). */
     _Atomic uint64_t spec_bytes;
     _Alignas(8) char spec[MAX_PAYLOAD];
 } resource_record;
@@ -120,12 +121,14 @@ typedef struct {
     int *fd; /* set `*fd` to send a descriptor with the reply; the supervisor closes it */
     /* INTENT_WORDS words that start at zero for each request, and outlive the supervisor. They are for a
      * handler whose second run could not otherwise tell whether its first has made the change. Write them
-     * just before the change. If intent[0] is set and the subject is gone, the second run is skipped and
+     * just before the change. If the first word is set and the subject is gone, the second run is skipped and
      * succeeds. */
     _Atomic uint64_t *intent;
 } server_call;
 
 #define INTENT_WORDS 2
+/* Most handlers need only a flag that says that the change has begun. */
+enum { INTENT_BEGUN };
 
 /* What the supervisor checks before it calls an operation's handler. */
 typedef struct {

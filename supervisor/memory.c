@@ -10,9 +10,9 @@
 /* A segment this small is made on the loop. */
 #define QUICK_BYTES MIB
 
-/* A segment that is being made. After a failure, the build stays in the list until resource_grow() is called
+/* A segment that is being made. After a failure, it stays in the list until resource_grow() is called
  * again. */
-typedef struct build {
+typedef struct pending_segment {
     task task;
     server_resource *resource; /* NULL once the resource has been removed */
     uint64_t client_id;
@@ -24,8 +24,8 @@ typedef struct build {
     bool failed;
     rlshm_result result;
     char error[ERROR_BYTES];
-    struct build *next;
-} build;
+    struct pending_segment *next;
+} pending_segment;
 
 typedef struct {
     server_segment entry;
@@ -34,7 +34,7 @@ typedef struct {
 } held_segment;
 
 static held_segment held[MAX_SEGMENTS];
-static build *builds;
+static pending_segment *pending_segments;
 static uint64_t budget, reserved;
 
 void memory_init(const serve_settings *settings) {
@@ -203,7 +203,7 @@ rlshm_result memory_add_segment(server_resource *resource, uint32_t slot, const 
     for (size_t i = 0; attributes && i < SEGMENT_ATTRIBUTES; i++)
         record->attributes[i] = attributes[i];
     atomic_store(&record->id, catalogue_next_id());
-    fault_point("supervisor.enrolled");
+    fault_point("supervisor.segment_added");
     *held_at(record) =
         (held_segment){.entry = {.record = record, .segment = *made, .gpu_fd = gpu ? gpu->fd : -1}};
     if (gpu)
@@ -213,8 +213,8 @@ rlshm_result memory_add_segment(server_resource *resource, uint32_t slot, const 
     return RLSHM_OK;
 }
 
-static void build_free(build *gone) {
-    build **link = &builds;
+static void pending_segment_remove(pending_segment *gone) {
+    pending_segment **link = &pending_segments;
     while (*link && *link != gone)
         link = &(*link)->next;
     ASSERT(*link);
@@ -222,15 +222,15 @@ static void build_free(build *gone) {
     free(gone);
 }
 
-static build *build_for(const server_resource *resource) {
-    build *each = builds;
+static pending_segment *pending_segment_for(const server_resource *resource) {
+    pending_segment *each = pending_segments;
     while (each && each->resource != resource)
         each = each->next;
     return each;
 }
 
-static void build_run(task *task) {
-    build *work = (build *)task;
+static void pending_segment_run(task *task) {
+    pending_segment *work = (pending_segment *)task;
     work->result = segment_create(&work->spec, &work->segment);
     if (work->result == RLSHM_OK && work->gpu.handle.bytes)
         work->result = gpu_allocate(&work->gpu, work->gpu_used);
@@ -239,8 +239,8 @@ static void build_run(task *task) {
     snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
 }
 
-static void build_done(task *task) {
-    build *work = (build *)task;
+static void pending_segment_done(task *task) {
+    pending_segment *work = (pending_segment *)task;
     server_resource *resource = work->resource;
     if (!resource) {
         segment_close(&work->segment);
@@ -254,14 +254,14 @@ static void build_done(task *task) {
     if (resource)
         resource->growing = false;
     if (!work->failed)
-        build_free(work);
+        pending_segment_remove(work);
     clients_wake();
 }
 
 void memory_cancel_growth(server_resource *resource) {
-    build *work = build_for(resource);
+    pending_segment *work = pending_segment_for(resource);
     if (work && work->failed)
-        build_free(work);
+        pending_segment_remove(work);
     else if (work)
         work->resource = NULL;
 }
@@ -282,7 +282,7 @@ static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char
 
 uint64_t supervisor_free_memory(void) {
     uint64_t used = memory_usage(0).memory_bytes + reserved;
-    for (const build *each = builds; each; each = each->next)
+    for (const pending_segment *each = pending_segments; each; each = each->next)
         if (!each->failed && each->spec.backing != BACKING_FILE)
             used += segment_size(each->spec.bytes);
     return budget - MIN(used, budget);
@@ -325,7 +325,7 @@ void memory_unreserve(uint64_t bytes) {
 }
 
 bool memory_is_being_freed(void) {
-    for (const build *each = builds; each; each = each->next)
+    for (const pending_segment *each = pending_segments; each; each = each->next)
         if (!each->resource)
             return true;
     CATALOGUE_EACH(record, segments) {
@@ -349,7 +349,7 @@ static uint64_t gpu_bytes_on(const gpu_uuid *uuid) {
     CATALOGUE_EACH(record, segments) {
         used += gpu_uuid_equal(&record->gpu.uuid, uuid) ? record->gpu.bytes : 0;
     }
-    for (const build *each = builds; each; each = each->next)
+    for (const pending_segment *each = pending_segments; each; each = each->next)
         used += !each->failed && gpu_uuid_equal(&each->gpu.handle.uuid, uuid) ? each->gpu.handle.bytes : 0;
     return used;
 }
@@ -361,15 +361,15 @@ rlshm_result resource_grow(server_resource *resource, const client_info *client,
 
 rlshm_result resource_grow_gpu(server_resource *resource, const client_info *client, uint32_t slot,
                                const segment_spec *spec, const gpu_handle *gpu, const char *advice) {
-    build *work = build_for(resource);
+    pending_segment *work = pending_segment_for(resource);
     if (work && work->failed) {
-        /* Only the client that started the build gets its error. Any other client tries afresh. */
+        /* Only the client that asked for the segment gets its error. Any other client tries afresh. */
         bool adds_advice = gpu->bytes && work->result == RLSHM_E_NO_SPACE;
         rlshm_result result = RLSHM_OK;
         if (work->client_id == client->id)
             result =
                 fail(work->result, "%s%s%s", work->error, adds_advice ? ": " : "", adds_advice ? advice : "");
-        build_free(work);
+        pending_segment_remove(work);
         TRY(result);
     }
     if (!resource->growing) {
@@ -384,20 +384,20 @@ rlshm_result resource_grow_gpu(server_resource *resource, const client_info *cli
             TRY(segment_create(&wanted, &made));
             return memory_add_segment(resource, slot, spec, NULL, &made, NULL);
         }
-        AUTO_FREE build *fresh = malloc(sizeof *fresh);
+        AUTO_FREE pending_segment *fresh = malloc(sizeof *fresh);
         if (!fresh)
             return fail_memory();
-        *fresh = (build){.task = {.run = build_run, .done = build_done},
-                         .resource = resource,
-                         .client_id = client->id,
-                         .slot = slot,
-                         .spec = wanted,
-                         .segment = SEGMENT_NONE,
-                         .gpu = {.handle = *gpu, .fd = -1},
-                         .gpu_used = gpu_bytes_on(&gpu->uuid),
-                         .next = builds};
+        *fresh = (pending_segment){.task = {.run = pending_segment_run, .done = pending_segment_done},
+                                   .resource = resource,
+                                   .client_id = client->id,
+                                   .slot = slot,
+                                   .spec = wanted,
+                                   .segment = SEGMENT_NONE,
+                                   .gpu = {.handle = *gpu, .fd = -1},
+                                   .gpu_used = gpu_bytes_on(&gpu->uuid),
+                                   .next = pending_segments};
         TRY(task_start(&fresh->task));
-        builds = TAKE(fresh);
+        pending_segments = TAKE(fresh);
         resource->growing = true;
     }
     return fail(RESULT_AGAIN, "memory for \"%s\" to be reserved", resource->record->name);

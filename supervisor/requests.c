@@ -77,7 +77,7 @@ static rlshm_result serve_for_kind(job_record *job, serving *self) {
     /* If the intent is set, the request is being served again, and its first run has replaced the
      * resource. */
     if (!resource)
-        return self->call.intent[0] ? RLSHM_OK : fail(RESULT_STALE, "the resource is gone");
+        return self->call.intent[INTENT_BEGUN] ? RLSHM_OK : fail(RESULT_STALE, "the resource is gone");
     const resource_record *record = resource->record;
     const resource_kind *kind = kind_of(record);
     rlshm_result result = run_handler(resource, kind, self);
@@ -140,9 +140,9 @@ static rlshm_result serve_remove(job_record *job, const server_call *call) {
         return RLSHM_OK;
     char name[sizeof resource->record->name];
     memcpy(name, resource->record->name, sizeof name);
-    if (!request->force && !call->intent[0])
+    if (!request->force && !call->intent[INTENT_BEGUN])
         TRY(clients_require_no_other_writer(job, call->client, name, "close it there, or pass force=True"));
-    call->intent[0] = true;
+    call->intent[INTENT_BEGUN] = true;
     state_dir_drop_journals(job->name, name);
     resource_remove(resource);
     state_dir_drop_journals(job->name, name);

@@ -144,6 +144,8 @@ static rlshm_result build_all(disk_task *disk_task) {
     return RLSHM_OK;
 }
 
+/* Enters the loaded resources in the catalogue under the new generation, in place of the memory that was
+ * reserved for them. Clients see them only after switch_generation(). */
 static rlshm_result add_resources(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     memory_unreserve(self->reserved_bytes);

@@ -74,7 +74,8 @@ rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visit
 rlshm_array array_narrow(const rlshm_array *whole, const int64_t *offset, const int64_t *shape,
                          int64_t *strides);
 
-/* Like memcpy(), but through array_copy_all(), so that a large copy uses several threads. */
+/* Like memcpy(), but through array_copy_all(), so that a large copy uses several threads. Fails only for lack
+ * of memory. */
 rlshm_result bytes_copy(void *to, const void *from, uint64_t bytes);
 
 /* Copies whole arrays. Large copies use several threads and bypass the cache. */

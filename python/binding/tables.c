@@ -227,7 +227,7 @@ static FUNCTION(table_append) {
     NUMBERS(priority);
     table_state *state = table_begin(args, count, 5, &timeout_s);
     if (!state || !read_writer(args[1], &writer) || !plan_for_write(state, args[2], &(axes){0}, &timeout_s) ||
-        !fields_read(state->plan, args[2], USE_ROW, true, &row) ||
+        !fields_read(state->plan, args[2], USE_ROW, /*single=*/true, &row) ||
         !numbers_read(args[3], "priority=", &priority) ||
         !CALL(writer ? rlshm_writer_append(writer, row.arrays, NULL, priority.array, &id, timeout_s)
                      : rlshm_table_append(state->table, row.arrays, priority.array, &id, timeout_s)))

@@ -84,9 +84,9 @@ def _kept_in_float32(modules: list[Any]) -> set[str]:
     declaring = [module for module in modules if usual in module.__dict__ or strict in module.__dict__]
     return {
         re.escape(name).replace(r"\*", ".*")
-        for owner in [*set(map(type, modules)), *declaring]
+        for cls in [*set(map(type, modules)), *declaring]
         for declaration in _KEPT_IN_FLOAT32
-        for name in getattr(owner, declaration, None) or ()
+        for name in getattr(cls, declaration, None) or ()
     }
 
 

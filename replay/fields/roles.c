@@ -108,8 +108,8 @@ static bool contains_any(const char *text, const char *const *parts) {
     return *parts != NULL;
 }
 
-/* Looks for end flags under unknown names. Such a field matters only if no known field or option serves its
- * purpose. */
+/* Looks for end flags under unknown names, and sets `possibly_ends` and `lacks_time_limits`. Such a field
+ * matters only if no known field or option serves its purpose. */
 static void find_unknown_ends(const table_spec *spec, const table_layout *layout, field_roles *out) {
     static const char *const terminations[] = {"terminal", "terminat", NULL};
     static const char *const time_limits[] = {"trunc",     "timeout",    "time_out", "timed_out",

@@ -284,7 +284,7 @@ rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double t
     } while (result == RESULT_STALE);
     TRY(result);
     if (binding)
-        TRY(rlshm_table_ids(table, &made->ids, &made->count, timeout_s));
+        TRY(rlshm_table_ids(table, &made->ids, &made->count, waiter_left_s(&wait)));
     generator random = next_generator(table);
     for (int64_t i = 1; i < made->count; i++) {
         int64_t *other = &made->ids[random_below(&random, (uint64_t)i + 1)], id = *other;

@@ -164,7 +164,7 @@ static rlshm_result serve_open(server_resource *table, const server_call *call) 
 static rlshm_result serve_clear(server_resource *table, const server_call *call) {
     if (table->record->kind != KIND_TABLE)
         return fail(RLSHM_E_SCHEMA, "only a whole table can be cleared");
-    call->intent[0] = true;
+    call->intent[INTENT_BEGUN] = true;
     return resource_replace(table, table->record->spec, table->record->spec_bytes);
 }
 

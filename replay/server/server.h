@@ -2,7 +2,7 @@
  *
  *   kind.c       creates tables, serves their requests, and repairs the ring after a client's death
  *   options.c    changes the limits and the named fields of an existing table
- *   export.c     copies rows from the ring into disk records, for both of the next two
+ *   records.c     copies rows from the ring into disk records, for both of the next two
  *   spiller.c    writes each full chunk of rows to the table's spill directory
  *   snapshot.c   puts a table into a checkpoint
  *   load.c       makes a table from a checkpoint
@@ -47,25 +47,25 @@ rlshm_result layout_measure(const table_spec *spec, table_layout *out);
 bool layout_of(const server_resource *table, table_layout *out);
 segment_spec ring_spec(const table_spec *spec, uint64_t bytes);
 
-/* ---- export.c: the supervisor's half of the protocol in rows.h ---- */
+/* ---- records.c: the supervisor's half of the protocol in rows.h ---- */
 
 typedef struct {
     table_layout layout;
     table_shared *shared;
-    int lent_fd;           /* keeps the ring mapped, also if the table is removed */
+    int presence_fd;       /* keeps the ring mapped, also if the table is removed */
     int64_t wait_until_ns; /* until then, an unfinished row is waited for, not revoked */
-} exporter;
+} ring_reader;
 
-rlshm_result exporter_init(exporter *source, const server_resource *table);
-void exporter_deinit(exporter *source);
+rlshm_result ring_reader_init(ring_reader *source, const server_resource *table);
+void ring_reader_deinit(ring_reader *source);
 /* Writes a record for each id, as a row or as a gap. An id that is written as a gap will never get a row. The
  * ids must be under a hold. Returns false if one was overwritten all the same. */
-bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records);
+bool rows_to_records(ring_reader *source, uint64_t first, uint64_t count, char *records);
 /* Moves a hold, so that writers may overwrite the rows below `id`. */
-void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id);
+void hold_advance(const ring_reader *source, _Atomic uint64_t *hold, uint64_t id);
 
 /* Writes a row's record if the ring still has the row. This needs no hold. */
-bool export_if_resident(const exporter *source, uint64_t id, char *record);
+bool row_to_record_if_resident(const ring_reader *source, uint64_t id, char *record);
 
 /* A lost record is a gap too, since all its bits are set. */
 static inline bool record_is_gap(const char *record) {

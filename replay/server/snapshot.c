@@ -23,7 +23,7 @@
 
 typedef struct {
     snapshot snapshot;
-    exporter source;
+    ring_reader source;
     spiller *pinned;
     uint64_t unwritten, cut; /* the ids still to copy */
     char *priorities;        /* the records of the priority chunk */
@@ -32,7 +32,7 @@ typedef struct {
 static void set_hold(table_at_cut *table) {
     table_shared *shared = table->source.shared;
     if (table->unwritten < table->cut) {
-        release_below(&table->source, &shared->checkpoint_hold, table->unwritten);
+        hold_advance(&table->source, &shared->checkpoint_hold, table->unwritten);
     } else {
         atomic_store(&shared->checkpoint_hold, 0);
         event_signal(&shared->room);
@@ -51,7 +51,7 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
         return RLSHM_OK;
     }
     fault_point("checkpoint.copying");
-    if (!export_rows(&table->source, first, count, records))
+    if (!rows_to_records(&table->source, first, count, records))
         return fail(RLSHM_E_SYSTEM, "rows of table \"%s\" were overwritten before they were saved: try again",
                     table->snapshot.entry.head.name);
     table->unwritten = first + count;
@@ -61,7 +61,7 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
 
 static bool refill(void *context, const chunk *chunk, uint64_t id, char *record) {
     (void)chunk;
-    return export_if_resident(&((table_at_cut *)context)->source, id, record);
+    return row_to_record_if_resident(&((table_at_cut *)context)->source, id, record);
 }
 
 /* Called when a kept chunk was damaged. The spiller is told to repair its own copy. In a table that does not
@@ -80,7 +80,7 @@ static void unpin(snapshot *snapshot) {
 }
 
 /* Copies the leaves as they are now. This runs soon after the cut, before writers have replaced many. */
-static void copy_priorities(snapshot *snapshot) {
+static void unpin_and_copy_priorities(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     const table_layout *layout = &table->source.layout;
     uint64_t rows = MIN(table->cut, layout->capacity);
@@ -103,7 +103,7 @@ static rlshm_result plan_priorities(table_at_cut *table) {
                                                        .first = PRIORITY_RECORDS,
                                                        .count = records,
                                                        .record_bytes = PRIORITY_RECORD_BYTES};
-    table->snapshot.linked = copy_priorities;
+    table->snapshot.linked = unpin_and_copy_priorities;
     return RLSHM_OK;
 }
 
@@ -111,9 +111,9 @@ static void release(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     unpin(snapshot);
     table->unwritten = table->cut;
-    if (table->source.lent_fd >= 0)
+    if (table->source.presence_fd >= 0)
         set_hold(table);
-    exporter_deinit(&table->source);
+    ring_reader_deinit(&table->source);
     free(table->priorities);
 }
 
@@ -163,7 +163,7 @@ static void plan_spilled(table_at_cut *table, spiller *spiller) {
 /* Sets the cut of a table that does not spill, and keeps what it can of the base checkpoint's chunks. */
 static void plan_resident(table_at_cut *table, const manifest_entry *base) {
     const table_layout *layout = &table->source.layout;
-    table->cut = atomic_load(&table->source.shared->head) & (UINT64_MAX >> 8);
+    table->cut = atomic_load(&table->source.shared->head) & MAX_ROW_ID;
     table->unwritten = table->cut - MIN(table->cut, layout->capacity);
     size_t known = base ? row_chunks(base) : 0;
     if (known && base->head.values[VALUE_HEAD] != table->cut &&
@@ -179,7 +179,7 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     if (!made)
         return fail_memory();
     *out = &made->snapshot;
-    made->source.lent_fd = -1;
+    made->source.presence_fd = -1;
     made->snapshot.release = release;
     manifest_entry *entry = &made->snapshot.entry;
     entry->head.spec_bytes = (uint32_t)(spec.options_bytes + (ring_of(table) ? spec.tree_bytes : 0));
@@ -191,7 +191,7 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     if (!ring_of(table))
         return RLSHM_OK;
 
-    TRY(exporter_init(&made->source, table));
+    TRY(ring_reader_init(&made->source, table));
     const table_layout *layout = &made->source.layout;
     if (layout_spills(layout))
         TRY(spiller_start(table));
@@ -202,6 +202,7 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     size_t known = base ? base->head.chunk_count : 0;
     if (layout_spills(layout))
         known = layout->spill.entries;
+    /* The 3 are for a partly filled chunk of rows at each end, and for the priorities. */
     entry->chunks =
         calloc(known + MIN(layout->capacity, layout->slots) / chunk_rows + 3, sizeof *entry->chunks);
     if (!entry->chunks)

@@ -11,9 +11,9 @@
 #define RETRY_NS SECOND_NS
 
 struct spiller {
-    exporter source;
+    ring_reader source;
     spill_index *index;
-    int lent_index_fd;
+    int index_presence_fd;
     uint64_t resource_id;
     char name[RLSHM_MAX_NAME + 1];
     const directory *root;
@@ -92,7 +92,7 @@ static bool drop_oldest(spiller *self, uint64_t head) {
 
 static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, char *records) {
     spiller *self = context;
-    export_rows(&self->source, first, count, records);
+    rows_to_records(&self->source, first, count, records);
     for (uint64_t i = 0; i < count; i++)
         spill_mark_gap(self->index, &self->source.layout.spill, first + i,
                        record_is_gap(records + i * self->source.layout.stride));
@@ -103,7 +103,7 @@ static void publish_progress(spiller *self) {
     table_shared *shared = self->source.shared;
     uint64_t spilled = atomic_load(&self->index->spilled);
     atomic_store(&shared->spill_due, spilled + self->source.layout.spill.chunk_rows);
-    release_below(&self->source, &shared->spill_hold, spilled);
+    hold_advance(&self->source, &shared->spill_hold, spilled);
 }
 
 /* The chunk is synced, so that a checkpoint need only link it. */
@@ -127,7 +127,7 @@ static rlshm_result write_chunk(spiller *self, chunk_writer **writer, const chun
 
 static bool refill(void *context, const chunk *chunk, uint64_t id, char *record) {
     (void)chunk;
-    return export_if_resident(&((spiller *)context)->source, id, record);
+    return row_to_record_if_resident(&((spiller *)context)->source, id, record);
 }
 
 static void mark_lost(void *context, const chunk *chunk, uint64_t id) {
@@ -251,8 +251,8 @@ static void remove_strays(spiller *self) {
 static void spiller_free(spiller *self) {
     ASSERT(self->pins == 0);
     directory_close(&self->directory);
-    close_at(&self->lent_index_fd);
-    exporter_deinit(&self->source);
+    close_at(&self->index_presence_fd);
+    ring_reader_deinit(&self->source);
     free(self);
 }
 
@@ -306,9 +306,9 @@ static rlshm_result prepare(spiller *self, const server_resource *table) {
     self->index = (spill_index *)index->base;
     self->resource_id = table->record->id;
     memcpy(self->name, table->record->name, sizeof self->name);
-    TRY(exporter_init(&self->source, table));
+    TRY(ring_reader_init(&self->source, table));
     publish_progress(self); /* set the hold first, whatever fails below */
-    TRY(presence_open(index->fd, PRESENCE_MAPPED, true, &self->lent_index_fd));
+    TRY(presence_open(index->fd, PRESENCE_MAPPED, true, &self->index_presence_fd));
     TRY(supervisor_spill_root(&self->root));
     TRY(directory_make(self->root, SPILL_NAME(self->resource_id), &self->directory));
     atomic_store(&self->source.shared->spill_result, RLSHM_OK);
@@ -321,7 +321,7 @@ rlshm_result spiller_start(server_resource *table) {
     spiller *made = malloc(sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (spiller){.lent_index_fd = -1, .directory.fd = -1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *made = (spiller){.index_presence_fd = -1, .directory.fd = -1, .mutex = PTHREAD_MUTEX_INITIALIZER};
     rlshm_result result = prepare(made, table);
     if (result == RLSHM_OK)
         table->running = made;

@@ -1,9 +1,9 @@
 /* The spiller is the supervisor's thread for one table that spills.
  *
  * The writer whose run fills a chunk signals `spill_wanted`. The spiller then copies the chunk's rows from
- * the ring to a new file (export.c), syncs the file, enters it in the spill index (replay/spill_index.h), and
- * moves `spill_hold` so that writers may reuse those slots. write_next() has these steps. The spiller also
- * deletes the chunks whose rows have all left the table, and repairs damaged ones.
+ * the ring to a new file (records.c), syncs the file, enters it in the spill index (replay/spill_index.h),
+ * and moves `spill_hold` so that writers may reuse those slots. write_next() has these steps. The spiller
+ * also deletes the chunks whose rows have all left the table, and repairs damaged ones.
  *
  * A checkpoint (snapshot.c) pins the files while it hard-links them. The spiller's progress is all in the
  * index, so after a supervisor's restart a new spiller goes on from there.

@@ -41,7 +41,7 @@ SOURCES = "".join(
     for path in (ROOT / folder).rglob("*.c")
 )
 POINTS = sorted(set(re.findall(r'fault_point\("(.*?)"\)', SOURCES)))
-WRITING = r"table\.(reserved|noted|claimed|fill|committed)"
+WRITING = r"table\.(reserved|recorded|claimed|fill|committed)"
 POINTS_OF = {
     roles.writer: rf"{WRITING}|priorities\.summed",
     roles.spill_writer: WRITING,

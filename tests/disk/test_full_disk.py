@@ -42,7 +42,7 @@ def save_twice(boot):
         service = stop_and_start(service, boot)
 
 
-def test_a_spilling_table_turns_on_a_disk_that_its_last_checkpoint_would_fill(small_disk, boot):
+def test_a_spilling_table_wraps_around_on_a_disk_that_its_last_checkpoint_would_fill(small_disk, boot):
     small_disk("60M")
     service = boot()
     table = rlshm.attach("test").table("replay", 4000, memory="4M", like=ROW)

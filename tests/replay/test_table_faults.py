@@ -15,7 +15,7 @@ LAP = CAPACITY + 256
 # A point, the passes to skip, and how many rows the writer has then committed and still holds.
 POINTS = [
     ("table.reserved", 1, 8, 0),
-    ("table.noted", 1, 8, 0),
+    ("table.recorded", 1, 8, 0),
     ("table.claimed", 10, 8, 3),
     ("table.filling", 5, 8, 8),
     ("table.filled", 10, 10, 6),
@@ -71,9 +71,11 @@ def test_a_writer_resumed_after_the_ring_has_lapped_it_damages_nothing(
 
 def test_reaping_spares_the_claims_of_living_writers(service, table, remote):
     dead, living = remote(faults=True, table=table), remote(faults=True, table=table)
-    dead.stop_at("table.noted", "table.extend(rows(2, 0, 8))")
+    dead.stop_at("table.recorded", "table.extend(rows(2, 0, 8))")
     table.extend(rows(1, LAP, LAP - 8))
-    living.stop_at("table.filling", "table.extend(rows(3, 0, 8))")  # in the very slots that the other noted
+    living.stop_at(
+        "table.filling", "table.extend(rows(3, 0, 8))"
+    )  # in the very slots that the other recorded
     dead.kill()
     assert service.status()["repairs"] == 0
     living.resume()

@@ -27,12 +27,12 @@ Test(segment, more_than_the_machine_has_is_refused) {
 
 Test(segment, presence_follows_the_mapping_and_not_the_descriptor) {
     segment made;
-    int lent;
+    int presence_fd;
     OK(segment_create(&(segment_spec){.bytes = 1}, &made));
     cr_assert_not(presence_held(made.fd, PRESENCE_MAPPED));
-    OK(presence_open(made.fd, PRESENCE_MAPPED, false, &lent));
-    void *mapped = mmap(NULL, 1, PROT_READ, MAP_SHARED, lent, 0);
-    close(lent);
+    OK(presence_open(made.fd, PRESENCE_MAPPED, false, &presence_fd));
+    void *mapped = mmap(NULL, 1, PROT_READ, MAP_SHARED, presence_fd, 0);
+    close(presence_fd);
     cr_assert(presence_held(made.fd, PRESENCE_MAPPED) && !presence_held(made.fd, PRESENCE_VIEWED));
     munmap(mapped, 1);
     cr_assert_not(presence_held(made.fd, PRESENCE_MAPPED));

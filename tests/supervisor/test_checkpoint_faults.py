@@ -20,7 +20,7 @@ def serials(batch, writer):
 
 
 @pytest.mark.parametrize(
-    "point", ["table.reserved", "table.noted", "table.claimed", "table.filling", "table.filled"]
+    "point", ["table.reserved", "table.recorded", "table.claimed", "table.filling", "table.filled"]
 )
 @pytest.mark.parametrize("memory", [None, "4M"], ids=["in memory", "spilling"])
 def test_a_stopped_writer_neither_blocks_a_checkpoint_nor_loses_a_row(job, remote, point, memory):
@@ -149,7 +149,7 @@ def test_a_table_removed_during_a_checkpoint_is_in_it(service, job):
         "checkpoint.committed",
         "restore.built",
         "supervisor.resource_added",
-        "supervisor.enrolled",
+        "supervisor.segment_added",
         "restore.replacing",
         "restore.replaced",
         "supervisor.retiring",

@@ -73,7 +73,7 @@ def scenario():
         "admitted",
         "resource_added",
         "fd_stored",
-        "enrolled",
+        "segment_added",
         "granted",
         "committed",
         "retiring",

@@ -31,6 +31,7 @@ json_t *job_in(const json_t *status, const char *name) {
 
 const char *resource_contents(const json_t *resource) {
     static char text[200];
+    text[0] = '\0';
     if (json_text_equals(resource, "kind", "weights"))
         snprintf(text, sizeof text, "version %lld, readers: %zu", json_number(resource, "version"),
                  json_count(resource, "readers"));
@@ -47,7 +48,7 @@ const char *resource_contents(const json_t *resource) {
         snprintf(text, sizeof text, "%lld of %lld rows%s", json_number(resource, "rows"),
                  json_number(resource, "capacity"),
                  json_number(resource, "row_bytes") ? "" : ", no fields yet");
-    else
+    else if (json_text_equals(resource, "kind", "shared tree"))
         snprintf(text, sizeof text, json_number(resource, "count") ? "a stack of %lld" : "one tree",
                  json_number(resource, "count"));
     if (json_number(resource, "spilled_bytes"))

@@ -70,7 +70,7 @@ static int64_t *permuted(const int64_t *values, const int64_t *order, size_t cou
     return made;
 }
 
-static table_export export_rows(rlshm_table *table, const char *path, bool by_episode) {
+static table_export rows_to_records(rlshm_table *table, const char *path, bool by_episode) {
     table_export state = {table};
     bool defined;
     int64_t count;
@@ -97,7 +97,7 @@ static table_export export_rows(rlshm_table *table, const char *path, bool by_ep
 }
 
 static size_t export_tensordict(rlshm_table *table, const char *path) {
-    table_export state = export_rows(table, path, false);
+    table_export state = rows_to_records(table, path, false);
     write_at(text_of("%s/" EPISODES_FILE, path), state.episodes, state.written * sizeof *state.episodes, 0,
              0);
     folder_describe(path, state.row, (int64_t)state.written, NULL);
@@ -170,7 +170,7 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
     make_directory(path);
     make_directory(sampler);
     make_directory(writer);
-    table_export state = export_rows(table, storage, true);
+    table_export state = rows_to_records(table, storage, true);
     for (size_t f = 0; f < state.fields; f++)
         write_at(state.files[state.nodes[f]], "", 0, 0, capacity * row_bytes(&state.piece[f]));
     separate_trajectories(&state);

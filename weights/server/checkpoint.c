@@ -45,7 +45,7 @@ typedef struct {
     gpu_memory gpu;
     char *window; /* for a GPU: a host copy of the object, from offset `window_at` on */
     uint64_t window_at, window_bytes;
-    int lent_fd; /* pins the version */
+    int presence_fd; /* pins the version */
 } version_snapshot;
 
 /* Reads the next part of the object from the GPU. Records are asked for in order, so each is read once. */
@@ -88,7 +88,7 @@ static bool refill(void *context, const chunk *chunk, uint64_t number, char *rec
 }
 
 static void release(snapshot *snapshot) {
-    close_at(&((version_snapshot *)snapshot)->lent_fd);
+    close_at(&((version_snapshot *)snapshot)->presence_fd);
     free(((version_snapshot *)snapshot)->window);
 }
 
@@ -125,7 +125,7 @@ rlshm_result weights_snapshot(server_resource *weights, const manifest_entry *ba
     if (!made)
         return fail_memory();
     *made = (version_snapshot){.snapshot = {.copy = copy_records, .refill = refill, .release = release},
-                               .lent_fd = -1};
+                               .presence_fd = -1};
     *out = &made->snapshot;
     manifest_entry *entry = &made->snapshot.entry;
     TRY(snapshot_copy_spec(&made->snapshot, weights));
@@ -143,7 +143,7 @@ rlshm_result weights_snapshot(server_resource *weights, const manifest_entry *ba
         made->snapshot.is_fragile = true;
         return plan_chunks(made, base);
     }
-    TRY(presence_open(buffer->segment.fd, PRESENCE_VIEWED, true, &made->lent_fd));
+    TRY(presence_open(buffer->segment.fd, PRESENCE_VIEWED, true, &made->presence_fd));
     made->data = buffer->segment.base + OBJECT_OFFSET;
     made->object = record_layout_of(buffer->record->attributes[ATTRIBUTE_BYTES] - OBJECT_OFFSET);
     made->gpu = gpu_memory_of(buffer);

@@ -15,7 +15,7 @@ typedef struct {
     size_t count; /* of buffers: the source, and then the replicas */
     gpu_memory memory[RLSHM_MAX_GPUS];
     segment_record *records[RLSHM_MAX_GPUS];
-    int lent_fds[RLSHM_MAX_GPUS]; /* keep the buffers from being reused or freed */
+    int presence_fds[RLSHM_MAX_GPUS]; /* keep the buffers from being reused or freed */
     rlshm_result result;
     bool killed; /* a GPU helper was killed while it wrote the replicas */
     char error[ERROR_BYTES];
@@ -51,7 +51,7 @@ static void broadcast_run(task *task) {
 
 static void broadcast_free(broadcast *work) {
     while (work && work->count > 0)
-        close(work->lent_fds[--work->count]);
+        close(work->presence_fds[--work->count]);
     free(work);
 }
 
@@ -106,7 +106,7 @@ static server_segment *unused_replica(server_resource *weights, buffer_usage *us
 
 static rlshm_result broadcast_add_buffer(broadcast *work, const server_segment *buffer) {
     ASSERT(work->count < RLSHM_MAX_GPUS);
-    TRY(presence_open(buffer->segment.fd, PRESENCE_VIEWED, true, &work->lent_fds[work->count]));
+    TRY(presence_open(buffer->segment.fd, PRESENCE_VIEWED, true, &work->presence_fds[work->count]));
     work->memory[work->count] = gpu_memory_of(buffer);
     work->records[work->count++] = buffer->record;
     return RLSHM_OK;

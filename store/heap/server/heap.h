@@ -188,8 +188,8 @@ void slabs_reclaim(heap *heap);
  * them. */
 typedef struct {
     heap *heap;
-    uint64_t number; /* unique to this hold */
-    int *lent_fds;   /* from presence_open(), one for each segment */
+    uint64_t number;   /* unique to this hold */
+    int *presence_fds; /* from presence_open(), one for each segment */
     size_t count;
     _Atomic bool has_files; /* it counts in the heap's `file_holds` */
 } hold;

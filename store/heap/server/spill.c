@@ -17,11 +17,11 @@ void hold_begin(heap *heap, hold *hold) {
 }
 
 static rlshm_result hold_segment(hold *hold, const server_segment *segment) {
-    int *lent_fds = realloc(hold->lent_fds, round_up(hold->count + 1, 64) * sizeof *lent_fds);
-    if (!lent_fds)
+    int *presence_fds = realloc(hold->presence_fds, round_up(hold->count + 1, 64) * sizeof *presence_fds);
+    if (!presence_fds)
         return fail_memory();
-    hold->lent_fds = lent_fds;
-    TRY(presence_open(segment->segment.fd, PRESENCE_VIEWED, true, &lent_fds[hold->count]));
+    hold->presence_fds = presence_fds;
+    TRY(presence_open(segment->segment.fd, PRESENCE_VIEWED, true, &presence_fds[hold->count]));
     hold->count++;
     return RLSHM_OK;
 }
@@ -45,8 +45,8 @@ void hold_release(hold *hold) {
         return;
     hold_release_files(hold);
     while (hold->count > 0)
-        close(hold->lent_fds[--hold->count]);
-    free(TAKE(hold->lent_fds));
+        close(hold->presence_fds[--hold->count]);
+    free(TAKE(hold->presence_fds));
     ASSERT(hold->heap->holds > 0);
     hold->heap->holds--;
     heap_unref(TAKE(hold->heap));

@@ -2,6 +2,9 @@
 #include "store/heap/server/heap.h"
 #include "store/keyed/protocol.h"
 
+/* The intent of a put is the slab_ref of its object. */
+enum { INTENT_SLAB_ID, INTENT_EXTENT };
+
 static rlshm_result serve_put(server_resource *resource, const server_call *call) {
     const store_put_request *request = call->fields;
     store_put_reply *outcome = call->reply->fields;
@@ -11,8 +14,8 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     TRY(request_key(call, &key));
     entry *old = index_find(heap, key);
     /* The intent words have the object's location if the previous supervisor got as far as storing it. */
-    if (old && call->intent[0] && old->object.slab_id == call->intent[0] &&
-        old->object.extent == call->intent[1]) {
+    if (old && call->intent[INTENT_SLAB_ID] && old->object.slab_id == call->intent[INTENT_SLAB_ID] &&
+        old->object.extent == call->intent[INTENT_EXTENT]) {
         outcome->was_stored = true;
         return RLSHM_OK;
     }
@@ -23,8 +26,8 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     if (!old)
         TRY(index_prepare(heap, call->client));
     TRY(receive_object(heap, call, &object));
-    atomic_store_explicit(&call->intent[1], object.extent, memory_order_release);
-    atomic_store_explicit(&call->intent[0], object.slab_id, memory_order_release);
+    atomic_store_explicit(&call->intent[INTENT_EXTENT], object.extent, memory_order_release);
+    atomic_store_explicit(&call->intent[INTENT_SLAB_ID], object.slab_id, memory_order_release);
     outcome->was_stored = true;
     if (old) {
         index_set_object(heap, old, object);
@@ -61,9 +64,9 @@ static rlshm_result serve_delete(server_resource *resource, const server_call *c
     const char *key;
     TRY(request_key(call, &key));
     entry *found = index_find(resource->running, key);
-    if (!found && !call->intent[0])
+    if (!found && !call->intent[INTENT_BEGUN])
         return fail(RLSHM_E_NOT_FOUND, "nothing is stored under it");
-    call->intent[0] = true;
+    call->intent[INTENT_BEGUN] = true;
     if (found)
         index_remove(resource->running, found);
     return RLSHM_OK;

@@ -24,7 +24,7 @@ rlshm_result queue_of(server_resource *resource, queue **out) {
     AUTO_FREE queue *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (queue){.heap = heap, .own_entry = index_find(heap, "h")};
+    *made = (queue){.heap = heap, .own_entry = index_find(heap, OWN_KEY)};
     if (!made->own_entry || made->own_entry->word_count != QUEUE_WORDS)
         return fail(RLSHM_E_CORRUPT, "its own entry is missing");
     copy_spec(made);
@@ -65,6 +65,8 @@ static bool may_set_options(server_resource *resource, const heap *heap) {
     return memcmp(resource->record->spec, &(queue_spec){0}, sizeof(queue_spec)) == 0 && heap->entries <= 1;
 }
 
+/* Gives a new or unused queue the options of the request, or else checks that they are the queue's. Then sees
+ * that the queue has its own entry and, if it is durable, its journal. */
 rlshm_result queue_serve_open(server_resource *resource, const server_call *call) {
     const queue_open_request *request = call->fields;
     queue_spec given = request->spec;
@@ -72,15 +74,19 @@ rlshm_result queue_serve_open(server_resource *resource, const server_call *call
     queue *queue;
     TRY(check_spec(&given));
     TRY(heap_of(resource, &heap));
-    if (!call->client->read_only && (!resource->record->spec_bytes || may_set_options(resource, heap))) {
-        if (given.durable)
+    bool sets_options =
+        call->intent[INTENT_BEGUN] || !resource->record->spec_bytes || may_set_options(resource, heap);
+    if (!call->client->read_only && sets_options) {
+        if (given.durable) /* fails if there is no state directory */
             TRY(supervisor_spill_root(&(const directory *){NULL}));
+        call->intent[INTENT_BEGUN] = true;
         memcpy(resource->record->spec, &given, sizeof given);
         atomic_store(&resource->record->spec_bytes, sizeof given);
     }
-    if (!index_find(heap, "h")) {
+    if (!index_find(heap, OWN_KEY)) {
         TRY(index_prepare(heap, call->client));
-        TRY(index_add(heap, "h", (uint64_t[QUEUE_WORDS]){0}, QUEUE_WORDS, (slab_ref){0}, &(entry *){NULL}));
+        TRY(index_add(heap, OWN_KEY, (uint64_t[QUEUE_WORDS]){0}, QUEUE_WORDS, (slab_ref){0},
+                      &(entry *){NULL}));
     }
     TRY(queue_of(resource, &queue));
     copy_spec(queue);
@@ -137,7 +143,7 @@ static void queue_rewrite_journal(server_resource *resource) {
 static void queue_mend(image *image, const lost_records *lost, size_t count, json_t *loss) {
     json_t *keys = json_object_get(loss, "keys");
     heap_mend(image, lost, count, loss);
-    heap_mend_entry(image, "h", (uint64_t[QUEUE_WORDS]){[CLOCK] = wall_clock_ns()}, QUEUE_WORDS);
+    heap_mend_entry(image, OWN_KEY, (uint64_t[QUEUE_WORDS]){[CLOCK] = wall_clock_ns()}, QUEUE_WORDS);
     json_object_set_new(loss, "lost", json_string("samples"));
     for (size_t i = 0; i < json_array_size(keys); i++) { /* from a sample's key to its group's name */
         const char *sample = json_string_value(json_array_get(keys, i));

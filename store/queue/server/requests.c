@@ -22,7 +22,7 @@ static rlshm_result await(queue *queue, const char *what) {
  * admitted, since it must be finished whatever the disk does. */
 static rlshm_result admit(const queue *queue, uint64_t object_bytes, const server_call *call) {
     journal *journal = queue->heap->journal;
-    return journal && !call->intent[0] ? journal_admit(journal, object_bytes) : RLSHM_OK;
+    return journal && !call->intent[INTENT_BEGUN] ? journal_admit(journal, object_bytes) : RLSHM_OK;
 }
 
 /* True for a request that the journal must admit first. A put is admitted once its size is known. */
@@ -56,8 +56,8 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
                     "its max_lag is measured by weights \"%s\", and the job has none of that name",
                     queue->spec.weights);
     TRY(repeats_classify_put(queue, name, index, digest, &chosen, &outcome));
-    change->outcome = call->intent[0] ? PUT_ADDED : outcome;
-    if (call->intent[0] && outcome != PUT_ADDED) /* the previous supervisor has added the sample */
+    change->outcome = call->intent[INTENT_BEGUN] ? PUT_ADDED : outcome;
+    if (call->intent[INTENT_BEGUN] && outcome != PUT_ADDED) /* the previous supervisor has added the sample */
         return RLSHM_OK;
     if (outcome != PUT_ADDED) {
         if (outcome == PUT_AFTER_RESTART && !queue->told_of_restart)
@@ -82,7 +82,7 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     TRY(index_prepare(queue->heap, call->client));
     TRY(receive_object(queue->heap, call, &object));
     TRY(repeats_record(queue, chosen.text, index, digest, call->client));
-    call->intent[0] = true;
+    call->intent[INTENT_BEGUN] = true;
     return rollout_group_add_sample(queue, chosen.text, index, version, object);
 }
 
@@ -279,7 +279,7 @@ rlshm_result queue_begin_request(server_resource *resource, const server_call *c
     queue_enforce_limits(queue);
     if (needs_admission(call)) {
         TRY(admit(queue, 0, call));
-        call->intent[0] = true;
+        call->intent[INTENT_BEGUN] = true;
     }
     return RLSHM_OK;
 }

@@ -46,6 +46,7 @@ enum {
     GROUP_WORDS
 };
 
+#define OWN_KEY "h"
 #define INDEX_DIGITS 3 /* in a sample's key */
 
 /* The usual path is from FILLING to FINISHED, in order. A lease that ends without an acknowledgement, a

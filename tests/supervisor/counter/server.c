@@ -6,6 +6,7 @@
 
 enum { ATTRIBUTE_TOTAL };
 enum { VALUE_TOTAL };
+enum { INTENT_TOTAL };
 
 static const segment_spec counter_segment = {.bytes = sizeof(segment_header), .backing = BACKING_MEMORY};
 
@@ -26,9 +27,9 @@ static rlshm_result serve_add(server_resource *counter, const server_call *call)
     _Atomic uint64_t *total = total_of(counter);
     if (!total)
         return fail(RLSHM_E_NOT_FOUND, "it has not been opened");
-    if (!call->intent[0])
-        call->intent[0] = *total + request->amount;
-    reply->total = call->intent[0];
+    if (!call->intent[INTENT_TOTAL])
+        call->intent[INTENT_TOTAL] = *total + request->amount;
+    reply->total = call->intent[INTENT_TOTAL];
     *total = reply->total;
     return RLSHM_OK;
 }

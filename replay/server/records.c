@@ -2,20 +2,20 @@
 #include "replay/server/server.h"
 #include "shm/presence.h"
 
-rlshm_result exporter_init(exporter *source, const server_resource *table) {
-    source->lent_fd = -1;
+rlshm_result ring_reader_init(ring_reader *source, const server_resource *table) {
+    source->presence_fd = -1;
     source->shared = ring_of(table);
     if (!layout_of(table, &source->layout))
         return fail(RLSHM_E_SYSTEM, "cannot work out the layout of table \"%s\"", table->record->name);
     return presence_open(resource_segment_at(table, SLOT_RING)->segment.fd, PRESENCE_MAPPED, true,
-                         &source->lent_fd);
+                         &source->presence_fd);
 }
 
-void exporter_deinit(exporter *source) {
-    close_at(&source->lent_fd);
+void ring_reader_deinit(ring_reader *source) {
+    close_at(&source->presence_fd);
 }
 
-void release_below(const exporter *source, _Atomic uint64_t *hold, uint64_t id) {
+void hold_advance(const ring_reader *source, _Atomic uint64_t *hold, uint64_t id) {
     atomic_store(hold, hold_at(id + source->layout.slots));
     event_signal(&source->shared->room);
 }
@@ -36,7 +36,7 @@ static bool may_still_commit(uint64_t stamp, uint64_t id) {
 
 /* Decides an id's fate: if it is not committed after this call, it never will be. Revoking leaves a gap, so a
  * writer that is merely slow gets until `wait_until_ns` first. */
-static void await_or_revoke(const exporter *source, row_header *row, uint64_t id) {
+static void await_or_revoke(const ring_reader *source, row_header *row, uint64_t id) {
     while (may_still_commit(atomic_load(&row->stamp), id) && clock_ns() < source->wait_until_ns)
         usleep(100);
     if (row_is_committed(row, id))
@@ -55,13 +55,13 @@ static inline bool copy_if_committed(const row_header *row, uint64_t id, uint64_
     return row_is_committed(row, id);
 }
 
-bool export_if_resident(const exporter *source, uint64_t id, char *record) {
+bool row_to_record_if_resident(const ring_reader *source, uint64_t id, char *record) {
     const table_layout *layout = &source->layout;
     return copy_if_committed(layout_row(layout, source->shared, id % layout->slots), id, layout->stride,
                              record);
 }
 
-bool export_rows(exporter *source, uint64_t first, uint64_t count, char *records) {
+bool rows_to_records(ring_reader *source, uint64_t first, uint64_t count, char *records) {
     const table_layout *layout = &source->layout;
     bool intact = true;
     uint64_t slot = first % layout->slots;
