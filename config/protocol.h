@@ -5,6 +5,7 @@
 
 #define KIND_CONFIG 8
 #define CONFIG_KIND_NAME "config"
+#define CONFIG_NAME "config" /* of each job's one config */
 
 enum {
     OP_CONFIG_GET = OP_KIND, /* Reply payload: the job's config, if it has one */

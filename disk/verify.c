@@ -189,7 +189,9 @@ rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks) {
     tdestroy(all.whole, free);
     TRY(result);
     if (all.damaged)
-        return fail(RLSHM_E_CORRUPT, "%zu of %zu checkpoints and journals cannot be loaded: %s", all.damaged,
-                    all.found, all.first_damage);
+        return fail(RLSHM_E_CORRUPT,
+                    "%zu of %zu checkpoints and journals are damaged. Attaching a job mends what has a whole "
+                    "copy, and `rlshm restore JOB --salvage` keeps the rest: %s",
+                    all.damaged, all.found, all.first_damage);
     return all.found ? RLSHM_OK : fail(RLSHM_E_NOT_FOUND, "there is no checkpoint in %s", path);
 }

@@ -371,7 +371,7 @@ typedef struct {
 } rlshm_verify_hooks;
 
 /* Reads and checks every checkpoint under `path`, which is a state directory, a job's directory or a
- * checkpoint's. Needs no supervisor. Gives RLSHM_E_CORRUPT if any cannot be loaded. `hooks` may be NULL. */
+ * checkpoint's. Needs no supervisor. Gives RLSHM_E_CORRUPT if any is damaged. `hooks` may be NULL. */
 rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks);
 
 /* ---- Replay tables ----

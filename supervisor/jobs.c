@@ -159,13 +159,14 @@ static int64_t job_tick(job_record *job, int64_t now_ns) {
     if (changed && !state->checkpoint_due_ns)
         state->checkpoint_due_ns = time_after(now_ns, checkpoint_every_ns);
     int64_t due_ns = MIN(changed ? state->checkpoint_due_ns : NEVER, MAX(unload_ns, state->retry_after_ns));
-    if (renews)
+    if (renews || (changed && state->wants_checkpoint))
         due_ns = now_ns;
     if (stopping)
         due_ns = state->had_last_checkpoint ? NEVER : now_ns;
     if (now_ns < due_ns)
         return due_ns;
     state->had_last_checkpoint = stopping;
+    state->wants_checkpoint = false;
     checkpoint_automatically(job, !changed, stopping || now_ns >= unload_ns);
     state->is_renewing = renews && state->disk_task;
     return state->disk_task ? NEVER : state->retry_after_ns;
@@ -246,4 +247,9 @@ bool jobs_have_stopped(rlshm_result *result) {
     }
     *result = unsaved ? fail(RLSHM_E_SYSTEM, "stopping, though not every job could be saved") : RLSHM_OK;
     return true;
+}
+
+void resource_checkpoint_soon(const server_resource *resource) {
+    job_state_of(catalogue_job(resource->record->job_id))->wants_checkpoint = true;
+    jobs_changed();
 }

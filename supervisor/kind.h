@@ -369,6 +369,8 @@ bool supervisor_make_disk_room(uint64_t wanted_bytes);
 
 /* Opens the directory of the job's checkpoints and journals, and creates it if need be. */
 rlshm_result resource_job_directory(const server_resource *resource, directory *out);
+/* Has the resource's job take an automatic checkpoint as soon as it can. */
+void resource_checkpoint_soon(const server_resource *resource);
 
 #define SPILL_NAME_BYTES 20
 static inline const char *spill_name(uint64_t resource_id, char name[SPILL_NAME_BYTES]) {

@@ -292,6 +292,11 @@ rlshm_result restore_serve(job_record *job, const server_call *call) {
         return answer_after_restart(job, call);
     if (token == 0)
         return fail(RLSHM_E_SCHEMA, "the request has no token");
+    if (request->salvages && !*call->name && job->generation)
+        return fail(RLSHM_E_SCHEMA,
+                    "job \"%s\" is loaded, so a salvage would only discard its changes since the last "
+                    "checkpoint. To go back to a checkpoint, give its name",
+                    job->name);
     TRY(clients_require_no_other_writer(job, call->client, NULL, "end the other clients before a restore"));
     return start(job, call->name, token, call);
 }

@@ -76,6 +76,7 @@ void gpu_free(gpu_memory *memory);
 typedef struct {
     struct disk_task *disk_task; /* the job's current task, or NULL */
     bool distrusts_disk;         /* damage was found, so the next checkpoint shares no file */
+    bool wants_checkpoint;       /* a kind has asked for one, whatever the timer says */
     bool had_last_checkpoint;    /* the checkpoint for the supervisor's stop has been started */
     bool just_saved;             /* every byte of the job's checkpoint was written or checked a moment ago */
     bool must_unload;            /* the job has no client, and its memory is wanted */

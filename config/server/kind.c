@@ -42,7 +42,7 @@ static const request_handler handlers[] = {{.rule = {.op = OP_CONFIG_GET}, .serv
 
 const resource_kind config_kind = {.number = KIND_CONFIG,
                                    .name = CONFIG_KIND_NAME,
-                                   .fixed_name = "config",
+                                   .fixed_name = CONFIG_NAME,
                                    .handlers = handlers,
                                    .snapshot = config_snapshot,
                                    .load = config_load};

@@ -188,3 +188,14 @@ def test_torchstore_shuts_down_only_a_store_that_nobody_else_uses(service, remot
     assert second.run("asyncio.run(ts.get('key'))") == 7
     second.run("asyncio.run(ts.shutdown())")
     assert rlshm.jobs() == []
+
+
+def test_the_config_is_saved_with_a_new_durable_queue(boot):
+    service, job = boot(), rlshm.attach("test", config={"env": "A"})
+    job.queue("rollouts", durable=True).put("of A")
+    eventually(job.checkpoints)
+    service.kill()
+    boot()
+    with pytest.raises(rlshm.SchemaError, match='env was "A"'):
+        rlshm.attach("test", config={"env": "B"})
+    assert rlshm.attach("test", config={"env": "A"}).queue("rollouts").stats()["ready"] == 1

@@ -389,3 +389,13 @@ def test_a_state_directory_that_vanishes_is_written_again_from_memory(boot, stat
     service.kill()
     boot()
     assert texts(queue)[3:] == ["acknowledged", "too"]
+
+
+def test_a_salvage_never_discards_the_changes_of_a_job_that_is_loaded(boot):
+    boot()
+    job = rlshm.attach("test")
+    job.put("saved", 1), job.checkpoint("early"), job.put("unsaved", 2)
+    with pytest.raises(rlshm.SchemaError, match="give its name"):
+        job.restore(salvage=True)
+    assert job.keys() == ["saved", "unsaved"]
+    assert job.restore("early", salvage=True) == [] and job.keys() == ["saved"]

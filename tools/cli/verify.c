@@ -16,7 +16,8 @@ static void report(void *verdicts, const rlshm_verdict *verdict) {
                                         verdict->is_journal, "job", verdict->job, "name", verdict->name,
                                         "bytes", (json_int_t)verdict->bytes, "damage", verdict->damage));
     else if (verdict->damage)
-        printf("DAMAGED  %s%s%s\n", verdict->name, *verdict->name ? ": " : "", verdict->damage);
+        printf("DAMAGED  %s%s%s%s%s\n", verdict->name, *verdict->name ? ": " : "", verdict->damage,
+               *verdict->job ? ", in job " : "", verdict->job);
     else
         printf("whole    job %s, %s %s, %s: %s\n", verdict->job,
                verdict->is_journal ? "journal of queue" : "checkpoint", verdict->name,

@@ -1,4 +1,5 @@
 /* The queue as a kind of resource: opening, recovering, loading and describing one. */
+#include "config/protocol.h"
 #include "store/queue/server/server.h"
 
 static rlshm_result check_spec(const queue_spec *spec) {
@@ -65,6 +66,14 @@ static bool may_set_options(server_resource *resource, const heap *heap) {
     return memcmp(resource->record->spec, &(queue_spec){0}, sizeof(queue_spec)) == 0 && heap->entries <= 1;
 }
 
+/* A journal outlives a power cut by itself. The job's config must too, or another run could take the samples.
+ */
+static void save_config(const server_resource *queue) {
+    const server_resource *config = resource_sibling(queue, KIND_CONFIG, CONFIG_NAME);
+    if (config && config->record->spec_bytes)
+        resource_checkpoint_soon(queue);
+}
+
 /* Gives a new or unused queue the options of the request, or else checks that they are the queue's. Then sees
  * that the queue has its own entry and, if it is durable, its journal. */
 rlshm_result queue_serve_open(server_resource *resource, const server_call *call) {
@@ -82,6 +91,8 @@ rlshm_result queue_serve_open(server_resource *resource, const server_call *call
         call->intent[INTENT_BEGUN] = true;
         memcpy(resource->record->spec, &given, sizeof given);
         atomic_store(&resource->record->spec_bytes, sizeof given);
+        if (given.durable)
+            save_config(resource);
     }
     if (!index_find(heap, OWN_KEY)) {
         TRY(index_prepare(heap, call->client));

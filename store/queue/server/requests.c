@@ -11,11 +11,14 @@ static queue *queue_in(const server_resource *resource) {
 
 static rlshm_result await(queue *queue, const char *what) {
     queue->heap->has_waiters = true;
+    char aside[48] = "";
+    if (queue->lists[ASIDE].count)
+        snprintf(aside, sizeof aside, "; aside() lists %" PRIu64 " more", queue->lists[ASIDE].count);
     return fail(RESULT_AGAIN,
                 "%s in queue \"%s\" (%" PRIu64 " groups are ready, %" PRIu64 " leased and %" PRIu64
-                " incomplete)",
+                " incomplete%s)",
                 what, queue->heap->resource->record->name, queue->lists[READY].count,
-                queue->lists[LEASED].count, queue->lists[FILLING].count);
+                queue->lists[LEASED].count, queue->lists[FILLING].count, aside);
 }
 
 /* Asks the journal to admit a change. A request that an earlier supervisor may have half served is always
