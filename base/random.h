@@ -8,24 +8,24 @@
 
 typedef struct {
     uint64_t counter;
-} generator;
+} rng;
 
-static inline uint64_t random_next(generator *random) {
+static inline uint64_t random_next(rng *random) {
     random->counter += 0xa0761d6478bd642fULL;
     __uint128_t product = (__uint128_t)random->counter * (random->counter ^ 0xe7037ed1a0b428dbULL);
     return (uint64_t)(product >> 64) ^ (uint64_t)product;
 }
 
 /* Returns a number in [0, bound). The bias is below bound / 2^64. */
-static inline uint64_t random_below(generator *random, uint64_t bound) {
+static inline uint64_t random_below(rng *random, uint64_t bound) {
     return (uint64_t)((__uint128_t)random_next(random) * bound >> 64);
 }
 
 /* Returns the generator for the call numbered `call`. Neighbouring seeds and calls give unrelated streams. */
-static inline generator random_stream(uint64_t seed, uint64_t call) {
-    generator of_seed = {seed};
-    generator of_call = {random_next(&of_seed) + call * 0x9e3779b97f4a7c15ULL};
-    return (generator){random_next(&of_call)};
+static inline rng rng_for_call(uint64_t seed, uint64_t call) {
+    rng of_seed = {seed};
+    rng of_call = {random_next(&of_seed) + call * 0x9e3779b97f4a7c15ULL};
+    return (rng){random_next(&of_call)};
 }
 
 /* Returns 64 random bits from the kernel. */

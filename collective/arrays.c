@@ -22,16 +22,16 @@ typedef struct {
     rlshm_array *dense; /* for each of `given`: the array itself, or a dense copy on the host */
     array_pair *copies; /* for each such copy: the copy as `to`, and the caller's array as `from` */
     size_t copy_count;
-} stream;
+} collective_arrays;
 
-static void stream_deinit(stream *arrays) {
+static void collective_arrays_deinit(collective_arrays *arrays) {
     for (size_t i = 0; i < arrays->copy_count; i++)
         scratch_free(&arrays->copies[i].to);
     free(arrays->given);
 }
 
 /* Checks the tree, lists its arrays, and adds their types, shapes and ties to the call's signature. */
-static rlshm_result list_arrays(stream *arrays, const rlshm_tree *tree, group_call *call) {
+static rlshm_result list_arrays(collective_arrays *arrays, const rlshm_tree *tree, group_call *call) {
     TRY(tree_check(tree));
     if (arrays->root >= arrays->group->size || (unsigned)arrays->how > RLSHM_MAX)
         return fail(RLSHM_E_SCHEMA, "the root is not one of its ranks, or the reduction is unknown");
@@ -69,7 +69,7 @@ static bool needs_dense_copy(const rlshm_array *array) {
     return array->device || !array_is_dense(array) || (uintptr_t)array->data % rlshm_dtype_size(array->dtype);
 }
 
-static rlshm_result make_dense(stream *arrays) {
+static rlshm_result make_dense(collective_arrays *arrays) {
     for (size_t i = 0; i < arrays->count; i++) {
         const rlshm_array *given = &arrays->given[i];
         arrays->dense[i] = *given;
@@ -81,7 +81,7 @@ static rlshm_result make_dense(stream *arrays) {
     return arrays->copy_count ? transfer_all(arrays->copies, arrays->copy_count) : RLSHM_OK;
 }
 
-static rlshm_result copy_back(stream *arrays) {
+static rlshm_result copy_back(collective_arrays *arrays) {
     if (arrays->copy_count == 0)
         return RLSHM_OK;
     AUTO_FREE array_pair *back = malloc(arrays->copy_count * sizeof *back);
@@ -101,7 +101,7 @@ typedef struct {
 
 /* Advances to the round's next piece. Returns false at the end of the round, and leaves `each` at the start
  * of the next round. */
-static bool next_piece(const stream *arrays, piece *each) {
+static bool next_piece(const collective_arrays *arrays, piece *each) {
     uint64_t buffer_bytes = group_buffer_bytes((uint64_t)arrays->group->size);
     each->from += each->bytes;
     each->at = round_up(each->at + each->bytes, CACHE_LINE);
@@ -115,13 +115,13 @@ static bool next_piece(const stream *arrays, piece *each) {
     return each->bytes > 0;
 }
 
-static char *data_of(const stream *arrays, const piece *each) {
+static char *data_of(const collective_arrays *arrays, const piece *each) {
     return (char *)arrays->dense[each->array].data + each->from;
 }
 
 /* Copies the round that starts at `each` into this rank's next buffer, if this rank sends. Returns the number
  * of bytes in the round. */
-static uint64_t fill_buffer(const stream *arrays, piece each) {
+static uint64_t fill_buffer(const collective_arrays *arrays, piece each) {
     uint64_t used = 0;
     for (; next_piece(arrays, &each); used = each.at + each.bytes)
         if (arrays->root < 0 || arrays->root == arrays->group->rank)
@@ -132,7 +132,8 @@ static uint64_t fill_buffer(const stream *arrays, piece each) {
 
 /* Reduces `bytes` at offset `at` of all ranks' buffers into `to`. The order is the same on every rank, and so
  * is the rounding. */
-static void reduce(const stream *arrays, rlshm_dtype dtype, char *to, uint64_t at, uint64_t bytes) {
+static void reduce(const collective_arrays *arrays, rlshm_dtype dtype, char *to, uint64_t at,
+                   uint64_t bytes) {
     const rlshm_group *group = arrays->group;
     size_t count = bytes / rlshm_dtype_size(dtype);
     for (int rank = 1; rank < group->size; rank++)
@@ -144,7 +145,7 @@ static void reduce(const stream *arrays, rlshm_dtype dtype, char *to, uint64_t a
 
 /* Reduces a piece into its array. It prefetches the next round's bytes as it goes, since the memory bus would
  * otherwise be idle. */
-static void reduce_piece(const stream *arrays, const piece *each) {
+static void reduce_piece(const collective_arrays *arrays, const piece *each) {
     const rlshm_array *array = &arrays->dense[each->array];
     char *data = data_of(arrays, each);
     uint64_t left = array_bytes(array) - each->from, step = left > each->bytes ? PREFETCH_BYTES : each->bytes;
@@ -156,7 +157,8 @@ static void reduce_piece(const stream *arrays, const piece *each) {
 }
 
 /* Each rank reduces one slice of the round into its next buffer. After a step, all copy all the slices. */
-static rlshm_result reduce_in_slices(const stream *arrays, piece *each, uint64_t used, waiter *wait) {
+static rlshm_result reduce_in_slices(const collective_arrays *arrays, piece *each, uint64_t used,
+                                     waiter *wait) {
     rlshm_group *group = arrays->group;
     uint64_t slice = round_up(used / (uint64_t)group->size + 1, CACHE_LINE),
              own = slice * (uint64_t)group->rank;
@@ -177,7 +179,7 @@ static rlshm_result reduce_in_slices(const stream *arrays, piece *each, uint64_t
 }
 
 /* Writes a round's result into the arrays. Every rank's buffer has been filled. */
-static rlshm_result finish_round(const stream *arrays, piece *each, uint64_t used, waiter *wait) {
+static rlshm_result finish_round(const collective_arrays *arrays, piece *each, uint64_t used, waiter *wait) {
     const rlshm_group *group = arrays->group;
     if (arrays->root < 0 && group->size > 2 && used > SLICED_BYTES)
         return reduce_in_slices(arrays, each, used, wait);
@@ -215,7 +217,7 @@ static bool any_is_for_nccl(const rlshm_group *group) {
 
 /* The first round travels with the meeting, which saves a step. A rank whose arrays suit NCCL sends no data
  * then, so if NCCL is not used after all, the first round is sent again. */
-static rlshm_result run_collective(stream *arrays, const rlshm_tree *tree, group_call *call,
+static rlshm_result run_collective(collective_arrays *arrays, const rlshm_tree *tree, group_call *call,
                                    double timeout_s) {
     rlshm_group *group = arrays->group;
     waiter wait = waiter_start(timeout_s);
@@ -248,7 +250,8 @@ static rlshm_result run_collective(stream *arrays, const rlshm_tree *tree, group
 }
 
 rlshm_result rlshm_group_broadcast(rlshm_group *group, const rlshm_tree *tree, int root, double timeout_s) {
-    AUTO(stream_deinit) stream arrays = {.group = group, .root = root < 0 ? group->size : root};
+    AUTO(collective_arrays_deinit)
+    collective_arrays arrays = {.group = group, .root = root < 0 ? group->size : root};
     group_call call = group_call_of("broadcast(root=%d)", root);
     return run_collective(&arrays, tree, &call, timeout_s);
 }
@@ -256,7 +259,7 @@ rlshm_result rlshm_group_broadcast(rlshm_group *group, const rlshm_tree *tree, i
 rlshm_result rlshm_group_all_reduce(rlshm_group *group, const rlshm_tree *tree, rlshm_reduction how,
                                     double timeout_s) {
     static const char *const names[] = {"sum", "mean", "min", "max"};
-    AUTO(stream_deinit) stream arrays = {.group = group, .root = -1, .how = how};
+    AUTO(collective_arrays_deinit) collective_arrays arrays = {.group = group, .root = -1, .how = how};
     group_call call = group_call_of("all_reduce(%s)", names[(unsigned)how % COUNT_OF(names)]);
     return run_collective(&arrays, tree, &call, timeout_s);
 }

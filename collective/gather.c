@@ -37,13 +37,13 @@ static rlshm_result gather(rlshm_group *group, group_call *call, const rlshm_tre
                            waiter *wait) {
     uint64_t sizes[MAX_RANKS] = {0};
     char *all[MAX_RANKS] = {0};
-    rlshm_result packed = pack(value, &values[group->rank], &sizes[group->rank]);
-    GROUP_CALL_SET(call, size_announcement, .bytes = sizes[group->rank]);
+    size_announcement own = {0};
+    rlshm_result packed = pack(value, &values[group->rank], &own.bytes);
+    GROUP_CALL_SET(call, size_announcement, .bytes = own.bytes);
     TRY(group_meet(group, call, packed, wait));
     for (int rank = 0; rank < group->size; rank++) {
         uint64_t announced = GROUP_CALL_GET(group, rank, size_announcement).bytes;
-        if (rank != group->rank)
-            sizes[rank] = MIN(announced, MAX_ARRAY_BYTES);
+        sizes[rank] = rank == group->rank ? own.bytes : MIN(announced, MAX_ARRAY_BYTES);
         if (rank != group->rank && view_with_memory(&values[rank], sizes[rank]) != RLSHM_OK)
             return group_give_up(group, RLSHM_E_NO_SPACE);
         all[rank] = values[rank]->own.data;

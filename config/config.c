@@ -103,8 +103,9 @@ static void add_difference(comparison *found, const rlshm_node *stored, const rl
                  value_text(given, (char[VALUE_TEXT_BYTES]){0}));
 }
 
-/* Finds the counterpart of `like` among the children of `parent`: the child with the same key or, in a list
- * or tuple without keys, the child at `position`. NULL if there is none. */
+/* Finds the counterpart of `like` among the children of `parent`: the child with the same key, which in a
+ * dict may be an integer. Outside a dict, if either has no key, it is the child at `position`. NULL if there
+ * is none. */
 static const rlshm_node *find_child(const rlshm_tree *tree, const rlshm_node *parent, const rlshm_node *like,
                                     uint32_t position) {
     size_t child = (size_t)(parent - tree->nodes) + 1;

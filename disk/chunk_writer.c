@@ -19,9 +19,9 @@ struct chunk_writer {
     } open[MAX_OPEN_FILES];
 };
 
-rlshm_result chunk_writer_new(const directory *directory, size_t piece_bytes, size_t record_bytes,
+rlshm_result chunk_writer_new(const directory *directory, size_t piece_bytes, size_t max_record_bytes,
                               chunk_writer **out) {
-    size_t buffer_bytes = round_up(MAX(piece_bytes, record_bytes), BLOCK_BYTES) + BLOCK_BYTES;
+    size_t buffer_bytes = round_up(MAX(piece_bytes, max_record_bytes), BLOCK_BYTES) + BLOCK_BYTES;
     AUTO_FREE chunk_writer *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
@@ -52,7 +52,7 @@ static rlshm_result fail_file(const chunk_writer *writer, const char *verb, uint
     return fail_errno("cannot %s %s/%s", verb, writer->directory->path, name);
 }
 
-static rlshm_result check_ended(const chunk_writer *writer, const io_request *ended) {
+static rlshm_result check_finished_write(const chunk_writer *writer, const io_request *ended) {
     size_t file = 0;
     if (!ended->error)
         return RLSHM_OK;
@@ -67,7 +67,7 @@ static rlshm_result check_ended(const chunk_writer *writer, const io_request *en
  * because the kernel reports the loss only once. */
 rlshm_result chunk_writer_sync(chunk_writer *writer) {
     for (io_request *ended; (ended = engine_collect(writer->engine));)
-        TRY(check_ended(writer, ended));
+        TRY(check_finished_write(writer, ended));
     for (; writer->open_count > 0; close(writer->open[--writer->open_count].fd))
         if (fsync(writer->open[writer->open_count - 1].fd) < 0)
             return fail_file(writer, "sync", writer->open[writer->open_count - 1].id);
@@ -100,7 +100,7 @@ rlshm_result chunk_writer_add(chunk_writer *writer, const chunk *chunk, record_s
     for (uint64_t done = 0, offset = 0; done < chunk->count; done += most) {
         io_request *write;
         while (!(write = engine_idle_request(writer->engine)))
-            TRY(check_ended(writer, engine_collect(writer->engine)));
+            TRY(check_finished_write(writer, engine_collect(writer->engine)));
         uint64_t count = MIN(most, chunk->count - done);
         memcpy(write->buffer, left_over, left);
         char *record = write->buffer + left;

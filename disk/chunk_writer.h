@@ -6,13 +6,13 @@
 
 typedef struct chunk_writer chunk_writer;
 
-/* Fills in the payloads of `count` records, numbered from `first`. The records are `record_bytes` apart, and
- * each starts with room for its checksum. The writer asks for records in ascending order. */
+/* Fills in the payloads of `count` records, numbered from `first`. The records are the chunk's `record_bytes`
+ * apart, and each starts with room for its checksum. The writer asks for records in ascending order. */
 typedef rlshm_result (*record_source)(void *context, uint64_t first, uint64_t count, char *records);
 
-/* Each write is of about `piece_bytes`, but of at least one record. `record_bytes` is the size of the largest
- * record that will be written. `directory` must outlive the writer. */
-rlshm_result chunk_writer_new(const directory *directory, size_t piece_bytes, size_t record_bytes,
+/* Each write is of about `piece_bytes`, but of at least one record. `max_record_bytes` is the size of the
+ * largest record that will be written. `directory` must outlive the writer. */
+rlshm_result chunk_writer_new(const directory *directory, size_t piece_bytes, size_t max_record_bytes,
                               chunk_writer **out);
 /* Chunks that were not synced are left for the caller to remove. */
 void chunk_writer_free(chunk_writer *writer);

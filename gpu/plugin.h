@@ -93,6 +93,7 @@ typedef const char *nccl_broadcast(const int *devices, void *const *buffers, int
 typedef struct {
     /* Whether the NCCL library is recent enough, and supports this type. */
     bool (*takes)(rlshm_dtype dtype);
+    /* Writes an ncclUniqueId to `id`. Rank 0 makes it, and every rank passes it to connect(). */
     const char *(*make_id)(void *id);
     const char *(*connect)(const void *id, int rank, int ranks, void **communicator);
     /* Starts a broadcast from `root` or, if `root` is negative, an all-reduce. */

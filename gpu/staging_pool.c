@@ -17,7 +17,9 @@ void staging_pool_deinit(staging_pool *staging) {
         pinned_buffer_release(&staging->buffers[i]);
 }
 
-rlshm_result upload_prepare(staging_pool *staging, upload *upload) {
+/* Takes a pinned buffer, waits for its last copy, and points `on_host` into it. upload_deinit() gives the
+ * buffer back, also after a failure. */
+rlshm_result upload_open_slow(staging_pool *staging, upload *upload) {
     uint64_t list_bytes = round_up(upload->count * sizeof(rlshm_array), ALIGNMENT), bytes = list_bytes;
     for (const rlshm_array *output = upload->outputs; output < upload->outputs + upload->count; output++) {
         TRY(array_check(output));
@@ -66,14 +68,14 @@ static rlshm_result queue_copies(const upload *upload, void *stream) {
 }
 
 /* The event is recorded after a failure too, because the earlier copies still read the buffer. */
-rlshm_result upload_queue(upload *upload) {
+rlshm_result upload_send_slow(upload *upload) {
     void *stream = gpu_stream(upload->device);
     rlshm_result copied = queue_copies(upload, stream);
     TRY(GPU(record_event, upload->device, stream, &upload->buffer->event));
     return copied;
 }
 
-void upload_release(upload *upload) {
+void upload_deinit_slow(upload *upload) {
     if (upload->buffer == &upload->spare)
         pinned_buffer_release(&upload->spare);
     else

@@ -33,24 +33,24 @@ typedef struct {
 } upload;
 
 /* The slow paths of the three functions below. */
-rlshm_result upload_prepare(staging_pool *staging, upload *upload);
-rlshm_result upload_queue(upload *upload);
-void upload_release(upload *upload);
+rlshm_result upload_open_slow(staging_pool *staging, upload *upload);
+rlshm_result upload_send_slow(upload *upload);
+void upload_deinit_slow(upload *upload);
 
 /* Sets `upload->on_host`. The outputs must be dense, and each is on the host or on one and the same GPU. */
 static inline rlshm_result upload_open(staging_pool *staging, const rlshm_array *outputs, size_t count,
                                        upload *upload) {
     upload->on_host = upload->outputs = outputs;
     upload->count = count;
-    return UNLIKELY(any_on_gpu(outputs, count)) ? upload_prepare(staging, upload) : RLSHM_OK;
+    return UNLIKELY(any_on_gpu(outputs, count)) ? upload_open_slow(staging, upload) : RLSHM_OK;
 }
 
 /* Queues the copies on the caller's stream, and does not wait for them. */
 static inline rlshm_result upload_send(upload *upload) {
-    return UNLIKELY(upload->buffer) ? upload_queue(upload) : RLSHM_OK;
+    return UNLIKELY(upload->buffer) ? upload_send_slow(upload) : RLSHM_OK;
 }
 
 static inline void upload_deinit(upload *upload) {
     if (UNLIKELY(upload->buffer))
-        upload_release(upload);
+        upload_deinit_slow(upload);
 }

@@ -15,7 +15,7 @@ typedef struct {
     _Atomic uint64_t sum;
 } digest_work;
 
-static void digest_piece(void *context, size_t index, uint64_t first, uint64_t end, bool stream) {
+static void digest_piece(void *context, size_t index, uint64_t first, uint64_t end, bool bypasses_cache) {
     digest_work *work = context;
     const array_pair *pair = &work->pairs[index];
     uint64_t size = rlshm_dtype_size(pair->to.dtype), sum = 0;
@@ -25,7 +25,7 @@ static void digest_piece(void *context, size_t index, uint64_t first, uint64_t e
     for (uint64_t at = first, count; at < end; at += count) {
         count = MIN(DIGEST_BLOCK / size, end - at);
         if (pair->from.data)
-            array_copy_range(&pair->to, &pair->from, at, at + count, stream && is_plain);
+            array_copy_range(&pair->to, &pair->from, at, at + count, bypasses_cache && is_plain);
         const char *block = (char *)(is_plain ? pair->from.data : pair->to.data) + at * size;
         sum += checksum(block, count * size, ((uint64_t)work->nodes[index] << 43) + at * size);
     }

@@ -13,7 +13,7 @@ typedef struct {
     int64_t *ids;
     size_t count, piece_rows;
     char *const *columns;
-    bool stream;
+    bool bypasses_cache;
     _Atomic size_t lost;
 } gather_task;
 
@@ -24,7 +24,7 @@ typedef struct {
 } lookahead;
 
 /* Prefetches into the second-level cache, which can have more misses under way than the first. */
-ALWAYS_INLINE void fetch_rows(const gather_task *task, lookahead *next, size_t count) {
+ALWAYS_INLINE void prefetch_rows(const gather_task *task, lookahead *next, size_t count) {
     const window window = *task->window;
     size_t last = MIN(window.binding->layout.stride, PREFETCH_BYTES) - 1;
     size_t i = next->fetched, end = next->fetched = MIN(i + count, next->count);
@@ -44,19 +44,19 @@ static size_t gather_block(const gather_task *task, size_t at, size_t count, cha
     bool whole[BLOCK];
     /* A core stalls on more than a dozen or so misses, so the fetches are spread between the copies. */
     size_t share = next->count / (layout->field_count + 1) + 1;
-    fetch_rows(task, next, share);
+    prefetch_rows(task, next, share);
     for (size_t i = 0; i < count; i++)
         whole[i] = row_is_committed((row_header *)rows[i], (uint64_t)ids[i]);
     fault_point("table.checked");
     for (size_t f = 0; f < layout->field_count; f++) {
         const field *field = &layout->fields[f];
         size_t width = task->columns[f] ? field->stored_bytes : 0;
-        if (task->stream && width >= KIB)
+        if (task->bypasses_cache && width >= KIB)
             for (size_t i = 0; i < count; i++)
-                copy_stream(task->columns[f] + (at + i) * width, rows[i] + field->offset, width);
+                copy_nontemporal(task->columns[f] + (at + i) * width, rows[i] + field->offset, width);
         else if (width > 0)
             copy_gather(task->columns[f] + at * width, rows, field->offset, width, count);
-        fetch_rows(task, next, share);
+        prefetch_rows(task, next, share);
         fault_point("table.copying");
     }
     /* Pairs with the fence in claim_run(): if a writer's bytes were copied, its claim is seen below. */
@@ -75,7 +75,7 @@ static size_t gather_range(const gather_task *task, size_t at, size_t end) {
     char *rows[2][BLOCK];
     size_t lost = 0;
     lookahead next = {.rows = rows[0], .at = at, .count = MIN(BLOCK, end - at), .fetched = 0};
-    fetch_rows(task, &next, BLOCK);
+    prefetch_rows(task, &next, BLOCK);
     for (int side = 0; at < end; at = next.at, side ^= 1) {
         size_t count = next.count;
         next = (lookahead){
@@ -98,7 +98,7 @@ size_t gather(const window *window, int64_t *ids, size_t count, char *const *col
                         .count = count,
                         .piece_rows = 0,
                         .columns = columns,
-                        .stream = bytes >= STREAM_WORTH_BYTES,
+                        .bypasses_cache = bytes >= NONTEMPORAL_COPY_BYTES,
                         .lost = 0};
     if (bytes < LONG_COPY_BYTES)
         return gather_range(&task, 0, count);

@@ -121,7 +121,7 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
     out->run = CLAMP(out->capacity / STOPPED_WRITERS, 1, MAX_RUN);
     out->slots = out->capacity + CLAMP(MAX_SPARE_BYTES / out->stride, 2, STOPPED_WRITERS);
     out->alpha = spec->options.alpha;
-    out->priorities = spec->options.prioritized ? tree_layout_for(out->capacity) : (tree_layout){0};
+    out->priorities = spec->options.prioritized ? priority_tree_layout_for(out->capacity) : (tree_layout){0};
     out->bytes = segment_bytes(out);
     out->spill = (spill_layout){0};
     uint64_t memory = spec->options.memory_bytes;

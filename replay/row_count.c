@@ -122,7 +122,7 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
     if (window.binding)
         TRY(episode_index_enter(table, &window, &wait, &held));
     *count = 0;
-    for (uint64_t id = window.first; id < window.first + window.count; id++) {
+    for (uint64_t id = window.first; window.binding && id < window.first + window.count; id++) {
         const episode_position *found = episode_index_find(table->episode_index, id);
         episode *own = found ? found->episode : NULL;
         if (own)

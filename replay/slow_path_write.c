@@ -1,5 +1,5 @@
 /* The slow-path write: one that has priorities, or goes to a table with limits or shared frames. The whole
- * write is checked and converted first, and then stored in pieces with writer_store(). */
+ * write is checked and converted first, and then stored in pieces with writer_store_in_binding(). */
 #include "replay/limits.h"
 #include "replay/priority/priorities.h"
 #include "replay/writer.h"
@@ -38,7 +38,7 @@ static rlshm_result store_pieces(rlshm_writer *writer, table_binding *binding, p
         if (frames->stacks)
             TRY(frames_store(writer, binding, pending, piece, given, pending->columns, wait));
         pending->left = piece;
-        rlshm_result result = writer_store(writer, binding, pending, wait);
+        rlshm_result result = writer_store_in_binding(writer, binding, pending, wait);
         pending->left += later;
         admitted -= piece;
         TRY(result);

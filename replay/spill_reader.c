@@ -14,7 +14,7 @@ typedef struct {
     const table_binding *binding;
     wanted_row *rows;
     char *const *columns;
-    bool stream;
+    bool bypasses_cache;
     chunk_read chunk_read;
     chunk_reader *reader;
     span pending;
@@ -32,13 +32,13 @@ bool spill_stores(const table_binding *binding, uint64_t id) {
            spill_has_row(binding->index, spill, id);
 }
 
-static void copy_out(const fetch_task *task, const char *row, size_t output_index) {
+static void row_to_columns(const fetch_task *task, const char *row, size_t output_index) {
     const table_layout *layout = &task->binding->layout;
     for (size_t f = 0; task->columns && f < layout->field_count; f++) {
         size_t offset = layout->fields[f].offset,
                width = task->columns[f] ? layout->fields[f].stored_bytes : 0;
-        if (task->stream && width > 0)
-            copy_stream(task->columns[f] + output_index * width, row + offset, width);
+        if (task->bypasses_cache && width > 0)
+            copy_nontemporal(task->columns[f] + output_index * width, row + offset, width);
         else if (width > 0)
             memcpy(task->columns[f] + output_index * width, row + offset, width);
     }
@@ -50,7 +50,7 @@ static bool take_from_ring(const fetch_task *task, wanted_row *wanted) {
     read_link(&task->binding->layout, row, wanted);
     if (!wanted->stored)
         return false;
-    copy_out(task, (const char *)row, wanted->output_index);
+    row_to_columns(task, (const char *)row, wanted->output_index);
     fault_point("table.copying");
     atomic_thread_fence(memory_order_acquire);
     wanted->stored = row_is_committed(row, wanted->id);
@@ -63,7 +63,7 @@ static rlshm_result take_records(void *context, const span *span, const char *re
          wanted++) {
         read_link(&task->binding->layout, (const row_header *)records, wanted);
         wanted->stored = wanted->previous_id != GAP_LINK;
-        copy_out(task, records, wanted->output_index);
+        row_to_columns(task, records, wanted->output_index);
         records += span->chunk.record_bytes;
     }
     return RLSHM_OK;
@@ -125,7 +125,7 @@ static rlshm_result fetch_once(rlshm_table *table, const window *window, wanted_
     fetch_task task = {.binding = binding,
                        .rows = rows,
                        .columns = columns,
-                       .stream = bytes >= STREAM_WORTH_BYTES,
+                       .bypasses_cache = bytes >= NONTEMPORAL_COPY_BYTES,
                        .chunk_read = {&table->spill_directory, take_records, was_dropped, &task}};
     if (bytes >= LONG_COPY_BYTES)
         will_block();

@@ -7,7 +7,7 @@
 
 #define MAX_ENVS (1 << 20)
 /* A field this large will have left the cache before anyone samples it. */
-#define STREAM_FIELD_BYTES (4 * KIB)
+#define NONTEMPORAL_FIELD_BYTES (4 * KIB)
 
 /* The slots that a writer holds, and the rows that go into them. */
 typedef struct {
@@ -111,8 +111,8 @@ static void fill_large_row(void *context, size_t i) {
     for (size_t f = 0; f < run->layout->field_count; f++) {
         const field *field = &run->layout->fields[f];
         const char *from = run->columns[f].data + run->picks[i] * run->columns[f].stride;
-        if (field->stored_bytes >= STREAM_FIELD_BYTES)
-            copy_stream(run->rows[i] + field->offset, from, field->stored_bytes);
+        if (field->stored_bytes >= NONTEMPORAL_FIELD_BYTES)
+            copy_nontemporal(run->rows[i] + field->offset, from, field->stored_bytes);
         else if (field->stored_bytes > 0)
             memcpy(run->rows[i] + field->offset, from, field->stored_bytes);
         fault_point("table.filling");
@@ -121,7 +121,7 @@ static void fill_large_row(void *context, size_t i) {
 
 static void fill_run(run *run) {
     const table_layout *layout = run->layout;
-    if (layout->stride >= STREAM_FIELD_BYTES) {
+    if (layout->stride >= NONTEMPORAL_FIELD_BYTES) {
         pool_run(fill_large_row, run, run->count, run->count * layout->stride);
         return;
     }
@@ -212,10 +212,10 @@ static size_t commit_after_hand_over(rlshm_writer *writer, const pending_write *
 }
 
 static void set_priorities(priority_tree tree, const pending_write *pending, const run *run) {
-    float most = tree_root(tree).most, usual = most > 0 && most <= MAX_LEAF ? most : 1;
+    float most = priority_tree_root(tree).most, usual = most > 0 && most <= MAX_LEAF ? most : 1;
     for (size_t i = 0; i < run->count; i++)
-        tree_claim(tree, run->ids[i], pending->leaves ? pending->leaves[run->picks[i]] : usual,
-                   !pending->leaves);
+        priority_tree_claim(tree, run->ids[i], pending->leaves ? pending->leaves[run->picks[i]] : usual,
+                            !pending->leaves);
 }
 
 /* Clears the leaf of each reserved id that got no row, since that id still pushes an old row out of the
@@ -226,8 +226,8 @@ static void refresh_run_leaves(priority_tree tree, uint64_t first, uint64_t coun
         if (i < stored && run->ids[i] == id)
             i++;
         else
-            tree_claim(tree, id, 0, false);
-    tree_refresh_run(tree, first, count);
+            priority_tree_claim(tree, id, 0, false);
+    priority_tree_refresh_run(tree, first, count);
 }
 
 /* Claims, fills and commits one reserved run. Returns how many rows were stored. The rest of the rows stay
@@ -335,8 +335,8 @@ static rlshm_result await_room(rlshm_table *table, const table_binding *binding,
                         table->resource.name);
 }
 
-rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, pending_write *pending,
-                          waiter *wait) {
+rlshm_result writer_store_in_binding(rlshm_writer *writer, const table_binding *binding,
+                                     pending_write *pending, waiter *wait) {
     for (;;) {
         lock_acquire(&writer->lock);
         rlshm_result result = write_available(writer, binding, pending);
@@ -370,7 +370,7 @@ rlshm_result writer_write(rlshm_writer *writer, pending_write *pending, double t
         }
         bool is_plain = !pending->priority && !binding->layout.frames.stacks &&
                         !atomic_load(&binding->shared->rate.generation);
-        rlshm_result result = LIKELY(is_plain) ? writer_store(writer, binding, pending, &wait)
+        rlshm_result result = LIKELY(is_plain) ? writer_store_in_binding(writer, binding, pending, &wait)
                                                : slow_path_write(writer, binding, pending, &wait);
         if (LIKELY(result != RESULT_STALE))
             return result;
@@ -431,7 +431,7 @@ rlshm_result rlshm_table_extend(rlshm_table *table, const rlshm_array *fields, i
  *
  * Another row may take the slot at any moment. The CAS never replaces that row's own mark, and if that row
  * has none, a mark with another id is ignored. */
-static void end_stream(const table_binding *binding, stream *own) {
+static void end_episode_of_stream(const table_binding *binding, stream *own) {
     row_header *row = layout_row(&binding->layout, binding->shared, own->previous_id % binding->layout.slots);
     uint32_t mark = atomic_load(&row->end_mark);
     while (own->has_previous && row_is_committed(row, own->previous_id)) {
@@ -458,7 +458,7 @@ rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double 
     lock_acquire(&writer->lock);
     bool has_streams = binding && writer->binding_number == binding->number;
     for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
-        end_stream(binding, &writer->streams[each]);
+        end_episode_of_stream(binding, &writer->streams[each]);
     lock_release(&writer->lock);
     if (binding)
         event_signal(&binding->shared->committed);

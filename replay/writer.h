@@ -2,15 +2,17 @@
  *
  * Every append and extend becomes a pending_write, and takes these steps in writer.c:
  *
- *   writer_write()   acquires a binding, and starts again if the binding goes stale
- *   writer_store()   takes the writer's lock, and sleeps if a hold or a full ring is in the way
- *   reserve()        takes a run of up to MAX_RUN ids
- *   write_run()      claims, fills and commits the run's slots, as rows.h describes
+ *   write_from_caller()         enters the table, and reports a write that was only partly stored
+ *   writer_write()              acquires a binding, and starts again if the binding goes stale
+ *   writer_store_in_binding()   takes the writer's lock, and sleeps if a hold or a full ring is in the way
+ *   write_available()           converts the arrays to columns, and repeats the next two steps
+ *   reserve()                   takes a run of up to MAX_RUN ids
+ *   write_run()                 claims, fills and commits the run's slots, as rows.h describes
  *
  * write_run() then wakes the samplers and, once a chunk is full, the spiller (server/spiller.h).
  *
- * A write with priorities, or to a table with limits or shared frames, goes through slow_path_write.c between
- * the first two steps.
+ * A write with priorities, or to a table with limits or shared frames, goes through slow_path_write.c after
+ * writer_write().
  *
  * A writer has one stream for each environment. Each row links back to the one before it in its stream, which
  * is how samplers find an episode among the interleaved rows of many writers.
@@ -90,8 +92,8 @@ static inline write_position pending_write_pick(const pending_write *pending, in
 rlshm_result writer_write(rlshm_writer *writer, pending_write *pending, double timeout_s);
 
 /* These two store the rows that are left. They return RESULT_STALE if the binding stops being live first. */
-rlshm_result writer_store(rlshm_writer *writer, const table_binding *binding, pending_write *pending,
-                          waiter *wait);
+rlshm_result writer_store_in_binding(rlshm_writer *writer, const table_binding *binding,
+                                     pending_write *pending, waiter *wait);
 rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, pending_write *pending,
                              waiter *wait);
 

@@ -6,8 +6,8 @@
  * 2. cut() has each resource's kind take a snapshot, all at one instant.
  * 3. link_chunks() hard-links the chunks that are on disk already.
  * 4. The write_*() steps copy the other chunks from the snapshots, through disk/chunk_writer.h, and sync
- *    them. Once the data that clients change in place is copied, answer_begin() lets a caller go that does
- * not wait for the disk.
+ *    them. Once the data that clients change in place is copied, answer_begin() answers a caller
+ *    that does not wait for the disk.
  * 5. scrub() reads some of the linked chunks, and repairs them if they have decayed.
  * 6. commit() writes the manifest and renames the directory (disk/archive.h). Only now does the checkpoint
  *    exist.
@@ -156,8 +156,8 @@ static rlshm_result cut(disk_task *disk_task) {
     self->saved_changes = job_changes_saved_now(disk_task->job);
     TRY(take_snapshots(self));
     for (size_t i = 0; i < self->count; i++)
-        if (self->snapshots[i] && self->snapshots[i]->relax)
-            self->snapshots[i]->relax(self->snapshots[i]);
+        if (self->snapshots[i] && self->snapshots[i]->after_cut)
+            self->snapshots[i]->after_cut(self->snapshots[i]);
     self->is_cut = true;
     return RLSHM_OK;
 }
@@ -170,8 +170,8 @@ static rlshm_result link_chunks(disk_task *disk_task) {
             TRY(scrub_link(disk_task, *each, &(*each)->entry.chunks[i],
                            i < in_own_directory ? (*each)->kept_directory : &self->base_directory,
                            &self->partial));
-        if ((*each)->linked)
-            (*each)->linked(*each);
+        if ((*each)->after_linking)
+            (*each)->after_linking(*each);
     }
     return RLSHM_OK;
 }

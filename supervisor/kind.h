@@ -156,17 +156,17 @@ typedef struct snapshot {
     manifest_entry entry; /* the kind fills in the values, and the spec and chunks, both from malloc() */
     size_t kept;          /* the first `kept` chunks are on disk already, and are linked, not written */
     const directory *kept_directory; /* the directory of the kept chunks, or NULL for the base checkpoint */
-    size_t
-        kept_in_base; /* the last so many kept chunks are in the base checkpoint despite `kept_directory` */
-    void (*relax)(struct snapshot *snapshot);  /* lets clients go on. May be NULL */
-    void (*linked)(struct snapshot *snapshot); /* `kept_directory` is no longer needed. May be NULL */
+    /* The last so many kept chunks are in the base checkpoint, despite `kept_directory`. */
+    size_t kept_in_base;
+    void (*after_cut)(struct snapshot *snapshot);     /* lets clients go on. May be NULL */
+    void (*after_linking)(struct snapshot *snapshot); /* `kept_directory` is no longer needed. May be NULL */
     record_source copy; /* fills the other chunks' records; its context is the snapshot */
     /* Writes the payload of a kept chunk's damaged record again from memory, or returns false. May be
      * NULL. */
     bool (*refill)(void *snapshot, const chunk *chunk, uint64_t number, char *record);
     /* Says that a kept chunk was damaged, and that `from` has the repaired file. If this is NULL, a record
      * that cannot be refilled fails the checkpoint. */
-    void (*repaired)(struct snapshot *snapshot, const chunk *chunk, const directory *from);
+    void (*after_repair)(struct snapshot *snapshot, const chunk *chunk, const directory *from);
     /* Clients change the data in place, so it is copied before CHECKPOINT_BEGIN is answered. */
     bool is_volatile;
     /* The data is outside the supervisor, as on a GPU. If `copy` fails, an automatic checkpoint still saves

@@ -22,7 +22,7 @@ static rlshm_result repair(const disk_task *checkpoint, snapshot *taken, const c
     bool is_copied = supervisor_recover_chunk(damaged, partial);
     if (!is_copied)
         TRY(chunk_rewrite(from, partial, damaged, &work));
-    if (work.lost && !taken->repaired)
+    if (work.lost && !taken->after_repair)
         return fail(RLSHM_E_CORRUPT, "%s", damage);
     if (work.lost)
         log_line("job \"%s\": the checkpoint lacks %" PRIu64
@@ -33,8 +33,8 @@ static rlshm_result repair(const disk_task *checkpoint, snapshot *taken, const c
                  taken->entry.head.name, is_copied ? "a checkpoint" : "memory", damage);
     if (!work.lost)
         archive_replace_chunk(&checkpoint->archive, partial, damaged->id);
-    if (taken->repaired)
-        taken->repaired(taken, damaged, partial);
+    if (taken->after_repair)
+        taken->after_repair(taken, damaged, partial);
     return RLSHM_OK;
 }
 

@@ -104,7 +104,7 @@ static void copy_plan_init(copy_plan *plan, const rlshm_array *to, const rlshm_a
 }
 
 bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t first, uint64_t end,
-                      bool stream) {
+                      bool bypasses_cache) {
     copy_plan plan;
     copy_plan_init(&plan, to, from);
     int64_t size = (int64_t)rlshm_dtype_size(to->dtype);
@@ -118,8 +118,8 @@ bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t f
             target.data += rest % plan.shape[axis] * plan.to[axis];
             source.data += rest % plan.shape[axis] * plan.from[axis];
         }
-        if (plain && stream)
-            copy_stream(target.data, source.data, count * (uint64_t)size);
+        if (plain && bypasses_cache)
+            copy_nontemporal(target.data, source.data, count * (uint64_t)size);
         else if (plain)
             memcpy(target.data, source.data, count * (uint64_t)size);
         else
@@ -133,7 +133,7 @@ typedef struct {
     const array_pair *pairs;
     size_t count;
     uint64_t *pieces_before; /* for each pair, how many pieces the earlier pairs have */
-    bool stream;
+    bool bypasses_cache;
     piece_visitor *visit;
     void *context;
 } piecewise_work;
@@ -151,7 +151,8 @@ static void visit_piece(void *context, size_t piece) {
     const array_pair *pair = &work->pairs[low];
     uint64_t each = POOL_PIECE_BYTES / rlshm_dtype_size(pair->to.dtype);
     uint64_t first = (piece - work->pieces_before[low]) * each;
-    work->visit(work->context, low, first, MIN(first + each, array_elements(&pair->to)), work->stream);
+    work->visit(work->context, low, first, MIN(first + each, array_elements(&pair->to)),
+                work->bypasses_cache);
 }
 
 rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context) {
@@ -169,16 +170,16 @@ rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visit
     piecewise_work work = {.pairs = pairs,
                            .count = count,
                            .pieces_before = pieces_before,
-                           .stream = bytes >= STREAM_WORTH_BYTES,
+                           .bypasses_cache = bytes >= NONTEMPORAL_COPY_BYTES,
                            .visit = visit,
                            .context = context};
     pool_run(visit_piece, &work, pieces, bytes);
     return RLSHM_OK;
 }
 
-static void copy_piece(void *pairs, size_t index, uint64_t first, uint64_t end, bool stream) {
+static void copy_piece(void *pairs, size_t index, uint64_t first, uint64_t end, bool bypasses_cache) {
     const array_pair *pair = (array_pair *)pairs + index;
-    array_copy_range(&pair->to, &pair->from, first, end, stream);
+    array_copy_range(&pair->to, &pair->from, first, end, bypasses_cache);
 }
 
 rlshm_result array_copy_all(const array_pair *pairs, size_t count) {

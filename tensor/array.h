@@ -55,18 +55,18 @@ array_text array_format(const rlshm_array *array);
 #define ARRAY_TEXT(array) (array_format(array).text)
 
 /* Copies elements [first, end), counted in row-major order, between two arrays of one shape. It converts and
- * returns as dtype_convert() does. With `stream`, contiguous runs bypass the cache. */
+ * returns as dtype_convert() does. With `bypasses_cache`, contiguous runs bypass the cache. */
 bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t first, uint64_t end,
-                      bool stream);
+                      bool bypasses_cache);
 
 typedef struct {
     rlshm_array to, from;
 } array_pair;
 
 /* array_each_piece() splits each pair's elements into pieces and calls visit() for each, on several threads
- * if the pairs are large. A piece starts at a multiple of POOL_PIECE_BYTES in `to`. `stream` is true if there
- * is so much to copy that stores should bypass the cache. */
-typedef void piece_visitor(void *context, size_t pair, uint64_t first, uint64_t end, bool stream);
+ * if the pairs are large. A piece starts at a multiple of POOL_PIECE_BYTES in `to`. `bypasses_cache` is true
+ * if there is so much to copy that stores should bypass the cache. */
+typedef void piece_visitor(void *context, size_t pair, uint64_t first, uint64_t end, bool bypasses_cache);
 rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context);
 
 /* Returns the part of `whole` that has this shape and starts at `offset`. The result points at `shape` and at

@@ -29,7 +29,7 @@ DEFINE_STREAM(stream_avx512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stre
 DEFINE_STREAM(stream_avx2, "avx2", __m256i, _mm256_loadu_si256, _mm256_stream_si256)
 DEFINE_STREAM(stream_sse2, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128)
 
-void copy_stream(void *to, const void *from, size_t bytes) {
+void copy_nontemporal(void *to, const void *from, size_t bytes) {
     if (bytes < KIB) {
         memcpy(to, from, bytes);
         return;
@@ -46,7 +46,7 @@ void copy_stream(void *to, const void *from, size_t bytes) {
     _mm_sfence();
 }
 #else
-void copy_stream(void *to, const void *from, size_t bytes) {
+void copy_nontemporal(void *to, const void *from, size_t bytes) {
     memcpy(to, from, bytes);
 }
 #endif

@@ -4,14 +4,14 @@
 #include "base/base.h"
 
 /* A copy of this much should bypass the cache, where it would only push other data out. */
-#define STREAM_WORTH_BYTES (4 * MIB)
+#define NONTEMPORAL_COPY_BYTES (4 * MIB)
 
 /* A copy of this much takes so long that the will_block hook should run first. */
 #define LONG_COPY_BYTES (256 * KIB)
 
 /* Like memcpy(), with stores that bypass the cache. They are fenced before it returns, so a commit may
  * follow. */
-void copy_stream(void *to, const void *from, size_t bytes);
+void copy_nontemporal(void *to, const void *from, size_t bytes);
 
 /* column[i] = rows[i][offset], for `count` fields of `width` bytes. */
 void copy_gather(char *column, char *const *rows, size_t offset, size_t width, size_t count);

@@ -262,7 +262,7 @@ typedef struct {
     char prefix[RLSHM_MAX_NAME + 32]; /* of error messages */
     spares fields[RLSHM_MAX_FIELDS], labels[LABELS], written_ids;
     PyObject *keys[]; /* for each node; names are interned */
-} plan;
+} schema_cache;
 
 /* The axes that come before each field's own, such as [rows] or [envs, steps]. */
 typedef struct {
@@ -281,14 +281,15 @@ typedef struct {
     __attribute__((cleanup(fields_deinit))) fields name;                                                     \
     (name).count = 0
 
-plan *plan_new(const rlshm_tree *schema, const char *table_name);
-void plan_free(plan *plan);
+schema_cache *schema_cache_new(const rlshm_tree *schema, const char *table_name);
+void schema_cache_free(schema_cache *schema_cache);
 void fields_deinit(fields *fields);
 /* Checks `tree` against the schema, and describes its arrays. If `single`, the tree is one row, in which a
  * number may stand for an array of one element. */
-bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields *out);
-/* Allocates a batch, and describes its arrays in `out`. */
-PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out);
+bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, bool single, fields *out);
+/* Returns a batch to be filled, which can take labels, and describes its arrays in `out`. Each array has the
+ * axes `lead` before its field's own, and may be a reused spare. */
+PyObject *batch_new(schema_cache *schema_cache, framework framework, const axes *lead, fields *out);
 /* Imports the class rlshm.Batch. */
 bool batches_init(void);
 
@@ -299,13 +300,14 @@ extern PyMethodDef job_functions[], table_functions[], sample_functions[], weigh
 
 typedef struct {
     rlshm_table *table;
-    plan *plan; /* NULL until the fields are known */
+    schema_cache *schema_cache; /* NULL until the fields are known */
 } table_state;
 
 /* As begin_timed(), for a table's capsule. */
 table_state *table_begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s);
-/* Waits until the table has fields, and sets state->plan. The time waited is taken off the timeout. */
-bool await_plan(table_state *state, double *timeout_s);
+/* Waits until the table has fields, and sets state->schema_cache. The time waited is taken off the timeout.
+ */
+bool await_schema(table_state *state, double *timeout_s);
 
 /* Each of these takes over the object, and closes it if no capsule can be made. */
 PyObject *table_capsule(rlshm_table *table);

@@ -9,30 +9,30 @@ bool batches_init(void) {
     return batch_class != NULL;
 }
 
-void plan_free(plan *plan) {
-    if (!plan)
+void schema_cache_free(schema_cache *schema_cache) {
+    if (!schema_cache)
         return;
-    for (size_t i = 0; i < plan->node_count; i++)
-        Py_XDECREF(plan->keys[i]);
+    for (size_t i = 0; i < schema_cache->node_count; i++)
+        Py_XDECREF(schema_cache->keys[i]);
     for (size_t i = 0; i < RLSHM_MAX_FIELDS; i++)
-        spares_deinit(&plan->fields[i]);
+        spares_deinit(&schema_cache->fields[i]);
     for (size_t i = 0; i < LABELS; i++)
-        spares_deinit(&plan->labels[i]);
-    spares_deinit(&plan->written_ids);
-    free(plan);
+        spares_deinit(&schema_cache->labels[i]);
+    spares_deinit(&schema_cache->written_ids);
+    free(schema_cache);
 }
 
-plan *plan_new(const rlshm_tree *schema, const char *table_name) {
-    plan *made = calloc(1, sizeof *made + schema->count * sizeof(PyObject *));
+schema_cache *schema_cache_new(const rlshm_tree *schema, const char *table_name) {
+    schema_cache *made = calloc(1, sizeof *made + schema->count * sizeof(PyObject *));
     if (!made)
-        return (plan *)PyErr_NoMemory();
+        return (schema_cache *)PyErr_NoMemory();
     made->schema = schema;
     made->node_count = schema->count;
     snprintf(made->prefix, sizeof made->prefix, "table \"%s\": ", table_name);
     for (size_t i = 0; i < schema->count; i++) {
         made->keys[i] = node_key(&schema->nodes[i]);
         if (!made->keys[i]) {
-            plan_free(made);
+            schema_cache_free(made);
             return NULL;
         }
     }
@@ -45,7 +45,7 @@ void fields_deinit(fields *fields) {
 }
 
 typedef struct {
-    const plan *plan;
+    const schema_cache *schema_cache;
     use use;
     bool single;
     size_t next;
@@ -53,7 +53,7 @@ typedef struct {
 } row_walk;
 
 static bool add_node_context(const row_walk *walk, size_t node) {
-    return add_context(walk->plan->prefix, walk->plan->schema, node);
+    return add_context(walk->schema_cache->prefix, walk->schema_cache->schema, node);
 }
 
 static bool read_field(row_walk *walk, PyObject *object, size_t node) {
@@ -65,10 +65,10 @@ static bool read_field(row_walk *walk, PyObject *object, size_t node) {
     /* A number may stand for a field whose extents are all 1. */
     if (walk->single && array->ndim == 0) {
         array->strides = NULL;
-        array->ndim = walk->plan->schema->nodes[node].array.ndim;
+        array->ndim = walk->schema_cache->schema->nodes[node].array.ndim;
         for (int axis = 0; axis < array->ndim; axis++)
             leaf->shape[axis] = 1;
-        if (memcmp(leaf->shape, walk->plan->schema->nodes[node].array.shape,
+        if (memcmp(leaf->shape, walk->schema_cache->schema->nodes[node].array.shape,
                    (size_t)array->ndim * sizeof(int64_t)) != 0)
             array->ndim = 0;
     }
@@ -84,11 +84,11 @@ static size_t skip_subtree(const rlshm_tree *schema, size_t node) {
 
 /* Raises the error for a dict that has every key of the schema's `node`, and more. */
 static bool raise_extra_field(const row_walk *walk, PyObject *dict, size_t node) {
-    const rlshm_tree *schema = walk->plan->schema;
+    const rlshm_tree *schema = walk->schema_cache->schema;
     OWNED *rest = PyDict_Copy(dict);
     for (size_t i = 0, child = node + 1; rest && i < schema->nodes[node].children;
          i++, child = skip_subtree(schema, child))
-        if (PyDict_DelItem(rest, walk->plan->keys[child]) < 0)
+        if (PyDict_DelItem(rest, walk->schema_cache->keys[child]) < 0)
             return false;
     PyObject *key = Py_None;
     char path[PATH_BYTES] = "";
@@ -97,16 +97,17 @@ static bool raise_extra_field(const row_walk *walk, PyObject *dict, size_t node)
     PyDict_Next(rest, &(Py_ssize_t){0}, &key, NULL);
     if (node)
         rlshm_tree_path(schema, node, path, sizeof path);
-    return raise_error(RLSHM_E_SCHEMA, "%sthere is no field %s%s%S, but %s has one", walk->plan->prefix, path,
-                       node ? "." : "", key, walk->use == USE_TARGET ? "the output" : "this row");
+    return raise_error(RLSHM_E_SCHEMA, "%sthere is no field %s%s%S, but %s has one",
+                       walk->schema_cache->prefix, path, node ? "." : "", key,
+                       walk->use == USE_TARGET ? "the output" : "this row");
 }
 
 static bool read_node(row_walk *walk, PyObject *object);
 
 static bool read_dict(row_walk *walk, PyObject *dict, size_t node) {
-    uint32_t children = walk->plan->schema->nodes[node].children;
+    uint32_t children = walk->schema_cache->schema->nodes[node].children;
     for (uint32_t i = 0; i < children; i++) {
-        OWNED *value = Py_XNewRef(PyDict_GetItemWithError(dict, walk->plan->keys[walk->next]));
+        OWNED *value = Py_XNewRef(PyDict_GetItemWithError(dict, walk->schema_cache->keys[walk->next]));
         if (!value && !PyErr_Occurred())
             raise_error(RLSHM_E_SCHEMA, "is missing from %s",
                         walk->use == USE_TARGET ? "the output" : "this row");
@@ -127,14 +128,14 @@ static bool read_sequence(row_walk *walk, PyObject *sequence, uint32_t children)
     return true;
 }
 
-/* True if a namedtuple's names are the very objects that the plan has, in the same order. That is the
+/* True if a namedtuple's names are the very objects that the cache has, in the same order. That is the
  * usual case, and the tuple can then be read by position. */
-static bool has_plan_names(const plan *plan, size_t node, PyObject *names) {
-    uint32_t children = plan->schema->nodes[node].children;
+static bool has_cached_names(const schema_cache *schema_cache, size_t node, PyObject *names) {
+    uint32_t children = schema_cache->schema->nodes[node].children;
     if (PyTuple_Size(names) != children)
         return false;
-    for (size_t i = 0, child = node + 1; i < children; i++, child = skip_subtree(plan->schema, child))
-        if (PyTuple_GetItem(names, (Py_ssize_t)i) != plan->keys[child])
+    for (size_t i = 0, child = node + 1; i < children; i++, child = skip_subtree(schema_cache->schema, child))
+        if (PyTuple_GetItem(names, (Py_ssize_t)i) != schema_cache->keys[child])
             return false;
     return true;
 }
@@ -149,7 +150,7 @@ static bool read_by_name(row_walk *walk, PyObject *tuple, PyObject *names, size_
 
 static bool read_node(row_walk *walk, PyObject *object) {
     size_t node = walk->next++;
-    const rlshm_node *wanted = &walk->plan->schema->nodes[node];
+    const rlshm_node *wanted = &walk->schema_cache->schema->nodes[node];
     if (wanted->kind == RLSHM_ARRAY)
         return read_field(walk, object, node);
     OWNED *container = PyDict_CheckExact(object) ? Py_NewRef(object) : container_of(object, walk->use);
@@ -159,7 +160,7 @@ static bool read_node(row_walk *walk, PyObject *object) {
     if (wanted->kind == RLSHM_DICT && is_dict)
         return read_dict(walk, container, node);
     OWNED *names = wanted->form == RLSHM_FORM_NAMED ? field_names(container) : NULL;
-    if (names && !has_plan_names(walk->plan, node, names))
+    if (names && !has_cached_names(walk->schema_cache, node, names))
         return read_by_name(walk, container, names, node);
     if (wanted->kind != RLSHM_DICT && !is_dict && container != Py_None &&
         PySequence_Size(container) == wanted->children)
@@ -169,8 +170,9 @@ static bool read_node(row_walk *walk, PyObject *object) {
     return add_node_context(walk, node);
 }
 
-bool fields_read(const plan *plan, PyObject *tree, use use, bool single, fields *out) {
-    return read_node(&(row_walk){.plan = plan, .use = use, .single = single, .out = out}, tree);
+bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, bool single, fields *out) {
+    return read_node(&(row_walk){.schema_cache = schema_cache, .use = use, .single = single, .out = out},
+                     tree);
 }
 
 typedef struct {
@@ -194,16 +196,17 @@ static PyObject *allocate_field(builder *builder, const rlshm_node *node) {
     return array_new(state->framework, array, &state->spares[state->out->count - 1]);
 }
 
-PyObject *batch_new(plan *plan, framework framework, const axes *lead, fields *out) {
-    batch_builder state = {.builder = {.tree = plan->schema,
-                                       .keys = plan->keys,
+PyObject *batch_new(schema_cache *schema_cache, framework framework, const axes *lead, fields *out) {
+    batch_builder state = {.builder = {.tree = schema_cache->schema,
+                                       .keys = schema_cache->keys,
                                        .make_array = allocate_field,
                                        .root = batch_class},
                            .framework = framework,
                            .lead = lead,
-                           .spares = plan->fields,
+                           .spares = schema_cache->fields,
                            .out = out};
     OWNED *batch = tree_build(&state.builder);
-    bool takes_labels = batch && (PyDict_Check(batch) || plan->schema->nodes[0].form == RLSHM_FORM_NAMED);
+    bool takes_labels =
+        batch && (PyDict_Check(batch) || schema_cache->schema->nodes[0].form == RLSHM_FORM_NAMED);
     return !batch || takes_labels ? Py_XNewRef(batch) : helper("labelled", "(O)", batch);
 }

@@ -22,10 +22,10 @@ static rlshm_array label_like(int label, const axes *lead) {
         .dtype = labels[label].dtype, .ndim = label == LABEL_WEIGHTS ? 1 : lead->ndim, .shape = lead->shape};
 }
 
-static bool label_add(PyObject *batch, int label, plan *plan, framework framework, const axes *lead,
-                      rlshm_array *out) {
+static bool label_add(PyObject *batch, int label, schema_cache *schema_cache, framework framework,
+                      const axes *lead, rlshm_array *out) {
     *out = label_like(label, lead);
-    OWNED *made = array_new(framework, out, &plan->labels[label]);
+    OWNED *made = array_new(framework, out, &schema_cache->labels[label]);
     return made && PyObject_SetAttr(batch, label_name(label), made) == 0;
 }
 
@@ -122,17 +122,17 @@ static FUNCTION(table_sample) {
     FIELDS(columns);
     table_state *state = table_begin(args, count, 7, &timeout_s);
     if (!state || !read_extents(args[1], args[2], &lead, &options) ||
-        !read_sample_options(args[4], &options, wanted) || !await_plan(state, &timeout_s))
+        !read_sample_options(args[4], &options, wanted) || !await_schema(state, &timeout_s))
         return NULL;
     bool is_new = args[3] == Py_None;
     OWNED *batch =
-        is_new ? batch_new(state->plan, framework_of(args[5]), &lead, &columns) : Py_NewRef(args[3]);
-    if (!batch || (!is_new && !fields_read(state->plan, batch, USE_TARGET, false, &columns)))
+        is_new ? batch_new(state->schema_cache, framework_of(args[5]), &lead, &columns) : Py_NewRef(args[3]);
+    if (!batch || (!is_new && !fields_read(state->schema_cache, batch, USE_TARGET, false, &columns)))
         return NULL;
     for (int label = 0; label < LABELS; label++)
-        if (wanted[label] &&
-            !(is_new ? label_add(batch, label, state->plan, framework_of(args[5]), &lead, &found[label])
-                     : label_reuse(batch, label, &lead, &columns, &found[label])))
+        if (wanted[label] && !(is_new ? label_add(batch, label, state->schema_cache, framework_of(args[5]),
+                                                  &lead, &found[label])
+                                      : label_reuse(batch, label, &lead, &columns, &found[label])))
             return NULL;
     rlshm_batch into;
     if (!describe_batch(found, &columns, &into) ||
@@ -170,11 +170,11 @@ static FUNCTION(table_read) {
     bool defined = true;
     FIELDS(columns);
     table_state *state = table_begin(args, count, 4, &timeout_s);
-    if (!state || (!state->plan && !CALL(rlshm_table_defined(state->table, &defined, timeout_s))))
+    if (!state || (!state->schema_cache && !CALL(rlshm_table_defined(state->table, &defined, timeout_s))))
         return NULL;
     if (!defined)
         raise_error(RLSHM_E_NOT_FOUND, "table \"%s\" has no rows yet", rlshm_table_name(state->table));
-    if (!defined || !await_plan(state, &timeout_s))
+    if (!defined || !await_schema(state, &timeout_s))
         return NULL;
     PyArrayObject *wanted = (PyArrayObject *)args[1];
     axes lead = {PyArray_NDIM(wanted), {0}};
@@ -182,8 +182,8 @@ static FUNCTION(table_read) {
     for (int axis = 0; axis < lead.ndim; axis++)
         lead.shape[axis] = PyArray_DIM(wanted, axis);
     rlshm_array label;
-    OWNED *batch = batch_new(state->plan, framework_of(args[2]), &lead, &columns);
-    if (!batch || !label_add(batch, LABEL_IDS, state->plan, framework_of(args[2]), &lead, &label))
+    OWNED *batch = batch_new(state->schema_cache, framework_of(args[2]), &lead, &columns);
+    if (!batch || !label_add(batch, LABEL_IDS, state->schema_cache, framework_of(args[2]), &lead, &label))
         return NULL;
     ids = label.data;
     memcpy(ids, PyArray_DATA(wanted), (size_t)rows * sizeof *ids);
@@ -202,8 +202,8 @@ static FUNCTION(table_empty_batch) {
     double timeout_s;
     FIELDS(columns);
     table_state *state = table_begin(args, count, 2, &timeout_s);
-    return state && await_plan(state, &timeout_s)
-               ? batch_new(state->plan, AS_TORCH, &(axes){1, {0}}, &columns)
+    return state && await_schema(state, &timeout_s)
+               ? batch_new(state->schema_cache, AS_TORCH, &(axes){1, {0}}, &columns)
                : NULL;
 }
 

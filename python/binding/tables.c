@@ -9,7 +9,7 @@
 
 static void drop_table(PyObject *capsule) {
     table_state *state = PyCapsule_GetPointer(capsule, TABLE_CAPSULE);
-    plan_free(state->plan);
+    schema_cache_free(state->schema_cache);
     rlshm_table_close(state->table);
     free(state);
 }
@@ -37,17 +37,17 @@ static double now_s(void) {
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
-bool await_plan(table_state *state, double *timeout_s) {
-    if (state->plan)
+bool await_schema(table_state *state, double *timeout_s) {
+    if (state->schema_cache)
         return true;
     const rlshm_tree *schema;
     double began_s = now_s();
     if (!CALL(rlshm_table_schema(state->table, &schema, *timeout_s)))
         return false;
     *timeout_s -= now_s() - began_s;
-    if (!state->plan) /* another thread may have been first */
-        state->plan = plan_new(schema, rlshm_table_name(state->table));
-    return state->plan != NULL;
+    if (!state->schema_cache) /* another thread may have been first */
+        state->schema_cache = schema_cache_new(schema, rlshm_table_name(state->table));
+    return state->schema_cache != NULL;
 }
 
 /* Removes the leading axes from every array, which turns a batch into one row. An extent of ANY is taken
@@ -76,10 +76,10 @@ static bool strip_axes(flat_tree *flat, axes lead) {
     return true;
 }
 
-/* Sets state->plan, and first defines the table's fields from `rows` if it has none. Losing that race to
- * another writer is no error: these rows may still convert to that writer's fields. */
-static bool plan_for_write(table_state *state, PyObject *rows, const axes *lead, double *timeout_s) {
-    bool defined = state->plan != NULL;
+/* Sets state->schema_cache, and first defines the table's fields from `rows` if it has none. Losing that race
+ * to another writer is no error: these rows may still convert to that writer's fields. */
+static bool define_or_await_schema(table_state *state, PyObject *rows, const axes *lead, double *timeout_s) {
+    bool defined = state->schema_cache != NULL;
     if (!defined && !CALL(rlshm_table_defined(state->table, &defined, *timeout_s)))
         return false;
     if (!defined) {
@@ -92,7 +92,7 @@ static bool plan_for_write(table_state *state, PyObject *rows, const axes *lead,
         if (!defined && !raise_result(result))
             return false;
     }
-    return await_plan(state, timeout_s);
+    return await_schema(state, timeout_s);
 }
 
 static PyObject *ids_new(framework framework, const axes *lead, spares *spares, int64_t **data) {
@@ -226,8 +226,9 @@ static FUNCTION(table_append) {
     FIELDS(row);
     NUMBERS(priority);
     table_state *state = table_begin(args, count, 5, &timeout_s);
-    if (!state || !read_writer(args[1], &writer) || !plan_for_write(state, args[2], &(axes){0}, &timeout_s) ||
-        !fields_read(state->plan, args[2], USE_ROW, /*single=*/true, &row) ||
+    if (!state || !read_writer(args[1], &writer) ||
+        !define_or_await_schema(state, args[2], &(axes){0}, &timeout_s) ||
+        !fields_read(state->schema_cache, args[2], USE_ROW, /*single=*/true, &row) ||
         !numbers_read(args[3], "priority=", &priority) ||
         !CALL(writer ? rlshm_writer_append(writer, row.arrays, NULL, priority.array, &id, timeout_s)
                      : rlshm_table_append(state->table, row.arrays, priority.array, &id, timeout_s)))
@@ -268,14 +269,14 @@ static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *
     FIELDS(rows);
     NUMBERS(priority);
     bool has_time = lead.shape[lead.ndim - 1] == ANY;
-    if (!check_mask(mask, &lead) || !plan_for_write(state, tree, &lead, &timeout_s) ||
-        !fields_read(state->plan, tree, USE_ROW, false, &rows) ||
+    if (!check_mask(mask, &lead) || !define_or_await_schema(state, tree, &lead, &timeout_s) ||
+        !fields_read(state->schema_cache, tree, USE_ROW, false, &rows) ||
         !numbers_read(priorities, "priority=", &priority))
         return NULL;
     int64_t *last = &lead.shape[lead.ndim - 1], *data;
     if (*last == ANY)
         *last = rows.arrays[0].ndim >= lead.ndim ? rows.arrays[0].shape[lead.ndim - 1] : 1;
-    OWNED *ids = ids_new(framework, &lead, &state->plan->written_ids, &data);
+    OWNED *ids = ids_new(framework, &lead, &state->schema_cache->written_ids, &data);
     const uint8_t *kept = mask == Py_None ? NULL : PyArray_DATA((PyArrayObject *)mask);
     if (!ids)
         return NULL;

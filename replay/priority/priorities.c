@@ -98,8 +98,8 @@ static rlshm_result change_leaves(const table_binding *binding, const int64_t *i
     AUTO(hazard_slot_release_at) hazard_slot *hazard = NULL;
     TRY(binding_take_hazard(&binding->binding, &hazard));
     atomic_store(&hazard->value, PRIORITY_HAZARD);
-    tree_change(binding_tree(binding), ids, leaves, count);
-    tree_refresh_ids(binding_tree(binding), ids, count);
+    priority_tree_change(binding_tree(binding), ids, leaves, count);
+    priority_tree_refresh_ids(binding_tree(binding), ids, count);
     return RLSHM_OK;
 }
 
@@ -184,7 +184,8 @@ rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int6
     TRY(prioritized_window(table, timeout_s, &window));
     for (int64_t i = 0; i < count; i++) {
         wanted_row row = {.id = (uint64_t)ids[i]};
-        double leaf = window_has(&window, row.id) ? tree_leaf(binding_tree(window.binding), row.id) : 0,
+        double leaf =
+                   window_has(&window, row.id) ? priority_tree_leaf(binding_tree(window.binding), row.id) : 0,
                alpha = table->alpha;
         if (leaf > 0 && window.frames)
             TRY(resource_add_context(&table->resource, table_read_headers(table, &window, &row, 1)));

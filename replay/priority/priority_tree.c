@@ -33,7 +33,7 @@ typedef union {
     uint64_t whole;
 } leaf;
 
-tree_layout tree_layout_for(uint64_t capacity) {
+tree_layout priority_tree_layout_for(uint64_t capacity) {
     tree_layout made = {.capacity = capacity,
                         .bytes = round_up(round_up(capacity, FAN_OUT) * sizeof(leaf), TREE_ALIGNMENT)};
     uint64_t below = capacity;
@@ -142,18 +142,18 @@ VECTORISED static void refresh(priority_tree tree, int level, const uint32_t *in
     }
 }
 
-tree_totals tree_root(priority_tree tree) {
+tree_totals priority_tree_root(priority_tree tree) {
     node root = {.bits = *(volatile words *)node_at(tree, tree.layout->levels - 1, 0)};
     root.bits[MIRRORED_LEAST] = root.bits[MIRRORED_LEAST] > 0 ? MIRROR - root.bits[MIRRORED_LEAST] : 0;
     return (tree_totals){root.lanes[SUM], root.lanes[MOST], root.lanes[MIRRORED_LEAST]};
 }
 
-float tree_leaf(priority_tree tree, uint64_t id) {
+float priority_tree_leaf(priority_tree tree, uint64_t id) {
     leaf found = {.whole = atomic_load(leaf_at(tree, id % tree.layout->capacity))};
     return lap_in(found) == lap_of(tree, id) ? found.value : 0;
 }
 
-void tree_claim(priority_tree tree, uint64_t id, float value, bool is_default) {
+void priority_tree_claim(priority_tree tree, uint64_t id, float value, bool is_default) {
     _Atomic uint64_t *word = leaf_at(tree, id % tree.layout->capacity);
     leaf seen = {.whole = atomic_load(word)}, fresh = {{value, lap_of(tree, id) + is_default}};
     while ((seen.whole == 0 || (int32_t)(fresh.lap - lap_in(seen)) >= 0) &&
@@ -161,7 +161,7 @@ void tree_claim(priority_tree tree, uint64_t id, float value, bool is_default) {
         continue;
 }
 
-void tree_change(priority_tree tree, const int64_t *ids, const float *values, size_t count) {
+void priority_tree_change(priority_tree tree, const int64_t *ids, const float *values, size_t count) {
     for (size_t at = 0; at < count; at += BLOCK) {
         uint32_t indexes[BLOCK], laps[BLOCK];
         size_t size = MIN(BLOCK, count - at);
@@ -202,7 +202,7 @@ static size_t move_up(uint32_t *restrict indexes, size_t count, uint64_t parents
     return kept;
 }
 
-void tree_refresh_ids(priority_tree tree, const int64_t *ids, size_t count) {
+void priority_tree_refresh_ids(priority_tree tree, const int64_t *ids, size_t count) {
     for (size_t at = 0; at < count; at += BLOCK) {
         uint32_t indexes[BLOCK];
         size_t size = MIN(BLOCK, count - at);
@@ -224,7 +224,7 @@ static void refresh_between(priority_tree tree, uint64_t first, uint64_t last) {
     }
 }
 
-void tree_refresh_run(priority_tree tree, uint64_t first, uint64_t count) {
+void priority_tree_refresh_run(priority_tree tree, uint64_t first, uint64_t count) {
     uint64_t capacity = tree.layout->capacity, from = first % capacity, end = from + MIN(count, capacity);
     if (count > 0)
         refresh_between(tree, from, MIN(end, capacity) - 1);
@@ -271,7 +271,7 @@ typedef struct {
     float fractions[BLOCK];
 } descent;
 
-ALWAYS_INLINE void draw_fractions(descent *draws, generator *random) {
+ALWAYS_INLINE void draw_fractions(descent *draws, rng *random) {
     for (size_t i = 0; i < draws->count; i += 2) {
         uint64_t bits = random_next(random);
         draws->fractions[i] = (float)(int32_t)(bits >> 40) * 0x1p-24F;
@@ -303,7 +303,7 @@ ALWAYS_INLINE void descend(priority_tree tree, int level, bool are_leaves, const
     }
 }
 
-VECTORISED static void descend_all(priority_tree tree, generator *random, descent *draws) {
+VECTORISED static void descend_all(priority_tree tree, rng *random, descent *draws) {
     for (int level = tree.layout->levels - 1; level > 0; level--) {
         prefix_sums known[FAN_OUT];
         bool few = tree.layout->nodes[level] <= MIN(FAN_OUT, draws->count);
@@ -319,10 +319,10 @@ VECTORISED static void descend_all(priority_tree tree, generator *random, descen
     descend(tree, 0, true, NULL, draws);
 }
 
-void tree_draw(priority_tree tree, uint64_t head, generator *random, size_t count, int64_t *ids,
-               float *values) {
+void priority_tree_draw(priority_tree tree, uint64_t head, rng *random, size_t count, int64_t *ids,
+                        float *values) {
     uint64_t capacity = tree.layout->capacity, lap = head / capacity;
-    generator own = *random;
+    rng own = *random;
     for (size_t at = 0; at < count; at += BLOCK) {
         descent draws = {MIN(BLOCK, count - at)};
         descend_all(tree, &own, &draws);

@@ -28,7 +28,7 @@ typedef struct {
     uint64_t nodes[MAX_LEVELS], offsets[MAX_LEVELS];
 } tree_layout;
 
-tree_layout tree_layout_for(uint64_t capacity);
+tree_layout priority_tree_layout_for(uint64_t capacity);
 
 typedef struct {
     const tree_layout *layout;
@@ -41,22 +41,22 @@ typedef struct {
     float sum, most, least;
 } tree_totals;
 
-tree_totals tree_root(priority_tree tree);
+tree_totals priority_tree_root(priority_tree tree);
 
 /* The value of an id's leaf, or 0 if the leaf belongs to another id. */
-float tree_leaf(priority_tree tree, uint64_t id);
+float priority_tree_leaf(priority_tree tree, uint64_t id);
 
 /* Gives the leaf to the id, unless a newer id has it. The caller then refreshes the nodes above. */
-void tree_claim(priority_tree tree, uint64_t id, float value, bool is_default);
+void priority_tree_claim(priority_tree tree, uint64_t id, float value, bool is_default);
 /* Changes the value of each id that still has its leaf and a row, and skips negative ids. The caller then
  * refreshes the nodes above. */
-void tree_change(priority_tree tree, const int64_t *ids, const float *values, size_t count);
+void priority_tree_change(priority_tree tree, const int64_t *ids, const float *values, size_t count);
 
-void tree_refresh_ids(priority_tree tree, const int64_t *ids, size_t count);
+void priority_tree_refresh_ids(priority_tree tree, const int64_t *ids, size_t count);
 /* Refreshes the nodes above the leaves of consecutive ids. */
-void tree_refresh_run(priority_tree tree, uint64_t first, uint64_t count);
+void priority_tree_refresh_run(priority_tree tree, uint64_t first, uint64_t count);
 
 /* Draws ids in proportion to their values, and gives the values too. A draw that runs into a subtree which is
  * being emptied gives the id -1. `head` is the table's head, and need not be exact. */
-void tree_draw(priority_tree tree, uint64_t head, generator *random, size_t count, int64_t *ids,
-               float *values);
+void priority_tree_draw(priority_tree tree, uint64_t head, rng *random, size_t count, int64_t *ids,
+                        float *values);

@@ -49,7 +49,7 @@ static bool is_start(const chooser *chooser, int64_t id) {
 }
 
 static double chance_of(const chooser *chooser, uint64_t id) {
-    double leaf = chooser->by_priority ? tree_leaf(binding_tree(chooser->window->binding), id) : 1;
+    double leaf = chooser->by_priority ? priority_tree_leaf(binding_tree(chooser->window->binding), id) : 1;
     return leaf > 0 && leaf <= MAX_LEAF ? leaf : 0;
 }
 
@@ -60,12 +60,12 @@ static double chance_in(const chooser *chooser, const episode *episode, uint32_t
     return sum;
 }
 
-static double fraction(generator *random) {
+static double fraction(rng *random) {
     return (double)(random_next(random) >> 11) * 0x1p-53;
 }
 
 static int64_t propose_in_episode(chooser *chooser) {
-    generator *random = &chooser->sample->random;
+    rng *random = &chooser->sample->random;
     episode *chosen =
         chooser->episode_index->episodes[random_below(random, chooser->episode_index->episode_count)];
     uint32_t starts = starts_in(chooser, chosen);
@@ -82,11 +82,11 @@ static int64_t propose_in_episode(chooser *chooser) {
 
 static void propose_rows(chooser *chooser) {
     const episode_index *episode_index = chooser->episode_index;
-    generator *random = &chooser->sample->random;
+    rng *random = &chooser->sample->random;
     int64_t *ids = chooser->candidates;
     if (chooser->by_priority)
-        tree_draw(binding_tree(episode_index->binding), episode_index->end, random, CANDIDATES, ids,
-                  (float[CANDIDATES]){0});
+        priority_tree_draw(binding_tree(episode_index->binding), episode_index->end, random, CANDIDATES, ids,
+                           (float[CANDIDATES]){0});
     for (size_t i = 0; i < CANDIDATES; i++) {
         if (!chooser->by_priority)
             ids[i] = (int64_t)(episode_index->first +

@@ -6,7 +6,7 @@
 #define BLOCK 512
 
 static void propose_uniformly(sample *sample, const window *window, size_t first, size_t end) {
-    generator random = sample->random;
+    rng random = sample->random;
     const uint64_t oldest = window->first, count = window->count;
     for (size_t i = first; i < end; i++)
         sample->ids[i] = (int64_t)(oldest + random_below(&random, count));
@@ -25,8 +25,8 @@ static rlshm_result drop_if_gone(rlshm_table *table, const window *window, uint6
 
 static rlshm_result draw_by_priority(sample *sample, const window *window, size_t first, size_t end) {
     int64_t drawn[BLOCK];
-    tree_draw(binding_tree(window->binding), window->first + window->count, &sample->random, end - first,
-              drawn, sample->leaves + first);
+    priority_tree_draw(binding_tree(window->binding), window->first + window->count, &sample->random,
+                       end - first, drawn, sample->leaves + first);
     memcpy(sample->ids + first, drawn, (end - first) * sizeof *drawn);
     TRY(sample_fetch(sample, window, first, end));
     for (size_t i = first; !sample->complete && i < end; i++)

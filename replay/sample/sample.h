@@ -32,7 +32,7 @@ typedef struct sample {
     float *discounts;
     const field *reward;
     const field_roles *roles; /* with n_step */
-    generator random;
+    rng random;
     bool complete;
 } sample;
 

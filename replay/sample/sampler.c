@@ -20,13 +20,14 @@ void rlshm_table_seed(rlshm_table *table, uint64_t seed) {
     atomic_store(&table->seeded_in, process_generation);
 }
 
-static generator next_generator(rlshm_table *table) {
+/* Returns the random numbers for one sampling call. Seeds the table object first if this process has not. */
+static rng next_rng(rlshm_table *table) {
     /* The count of draws is not reset, so two threads that both reseed still get different streams. */
     if (UNLIKELY(atomic_load(&table->seeded_in) != process_generation)) {
         atomic_store(&table->seed, random_entropy());
         atomic_store(&table->seeded_in, process_generation);
     }
-    return random_stream(atomic_load(&table->seed), atomic_fetch_add(&table->draws, 1));
+    return rng_for_call(atomic_load(&table->seed), atomic_fetch_add(&table->draws, 1));
 }
 
 static rlshm_result await_rows(const sample *sample, table_binding *binding, int64_t spent_ns, waiter *wait) {
@@ -202,7 +203,7 @@ static rlshm_result draw_into_batch(sample *sample, table_binding *binding, rlsh
     work.discounts = batch->discounts ? upload.on_host[fields + DISCOUNTS].data : NULL;
     TRY(draw_counted(&work, binding, wait));
     if (batch->weights)
-        weights_of(work.leaves, work.slices, tree_root(binding_tree(binding)).least,
+        weights_of(work.leaves, work.slices, priority_tree_root(binding_tree(binding)).least,
                    (float)work.options->beta);
     if (work.options->pad || batch->mask)
         finish_padding(&work, layout, batch->mask ? upload.on_host[fields + MASK].data : NULL);
@@ -220,7 +221,7 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
                      .slices = (size_t)options->count,
                      .length = (size_t)MAX(options->slice_len, 1),
                      .horizon = (size_t)MAX(options->n_step, 1),
-                     .random = next_generator(table)};
+                     .random = next_rng(table)};
     field_roles roles;
     bool needs_episodes = options->slice_len || options->by_episode;
     bool needs_end_rule = needs_episodes && binding->layout.end_elements > 1;
@@ -285,7 +286,7 @@ rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double t
     TRY(result);
     if (binding)
         TRY(rlshm_table_ids(table, &made->ids, &made->count, waiter_left_s(&wait)));
-    generator random = next_generator(table);
+    rng random = next_rng(table);
     for (int64_t i = 1; i < made->count; i++) {
         int64_t *other = &made->ids[random_below(&random, (uint64_t)i + 1)], id = *other;
         *other = made->ids[i];

@@ -7,8 +7,7 @@
 #define GUESSED_LINKS 32
 #define LISTED_AT_ONCE 8192
 
-slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length,
-                                  generator *random) {
+slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length, rng *random) {
     return (slice_sampler){.table = table,
                            .window = window,
                            .length = length,

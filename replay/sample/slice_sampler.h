@@ -13,13 +13,13 @@ typedef struct {
     rlshm_table *table;
     const window *window;
     size_t length;
-    generator *random;
+    rng *random;
     uint64_t misses_left;
     uint32_t *valid; /* once listed: last rows, counted from the window's first */
     size_t valid_count;
 } slice_sampler;
 
-slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length, generator *random);
+slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length, rng *random);
 void slice_sampler_deinit(slice_sampler *sampler);
 
 /* For a table that spills, where following a link means reading the row. Proposes a last row for the caller

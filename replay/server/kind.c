@@ -201,10 +201,10 @@ static uint64_t reap_run(const table_layout *layout, table_shared *shared, uint6
         /* If the slot has a newer id, this row may have been spilled. */
         uint64_t stamp = atomic_load(&row->stamp);
         if (layout_is_prioritized(layout) && stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_COMMITTED))
-            tree_claim(layout_tree(layout, shared), id, 0, false);
+            priority_tree_claim(layout_tree(layout, shared), id, 0, false);
     }
     if (layout_is_prioritized(layout))
-        tree_refresh_run(layout_tree(layout, shared), first, count);
+        priority_tree_refresh_run(layout_tree(layout, shared), first, count);
     return voided;
 }
 
@@ -221,7 +221,7 @@ static uint64_t table_reap(server_resource *table, const client_info *client) {
             repairs += reap_run(&layout, ring_of(table), run_first(run), MIN(run_count(run), MAX_RUN));
     }
     if (was_updating)
-        tree_refresh_run(layout_tree(&layout, ring_of(table)), 0, layout.capacity);
+        priority_tree_refresh_run(layout_tree(&layout, ring_of(table)), 0, layout.capacity);
     return repairs + was_updating;
 }
 

@@ -44,9 +44,9 @@ static void build_tree(const table_image *table, priority_tree tree) {
             continue;
         float saved = priority_at(table, id);
         bool is_default = !(saved > 0);
-        tree_claim(tree, id, is_default ? usual : saved, is_default);
+        priority_tree_claim(tree, id, is_default ? usual : saved, is_default);
     }
-    tree_refresh_run(tree, 0, table->layout.capacity);
+    priority_tree_refresh_run(tree, 0, table->layout.capacity);
 }
 
 static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, const char *records) {

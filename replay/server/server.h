@@ -2,7 +2,7 @@
  *
  *   kind.c       creates tables, serves their requests, and repairs the ring after a client's death
  *   options.c    changes the limits and the named fields of an existing table
- *   records.c     copies rows from the ring into disk records, for both of the next two
+ *   records.c    copies rows from the ring into disk records, for both of the next two
  *   spiller.c    writes each full chunk of rows to the table's spill directory
  *   snapshot.c   puts a table into a checkpoint
  *   load.c       makes a table from a checkpoint

@@ -25,21 +25,21 @@ typedef struct {
     snapshot snapshot;
     ring_reader source;
     spiller *pinned;
-    uint64_t unwritten, cut; /* the ids still to copy */
-    char *priorities;        /* the records of the priority chunk */
+    uint64_t first_unwritten, cut; /* the ids in [first_unwritten, cut) are still to be copied */
+    char *priorities;              /* the records of the priority chunk */
 } table_at_cut;
 
 static void set_hold(table_at_cut *table) {
     table_shared *shared = table->source.shared;
-    if (table->unwritten < table->cut) {
-        hold_advance(&table->source, &shared->checkpoint_hold, table->unwritten);
+    if (table->first_unwritten < table->cut) {
+        hold_advance(&table->source, &shared->checkpoint_hold, table->first_unwritten);
     } else {
         atomic_store(&shared->checkpoint_hold, 0);
         event_signal(&shared->room);
     }
 }
 
-static void relax(snapshot *snapshot) {
+static void after_cut(snapshot *snapshot) {
     set_hold((table_at_cut *)snapshot);
 }
 
@@ -54,7 +54,7 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
     if (!rows_to_records(&table->source, first, count, records))
         return fail(RLSHM_E_SYSTEM, "rows of table \"%s\" were overwritten before they were saved: try again",
                     table->snapshot.entry.head.name);
-    table->unwritten = first + count;
+    table->first_unwritten = first + count;
     set_hold(table);
     return RLSHM_OK;
 }
@@ -89,7 +89,7 @@ static void unpin_and_copy_priorities(snapshot *snapshot) {
         float *values =
             (float *)(table->priorities + i / PRIORITIES_PER_RECORD * PRIORITY_RECORD_BYTES + CHECKSUM_BYTES);
         values[i % PRIORITIES_PER_RECORD] =
-            tree_leaf(layout_tree(layout, table->source.shared), table->cut - rows + i);
+            priority_tree_leaf(layout_tree(layout, table->source.shared), table->cut - rows + i);
     }
 }
 
@@ -103,30 +103,30 @@ static rlshm_result plan_priorities(table_at_cut *table) {
                                                        .first = PRIORITY_RECORDS,
                                                        .count = records,
                                                        .record_bytes = PRIORITY_RECORD_BYTES};
-    table->snapshot.linked = unpin_and_copy_priorities;
+    table->snapshot.after_linking = unpin_and_copy_priorities;
     return RLSHM_OK;
 }
 
 static void release(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     unpin(snapshot);
-    table->unwritten = table->cut;
+    table->first_unwritten = table->cut;
     if (table->source.presence_fd >= 0)
         set_hold(table);
     ring_reader_deinit(&table->source);
     free(table->priorities);
 }
 
-/* Keeps those of the `known` chunks that continue from `unwritten` with no hole, up to the cut. */
+/* Keeps those of the `known` chunks that continue from `first_unwritten` with no hole, up to the cut. */
 static void keep_chunks(table_at_cut *table, const chunk *known, size_t count) {
     chunk *kept = table->snapshot.entry.chunks;
     for (const chunk *each = known; each < known + count; each++) {
         uint64_t end = each->first + each->count;
-        if (each->first > table->unwritten || end > table->cut)
+        if (each->first > table->first_unwritten || end > table->cut)
             break;
-        if (end > table->unwritten) {
+        if (end > table->first_unwritten) {
             kept[table->snapshot.kept++] = *each;
-            table->unwritten = end;
+            table->first_unwritten = end;
         }
     }
 }
@@ -134,7 +134,7 @@ static void keep_chunks(table_at_cut *table, const chunk *known, size_t count) {
 static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
     manifest_entry *entry = &table->snapshot.entry;
     entry->head.chunk_count = table->snapshot.kept;
-    for (uint64_t first = table->unwritten; first < table->cut; first += chunk_rows)
+    for (uint64_t first = table->first_unwritten; first < table->cut; first += chunk_rows)
         entry->chunks[entry->head.chunk_count++] = (chunk){.id = random_entropy(),
                                                            .first = first,
                                                            .count = MIN(chunk_rows, table->cut - first),
@@ -154,9 +154,9 @@ static void plan_spilled(table_at_cut *table, spiller *spiller) {
      * spill's hold have no rows. */
     uint64_t head = atomic_load(&table->source.shared->head);
     table->cut = CLAMP(head, spilled, spilled + layout->slots);
-    table->unwritten = MIN(table->cut - MIN(table->cut, layout->capacity), spilled);
+    table->first_unwritten = MIN(table->cut - MIN(table->cut, layout->capacity), spilled);
     if (known > 0)
-        table->unwritten = MAX(table->unwritten, table->snapshot.entry.chunks[0].first);
+        table->first_unwritten = MAX(table->first_unwritten, table->snapshot.entry.chunks[0].first);
     keep_chunks(table, table->snapshot.entry.chunks, known);
 }
 
@@ -164,7 +164,7 @@ static void plan_spilled(table_at_cut *table, spiller *spiller) {
 static void plan_resident(table_at_cut *table, const manifest_entry *base) {
     const table_layout *layout = &table->source.layout;
     table->cut = atomic_load(&table->source.shared->head) & MAX_ROW_ID;
-    table->unwritten = table->cut - MIN(table->cut, layout->capacity);
+    table->first_unwritten = table->cut - MIN(table->cut, layout->capacity);
     size_t known = base ? row_chunks(base) : 0;
     if (known && base->head.values[VALUE_HEAD] != table->cut &&
         base->chunks[known - 1].count < layout->capacity / SMALL_SHARE)
@@ -220,10 +220,10 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     entry->head.values[VALUE_UNORDERED_END] = atomic_load(&made->source.shared->unordered_end);
     memcpy(&entry->head.values[VALUE_CREDIT], &(double){credit_now(made->source.shared)}, sizeof(double));
     made->source.wait_until_ns = clock_ns() + WRITER_GRACE_NS;
-    made->snapshot.relax = relax;
-    made->snapshot.linked = unpin;
+    made->snapshot.after_cut = after_cut;
+    made->snapshot.after_linking = unpin;
     made->snapshot.copy = copy_rows;
     made->snapshot.refill = refill;
-    made->snapshot.repaired = repaired;
+    made->snapshot.after_repair = repaired;
     return layout_is_prioritized(layout) && made->cut > 0 ? plan_priorities(made) : RLSHM_OK;
 }

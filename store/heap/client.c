@@ -162,7 +162,7 @@ static rlshm_result write_and_put(const heap_request *ask, const object_plan *pl
     TRY(object_write(plan, extent, (object_data){extent, plan->bytes}, sends_digest ? &put->digest : NULL));
     put->digest |= sends_digest; /* 0 would mean none */
     fault_point("object.written");
-    if (put->object.slab_id && !holds_slab(pinned, &put->object))
+    if (pinned->buffer && !holds_slab(pinned, &put->object))
         return RESULT_STALE;
     return send_request(ask, &sent, out, wait);
 }

@@ -71,7 +71,7 @@ Test(protocol, a_request_or_a_reply_of_the_wrong_size_is_refused) {
           RLSHM_E_CORRUPT, "too short");
 }
 
-static uint64_t awkward(generator *random, uint64_t plausible) {
+static uint64_t awkward(rng *random, uint64_t plausible) {
     const uint64_t values[] = {
         0, 1, 2, 3, plausible, plausible + 1, TICKET_BIT, UINT64_MAX, random_next(random)};
     return values[random_below(random, COUNT_OF(values))];
@@ -90,7 +90,7 @@ Test(protocol, random_requests_leave_the_supervisor_running) {
     uint64_t subject = publish_something(job), accepted = 0;
     hazard_slot *ticket;
     OK(hazard_slot_take(&((client_area *)job->connection.area->base)->hazards, subject, &ticket));
-    generator random = {1};
+    rng random = {1};
     for (int round = 0; round < 20000; round++) {
         memcpy(damaged, spec, size);
         damaged[random_below(&random, size)] = (char)random_next(&random);

@@ -17,7 +17,7 @@ static _Atomic uint64_t *updates;
 
 /* It samples, updates, and now and then writes. A row holds its own check. */
 static void work(uint64_t seed) {
-    generator random = {seed};
+    rng random = {seed};
     int64_t ids[BATCH], values[BATCH];
     double priorities[BATCH];
     rlshm_array column = {values, RLSHM_INT64, 1, SHAPE(BATCH)},
@@ -38,7 +38,7 @@ static void work(uint64_t seed) {
     }
 }
 
-static pid_t start_worker(generator *random) {
+static pid_t start_worker(rng *random) {
     uint64_t seed = random_next(random);
     pid_t pid = fork();
     if (pid == 0)
@@ -60,7 +60,7 @@ Test(priorities, the_tree_equals_a_recomputation_after_ten_million_updates_with_
                         &table, 10));
     OK(rlshm_table_append(table, &(rlshm_array){&(int64_t){7}, RLSHM_INT64}, NULL, NULL, 10));
     updates = mmap(NULL, sizeof *updates, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    generator random = {1};
+    rng random = {1};
     pid_t workers[WORKERS];
     for (int i = 0; i < WORKERS; i++)
         workers[i] = start_worker(&random);
@@ -82,16 +82,16 @@ Test(priorities, the_tree_equals_a_recomputation_after_ten_million_updates_with_
     priority_tree kept = binding_tree(binding),
                   anew = {kept.layout, aligned_alloc(TREE_ALIGNMENT, kept.layout->bytes)};
     memcpy(memset(anew.base, 0, kept.layout->bytes), kept.base, kept.layout->offsets[0]);
-    tree_refresh_run(anew, 0, CAPACITY);
+    priority_tree_refresh_run(anew, 0, CAPACITY);
     for (uint64_t node = kept.layout->offsets[0]; node < kept.layout->bytes; node += 16)
         cr_assert_arr_eq(kept.base + node, anew.base + node, 12); /* all but its counter */
     window window = window_now(binding);
     double sum = 0;
     for (uint64_t id = window.first; id < window.first + window.count; id++) {
-        cr_assert_eq(tree_leaf(kept, id) > 0, window_stores(&window, id));
-        sum += tree_leaf(kept, id);
+        cr_assert_eq(priority_tree_leaf(kept, id) > 0, window_stores(&window, id));
+        sum += priority_tree_leaf(kept, id);
     }
-    cr_assert_geq(tree_root(kept).sum, sum * (1 - 1e-5));
+    cr_assert_geq(priority_tree_root(kept).sum, sum * (1 - 1e-5));
     free(anew.base);
     rlshm_table_close(table);
 }

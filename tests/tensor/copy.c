@@ -7,7 +7,7 @@
 TestSuite(copy, .timeout = 60);
 
 static char *noise(size_t bytes) {
-    generator random = {bytes};
+    rng random = {bytes};
     char *data = malloc(bytes + 1);
     for (size_t i = 0; i < bytes; i++)
         data[i] = (char)(random_next(&random) | 1);
@@ -15,11 +15,11 @@ static char *noise(size_t bytes) {
 }
 
 Test(copy, streaming_is_exact_at_any_size_and_alignment) {
-    generator random = {1};
+    rng random = {1};
     for (int round = 0; round < 300; round++) {
         size_t bytes = random_below(&random, 70000), shift = random_below(&random, 64);
         AUTO_FREE char *from = noise(bytes + 3), *to = calloc(shift + bytes + 1, 1);
-        copy_stream(to + shift, from + 3, bytes);
+        copy_nontemporal(to + shift, from + 3, bytes);
         cr_assert(memcmp(to + shift, from + 3, bytes) == 0);
         cr_assert(to[shift + bytes] == 0 && (shift == 0 || to[shift - 1] == 0));
     }

@@ -29,7 +29,7 @@ Test(tree, damaged_bytes_are_refused_or_stay_inside_the_data) {
     char whole[512], data[12];
     size_t size = tree_encoded_size(TREE(sample)), refused = 0;
     tree_encode(TREE(sample), NULL, whole);
-    generator random = {1};
+    rng random = {1};
     for (int round = 0; round < 50000; round++) {
         char damaged[sizeof whole];
         memcpy(damaged, whole, size);

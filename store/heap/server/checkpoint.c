@@ -12,7 +12,7 @@ typedef struct {
 
 typedef struct {
     snapshot snapshot;
-    hold hold;
+    slab_hold hold;
     source *sources;     /* for each chunk that is to be written */
     source *saved;       /* for each chunk that is kept from the base checkpoint */
     size_t count, begun; /* how many `sources` there are, and how many have been started on */
@@ -113,10 +113,10 @@ rlshm_result heap_snapshot(server_resource *resource, const manifest_entry *base
         return fail_memory();
     *out = &state->snapshot;
     state->snapshot = (snapshot){.kept_directory = &heap->directory,
-                                 .linked = linked,
+                                 .after_linking = linked,
                                  .copy = copy_records,
                                  .refill = refill,
-                                 .repaired = repaired,
+                                 .after_repair = repaired,
                                  .release = release};
     manifest_entry *entry = &state->snapshot.entry;
     hold_begin(heap, &state->hold);

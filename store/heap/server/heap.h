@@ -192,13 +192,13 @@ typedef struct {
     int *presence_fds; /* from presence_open(), one for each segment */
     size_t count;
     _Atomic bool has_files; /* it counts in the heap's `file_holds` */
-} hold;
+} slab_hold;
 
-void hold_begin(heap *heap, hold *hold);
-rlshm_result hold_slab(hold *hold, slab *slab);
+void hold_begin(heap *heap, slab_hold *hold);
+rlshm_result hold_slab(slab_hold *hold, slab *slab);
 /* Any thread may call these two. The first releases only the spill files. */
-void hold_release_files(hold *hold);
-void hold_release(hold *hold);
+void hold_release_files(slab_hold *hold);
+void hold_release(slab_hold *hold);
 
 bool spill_is_possible(void);
 /* Matches the spill directory with the slabs, and deletes the files that no slab needs. */

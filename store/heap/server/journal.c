@@ -63,7 +63,7 @@ struct journal {
     bool is_whole;      /* it is the whole heap */
     bool is_compaction; /* it only shrinks the file, so a failure leaves the old file in use */
     uint64_t batch_bytes, needed_end;
-    hold hold;
+    slab_hold hold;
     item *items;
     size_t count;
     rlshm_result result;

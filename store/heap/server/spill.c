@@ -9,14 +9,14 @@
 
 #define RETRY_NS SECOND_NS
 
-void hold_begin(heap *heap, hold *hold) {
+void hold_begin(heap *heap, slab_hold *hold) {
     static uint64_t numbers;
     heap->references++;
     heap->holds++;
     *hold = (typeof(*hold)){.heap = heap, .number = ++numbers};
 }
 
-static rlshm_result hold_segment(hold *hold, const server_segment *segment) {
+static rlshm_result hold_segment(slab_hold *hold, const server_segment *segment) {
     int *presence_fds = realloc(hold->presence_fds, round_up(hold->count + 1, 64) * sizeof *presence_fds);
     if (!presence_fds)
         return fail_memory();
@@ -26,7 +26,7 @@ static rlshm_result hold_segment(hold *hold, const server_segment *segment) {
     return RLSHM_OK;
 }
 
-rlshm_result hold_slab(hold *hold, slab *slab) {
+rlshm_result hold_slab(slab_hold *hold, slab *slab) {
     if (!slab->segment && !atomic_exchange(&hold->has_files, true))
         hold->heap->file_holds++;
     if (slab->segment && slab->hold_number != hold->number)
@@ -35,12 +35,12 @@ rlshm_result hold_slab(hold *hold, slab *slab) {
     return RLSHM_OK;
 }
 
-void hold_release_files(hold *hold) {
+void hold_release_files(slab_hold *hold) {
     if (atomic_exchange(&hold->has_files, false))
         hold->heap->file_holds--;
 }
 
-void hold_release(hold *hold) {
+void hold_release(slab_hold *hold) {
     if (!hold->heap)
         return;
     hold_release_files(hold);
@@ -98,7 +98,7 @@ void records_fill(const char *data, uint64_t bytes, uint64_t first, uint64_t cou
 /* A task that writes one slab to its file, or reads it back. */
 typedef struct {
     task task;
-    hold hold;
+    slab_hold hold;
     slab *slab;
     server_segment *segment;
     char *data;
@@ -109,7 +109,7 @@ typedef struct {
     char error[ERROR_BYTES];
 } spill_task;
 
-static rlshm_result copy_out(void *context, uint64_t first, uint64_t count, char *records) {
+static rlshm_result slab_to_records(void *context, uint64_t first, uint64_t count, char *records) {
     const spill_task *work = context;
     records_fill(work->data, work->bytes, first, count, records);
     return RLSHM_OK;
@@ -118,7 +118,7 @@ static rlshm_result copy_out(void *context, uint64_t first, uint64_t count, char
 static rlshm_result write_chunk(spill_task *work) {
     AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
     TRY(chunk_writer_new(&work->hold.heap->directory, MIB, SLAB_RECORD_BYTES, &writer));
-    TRY(chunk_writer_add(writer, &work->chunk, copy_out, work));
+    TRY(chunk_writer_add(writer, &work->chunk, slab_to_records, work));
     fault_point("slab.spilling");
     return chunk_writer_sync(writer);
 }
@@ -141,7 +141,7 @@ static void run_write(task *task) {
 }
 
 /* The first SLAB_START bytes are skipped, since the segment has its own header there. */
-static rlshm_result copy_in(void *context, const span *span, const char *records) {
+static rlshm_result records_to_slab(void *context, const span *span, const char *records) {
     const spill_task *work = context;
     for (uint64_t i = 0; i < span->count; i++) {
         uint64_t at = (span->first + i) * SLAB_PAYLOAD, skipped = at == 0 ? SLAB_START : 0;
@@ -154,8 +154,10 @@ static rlshm_result copy_in(void *context, const span *span, const char *records
 static void run_read(task *task) {
     spill_task *work = (spill_task *)task;
     _Atomic uint64_t progress = 0;
-    chunk_read whole = {
-        .directory = &work->hold.heap->directory, .take = copy_in, .context = work, .refuses_lost = true};
+    chunk_read whole = {.directory = &work->hold.heap->directory,
+                        .take = records_to_slab,
+                        .context = work,
+                        .refuses_lost = true};
     work->result = chunks_read(&whole, &work->chunk, 1, &progress);
     snprintf(work->error, sizeof work->error, "%s", rlshm_last_error());
 }

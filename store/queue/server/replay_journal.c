@@ -153,7 +153,8 @@ static rlshm_result start_from(journal_replay *work, const manifest_entry *base,
     if (!entries)
         return fail_memory();
     chunk_read whole = {.directory = from, .take = copy_index, .context = entries, .refuses_lost = true};
-    TRY(chunks_read(&whole, index, 1, &(_Atomic uint64_t){0}));
+    _Atomic uint64_t progress = 0;
+    TRY(chunks_read(&whole, index, 1, &progress));
     for (uint64_t at = 0, used = base->head.values[VALUE_INDEX_BYTES]; at < used;) {
         entry *each = (entry *)(entries + at);
         if (!entry_is_well_formed(each, used - at))
