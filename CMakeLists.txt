@@ -86,6 +86,11 @@ function(add_command_code name)
   add_code(tools ${name} ${ARGN})
 endfunction()
 
+# Adds a file of GPU kernels to those that the CUDA plug-in carries.
+function(add_kernels source)
+  set_property(GLOBAL APPEND_STRING PROPERTY kernel_includes "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${source}\"\n")
+endfunction()
+
 # From the bottom up: a folder calls only those before it. tests/test_layers.py checks that.
 foreach(folder base tensor shm disk gpu ipc supervisor config collective weights store replay library tools)
   add_subdirectory(${folder})
@@ -143,5 +148,12 @@ endif()
 if(RLSHM_TESTS)
   add_executable(client examples/client.c)
   target_link_libraries(client PRIVATE rlshm_library)
+  if(CUDAToolkit_FOUND)
+    add_custom_command(OUTPUT cuda_graph VERBATIM DEPENDS examples/cuda_graph.cu include/rlshm.h rlshm_library
+      COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -Wno-deprecated-gpu-targets -I${PROJECT_SOURCE_DIR}/include
+        -o cuda_graph ${PROJECT_SOURCE_DIR}/examples/cuda_graph.cu -L$<TARGET_FILE_DIR:rlshm_library> -lrlshm
+        -Xlinker=-rpath,$<TARGET_FILE_DIR:rlshm_library>,--allow-shlib-undefined)
+    add_custom_target(cuda_example ALL DEPENDS cuda_graph)
+  endif()
   add_subdirectory(tests)
 endif()

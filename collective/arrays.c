@@ -52,7 +52,7 @@ static rlshm_result list_arrays(collective_arrays *arrays, const rlshm_tree *tre
                         PATH_TEXT(tree, i), kind_name(node->kind));
         if (array_elements(&node->array) == 0)
             first_tied[i] = i;
-        else if (!node->array.data || (node->array.device && gpu_is_read_only(node->array.data)))
+        else if (!node->array.data || gpu_is_read_only(&node->array))
             return fail(RLSHM_E_SCHEMA, "%s has no memory that can be written", PATH_TEXT(tree, i));
         else if (arrays->root < 0 && arrays->how == RLSHM_MEAN && !dtype_is_float(node->array.dtype))
             return fail(RLSHM_E_SCHEMA, "%s is %s, and a mean needs floating-point numbers",
@@ -223,6 +223,8 @@ static rlshm_result run_collective(collective_arrays *arrays, const rlshm_tree *
     waiter wait = waiter_start(timeout_s);
     piece each = {0};
     rlshm_result result = list_arrays(arrays, tree, call);
+    if (result == RLSHM_OK)
+        result = gpu_await_tree(tree, &wait);
     uint64_t fingerprint =
         result == RLSHM_OK && group->size > 1 ? nccl_fingerprint(arrays->given, arrays->count) : 0;
     bool is_for_nccl = fingerprint != 0;

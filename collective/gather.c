@@ -25,9 +25,10 @@ static rlshm_result view_with_memory(rlshm_view **view, uint64_t bytes) {
     return result_memory_new(bytes, &(*view)->own);
 }
 
-static rlshm_result pack(const rlshm_tree *value, rlshm_view **out, uint64_t *bytes) {
+static rlshm_result pack(const rlshm_tree *value, waiter *wait, rlshm_view **out, uint64_t *bytes) {
     AUTO(object_plan_deinit) object_plan plan = {0};
     TRY(object_plan_init(&plan, value, (object_style){.is_packed = true}));
+    TRY(gpu_await_tree(value, wait));
     *bytes = plan.bytes;
     TRY(view_with_memory(out, plan.bytes));
     return object_write(&plan, (*out)->own.data, (object_data){(*out)->own.data, plan.bytes}, NULL);
@@ -38,7 +39,7 @@ static rlshm_result gather(rlshm_group *group, group_call *call, const rlshm_tre
     uint64_t sizes[MAX_RANKS] = {0};
     char *all[MAX_RANKS] = {0};
     size_announcement own = {0};
-    rlshm_result packed = pack(value, &values[group->rank], &own.bytes);
+    rlshm_result packed = pack(value, wait, &values[group->rank], &own.bytes);
     GROUP_CALL_SET(call, size_announcement, .bytes = own.bytes);
     TRY(group_meet(group, call, packed, wait));
     for (int rank = 0; rank < group->size; rank++) {

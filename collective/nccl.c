@@ -4,8 +4,7 @@
 
 #include "base/checksum.h"
 #include "collective/group.h"
-#include "gpu/gpu.h"
-#include "tensor/array.h"
+#include "gpu/streams.h"
 
 /* The time limit of a call that has no timeout. Every rank has entered the call before NCCL starts, so only a
  * fault takes this long. */

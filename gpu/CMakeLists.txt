@@ -1,1 +1,3 @@
-add_client_code(gpu gpu.c import.c staging_pool.c transfer.c)
+add_client_code(gpu download.c gpu.c import.c leftovers.c pinned_pool.c range.c registration.c streams.c transfer.c
+  upload.c)
+add_kernels(convert.cu)

@@ -9,7 +9,6 @@
 
 static const gpu_plugin *_Atomic loaded;
 static _Atomic uint32_t started_in; /* the process_generation in which CUDA was started */
-static _Thread_local void *streams[RLSHM_MAX_GPUS + 1];
 
 /* The plug-in is never closed, since CUDA cannot be unloaded. */
 static rlshm_result load(const gpu_plugin **out) {
@@ -48,11 +47,6 @@ rlshm_result rlshm_gpu_count(int *count) {
     return GPU(start, count);
 }
 
-void rlshm_use_stream(int device, void *stream) {
-    if (device > RLSHM_HOST && device <= RLSHM_MAX_GPUS)
-        streams[device] = stream;
-}
-
-void *gpu_stream(int device) {
-    return device > RLSHM_HOST && device <= RLSHM_MAX_GPUS ? streams[device] : NULL;
+const gpu_plugin *gpu_in_use(void) {
+    return started_in == process_generation ? atomic_load(&loaded) : NULL;
 }

@@ -2,15 +2,16 @@
  *
  * A device is RLSHM_CUDA(ordinal), which has a meaning only within one process. Between processes, a GPU is
  * named by its UUID. Each call, other than enter() and leave(), leaves the thread's current context as it
- * was. After a failure, error() says why. */
+ * was. Only await_device(), release(), release_pinned() and unregister_host() can disturb another thread's
+ * capture of a CUDA graph. After a failure, error() says why. */
 #pragma once
 
 #include <stdio.h>
 #include <string.h>
 
-#include "gpu/piece.h"
+#include "rlshm.h"
 
-#define GPU_PLUGIN_VERSION 2
+#define GPU_PLUGIN_VERSION 3
 
 typedef struct {
     uint8_t bytes[16];
@@ -53,32 +54,61 @@ typedef struct {
     rlshm_result (*start)(int *count); /* call it first; it may be repeated */
     rlshm_result (*identify)(int device, gpu_identity *out);
     rlshm_result (*find)(const gpu_uuid *uuid, int *device);
+    rlshm_result (*free_bytes)(int device, uint64_t *bytes);
 
     /* Allocates memory that other processes can map, and rounds handle->bytes up. Memory that is shared by
      * descriptor needs no context, and the descriptor alone keeps it alive. Legacy memory belongs to this
      * process, which must release() it. */
     rlshm_result (*share)(int device, gpu_handle *handle, int *fd);
+    /* Maps shared memory for `device`. Memory that is shared by descriptor may lie on a peer of that GPU. */
     rlshm_result (*map)(int device, const gpu_handle *handle, int fd, bool writable, void **address);
     rlshm_result (*unmap)(int device, const gpu_handle *handle, void *address);
+    /* Lets a peer GPU use a mapping of a descriptor too. */
+    rlshm_result (*allow_access)(int device, void *address, uint64_t bytes, bool writable);
+
+    /* The steps of map() and unmap(), for addresses that outlast their memory. `memory` is the driver's
+     * handle of shared memory, or of new memory of this process, for which create() rounds `*bytes` up. */
+    rlshm_result (*reserve)(int device, uint64_t *bytes, void **address);
+    rlshm_result (*unreserve)(int device, void *address, uint64_t bytes);
+    rlshm_result (*open)(int device, int fd, uint64_t *memory);
+    rlshm_result (*create)(int device, uint64_t *bytes, uint64_t *memory);
+    rlshm_result (*close)(int device, uint64_t memory);
+    rlshm_result (*map_at)(int device, void *address, uint64_t bytes, uint64_t memory, bool writable);
+    rlshm_result (*unmap_at)(int device, void *address, uint64_t bytes);
+
     rlshm_result (*allocate)(int device, uint64_t bytes, void **address);
     rlshm_result (*release)(int device, void *address);
-    /* Allocates host memory that any GPU can read directly. */
+    /* Scratch memory is allocated and freed in the order of a stream, so neither call waits. */
+    rlshm_result (*allocate_scratch)(int device, uint64_t bytes, void *stream, void **address);
+    rlshm_result (*release_scratch)(int device, void *address, void *stream);
+    /* Allocates host memory that any GPU can use directly, at the same address. */
     rlshm_result (*allocate_pinned)(int device, uint64_t bytes, void **address);
     rlshm_result (*release_pinned)(int device, void *address);
+    /* Pins existing host memory for all GPUs. `*is_addressable` says whether kernels can use its address. */
+    rlshm_result (*register_host)(int device, void *address, uint64_t bytes, bool writable,
+                                  bool *is_addressable);
+    rlshm_result (*unregister_host)(int device, void *address);
 
     /* Queues a copy on the stream of `to_device` or, if that is the host, of `from_device`. */
     rlshm_result (*copy)(int to_device, void *to, int from_device, const void *from, uint64_t bytes,
                          void *stream);
-    /* Runs all the pieces in one kernel, and waits for the stream. */
-    rlshm_result (*convert)(int device, const gpu_piece *pieces, uint32_t count, uint32_t blocks,
-                            void *stream);
+    rlshm_result (*zero)(int device, void *address, uint64_t bytes, void *stream);
+    rlshm_result (*load_kernel)(int device, const char *name, void **kernel);
+    /* Queues a kernel, whose one argument is a struct. */
+    rlshm_result (*launch)(int device, void *kernel, uint32_t blocks, const void *arguments, void *stream);
+
+    rlshm_result (*is_capturing)(int device, void *stream, bool *out);
+    rlshm_result (*poll_stream)(int device, void *stream, bool *is_done);
     rlshm_result (*await_stream)(int device, void *stream);
     rlshm_result (*await_device)(int device);
-    /* Records a new event behind the work that is in the stream now. await_event() waits for it and destroys
-     * it. */
+    /* Records an event behind the work that is in the stream now. A NULL `*event` is created first. */
     rlshm_result (*record_event)(int device, void *stream, void **event);
-    rlshm_result (*await_event)(int device, void *event);
-    rlshm_result (*poll_stream)(int device, void *stream, bool *is_done);
+    rlshm_result (*poll_event)(int device, void *event, bool *is_done);
+    /* Makes the stream's later work wait for the event. */
+    rlshm_result (*follow_event)(int device, void *event, void *stream);
+    rlshm_result (*destroy_event)(int device, void *event);
+    /* As rlshm_gpu_background_stream(). */
+    rlshm_result (*background_stream)(int device, void **stream);
     /* enter() makes a device's context current, as NCCL needs. leave() restores the previous context. */
     rlshm_result (*enter)(int device);
     rlshm_result (*leave)(void);

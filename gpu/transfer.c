@@ -1,42 +1,50 @@
 #include "gpu/transfer.h"
 
+#include "gpu/convert.h"
+#include "gpu/registration.h"
+
 /* Pairs that need scratch memory are copied in transfer batches of about this size. */
 #define TRANSFER_BATCH_BYTES (64 * MIB)
+/* Below this size, queuing a copy takes longer than the copy. */
+#define SMALL_COPY_BYTES MIB
 
 rlshm_result scratch_new(const rlshm_array *like, rlshm_dtype dtype, int device, rlshm_array *out) {
     *out = (rlshm_array){.dtype = dtype, .ndim = like->ndim, .shape = like->shape, .device = device};
     if (device)
-        return GPU(allocate, device, array_bytes(out), &out->data);
+        return GPU(allocate_scratch, device, array_bytes(out), gpu_stream(device), &out->data);
     out->data = aligned_alloc(CACHE_LINE, round_up(array_bytes(out) + 1, CACHE_LINE));
     return out->data ? RLSHM_OK : fail_memory();
 }
 
 void scratch_free(rlshm_array *scratch) {
-    const gpu_plugin *gpu;
     if (!scratch->device)
         free(scratch->data);
-    else if (scratch->data && gpu_require(&gpu) == RLSHM_OK && gpu->await_device(scratch->device) == RLSHM_OK)
-        gpu->release(scratch->device, scratch->data); /* can fail only in a dead context */
+    else if (scratch->data)
+        GPU_CLEAN_UP(release_scratch, scratch->device, scratch->data, gpu_stream(scratch->device));
     scratch->data = NULL;
 }
 
-static gpu_piece piece_of(const array_pair *pair, uint32_t first_block) {
+static void add_piece(convert_arguments *launch, const array_pair *pair, uint64_t first_block) {
     const rlshm_array *to = &pair->to, *from = &pair->from;
-    gpu_piece piece = {.to = to->data,
-                       .from = from->data,
-                       .elements = array_elements(to),
-                       .first_block = first_block,
-                       .to_dtype = to->dtype,
-                       .from_dtype = from->dtype,
-                       .to_size = (uint8_t)rlshm_dtype_size(to->dtype),
-                       .from_size = (uint8_t)rlshm_dtype_size(from->dtype)};
-    if (!array_is_dense(to) || !array_is_dense(from)) {
-        piece.ndim = to->ndim;
-        memcpy(piece.shape, to->shape, (size_t)to->ndim * sizeof *to->shape);
-        array_strides(to, piece.to_strides);
-        array_strides(from, piece.from_strides);
-    }
-    return piece;
+    convert_piece *piece = &launch->pieces[launch->piece_count++];
+    *piece = (convert_piece){.to = to->data,
+                             .from = from->data,
+                             .elements = array_elements(to),
+                             .first_block = (uint32_t)first_block,
+                             .to_dtype = to->dtype,
+                             .from_dtype = from->dtype,
+                             .to_size = (uint8_t)rlshm_dtype_size(to->dtype),
+                             .from_size = (uint8_t)rlshm_dtype_size(from->dtype),
+                             .first_axis = (uint8_t)launch->axis_count};
+    if (array_is_dense(to) && array_is_dense(from))
+        return;
+    int64_t to_strides[RLSHM_MAX_DIMS], from_strides[RLSHM_MAX_DIMS];
+    array_strides(to, to_strides);
+    array_strides(from, from_strides);
+    piece->ndim = (uint8_t)to->ndim;
+    for (int axis = 0; axis < to->ndim; axis++)
+        launch->axes[launch->axis_count++] =
+            (convert_axis){to->shape[axis], to_strides[axis], from_strides[axis]};
 }
 
 static bool is_within(const array_pair *pair, int device) {
@@ -44,24 +52,36 @@ static bool is_within(const array_pair *pair, int device) {
            array_compare_memory(&pair->to, &pair->from) != 0;
 }
 
-/* Copies the pairs whose arrays are both on `device`, and skips the others. */
-static rlshm_result convert_within(int device, const array_pair *pairs, size_t count) {
-    AUTO_FREE void *list = malloc(count * (device ? sizeof(gpu_piece) : sizeof(array_pair)) + 1);
-    if (!list)
-        return fail_memory();
-    uint32_t chosen = 0, blocks = 0;
-    for (const array_pair *pair = pairs; pair < pairs + count; pair++) {
-        if (is_within(pair, device) && device == RLSHM_HOST) {
-            ((array_pair *)list)[chosen++] = *pair;
-        } else if (is_within(pair, device)) {
-            ((gpu_piece *)list)[chosen++] = piece_of(pair, blocks);
-            blocks += (uint32_t)(round_up(array_bytes(&pair->to), KERNEL_BLOCK_BYTES) / KERNEL_BLOCK_BYTES);
-        }
+static rlshm_result convert_on_gpu(int device, const array_pair *pairs, size_t count) {
+    static gpu_kernel kernel = GPU_KERNEL(convert);
+    for (const array_pair *pair = pairs; pair < pairs + count;) {
+        convert_arguments launch;
+        uint64_t blocks = 0;
+        launch.piece_count = launch.axis_count = 0;
+        for (; pair < pairs + count && launch.piece_count < CONVERT_PIECES &&
+               launch.axis_count + (uint32_t)pair->to.ndim <= CONVERT_AXES;
+             pair++)
+            if (is_within(pair, device)) {
+                add_piece(&launch, pair, blocks);
+                blocks += round_up(array_bytes(&pair->to), CONVERT_BLOCK_BYTES) / CONVERT_BLOCK_BYTES;
+            }
+        if (blocks > 0)
+            TRY(gpu_launch(&kernel, device, blocks, &launch));
     }
-    if (chosen == 0)
-        return RLSHM_OK;
-    return device ? GPU(convert, device, list, chosen, blocks, gpu_stream(device))
-                  : array_copy_all(list, chosen);
+    return RLSHM_OK;
+}
+
+rlshm_result convert_within(int device, const array_pair *pairs, size_t count) {
+    if (device)
+        return convert_on_gpu(device, pairs, count);
+    AUTO_FREE array_pair *chosen = malloc(count * sizeof *chosen + 1);
+    size_t chosen_count = 0;
+    if (!chosen)
+        return fail_memory();
+    for (const array_pair *pair = pairs; pair < pairs + count; pair++)
+        if (is_within(pair, RLSHM_HOST))
+            chosen[chosen_count++] = *pair;
+    return chosen_count ? array_copy_all(chosen, chosen_count) : RLSHM_OK;
 }
 
 /* A copy between devices needs dense arrays of one type. Any other pair is converted into scratch memory
@@ -153,7 +173,15 @@ static rlshm_result transfer_batch_run(transfer_batch *batch, const bool *involv
                 gpu_stream(to->device ? to->device : from->device)));
     }
     TRY(await_all(involved));
-    return convert_all(batch->after, batch->count, involved);
+    TRY(convert_all(batch->after, batch->count, involved));
+    return await_all(involved);
+}
+
+/* Waits after a failure, and leaves the first error in place. */
+static void settle_all(const bool *involved) {
+    for (int device = RLSHM_CUDA(0); device <= RLSHM_MAX_GPUS; device++)
+        if (involved[device])
+            GPU_CLEAN_UP(await_stream, device, gpu_stream(device));
 }
 
 /* Copies the pairs that cross between devices. A first pass only plans, to find how much scratch memory each
@@ -178,10 +206,48 @@ static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool 
         done += transfer_batch_plan(&batch, pairs + done, count - done);
         result = batch.count ? transfer_batch_run(&batch, involved) : RLSHM_OK;
     }
-    const gpu_plugin *gpu;
-    for (int device = RLSHM_CUDA(0); result != RLSHM_OK && device <= RLSHM_MAX_GPUS; device++)
-        if (involved[device] && gpu_require(&gpu) == RLSHM_OK)
-            gpu->await_stream(device, gpu_stream(device)); /* only the first error is reported */
+    if (result != RLSHM_OK)
+        settle_all(involved);
+    return result;
+}
+
+/* A kernel can use registered host memory directly. That saves a call for each small array, and scratch
+ * memory for each cast. So this moves the host's side of such pairs to the GPU. Returns whether any pair
+ * still crosses. */
+static bool reach_into_host(array_pair *pairs, size_t count) {
+    const char *start = NULL;
+    uint64_t bytes = 0;
+    bool any_crosses = false;
+    for (array_pair *pair = pairs; pair < pairs + count; pair++) {
+        if (!crosses(pair))
+            continue;
+        rlshm_array *on_host = pair->to.device ? &pair->from : &pair->to;
+        bool gains = array_bytes(on_host) < SMALL_COPY_BYTES || converts_first(pair) || converts_after(pair);
+        if (!on_host->device && gains && (uintptr_t)on_host->data % rlshm_dtype_size(on_host->dtype) == 0 &&
+            ((uintptr_t)on_host->data - (uintptr_t)start < bytes ||
+             registration_find(on_host->data, &start, &bytes)))
+            on_host->device = pair->to.device | pair->from.device;
+        else
+            any_crosses = true;
+    }
+    return any_crosses;
+}
+
+static rlshm_result transfer_with_gpus(const array_pair *given, size_t count, const bool *involved) {
+    AUTO_FREE array_pair *pairs = malloc(count * sizeof *pairs);
+    if (!pairs)
+        return fail_memory();
+    for (int device = RLSHM_CUDA(0); device <= RLSHM_MAX_GPUS; device++)
+        if (involved[device])
+            TRY(gpu_refuse_capture(device));
+    memcpy(pairs, given, count * sizeof *pairs);
+    if (reach_into_host(pairs, count))
+        TRY(cross_all(pairs, count, involved));
+    rlshm_result result = convert_all(pairs, count, involved);
+    if (result == RLSHM_OK)
+        result = await_all(involved);
+    if (result != RLSHM_OK)
+        settle_all(involved);
     return result;
 }
 
@@ -191,10 +257,7 @@ rlshm_result transfer_all(const array_pair *pairs, size_t count) {
         involved[pair->to.device] = involved[pair->from.device] = true;
         any_gpu |= pair->to.device || pair->from.device;
     }
-    if (!any_gpu)
-        return array_copy_all(pairs, count);
-    TRY(cross_all(pairs, count, involved));
-    return convert_all(pairs, count, involved);
+    return any_gpu ? transfer_with_gpus(pairs, count, involved) : array_copy_all(pairs, count);
 }
 
 rlshm_result fetch_to_host(const rlshm_array *arrays, size_t count, rlshm_array **out) {
@@ -221,4 +284,11 @@ rlshm_result fetch_to_host(const rlshm_array *arrays, size_t count, rlshm_array 
     TRY(transfer_all(pairs, moving));
     *out = TAKE(fetched);
     return RLSHM_OK;
+}
+
+rlshm_result fetch_after_stream(const rlshm_array *arrays, size_t count, waiter *wait, rlshm_array **out) {
+    for (size_t i = 0; i < count; i++)
+        if (arrays[i].device)
+            TRY(gpu_await_stream(arrays[i].device, wait));
+    return fetch_to_host(arrays, count, out);
 }

@@ -213,9 +213,12 @@ const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, s
  *
  * Any array may be on a GPU. CUDA is loaded when the first such array or option is met. Work on a GPU is
  * ordered after the work in the calling thread's stream, and the current device is left as it was. A call
- * returns once its work is done, except a sample or a read, whose copy may still be in the stream.
+ * returns once its work is done, except a sample, a read, a refresh and a deferred write, whose work may
+ * still be in the stream. A wait for the stream's earlier work honours the timeout, but lasts at least a
+ * second.
  *
- * The GPU paths have run only against a test double of the driver, and not on hardware. */
+ * While the thread's stream is being captured in a CUDA graph, only rlshm_mirror_draw() works on that GPU;
+ * other calls give RLSHM_E_SCHEMA and leave the capture intact. */
 
 /* The most GPUs that one process can use. */
 #define RLSHM_MAX_GPUS 64
@@ -225,6 +228,21 @@ const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, s
 void rlshm_use_stream(int device, void *stream);
 /* Counts the GPUs that this process can use. If there are none, the error says why. */
 rlshm_result rlshm_gpu_count(int *count);
+/* For a thread that works in the background: gives a stream that is never captured, and puts the thread in
+ * CUDA's relaxed capture mode, so that its calls cannot ruin another thread's capture. Do not destroy the
+ * stream. */
+rlshm_result rlshm_gpu_background_stream(int device, void **stream);
+
+/* Releases leftovers, and the pinned buffers that rlshm keeps for samples and writes.
+ *
+ * Releasing GPU memory waits for the whole GPU, which ruins a capture in any thread. So closing an object
+ * only turns its GPU memory into a leftover. Leftovers are released by this call, by the next publish, pull,
+ * bind, view or new mirror, by a wait for a version, and by closing a view or a mirror, unless the caller's
+ * stream is being captured. */
+rlshm_result rlshm_gpu_release(double timeout_s);
+/* Returns the GPUs that have leftovers, with bit n for RLSHM_CUDA(n). A binding sets the thread's stream on
+ * those before a call that may release them. */
+uint64_t rlshm_gpus_with_leftovers(void);
 
 /* ---- Supervisors ----
  *
@@ -505,7 +523,8 @@ rlshm_result rlshm_table_end_episode(rlshm_table *table, double timeout_s);
 
 /* Makes a writer with one stream for each of `envs` environments. */
 rlshm_result rlshm_table_writer(rlshm_table *table, int64_t envs, rlshm_writer **writer);
-/* Frees the writer. Its rows stay in the table. */
+/* Frees the writer. Its rows stay in the table. It first gives a deferred write 30 seconds to be stored, and
+ * can only log a failure: call rlshm_writer_flush() to get the result. */
 void rlshm_writer_close(rlshm_writer *writer);
 /* Writes one row for each environment, as rlshm_table_append() does. Each array is [envs, ...]. `mask` is
  * NULL or has one byte for each row; a zero leaves the row out, and `ids` then has -1 there. `mask` and `ids`
@@ -517,6 +536,25 @@ rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields
 rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
                                  const uint8_t *mask, const rlshm_array *priority, int64_t *ids,
                                  double timeout_s);
+
+/* The options of rlshm_writer_write(). Members left at zero take their defaults. */
+typedef struct {
+    bool has_time; /* the arrays have an axis of `steps`, as for rlshm_writer_extend() */
+    int64_t steps;
+    const rlshm_array *mask; /* of bools; it may be on a GPU, and on the host must be dense */
+    const rlshm_array *priority;
+    /* Returns as soon as the copy from the GPU is queued, and gives no ids. The writer's next write, end of
+     * an episode, flush or close stores the rows, or else fails with their error and does nothing more. */
+    bool defers;
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
+} rlshm_write_options;
+
+/* Writes as rlshm_writer_append() or rlshm_writer_extend() does, with a mask on a GPU or without waiting. */
+rlshm_result rlshm_writer_write(rlshm_writer *writer, const rlshm_array *fields,
+                                const rlshm_write_options *options, int64_t *ids, double timeout_s);
+/* Stores the rows of a deferred write. After a timeout, an interruption, a lack of space or of a supervisor,
+ * the writer keeps those that are not yet stored for its next call. */
+rlshm_result rlshm_writer_flush(rlshm_writer *writer, double timeout_s);
 /* As `env`, means every environment of the writer. */
 #define RLSHM_ALL_ENVS (-1)
 /* Ends the episode of one environment, for a reset that no field shows. */
@@ -564,7 +602,7 @@ typedef struct {
     float *weights;   /* for each row or slice of a prioritized table: (its chance / the least) ^ -beta */
     float *discounts; /* for each row, with n_step: gamma ^ steps, or 0 after termination */
     bool *mask;       /* for each row: false for padding */
-    int device;       /* where `weights`, `discounts` and `mask` are */
+    int device;       /* where `weights`, `discounts` and `mask` are, and a mirror's `ids` */
     int64_t count;    /* set by the call: fewer than were asked for only at the end of an epoch */
 } rlshm_batch;
 
@@ -599,6 +637,49 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s);
 
+/* ---- Mirrors ----
+ *
+ * A mirror is this process's copy of a table in the memory of a GPU, from which batches are drawn at that
+ * memory's speed. Each row crosses the bus once. The table stays on the host, so losing a mirror loses
+ * nothing. */
+
+/* A table's copy on a GPU. */
+typedef struct rlshm_mirror rlshm_mirror;
+
+/* How to make a mirror. */
+typedef struct {
+    int device;                /* an RLSHM_CUDA(n) */
+    const char *const *fields; /* the paths of the fields or branches to mirror, then NULL; NULL for all */
+    size_t struct_bytes;       /* see RLSHM_OPTIONS() */
+} rlshm_mirror_options;
+
+/* Makes a mirror with room for the table's capacity, and refreshes it. Waits for the table's fields. Gives
+ * RLSHM_E_NO_SPACE at once if the mirror does not fit, and RLSHM_E_SCHEMA for a table that spills. */
+rlshm_result rlshm_table_mirror(rlshm_table *table, const rlshm_mirror_options *options,
+                                rlshm_mirror **mirror, double timeout_s);
+/* Waits for the GPU and frees the mirror. No graph that has captured it may be launched afterwards. */
+void rlshm_mirror_close(rlshm_mirror *mirror);
+/* Closes a mirror from a finalizer: it calls no CUDA, and leaves a leftover (see rlshm_gpu_release()). If a
+ * graph has captured the mirror, its GPU memory stays until the process ends. */
+void rlshm_mirror_discard(rlshm_mirror *mirror);
+
+/* Returns the mirrored fields as a tree without data. A batch has one array for each array of this tree. */
+const rlshm_tree *rlshm_mirror_schema(const rlshm_mirror *mirror);
+/* Returns how much GPU memory the mirror takes. */
+uint64_t rlshm_mirror_bytes(const rlshm_mirror *mirror);
+
+/* Queues the rows that are new since the last refresh on the thread's stream. Launch a graph that samples the
+ * mirror on the stream that refreshes it. */
+rlshm_result rlshm_mirror_refresh(rlshm_mirror *mirror, double timeout_s);
+/* Refreshes the mirror, and queues a sample as rlshm_table_draw() would draw it. All of the batch is on the
+ * mirror's GPU, also `ids`, which must not be NULL.
+ *
+ * Inside a capture the call only draws, and each launch of the graph draws other rows. Only uniform rows can
+ * be captured, with or without `n_step`. A launch that finds no row gives zeros and ids of -1, and a later
+ * refresh or sample then gives RLSHM_E_NOT_FOUND. */
+rlshm_result rlshm_mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
+                               double timeout_s);
+
 /* ---- Views ---- */
 
 /* Returns the view's tree, without its hidden arrays. */
@@ -609,6 +690,9 @@ const rlshm_tree *rlshm_view_whole_tree(const rlshm_view *view);
 uint64_t rlshm_view_version(const rlshm_view *view);
 /* Frees the view. Its tree and its arrays are no longer valid. */
 void rlshm_view_close(rlshm_view *view);
+/* Closes a view from a finalizer. It calls no CUDA: a view on a GPU becomes a leftover (see
+ * rlshm_gpu_release()). */
+void rlshm_view_discard(rlshm_view *view);
 
 /* ---- Rank groups ----
  *
@@ -786,7 +870,13 @@ rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view *
  *
  * `copied` is NULL or has a byte for each node. A marked array is copied into, as by a pull. The unmarked
  * arrays must be on one device and have the stored type. Arrays with RLSHM_FORM_CONVERTIBLE may have another
- * type, as long as at least one array has the stored type. */
+ * type, as long as at least one array has the stored type.
+ *
+ * On a GPU, the addresses of the first bind stay. If `model` points at an earlier bind's view that is still
+ * open, the call waits for the whole GPU and puts the new version at those addresses, so CUDA graphs follow
+ * it. Both views then show the new version. An unmarked array that the caller had copied out of the view is
+ * copied into. For an array that was copied into, the view has the model's own memory, or no data if that is
+ * not dense. */
 rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
                                 rlshm_view **view, double timeout_s);
 

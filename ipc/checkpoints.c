@@ -2,6 +2,7 @@
 #include "base/options.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "gpu/leftovers.h"
 #include "ipc/resource.h"
 
 static rlshm_result check_name(const char *name) {
@@ -79,6 +80,7 @@ static rlshm_result request_restore(rlshm_job *job, const char *name, bool salva
     request ask = {.op = OP_RESTORE, .token = random_entropy(), .name = name, .fields = STRUCT_AT(&wanted)};
     TRY(job_call_with_ticket(job, &ask, out, &wait));
     resources_unmap_retired(job);
+    leftovers_release_quietly();
     return RLSHM_OK;
 }
 

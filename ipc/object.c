@@ -6,6 +6,7 @@
 #include "tensor/codec.h"
 
 #define ARRAY_ALIGNMENT 256 /* what cudaMalloc gives, and cuBLAS is fastest with */
+#define HEAD_UNIT (64 * KIB)
 #define MAX_OBJECT_BYTES ((uint64_t)1 << 50)
 
 static bool is_shard(const rlshm_shard *shards, size_t node) {
@@ -63,6 +64,14 @@ static uint64_t alignment_of(const object_style *style, const rlshm_array *array
     return array_bytes(array) < KIB ? 16 : CACHE_LINE;
 }
 
+/* Of all that two versions of a model may differ in, only texts and bytes change the size of the head. */
+static bool has_text(const rlshm_tree *tree) {
+    for (size_t i = 0; i < tree->count; i++)
+        if (tree->nodes[i].kind >= RLSHM_TEXT)
+            return true;
+    return false;
+}
+
 rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, object_style style) {
     TRY(tree_check(source));
     if (style.floats && !dtype_is_float(style.floats))
@@ -78,6 +87,8 @@ rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, objec
     TRY(copy_with_whole_shapes(source, style.shards, nodes));
     TRY(find_ties(source, style.shards, plan->first_tied));
     plan->bytes = object_head_bytes(plan);
+    if (style.keeps_offsets && has_text(source))
+        plan->bytes = round_up(plan->bytes, HEAD_UNIT);
     for (uint32_t i = 0; i < source->count; i++) {
         rlshm_array *array = &nodes[i].array;
         if (nodes[i].kind != RLSHM_ARRAY)
@@ -190,19 +201,25 @@ static bool binds_any(const rlshm_tree *model, const rlshm_tree *stored, const u
     return false;
 }
 
-rlshm_result object_load(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
-                         const rlshm_shard *shards, uint32_t *partner) {
+void load_plan_deinit(load_plan *plan) {
+    free(plan->partner);
+    free(plan->pairs);
+    free(plan->strides);
+}
+
+rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlshm_tree *stored,
+                            const uint8_t *copied, const rlshm_shard *shards) {
     AUTO_FREE uint32_t *first_tied = malloc(model->count * sizeof *first_tied);
-    AUTO_FREE array_pair *pairs = malloc(model->count * sizeof *pairs);
     AUTO_FREE rlshm_node *whole = malloc(model->count * sizeof *whole);
-    AUTO_FREE int64_t *strides = malloc((shards ? model->count : 1) * RLSHM_MAX_DIMS * sizeof *strides);
-    if (!first_tied || !pairs || !whole || !strides)
+    uint32_t *partner = plan->partner = malloc(model->count * sizeof *partner);
+    array_pair *pairs = plan->pairs = malloc(model->count * sizeof *pairs);
+    int64_t *strides = plan->strides = malloc((shards ? model->count : 1) * RLSHM_MAX_DIMS * sizeof *strides);
+    if (!first_tied || !whole || !partner || !pairs || !strides)
         return fail_memory();
     TRY(copy_with_whole_shapes(model, shards, whole));
     TRY(tree_match(&(rlshm_tree){whole, model->count}, stored, "this model", partner));
     TRY(find_ties(model, shards, first_tied));
     bool may_convert = binds_any(model, stored, copied, partner);
-    size_t count = 0;
     for (size_t i = 0; i < model->count; i++) {
         const rlshm_array *to = &model->nodes[i].array, *from = &stored->nodes[partner[i]].array;
         if (model->nodes[i].kind != RLSHM_ARRAY)
@@ -216,15 +233,15 @@ rlshm_result object_load(const rlshm_tree *model, const rlshm_tree *stored, cons
         if (copies && !to->data && array_elements(to) > 0)
             return fail(RLSHM_E_SCHEMA, "%s has no memory to copy into", PATH_TEXT(model, i));
         if (copies && first_tied[i] == i)
-            pairs[count++] =
+            pairs[plan->pair_count++] =
                 (array_pair){*to, is_shard(shards, i) ? array_narrow(from, shards[i].offset, to->shape,
                                                                      strides + i * RLSHM_MAX_DIMS)
                                                       : *from};
-        if (copies && to->device && gpu_is_read_only(to->data))
+        if (copies && gpu_is_read_only(to))
             return fail(RLSHM_E_SCHEMA,
                         "%s is bound to a version on a GPU, which cannot be written: bind again instead",
                         PATH_TEXT(model, i));
         TRY(check_tie(model, first_tied[i], i, from, &stored->nodes[partner[first_tied[i]]].array));
     }
-    return transfer_all(pairs, count);
+    return RLSHM_OK;
 }

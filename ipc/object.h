@@ -11,6 +11,7 @@
 typedef struct {
     rlshm_dtype floats;        /* unless 0, the type for floating-point arrays of 16 bits or more */
     bool is_packed;            /* small arrays are aligned only as their elements need */
+    bool keeps_offsets;        /* leave room for texts to change without moving the arrays */
     bool is_untied;            /* tied arrays are stored separately */
     const rlshm_shard *shards; /* NULL, or one for each node. The object has the whole arrays */
     const rlshm_dtype *dtypes; /* NULL, or one for each node, in place of `floats`. 0 keeps the type */
@@ -50,11 +51,19 @@ rlshm_result object_write(const object_plan *plan, char *extent, object_data dat
  * data. Release the tree with free(). */
 rlshm_result object_read(const char *extent, uint64_t bytes, object_data data, rlshm_tree **out);
 
-/* Pairs a model's nodes with an object's in `partner`, as tree_match() does. Then copies into the arrays
- * marked in `copied`, or into all if that is NULL. `shards` may be NULL. Every check comes before the first
- * copy. */
-rlshm_result object_load(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
-                         const rlshm_shard *shards, uint32_t *partner);
+/* How to load a model from an object. */
+typedef struct {
+    uint32_t *partner; /* for each node of the model, the object's node, as tree_match() gives it */
+    array_pair *pairs; /* the copies to make; there is room for one for each node */
+    size_t pair_count;
+    int64_t *strides; /* of the shards in `pairs` */
+} load_plan;
+
+/* Checks a model against an object, and lists the copies into the arrays marked in `copied`, or into all if
+ * that is NULL. `shards` may be NULL. The plan starts zeroed. Release it whatever the result. */
+rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlshm_tree *stored,
+                            const uint8_t *copied, const rlshm_shard *shards);
+void load_plan_deinit(load_plan *plan);
 
 /* ---- digest.c ----
  *

@@ -7,7 +7,6 @@ rlshm_result view_new(rlshm_view **out) {
     return *out ? RLSHM_OK : fail_memory();
 }
 
-/* Unmapping GPU memory waits for the work that may still read it, so the pin is released afterwards. */
 void view_unpin(rlshm_view *view) {
     mapping_unref(TAKE(view->replica));
     mapping_unref(TAKE(view->buffer));
@@ -22,19 +21,50 @@ static void set_shown(rlshm_view *view, rlshm_tree tree) {
     view->shown = tree;
 }
 
-void rlshm_view_close(rlshm_view *view) {
-    if (!view)
-        return;
+rlshm_result view_split_pin(rlshm_view *view, int device, rlshm_view **out) {
+    TRY(view_new(out));
+    (*out)->job = TAKE(view->job);
+    (*out)->area = TAKE(view->area);
+    (*out)->buffer = TAKE(view->buffer);
+    (*out)->replica = TAKE(view->replica);
+    (*out)->pin = TAKE(view->pin);
+    (*out)->device = device;
+    return RLSHM_OK;
+}
+
+void view_free(rlshm_view *view) {
     view_unpin(view);
-    scratch_free(&view->copy);
+    gpu_range_unref(view->range);
+    if (view->copy.device && view->copy.data)
+        GPU_CLEAN_UP(release, view->copy.device, view->copy.data);
+    else
+        scratch_free(&view->copy);
     result_memory_free(&view->own);
     set_shown(view, (rlshm_tree){0});
     free(view->stored);
     free(view);
 }
 
+static void release_view(leftover *leftover) {
+    view_free((rlshm_view *)leftover);
+}
+
+void rlshm_view_discard(rlshm_view *view) {
+    if (view && view->device)
+        leftover_add(&view->leftover, view->device, release_view);
+    else if (view)
+        view_free(view);
+}
+
+void rlshm_view_close(rlshm_view *view) {
+    bool is_on_gpu = view && (view->device || view->range);
+    rlshm_view_discard(view);
+    if (is_on_gpu)
+        leftovers_release_quietly();
+}
+
 void view_close_at(rlshm_view **view) {
-    rlshm_view_close(*view);
+    rlshm_view_discard(*view);
 }
 
 const rlshm_tree *rlshm_view_tree(const rlshm_view *view) {
@@ -55,13 +85,11 @@ rlshm_result view_read(rlshm_view *view, const char *extent, uint64_t bytes, obj
     return tree_has_hidden(view->stored) ? tree_without_hidden(view->stored, &view->shown) : RLSHM_OK;
 }
 
-rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const uint8_t *copied,
-                       const rlshm_shard *shards, bool keeps_arrays) {
-    AUTO_FREE uint32_t *partner = malloc(model->count * sizeof *partner);
+rlshm_result view_reorder(rlshm_view *view, const rlshm_tree *model, const uint32_t *partner,
+                          bool keeps_arrays) {
     AUTO_FREE rlshm_node *nodes = malloc(model->count * sizeof *nodes);
-    if (!partner || !nodes)
+    if (!nodes)
         return fail_memory();
-    TRY(object_load(model, view->stored, copied, shards, partner));
     for (size_t i = 0; i < model->count; i++) {
         nodes[i] = view->stored->nodes[partner[i]];
         nodes[i].children = node_children(&model->nodes[i]);
@@ -72,4 +100,11 @@ rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const uint8_t 
     }
     set_shown(view, (rlshm_tree){TAKE(nodes), model->count});
     return RLSHM_OK;
+}
+
+rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const rlshm_shard *shards) {
+    AUTO(load_plan_deinit) load_plan plan = {0};
+    TRY(load_plan_init(&plan, model, view->stored, NULL, shards));
+    TRY(transfer_all(plan.pairs, plan.pair_count));
+    return view_reorder(view, model, plan.partner, false);
 }

@@ -2,15 +2,19 @@
  * pins it, or owns a copy. */
 #pragma once
 
+#include "gpu/range.h"
 #include "ipc/job.h"
 #include "ipc/object.h"
 
 struct rlshm_view {
+    leftover leftover;
     rlshm_job *job; /* a pin lasts only as long as the attachment */
     mapping *area, *buffer, *replica;
     hazard_slot *pin;
     result_memory own; /* the whole object, if the view owns a copy */
     rlshm_array copy;  /* a copy of only the arrays' data, on any device */
+    gpu_range *range;  /* where the arrays are, in a view that a model is bound to on a GPU */
+    int device;        /* the GPU whose kernels may be reading what the view pins or owns, or RLSHM_HOST */
     uint64_t version;
     rlshm_tree *stored;
     rlshm_tree shown; /* `stored` without its hidden arrays, or the nodes that a model has, in its order */
@@ -30,6 +34,13 @@ static inline rlshm_result view_read_whole(rlshm_view *view, char *extent, uint6
     return view_read(view, extent, bytes, (object_data){extent, bytes});
 }
 
-/* Loads a model from the view, as object_load() does, and gives the view the model's order. */
-rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const uint8_t *copied,
-                       const rlshm_shard *shards, bool keeps_arrays);
+/* Gives the view the order of a model, whose nodes have these partners. */
+rlshm_result view_reorder(rlshm_view *view, const rlshm_tree *model, const uint32_t *partner,
+                          bool keeps_arrays);
+/* Copies the view into a model. The view then has the model's order, and no array data. */
+rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const rlshm_shard *shards);
+
+/* Moves the pin and the shared memory to a new view, whose kernels are on `device`. */
+rlshm_result view_split_pin(rlshm_view *view, int device, rlshm_view **out);
+/* Frees a view that no kernel is reading. */
+void view_free(rlshm_view *view);

@@ -2,6 +2,7 @@
 #include "base/options.h"
 #include "base/random.h"
 #include "config/config.h"
+#include "gpu/leftovers.h"
 #include "ipc/resource.h"
 
 static rlshm_result destroy(rlshm_job *job, bool force, waiter *wait) {
@@ -10,6 +11,7 @@ static rlshm_result destroy(rlshm_job *job, bool force, waiter *wait) {
     request ask = {.op = OP_DESTROY, .token = random_entropy(), .fields = STRUCT_AT(&removal)};
     TRY(job_call_with_ticket(job, &ask, NULL, wait));
     resources_unmap_retired(job);
+    leftovers_release_quietly();
     return RLSHM_OK;
 }
 
@@ -84,6 +86,7 @@ static rlshm_result remove_resource(rlshm_job *job, const char *name, bool force
     request ask = {.op = OP_REMOVE, .subject = found.id, .fields = STRUCT_AT(&removal)};
     TRY(job_call(job, &ask, NULL, &wait));
     resources_unmap_retired(job);
+    leftovers_release_quietly();
     return RLSHM_OK;
 }
 

@@ -63,6 +63,25 @@ static rlshm_result stage(const table_layout *layout, const rlshm_array *arrays,
     return RLSHM_OK;
 }
 
+static rlshm_result check_conversion(const table_layout *layout, const field *field,
+                                     const rlshm_array *array) {
+    if (dtype_converts(field->like.dtype, array->dtype))
+        return RLSHM_OK;
+    return fail(RLSHM_E_SCHEMA,
+                "field %s is %s, and %s does not convert to that; the first row or like= fixed the type",
+                PATH_TEXT(layout->schema, field->node), ARRAY_TEXT(&field->like), ARRAY_TEXT(array));
+}
+
+rlshm_result columns_check_input(const table_layout *layout, const rlshm_array *arrays,
+                                 const leading_axes *lead) {
+    for (size_t i = 0; i < layout->field_count; i++) {
+        if (!has_shape(&arrays[i], &layout->fields[i], lead))
+            return fail_mismatch(layout, &layout->fields[i], &arrays[i], lead, "these rows");
+        TRY(check_conversion(layout, &layout->fields[i], &arrays[i]));
+    }
+    return RLSHM_OK;
+}
+
 rlshm_result columns_for_write(const table_layout *layout, const rlshm_array *arrays,
                                const leading_axes *lead, staging *staging, column *out) {
     uint64_t staged_row_bytes = 0, size;
@@ -73,11 +92,7 @@ rlshm_result columns_for_write(const table_layout *layout, const rlshm_array *ar
             return fail_mismatch(layout, field, array, lead, "these rows");
         if (LIKELY(borrow(array, field, lead, &out[i])))
             continue;
-        if (!dtype_converts(field->like.dtype, array->dtype))
-            return fail(
-                RLSHM_E_SCHEMA,
-                "field %s is %s, and %s does not convert to that; the first row or like= fixed the type",
-                PATH_TEXT(layout->schema, field->node), ARRAY_TEXT(&field->like), ARRAY_TEXT(array));
+        TRY(check_conversion(layout, field, array));
         staged_row_bytes += field->bytes;
     }
     if (LIKELY(staged_row_bytes == 0) || leading_rows(lead) == 0)

@@ -27,6 +27,9 @@ typedef struct {
     size_t size;
 } staging;
 
+/* Checks the types and shapes of rows to write, without reading them. */
+rlshm_result columns_check_input(const table_layout *layout, const rlshm_array *arrays,
+                                 const leading_axes *lead);
 /* Gives a column for each field. An array that has another type or irregular strides is converted into
  * `staging`. That happens before any row is claimed, so a value that does not fit leaves the table
  * unchanged. */

@@ -176,7 +176,9 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
     if (!window.binding)
         return fail_missing(table, ids[0]);
     AUTO(upload_deinit) upload upload = {0};
-    TRY(upload_open(&table->staging, fields, window.binding->layout.field_count, &upload));
+    waiter wait = waiter_start(timeout_s);
+    TRY(resource_add_context(&table->resource,
+                             upload_open(fields, window.binding->layout.field_count, &wait, &upload)));
     TRY(read_rows(table, &window, ids, (size_t)count, upload.on_host));
     return upload_send(&upload);
 }

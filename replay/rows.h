@@ -13,6 +13,9 @@
  * Reading (gather.c). The data of a committed row never changes. A reader copies a row, and keeps the copy if
  * the stamp said "committed" both before and after.
  *
+ * A mirror (mirror/mirror.h) checks the stamp before its copy, and the head afterwards: no writer touches a
+ * slot before it has reserved an id for it.
+ *
  * Copying to disk (server/records.c), for a spill or a checkpoint. The supervisor sets a hold, which keeps
  * writers off the ids that would overwrite a row that it still needs. A writer checks the holds after it
  * reserves. If the supervisor finds a row unfinished, it raises `closed` past that id, and then revokes the
@@ -26,6 +29,7 @@
 
 #include "base/error.h"
 #include "ipc/protocol.h"
+#include "replay/fields/flags.h"
 #include "replay/rate.h"
 
 /* A stamp is a row id and a state. The id in a slot never decreases.
@@ -57,12 +61,6 @@ typedef struct {
 } row_header;
 static_assert(sizeof(row_header) == 24, "row_header is part of the shared layout");
 
-/* end_episode() marks a row that is already committed, and whose slot may be reused at any moment. The mark
- * contains the id, so a mark that lands on a newer row is ignored. */
-static inline uint32_t end_mark_of(uint64_t id) {
-    return (uint32_t)id | 1U << 31;
-}
-
 #define DRAWN_COUNTERS 32
 
 typedef struct {
@@ -74,6 +72,7 @@ typedef struct {
     /* One more than the newest id whose order in its episode is unknown (hand_over.h), or 0. It only
      * grows. */
     _Atomic uint64_t unordered_end;
+    _Atomic uint64_t end_episode_calls; /* tells mirrors that committed rows have been marked */
     _Alignas(CACHE_LINE) event committed;
     /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */
     _Atomic uint64_t checkpoint_hold; /* ignored while the supervisor is dead */
@@ -146,4 +145,10 @@ static inline bool row_void(row_header *row, uint64_t id) {
 /* Pairs with the commit in commit_run(): the row's bytes are visible after this load. */
 static inline bool row_is_committed(const row_header *row, uint64_t id) {
     return atomic_load_explicit(&row->stamp, memory_order_acquire) == stamp_of(id, ROW_COMMITTED);
+}
+
+/* False if an id that was not committed a moment ago will never have a row in this slot. */
+static inline bool row_may_yet_commit(const row_header *row, uint64_t id) {
+    uint64_t stamp = atomic_load(&row->stamp);
+    return stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_VOID);
 }

@@ -285,7 +285,6 @@ void rlshm_table_close(rlshm_table *table) {
     episode_index_free(table->episode_index);
     chunk_reader_free(table->idle_reader);
     directory_close(&table->spill_directory);
-    staging_pool_deinit(&table->staging);
     free(table->schema);
     free(table);
 }

@@ -6,6 +6,7 @@
 #include "tensor/copy.h"
 
 #define MAX_ENVS (1 << 20)
+#define CLOSE_TIMEOUT_S 30
 /* A field this large will have left the cache before anyone samples it. */
 #define NONTEMPORAL_FIELD_BYTES (4 * KIB)
 
@@ -137,32 +138,36 @@ static void fill_run(run *run) {
     }
 }
 
-static bool all_have_ended(const table_layout *layout, const char *row) {
-    flag flags[RLSHM_MAX_FIELDS];
-    size_t count = 0;
+static bool ends_by_rule(const table_layout *layout, const char *row) {
+    flag_column columns[RLSHM_MAX_FIELDS];
+    flag_set flags = {.columns = columns, .rule = RLSHM_END_ALL};
     for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++)
         if (each->ends_episode)
-            flags[count++] = (flag){each, row + each->offset};
-    return flags_are_set(flags, count, RLSHM_END_ALL);
+            columns[flags.count++] = flag_column_of(each, row + each->offset, 0, ROLE_STOPS);
+    return flags_are_set(flags, ROLE_STOPS, 0);
 }
 
 static void find_ends(const run *run, uint8_t *ends) {
     memset(ends, 0, MAX_RUN);
     if (UNLIKELY(run->layout->ends_need_all)) {
         for (size_t i = 0; i < run->count; i++)
-            ends[i] = all_have_ended(run->layout, run->rows[i]);
+            ends[i] = ends_by_rule(run->layout, run->rows[i]);
         return;
     }
     for (size_t f = 0; f < run->layout->field_count; f++) {
         const field *field = &run->layout->fields[f];
         if (!field->ends_episode)
             continue;
-        if (field->like.dtype == RLSHM_BOOL && field->bytes == 1)
+        if (field->like.dtype == RLSHM_BOOL && field->bytes == 1) {
             for (size_t i = 0, count = run->count, offset = field->offset; i < count; i++)
                 ends[i] |= (uint8_t)run->rows[i][offset];
-        else
-            for (size_t i = 0; i < run->count; i++)
-                ends[i] |= dtype_any_nonzero(field->like.dtype, run->rows[i] + field->offset, field->bytes);
+            continue;
+        }
+        flag_column flag = flag_column_of(field, NULL, 0, ROLE_STOPS);
+        for (size_t i = 0; i < run->count; i++) {
+            flag.first = run->rows[i] + field->offset;
+            ends[i] |= any_flag_is_set((flag_set){.columns = &flag, .count = 1}, ROLE_STOPS, 0);
+        }
     }
 }
 
@@ -359,15 +364,14 @@ rlshm_result writer_write(rlshm_writer *writer, pending_write *pending, double t
         if (pending->ids)
             pending->ids[i] = -1;
     }
-    AUTO_FREE rlshm_array *fetched = NULL;
+    AUTO(download_deinit) download fetched = {0};
     for (waiter wait = waiter_start(timeout_s);;) {
         table_binding *binding;
         TRY(table_acquire(table, UNDEFINED_WRITE, &wait, &binding));
-        if (UNLIKELY(any_on_gpu(pending->arrays, binding->layout.field_count))) {
+        if (UNLIKELY(any_on_gpu(pending->arrays, binding->layout.field_count) ||
+                     (pending->priority && pending->priority->device)))
             TRY(resource_add_context(&table->resource,
-                                     fetch_to_host(pending->arrays, binding->layout.field_count, &fetched)));
-            pending->arrays = fetched;
-        }
+                                     write_fetch(pending, binding->layout.field_count, &wait, &fetched)));
         bool is_plain = !pending->priority && !binding->layout.frames.stacks &&
                         !atomic_load(&binding->shared->rate.generation);
         rlshm_result result = LIKELY(is_plain) ? writer_store_in_binding(writer, binding, pending, &wait)
@@ -384,7 +388,7 @@ static void mark_unstored(const rlshm_writer *writer, const pending_write *pendi
             pending->ids[at.env * pending->steps + at.step] = -1;
 }
 
-static rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pending, double timeout_s) {
+rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pending, double timeout_s) {
     ENTER_TABLE(writer->table);
     TRY(leading_check(&pending->lead));
     pending->thread = writer == writer->table->own_writer ? call.thread->number : 0;
@@ -398,22 +402,28 @@ static rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pendi
     return result;
 }
 
+ALWAYS_INLINE rlshm_result write_now(rlshm_writer *writer, pending_write pending, const uint8_t *mask,
+                                     const rlshm_array *priority, int64_t *ids, double timeout_s) {
+    pending.mask = mask;
+    pending.priority = priority;
+    pending.ids = ids;
+    rlshm_result flushed = UNLIKELY(writer->deferred) ? rlshm_writer_flush(writer, timeout_s) : RLSHM_OK;
+    if (LIKELY(flushed == RLSHM_OK))
+        return write_from_caller(writer, &pending, timeout_s);
+    if (ids && leading_check(&pending.lead) == RLSHM_OK)
+        mark_unstored(writer, &pending);
+    return flushed;
+}
+
 rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
                                  const rlshm_array *priority, int64_t *ids, double timeout_s) {
-    leading_axes lead = writer->has_env_axis ? (leading_axes){1, {writer->envs}} : (leading_axes){0};
-    pending_write pending = {
-        .arrays = fields, .priority = priority, .lead = lead, .steps = 1, .mask = mask, .ids = ids};
-    return write_from_caller(writer, &pending, timeout_s);
+    return write_now(writer, pending_write_of(writer, fields, false, 1), mask, priority, ids, timeout_s);
 }
 
 rlshm_result rlshm_writer_extend(rlshm_writer *writer, const rlshm_array *fields, int64_t steps,
                                  const uint8_t *mask, const rlshm_array *priority, int64_t *ids,
                                  double timeout_s) {
-    leading_axes lead =
-        writer->has_env_axis ? (leading_axes){2, {writer->envs, steps}} : (leading_axes){1, {steps}};
-    pending_write pending = {
-        .arrays = fields, .priority = priority, .lead = lead, .steps = steps, .mask = mask, .ids = ids};
-    return write_from_caller(writer, &pending, timeout_s);
+    return write_now(writer, pending_write_of(writer, fields, true, steps), mask, priority, ids, timeout_s);
 }
 
 rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
@@ -444,6 +454,7 @@ static void end_episode_of_stream(const table_binding *binding, stream *own) {
 
 rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s) {
     rlshm_table *table = writer->table;
+    TRY(rlshm_writer_flush(writer, timeout_s));
     ENTER_TABLE(table);
     TRY(job_require_writable(table->resource.job));
     if (env < RLSHM_ALL_ENVS || env >= writer->envs)
@@ -460,8 +471,10 @@ rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double 
     for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
         end_episode_of_stream(binding, &writer->streams[each]);
     lock_release(&writer->lock);
-    if (binding)
+    if (binding) {
+        atomic_fetch_add(&binding->shared->end_episode_calls, 1);
         event_signal(&binding->shared->committed);
+    }
     return RLSHM_OK;
 }
 
@@ -487,6 +500,7 @@ rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out) {
 void writer_free(rlshm_writer *writer) {
     if (!writer)
         return;
+    writer_drop_deferred(writer);
     release_hazard(writer);
     hand_overs_reset(&writer->hand_overs);
     frame_history_free(writer->history);
@@ -503,6 +517,8 @@ rlshm_result rlshm_table_writer(rlshm_table *table, int64_t envs, rlshm_writer *
 
 void rlshm_writer_close(rlshm_writer *writer) {
     rlshm_table *table = writer ? writer->table : NULL;
+    if (writer && rlshm_writer_flush(writer, CLOSE_TIMEOUT_S) != RLSHM_OK)
+        log_to_caller("a writer was closed, and its last rows are lost: %s", rlshm_last_error());
     writer_free(writer);
     rlshm_table_close(table);
 }

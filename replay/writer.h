@@ -12,13 +12,14 @@
  * write_run() then wakes the samplers and, once a chunk is full, the spiller (server/spiller.h).
  *
  * A write with priorities, or to a table with limits or shared frames, goes through slow_path_write.c after
- * writer_write().
+ * writer_write(). Rows on a GPU are fetched by gpu_write.c, which also keeps the writes that are deferred.
  *
  * A writer has one stream for each environment. Each row links back to the one before it in its stream, which
  * is how samplers find an episode among the interleaved rows of many writers.
  */
 #pragma once
 
+#include "gpu/download.h"
 #include "replay/columns.h"
 #include "replay/hand_over.h"
 #include "replay/table.h"
@@ -45,6 +46,7 @@ struct rlshm_writer {
     hand_overs hand_overs;
     uint64_t reserved_end; /* the id after the latest run */
     staging staging;
+    struct deferred_write *_Atomic deferred; /* a list, oldest first */
     stream streams[];
 };
 
@@ -88,6 +90,19 @@ static inline write_position pending_write_pick(const pending_write *pending, in
     return at;
 }
 
+/* A write of one step, or of `steps` if `has_time`. */
+static inline pending_write pending_write_of(const rlshm_writer *writer, const rlshm_array *fields,
+                                             bool has_time, int64_t steps) {
+    pending_write pending = {.arrays = fields, .steps = has_time ? steps : 1};
+    if (writer->has_env_axis)
+        pending.lead.shape[pending.lead.ndim++] = writer->envs;
+    if (has_time)
+        pending.lead.shape[pending.lead.ndim++] = steps;
+    return pending;
+}
+
+/* Performs a whole write, and leaves the deferred ones alone. */
+rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pending, double timeout_s);
 /* Performs a whole write. The thread must be inside ENTER_TABLE(). */
 rlshm_result writer_write(rlshm_writer *writer, pending_write *pending, double timeout_s);
 
@@ -96,6 +111,13 @@ rlshm_result writer_store_in_binding(rlshm_writer *writer, const table_binding *
                                      pending_write *pending, waiter *wait);
 rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, pending_write *pending,
                              waiter *wait);
+
+/* ---- gpu_write.c ---- */
+
+/* Replaces the write's arrays and priority with copies on the host, which last as long as `download`. */
+rlshm_result write_fetch(pending_write *pending, size_t field_count, waiter *wait, download *download);
+/* Frees the deferred writes, without storing them. */
+void writer_drop_deferred(rlshm_writer *writer);
 
 /* ---- fields/frame_writer.c ---- */
 

@@ -78,8 +78,13 @@ void mapping_unref(mapping *mapping) {
     ASSERT(references > 0);
     if (references > 1)
         return;
-    if (mapping->extra_mapping)
-        mapping->release_extra_mapping(mapping->extra_mapping);
+    if (mapping->gpu_import)
+        mapping->end_gpu_import(mapping);
+    else
+        mapping_free(mapping);
+}
+
+void mapping_free(mapping *mapping) {
     fork_guard_enter();
     ASSERT(*mapping->link == mapping);
     *mapping->link = mapping->next;

@@ -22,10 +22,10 @@ typedef struct mapping {
     const void *key; /* only a key for mapping_invalidate_all() */
     _Atomic bool is_invalidated;
     _Atomic unsigned references;
-    /* GPU memory that belongs to the segment, or NULL. It is released before the segment is unmapped, since
-     * this mapping's presence lock stands for both. */
-    void *extra_mapping;
-    void (*release_extra_mapping)(void *extra_mapping);
+    /* What GPUs hold of the segment, or NULL. If there is any, the last reference calls end_gpu_import(),
+     * which calls mapping_free() then or later. */
+    struct gpu_import *gpu_import;
+    void (*end_gpu_import)(struct mapping *mapping);
     struct mapping *next, **link;
 } mapping;
 
@@ -44,6 +44,8 @@ mapping *mapping_ref(mapping *mapping);
 /* Accepts NULL. Call this outside the fork guard, which it enters to drop the last reference. */
 void mapping_unref(mapping *mapping);
 void mapping_unref_at(mapping **mapping);
+/* Unmaps a mapping that has no references left. */
+void mapping_free(mapping *mapping);
 
 /* Fills the page tables now, so that the hot path takes no faults. */
 void mapping_prefault(mapping *mapping);

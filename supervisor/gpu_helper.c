@@ -16,10 +16,21 @@ static struct {
     void *addresses[RLSHM_MAX_GPUS];
 } mapped;
 
+static rlshm_result find(const gpu_uuid *uuid, int *device) {
+    rlshm_result result = GPU(find, uuid, device);
+    if (result != RLSHM_E_NOT_FOUND)
+        return result;
+    return fail(
+        result,
+        "the supervisor cannot see %s: start it in the job step or container that has this GPU or, under "
+        "MIG, with CUDA_VISIBLE_DEVICES naming this instance",
+        GPU_UUID_TEXT(uuid));
+}
+
 static rlshm_result allocate(helper_message *command, int *fd) {
     int device;
     gpu_identity gpu;
-    TRY(GPU(find, &command->handle.uuid, &device));
+    TRY(find(&command->handle.uuid, &device));
     TRY(GPU(identify, device, &gpu));
     uint64_t budget = command->budget_bytes ? command->budget_bytes : gpu.total_bytes / 5 * 4,
              used = MIN(command->used_bytes, budget);
@@ -36,7 +47,7 @@ static rlshm_result allocate(helper_message *command, int *fd) {
 
 static rlshm_result release(const gpu_handle *handle) {
     int device;
-    TRY(GPU(find, &handle->uuid, &device));
+    TRY(find(&handle->uuid, &device));
     return GPU(release, device, (void *)(uintptr_t)handle->exported_at); // NOLINT(performance-no-int-to-ptr)
 }
 
@@ -45,7 +56,7 @@ static rlshm_result map(const gpu_handle *handle, int fd) {
     int at = mapped.count;
     if (at == RLSHM_MAX_GPUS)
         return fail(RLSHM_E_NO_SPACE, "there are too many buffers");
-    TRY(GPU(find, &handle->uuid, &mapped.devices[at]));
+    TRY(find(&handle->uuid, &mapped.devices[at]));
     TRY(GPU(map, mapped.devices[at], handle, fd, true, &mapped.addresses[at]));
     mapped.handles[mapped.count++] = *handle;
     return RLSHM_OK;
@@ -83,7 +94,12 @@ static rlshm_result broadcast(uint64_t bytes) {
     return error ? fail(RLSHM_E_SYSTEM, "%s", error) : finish_and_unmap();
 }
 
+/* Between GPUs that are not peers, access is refused, and the copy goes through the host. */
 static rlshm_result copy(uint64_t bytes) {
+    for (int i = 1; i < mapped.count && !mapped.handles[0].is_legacy; i++) {
+        GPU(allow_access, mapped.devices[i], mapped.addresses[0], mapped.handles[0].bytes, false);
+        GPU(allow_access, mapped.devices[0], mapped.addresses[i], mapped.handles[i].bytes, true);
+    }
     for (int i = 1; i < mapped.count; i++)
         TRY(GPU(copy, mapped.devices[i], mapped.addresses[i], mapped.devices[0], mapped.addresses[0], bytes,
                 NULL));
@@ -118,8 +134,11 @@ rlshm_result gpu_helper_run(void) {
     if (channel_peer(STDIN_FILENO).pid != getppid())
         return fail(RLSHM_E_SCHEMA, "gpu-helper is for the supervisor to start");
     prctl(PR_SET_NAME, "rlshm-gpu");
-    /* Clients name GPUs by UUID, and may see GPUs that the supervisor's starter does not. */
-    unsetenv("CUDA_VISIBLE_DEVICES");
+    /* Clients name GPUs by UUID, and may see GPUs that the supervisor's starter does not. But a process can
+     * use only one MIG instance, which this variable chooses. */
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && strncmp(visible, "MIG-", strlen("MIG-")) != 0)
+        unsetenv("CUDA_VISIBLE_DEVICES");
     setenv("NCCL_RAS_ENABLE", "0", 1); /* with the next two: NCCL opens ports only on loopback */
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);

@@ -199,10 +199,3 @@ bool dtype_convert(strided_run to, strided_run from, size_t count) {
     }
     return (dtype_is_float(to.dtype) ? convert_to_floats : convert_to_integers)(to, from, count) && fits;
 }
-
-bool dtype_any_nonzero(rlshm_dtype dtype, const char *data, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += (size_t)types[dtype].size)
-        if (load_real(data + at, dtype) != 0)
-            return true;
-    return false;
-}

@@ -29,5 +29,3 @@ typedef struct {
  * PyTorch. Returns false if an integer did not fit or a finite value overflowed; the other elements are still
  * converted. */
 bool dtype_convert(strided_run to, strided_run from, size_t count);
-
-bool dtype_any_nonzero(rlshm_dtype dtype, const char *data, size_t bytes);

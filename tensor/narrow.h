@@ -4,13 +4,7 @@
 
 #include <math.h>
 
-#include "rlshm.h"
-
-#ifdef __CUDACC__
-#define PORTABLE static __device__ __forceinline__
-#else
-#define PORTABLE static inline
-#endif
+#include "tensor/portable.h"
 
 typedef union {
     double real;

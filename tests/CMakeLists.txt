@@ -18,7 +18,12 @@ target_compile_definitions(c_tests PRIVATE
 add_dependencies(c_tests rlshm_command)
 
 if(TARGET rlshm_nccl)
-  add_library(fake_cuda SHARED doubles/devices.c doubles/memory.c doubles/streams.c)
+  add_library(fake_cuda SHARED doubles/devices.c doubles/graphs.c doubles/kernels.c doubles/memory.c
+    doubles/streams.c)
+  target_include_directories(fake_cuda PRIVATE ${PROJECT_BINARY_DIR}/gpu/cuda)
+  # A misaligned load faults on a GPU.
+  set_source_files_properties(doubles/kernels.c PROPERTIES
+    COMPILE_OPTIONS "-fsanitize=alignment;-fsanitize-undefined-trap-on-error;-fno-strict-aliasing")
   add_library(fake_nccl SHARED doubles/nccl.c doubles/nccl_ranks.c)
   target_include_directories(fake_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
   target_link_libraries(fake_nccl PRIVATE fake_cuda)
@@ -26,7 +31,7 @@ if(TARGET rlshm_nccl)
   set_target_properties(fake_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
   set_target_properties(fake_cuda fake_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/doubles)
 
-  target_sources(c_tests PRIVATE doubles/bind.c)
+  target_sources(c_tests PRIVATE doubles/bind.c doubles/rules.c)
   target_link_libraries(c_tests PRIVATE fake_cuda)
   target_compile_definitions(c_tests PRIVATE BUILD_PATH="${PROJECT_BINARY_DIR}")
   # An old-style run path also holds for the dlopen() of a sanitizer's runtime.

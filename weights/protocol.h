@@ -72,6 +72,8 @@ static inline uint32_t newest_slot(uint64_t newest) {
 
 /* A hazard slot holds either a ticket, which has this bit, or a pin, which is a value of `newest`. */
 #define TICKET_BIT ((uint64_t)1 << 63)
+/* In a ticket: a GPU may write the buffer, even one in host memory. */
+#define TICKET_BY_GPU ((uint64_t)1 << 62)
 
 /* A buffer is a segment header and then an object. */
 #define OBJECT_OFFSET sizeof(segment_header)

@@ -52,24 +52,30 @@ static rlshm_result ask_for_buffer(rlshm_weights *weights, const binding *held, 
     }
 }
 
-rlshm_result draft_map(rlshm_weights *weights, draft *draft, uint64_t head_bytes, uint64_t bytes,
-                       waiter *wait) {
+static held_buffer buffer_of(rlshm_weights *weights, const draft *draft) {
+    return (held_buffer){weights, draft->binding, draft->segment_id, draft->buffer};
+}
+
+rlshm_result draft_map(rlshm_weights *weights, draft *draft, const object_plan *plan, waiter *wait) {
     ASSERT(draft->hazard && !draft->buffer);
     TRY(weights_map(weights, draft->binding, draft->slot % MAX_SLOTS, draft->segment_id, MAPPING_SHARED, wait,
                     &draft->buffer));
-    TRY(buffer_data(weights, draft->binding, draft->segment_id, draft->buffer, wait, &draft->data));
-    if (draft->data.bytes < bytes || draft->buffer->bytes < OBJECT_OFFSET + head_bytes)
-        return resource_add_context(&weights->resource,
-                                    fail(RLSHM_E_CORRUPT, "the buffer is smaller than was asked for"));
-    return RLSHM_OK;
+    held_buffer buffer = buffer_of(weights, draft);
+    int user = tree_first_gpu(plan->source);
+    TRY(buffer_data(&buffer, user, wait, &draft->data));
+    return draft->data.device && draft->data.device != user ? gpu_await_stream(draft->data.device, wait)
+                                                            : RLSHM_OK;
 }
 
-rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, waiter *wait,
-                         draft *out) {
+rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, bool has_ranks,
+                         waiter *wait, draft *out) {
     ASSERT(!out->hazard);
+    TRY(leftovers_release(wait));
     TRY(weights_acquire(weights, wait, &out->binding));
     TRY(binding_take_hazard(out->binding, &out->hazard));
-    out->ticket = TICKET_BIT | random_entropy();
+    out->ticket = TICKET_BIT | random_entropy() % TICKET_BY_GPU;
+    if (has_ranks || tree_first_gpu(plan->source))
+        out->ticket |= TICKET_BY_GPU;
     atomic_store(&out->hazard->value, out->ticket);
     weights_grant_request wanted = {.ticket = out->ticket,
                                     .bytes = OBJECT_OFFSET + plan->bytes,
@@ -84,7 +90,11 @@ rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64
     fault_point("weights.granted");
     out->slot = granted.slot;
     out->segment_id = granted.segment_id;
-    return draft_map(weights, out, object_head_bytes(plan), plan->bytes, wait);
+    TRY(draft_map(weights, out, plan, wait));
+    if (out->data.bytes < plan->bytes || out->buffer->bytes < wanted.head_bytes)
+        return resource_add_context(&weights->resource,
+                                    fail(RLSHM_E_CORRUPT, "the buffer is smaller than was asked for"));
+    return RLSHM_OK;
 }
 
 rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
@@ -144,7 +154,7 @@ static rlshm_result commit_unless_repeated(rlshm_weights *weights, const draft *
 static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan,
                                 const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
     AUTO(draft_deinit) draft draft = {0};
-    TRY(draft_begin(weights, plan, *version, wait, &draft));
+    TRY(draft_begin(weights, plan, *version, false, wait, &draft));
     uint64_t sum, *digest = wants_digest(options->digest, &draft) ? &sum : NULL;
     TRY(resource_add_context(&weights->resource,
                              object_write(plan, draft.buffer->base + OBJECT_OFFSET, draft.data, digest)));
@@ -165,7 +175,7 @@ rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *pla
 }
 
 static rlshm_result plan_version(rlshm_weights *weights, const rlshm_tree *tree,
-                                 const rlshm_publish_options *options, object_plan *plan) {
+                                 const rlshm_publish_options *options, waiter *wait, object_plan *plan) {
     TRY(job_require_writable(weights->resource.job));
     TRY(resource_add_context(&weights->resource, object_plan_init(plan, tree, style_of(options))));
     if (!kind_is_container(tree->nodes[0].kind))
@@ -179,7 +189,7 @@ static rlshm_result plan_version(rlshm_weights *weights, const rlshm_tree *tree,
                 &weights->resource,
                 fail(RLSHM_E_SCHEMA, "%s is a shard, so group= must name the ranks that have the rest",
                      PATH_TEXT(tree, i)));
-    return RLSHM_OK;
+    return resource_add_context(&weights->resource, gpu_await_tree(tree, wait));
 }
 
 rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,
@@ -190,7 +200,7 @@ rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree
     AUTO(object_plan_deinit) object_plan plan = {0};
     waiter wait = waiter_start(timeout_s);
     uint64_t number = chosen.version;
-    rlshm_result planned = plan_version(weights, tree, &chosen, &plan);
+    rlshm_result planned = plan_version(weights, tree, &chosen, &wait, &plan);
     if (!chosen.group)
         TRY(planned);
     TRY(chosen.group ? publish_shards(weights, &plan, planned, &chosen, &number, &wait)

@@ -34,14 +34,20 @@ typedef struct {
     rlshm_view *view;
     binding *binding;
     uint64_t buffer_id;
-    uint64_t data_segment_id; /* of the replica if there is one, and otherwise `buffer_id` */
+    held_buffer source; /* the replica if there is one, and otherwise the version's own buffer */
     object_data data;
+    bool is_local;   /* `data` is in the memory of the reader's device */
     bool is_in_step; /* every rank has its pin, so all must meet again at the end */
 } version_read;
 
-/* Waits for a first version and takes a hazard slot. With `pins`, also pins the newest version in it. */
-static rlshm_result take_hazard_slot(version_read *state, bool pins, waiter *wait) {
+/* Waits for the model's GPUs and for a first version, and takes a hazard slot. With `pins`, also pins the
+ * newest version in it. */
+static rlshm_result take_hazard_slot(version_read *state, const read_options *options, bool pins,
+                                     waiter *wait) {
     uint64_t newest;
+    if (options->model)
+        TRY(resource_add_context(&state->weights->resource, gpu_await_tree(options->model, wait)));
+    TRY(leftovers_release(wait));
     TRY(weights_await(state->weights, 1, wait, &state->binding, &newest));
     state->view->job = job_ref(state->weights->resource.job);
     state->view->area = mapping_ref(state->binding->area);
@@ -62,7 +68,7 @@ static rlshm_result pin_together(version_read *state, const read_options *option
     group_call call = group_call_of("pull() from \"%s\"", state->weights->resource.name);
     rlshm_result result = tree_check(options->model);
     if (result == RLSHM_OK)
-        result = take_hazard_slot(state, group->rank == 0, wait);
+        result = take_hazard_slot(state, options, group->rank == 0, wait);
     if (result == RLSHM_OK)
         GROUP_CALL_SET(&call, pinned_version, .newest = state->view->pin->value,
                        .resource_id = state->binding->resource_id);
@@ -76,8 +82,24 @@ static rlshm_result pin_together(version_read *state, const read_options *option
     return group_meet(group, &call, result, wait);
 }
 
+static bool is_kept_on_host(const version_read *state) {
+    return gpu_uuid_equal(&weights_shared_of(state->binding)->options.placement.gpu, &(gpu_uuid){0});
+}
+
+/* A reader on a GPU only copies from host memory, so it borrows the cached mapping, which stays registered.
+ */
+static rlshm_result map_source(version_read *state, const read_options *options, uint32_t slot,
+                               uint64_t segment_id, waiter *wait, mapping **out) {
+    bool borrows = !options->keeps_arrays || (options->device > RLSHM_HOST && is_kept_on_host(state));
+    TRY(weights_map(state->weights, state->binding, slot, segment_id, borrows ? MAPPING_SHARED : MAPPING_VIEW,
+                    wait, out));
+    state->source = (held_buffer){state->weights, state->binding, segment_id, *out};
+    return RLSHM_OK;
+}
+
 static rlshm_result pin(version_read *state, const read_options *options, waiter *wait) {
-    TRY(options->pull.group ? pin_together(state, options, wait) : take_hazard_slot(state, true, wait));
+    TRY(options->pull.group ? pin_together(state, options, wait)
+                            : take_hazard_slot(state, options, true, wait));
     state->is_in_step = options->pull.group != NULL;
     fault_point("weights.pinned");
     weights_shared *shared = weights_shared_of(state->binding);
@@ -91,19 +113,33 @@ static rlshm_result pin(version_read *state, const read_options *options, waiter
                                          "with the process that exported it: publish another",
                                          state->view->version));
     state->buffer_id = atomic_load(&shared->segment_ids[slot]);
-    state->data_segment_id = state->buffer_id;
-    return weights_map(state->weights, state->binding, slot, state->buffer_id,
-                       options->keeps_arrays ? MAPPING_VIEW : MAPPING_SHARED, wait, &state->view->buffer);
+    return map_source(state, options, slot, state->buffer_id, wait, &state->view->buffer);
 }
 
-/* Switches to a replica if the reader is on another GPU than the version. */
-static rlshm_result use_replica(version_read *state, const read_options *options, waiter *wait) {
+static bool takes_slices(const read_options *options) {
+    for (size_t i = 0; options->pull.shards && i < options->model->count; i++) {
+        const rlshm_array *shard = &options->model->nodes[i].array;
+        const int64_t *whole_shape = options->pull.shards[i].whole_shape;
+        if (options->model->nodes[i].kind == RLSHM_ARRAY && whole_shape &&
+            !array_has_shape(shard, 0, &(rlshm_array){.ndim = shard->ndim, .shape = whole_shape}))
+            return true;
+    }
+    return false;
+}
+
+/* Switches to a replica if the reader is on another GPU than the version. A reader of slices needs none if it
+ * can reach that GPU. */
+static rlshm_result choose_source(version_read *state, const read_options *options, waiter *wait) {
     const gpu_handle *home = buffer_gpu(state->view->buffer);
     gpu_identity gpu;
+    state->is_local = !home && options->device == RLSHM_HOST;
     if (!home || options->device == RLSHM_HOST)
         return RLSHM_OK;
     TRY(GPU(identify, options->device, &gpu));
-    if (gpu_uuid_equal(&gpu.uuid, &home->uuid))
+    state->is_local = gpu_uuid_equal(&gpu.uuid, &home->uuid);
+    if (!state->is_local && takes_slices(options))
+        TRY(buffer_reach(&state->source, options->device, wait, &state->data));
+    if (state->is_local || state->data.base)
         return RLSHM_OK;
     weights_replica_request wanted = {.pinned = state->view->pin->value, .gpu = gpu.uuid};
     weights_buffer_reply answer;
@@ -112,23 +148,29 @@ static rlshm_result use_replica(version_read *state, const read_options *options
                    .fields = STRUCT_AT(&wanted),
                    .reply_fields = STRUCT_AT(&answer)};
     TRY(job_call(state->view->job, &ask, NULL, wait));
-    if (answer.segment_id == state->data_segment_id)
-        return RLSHM_OK;
-    state->data_segment_id = answer.segment_id;
-    return weights_map(state->weights, state->binding, answer.slot % MAX_SLOTS, state->data_segment_id,
-                       options->keeps_arrays ? MAPPING_VIEW : MAPPING_SHARED, wait, &state->view->replica);
+    state->is_local = answer.segment_id != state->buffer_id;
+    return state->is_local ? map_source(state, options, answer.slot % MAX_SLOTS, answer.segment_id, wait,
+                                        &state->view->replica)
+                           : RLSHM_OK;
 }
 
-static rlshm_result take_copy(version_read *state, int device) {
+static rlshm_result take_copy(version_read *state, int device, waiter *wait) {
     int64_t bytes = (int64_t)state->data.bytes;
+    rlshm_array *copy = &state->view->copy;
     rlshm_array whole = {.data = state->data.base,
                          .dtype = RLSHM_UINT8,
                          .ndim = 1,
                          .shape = &bytes,
                          .device = state->data.device};
-    TRY(scratch_new(&whole, RLSHM_UINT8, device, &state->view->copy));
-    state->data = (object_data){.base = state->view->copy.data, .bytes = state->data.bytes, .device = device};
-    return transfer_all(&(array_pair){.to = state->view->copy, .from = whole}, 1);
+    if (device) {
+        TRY(gpu_await_stream(device, wait));
+        *copy = (rlshm_array){.dtype = RLSHM_UINT8, .ndim = 1, .shape = &bytes, .device = device};
+        TRY(GPU(allocate, device, state->data.bytes, &copy->data));
+    } else {
+        TRY(scratch_new(&whole, RLSHM_UINT8, RLSHM_HOST, copy));
+    }
+    state->data = (object_data){.base = copy->data, .bytes = state->data.bytes, .device = device};
+    return transfer_all(&(array_pair){.to = *copy, .from = whole}, 1);
 }
 
 static rlshm_result check_digest(const version_read *state, waiter *wait) {
@@ -147,33 +189,54 @@ static rlshm_result check_digest(const version_read *state, waiter *wait) {
                       view->version);
 }
 
+static rlshm_result bind_on_host(rlshm_view *view, const read_options *options) {
+    AUTO(load_plan_deinit) load_plan plan = {0};
+    TRY(load_plan_init(&plan, options->model, view->stored, options->copied, NULL));
+    TRY(transfer_all(plan.pairs, plan.pair_count));
+    return view_reorder(view, options->model, plan.partner, true);
+}
+
+static rlshm_result load_model(version_read *state, const read_options *options, bool can_map, waiter *wait) {
+    if (!options->keeps_arrays)
+        return view_load(state->view, options->model, options->pull.shards);
+    if (options->device == RLSHM_HOST)
+        return bind_on_host(state->view, options);
+    bind_source source = {.buffer = state->source, .data = state->data, .can_map = can_map};
+    return bind_on_gpu(state->view, &source, options->model, options->copied, options->device, wait);
+}
+
 static rlshm_result read_pinned(version_read *state, read_options *options, waiter *wait) {
     rlshm_view *view = state->view;
     const resource *resource = &state->weights->resource;
     gpu_uuid home = weights_shared_of(state->binding)->options.placement.gpu;
-    if (options->device == RLSHM_WHERE_KEPT && gpu_uuid_equal(&home, &(gpu_uuid){0}))
+    if (options->device == RLSHM_WHERE_KEPT && is_kept_on_host(state))
         options->device = RLSHM_HOST;
     if (options->device == RLSHM_WHERE_KEPT)
         TRY(resource_add_context(resource, GPU(find, &home, &options->device)));
-    TRY(use_replica(state, options, wait));
-    mapping *source = view->replica ? view->replica : view->buffer;
-    TRY(buffer_data(state->weights, state->binding, state->data_segment_id, source, wait, &state->data));
+    TRY(choose_source(state, options, wait));
+    TRY(buffer_data(&state->source, options->device, wait, &state->data));
+    if (state->data.device && state->data.device != options->device)
+        TRY(resource_add_context(resource, gpu_await_stream(state->data.device, wait)));
     /* Legacy IPC has no read-only mapping, so a reader that keeps such arrays gets a copy. */
-    bool copies = options->keeps_arrays && (state->data.device != options->device ||
-                                            (buffer_gpu(source) && buffer_gpu(source)->is_legacy));
+    const gpu_handle *handle = buffer_gpu(state->source.mapping);
+    bool can_map = state->is_local && !(handle && handle->is_legacy);
+    bool binds_on_gpu = options->keeps_arrays && options->model && options->device;
+    bool copies = options->keeps_arrays && !can_map && !binds_on_gpu;
     if (copies)
-        TRY(resource_add_context(resource, take_copy(state, options->device)));
+        TRY(resource_add_context(resource, take_copy(state, options->device, wait)));
     TRY(resource_add_context(resource, view_read(view, view->buffer->base + OBJECT_OFFSET,
                                                  view->buffer->bytes - OBJECT_OFFSET, state->data)));
     if (options->pull.check)
         TRY(resource_add_context(resource, check_digest(state, wait)));
     if (options->model)
-        TRY(resource_add_context(resource, view_load(view, options->model, options->copied,
-                                                     options->pull.shards, options->keeps_arrays)));
+        TRY(resource_add_context(resource, load_model(state, options, can_map, wait)));
     fault_point("weights.read");
-    TRY(buffer_confirm(state->weights, state->binding, state->data_segment_id, source, wait));
-    if (copies || !options->keeps_arrays)
+    if (handle && !can_map)
+        TRY(buffer_confirm(&state->source, wait));
+    if (copies || binds_on_gpu || !options->keeps_arrays)
         view_unpin(view);
+    if (options->keeps_arrays && !binds_on_gpu)
+        view->device = options->device;
     return RLSHM_OK;
 }
 
@@ -260,8 +323,8 @@ rlshm_result rlshm_weights_pull_with(rlshm_weights *weights, const rlshm_tree *i
     TRY(OPTIONS_READ(&wanted.pull, options));
     if (!wanted.pull.group) /* with a rank group, pin_together() checks, so that every rank gets the error */
         TRY(resource_add_context(&weights->resource, tree_check(into)));
-    for (size_t i = 0; into && i < into->count && wanted.device == RLSHM_HOST; i++)
-        wanted.device = into->nodes[i].kind == RLSHM_ARRAY ? into->nodes[i].array.device : RLSHM_HOST;
+    if (into && into->count <= RLSHM_MAX_NODES)
+        wanted.device = tree_first_gpu(into);
     /* The pin is dropped before the version is adopted, so a publisher that waits for this reader finds the
      * buffer free. */
     TRY(take_version(weights, wanted, timeout_s, &view));
@@ -305,5 +368,8 @@ rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model,
                      PATH_TEXT(model, i)));
         options.device = node->array.device;
     }
-    return take_version(weights, options, timeout_s, view);
+    TRY(take_version(weights, options, timeout_s, view));
+    if ((*view)->range) /* lets go of the version that the model had */
+        leftovers_release_quietly();
+    return RLSHM_OK;
 }

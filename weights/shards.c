@@ -107,15 +107,15 @@ typedef struct {
 
 static rlshm_result begin_shared_draft(rlshm_weights *weights, const object_plan *plan, uint64_t version,
                                        draft *draft, group_call *call, waiter *wait) {
-    TRY(draft_begin(weights, plan, version, wait, draft));
+    TRY(draft_begin(weights, plan, version, true, wait, draft));
     object_write_head(plan, draft->buffer->base + OBJECT_OFFSET);
     GROUP_CALL_SET(call, granted_buffer, .resource_id = draft->binding->resource_id, .slot = draft->slot,
                    .segment_id = draft->segment_id, .ticket = draft->ticket);
     return RLSHM_OK;
 }
 
-static rlshm_result join_shared_draft(rlshm_weights *weights, granted_buffer granted, draft *draft,
-                                      waiter *wait) {
+static rlshm_result join_shared_draft(rlshm_weights *weights, const object_plan *plan, granted_buffer granted,
+                                      draft *draft, waiter *wait) {
     TRY(weights_acquire(weights, wait, &draft->binding));
     if (draft->binding->resource_id != granted.resource_id)
         return fail(RLSHM_E_SCHEMA, "its weights are not those of rank 0: all must be of one job");
@@ -126,7 +126,7 @@ static rlshm_result join_shared_draft(rlshm_weights *weights, granted_buffer gra
     weights_join_request join = {.ticket = granted.ticket, .segment_id = granted.segment_id};
     request ask = {.op = OP_JOIN, .subject = granted.resource_id, .fields = STRUCT_AT(&join)};
     TRY(job_call(weights->resource.job, &ask, NULL, wait));
-    return draft_map(weights, draft, 0, 0, wait);
+    return draft_map(weights, draft, plan, wait);
 }
 
 /* Writes this rank's shards. Their destinations come from the tree in the buffer, not from this rank's plan,
@@ -174,7 +174,8 @@ static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan,
                    leads ? begin_shared_draft(weights, plan, *version, &draft, &call, wait) : RLSHM_OK,
                    wait));
     rlshm_result result =
-        leads ? RLSHM_OK : join_shared_draft(weights, GROUP_CALL_GET(group, 0, granted_buffer), &draft, wait);
+        leads ? RLSHM_OK
+              : join_shared_draft(weights, plan, GROUP_CALL_GET(group, 0, granted_buffer), &draft, wait);
     if (result == RLSHM_OK)
         result =
             resource_add_context(&weights->resource, write_shards(plan, all, group->rank, &draft, &stored));

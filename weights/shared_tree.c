@@ -59,12 +59,14 @@ static rlshm_result fill(rlshm_weights *weights, const rlshm_tree *values, uint6
     uint64_t newest, number = version;
     TRY(resource_add_context(&weights->resource,
                              object_plan_init(&plan, values, (object_style){.is_untied = true})));
+    TRY(resource_add_context(&weights->resource, gpu_await_tree(values, wait)));
     rlshm_result result = weights_publish_plan(
         weights, &plan, &(rlshm_publish_options){.digest = RLSHM_DIGEST_NEVER}, &number, wait);
     if (result == RLSHM_E_SCHEMA &&
         rlshm_weights_version(weights, &newest, waiter_left_s(wait)) == RLSHM_OK && newest >= version)
         result = RLSHM_OK;
     weights->resource.unmap_extras(&weights->resource);
+    leftovers_release_quietly();
     return result;
 }
 
@@ -83,7 +85,8 @@ static rlshm_result try_map(rlshm_shared *shared, waiter *wait, rlshm_view *view
     view->version = atomic_load(&control->segment_ids[newest_slot(newest)]);
     TRY(weights_map(weights, binding, newest_slot(newest), view->version, MAPPING_SHARED_ACROSS_FORK, wait,
                     &view->buffer));
-    TRY(buffer_data(weights, binding, view->version, view->buffer, wait, &data));
+    TRY(buffer_data(&(held_buffer){weights, binding, view->version, view->buffer}, RLSHM_HOST, wait, &data));
+    view->device = data.device;
     TRY(resource_add_context(&weights->resource, view_read(view, view->buffer->base + OBJECT_OFFSET,
                                                            view->buffer->bytes - OBJECT_OFFSET, data)));
     if (data.device || gpu_uuid_equal(&control->options.placement.gpu, &(gpu_uuid){0}) ||

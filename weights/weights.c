@@ -3,15 +3,20 @@
 #include "base/options.h"
 #include "gpu/import.h"
 
-/* Unmaps the buffers that the supervisor has retired. If `shared` is NULL, unmaps them all. */
-static void sweep_cache(rlshm_weights *weights, const weights_shared *shared) {
+/* Unmaps the buffers that the supervisor has retired. If `shared` is NULL, unmaps them all. Returns whether
+ * there were any. */
+static bool sweep_cache(rlshm_weights *weights, const weights_shared *shared) {
+    bool has_swept = false;
     lock_acquire(&weights->cache_lock);
     for (size_t slot = 0; slot < MAX_SLOTS; slot++) {
         mapping **cached = &weights->cache[slot].mapping;
-        if (*cached && (!shared || shared->segment_ids[slot] != weights->cache[slot].segment_id))
+        if (*cached && (!shared || shared->segment_ids[slot] != weights->cache[slot].segment_id)) {
             mapping_unref(TAKE(*cached));
+            has_swept = true;
+        }
     }
     lock_release(&weights->cache_lock);
+    return has_swept;
 }
 
 static void unmap_extras(resource *resource) {
@@ -44,12 +49,8 @@ rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_
         return RESULT_STALE;
     if (mode != MAPPING_SHARED_ACROSS_FORK) /* a process may use only a little of a shared tree */
         mapping_prefault(mapped.segment);
-    if (mapped.payload_bytes == sizeof(gpu_handle)) {
-        mapped.segment->release_extra_mapping = gpu_import_free;
-        TRY(gpu_import_new((gpu_handle *)mapped.payload,
-                           map_as == MAPPING_SHARED || map_as == MAPPING_SHARED_ACROSS_FORK,
-                           (gpu_import **)&mapped.segment->extra_mapping));
-    }
+    TRY(gpu_import_add(mapped.segment,
+                       mapped.payload_bytes == sizeof(gpu_handle) ? (gpu_handle *)mapped.payload : NULL));
     *out = TAKE(mapped.segment);
     if (!as_view) {
         lock_acquire(&weights->cache_lock);
@@ -59,44 +60,6 @@ rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_
         lock_release(&weights->cache_lock);
     }
     return RLSHM_OK;
-}
-
-const gpu_handle *buffer_gpu(const mapping *buffer) {
-    return buffer->extra_mapping ? &((gpu_import *)buffer->extra_mapping)->handle : NULL;
-}
-
-static rlshm_result ask_gpu(rlshm_weights *weights, const binding *binding, uint64_t segment_id, waiter *wait,
-                            reply *out) {
-    map_request wanted = {.segment_id = segment_id};
-    request ask = {
-        .op = OP_MAP_GPU, .subject = binding->resource_id, .fields = STRUCT_AT(&wanted), .keeps_fd = true};
-    return job_call(weights->resource.job, &ask, out, wait);
-}
-
-rlshm_result buffer_data(rlshm_weights *weights, const binding *binding, uint64_t segment_id, mapping *buffer,
-                         waiter *wait, object_data *out) {
-    gpu_import *import = buffer->extra_mapping;
-    *out = (object_data){
-        .base = buffer->base + OBJECT_OFFSET, .bytes = buffer->bytes - OBJECT_OFFSET, .device = RLSHM_HOST};
-    if (!import)
-        return RLSHM_OK;
-    if (!import->address) {
-        AUTO(reply_deinit) reply memory = {0};
-        TRY(ask_gpu(weights, binding, segment_id, wait, &memory));
-        rlshm_result result = gpu_import_map(import, memory.has_fd ? memory.fd : -1);
-        if (result != RLSHM_OK) {
-            TRY(buffer_confirm(weights, binding, segment_id, buffer, wait));
-            return resource_add_context(&weights->resource, result);
-        }
-    }
-    *out = (object_data){.base = import->address, .bytes = import->handle.bytes, .device = import->device};
-    return RLSHM_OK;
-}
-
-rlshm_result buffer_confirm(rlshm_weights *weights, const binding *binding, uint64_t segment_id,
-                            const mapping *buffer, waiter *wait) {
-    const gpu_handle *handle = buffer_gpu(buffer);
-    return handle && handle->is_legacy ? ask_gpu(weights, binding, segment_id, wait, NULL) : RLSHM_OK;
 }
 
 static rlshm_result open_by_name(rlshm_weights *weights, open_flags flags, shared_options options,
@@ -121,7 +84,8 @@ rlshm_result weights_acquire(rlshm_weights *weights, waiter *wait, binding **out
     uint64_t changes = atomic_load(&shared->slot_changes);
     if (UNLIKELY(atomic_load(&weights->swept_at) != changes)) {
         atomic_store(&weights->swept_at, changes);
-        sweep_cache(weights, shared);
+        if (sweep_cache(weights, shared))
+            TRY(leftovers_release(wait));
     }
     return RLSHM_OK;
 }
@@ -189,6 +153,7 @@ rlshm_result weights_await(rlshm_weights *weights, uint64_t version, waiter *wai
         if (LIKELY(newest_version(*newest) >= version))
             return RLSHM_OK;
         TRY(job_require_supervisor(weights->resource.job, wait));
+        TRY(leftovers_release(wait)); /* the publisher may need the memory of a view that was dropped */
         TRY(waiter_sleep(wait, &shared->published, "version %" PRIu64 " of %s \"%s\"", version,
                          weights->resource.kind_name, weights->resource.name));
     }

@@ -2,9 +2,11 @@
  * whole. protocol.h says how the two keep out of each other's way.
  *
  *   weights.c      opening, mapping buffers, and waiting for a version
+ *   buffers.c      reaching the arrays in a buffer, from the host or from a GPU
  *   publisher.c    publishing from one process
  *   shards.c       publishing from the ranks of a rank group
  *   reader.c       pulling, viewing and binding
+ *   bind.c         binding at fixed addresses on a GPU
  *   shared_tree.c  weights whose one version is written in place
  *
  * RESULT_STALE from a function here means that the binding or a buffer has gone, as after a restore. The
@@ -65,13 +67,30 @@ rlshm_result weights_map(rlshm_weights *weights, const binding *binding, uint32_
 
 /* The GPU memory that has the buffer's arrays, or NULL if they are in host memory. */
 const gpu_handle *buffer_gpu(const mapping *buffer);
-/* Locates a mapped buffer's arrays. GPU memory is mapped on first use, and stays mapped with the buffer. */
-rlshm_result buffer_data(rlshm_weights *weights, const binding *binding, uint64_t segment_id, mapping *buffer,
-                         waiter *wait, object_data *out);
+
+/* A mapped buffer, as a caller that has pinned it or been granted it knows it. */
+typedef struct {
+    rlshm_weights *weights;
+    const binding *binding;
+    uint64_t segment_id;
+    mapping *mapping;
+} held_buffer;
+
+/* Asks for the descriptor of a buffer's GPU memory. Legacy memory has none. */
+rlshm_result buffer_descriptor(const held_buffer *buffer, waiter *wait, reply *out);
+/* Maps a buffer's GPU memory for `device`, which may be a peer of the GPU that has it. That needs no context
+ * on the other GPU, nor even to see it. `out->base` is NULL if the device cannot reach the memory. */
+rlshm_result buffer_reach(const held_buffer *buffer, int device, waiter *wait, object_data *out);
+/* Locates a buffer's arrays for copies to or from `user`, which may be the host. GPU memory is mapped for
+ * that GPU if possible, and else for its own. Host memory is registered for it. Both last as long as the
+ * mapping. */
+rlshm_result buffer_data(const held_buffer *buffer, int user, waiter *wait, object_data *out);
 /* Call this after using a buffer. Returns RESULT_STALE if its arrays were in legacy GPU memory that has been
  * lost meanwhile. */
-rlshm_result buffer_confirm(rlshm_weights *weights, const binding *binding, uint64_t segment_id,
-                            const mapping *buffer, waiter *wait);
+rlshm_result buffer_confirm(const held_buffer *buffer, waiter *wait);
+
+/* The GPU that has the first of a tree's arrays that is on any, or RLSHM_HOST. */
+int tree_first_gpu(const rlshm_tree *tree);
 
 /* After RESULT_STALE: opens the name again, so that the call can start over. */
 rlshm_result weights_refresh(rlshm_weights *weights, waiter *wait);
@@ -91,11 +110,10 @@ typedef struct {
 void draft_deinit(draft *draft);
 /* Gets a buffer for `plan` and maps it. `*out` starts zeroed, and needs draft_deinit() even after a
  * failure. */
-rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, waiter *wait,
-                         draft *out);
-/* Maps the buffer of a draft whose binding, hazard, slot and segment id are set, and checks its size. */
-rlshm_result draft_map(rlshm_weights *weights, draft *draft, uint64_t head_bytes, uint64_t bytes,
-                       waiter *wait);
+rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, bool has_ranks,
+                         waiter *wait, draft *out);
+/* Maps the buffer of a draft whose binding, hazard, slot and segment id are set, for writing `plan`. */
+rlshm_result draft_map(rlshm_weights *weights, draft *draft, const object_plan *plan, waiter *wait);
 /* Makes the draft the newest version. `*version` is the wanted number, or 0 for the next, and gets the number
  * that was given. `digest` may be NULL. */
 rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
@@ -107,7 +125,10 @@ static inline bool wants_digest(rlshm_digest choice, const draft *draft) {
 }
 
 static inline object_style style_of(const rlshm_publish_options *options) {
-    return (object_style){.floats = options->dtype, .shards = options->shards, .dtypes = options->dtypes};
+    return (object_style){.floats = options->dtype,
+                          .keeps_offsets = true,
+                          .shards = options->shards,
+                          .dtypes = options->dtypes};
 }
 
 /* Publishes from this process alone. `*version` is as for draft_commit(). */
@@ -118,6 +139,20 @@ rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *pla
  * gone. */
 rlshm_result weights_digest(rlshm_weights *weights, const binding *binding, uint64_t buffer_id, waiter *wait,
                             uint64_t *digest);
+
+/* ---- bind.c ---- */
+
+/* A version that a model is about to be bound to. */
+typedef struct {
+    held_buffer buffer; /* has the arrays */
+    object_data data;
+    bool can_map; /* the arrays are on the model's GPU, and shared by descriptor */
+} bind_source;
+
+/* Binds a model on a GPU to a view that has been read. The view's pin passes to the model's range, if that
+ * needs it. */
+rlshm_result bind_on_gpu(rlshm_view *view, const bind_source *source, const rlshm_tree *model,
+                         const uint8_t *copied, int device, waiter *wait);
 
 /* ---- shards.c ---- */
 

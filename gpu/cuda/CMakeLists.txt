@@ -1,14 +1,25 @@
-# The plug-in uses only the driver API, and carries its one kernel as a fat binary.
-set(architectures 80 90)
+# The plug-in uses only the driver API, and carries all kernels as one fat binary. Each GPU gets machine code,
+# since a driver cannot compile the PTX of a toolkit that is newer than itself. The PTX is for later GPUs.
+set(architectures 75 80 90)
+if(CUDAToolkit_VERSION VERSION_LESS 13)
+  list(PREPEND architectures 70)
+endif()
 if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-  list(APPEND architectures 100)
+  list(APPEND architectures 100 120)
 endif()
 list(TRANSFORM architectures REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0")
-set(image ${CMAKE_CURRENT_BINARY_DIR}/kernel.fatbin)
-add_custom_command(OUTPUT ${image} VERBATIM
-  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -O3 ${architectures} -gencode=arch=compute_75,code=compute_75
-    -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu
-  DEPENDS kernel.cu kernel.h ../piece.h ../../tensor/narrow.h ../../include/rlshm.h)
+get_property(kernel_includes GLOBAL PROPERTY kernel_includes)
+file(CONFIGURE OUTPUT all_kernels.h CONTENT "${kernel_includes}")
+set(image ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
+# Without fused multiply-adds, an n-step return has the same bits as on the host.
+set(kernel_options -O3 -fmad=false -Wno-deprecated-gpu-targets -diag-suppress=177)
+if(RLSHM_TESTS)
+  list(APPEND kernel_options -Xptxas=--warn-on-spills,--warning-as-error)
+endif()
+add_custom_command(OUTPUT ${image} VERBATIM DEPFILE ${image}.d
+  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin ${kernel_options} ${architectures}
+    -gencode=arch=compute_75,code=compute_75 -MD -MF ${image}.d -I${PROJECT_SOURCE_DIR}
+    -I${PROJECT_SOURCE_DIR}/include -I${CMAKE_CURRENT_BINARY_DIR} -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu)
 
 # With no run path: the toolkit's libcuda is a stub, and its NCCL may not be the user's.
 function(add_plugin name)

@@ -16,14 +16,36 @@ void message_set(const char *format, ...) {
     va_end(arguments);
 }
 
+/* What the user can do about an error, or "". */
+static const char *advice_for(CUresult result) {
+    switch (result) {
+    case CUDA_ERROR_DEVICE_UNAVAILABLE:
+        return ": if the GPU is in exclusive-process mode, only one process can have a context there, and "
+               "sharing weights on it needs the default compute mode or MPS";
+    case CUDA_ERROR_NO_BINARY_FOR_GPU:
+    case CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+        return ": this build has no kernels for this GPU, so build rlshm with a CUDA toolkit that supports "
+               "it";
+    case CUDA_ERROR_ECC_UNCORRECTABLE:
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_LAUNCH_FAILED:
+    case CUDA_ERROR_UNKNOWN:
+        return ": the GPU is lost to this process, so start another, which will find the job's data unharmed";
+    default:
+        return "";
+    }
+}
+
 rlshm_result plugin_fail_cuda(CUresult result, const char *call) {
     const char *text = NULL;
     if (cuGetErrorString(result, &text) != CUDA_SUCCESS || !text)
         text = "an unknown error";
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
         return plugin_fail(RLSHM_E_NO_SPACE, "there is no memory left on the GPU");
-    return plugin_fail(RLSHM_E_SYSTEM, "CUDA's %.*s failed with %d, %s", (int)strcspn(call, "("), call,
-                       result, text);
+    return plugin_fail(RLSHM_E_SYSTEM, "CUDA's %.*s failed with %d, %s%s", (int)strcspn(call, "("), call,
+                       result, text, advice_for(result));
 }
 
 static rlshm_result start(int *count) {
@@ -87,57 +109,61 @@ static rlshm_result find(const gpu_uuid *uuid, int *device) {
 /* A context is never released. Two threads that race to retain it get the same one. */
 rlshm_result context_of(int device, CUcontext *out) {
     static CUcontext _Atomic contexts[RLSHM_MAX_GPUS + 1];
+    *out = (unsigned)device <= RLSHM_MAX_GPUS ? contexts[device] : NULL;
+    if (*out)
+        return RLSHM_OK;
     CUdevice gpu;
     TRY(device_of(device, &gpu));
-    *out = contexts[device];
-    if (!*out)
-        CHECK(cuDevicePrimaryCtxRetain(out, gpu));
+    CHECK(cuDevicePrimaryCtxRetain(out, gpu));
     contexts[device] = *out;
     return RLSHM_OK;
 }
 
-rlshm_result context_enter(int device, bool *entered) {
+static rlshm_result enter(int device) {
     CUcontext context;
     TRY(context_of(device, &context));
     CHECK(cuCtxPushCurrent(context));
-    *entered = true;
     return RLSHM_OK;
-}
-
-void context_leave(const bool *entered) {
-    if (*entered)
-        cuCtxPopCurrent(&(CUcontext){NULL}); /* fails only with nothing pushed */
-}
-
-static rlshm_result enter(int device) {
-    return context_enter(device, &(bool){false});
 }
 
 static rlshm_result leave(void) {
-    context_leave(&(bool){true});
+    CHECK(cuCtxPopCurrent(&(CUcontext){NULL}));
     return RLSHM_OK;
 }
 
-__attribute__((visibility("default"))) const gpu_plugin rlshm_gpu_plugin = {
+rlshm_result scope_enter(int device, device_scope *scope) {
+    TRY(enter(device));
+    *scope = (device_scope){.has_entered = true, .capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+    CHECK(cuThreadExchangeStreamCaptureMode(&scope->capture_mode));
+    return RLSHM_OK;
+}
+
+/* These calls can fail only if the GPU is lost. */
+void scope_leave(device_scope *scope) {
+    if (!scope->has_entered)
+        return;
+    cuThreadExchangeStreamCaptureMode(&scope->capture_mode);
+    cuCtxPopCurrent(&(CUcontext){NULL});
+}
+
+static rlshm_result free_bytes(int device, uint64_t *bytes) {
+    ON_DEVICE(device);
+    CHECK(cuMemGetInfo(bytes, &(size_t){0}));
+    return RLSHM_OK;
+}
+
+__attribute__((visibility("default"))) gpu_plugin rlshm_gpu_plugin = {
     .version = GPU_PLUGIN_VERSION,
     .error = last_error,
     .start = start,
     .identify = identify,
     .find = find,
-    .share = memory_share,
-    .map = memory_map,
-    .unmap = memory_unmap,
-    .allocate = memory_allocate,
-    .release = memory_release,
-    .allocate_pinned = memory_allocate_pinned,
-    .release_pinned = memory_release_pinned,
-    .copy = work_copy,
-    .convert = work_convert,
-    .await_stream = work_await_stream,
-    .await_device = work_await_device,
-    .record_event = work_record_event,
-    .await_event = work_await_event,
-    .poll_stream = work_poll_stream,
+    .free_bytes = free_bytes,
     .enter = enter,
     .leave = leave,
 };
+
+__attribute__((constructor)) static void add_functions(void) {
+    memory_functions(&rlshm_gpu_plugin);
+    work_functions(&rlshm_gpu_plugin);
+}

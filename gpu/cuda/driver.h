@@ -1,6 +1,5 @@
 /* Declarations that the files of the CUDA plug-in share. The plug-in is a library of its own: it uses only
- * the CUDA driver API, and has its own error message. gpu/plugin.h describes the memory_ and work_
- * functions. */
+ * the CUDA driver API, and has its own error message. gpu/plugin.h describes its functions. */
 #pragma once
 
 #include <cuda.h>
@@ -33,27 +32,21 @@ rlshm_result device_of(int device, CUdevice *out);
 /* Returns the device's primary context, which the CUDA runtime, and so PyTorch, also uses. */
 rlshm_result context_of(int device, CUcontext *out);
 
-rlshm_result context_enter(int device, bool *entered);
-void context_leave(const bool *entered);
+/* What to restore at the end of a call. */
+typedef struct {
+    bool has_entered;
+    CUstreamCaptureMode capture_mode;
+} device_scope;
 
-/* Makes a device's context current until the end of the scope. */
+rlshm_result scope_enter(int device, device_scope *scope);
+void scope_leave(device_scope *scope);
+
+/* Makes a device's context current until the end of the scope. It also puts the thread in the relaxed capture
+ * mode, without which most calls would ruin a CUDA graph that another thread is capturing. */
 #define ON_DEVICE(device)                                                                                    \
-    AUTO(context_leave) bool entered = false;                                                                \
-    TRY(context_enter(device, &entered))
+    AUTO(scope_leave) device_scope scope = {0};                                                              \
+    TRY(scope_enter(device, &scope))
 
-rlshm_result memory_share(int device, gpu_handle *handle, int *fd);
-rlshm_result memory_map(int device, const gpu_handle *handle, int fd, bool writable, void **address);
-rlshm_result memory_unmap(int device, const gpu_handle *handle, void *address);
-rlshm_result memory_allocate(int device, uint64_t bytes, void **address);
-rlshm_result memory_release(int device, void *address);
-rlshm_result memory_allocate_pinned(int device, uint64_t bytes, void **address);
-rlshm_result memory_release_pinned(int device, void *address);
-
-rlshm_result work_copy(int to_device, void *to, int from_device, const void *from, uint64_t bytes,
-                       void *stream);
-rlshm_result work_convert(int device, const gpu_piece *pieces, uint32_t count, uint32_t blocks, void *stream);
-rlshm_result work_await_stream(int device, void *stream);
-rlshm_result work_poll_stream(int device, void *stream, bool *is_done);
-rlshm_result work_await_device(int device);
-rlshm_result work_record_event(int device, void *stream, void **event);
-rlshm_result work_await_event(int device, void *event);
+/* These fill in the plug-in's table with the functions of memory.c and of work.c. */
+void memory_functions(gpu_plugin *table);
+void work_functions(gpu_plugin *table);

@@ -17,10 +17,14 @@ static const struct {
                                   [RLSHM_FLOAT16] = {ncclFloat16, 2}, [RLSHM_FLOAT32] = {ncclFloat32, 4},
                                   [RLSHM_FLOAT64] = {ncclFloat64, 8}, [RLSHM_BFLOAT16] = {ncclBfloat16, 2}};
 
-/* The version is checked at run time: the loaded NCCL may be PyTorch's, and older than the header. */
+/* The version is checked at run time: the loaded NCCL may be PyTorch's, and older than the header. Before
+ * 2.18 there is no non-blocking communicator. In 2.25 its abort can hang, and in 2.26 it hangs at random. */
 static bool takes(rlshm_dtype dtype) {
     int version;
-    return types[dtype].size && ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 18, 0);
+    if (!types[dtype].size || ncclGetVersion(&version) != ncclSuccess)
+        return false;
+    return (version >= NCCL_VERSION(2, 18, 0) && version < NCCL_VERSION(2, 25, 0)) ||
+           version >= NCCL_VERSION(2, 27, 0);
 }
 
 static const char *make_id(void *id) {

@@ -198,12 +198,47 @@ static PyObject *small_numpy_array(rlshm_array *array, spares *spares) {
     return made;
 }
 
+/* Returns a borrowed function that makes a tensor of a given shape. */
+static PyObject *allocator_of(int device, rlshm_dtype dtype) {
+    static PyObject *allocators[RLSHM_MAX_GPUS + 1][RLSHM_FLOAT8_E5M2 + 1];
+    if (device > RLSHM_MAX_GPUS) {
+        raise_error(RLSHM_E_SCHEMA, "there is no cuda:%d", device - RLSHM_CUDA(0));
+        return NULL;
+    }
+    /* If rlshm can use no GPU, its error says why. */
+    if (!allocators[device][dtype] && CALL(rlshm_gpu_count(&(int){0})))
+        allocators[device][dtype] =
+            helper("tensor_allocator", "(is)", device - RLSHM_CUDA(0), rlshm_dtype_name(dtype));
+    return allocators[device][dtype];
+}
+
+/* Only memory from torch's own allocator follows record_stream(), and is kept by a captured graph. */
+static PyObject *tensor_on_gpu(rlshm_array *array) {
+    PyObject *allocator = allocator_of(array->device, array->dtype);
+    OWNED *shape = allocator ? PyTuple_New(array->ndim) : NULL;
+    for (int axis = 0; shape && axis < array->ndim; axis++) {
+        PyObject *extent = PyLong_FromLongLong(array->shape[axis]);
+        if (!extent || PyTuple_SetItem(shape, axis, extent) < 0)
+            return NULL;
+    }
+    OWNED *tensor = shape ? PyObject_CallFunctionObjArgs(allocator, shape, NULL) : NULL;
+    leaf leaf;
+    rlshm_array found;
+    if (!tensor || !leaf_read(tensor, USE_SOURCE, &leaf, &found))
+        return NULL;
+    Py_DECREF(leaf.owner);
+    array->data = found.data == &leaf.scalar ? NULL : found.data;
+    return Py_NewRef(tensor);
+}
+
 PyObject *array_new(framework framework, rlshm_array *array, spares *spares) {
     int64_t bytes = (int64_t)rlshm_dtype_size(array->dtype);
     for (int axis = 0; axis < array->ndim; axis++)
         if (__builtin_mul_overflow(bytes, array->shape[axis], &bytes))
             return PyErr_Format(PyExc_MemoryError, "the result is larger than any memory");
     array->data = NULL;
+    if (array->device)
+        return tensor_on_gpu(array);
     if ((size_t)bytes >= RECYCLED_BYTES) {
         block *owner = recycler_take((size_t)bytes, &array->data);
         PyObject *made = owner ? array_wrap(framework, array, owner, true)

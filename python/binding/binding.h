@@ -75,6 +75,10 @@ PyObject *helper(const char *name, const char *format, ...);
 
 /* Makes the next library call use torch's current stream on `device`. */
 bool follow_stream(int device);
+/* The same with no Python code, for a torch that has the exchange API and is using that device. */
+bool follow_torch_stream(int device);
+/* The same for each GPU with leftovers, which the call must not release during a capture. */
+bool follow_leftovers(void);
 
 bool expect_arguments(Py_ssize_t count, Py_ssize_t wanted);
 bool read_timeout(PyObject *object, double *timeout_s);
@@ -173,7 +177,8 @@ typedef struct {
 } spares;
 
 void spares_deinit(spares *spares);
-/* Allocates a Python array of the type and shape of `array`, and sets array->data. `spares` may be NULL. */
+/* Allocates a Python array of the type and shape of `array`, and sets array->data. `spares` may be NULL. On a
+ * GPU it is a tensor from torch's own allocator. */
 PyObject *array_new(framework framework, rlshm_array *array, spares *spares);
 
 /* ---- recycler.c: memory for large results ---- */
@@ -242,6 +247,9 @@ typedef enum { READ_ONLY_ARRAYS, WRITABLE_ARRAYS } array_access;
 PyObject *view_tree(rlshm_view *view, framework framework, array_access access);
 /* As view_tree(), but returns (version, tree). */
 PyObject *view_result(rlshm_view *view, framework framework, array_access access);
+/* As view_result(), for a view that `target` is to be bound to. An array that `target` has already is None,
+ * and so is the whole tree if it has nothing else. */
+PyObject *view_bound(rlshm_view *view, const flat_tree *target);
 /* Takes over a view that was loaded into `target`, and gives its plain values with None for each array. */
 PyObject *view_values(rlshm_view *view, const flat_tree *target);
 /* Takes over a view of weights, and gives (version, tree, how many of its last entries are hidden). Arrays
@@ -289,14 +297,15 @@ void fields_deinit(fields *fields);
 bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, bool single, fields *out);
 /* Returns a batch to be filled, which can take labels, and describes its arrays in `out`. Each array has the
  * axes `lead` before its field's own, and may be a reused spare. */
-PyObject *batch_new(schema_cache *schema_cache, framework framework, const axes *lead, fields *out);
+PyObject *batch_new(schema_cache *schema_cache, framework framework, int device, const axes *lead,
+                    fields *out);
 /* Imports the class rlshm.Batch. */
 bool batches_init(void);
 
 /* ---- The other files: the module's functions ---- */
 
 extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[],
-    store_functions[], queue_functions[], group_functions[];
+    store_functions[], queue_functions[], group_functions[], mirror_functions[], module_functions[];
 
 typedef struct {
     rlshm_table *table;
@@ -308,6 +317,23 @@ table_state *table_begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wan
 /* Waits until the table has fields, and sets state->schema_cache. The time waited is taken off the timeout.
  */
 bool await_schema(table_state *state, double *timeout_s);
+
+/* What a sample is drawn from, and where a new batch is made. */
+typedef struct {
+    rlshm_table *table;
+    rlshm_mirror *mirror; /* if there is one, it is drawn from in place of the table */
+    schema_cache *schema_cache;
+    framework framework;
+    int device;
+} sample_source;
+
+/* Draws a sample, given (count, slice_len or None, out or None, options). Returns the batch or, for an epoch,
+ * (batch, rows drawn, most rows left). */
+PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s);
+
+typedef const char *path_list[RLSHM_MAX_FIELDS + 1];
+/* Reads a tuple of paths into `buffer`, which starts zeroed. `*out` is that buffer, or NULL for None. */
+bool read_paths(PyObject *object, const char *option, path_list buffer, const char *const **out);
 
 /* Each of these takes over the object, and closes it if no capsule can be made. */
 PyObject *table_capsule(rlshm_table *table);

@@ -5,6 +5,7 @@
 static _Thread_local call *current; /* this thread's innermost library call, or NULL */
 static _Thread_local bool hook_has_raised;
 static _Thread_local uint64_t streams_followed; /* a bit for each GPU whose stream is set for the next call */
+static bool uses_streams;                       /* until then, calls need not touch `streams_followed` */
 static PyObject *error_classes, *helpers;
 
 void call_begin(call *call) {
@@ -113,15 +114,40 @@ PyObject *helper(const char *name, const char *format, ...) {
     return function ? PyObject_CallObject(function, arguments) : NULL;
 }
 
+static uint64_t device_bit(int device) {
+    return (uint64_t)1 << (unsigned)device % RLSHM_MAX_GPUS;
+}
+
+static void use_stream(int device, void *stream) {
+    rlshm_use_stream(device, stream);
+    streams_followed |= device_bit(device);
+    uses_streams = true;
+}
+
 bool follow_stream(int device) {
-    uint64_t bit = (uint64_t)1 << (unsigned)device % RLSHM_MAX_GPUS;
-    if (streams_followed & bit)
+    if (streams_followed & device_bit(device))
         return true;
     OWNED *stream = helper("current_stream", "(i)", device - RLSHM_CUDA(0));
     if (!stream)
         return false;
-    rlshm_use_stream(device, PyLong_AsVoidPtr(stream));
-    streams_followed |= bit;
+    use_stream(device, PyLong_AsVoidPtr(stream));
+    return true;
+}
+
+bool follow_torch_stream(int device) {
+    void *stream;
+    if (streams_followed & device_bit(device))
+        return true;
+    if (torch_exchange->current_stream(DL_CUDA, device - RLSHM_CUDA(0), &stream) < 0)
+        return false;
+    use_stream(device, stream);
+    return true;
+}
+
+bool follow_leftovers(void) {
+    for (uint64_t gpus = rlshm_gpus_with_leftovers(); gpus; gpus &= gpus - 1)
+        if (!follow_stream(RLSHM_CUDA(__builtin_ctzll(gpus))))
+            return false;
     return true;
 }
 
@@ -164,6 +190,9 @@ void *read_capsule(PyObject *object, const char *name) {
 
 void *begin_timed(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, const char *name,
                   double *timeout_s) {
+    /* An exception from Python code may have ended the last function early. */
+    if (uses_streams)
+        streams_followed = 0;
     return expect_arguments(count, wanted) && read_timeout(args[wanted - 1], timeout_s)
                ? read_capsule(args[0], name)
                : NULL;

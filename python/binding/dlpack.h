@@ -40,5 +40,5 @@ typedef struct {
     void *older, *allocate, *share;
     int (*wrap)(dl_versioned *tensor, void **object);
     int (*describe)(void *object, dl_tensor *out); /* valid until control returns to Python */
-    void *current_stream;
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } dl_exchange;

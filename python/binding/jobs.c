@@ -105,7 +105,9 @@ static PyObject *act_on_name(PyObject *const *args, Py_ssize_t count,
     double timeout_s;
     const char *name;
     rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
-    return job && read_text(args[1], &name) && CALL(act(job, name, timeout_s)) ? Py_NewRef(Py_None) : NULL;
+    return job && follow_leftovers() && read_text(args[1], &name) && CALL(act(job, name, timeout_s))
+               ? Py_NewRef(Py_None)
+               : NULL;
 }
 
 static FUNCTION(job_remove) {
@@ -143,7 +145,8 @@ static FUNCTION(job_salvage) {
 static FUNCTION(job_destroy) {
     double timeout_s;
     rlshm_job *job = begin_timed(args, count, 3, JOB_CAPSULE, &timeout_s);
-    return job && CALL((args[1] == Py_True ? rlshm_job_force_destroy : rlshm_job_destroy)(job, timeout_s))
+    return job && follow_leftovers() &&
+                   CALL((args[1] == Py_True ? rlshm_job_force_destroy : rlshm_job_destroy)(job, timeout_s))
                ? Py_NewRef(Py_None)
                : NULL;
 }

@@ -36,7 +36,7 @@ static bool load_torch(void) {
         if (!exchange)
             return false;
         /* Another thread may have come first, while the helper ran. */
-        if (!torch_exchange && exchange->major == 1 && exchange->describe) {
+        if (!torch_exchange && exchange->major == 1 && exchange->describe && exchange->current_stream) {
             is_negated = PyObject_GetAttrString(tensor, "is_neg");
             if (!is_negated)
                 return false;
@@ -167,8 +167,10 @@ static int read_known(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     *out = (rlshm_array){.data = &leaf->scalar, .shape = leaf->shape};
     if (PyArray_CheckExact(object) && PyArray_ISNOTSWAPPED((PyArrayObject *)object))
         return read_numpy((PyArrayObject *)object, use, leaf, out) ? 1 : -1;
-    if (describe_torch(object, &tensor))
-        return read_dlpack(&tensor, leaf, out) ? 1 : -1;
+    if (describe_torch(object, &tensor)) {
+        bool has_stream = tensor.device_type != DL_CUDA || follow_torch_stream(RLSHM_CUDA(tensor.device_id));
+        return has_stream && read_dlpack(&tensor, leaf, out) ? 1 : -1;
+    }
     if (PyCapsule_CheckExact(object))
         return read_capsule_tensor(object, use, leaf, out) ? 1 : -1;
     if (use == USE_TARGET)

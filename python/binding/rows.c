@@ -178,6 +178,7 @@ bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, bool
 typedef struct {
     builder builder;
     framework framework;
+    int device;
     const axes *lead;
     spares *spares;
     fields *out;
@@ -189,19 +190,22 @@ static PyObject *allocate_field(builder *builder, const rlshm_node *node) {
     rlshm_array *array = &state->out->arrays[state->out->count];
     leaf *leaf = &state->out->leaves[state->out->count++];
     int lead = state->lead->ndim;
-    *array = (rlshm_array){.dtype = like->dtype, .ndim = lead + like->ndim, .shape = leaf->shape};
+    *array = (rlshm_array){
+        .dtype = like->dtype, .ndim = lead + like->ndim, .shape = leaf->shape, .device = state->device};
     for (int axis = 0; axis < array->ndim; axis++)
         leaf->shape[axis] = axis < lead ? state->lead->shape[axis] : like->shape[axis - lead];
     leaf->owner = NULL; /* no other thread can free the new batch's arrays */
     return array_new(state->framework, array, &state->spares[state->out->count - 1]);
 }
 
-PyObject *batch_new(schema_cache *schema_cache, framework framework, const axes *lead, fields *out) {
+PyObject *batch_new(schema_cache *schema_cache, framework framework, int device, const axes *lead,
+                    fields *out) {
     batch_builder state = {.builder = {.tree = schema_cache->schema,
                                        .keys = schema_cache->keys,
                                        .make_array = allocate_field,
                                        .root = batch_class},
                            .framework = framework,
+                           .device = device,
                            .lead = lead,
                            .spares = schema_cache->fields,
                            .out = out};

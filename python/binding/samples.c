@@ -22,10 +22,16 @@ static rlshm_array label_like(int label, const axes *lead) {
         .dtype = labels[label].dtype, .ndim = label == LABEL_WEIGHTS ? 1 : lead->ndim, .shape = lead->shape};
 }
 
-static bool label_add(PyObject *batch, int label, schema_cache *schema_cache, framework framework,
-                      const axes *lead, rlshm_array *out) {
+/* The ids of a table's own sample stay on the host. */
+static int device_of_ids(const sample_source *source) {
+    return source->mirror ? source->device : RLSHM_HOST;
+}
+
+static bool label_add(PyObject *batch, int label, const sample_source *source, const axes *lead,
+                      rlshm_array *out) {
     *out = label_like(label, lead);
-    OWNED *made = array_new(framework, out, &schema_cache->labels[label]);
+    out->device = label == LABEL_IDS ? device_of_ids(source) : source->device;
+    OWNED *made = array_new(source->framework, out, &source->schema_cache->labels[label]);
     return made && PyObject_SetAttr(batch, label_name(label), made) == 0;
 }
 
@@ -38,11 +44,12 @@ static PyObject *label_find(PyObject *batch, int label) {
     return attributes ? PyObject_GetItem(attributes, label_name(label)) : NULL;
 }
 
-/* Describes a label of the batch that was passed as out=. A batch with no ids, such as a plain dict, is
- * accepted and gets none. */
-static bool label_reuse(PyObject *batch, int label, const axes *lead, fields *columns, rlshm_array *out) {
+/* Describes a label of the batch that was passed as out=. A table accepts a batch with no ids, such as a
+ * plain dict, which then gets none. */
+static bool label_reuse(PyObject *batch, int label, const sample_source *source, const axes *lead,
+                        fields *columns, rlshm_array *out) {
     OWNED *found = label_find(batch, label);
-    if (!found && label != LABEL_IDS)
+    if (!found && (label != LABEL_IDS || source->mirror))
         return raise_error(RLSHM_E_SCHEMA,
                            "out= has no .%s: pass an earlier result of the same kind of sample",
                            labels[label].name);
@@ -52,14 +59,15 @@ static bool label_reuse(PyObject *batch, int label, const axes *lead, fields *co
     }
     rlshm_array like = label_like(label, lead);
     bool fits = leaf_read(found, USE_TARGET, &columns->leaves[columns->count++], out) &&
-                out->dtype == like.dtype && (out->device == RLSHM_HOST || label != LABEL_IDS) &&
+                out->dtype == like.dtype && (out->device == device_of_ids(source) || label != LABEL_IDS) &&
                 out->ndim == like.ndim;
     for (int64_t axis = like.ndim - 1, stride = (int64_t)rlshm_dtype_size(like.dtype); fits && axis >= 0;
          stride *= like.shape[axis--])
         fits = out->shape[axis] == like.shape[axis] &&
                (!out->strides || out->shape[axis] <= 1 || out->strides[axis] == stride);
-    return fits || raise_error(RLSHM_E_SCHEMA, "out= is a batch of another size, or its %s were replaced",
-                               labels[label].name);
+    return fits ||
+           raise_error(RLSHM_E_SCHEMA, "out= is a batch of another size, or its %s were replaced or moved",
+                       labels[label].name);
 }
 
 /* Reads None or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None), and marks
@@ -102,7 +110,7 @@ static bool describe_batch(const rlshm_array *found, const fields *columns, rlsh
                          .weights = found[LABEL_WEIGHTS].data,
                          .discounts = found[LABEL_DISCOUNTS].data,
                          .mask = found[LABEL_MASK].data};
-    for (int label = LABEL_WEIGHTS; label < LABELS; label++)
+    for (int label = 0; label < LABELS; label++)
         out->device |= found[label].device;
     for (int label = LABEL_WEIGHTS; label < LABELS; label++)
         if (found[label].data && found[label].device != out->device)
@@ -111,37 +119,53 @@ static bool describe_batch(const rlshm_array *found, const fields *columns, rlsh
     return true;
 }
 
-/* (table, count, slice_len or None, out or None, options, is_torch, timeout) -> batch or, for an epoch,
- * (batch, rows drawn, most rows left) */
-static FUNCTION(table_sample) {
-    double timeout_s;
+PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s) {
     axes lead;
     rlshm_sample_options options = {0};
     bool wanted[LABELS] = {[LABEL_IDS] = true};
     rlshm_array found[LABELS] = {0};
     FIELDS(columns);
-    table_state *state = table_begin(args, count, 7, &timeout_s);
-    if (!state || !read_extents(args[1], args[2], &lead, &options) ||
-        !read_sample_options(args[4], &options, wanted) || !await_schema(state, &timeout_s))
+    if (!read_extents(args[0], args[1], &lead, &options) || !read_sample_options(args[3], &options, wanted))
         return NULL;
-    bool is_new = args[3] == Py_None;
-    OWNED *batch =
-        is_new ? batch_new(state->schema_cache, framework_of(args[5]), &lead, &columns) : Py_NewRef(args[3]);
-    if (!batch || (!is_new && !fields_read(state->schema_cache, batch, USE_TARGET, false, &columns)))
+    bool is_new = args[2] == Py_None;
+    if (is_new && source->device && source->framework == AS_NUMPY) {
+        raise_error(RLSHM_E_SCHEMA,
+                    "a new batch on a GPU is tensors: attach with framework=\"torch\", or pass "
+                    "arrays on the GPU as out=");
+        return NULL;
+    }
+    OWNED *batch = is_new
+                       ? batch_new(source->schema_cache, source->framework, source->device, &lead, &columns)
+                       : Py_NewRef(args[2]);
+    if (!batch || (!is_new && !fields_read(source->schema_cache, batch, USE_TARGET, false, &columns)))
         return NULL;
     for (int label = 0; label < LABELS; label++)
-        if (wanted[label] && !(is_new ? label_add(batch, label, state->schema_cache, framework_of(args[5]),
-                                                  &lead, &found[label])
-                                      : label_reuse(batch, label, &lead, &columns, &found[label])))
+        if (wanted[label] && !(is_new ? label_add(batch, label, source, &lead, &found[label])
+                                      : label_reuse(batch, label, source, &lead, &columns, &found[label])))
             return NULL;
     rlshm_batch into;
-    if (!describe_batch(found, &columns, &into) ||
-        !CALL(rlshm_table_draw(state->table, &options, &into, timeout_s)) ||
+    if (!describe_batch(found, &columns, &into) || (source->mirror && !follow_stream(source->device)) ||
+        !CALL(source->mirror ? rlshm_mirror_draw(source->mirror, &options, &into, timeout_s)
+                             : rlshm_table_draw(source->table, &options, &into, timeout_s)) ||
         (!is_new && !leaves_changed(columns.leaves, columns.count)))
         return NULL;
     return options.epoch ? Py_BuildValue("OLL", batch, (long long)into.count,
                                          (long long)rlshm_epoch_left(options.epoch))
                          : Py_NewRef(batch);
+}
+
+/* (table, count, slice_len or None, out or None, options, is_torch, device, timeout) -> as sample_from() */
+static FUNCTION(table_sample) {
+    double timeout_s;
+    int64_t device;
+    table_state *state = table_begin(args, count, 8, &timeout_s);
+    if (!state || !read_integer(args[6], &device) || !await_schema(state, &timeout_s))
+        return NULL;
+    sample_source source = {.table = state->table,
+                            .schema_cache = state->schema_cache,
+                            .framework = framework_of(args[5]),
+                            .device = (int)device};
+    return sample_from(&source, args + 1, timeout_s);
 }
 
 static void drop_epoch(PyObject *capsule) {
@@ -182,8 +206,9 @@ static FUNCTION(table_read) {
     for (int axis = 0; axis < lead.ndim; axis++)
         lead.shape[axis] = PyArray_DIM(wanted, axis);
     rlshm_array label;
-    OWNED *batch = batch_new(state->schema_cache, framework_of(args[2]), &lead, &columns);
-    if (!batch || !label_add(batch, LABEL_IDS, state->schema_cache, framework_of(args[2]), &lead, &label))
+    sample_source source = {.schema_cache = state->schema_cache, .framework = framework_of(args[2])};
+    OWNED *batch = batch_new(source.schema_cache, source.framework, RLSHM_HOST, &lead, &columns);
+    if (!batch || !label_add(batch, LABEL_IDS, &source, &lead, &label))
         return NULL;
     ids = label.data;
     memcpy(ids, PyArray_DATA(wanted), (size_t)rows * sizeof *ids);
@@ -197,15 +222,4 @@ static FUNCTION(table_read) {
                                                                                       : NULL;
 }
 
-/* (table, timeout) -> a batch of no rows, as tensors */
-static FUNCTION(table_empty_batch) {
-    double timeout_s;
-    FIELDS(columns);
-    table_state *state = table_begin(args, count, 2, &timeout_s);
-    return state && await_schema(state, &timeout_s)
-               ? batch_new(state->schema_cache, AS_TORCH, &(axes){1, {0}}, &columns)
-               : NULL;
-}
-
-PyMethodDef sample_functions[] = {
-    METHOD(table_sample), METHOD(table_epoch), METHOD(table_read), METHOD(table_empty_batch), {0}};
+PyMethodDef sample_functions[] = {METHOD(table_sample), METHOD(table_epoch), METHOD(table_read), {0}};

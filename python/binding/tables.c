@@ -134,10 +134,7 @@ static bool read_replay_options(PyObject *object, rlshm_frame_stack *stacks, rls
     return read_stacks(listed, stacks) && read_limits(limits, &options->limits);
 }
 
-typedef const char *path_list[RLSHM_MAX_FIELDS + 1];
-
-/* Reads a tuple of paths into `buffer`, which starts zeroed. `*out` is that buffer, or NULL for None. */
-static bool read_paths(PyObject *object, const char *option, path_list buffer, const char *const **out) {
+bool read_paths(PyObject *object, const char *option, path_list buffer, const char *const **out) {
     *out = object == Py_None ? NULL : buffer;
     if (*out && PyTuple_Size(object) > RLSHM_MAX_FIELDS)
         return raise_error(RLSHM_E_SCHEMA, "%s names too many fields", option);
@@ -247,47 +244,73 @@ static void add_ids_to_error(PyObject *ids) {
     PyErr_Restore(type, error, trace);
 }
 
-/* Checks `mask`, a dense array of bools or None, against the leading axes. An extent of ANY becomes the
- * mask's. */
-static bool check_mask(PyObject *mask, axes *lead) {
-    if (mask == Py_None)
+/* Checks `mask` against the leading axes, before the rows can fix a table's fields. An extent of ANY becomes
+ * the mask's. */
+static bool check_mask(const rlshm_array *mask, axes *lead) {
+    if (!mask)
         return true;
-    PyArrayObject *array = (PyArrayObject *)mask;
-    bool fits = PyArray_NDIM(array) == lead->ndim;
+    if (mask->dtype != RLSHM_BOOL)
+        return raise_error(RLSHM_E_SCHEMA, "mask= must be of type bool, not %s",
+                           rlshm_dtype_name(mask->dtype));
+    bool fits = mask->ndim == lead->ndim;
     for (int axis = 0; fits && axis < lead->ndim; axis++) {
-        fits = lead->shape[axis] == ANY || lead->shape[axis] == PyArray_DIM(array, axis);
-        lead->shape[axis] = PyArray_DIM(array, axis);
+        fits = lead->shape[axis] == ANY || lead->shape[axis] == mask->shape[axis];
+        lead->shape[axis] = mask->shape[axis];
     }
     return fits || raise_error(RLSHM_E_SCHEMA, "mask= must have the leading axes of the rows: %s",
                                lead->ndim == 1 ? "[envs]" : "[envs, steps]");
 }
 
-/* Writes several rows and returns their ids. A NULL `writer` is the table's own stream. If `lead` has a
- * time axis, that axis is the last, and its extent is ANY. */
-static PyObject *write_rows(table_state *state, rlshm_writer *writer, PyObject *tree, axes lead,
-                            PyObject *mask, PyObject *priorities, framework framework, double timeout_s) {
+/* The arguments of a write of several rows. */
+typedef struct {
+    rlshm_writer *writer; /* NULL for the table's own stream */
+    PyObject *rows, *mask, *priority;
+    axes lead; /* a time axis is the last, and its extent is ANY */
+    framework framework;
+    bool defers;
+} rows_write;
+
+/* Returns the rows' ids, or None for a deferred write. */
+static PyObject *write_rows(table_state *state, rows_write write, double timeout_s) {
     FIELDS(rows);
+    NUMBERS(mask);
     NUMBERS(priority);
-    bool has_time = lead.shape[lead.ndim - 1] == ANY;
-    if (!check_mask(mask, &lead) || !define_or_await_schema(state, tree, &lead, &timeout_s) ||
-        !fields_read(state->schema_cache, tree, USE_ROW, false, &rows) ||
-        !numbers_read(priorities, "priority=", &priority))
+    axes lead = write.lead;
+    bool has_time = lead.ndim > 0 && lead.shape[lead.ndim - 1] == ANY;
+    if (!numbers_read(write.mask, "mask=", &mask) || !check_mask(mask.array, &lead) ||
+        !define_or_await_schema(state, write.rows, &lead, &timeout_s) ||
+        !fields_read(state->schema_cache, write.rows, USE_ROW, lead.ndim == 0, &rows) ||
+        !numbers_read(write.priority, "priority=", &priority) ||
+        (mask.array && mask.array->device && !follow_stream(mask.array->device)))
         return NULL;
-    int64_t *last = &lead.shape[lead.ndim - 1], *data;
-    if (*last == ANY)
-        *last = rows.arrays[0].ndim >= lead.ndim ? rows.arrays[0].shape[lead.ndim - 1] : 1;
-    OWNED *ids = ids_new(framework, &lead, &state->schema_cache->written_ids, &data);
-    const uint8_t *kept = mask == Py_None ? NULL : PyArray_DATA((PyArrayObject *)mask);
+    int64_t steps = 1, *data;
+    if (has_time && lead.shape[lead.ndim - 1] == ANY)
+        lead.shape[lead.ndim - 1] =
+            rows.arrays[0].ndim >= lead.ndim ? rows.arrays[0].shape[lead.ndim - 1] : 1;
+    if (has_time)
+        steps = lead.shape[lead.ndim - 1];
+    rlshm_write_options options = {.has_time = has_time,
+                                   .steps = steps,
+                                   .mask = mask.array,
+                                   .priority = priority.array,
+                                   .defers = write.defers};
+    if (write.defers)
+        return CALL(rlshm_writer_write(write.writer, rows.arrays, &options, NULL, timeout_s))
+                   ? Py_NewRef(Py_None)
+                   : NULL;
+    OWNED *ids = ids_new(write.framework, &lead, &state->schema_cache->written_ids, &data);
     if (!ids)
         return NULL;
     bool written;
-    if (!writer)
-        written = CALL(rlshm_table_extend(state->table, rows.arrays, *last, priority.array, data, timeout_s));
+    if (!write.writer)
+        written = CALL(rlshm_table_extend(state->table, rows.arrays, steps, priority.array, data, timeout_s));
+    else if (mask.array)
+        written = CALL(rlshm_writer_write(write.writer, rows.arrays, &options, data, timeout_s));
     else if (has_time)
-        written =
-            CALL(rlshm_writer_extend(writer, rows.arrays, *last, kept, priority.array, data, timeout_s));
+        written = CALL(
+            rlshm_writer_extend(write.writer, rows.arrays, steps, NULL, priority.array, data, timeout_s));
     else
-        written = CALL(rlshm_writer_append(writer, rows.arrays, kept, priority.array, data, timeout_s));
+        written = CALL(rlshm_writer_append(write.writer, rows.arrays, NULL, priority.array, data, timeout_s));
     /* A signal that came during the write would raise just after this function returned, and the ids would
      * be lost. So its handler runs here. */
     if (written && PyErr_CheckSignals() == 0)
@@ -304,8 +327,13 @@ static FUNCTION(table_extend) {
     table_state *state = table_begin(args, count, 6, &timeout_s);
     if (!state || !read_writer(args[1], &writer))
         return NULL;
-    return write_rows(state, writer, args[2], (axes){1, {ANY}}, Py_None, args[3], framework_of(args[4]),
-                      timeout_s);
+    rows_write write = {.writer = writer,
+                        .rows = args[2],
+                        .mask = Py_None,
+                        .priority = args[3],
+                        .lead = {1, {ANY}},
+                        .framework = framework_of(args[4])};
+    return write_rows(state, write, timeout_s);
 }
 
 static void drop_writer(PyObject *capsule) {
@@ -325,15 +353,33 @@ static FUNCTION(writer_open) {
     return capsule;
 }
 
-/* (table, writer, envs, has_time, rows, mask, priority, is_torch, timeout) -> ids */
+/* (table, writer, envs or RLSHM_PLAIN_ROWS, has_time, rows, mask, priority, is_torch, wait, timeout) -> ids,
+ * or None without `wait` */
 static FUNCTION(writer_write) {
     double timeout_s;
-    table_state *state = table_begin(args, count, 9, &timeout_s);
+    int64_t envs;
+    table_state *state = table_begin(args, count, 10, &timeout_s);
     rlshm_writer *writer = state ? read_capsule(args[1], WRITER_CAPSULE) : NULL;
-    axes lead = {writer && args[3] == Py_True ? 2 : 1, {0, ANY}};
-    if (!writer || !read_integer(args[2], &lead.shape[0]))
+    if (!writer || !read_integer(args[2], &envs))
         return NULL;
-    return write_rows(state, writer, args[4], lead, args[5], args[6], framework_of(args[7]), timeout_s);
+    rows_write write = {.writer = writer,
+                        .rows = args[4],
+                        .mask = args[5],
+                        .priority = args[6],
+                        .framework = framework_of(args[7]),
+                        .defers = args[8] == Py_False};
+    if (envs != RLSHM_PLAIN_ROWS)
+        write.lead.shape[write.lead.ndim++] = envs;
+    if (args[3] == Py_True)
+        write.lead.shape[write.lead.ndim++] = ANY;
+    return write_rows(state, write, timeout_s);
+}
+
+/* (writer, timeout) */
+static FUNCTION(writer_flush) {
+    double timeout_s;
+    rlshm_writer *writer = begin_timed(args, count, 2, WRITER_CAPSULE, &timeout_s);
+    return writer && CALL(rlshm_writer_flush(writer, timeout_s)) ? Py_NewRef(Py_None) : NULL;
 }
 
 /* (table, writer or None, env, timeout) */
@@ -454,21 +500,10 @@ static FUNCTION(table_clear) {
 }
 
 PyMethodDef table_functions[] = {
-    METHOD(table_open),
-    METHOD(table_describe),
-    METHOD(table_append),
-    METHOD(table_extend),
-    METHOD(writer_open),
-    METHOD(writer_write),
-    METHOD(end_episode),
-    METHOD(table_ids),
-    METHOD(table_size),
-    METHOD(table_seed),
-    METHOD(table_update_priorities),
-    METHOD(table_priorities),
-    METHOD(table_limits),
-    METHOD(table_change_limits),
-    METHOD(table_written),
-    METHOD(table_clear),
-    {0},
+    METHOD(table_open),       METHOD(table_describe), METHOD(table_append),
+    METHOD(table_extend),     METHOD(writer_open),    METHOD(writer_write),
+    METHOD(writer_flush),     METHOD(end_episode),    METHOD(table_ids),
+    METHOD(table_size),       METHOD(table_seed),     METHOD(table_update_priorities),
+    METHOD(table_priorities), METHOD(table_limits),   METHOD(table_change_limits),
+    METHOD(table_written),    METHOD(table_clear),    {0},
 };

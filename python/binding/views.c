@@ -11,6 +11,7 @@ typedef struct {
     framework framework;
     block *owner;
     array_access access;
+    const flat_tree *target; /* of a bind, or NULL */
 } view_builder;
 
 typedef struct {
@@ -19,12 +20,19 @@ typedef struct {
 } values_builder;
 
 static void release_view(block *block) {
-    rlshm_view_close(((view_block *)block)->view);
+    rlshm_view_discard(((view_block *)block)->view);
     free(block);
+}
+
+static bool is_in_place(const rlshm_node *node, const rlshm_node *own) {
+    return node->form != RLSHM_FORM_SCALAR && node->array.device == own->array.device &&
+           (node->array.data == own->array.data || !node->array.data);
 }
 
 static PyObject *view_array(builder *builder, const rlshm_node *node) {
     const view_builder *state = (view_builder *)builder;
+    if (state->target && is_in_place(node, &state->target->nodes[node - builder->tree->nodes]))
+        Py_RETURN_NONE;
     if (node->form == RLSHM_FORM_SCALAR && node->array.device == RLSHM_HOST)
         return scalar_new(&node->array);
     return array_wrap(state->framework, &node->array, state->owner, state->access == WRITABLE_ARRAYS);
@@ -33,7 +41,7 @@ static PyObject *view_array(builder *builder, const rlshm_node *node) {
 static PyObject *build_view(rlshm_view *view, view_builder state) {
     view_block *owner = malloc(sizeof *owner);
     if (!owner) {
-        rlshm_view_close(view);
+        rlshm_view_discard(view);
         return PyErr_NoMemory();
     }
     *owner = (view_block){.block = {.references = 1, .release = release_view}, .view = view};
@@ -51,6 +59,20 @@ PyObject *view_tree(rlshm_view *view, framework framework, array_access access) 
         state.builder.make_batch = "batch_as_tensordict";
     }
     return build_view(view, state);
+}
+
+PyObject *view_bound(rlshm_view *view, const flat_tree *target) {
+    unsigned long long version = rlshm_view_version(view);
+    const rlshm_tree *tree = rlshm_view_tree(view);
+    bool has_news = target->has_values;
+    for (size_t i = 0; !has_news && i < tree->count; i++)
+        has_news = tree->nodes[i].kind == RLSHM_ARRAY && !is_in_place(&tree->nodes[i], &target->nodes[i]);
+    if (!has_news) {
+        rlshm_view_discard(view);
+        return Py_BuildValue("KO", version, Py_None);
+    }
+    view_builder state = {.builder.tree = tree, .framework = AS_TORCH, .target = target};
+    return Py_BuildValue("KN", version, build_view(view, state));
 }
 
 PyObject *view_whole(rlshm_view *view) {

@@ -6,7 +6,8 @@
 DEFINE_CAPSULE(weights)
 
 static rlshm_weights *begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted, double *timeout_s) {
-    return begin_timed(args, count, wanted, WEIGHTS_CAPSULE, timeout_s);
+    rlshm_weights *weights = begin_timed(args, count, wanted, WEIGHTS_CAPSULE, timeout_s);
+    return weights && follow_leftovers() ? weights : NULL;
 }
 
 /* (job, name, device, legacy_ipc, timeout) */
@@ -124,7 +125,7 @@ static FUNCTION(weights_view) {
     int64_t device;
     rlshm_view *view;
     rlshm_weights *weights = begin(args, count, 4, &timeout_s);
-    bool viewed = weights && read_integer(args[2], &device) &&
+    bool viewed = weights && read_integer(args[2], &device) && (device <= 0 || follow_stream((int)device)) &&
                   CALL(rlshm_weights_view(weights, (int)device, &view, timeout_s));
     return viewed ? view_result(view, framework_of(args[1]), READ_ONLY_ARRAYS) : NULL;
 }
@@ -138,8 +139,7 @@ static FUNCTION(weights_view_whole) {
                                                                                       : NULL;
 }
 
-/* (weights, state dict, a byte for each entry: 1 to copy into it, timeout) -> (version, state dict of
- * tensors) */
+/* (weights, state dict, a byte for each entry: 1 to copy into it, timeout) -> as view_bound() */
 static FUNCTION(weights_bind) {
     double timeout_s;
     rlshm_view *view;
@@ -155,7 +155,7 @@ static FUNCTION(weights_bind) {
             flat.nodes[node].form = RLSHM_FORM_CONVERTIBLE;
     bool bound = CALL(rlshm_weights_bind(weights, &flat.tree, copied, &view, timeout_s));
     free(copied);
-    return bound ? view_result(view, AS_TORCH, READ_ONLY_ARRAYS) : NULL;
+    return bound ? view_bound(view, &flat) : NULL;
 }
 
 /* (weights, the caller's version, rank group or None, timeout) -> 0 if there is a version to pull, else the

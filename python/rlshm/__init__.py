@@ -2,7 +2,7 @@
 
 from . import _core
 from ._convert import DeviceArray
-from ._devices import gpu_count
+from ._devices import gpu_count, release_gpu_memory
 from ._errors import (
     Corrupt,
     Denied,
@@ -17,13 +17,15 @@ from ._errors import (
 )
 from ._group import Group
 from ._job import Job, PendingCheckpoint, attach, open
+from ._mirror import Mirror
 from ._queue import Lease, Queue, Rollouts
 from ._results import Batch, View
 from ._shards import Shard
 from ._shared import SharedTree
 from ._supervisor import Supervisor, jobs, serve, status
-from ._table import Table, Writer
+from ._table import Table
 from ._weights import Weights
+from ._writer import Writer
 
 __version__ = _core.VERSION
 
@@ -36,6 +38,7 @@ __all__ = [
     "Group",
     "Job",
     "Lease",
+    "Mirror",
     "NoSpace",
     "NotFound",
     "PeerDied",
@@ -57,6 +60,7 @@ __all__ = [
     "gpu_count",
     "jobs",
     "open",
+    "release_gpu_memory",
     "serve",
     "status",
 ]

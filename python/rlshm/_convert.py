@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import SchemaError
+from ._errors import Error, SchemaError
 from ._named import named_tuple as named_tuple
 from ._results import BatchedDict
 from ._results import labelled as labelled
 from ._shards import as_shard as as_shard
 from ._shards import is_dtensor
 
-_DL_CUDA = 2
+DL_CUDA = 2
 # These libraries hand out writable DLPack capsules of arrays that must never change.
 _IMMUTABLE_ARRAYS = ("jax", "jaxlib", "tensorflow")
 _NUL_IN_KEY = b"\xc0\x80"
@@ -36,7 +36,7 @@ class DeviceArray:
         self._export, self._ordinal = export, ordinal  # `export` makes a new DLPack capsule on each call.
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DL_CUDA, self._ordinal
+        return DL_CUDA, self._ordinal
 
     def __dlpack__(
         self,
@@ -59,6 +59,18 @@ def current_stream(ordinal: int) -> int:
     """Returns torch's current CUDA stream on a GPU, or 0, the default stream, if torch does not use CUDA."""
     torch = sys.modules.get("torch")
     return int(torch.cuda.current_stream(ordinal).cuda_stream) if torch and torch.cuda.is_initialized() else 0
+
+
+def tensor_allocator(ordinal: int, dtype: str) -> Callable[[tuple[int, ...]], Any]:
+    """Returns a function that makes an empty tensor of a given shape on a GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Error("this PyTorch cannot use CUDA")
+    allocator: Callable[..., Any] = torch.empty(
+        0, dtype=getattr(torch, dtype), device=f"cuda:{ordinal}"
+    ).new_empty
+    return allocator
 
 
 def log(message: bytes) -> None:
@@ -248,7 +260,7 @@ def _refuse_immutable(value: Any) -> None:
 def _capsule(value: Any) -> Any:
     kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
     # The producer makes the given stream wait for the array. 1 is DLPack's name for the default stream.
-    stream = {"stream": current_stream(ordinal) or 1} if kind == _DL_CUDA else {}
+    stream = {"stream": current_stream(ordinal) or 1} if kind == DL_CUDA else {}
     try:
         try:
             return value.__dlpack__(max_version=(1, 0), **stream)

@@ -1,4 +1,4 @@
-"""Device codes, and empty batches on a GPU."""
+"""Device codes, and what rlshm keeps on GPUs."""
 
 import re
 import sys
@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from . import _core
+from ._convert import DL_CUDA
 from ._errors import Error, SchemaError
-from ._options import SampleOptions
-from ._results import as_batch, map_tree
 
 # Device codes, as in rlshm.h. A GPU's code is its ordinal plus 1.
 HOST, WHERE_KEPT = 0, -1
 
 
 def gpu_count() -> int:
-    """Returns options many GPUs rlshm can use in this process. The call initialises CUDA if there is any."""
+    """Returns how many GPUs rlshm can use in this process. The call initialises CUDA if there is any."""
     try:
         return _core.gpu_count()
     except Error:
@@ -36,27 +35,23 @@ def device_code(device: Any) -> int:
     return int(torch.cuda.current_device()) + 1 if torch and torch.cuda.is_initialized() else 1
 
 
+def is_on_gpu(array: Any) -> bool:
+    return (
+        type(array) is not np.ndarray
+        and hasattr(array, "__dlpack_device__")
+        and (array.__dlpack_device__()[0] == DL_CUDA)
+    )
+
+
 def on_host(array: Any) -> Any:
     """Returns a small argument, such as ids or a mask, as a dense NumPy array. It may be a GPU tensor."""
     return np.asarray(array.cpu() if hasattr(array, "cpu") else array, order="C")
 
 
-def empty_batch(template: Any, lead: tuple[int, ...], code: int, options: SampleOptions | None) -> Any:
-    """Allocates a batch on a GPU, with the fields of `template`, a batch of no rows, and the axes `lead`."""
-    import torch
+def release_gpu_memory(*, timeout: float | None = None) -> None:
+    """Releases the GPU memory of views and mirrors that were dropped, and the pinned buffers that rlshm keeps.
 
-    if not torch.cuda.is_available():
-        _core.gpu_count()  # If rlshm has no GPU either, this raises an error that says why.
-        raise Error("this PyTorch cannot use CUDA")
-    batch = as_batch(
-        map_tree(lambda leaf: leaf.new_empty((*lead, *leaf.shape[1:]), device=code - 1), template)
-    )
-    batch.ids = torch.empty(lead, dtype=torch.int64, device="cpu")
-    beta, n_step, _, _, pad, *_ = options or (None, 0, 0, None, False)
-    if beta is not None:
-        batch.weights = torch.empty(lead[0], dtype=torch.float32, device=code - 1)
-    if n_step:
-        batch.discounts = torch.empty(lead, dtype=torch.float32, device=code - 1)
-    if pad:
-        batch.mask = torch.empty(lead, dtype=torch.bool, device=code - 1)
-    return batch
+    The next `publish`, `pull`, `bind`, `view` or `mirror` releases the first kind anyway. This call waits for the
+    whole GPU, so no thread may be capturing a CUDA graph.
+    """
+    _core.gpu_release(timeout)

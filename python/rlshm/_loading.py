@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from ._errors import SchemaError
-from ._models import as_real, modules_in, plain_key, state_of, unsaved_buffers
+from ._models import as_real, modules_in, unsaved_buffers
+from ._plans import plain_key, planned, state_of
 
 
 def merge_values(target: Any, values: Any) -> Any:
@@ -52,12 +53,16 @@ class ModuleLoad:
     """
 
     def __init__(self, module: Any, *, binds: bool = False) -> None:
-        self.state = state_of(module)
-        self._module, self._modules, self._binds = module, modules_in(module), binds
+        self._module, self._binds = module, binds
+        self._unsaved: list[str] = []
+        self._plan, tensors = planned(module) or (None, [])
+        if self._plan:
+            self.state = self._plan.state(tensors)
+            return
+        self.state, self._modules = state_of(module), modules_in(module)
         self._parameters = self._tensors_by_id("_parameters")
         self._tensors = self._parameters | self._tensors_by_id("_buffers")
         self._stand_ins: dict[int, Any] = {}
-        self._unsaved: list[str] = []
         if on_meta := [tensor for tensor in self._tensors.values() if tensor.is_meta]:
             self._make_stand_ins(on_meta)
 
@@ -117,6 +122,8 @@ class ModuleLoad:
 
     def copied_entries(self) -> bytes:
         """Returns a byte for each entry of `state`: 0 for a parameter, which is bound, and 1 for a copy."""
+        if self._plan:
+            return self._plan.is_buffer
         return bytes(id(value) not in self._parameters for value in self.state.values())
 
     def _bind(self, stored: dict[str, Any]) -> None:
@@ -128,8 +135,8 @@ class ModuleLoad:
         # The addresses are read first, since they change as the parameters move.
         entries = [
             (value, value.data_ptr(), stored[key])
-            for key, value in self.state.items()
-            if id(value) in self._parameters
+            for (key, value), is_copied in zip(self.state.items(), self.copied_entries(), strict=True)
+            if not is_copied and stored[key] is not None
         ]
         taken: set[int] = set()
         chosen: dict[tuple[int, int, Any, Any], Any] = {}
@@ -139,7 +146,8 @@ class ModuleLoad:
             if tie not in chosen:
                 is_copied = address in taken or data.dtype != parameter.dtype
                 chosen[tie] = data.to(parameter.dtype, copy=True) if is_copied else data
-                taken.add(address)
+                if not is_copied:
+                    taken.add(address)
             _point_at(parameter, chosen[tie])
 
     def _install_stand_ins(self) -> None:
@@ -151,10 +159,12 @@ class ModuleLoad:
     def finish(self, values: Any) -> None:
         """Completes the load. `values` has the loaded plain values, or is None.
 
-        A bind's has the tensors too.
+        A bind's has the tensors too, except those that the module is pointing at already.
         """
-        if self._binds:
+        if self._binds and values is not None:
             self._bind(values)
+        if self._plan:
+            return
         if self._stand_ins:
             self._install_stand_ins()
         # Extra state and the results of state-dict hooks are not the module's own memory.

@@ -141,3 +141,31 @@ def sample_options(
         weighting == "episode",
         epoch,
     )
+
+
+def row_options(beta: Any, n_step: Any, gamma: Any, reward: FieldName | None) -> SampleOptions:
+    """As `sample_options`, but faster for the usual arguments, which need no conversion."""
+    is_usual_beta = beta is None or (type(beta) is float and 0 <= beta < math.inf)
+    if is_usual_beta and reward is None:
+        if n_step is None and gamma is None:
+            return beta, 0, 0.0, None, False, False, None
+        factor = DEFAULT_GAMMA if gamma is None else gamma
+        if type(n_step) is int and 0 < n_step <= _INT32_MAX and type(factor) is float and 0 <= factor <= 1:
+            return beta, n_step, factor, None, False, False, None
+    return sample_options(beta, n_step, gamma, reward)
+
+
+def slice_options(
+    slice_len: Any,
+    beta: float | None,
+    n_step: int | None,
+    gamma: float | None,
+    reward: FieldName | None,
+    pad: bool,
+    weighting: Weighting,
+) -> SampleOptions | None:
+    if slice_len is None:
+        raise SchemaError("slice_len= must be a number of rows")
+    if pad or weighting != "slice" or (beta, n_step, gamma, reward) != (None, None, None, None):
+        return sample_options(beta, n_step, gamma, reward, pad, weighting)
+    return None

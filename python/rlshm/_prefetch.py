@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from . import _core
 from ._convert import log
 from ._devices import HOST
-from ._errors import Error, SupervisorGone, Timeout
+from ._errors import Error, SchemaError, SupervisorGone, Timeout
 from ._results import labels_of, map_tree
 
 # How often a waiting thread checks whether it should stop.
@@ -23,14 +24,20 @@ _LOG_AFTER_S, _GONE_AFTER_S = 10, 30
 class _Prefetcher:
     """The state of the thread that draws. It has no reference to the iterator, so that can be collected."""
 
-    def __init__(self, draw: Callable[[float], Any], cuda: Any, stream: Any, depth: int) -> None:
-        self._draw, self._cuda, self._stream = draw, cuda, stream
+    def __init__(self, draw: Callable[[float], Any], cuda: Any, code: int, depth: int) -> None:
+        self._draw, self._cuda, self._code = draw, cuda, code
+        self._stream: Any = None
         self.ready: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self.free_slots, self.closed = threading.Semaphore(depth), threading.Event()
         self.blocked_by: tuple[type[Error], str] | None = None  # what delays the next batch
 
     def run(self) -> None:
         try:
+            if self._cuda:
+                # torch's own streams come from a pool, so one of those may be the stream of a capture. This
+                # call also keeps the thread's allocations from ruining any.
+                stream = _core.gpu_background_stream(self._code)
+                self._stream = self._cuda.ExternalStream(stream, device=self._code - 1)
             with self._cuda.stream(self._stream) if self._cuda else contextlib.nullcontext():
                 while self.free_slots.acquire() and not self.closed.is_set():
                     self._draw_one()
@@ -63,14 +70,16 @@ class Batches(Iterator[Any]):
         self._cuda = sys.modules["torch"].cuda if has_cuda else None
         self._ordinal = code - 1
         self._timeout = math.inf if timeout is None else timeout
-        self._prefetcher = _Prefetcher(
-            draw, self._cuda, self._cuda.Stream(code - 1) if self._cuda else None, depth
-        )
+        self._prefetcher = _Prefetcher(draw, self._cuda, code, depth)
         self._unstarted = [threading.Thread(target=self._prefetcher.run, name="rlshm-prefetch", daemon=True)]
 
     def __next__(self) -> Any:
         if self._prefetcher.closed.is_set():
             raise StopIteration
+        if self._cuda and self._cuda.is_initialized() and self._cuda.is_current_stream_capturing():
+            raise SchemaError(
+                "a CUDA graph cannot capture the next of table.batches(): sample a mirror instead"
+            )
         if self._unstarted:
             self._unstarted.pop().start()
         batch, copied = self._await_batch()

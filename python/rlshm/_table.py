@@ -2,15 +2,17 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import _core
-from ._common import Framework, Openable, encode, encode_as_text, encode_optional, to_tensordict, whole_number
-from ._devices import HOST, device_code, empty_batch, on_host
+from ._common import Framework, Openable, encode, encode_as_text, encode_optional, whole_number
+from ._devices import HOST, device_code, on_host
+from ._epoch import Draw, Epoch, batch_as_tensordict
 from ._errors import SchemaError
+from ._mirror import Mirror
 from ._options import (
     DEFAULT_BETA,
     NOT_GIVEN,
@@ -24,22 +26,12 @@ from ._options import (
     number,
     option_bits,
     rate_limits,
+    row_options,
     sample_options,
+    slice_options,
 )
 from ._prefetch import Batches
-from ._results import as_batch, labels_of, map_tree, with_labels
-
-_ALL_ENVS = -1
-_PLAIN_ROWS = 0
-
-
-def _batch_as_tensordict(batch: Any) -> Any:
-    return with_labels(to_tensordict(batch, batch.ids.shape), labels_of(batch))
-
-
-def _first_rows(batch: Any, count: int) -> Any:
-    labels = {name: array[:count] for name, array in labels_of(batch).items()}
-    return with_labels(as_batch(map_tree(lambda leaf: leaf[:count], batch)), labels)
+from ._writer import Writer
 
 
 def _as_ids(ids: Any) -> Any:
@@ -113,7 +105,7 @@ class Table(Openable):
         """Starts a new episode with the next row, for a reset that no field shows."""
         _core.end_episode(self._capsule, None, 0, timeout)
 
-    def writer(self, envs: int | None = None) -> "Writer":
+    def writer(self, envs: int | None = None) -> Writer:
         """Returns a writer with one stream of episodes for each of `envs` environments.
 
         The streams are the same whichever thread calls the writer. Without `envs`, the writer has one stream,
@@ -142,15 +134,13 @@ class Table(Openable):
         """
         options = None
         beta = self._default_beta if beta is None else beta
-        if n_step is not None or gamma is not None or reward is not None:
-            options = sample_options(beta, n_step, gamma, reward)
-        elif beta is not None:  # The usual prioritized sample skips the cost of sample_options().
-            if type(beta) is not float:
-                beta = number(beta, "beta=")
-            options = (beta, 0, 0.0, None, False, False, None)
+        if beta is not None or n_step is not None or gamma is not None or reward is not None:
+            options = row_options(beta, n_step, gamma, reward)
         if device is not None or self._is_tensordict:
             return self._draw(batch_size, None, options, out, device, timeout)
-        return _core.table_sample(self._capsule, batch_size, None, out, options, self._is_torch, timeout)
+        return _core.table_sample(
+            self._capsule, batch_size, None, out, options, self._is_torch, HOST, timeout
+        )
 
     def sample_slices(
         self,
@@ -173,12 +163,8 @@ class Table(Openable):
         `weighting="episode"` picks the episode first. `pad` includes shorter episodes, and adds `.mask`. A
         slice has the priority of its first row. The other options are as for `sample`.
         """
-        if slice_len is None:
-            raise SchemaError("slice_len= must be a number of rows")
-        options = None
         beta = self._default_beta if beta is None else beta
-        if pad or weighting != "slice" or (beta, n_step, gamma, reward) != (None, None, None, None):
-            options = sample_options(beta, n_step, gamma, reward, pad, weighting)
+        options = slice_options(slice_len, beta, n_step, gamma, reward, pad, weighting)
         return self._draw(num_slices, slice_len, options, out, device, timeout)
 
     def _draw(
@@ -190,27 +176,11 @@ class Table(Openable):
         device: Any,
         timeout: float | None,
     ) -> Any:
-        into = out
-        if device is not None and out is None:
-            into = self._batch_on(
-                device, (count,) if slice_len is None else (count, slice_len), options, timeout
-            )
-        batch = _core.table_sample(self._capsule, count, slice_len, into, options, self._is_torch, timeout)
-        return _batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
-
-    def _batch_on(
-        self, device: Any, lead: tuple[int, ...], options: SampleOptions | None, timeout: float | None
-    ) -> Any:
-        """Allocates a batch to fill on `device`, or returns None if that is the host."""
-        code = HOST if device is None else device_code(device)
-        if code == HOST:
-            return None
-        if not self._is_torch:
-            raise SchemaError(
-                'device= makes tensors: attach with framework="torch", or pass arrays on the GPU as out='
-            )
-        shape = tuple(whole_number(extent, "the size of a sample", 0) for extent in lead)
-        return empty_batch(_core.table_empty_batch(self._capsule, timeout), shape, code, options)
+        code = HOST if device is None or out is not None else device_code(device)
+        batch = _core.table_sample(
+            self._capsule, count, slice_len, out, options, self._is_torch, code, timeout
+        )
+        return batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
 
     def batches(
         self,
@@ -258,13 +228,27 @@ class Table(Openable):
         """
         count = whole_number(batch_size, "batch_size=", 1)
         options = sample_options(None, n_step, gamma, reward)
-        epoch = Epoch(self, timeout)
+        return Epoch(self, timeout).batches(self._epoch_draw(device, timeout), count, options)
 
-        def each_batch() -> Iterator[Any]:
-            while (batch := epoch.draw(count, options, device, timeout)) is not None:
-                yield batch
+    def _epoch_draw(self, device: Any, timeout: float | None) -> Draw:
+        code = HOST if device is None else device_code(device)
 
-        return each_batch()
+        def draw(count: int, options: SampleOptions) -> Any:
+            return _core.table_sample(
+                self._capsule, count, None, None, options, self._is_torch, code, timeout
+            )
+
+        return draw
+
+    def mirror(
+        self, device: Any = "cuda", *, fields: Iterable[FieldName] | None = None, timeout: float | None = None
+    ) -> Mirror:
+        """Returns a copy of the table in the memory of a GPU, from which batches are drawn at that memory's speed.
+
+        The mirror has room for the table's capacity, and raises NoSpace at once if that does not fit. `fields`
+        lists the fields or branches to mirror, which are then all that a batch has. Waits for the table's fields.
+        """
+        return Mirror(self, self._default_beta, device, fields, timeout)
 
     def update_priorities(self, ids: Any, priorities: Any, *, timeout: float | None = None) -> None:
         """Sets the priorities of the rows with these ids, and skips rows that were overwritten.
@@ -311,7 +295,7 @@ class Table(Openable):
         Raises NotFound if one is no longer stored.
         """
         batch = _core.table_read(self._capsule, _as_ids(ids), self._is_torch, timeout)
-        return _batch_as_tensordict(batch) if self._is_tensordict else batch
+        return batch_as_tensordict(batch) if self._is_tensordict else batch
 
     def clear(self, *, timeout: float | None = None) -> None:
         """Drops all the table's rows, for all clients. The options stay, and ids start from 0 again."""
@@ -372,92 +356,3 @@ def open_table(
         timeout,
     )
     return Table(capsule, job.framework, job.read_only)
-
-
-class Epoch:
-    """One pass, in random order, over the rows that a table has now."""
-
-    def __init__(self, table: Table, timeout: float | None) -> None:
-        self._table = table
-        self._capsule = _core.table_epoch(table._capsule, timeout)
-        self.left = 0 if self._capsule is None else table.capacity  # an upper bound
-
-    def draw(self, count: int, options: SampleOptions, device: Any, timeout: float | None) -> Any:
-        """Returns a batch of the epoch's next rows, or None at its end."""
-        if not self.left:
-            return None
-        table, count, options = self._table, min(count, self._table.capacity), (*options[:6], self._capsule)
-        out = table._batch_on(device, (count,), options, timeout)
-        batch, drawn, left = _core.table_sample(
-            table._capsule, count, None, out, options, table._is_torch, timeout
-        )
-        self.left = left if drawn == count else 0
-        if not drawn:
-            return None
-        batch = batch if drawn == count else _first_rows(batch, drawn)
-        return _batch_as_tensordict(batch) if table._is_tensordict else batch
-
-
-class Writer:
-    """A writer of rows to a table, with one stream of episodes or one for each of several environments.
-
-    `Table.writer` returns one.
-    """
-
-    table: Table
-    """The table that this writer writes to."""
-    envs: int | None
-    """The number of environments, or None if the writer has one stream of plain rows."""
-
-    def __init__(self, table: Table, envs: int | None) -> None:
-        self.table = table
-        self.envs = None if envs is None else whole_number(envs, "envs=", 1)
-        self._capsule = _core.writer_open(table._capsule, self.envs or _PLAIN_ROWS)
-
-    def append(
-        self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
-    ) -> Any:
-        """Stores one step of every environment, as arrays of [envs, ...], and returns the rows' ids.
-
-        Environments where `mask` is false are left out, and get the id -1. A writer without `envs` takes one
-        row, as `Table.append` does.
-        """
-        if self.envs is None and mask is None:
-            return _core.table_append(self.table._capsule, self._capsule, rows, priority, timeout)
-        return self._write(False, rows, mask, priority, timeout)
-
-    def extend(
-        self, rows: Any, mask: Any = None, *, priority: Any = None, timeout: float | None = None
-    ) -> Any:
-        """Stores several steps of every environment, as arrays of [envs, steps, ...], and returns the ids.
-
-        `mask` and the result are [envs, steps]. A writer without `envs` takes rows as `Table.extend` does.
-        """
-        if self.envs is None and mask is None:
-            table = self.table
-            return _core.table_extend(table._capsule, self._capsule, rows, priority, table._is_torch, timeout)
-        return self._write(True, rows, mask, priority, timeout)
-
-    def end_episode(self, env: int | None = None, *, timeout: float | None = None) -> None:
-        """Starts a new episode with the next row of one environment or, by default, of all."""
-        index = _ALL_ENVS if env is None else whole_number(env, "env=", 0)
-        _core.end_episode(self.table._capsule, self._capsule, index, timeout)
-
-    def _write(self, has_time: bool, rows: Any, mask: Any, priority: Any, timeout: float | None) -> Any:
-        if self.envs is None:
-            raise SchemaError("mask= leaves out environments, so it needs a writer with envs=")
-        if mask is not None:
-            mask = on_host(mask)
-            if mask.dtype != np.bool_:
-                raise SchemaError(f"mask= must be of type bool, not {mask.dtype}")
-        table = self.table
-        return _core.writer_write(
-            table._capsule, self._capsule, self.envs, has_time, rows, mask, priority, table._is_torch, timeout
-        )
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return Writer, (self.table, self.envs)
-
-    def __repr__(self) -> str:
-        streams = "one stream" if self.envs is None else f"{self.envs} environments"
-        return f"<rlshm.Writer of {streams} to {self.table.handle!r}>"

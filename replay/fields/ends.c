@@ -139,26 +139,3 @@ rlshm_result ends_mark(const table_spec *spec, table_layout *layout) {
     layout->ends_need_all = spec->options.end_rule == RLSHM_END_ALL && layout->end_elements > 1;
     return RLSHM_OK;
 }
-
-static bool element_is_set(const flag *flags, size_t count, uint64_t element) {
-    for (const flag *each = flags; each < flags + count; each++) {
-        size_t size = rlshm_dtype_size(each->field->like.dtype);
-        uint64_t at = each->field->bytes == size ? 0 : element * size;
-        if (at < each->field->bytes && dtype_any_nonzero(each->field->like.dtype, each->value + at, size))
-            return true;
-    }
-    return false;
-}
-
-bool flags_are_set(const flag *flags, size_t count, rlshm_end_rule rule) {
-    uint64_t elements = 1;
-    for (const flag *each = flags; each < flags + count; each++)
-        if (rule == RLSHM_END_ALL)
-            elements = MAX(elements, array_elements(&each->field->like));
-        else if (dtype_any_nonzero(each->field->like.dtype, each->value, each->field->bytes))
-            return true;
-    for (uint64_t i = 0; rule == RLSHM_END_ALL && i < elements; i++)
-        if (!element_is_set(flags, count, i))
-            return false;
-    return rule == RLSHM_END_ALL;
-}

@@ -16,12 +16,13 @@ rlshm_result ends_mark(const table_spec *spec, table_layout *layout);
 /* Whether `path` is the field or branch `named`, or lies below that. */
 bool path_is_within(const char *path, const char *named);
 
-/* One row's value of a field that is taken as true or false. */
-typedef struct {
-    const field *field;
-    const char *value;
-} flag;
-
-/* True if the flags end an episode. With RLSHM_END_ALL, each element must be set in at least one flag, and a
- * flag of one element stands for all elements. Otherwise any element of any flag will do. */
-bool flags_are_set(const flag *flags, size_t count, rlshm_end_rule rule);
+/* A field as flags, whose first row's value is at `first`. */
+static inline flag_column flag_column_of(const field *field, const char *first, uint64_t stride,
+                                         unsigned roles) {
+    return (flag_column){.first = first,
+                         .stride = stride,
+                         .elements = array_elements(&field->like),
+                         .element_bytes = (uint8_t)rlshm_dtype_size(field->like.dtype),
+                         .is_float = dtype_is_float(field->like.dtype),
+                         .roles = (uint8_t)roles};
+}

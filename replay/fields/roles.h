@@ -7,23 +7,6 @@
 
 #include "replay/fields/ends.h"
 
-typedef enum {
-    ROLE_NEXT = 1,       /* the value comes from the last step of the return */
-    ROLE_STOPS = 2,      /* no return goes past a row where it is set */
-    ROLE_TERMINATED = 4, /* these two come with ROLE_STOPS */
-    ROLE_TRUNCATED = 8,
-    ROLE_CONTINUES = 16, /* a mask that is zero after termination */
-    ROLE_CUTS = 32,      /* read in every step of a return, since the links may not show its stops */
-} role;
-
-typedef enum {
-    TERMINATION_UNKNOWN,
-    TERMINATION_NEVER,
-    TERMINATION_BY_FLAG,          /* ROLE_TERMINATED */
-    TERMINATION_BY_MASK,          /* ROLE_CONTINUES */
-    TERMINATION_UNLESS_TRUNCATED, /* any stop that is not ROLE_TRUNCATED */
-} termination;
-
 #define NO_FIELD (-1)
 
 typedef struct {
@@ -46,3 +29,12 @@ void roles_find(const table_spec *spec, const table_layout *layout, field_roles 
 /* These two fail with RLSHM_E_SCHEMA, naming the option to pass, if a role that they need is in doubt. */
 rlshm_result roles_require_end_rule(const field_roles *roles, const table_layout *layout);
 rlshm_result roles_require_returns(const field_roles *roles, const table_layout *layout);
+
+/* The roles of the fields that is_terminated() reads. */
+static inline unsigned roles_of_termination(termination how) {
+    if (how == TERMINATION_BY_FLAG)
+        return ROLE_TERMINATED;
+    if (how == TERMINATION_BY_MASK)
+        return ROLE_CONTINUES;
+    return how == TERMINATION_UNLESS_TRUNCATED ? ROLE_STOPS : 0;
+}

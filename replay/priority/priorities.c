@@ -64,16 +64,24 @@ void weights_of(float *leaves, size_t count, float least, float beta) {
     }
 }
 
-rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,
-                       const uint8_t *mask, float **out) {
-    AUTO_FREE double *values = NULL;
+rlshm_result priorities_check(const table_layout *layout, const rlshm_array *priorities,
+                              const rlshm_array *like) {
     TRY(require_prioritized(layout, "a priority"));
-    TRY(read_numbers(priorities, RLSHM_FLOAT64, "priorities", (void **)&values));
-    uint64_t count = array_elements(like), spread = spread_of(priorities, like);
-    if (spread == 0)
+    TRY(array_check(priorities));
+    if (spread_of(priorities, like) == 0)
         return fail(RLSHM_E_SCHEMA, "the priorities are %s, but there must be one, or one for each row of %s",
                     ARRAY_TEXT(priorities),
                     ARRAY_TEXT((&(rlshm_array){NULL, RLSHM_INT64, like->ndim, like->shape})));
+    return RLSHM_OK;
+}
+
+rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,
+                       const uint8_t *mask, float **out) {
+    AUTO_FREE double *values = NULL;
+    TRY(priorities_check(layout, priorities, like));
+    TRY(read_numbers(priorities, RLSHM_FLOAT64, "priorities", (void **)&values));
+    uint64_t count = array_elements(like), spread = spread_of(priorities, like);
+    ASSERT(spread > 0);
     float *leaves = *out = malloc(count * sizeof *leaves + 1);
     if (!leaves)
         return fail_memory();
@@ -170,6 +178,11 @@ rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array
     ENTER_TABLE(table);
     window window;
     TRY(job_require_writable(table->resource.job));
+    waiter wait = waiter_start(timeout_s);
+    if (ids->device)
+        TRY(resource_add_context(&table->resource, gpu_await_stream(ids->device, &wait)));
+    if (priorities->device && priorities->device != ids->device)
+        TRY(resource_add_context(&table->resource, gpu_await_stream(priorities->device, &wait)));
     TRY(prioritized_window(table, timeout_s, &window));
     if (window.binding)
         return resource_add_context(&table->resource, update(table, window.binding, ids, priorities));

@@ -21,3 +21,7 @@ void leaf_drop(const rlshm_table *table, const table_binding *binding, int64_t i
 
 /* Drops the leaves of the oldest rows if their frames are gone, so that they scale no weight. */
 rlshm_result leaves_sweep(rlshm_table *table, const window *window);
+
+/* The checks of leaves_of() that do not read the priorities. */
+rlshm_result priorities_check(const table_layout *layout, const rlshm_array *priorities,
+                              const rlshm_array *like);

@@ -107,9 +107,7 @@ static void forget_below(episode_index *episode_index, uint64_t first) {
 
 static bool may_yet_be_stored(const window *window, uint64_t id) {
     const table_binding *binding = window->binding;
-    uint64_t stamp =
-        atomic_load(&layout_row(&binding->layout, binding->shared, id % binding->layout.slots)->stamp);
-    if (stamp_id(stamp) <= id && stamp != stamp_of(id, ROW_VOID))
+    if (row_may_yet_commit(layout_row(&binding->layout, binding->shared, id % binding->layout.slots), id))
         return true;
     return binding->index &&
            /* The row may have been committed and spilled since its header was read. */

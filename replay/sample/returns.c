@@ -14,7 +14,7 @@ rlshm_result returns_check(sample *sample, const table_layout *layout) {
     if (!sample->reward)
         return fail(RLSHM_E_SCHEMA, "there is no field %s to sum over n_step=: name one with reward=",
                     options->reward ? options->reward : "next.reward or reward");
-    if (!dtype_is_float(sample->reward->like.dtype) || sample->reward->frames)
+    if (!dtype_is_float(sample->reward->like.dtype) || sample->reward->frames || !sample->reward->bytes)
         return fail(
             RLSHM_E_SCHEMA,
             "field %s is %s, and n_step= needs a reward of floating-point numbers that shares no frames",
@@ -66,41 +66,16 @@ static size_t steps_of(const transitions *rows, size_t row) {
     return steps;
 }
 
-/* The fields that have a role, as columns. */
-typedef struct {
-    size_t count;
-    rlshm_end_rule rule;
-    bool are_bools;                /* each is one bool */
-    flag firsts[RLSHM_MAX_FIELDS]; /* each points at its first row's value */
-} flag_columns;
-
-static void flag_columns_init(const transitions *rows, role role, char *const *columns, flag_columns *out) {
+/* Lists the fields that have any of `roles`, in `room`. */
+static flag_set flags_in(const transitions *rows, unsigned roles, char *const *columns, flag_column *room) {
     const table_layout *layout = &rows->window->binding->layout;
-    out->count = 0;
-    out->are_bools = true;
-    out->rule = rows->sample->roles->end_rule;
+    const field_roles *known = rows->sample->roles;
+    flag_set flags = {.columns = room, .rule = known->end_rule};
     for (size_t f = 0; f < layout->field_count; f++)
-        if (rows->sample->roles->of[f] & role && layout->fields[f].bytes)
-            out->firsts[out->count++] = (flag){&layout->fields[f], columns[f]};
-    for (const flag *each = out->firsts; each < out->firsts + out->count; each++)
-        out->are_bools &= each->field->like.dtype == RLSHM_BOOL && each->field->bytes == 1;
-}
-
-static bool is_set_by_rule(const flag_columns *columns, size_t row) {
-    const flag *firsts = columns->firsts;
-    flag flags[RLSHM_MAX_FIELDS];
-    for (size_t i = 0; i < columns->count; i++)
-        flags[i] = (flag){firsts[i].field, firsts[i].value + row * firsts[i].field->bytes};
-    return flags_are_set(flags, columns->count, columns->rule);
-}
-
-static inline bool is_set_at(const flag_columns *columns, size_t row) {
-    if (!columns->are_bools)
-        return is_set_by_rule(columns, row);
-    bool any = false;
-    for (size_t i = 0; i < columns->count; i++)
-        any |= columns->firsts[i].value[row] != 0;
-    return any;
+        if (known->of[f] & roles)
+            room[flags.count++] =
+                flag_column_of(&layout->fields[f], columns[f], layout->fields[f].bytes, known->of[f]);
+    return flags;
 }
 
 /* Adds a column, in `*block`, for each field that can stop a return before the links do. */
@@ -124,11 +99,11 @@ static rlshm_result plan_stops(const transitions *rows, char **columns, char **b
 /* Ends each chain at its first step that has a stop. That step repeats, as an episode's last one does. */
 static void cut_chains(transitions *rows, char *const *columns) {
     size_t horizon = rows->sample->horizon;
-    flag_columns stops;
-    flag_columns_init(rows, ROLE_CUTS, columns, &stops);
+    flag_column room[RLSHM_MAX_FIELDS];
+    flag_set stops = flags_in(rows, ROLE_CUTS, columns, room);
     for (size_t first = 0; first < rows->count * horizon; first += horizon) {
         size_t last = first;
-        while (last + 1 < first + horizon && !is_set_at(&stops, last))
+        while (last + 1 < first + horizon && !flags_are_set(stops, ROLE_CUTS, last))
             last++;
         for (size_t later = last + 1; later < first + horizon; later++)
             rows->chains[later] = rows->chains[last];
@@ -157,13 +132,17 @@ static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
         cut_chains(rows, columns);
     dtype_convert(wide, (strided_run){stored, size, reward->like.dtype}, all * width);
     for (size_t i = 0; i < rows->count; i++) {
-        double gamma = rows->sample->options->gamma, discount = gamma, *sum = values + i * width;
-        memmove(sum, values + i * horizon * width, width * sizeof *sum);
-        for (size_t k = 1, steps = steps_of(rows, i); k < steps; k++, discount *= gamma)
-            for (size_t j = 0; j < width; j++)
-                sum[j] += discount * values[(i * horizon + k) * width + j];
-        if (rows->discounts)
-            rows->discounts[i] = (float)discount;
+        double gamma = rows->sample->options->gamma;
+        const double *rewards = values + i * horizon * width;
+        size_t steps = steps_of(rows, i);
+        for (size_t j = 0; j < width; j++) {
+            discounted so_far = discounted_start(rewards[j], gamma);
+            for (size_t k = 1; k < steps; k++)
+                so_far = discounted_add(so_far, rewards[k * width + j], gamma);
+            values[i * width + j] = so_far.sum;
+            if (rows->discounts)
+                rows->discounts[i] = (float)so_far.discount;
+        }
     }
     dtype_convert((strided_run){rows->columns[reward - layout->fields], size, reward->like.dtype}, wide,
                   rows->count * width);
@@ -172,21 +151,11 @@ static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
 
 static void zero_terminated(transitions *rows) {
     termination how = rows->sample->roles->termination;
-    flag_columns flags, truncated;
-    if (how == TERMINATION_BY_FLAG || how == TERMINATION_BY_MASK) {
-        bool by_flag = how == TERMINATION_BY_FLAG;
-        flag_columns_init(rows, by_flag ? ROLE_TERMINATED : ROLE_CONTINUES, rows->columns, &flags);
-        for (size_t i = 0; i < rows->count; i++)
-            if (is_set_at(&flags, i) == by_flag)
-                rows->discounts[i] = 0;
-    } else if (how == TERMINATION_UNLESS_TRUNCATED) {
-        flag_columns_init(rows, ROLE_STOPS, rows->columns, &flags);
-        flag_columns_init(rows, ROLE_TRUNCATED, rows->columns, &truncated);
-        truncated.rule = RLSHM_END_ANY; /* an agent that met a time limit is not terminated */
-        for (size_t i = 0; i < rows->count; i++)
-            if (is_set_at(&flags, i) && !is_set_at(&truncated, i))
-                rows->discounts[i] = 0;
-    }
+    flag_column room[RLSHM_MAX_FIELDS];
+    flag_set flags = flags_in(rows, roles_of_termination(how), rows->columns, room);
+    for (size_t i = 0; i < rows->count; i++)
+        if (is_terminated(flags, how, i))
+            rows->discounts[i] = 0;
 }
 
 static rlshm_result fetch_transitions(transitions *rows) {
@@ -202,6 +171,8 @@ static rlshm_result fetch_transitions(transitions *rows) {
 }
 
 rlshm_result sample_fetch(sample *sample, const window *window, size_t first, size_t end) {
+    if (UNLIKELY(sample->accept))
+        return sample->accept(sample, window, first, end);
     size_t from = first * sample->length;
     transitions rows;
     rows.count = (end - first) * sample->length;

@@ -30,7 +30,7 @@ static rng next_rng(rlshm_table *table) {
     return rng_for_call(atomic_load(&table->seed), atomic_fetch_add(&table->draws, 1));
 }
 
-static rlshm_result await_rows(const sample *sample, table_binding *binding, int64_t spent_ns, waiter *wait) {
+rlshm_result sample_await_rows(const sample *sample, table_binding *binding, int64_t spent_ns, waiter *wait) {
     char what[RLSHM_MAX_NAME + 64];
     size_t needed = (sample->options->pad ? 1 : sample->length) + sample->horizon - 1;
     if (needed == 1)
@@ -61,14 +61,11 @@ static rlshm_result draw_once(sample *sample, const window *window, unsigned rou
                                            : draw_from_episodes(sample, window, wait);
 }
 
-/* Fails if the sample needs an order that is unknown (hand_over.h). Call this after the rows are copied,
- * since a writer raises `unordered_end` before it commits them. */
-static rlshm_result check_order(const sample *sample, const window *window) {
-    bool needs_order = sample->length > 1 || sample->horizon > 1 || sample->options->by_episode;
-    if (LIKELY(!needs_order || atomic_load(&window->binding->shared->unordered_end) <= window->first))
+rlshm_result table_require_order(const rlshm_table *table, const table_binding *binding, uint64_t first_id) {
+    if (LIKELY(atomic_load(&binding->shared->unordered_end) <= first_id))
         return RLSHM_OK;
     return resource_add_context(
-        &sample->table->resource,
+        &table->resource,
         fail(
             RLSHM_E_SCHEMA,
             "threads took turns within an episode of one Table object, so the order of some rows is unknown, "
@@ -88,16 +85,19 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
         rlshm_result result = draw_once(sample, &window, failed_rounds, wait);
         if (UNLIKELY(result != RLSHM_OK && result != RESULT_AGAIN))
             return result;
-        TRY(check_order(sample, &window));
+        if (sample->length > 1 || sample->horizon > 1 || sample->options->by_episode)
+            TRY(table_require_order(table, binding, window.first));
         if (LIKELY(result == RLSHM_OK && sample->complete)) {
             given_ids_add(&table->given, window.first + window.count, MAX_BATCHES_AHEAD);
             return RLSHM_OK;
         }
+        if (sample->accept && (result == RESULT_AGAIN || (round >= FREE_ROUNDS && !sample->options->epoch)))
+            return RESULT_AGAIN;
         /* If writers have overwritten much of the window, finding nothing in it says nothing about the
          * table. */
         bool lapped = window_now(binding).first > window.first + window.count / 2;
         if (result == RESULT_AGAIN && !lapped) {
-            TRY(await_rows(sample, binding, round > 0 ? clock_ns() - began_ns : 0, wait));
+            TRY(sample_await_rows(sample, binding, round > 0 ? clock_ns() - began_ns : 0, wait));
             failed_rounds = 0;
         } else if (round >= FREE_ROUNDS && !sample->options->epoch) {
             TRY(waiter_pause(wait, 0, "rows of table \"%s\" that last long enough to be copied",
@@ -115,7 +115,7 @@ static void finish_padding(const sample *sample, const table_layout *layout, boo
         bool is_padding = row % sample->length > 0 && sample->ids[row] == sample->ids[row - 1];
         if (mask)
             mask[row] = !is_padding;
-        for (size_t f = 0; is_padding && f < layout->field_count; f++)
+        for (size_t f = 0; is_padding && sample->outputs && f < layout->field_count; f++)
             if (layout->fields[f].bytes)
                 memset((char *)sample->outputs[f].data + row * layout->fields[f].bytes, 0,
                        layout->fields[f].bytes);
@@ -160,34 +160,28 @@ static size_t list_outputs(const rlshm_batch *batch, size_t fields, const int64_
     return fields + EXTRAS;
 }
 
-static rlshm_result draw_counted(sample *sample, table_binding *binding, waiter *wait) {
+rlshm_result sample_admit(const sample *sample, table_binding *binding, waiter *wait, uint64_t *counted) {
     const rlshm_epoch *epoch = sample->options->epoch;
-    uint64_t counted = 0, rows = epoch ? MIN(sample->slices, (uint64_t)(epoch->count - epoch->next))
-                                       : sample->slices * sample->length;
+    uint64_t rows =
+        epoch ? MIN(sample->slices, (uint64_t)(epoch->count - epoch->next)) : sample->slices * sample->length;
+    *counted = 0;
     if (UNLIKELY(atomic_load(&binding->shared->rate.generation)) && rows > 0)
-        TRY(limits_admit_sample(sample->table, binding, rows, wait, &counted));
-    rlshm_result result = draw(sample, binding, wait);
+        return limits_admit_sample(sample->table, binding, rows, wait, counted);
+    return RLSHM_OK;
+}
+
+void sample_settle(const sample *sample, table_binding *binding, uint64_t counted, rlshm_result result) {
     uint64_t drawn = result == RLSHM_OK ? sample->slices * sample->length : 0;
     atomic_fetch_add_explicit(&binding->shared->drawn[binding->binding.client_slot % DRAWN_COUNTERS].rows,
                               drawn, memory_order_relaxed);
     if (UNLIKELY(drawn < counted))
         limits_refund(binding, counted - drawn);
-    return result;
 }
 
-/* Rows are checked on the host, so only whole ones ever reach a GPU. */
-static rlshm_result draw_into_batch(sample *sample, table_binding *binding, rlshm_batch *batch,
-                                    waiter *wait) {
+rlshm_result sample_draw(sample *sample, table_binding *binding, const rlshm_batch *batch, waiter *wait) {
     const table_layout *layout = &binding->layout;
-    size_t fields = layout->field_count, rows = sample->slices * sample->length;
-    int64_t extents[] = {(int64_t)sample->slices, (int64_t)rows}, on_stack[STACK_ROWS];
-    bool has_extras = batch->weights || batch->discounts || batch->mask;
-    rlshm_array listed[RLSHM_MAX_FIELDS + EXTRAS];
-    AUTO(upload_deinit) upload upload = {0};
-    TRY(upload_open(&sample->table->staging, has_extras ? listed : batch->fields,
-                    has_extras ? list_outputs(batch, fields, extents, extents + 1, listed) : fields,
-                    &upload));
-
+    size_t rows = sample->slices * sample->length;
+    int64_t on_stack[STACK_ROWS];
     bool needs_leaves = !batch->weights && layout_is_prioritized(layout);
     AUTO_FREE int64_t *own_ids = batch->ids || rows <= STACK_ROWS ? NULL : malloc(rows * sizeof *own_ids);
     AUTO_FREE float *own_leaves = needs_leaves ? malloc(sample->slices * sizeof *own_leaves) : NULL;
@@ -196,44 +190,79 @@ static rlshm_result draw_into_batch(sample *sample, table_binding *binding, rlsh
     if (!ids || (needs_leaves && !own_leaves) || (sample->reward && !chains))
         return fail_memory();
     struct sample work = *sample;
-    work.outputs = upload.on_host;
+    work.outputs = batch->fields;
     work.ids = ids;
     work.chains = chains;
-    work.leaves = batch->weights ? upload.on_host[fields + WEIGHTS].data : own_leaves;
-    work.discounts = batch->discounts ? upload.on_host[fields + DISCOUNTS].data : NULL;
-    TRY(draw_counted(&work, binding, wait));
+    work.leaves = batch->weights ? batch->weights : own_leaves;
+    work.discounts = batch->discounts;
+    rlshm_result result = draw(&work, binding, wait);
+    sample->random = work.random;
+    TRY(result);
     if (batch->weights)
         weights_of(work.leaves, work.slices, priority_tree_root(binding_tree(binding)).least,
                    (float)work.options->beta);
     if (work.options->pad || batch->mask)
-        finish_padding(&work, layout, batch->mask ? upload.on_host[fields + MASK].data : NULL);
-    batch->count = (int64_t)work.slices;
+        finish_padding(&work, layout, batch->mask);
+    sample->slices = work.slices;
+    return RLSHM_OK;
+}
+
+/* Rows are checked on the host, so only whole ones ever reach a GPU. */
+static rlshm_result draw_into_batch(sample *sample, table_binding *binding, rlshm_batch *batch,
+                                    waiter *wait) {
+    size_t fields = binding->layout.field_count;
+    int64_t extents[] = {(int64_t)sample->slices, (int64_t)(sample->slices * sample->length)};
+    bool has_extras = batch->weights || batch->discounts || batch->mask;
+    rlshm_array listed[RLSHM_MAX_FIELDS + EXTRAS];
+    uint64_t counted;
+    AUTO(upload_deinit) upload upload = {0};
+    TRY(resource_add_context(
+        &sample->table->resource,
+        upload_open(has_extras ? listed : batch->fields,
+                    has_extras ? list_outputs(batch, fields, extents, extents + 1, listed) : fields, wait,
+                    &upload)));
+    rlshm_batch on_host = {.fields = upload.on_host,
+                           .ids = batch->ids,
+                           .weights = batch->weights ? upload.on_host[fields + WEIGHTS].data : NULL,
+                           .discounts = batch->discounts ? upload.on_host[fields + DISCOUNTS].data : NULL,
+                           .mask = batch->mask ? upload.on_host[fields + MASK].data : NULL};
+    TRY(sample_admit(sample, binding, wait, &counted));
+    rlshm_result result = sample_draw(sample, binding, &on_host, wait);
+    sample_settle(sample, binding, counted, result);
+    TRY(result);
+    batch->count = (int64_t)sample->slices;
     return upload_send(&upload);
+}
+
+rlshm_result sample_init(rlshm_table *table, table_binding *binding, const rlshm_sample_options *options,
+                         const rlshm_batch *batch, waiter *wait, field_roles *roles, sample *out) {
+    *out = (sample){.table = table,
+                    .options = options,
+                    .slices = (size_t)options->count,
+                    .length = (size_t)MAX(options->slice_len, 1),
+                    .horizon = (size_t)MAX(options->n_step, 1),
+                    .random = next_rng(table)};
+    bool needs_episodes = options->slice_len || options->by_episode;
+    bool needs_end_rule = needs_episodes && binding->layout.end_elements > 1;
+    if (options->n_step || needs_end_rule) {
+        TRY(table_roles(table, binding, wait, roles));
+        out->roles = roles;
+    }
+    if (needs_episodes || (options->n_step && !roles->has_stops))
+        TRY(table_require_episodes(table, binding));
+    if (needs_end_rule)
+        TRY(resource_add_context(&table->resource, roles_require_end_rule(roles, &binding->layout)));
+    return resource_add_context(&table->resource, check_options(out, &binding->layout, batch));
 }
 
 static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
                              waiter *wait) {
     table_binding *binding;
-    TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
-    leading_axes lead = {options->slice_len ? 2 : 1, {options->count, options->slice_len}};
-    sample sample = {.table = table,
-                     .options = options,
-                     .slices = (size_t)options->count,
-                     .length = (size_t)MAX(options->slice_len, 1),
-                     .horizon = (size_t)MAX(options->n_step, 1),
-                     .random = next_rng(table)};
     field_roles roles;
-    bool needs_episodes = options->slice_len || options->by_episode;
-    bool needs_end_rule = needs_episodes && binding->layout.end_elements > 1;
-    if (options->n_step || needs_end_rule) {
-        TRY(table_roles(table, binding, wait, &roles));
-        sample.roles = &roles;
-    }
-    if (needs_episodes || (options->n_step && !roles.has_stops))
-        TRY(table_require_episodes(table, binding));
-    if (needs_end_rule)
-        TRY(resource_add_context(&table->resource, roles_require_end_rule(&roles, &binding->layout)));
-    TRY(resource_add_context(&table->resource, check_options(&sample, &binding->layout, batch)));
+    sample sample;
+    TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
+    TRY(sample_init(table, binding, options, batch, wait, &roles, &sample));
+    leading_axes lead = sample_axes(options);
     TRY(resource_add_context(&table->resource, columns_check_output(&binding->layout, batch->fields, &lead)));
     batch->count = 0;
     return options->count ? draw_into_batch(&sample, binding, batch, wait) : RLSHM_OK;

@@ -172,6 +172,7 @@ rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool se
     AUTO(object_plan_deinit) object_plan plan = {0};
     TRY(job_require_writable(ask->job));
     TRY(object_plan_init(&plan, value, (object_style){.is_packed = true}));
+    TRY(gpu_await_tree(value, wait));
     for (;; reply_deinit(out)) {
         rlshm_view pinned = {0};
         size_t node;
@@ -226,14 +227,16 @@ static rlshm_result try_fetch(const heap_request *ask, bool as_view, const rlshm
     }
     rlshm_result result = view_read_whole(view, extent, where.bytes);
     if (result == RLSHM_OK && into)
-        result = view_load(view, into, NULL, NULL, false);
+        result = view_load(view, into, NULL);
     return view->pin && !holds_slab(view, &where) ? RESULT_STALE : result;
 }
 
 rlshm_result heap_fetch(const heap_request *ask, bool as_view, const rlshm_tree *into, waiter *wait,
                         rlshm_view **out) {
-    if (into)
+    if (into) {
         TRY(tree_check(into));
+        TRY(gpu_await_tree(into, wait));
+    }
     for (uint64_t failed_slab = 0;;) {
         AUTO_VIEW *view = NULL;
         TRY(view_new(&view));

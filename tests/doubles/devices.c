@@ -11,6 +11,8 @@ static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct CUctx_st contexts[DEVICES];
 static _Thread_local CUcontext stack[8];
 static _Thread_local int depth;
+int fake_lost, fake_failed_launch, fake_stalled, fake_idle;
+int fake_contexts; /* a bit for each GPU on which this process has made one */
 
 bool lock_driver(void) {
     return pthread_mutex_lock(&mutex) == 0;
@@ -30,6 +32,7 @@ bool switched_on(const char *name) {
 int gpu_at(int ordinal) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     visible = visible ? visible : "0,1,2,3";
+    visible += strncmp(visible, "MIG-", 4) == 0 ? 4 : 0;
     return ordinal >= 0 && 2 * (size_t)ordinal < strlen(visible) ? visible[2 * ordinal] - '0' : -1;
 }
 
@@ -93,6 +96,9 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
+    if (switched_on("exclusive"))
+        return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    fake_contexts |= 1 << gpu_at(dev);
     *pctx = &contexts[gpu_at(dev)];
     return CUDA_SUCCESS;
 }

@@ -11,7 +11,7 @@ static const char *path_of(ncclComm_t comm, const char *what, int call, int rank
 }
 
 ncclResult_t ncclGetVersion(int *version) {
-    *version = NCCL_VERSION_CODE;
+    *version = switched_on("nccl-2.26") ? NCCL_VERSION(2, 26, 2) : NCCL_VERSION(2, 27, 0);
     return ncclSuccess;
 }
 

@@ -75,6 +75,12 @@ def test_ape_x_keeps_its_ratio_and_stores_each_frame_once():
     assert abs((steps - 500) * 8 - 40 * 32) <= 2048 + 64 and megabytes < 85  # whole, they would be 565
 
 
+def test_fast_td3_learns_without_a_gpu():
+    (line,) = example("fast_td3.py", "--device=cpu")
+    first, last = map(float, re.findall(r"-?\d\.\d+", line))
+    assert first < 0.5 and last > 0.75
+
+
 def test_a_torchrl_script_learns():
     text = output(sys.executable, ROOT / "examples/torchrl_dqn.py")
     assert int(re.search(r"workers' mean return is (\d+)", text)[1]) >= 150

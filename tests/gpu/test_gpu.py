@@ -1,4 +1,4 @@
-"""The real GPU plug-ins and helpers, on the fake driver and NCCL of tests/doubles/."""
+"""Weights, batches and rank groups on the fake driver."""
 
 import os
 import random
@@ -10,42 +10,13 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from processes import BUILD, ROOT, eventually, has_ended, open_files, process_status
+from processes import BUILD, eventually, has_ended, open_files, process_status
 from rows import assert_whole, assert_whole_slices, rows, value_of
 
 import rlshm
 
-pytestmark = pytest.mark.skipif(
-    not (BUILD / "doubles").exists(), reason="built without the CUDA toolkit and NCCL"
-)
-
 PLACES = [None, 0, 1]
 KINDS = pytest.mark.parametrize("legacy", [False, True], ids=["fd", "legacy"])
-
-
-@pytest.fixture
-def switches(directory, monkeypatch):
-    monkeypatch.setenv("LD_LIBRARY_PATH", f"{BUILD / 'doubles'}:{BUILD / 'lib'}")
-    monkeypatch.setenv("FAKE_GPU", str(directory))
-    monkeypatch.setenv("RLSHM_NCCL_DEADLINE", "1s")
-    monkeypatch.setenv("HWLOC_XMLFILE", str(ROOT / "tests/shm/two_sockets.xml"))
-    return directory
-
-
-@pytest.fixture
-def service(switches, boot):
-    return boot("--gpu-memory", "20M", faults=True)
-
-
-@pytest.fixture
-def client(service, remote):
-    def start(visible="0,1,2,3", options="", **more):
-        process = remote(**more)
-        process.run(f"os.environ['CUDA_VISIBLE_DEVICES'] = '{visible}'; from fake_gpu import *")
-        process.run(f"job = rlshm.attach('test'); weights = job.weights('policy', {options})")
-        return process
-
-    return start
 
 
 def publisher_on_gpu(client, legacy=False, **more):
@@ -94,13 +65,13 @@ def test_every_pairing_of_places(client, kept):
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "float8_e5m2", "float64"])
-def test_many_tensors_are_cast_by_one_kernel_and_ties_are_kept(job, client, name):
+def test_many_tensors_are_cast_by_each_launch_and_ties_are_kept(job, client, name):
     chance, publisher = np.random.default_rng(1), publisher_on_gpu(client)
     state = {str(size): chance.standard_normal(size, np.float32) for size in [*range(1, 200), 40_001]} | {
         "steps": np.arange(3)
     }
     publisher.run("state = place(state, 0); state['tied'] = state['40001']", state=state)
-    assert publisher.run(f"weights.publish(state, dtype='{name}'), cuda.fake_launches()") == (1, 1)
+    assert publisher.run(f"weights.publish(state, dtype='{name}'), cuda.fake_launches()") == (1, 3)
     view = publisher.run("{key: value.copy() for key, value in weights.view().items()}")
     assert view.pop("steps").tolist() == [0, 1, 2] and view.pop("tied").tobytes() == view["40001"].tobytes()
     assert all(
@@ -131,6 +102,8 @@ def test_a_buffer_is_not_reused_before_the_readers_stream_ends(client, legacy, o
         assert other.run(f"value_of(to_host(weights.view(device={ordinal})))") == value
     assert reader.run("late.max()") == 0
     reader.run("del view")
+    assert reader.run("late.max()") == 0
+    reader.run("rlshm.release_gpu_memory()")
     assert reader.run("set(late.tolist())") == {1}
 
 
@@ -142,6 +115,7 @@ def test_one_broadcast_reaches_every_readers_gpu(job, client, switches, legacy):
         publisher.run(f"weights.publish(model({value}))")
         for reader in readers:  # none of which sees the publisher's GPU
             assert reader.run("value_of(to_host(weights.view(device='cuda:0')))") == value
+            reader.run("rlshm.release_gpu_memory()")
     assert [ranks for _, ranks in broadcasts(switches)[before:]] == [4] and described(job)["replicas"] == 3
     assert described(job)["gpu"] == "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0"
     with pytest.raises(rlshm.NotFound, match="is not visible to this process"):
@@ -161,7 +135,9 @@ def test_replicas_are_copied_when_nccl_cannot(service, client, switches, trouble
     assert all(has_ended(pid) for pid, _ in broadcasts(switches)) and len(helpers(service)) == 2
 
 
-def test_with_no_room_for_a_replica_a_reader_copies_from_the_source(job, client, switches):
+@pytest.mark.parametrize("peers", ["peers", "no-peers"])
+def test_with_no_room_for_a_replica_a_reader_copies_from_the_source(job, client, switches, peers):
+    (switches / peers).touch()
     publisher, reader = publisher_on_gpu(client), client()
     reader.run("job.weights('filler', device='cuda:1').publish({'x': np.zeros(19 << 20, np.uint8)})")
     publisher.run("weights.publish(model(1))")
@@ -386,7 +362,7 @@ def test_a_table_is_placed_near_a_gpu_by_its_address(job, client):
 def test_casts_between_places_share_a_kernel_and_need_no_room_on_the_way_to_the_host(client, switches):
     process, state = client(), {str(size): np.arange(size, dtype=np.float32) for size in range(1, 100)}
     process.run("state = place(state, 0); other = job.weights('other', device=1)", state=state)
-    assert process.run("other.publish(state, dtype='float16'), cuda.fake_launches()") == (1, 1)
+    assert process.run("other.publish(state, dtype='float16'), cuda.fake_launches()") == (1, 2)
     (switches / "full").touch()
     process.run("weights.publish(state, dtype='float16')")
     for name in ("weights", "other"):
@@ -430,9 +406,14 @@ def gpu_ranks(client, *visible):
 
 
 @pytest.mark.parametrize(
-    ("visible", "by_nccl"), [(("0", "1,0", "2"), True), (("0", "1", "0,1"), False)], ids=["apart", "together"]
+    ("visible", "version", "by_nccl"),
+    [(("0", "1,0", "2"), "2.27", True), (("0", "1", "0,1"), "2.27", False), (("0", "1", "2"), "2.26", False)],
+    ids=["apart", "together", "2.26"],
 )
-def test_ranks_use_nccl_only_if_each_has_its_own_gpu(client, switches, visible, by_nccl):
+def test_ranks_use_nccl_only_if_each_has_its_own_gpu_and_it_does_not_hang(
+    client, switches, visible, version, by_nccl
+):
+    (switches / f"nccl-{version}").touch()
     ranks = gpu_ranks(client, *visible)
     for code, expected in ("group.broadcast(own, root=1)", 2), ("group.all_reduce(own)", 6):
         for each in ranks:

@@ -1,5 +1,6 @@
 """`make test-gpu`: the installed wheel on real GPUs. It needs only PyTorch, NumPy and pytest."""
 
+import gc
 import subprocess
 import sys
 
@@ -15,6 +16,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rehearse", action="store_true", help="with the CPU for a GPU, to check the tests themselves"
     )
+
+
+def pytest_collection_modifyitems(items):
+    """The driver's checks need a process that has not opened the GPU, and the benchmarks come last."""
+    items.sort(key=lambda item: (item.path.name != "test_driver.py", "speed" in item.path.name))
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -47,15 +53,31 @@ def hardware(gpus):
         pytest.skip("this asks the driver, so it cannot be rehearsed")
 
 
+def release(gpus):
+    if gpus != ["cpu"] and "torch" in sys.modules:
+        gc.collect()
+        rlshm.release_gpu_memory()
+        sys.modules["torch"].cuda.empty_cache()
+
+
 @pytest.fixture
 def supervisor(gpus, tmp_path):
     with rlshm.serve(state_dir=tmp_path) as running:
         yield running
+    release(gpus)
 
 
 @pytest.fixture
 def job(supervisor):
     return rlshm.attach("gpu", framework="torch")
+
+
+@pytest.fixture
+def fleeting_job(gpus):
+    """A job that is not saved when its supervisor stops."""
+    with rlshm.serve(state_dir="none"):
+        yield rlshm.attach("gpu", framework="torch")
+    release(gpus)
 
 
 @pytest.fixture

@@ -69,7 +69,10 @@ def test_legacy_handles_and_other_namespaces(process, found, tmp_path):
     }
     for name, code in ways.items():
         assert in_new_process(code, [fd]) == "works"
-        found(f"{name} in another PID namespace", in_new_process(code, [fd], ["unshare", "-Urpf"]))
+        found(
+            f"{name} in another PID namespace",
+            in_new_process(code, [fd], ["unshare", "-Urpf", "--mount-proc"]),
+        )
         if os.geteuid() == 0:
             found(f"{name} as another user", in_new_process(code, [fd], before="os.setuid(65534)"))
     reader = process(f"{START}; pointer = open_legacy(handle)", handle=handle)
@@ -99,8 +102,8 @@ def test_registering_shared_memory(process, found):
     }.items():
         found(name, user.run(f"outcome(lambda: {code})"))
     user.run(
-        "began = time.perf_counter()\n"
-        "for i in np.random.permutation(1024).tolist():\n"
+        "order = np.random.permutation(1024).tolist(); began = time.perf_counter()\n"
+        "for i in order:\n"
         " call('cuMemcpyHtoDAsync_v2', u64(target + (i << 16)), u64(whole + (i << 16)), u64(56448), None)\n"
         "call('cuStreamSynchronize', None); rate = 1024 * 56448 / (time.perf_counter() - began)"
     )

@@ -3,12 +3,17 @@
 import ctypes as c
 from contextlib import contextmanager
 
+import ml_dtypes  # noqa: F401
 import numpy as np
+from rows import tree_map
 
 import rlshm._convert
 
 cuda = c.CDLL("libcuda.so.1")
-CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+# DLPack's codes, by the name of a type or else by its kind.
+CODES = {"i": 0, "u": 1, "f": 2, "b": 6, "bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+
+ALLOCATED = []
 
 
 class Tensor(c.Structure):
@@ -48,6 +53,44 @@ def use_new_stream(ordinal):
     return stream
 
 
+def variable(name):
+    """One of the double's fake_ variables."""
+    return (c.c_long if name.endswith("bytes") else c.c_int).in_dll(cuda, f"fake_{name}")
+
+
+def allocate_like_torch():
+    """Makes the new batches of a job with framework="torch" out of OnGpu arrays, full of ones."""
+
+    def allocator(ordinal, dtype):
+        return lambda shape: OnGpu(np.ones(shape, dtype), ordinal)
+
+    rlshm._convert.tensor_allocator = allocator
+
+
+def synchronize(ordinal=0):
+    with on(ordinal):
+        assert cuda.cuCtxSynchronize() == 0
+
+
+class Graph:
+    """Captures the current stream's work within `with`, in the global mode, as `torch.cuda.graph` does."""
+
+    def __init__(self, ordinal=0):
+        self.ordinal, self.graph = ordinal, c.c_void_p()
+
+    def __enter__(self):
+        self.stream = stream_of(self.ordinal)
+        assert cuda.cuStreamBeginCapture_v2(self.stream, 0) == 0
+        return self
+
+    def __exit__(self, *error):
+        assert cuda.cuStreamEndCapture(self.stream, c.byref(self.graph)) == 0, "the capture was ruined"
+
+    def replay(self):
+        with on(self.ordinal):
+            assert cuda.cuGraphLaunch(self.graph, stream_of(self.ordinal)) == 0
+
+
 def stream_of(ordinal):
     return c.c_void_p(rlshm._convert.current_stream(ordinal))
 
@@ -60,13 +103,14 @@ class OnGpu:
         values = np.asarray(values, order=self.order)
         with on(ordinal):
             assert cuda.cuMemAlloc_v2(c.byref(pointer), c.c_size_t(max(values.nbytes, 1))) == 0
+        ALLOCATED.append((ordinal, pointer))
         axes = c.c_int64 * values.ndim
         self.tensor = Tensor(
             pointer.value,
             2,
             ordinal,
             values.ndim,
-            CODES[values.dtype.kind],
+            CODES.get(values.dtype.name) or CODES[values.dtype.kind],
             8 * values.itemsize,
             1,
             axes(*values.shape),
@@ -74,9 +118,15 @@ class OnGpu:
         )
         self.write(values)
 
+    def __getitem__(self, rows):
+        """Its first rows."""
+        self.tensor.shape[0] = rows.stop
+        return self
+
     def write(self, values):
         """Only queues it."""
-        data = values.tobytes(self.order)
+        if not (data := values.tobytes(self.order)):
+            return
         with on(self.ordinal):
             cuda.cuMemcpyHtoDAsync_v2(
                 c.c_uint64(self.tensor.data), data, c.c_size_t(len(data)), stream_of(self.ordinal)
@@ -95,6 +145,8 @@ def queue_read(array):
     tensor = in_capsule(capsule, b"dltensor").contents
     dtype = "?" if tensor.code == 6 else f"{'iuf'[tensor.code] if tensor.code < 3 else 'u'}{tensor.bits // 8}"
     values = np.zeros(tensor.shape[: tensor.ndim], dtype, getattr(array, "order", "C"))
+    if not values.size:
+        return values
     with on(tensor.ordinal):
         cuda.cuMemcpyDtoHAsync_v2(
             c.c_void_p(values.ctypes.data),
@@ -121,3 +173,23 @@ def place(tree, ordinal, **options):
     if isinstance(tree, dict):
         return {key: place(value, ordinal, **options) for key, value in tree.items()}
     return tree if ordinal is None else OnGpu(tree, ordinal, **options)
+
+
+def batch_like(example, count, ordinal=0, **labels):
+    """An `out=` for a mirror, whose rows are like `example`."""
+    batch = rlshm.Batch(
+        place(
+            tree_map(lambda leaf: np.ones((count, *np.shape(leaf)), np.asarray(leaf).dtype), example), ordinal
+        )
+    )
+    for name, dtype in {"ids": np.int64, **labels}.items():
+        setattr(batch, name, OnGpu(np.ones(count, dtype), ordinal))
+    return batch
+
+
+def free_arrays():
+    """Frees every OnGpu, since each makes the double's kernels slower."""
+    while ALLOCATED:
+        ordinal, pointer = ALLOCATED.pop()
+        with on(ordinal):
+            cuda.cuMemFree_v2(pointer)

@@ -53,13 +53,13 @@ static bool suits(const server_segment *buffer, const needed_memory *need) {
            size_suits(buffer->record->gpu.bytes, need->gpu.bytes, HUGE_PAGE);
 }
 
-/* A tainted buffer is never reused: GPU kernels of a writer that died or gave up may still be writing it. */
+/* A tainted buffer is never reused: the GPU of a writer that died or gave up may still be writing it. */
 static bool is_tainted(const server_resource *weights, const server_segment *buffer) {
     const segment_record *record = buffer->record;
     if (is_replica(weights, buffer))
         return record->attributes[ATTRIBUTE_TAINTED];
-    return record->gpu.bytes && record->attributes[ATTRIBUTE_TICKET] &&
-           !record->attributes[ATTRIBUTE_VERSION];
+    uint64_t ticket = record->attributes[ATTRIBUTE_TICKET];
+    return ticket && (record->gpu.bytes || ticket & TICKET_BY_GPU) && !record->attributes[ATTRIBUTE_VERSION];
 }
 
 /* Retires all but `keep` of the unused buffers. Those kept must suit `need`, unless `need` is NULL. Returns a

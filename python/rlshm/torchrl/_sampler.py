@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torchrl.data.replay_buffers import samplers
 
+from .._epoch import Epoch
 from .._errors import SchemaError
 from .._options import DEFAULT_BETA, DEFAULT_GAMMA, sample_options
 from .._results import map_tree
-from .._table import Epoch, Table
+from .._table import Table
 from ._nesting import as_tensordict
 
 _SUPPORTED = (
@@ -137,13 +138,14 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
 
     def _next_of_epoch(self, size: int, options: dict[str, Any]) -> Any:
         epoch_options = sample_options(None, **self.returns)
+        draw = self.table._epoch_draw(options["device"], options["timeout"])
         least = size if self.drop_last else 1
         for is_fresh in (False, True):
             if is_fresh or self._epoch is None:
                 self._epoch = Epoch(self.table, options["timeout"])
             elif self._epoch.left < least:
                 continue
-            batch = self._epoch.draw(size, epoch_options, options["device"], options["timeout"])
+            batch = self._epoch.next_batch(draw, size, epoch_options)
             if batch is not None and len(batch.ids) >= least:
                 self._ran_out = self._epoch.left < least
                 return batch

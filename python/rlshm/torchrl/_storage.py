@@ -12,7 +12,8 @@ from torchrl.data.replay_buffers import storages, writers
 
 from .._devices import on_host
 from .._errors import SchemaError
-from .._table import Table, Writer
+from .._table import Table
+from .._writer import Writer
 from ._nesting import as_tensordict
 from ._sampler import TableSampler
 

@@ -72,6 +72,7 @@ typedef struct slab {
     uint64_t used;                /* the offset of its free space */
     uint64_t live_bytes, objects; /* of the objects that entries point to */
     int64_t evacuate_after_ns;    /* until then, its objects get a chance to be deleted first */
+    uint64_t closed_as;           /* the heap's `slabs_closed` when this slab was filled */
     int64_t touched_ns;           /* when it last gave out space or an object */
     uint32_t writers;             /* clients that have reserved space and not yet sent their OP_PUT */
     int64_t checked_ns;           /* when its file was last written or read whole */
@@ -101,6 +102,7 @@ typedef struct heap {
     slab *open_slab; /* the slab that small objects are appended to, or NULL */
     uint64_t live_bytes;
     int64_t reclaim_after_ns; /* when slabs_reclaim() next has work; INT64_MAX for never */
+    uint64_t slabs_closed;
 
     directory directory;                /* the spill directory, opened when it is first needed */
     bool has_spill_task;                /* a slab is on its way to or from the disk */

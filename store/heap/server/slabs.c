@@ -17,6 +17,7 @@
 /* An evacuation reads the whole index. The last objects in a slab that has just filled are often about to go,
  * as a queue's are, so while memory is plentiful such a slab is left alone for this long. */
 #define EVACUATION_DELAY_NS (50 * MILLISECOND_NS)
+#define DELAYED_SLABS 2
 
 static int compare_ids(const void *a, const void *b) {
     return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
@@ -160,8 +161,10 @@ static rlshm_result begin_slab(heap *heap, const client_info *client, uint64_t l
 }
 
 static void close_open_slab(heap *heap) {
-    if (heap->open_slab && supervisor_free_memory() > supervisor_memory_budget() / 2)
+    if (heap->open_slab && supervisor_free_memory() > supervisor_memory_budget() / 2) {
         heap->open_slab->evacuate_after_ns = clock_ns() + EVACUATION_DELAY_NS;
+        heap->open_slab->closed_as = ++heap->slabs_closed;
+    }
     heap->open_slab = NULL;
     heap->reclaim_after_ns = 0;
 }
@@ -267,6 +270,11 @@ static bool evacuate(heap *heap, slab *slab) {
     return slab->objects == 0;
 }
 
+/* Only the newest few slabs get the delay, or a fast writer would pile up sparse ones. */
+static bool is_given_time(const heap *heap, const slab *slab, int64_t now_ns) {
+    return now_ns < slab->evacuate_after_ns && heap->slabs_closed - slab->closed_as < DELAYED_SLABS;
+}
+
 void slabs_reclaim(heap *heap) {
     if (LIKELY(heap->reclaim_after_ns == INT64_MAX) || clock_ns() < heap->reclaim_after_ns)
         return;
@@ -279,7 +287,7 @@ void slabs_reclaim(heap *heap) {
         if (each == heap->open_slab || !each->objects || each->is_busy)
             continue;
         /* Only one slab is evacuated in a call, since requests are waiting. */
-        if (is_sparse(each) && !has_moved && began_ns >= each->evacuate_after_ns) {
+        if (is_sparse(each) && !has_moved && !is_given_time(heap, each, began_ns)) {
             has_moved = evacuate(heap, each);
             is_done &= has_moved;
         } else if (is_sparse(each)) {

@@ -1,0 +1,47 @@
+"""Epochs, and the forms in which a table or a mirror returns a batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import _core
+from ._common import Openable, to_tensordict
+from ._options import SampleOptions
+from ._results import as_batch, labels_of, map_tree, with_labels
+
+# Takes a number of rows and the options, and gives (batch, rows drawn, most rows left).
+Draw = Callable[[int, SampleOptions], tuple[Any, int, int]]
+
+
+def batch_as_tensordict(batch: Any) -> Any:
+    return with_labels(to_tensordict(batch, batch.ids.shape), labels_of(batch))
+
+
+def _first_rows(batch: Any, count: int) -> Any:
+    labels = {name: array[:count] for name, array in labels_of(batch).items()}
+    return with_labels(as_batch(map_tree(lambda leaf: leaf[:count], batch)), labels)
+
+
+class Epoch:
+    """One pass, in random order, over the rows that a table has now."""
+
+    def __init__(self, table: Openable, timeout: float | None) -> None:
+        self._is_tensordict = table.framework == "tensordict"
+        self._capsule = _core.table_epoch(table._capsule, timeout)
+        self._capacity = _core.table_describe(table._capsule)[2]
+        self.left = 0 if self._capsule is None else self._capacity  # an upper bound
+
+    def next_batch(self, draw: Draw, count: int, options: SampleOptions) -> Any:
+        """Returns a batch of the epoch's next rows, or None at its end."""
+        if not self.left:
+            return None
+        count = min(count, self._capacity)
+        batch, drawn, left = draw(count, (*options[:6], self._capsule))
+        self.left = left if drawn == count else 0
+        if not drawn:
+            return None
+        batch = batch if drawn == count else _first_rows(batch, drawn)
+        return batch_as_tensordict(batch) if self._is_tensordict else batch
+
+    def batches(self, draw: Draw, count: int, options: SampleOptions) -> Iterator[Any]:
+        while (batch := self.next_batch(draw, count, options)) is not None:
+            yield batch

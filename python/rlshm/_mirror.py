@@ -1,0 +1,133 @@
+"""Mirrors: copies of tables in the memory of a GPU."""
+
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from . import _core
+from ._common import Openable, whole_number
+from ._devices import device_code
+from ._epoch import Epoch, batch_as_tensordict
+from ._options import (
+    FieldName,
+    SampleOptions,
+    Weighting,
+    field_paths,
+    row_options,
+    sample_options,
+    slice_options,
+)
+
+
+class Mirror:
+    """This process's copy of a table in the memory of a GPU, from which kernels draw batches.
+
+    `Table.mirror` returns one. Its calls only queue work on the current stream.
+    """
+
+    table: Any
+    """The table that is mirrored."""
+    device: str
+    """The GPU that has the mirror and its batches, such as "cuda:0"."""
+    nbytes: int
+    """How much of the GPU's memory the mirror takes."""
+
+    def __init__(
+        self, table: Openable, default_beta: float | None, device: Any, fields: Any, timeout: float | None
+    ) -> None:
+        code, paths = device_code(device), field_paths(fields, "fields=")
+        self._capsule, self.nbytes = _core.mirror_open(table._capsule, code, paths, table._is_torch, timeout)
+        self.table, self.device = table, f"cuda:{code - 1}"
+        self._default_beta = default_beta
+        self._is_tensordict = table.framework == "tensordict"
+
+    def refresh(self, *, timeout: float | None = None) -> None:
+        """Queues the copy of the rows that are new. Call it between the replays of a CUDA graph."""
+        _core.mirror_refresh(self._capsule, timeout)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward: FieldName | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Refreshes the mirror, and draws a batch as `Table.sample` does. The ids are on the GPU too.
+
+        Inside the capture of a CUDA graph it only draws, and each replay gives other rows. A sample of a
+        prioritized table cannot be captured.
+        """
+        options = None
+        beta = self._default_beta if beta is None else beta
+        if beta is not None or n_step is not None or gamma is not None or reward is not None:
+            options = row_options(beta, n_step, gamma, reward)
+        batch = _core.mirror_sample(self._capsule, batch_size, None, out, options, timeout)
+        return batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
+
+    def sample_slices(
+        self,
+        num_slices: int,
+        slice_len: int,
+        *,
+        weighting: Weighting = "slice",
+        pad: bool = False,
+        beta: float | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward: FieldName | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Refreshes the mirror, and draws slices as `Table.sample_slices` does. It cannot be captured."""
+        beta = self._default_beta if beta is None else beta
+        options = slice_options(slice_len, beta, n_step, gamma, reward, pad, weighting)
+        batch = _core.mirror_sample(self._capsule, num_slices, slice_len, out, options, timeout)
+        return batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
+
+    def epoch(
+        self,
+        batch_size: int,
+        *,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward: FieldName | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Any]:
+        """Returns an iterator of batches that has each stored row once, as `Table.epoch` does."""
+
+        def draw(count: int, options: SampleOptions) -> Any:
+            return _core.mirror_sample(self._capsule, count, None, None, options, timeout)
+
+        count, options = (
+            whole_number(batch_size, "batch_size=", 1),
+            sample_options(None, n_step, gamma, reward),
+        )
+        return Epoch(self.table, timeout).batches(draw, count, options)
+
+    def close(self) -> None:
+        """Waits for the GPU, and frees the mirror's memory. No graph that captured it may be replayed afterwards.
+
+        Dropping a mirror frees its memory too, a little later, unless a graph has captured it.
+        """
+        if self._capsule is not None:
+            _core.mirror_close(self._capsule, None)
+        self._capsule = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a mirror belongs to one process: pass its table, and call mirror() there")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._capsule is None else f"{self.nbytes / 2**20:,.1f} MiB"
+        return f"<rlshm.Mirror of {self.table.handle!r} on {self.device}: {state}>"

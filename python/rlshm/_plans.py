@@ -1,0 +1,119 @@
+"""Plans, which give a module's state without a call of `state_dict()`.
+
+A plan has the keys of a module's state, and holds no module and no tensor. Each use walks the module in C, which
+gives the tensors that it has now, and shows whether its structure is still the one that was planned for.
+"""
+
+import sys
+import weakref
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from . import _core
+
+KEPT_IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+_KINDS = ("_parameters", "_buffers", "_modules")
+# A module with any of these attributes, or with any of these methods of its own, makes its state some other way.
+_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "state_dict")
+_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+_WATCHED = (*_HOOKS, *KEPT_IN_FLOAT32, "_non_persistent_buffers_set")
+# The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+@dataclass
+class Plan:
+    """Where each entry of a module's state is among the tensors of a walk."""
+
+    keys: list[str]
+    places: list[int]
+    is_buffer: bytes
+    """A byte for each key."""
+    is_parameter: bytes
+    """The opposite of `is_buffer`."""
+    unsaved: dict[str, int]
+    """The places of the non-persistent buffers."""
+    declaring: list[Any]
+    """The classes of its modules, and a class with the `KEPT_IN_FLOAT32` of each module that has its own."""
+
+    def state(self, tensors: list[Any]) -> dict[str, Any]:
+        return dict(zip(self.keys, map(tensors.__getitem__, self.places), strict=True))
+
+
+# By the id of the module: its structure, and its plan or None if it can have none.
+_plans: dict[int, tuple[list[Any], Plan | None]] = {}
+
+
+def plain_key(key: str) -> str:
+    """Returns a state dict's key without the part that torch.compile puts in."""
+    return key.replace("._orig_mod.", ".")
+
+
+def state_of(module: Any) -> dict[str, Any]:
+    """Returns a module's state dict, which has the parameters and buffers themselves, not detached ones."""
+    return {plain_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
+
+
+def with_prefixes(module: Any) -> list[tuple[str, Any]]:
+    """Lists a module and its descendants, each with the prefix that its keys have in a state dict."""
+    found = [("", module)]
+    for prefix, parent in found:
+        for name, child in parent._modules.items():
+            if child is not None:
+                found.append((prefix if name in _WRAPPED else f"{prefix}{name}.", child))
+    return found
+
+
+def declaring(modules: list[Any]) -> list[Any]:
+    """Returns what may declare that some of these modules' parameters stay in float32."""
+    usual, strict = KEPT_IN_FLOAT32
+    own = [vars(module) for module in modules if usual in module.__dict__ or strict in module.__dict__]
+    copies = [type("Declared", (), {name: each.get(name) for name in KEPT_IN_FLOAT32}) for each in own]
+    return [*set(map(type, modules)), *copies]
+
+
+def _make_plan(module: Any, tensors: list[Any]) -> Plan | None:
+    base, prefixed = sys.modules["torch"].nn.Module, with_prefixes(module)
+    modules = [each for _, each in prefixed]
+    if any(
+        getattr(cls, name) is not getattr(base, name) for cls in set(map(type, modules)) for name in _METHODS
+    ):
+        return None
+    if any(vars(each).get(name) for each in modules for name in _HOOKS):
+        return None
+    entries = [
+        (prefix + name, tensor, kind == "_buffers", name in each._non_persistent_buffers_set)
+        for prefix, each in prefixed
+        for kind in _KINDS[:2]
+        for name, tensor in vars(each)[kind].items()
+        if tensor is not None
+    ]
+    if [id(tensor) for _, tensor, _, _ in entries] != list(map(id, tensors)):
+        return None
+    unsaved = {
+        key: at for at, (key, _, is_buffer, is_unsaved) in enumerate(entries) if is_buffer and is_unsaved
+    }
+    saved = {key: at for at, (key, *_) in enumerate(entries) if key not in unsaved}
+    state = state_of(module)
+    if state.keys() != saved.keys() or any(value is not tensors[saved[key]] for key, value in state.items()):
+        return None
+    places = [saved[key] for key in state]
+    is_buffer = bytes(entries[at][2] for at in places)
+    return Plan(
+        list(state), places, is_buffer, bytes(not each for each in is_buffer), unsaved, declaring(modules)
+    )
+
+
+def planned(module: Any) -> tuple[Plan, list[Any]] | None:
+    """Returns a module's plan and its tensors, or None if it has hooks, extra state or tensors on the meta device."""
+    if (walked := _core.walk_module(module, _KINDS, _WATCHED)) is None:
+        return None
+    tensors, structure = walked
+    known = _plans.get(id(module))
+    if known is None:
+        weakref.finalize(module, _plans.pop, id(module), None).atexit = False
+    if known is None or known[0] != structure:
+        known = _plans[id(module)] = structure, _make_plan(module, tensors)
+    plan = known[1]
+    return None if plan is None or any(map(attrgetter("is_meta"), tensors)) else (plan, tensors)
