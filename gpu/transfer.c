@@ -5,8 +5,6 @@
 
 /* Pairs that need scratch memory are copied in transfer batches of about this size. */
 #define TRANSFER_BATCH_BYTES (64 * MIB)
-/* Below this size, queuing a copy takes longer than the copy. */
-#define SMALL_COPY_BYTES MIB
 
 rlshm_result scratch_new(const rlshm_array *like, rlshm_dtype dtype, int device, rlshm_array *out) {
     *out = (rlshm_array){.dtype = dtype, .ndim = like->ndim, .shape = like->shape, .device = device};
@@ -164,7 +162,13 @@ static rlshm_result await_all(const bool *involved) {
     return RLSHM_OK;
 }
 
-static rlshm_result transfer_batch_run(transfer_batch *batch, const bool *involved) {
+/* Runs the host's own work, unless that is done. */
+static rlshm_result work_meanwhile(host_work *meanwhile) {
+    rlshm_result (*run)(void *context) = TAKE(meanwhile->run);
+    return run ? run(meanwhile->context) : RLSHM_OK;
+}
+
+static rlshm_result transfer_batch_run(transfer_batch *batch, const bool *involved, host_work *meanwhile) {
     TRY(convert_all(batch->before, batch->count, involved));
     TRY(await_all(involved));
     for (size_t i = 0; i < batch->count; i++) {
@@ -172,6 +176,7 @@ static rlshm_result transfer_batch_run(transfer_batch *batch, const bool *involv
         TRY(GPU(copy, to->device, to->data, from->device, from->data, array_bytes(to),
                 gpu_stream(to->device ? to->device : from->device)));
     }
+    TRY(work_meanwhile(meanwhile));
     TRY(await_all(involved));
     TRY(convert_all(batch->after, batch->count, involved));
     return await_all(involved);
@@ -186,7 +191,8 @@ static void settle_all(const bool *involved) {
 
 /* Copies the pairs that cross between devices. A first pass only plans, to find how much scratch memory each
  * device needs. */
-static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool *involved) {
+static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool *involved,
+                              host_work *meanwhile) {
     AUTO(transfer_batch_deinit) transfer_batch batch = {.before = calloc(2 * count, sizeof(array_pair))};
     int64_t most[RLSHM_MAX_GPUS + 1] = {0};
     if (!batch.before)
@@ -204,7 +210,7 @@ static rlshm_result cross_all(const array_pair *pairs, size_t count, const bool 
     rlshm_result result = RLSHM_OK;
     for (size_t done = 0; done < count && result == RLSHM_OK;) {
         done += transfer_batch_plan(&batch, pairs + done, count - done);
-        result = batch.count ? transfer_batch_run(&batch, involved) : RLSHM_OK;
+        result = batch.count ? transfer_batch_run(&batch, involved, meanwhile) : RLSHM_OK;
     }
     if (result != RLSHM_OK)
         settle_all(involved);
@@ -233,7 +239,8 @@ static bool reach_into_host(array_pair *pairs, size_t count) {
     return any_crosses;
 }
 
-static rlshm_result transfer_with_gpus(const array_pair *given, size_t count, const bool *involved) {
+static rlshm_result transfer_with_gpus(const array_pair *given, size_t count, const bool *involved,
+                                       host_work meanwhile) {
     AUTO_FREE array_pair *pairs = malloc(count * sizeof *pairs);
     if (!pairs)
         return fail_memory();
@@ -242,8 +249,10 @@ static rlshm_result transfer_with_gpus(const array_pair *given, size_t count, co
             TRY(gpu_refuse_capture(device));
     memcpy(pairs, given, count * sizeof *pairs);
     if (reach_into_host(pairs, count))
-        TRY(cross_all(pairs, count, involved));
+        TRY(cross_all(pairs, count, involved, &meanwhile));
     rlshm_result result = convert_all(pairs, count, involved);
+    if (result == RLSHM_OK)
+        result = work_meanwhile(&meanwhile);
     if (result == RLSHM_OK)
         result = await_all(involved);
     if (result != RLSHM_OK)
@@ -251,13 +260,20 @@ static rlshm_result transfer_with_gpus(const array_pair *given, size_t count, co
     return result;
 }
 
-rlshm_result transfer_all(const array_pair *pairs, size_t count) {
+rlshm_result transfer_all_while(const array_pair *pairs, size_t count, host_work meanwhile) {
     bool involved[RLSHM_MAX_GPUS + 1] = {0}, any_gpu = false;
     for (const array_pair *pair = pairs; pair < pairs + count; pair++) {
         involved[pair->to.device] = involved[pair->from.device] = true;
         any_gpu |= pair->to.device || pair->from.device;
     }
-    return any_gpu ? transfer_with_gpus(pairs, count, involved) : array_copy_all(pairs, count);
+    if (any_gpu)
+        return transfer_with_gpus(pairs, count, involved, meanwhile);
+    TRY(work_meanwhile(&meanwhile));
+    return array_copy_all(pairs, count);
+}
+
+rlshm_result transfer_all(const array_pair *pairs, size_t count) {
+    return transfer_all_while(pairs, count, (host_work){0});
 }
 
 rlshm_result fetch_to_host(const rlshm_array *arrays, size_t count, rlshm_array **out) {

@@ -4,6 +4,9 @@
 
 #include "gpu/streams.h"
 
+/* A smaller array is copied by a kernel that takes many, since each copy of its own has a fixed cost. */
+#define SMALL_COPY_BYTES (256 * KIB)
+
 static inline bool any_on_gpu(const rlshm_array *arrays, size_t count) {
     int devices = 0;
     for (size_t i = 0; i < count; i++)
@@ -15,6 +18,14 @@ static inline bool any_on_gpu(const rlshm_array *arrays, size_t count) {
  * The copies are ordered after the work on the caller's streams, and none is still running on return, even
  * after a failure. The wait has no limit, so call gpu_await_tree() first. */
 rlshm_result transfer_all(const array_pair *pairs, size_t count);
+
+/* Something for the host to do while a GPU copies. */
+typedef struct {
+    rlshm_result (*run)(void *context);
+    void *context;
+} host_work;
+
+rlshm_result transfer_all_while(const array_pair *pairs, size_t count, host_work meanwhile);
 
 /* Copies the pairs whose arrays are both on `device`, and skips the others. On a GPU it only queues the
  * kernel, each launch of which takes many pairs. */

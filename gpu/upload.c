@@ -28,14 +28,23 @@ rlshm_result upload_open_slow(upload *upload, waiter *wait) {
     return RLSHM_OK;
 }
 
+/* One kernel fetches all the small outputs straight from the pinned buffer. */
 static rlshm_result queue_copies(const upload *upload, void *stream) {
+    int device = upload->buffer->device;
+    AUTO_FREE array_pair *small = malloc(upload->count * sizeof *small);
+    size_t small_count = 0;
+    if (!small)
+        return fail_memory();
     for (size_t i = 0; i < upload->count; i++) {
-        const rlshm_array *output = &upload->outputs[i];
-        if (output->device && array_bytes(output) > 0)
-            TRY(GPU(copy, output->device, output->data, RLSHM_HOST, upload->on_host[i].data,
-                    array_bytes(output), stream));
+        array_pair pair = {.to = upload->outputs[i], .from = upload->on_host[i]};
+        uint64_t bytes = array_bytes(&pair.to);
+        pair.from.device = device;
+        if (pair.to.device && bytes >= SMALL_COPY_BYTES)
+            TRY(GPU(copy, device, pair.to.data, RLSHM_HOST, pair.from.data, bytes, stream));
+        else if (pair.to.device)
+            small[small_count++] = pair;
     }
-    return RLSHM_OK;
+    return convert_within(device, small, small_count);
 }
 
 /* The event is recorded after a failure too, because the earlier copies still read the buffer. */

@@ -6,6 +6,7 @@
 
 /* A block is small enough to be still in the cache when it is checksummed, after its copy. */
 #define DIGEST_BLOCK (32 * KIB)
+#define LEAST_GROUP_BYTES (32 * MIB)
 static_assert(POOL_PIECE_BYTES % DIGEST_BLOCK == 0, "a piece is whole blocks");
 
 typedef struct {
@@ -55,16 +56,45 @@ static rlshm_result digest_in_place(const array_pair *pairs, const uint32_t *nod
     return RLSHM_OK;
 }
 
+/* Arrays that have been copied, and are still to be checksummed. */
+typedef struct {
+    array_pair *pairs;
+    const uint32_t *nodes;
+    size_t count;
+    uint64_t *sum;
+} copied_arrays;
+
+static rlshm_result digest_copied(void *context) {
+    const copied_arrays *copied = context;
+    for (size_t i = 0; i < copied->count; i++)
+        copied->pairs[i].from.data = NULL;
+    return digest_in_place(copied->pairs, copied->nodes, copied->count, 0, 1, copied->sum);
+}
+
+/* Checksums each group of arrays while a GPU copies the next. The checksum is a little faster than the bus,
+ * so the groups can shrink, which leaves little to do after the last copy. */
+static rlshm_result digest_behind_copies(array_pair *pairs, const uint32_t *nodes, size_t count,
+                                         uint64_t *sum) {
+    copied_arrays copied = {.pairs = pairs, .nodes = nodes, .sum = sum};
+    uint64_t bytes = 0;
+    for (size_t first = 0, end; first < count; first = end) {
+        uint64_t wanted = MAX(bytes / 4 * 3, LEAST_GROUP_BYTES);
+        for (end = first, bytes = 0; end < count && bytes < wanted; end++)
+            bytes += array_bytes(&pairs[end].to);
+        TRY(transfer_all_while(pairs + first, end - first, (host_work){digest_copied, &copied}));
+        copied =
+            (copied_arrays){.pairs = pairs + first, .nodes = nodes + first, .count = end - first, .sum = sum};
+    }
+    return digest_copied(&copied);
+}
+
 rlshm_result digest_copy(array_pair *pairs, const uint32_t *nodes, size_t count, uint64_t *sum) {
     int devices = RLSHM_HOST;
     for (size_t i = 0; i < count; i++)
         devices |= pairs[i].to.device | pairs[i].from.device;
     if (devices == RLSHM_HOST)
         return digest_pairs(&(digest_work){.pairs = pairs, .nodes = nodes, .shares = 1}, count, sum);
-    TRY(transfer_all(pairs, count));
-    for (size_t i = 0; i < count; i++)
-        pairs[i].from.data = NULL;
-    return digest_in_place(pairs, nodes, count, 0, 1, sum);
+    return digest_behind_copies(pairs, nodes, count, sum);
 }
 
 uint64_t digest_of_head(const char *extent, uint64_t bytes) {

@@ -2,8 +2,10 @@
  *
  * A kernel chooses uniform rows, with or without n-step returns, so those samples can be captured in a CUDA
  * graph. For every other kind the table's own samplers choose the ids, and the same kernels copy the rows.
- * Outside a capture, the host first makes sure that there is a row to draw, and waits for one as a table's
- * sample does. */
+ *
+ * Outside a capture, the host first makes sure that the mirror has rows to draw. It has none if the table is
+ * empty, or if writers lap the table faster than it can be copied. The sample then comes from the table
+ * itself, whose sampler waits if need be. */
 #include "base/options.h"
 #include "replay/mirror/mirror.h"
 
@@ -100,28 +102,15 @@ static rlshm_result draw_by_kernel(mirror_call *call, sample *sample, table_bind
 
 static rlshm_result draw_by_host(mirror_call *call, sample *sample, table_binding *binding,
                                  const rlshm_batch *batch, waiter *wait) {
-    enum { IDS, WEIGHTS, MASK, LABELS };
-    const rlshm_mirror *mirror = call->mirror;
-    const resource *resource = &mirror->table->resource;
-    int64_t slices = (int64_t)sample->slices, rows = slices * (int64_t)sample->length, none = 0;
-    rlshm_array labels[LABELS] = {
-        [IDS] = {batch->ids, RLSHM_INT64, 1, &rows, NULL, mirror->device},
-        [WEIGHTS] = {batch->weights, RLSHM_FLOAT32, 1, batch->weights ? &slices : &none, NULL,
-                     mirror->device},
-        [MASK] = {batch->mask, RLSHM_BOOL, 1, batch->mask ? &rows : &none, NULL, mirror->device}};
-    AUTO(upload_deinit) upload upload = {0};
+    rlshm_batch chosen = *batch;
+    chosen.fields = NULL;
+    chosen.discounts = NULL; /* the kernel computes them */
     TRY(mirror_confirm(call, wait));
-    TRY(resource_add_context(resource, upload_open(labels, LABELS, wait, &upload)));
-    rlshm_batch chosen = {.ids = upload.on_host[IDS].data,
-                          .weights = batch->weights ? upload.on_host[WEIGHTS].data : NULL,
-                          .mask = batch->mask ? upload.on_host[MASK].data : NULL};
     sample->accept = accept_mirrored;
-    sample->mirror = mirror;
     TRY(sample_draw(sample, binding, &chosen, wait));
     call->has_queued = true;
-    TRY(resource_add_context(resource, upload_send(&upload)));
-    return resource_add_context(resource,
-                                launch_sample(mirror, sample, &binding->layout, batch, CHOSEN_BY_HOST));
+    return resource_add_context(&sample->table->resource,
+                                launch_sample(call->mirror, sample, &binding->layout, batch, CHOSEN_BY_HOST));
 }
 
 static rlshm_result refresh_and_draw(rlshm_mirror *mirror, sample *sample, table_binding *binding,
@@ -135,17 +124,28 @@ static rlshm_result refresh_and_draw(rlshm_mirror *mirror, sample *sample, table
                : draw_by_kernel(&call, sample, binding, batch, wait);
 }
 
-/* The lock is not held while the call waits for rows, since their writer may want to refresh. */
-static rlshm_result draw_now(rlshm_mirror *mirror, sample *sample, table_binding *binding,
-                             const rlshm_batch *batch, waiter *wait) {
-    for (int64_t began_ns = 0;; began_ns = clock_ns()) {
-        rlshm_result result = refresh_and_draw(mirror, sample, binding, batch, wait);
-        if (result != RESULT_AGAIN)
-            return result;
-        TRY(sample_await_rows(sample, binding, began_ns ? clock_ns() - began_ns : 0, wait));
-        if (!binding_is_live(&binding->binding))
-            return RESULT_STALE;
-    }
+/* Draws from the table itself, as sample(device=) does. The fields that the mirror lacks go to waste. */
+static rlshm_result draw_from_table(const rlshm_mirror *mirror, sample *sample, table_binding *binding,
+                                    const rlshm_batch *batch, waiter *wait) {
+    const table_layout *layout = &binding->layout;
+    rlshm_array fields[RLSHM_MAX_FIELDS] = {0};
+    uint64_t rows = sample->slices * sample->length, wasted_bytes = 0;
+    for (size_t i = 0; i < mirror->batch_layout.field_count; i++)
+        fields[mirror->table_fields[i]] = batch->fields[i];
+    for (size_t f = 0; f < layout->field_count; f++)
+        wasted_bytes += fields[f].device ? 0 : rows * layout->fields[f].bytes;
+    AUTO_FREE char *waste = malloc(wasted_bytes + 1);
+    if (!waste)
+        return fail_memory();
+    for (size_t f = 0, at = 0; f < layout->field_count; f++)
+        if (!fields[f].device) {
+            fields[f] = (rlshm_array){.data = waste + at, .dtype = RLSHM_UINT8};
+            at += rows * layout->fields[f].bytes;
+        }
+    sample->accept = NULL;
+    rlshm_batch whole = *batch;
+    whole.fields = fields;
+    return sample_draw(sample, binding, &whole, wait);
 }
 
 static rlshm_result check_capture(const sample *sample, table_binding *binding, const rlshm_batch *batch) {
@@ -207,13 +207,16 @@ static rlshm_result try_draw(rlshm_mirror *mirror, const rlshm_sample_options *o
     TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
     TRY(sample_init(table, binding, options, batch, wait, &roles, &sample));
     TRY(resource_add_context(&table->resource, check_batch(mirror, &sample, &binding->layout, batch)));
+    sample.mirror = mirror;
     batch->count = options->count;
     if (options->count == 0)
         return RLSHM_OK;
     if (is_capturing)
         return resource_add_context(&table->resource, capture(mirror, &sample, binding, batch, wait));
     TRY(sample_admit(&sample, binding, wait, &counted));
-    rlshm_result result = draw_now(mirror, &sample, binding, batch, wait);
+    rlshm_result result = refresh_and_draw(mirror, &sample, binding, batch, wait);
+    if (result == RESULT_AGAIN)
+        result = draw_from_table(mirror, &sample, binding, batch, wait);
     sample_settle(&sample, binding, counted, result);
     batch->count = (int64_t)sample.slices;
     return result;

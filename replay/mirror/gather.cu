@@ -57,6 +57,38 @@ PORTABLE void copy_units(const gather_arguments *gather, const gather_field *fie
             store_unit(to[i], values[i], bytes);
 }
 
+/* For a field of at least four words whose size is no multiple of 16 bytes. Its column is still aligned as a
+ * whole, so a thread takes 16 bytes of the column, from one row or two. */
+PORTABLE void join_words(const gather_arguments *gather, const gather_field *field, uint32_t first) {
+    uint32_t words = gather->count * field->units;
+    wide values[LOADS_AT_ONCE];
+    UNROLLED
+    for (uint32_t i = 0; i < LOADS_AT_ONCE; i++) {
+        uint32_t at = 4 * (first + i * KERNEL_THREADS), row = at / field->units,
+                 unit = at - row * field->units;
+        uint32_t left = field->units - unit;
+        const char *here = at < words ? find_unit(gather, field, row, unit, 4) : NULL;
+        const char *next = left < 4 && at + left < words ? find_unit(gather, field, row + 1, 0, 4) : NULL;
+        UNROLLED
+        for (uint32_t word = 0; word < 4; word++) {
+            const uint32_t *from = (const uint32_t *)(word < left ? here : next);
+            values[i].words[word] = from ? from[word < left ? word : word - left] : 0;
+        }
+    }
+    UNROLLED
+    for (uint32_t i = 0; i < LOADS_AT_ONCE; i++) {
+        uint32_t at = 4 * (first + i * KERNEL_THREADS);
+        if (at + 4 <= words) {
+            ((wide *)field->to)[at / 4] = values[i];
+            continue;
+        }
+        UNROLLED
+        for (uint32_t word = 0; word < 3; word++)
+            if (at + word < words)
+                ((uint32_t *)field->to)[at + word] = values[i].words[word];
+    }
+}
+
 KERNEL(mirror_gather, gather_arguments) {
     if (arguments->replays && block == 0 && thread == 0)
         ++*arguments->replays;
@@ -66,7 +98,9 @@ KERNEL(mirror_gather, gather_arguments) {
     while (field->first_block > block)
         field--;
     uint32_t first = (block - field->first_block) * GATHER_BLOCK_UNITS + thread;
-    if (field->unit_bytes == 16)
+    if (field->joins_words)
+        join_words(arguments, field, first);
+    else if (field->unit_bytes == 16)
         copy_units(arguments, field, first, 16);
     else if (field->unit_bytes == 8)
         copy_units(arguments, field, first, 8);

@@ -120,7 +120,8 @@ typedef struct {
     uint32_t frame_offset, inner_units;
     uint16_t frames;
     uint8_t unit_bytes;
-    uint8_t step; /* which of a picked_row's slots */
+    bool joins_words; /* the units are 4 bytes, and a thread stores four of them at once */
+    uint8_t step;     /* which of a picked_row's slots */
 } gather_field;
 
 #define MAX_GATHERED_FIELDS 64

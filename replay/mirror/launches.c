@@ -40,7 +40,8 @@ static rlshm_result gathering_add(gathering *gather, gather_field field) {
         TRY(gathering_launch(gather));
     field.first_block = (uint32_t)gather->blocks;
     arguments->fields[arguments->field_count++] = field;
-    gather->blocks += blocks_for((uint64_t)arguments->count * field.units, GATHER_BLOCK_UNITS);
+    gather->blocks += blocks_for((uint64_t)arguments->count * field.units,
+                                 GATHER_BLOCK_UNITS * (field.joins_words ? 4 : 1));
     return RLSHM_OK;
 }
 
@@ -125,6 +126,9 @@ static gather_field output_field(const rlshm_mirror *mirror, const sample *sampl
     size_t f = mirror->table_fields[index];
     uint64_t run_bytes = own->frames ? own->bytes / own->frames / own->outer : own->bytes;
     uint8_t unit = unit_for(run_bytes | (uintptr_t)to);
+    bool joins_words = !own->frames && (unit == 4 || unit == 8) && own->bytes > sizeof(wide) &&
+                       (uintptr_t)to % sizeof(wide) == 0;
+    unit = joins_words ? 4 : unit;
     return (gather_field){.to = to,
                           .offset = mirror->rows.offsets[f],
                           .units = (uint32_t)(own->bytes / unit),
@@ -132,6 +136,7 @@ static gather_field output_field(const rlshm_mirror *mirror, const sample *sampl
                           .inner_units = (uint32_t)(run_bytes / unit),
                           .frames = own->frames,
                           .unit_bytes = unit,
+                          .joins_words = joins_words,
                           .step = sample->reward && sample->roles->of[f] & ROLE_NEXT};
 }
 

@@ -38,7 +38,7 @@ typedef struct sample {
     /* For a mirror, which has no `outputs` on the host: called in place of copying these slices. It sets the
      * id of each row that the mirror lacks to NO_ROW, and then clears `complete`. */
     rlshm_result (*accept)(struct sample *sample, const window *window, size_t first, size_t end);
-    const rlshm_mirror *mirror;
+    const rlshm_mirror *mirror; /* if not NULL, the ids go to the GPU with the other labels */
 } sample;
 
 /* ---- sampler.c: the steps of a sample, which a mirror takes too ---- */
@@ -49,11 +49,9 @@ rlshm_result sample_init(rlshm_table *table, table_binding *binding, const rlshm
 /* Waits for the table's limits. Pass `*counted` to sample_settle(), with the result of the sample. */
 rlshm_result sample_admit(const sample *sample, table_binding *binding, waiter *wait, uint64_t *counted);
 void sample_settle(const sample *sample, table_binding *binding, uint64_t counted, rlshm_result result);
-/* Draws the rows, and fills the labels in `batch`, which is on the host. A sample with `accept` gives
+/* Draws the rows, and fills the batch or queues its upload. A sample with `accept` gives
  * RESULT_AGAIN rather than wait for rows. */
 rlshm_result sample_draw(sample *sample, table_binding *binding, const rlshm_batch *batch, waiter *wait);
-/* One round of waiting for something to draw. `spent_ns` is how long it took to find nothing. */
-rlshm_result sample_await_rows(const sample *sample, table_binding *binding, int64_t spent_ns, waiter *wait);
 /* Fails if the window has rows of an unknown order (hand_over.h). Call it after the rows are copied, since a
  * writer raises `unordered_end` before it commits them. */
 rlshm_result table_require_order(const rlshm_table *table, const table_binding *binding, uint64_t first_id);

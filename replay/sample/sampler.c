@@ -12,6 +12,8 @@
 /* After a scan of every row that found nothing, the sampler rests this many times as long as the scan
  * took. */
 #define REST_FACTOR 4
+/* A sample for a mirror gives up after this many rounds: writers are then outrunning the mirror. */
+#define ACCEPT_ROUNDS 16
 #define STACK_ROWS 1024
 
 void rlshm_table_seed(rlshm_table *table, uint64_t seed) {
@@ -30,7 +32,7 @@ static rng next_rng(rlshm_table *table) {
     return rng_for_call(atomic_load(&table->seed), atomic_fetch_add(&table->draws, 1));
 }
 
-rlshm_result sample_await_rows(const sample *sample, table_binding *binding, int64_t spent_ns, waiter *wait) {
+static rlshm_result await_rows(const sample *sample, table_binding *binding, int64_t spent_ns, waiter *wait) {
     char what[RLSHM_MAX_NAME + 64];
     size_t needed = (sample->options->pad ? 1 : sample->length) + sample->horizon - 1;
     if (needed == 1)
@@ -91,13 +93,13 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
             given_ids_add(&table->given, window.first + window.count, MAX_BATCHES_AHEAD);
             return RLSHM_OK;
         }
-        if (sample->accept && (result == RESULT_AGAIN || (round >= FREE_ROUNDS && !sample->options->epoch)))
+        if (sample->accept && (result == RESULT_AGAIN || (round >= ACCEPT_ROUNDS && !sample->options->epoch)))
             return RESULT_AGAIN;
         /* If writers have overwritten much of the window, finding nothing in it says nothing about the
          * table. */
         bool lapped = window_now(binding).first > window.first + window.count / 2;
         if (result == RESULT_AGAIN && !lapped) {
-            TRY(sample_await_rows(sample, binding, round > 0 ? clock_ns() - began_ns : 0, wait));
+            TRY(await_rows(sample, binding, round > 0 ? clock_ns() - began_ns : 0, wait));
             failed_rounds = 0;
         } else if (round >= FREE_ROUNDS && !sample->options->epoch) {
             TRY(waiter_pause(wait, 0, "rows of table \"%s\" that last long enough to be copied",
@@ -143,23 +145,6 @@ static rlshm_result check_options(sample *sample, const table_layout *layout, co
     return options->n_step ? returns_check(sample, layout) : RLSHM_OK;
 }
 
-enum { WEIGHTS, DISCOUNTS, MASK, EXTRAS };
-
-/* Lists the fields, and after them the weights, discounts and mask, so that one upload takes all to a GPU. */
-static size_t list_outputs(const rlshm_batch *batch, size_t fields, const int64_t *slices,
-                           const int64_t *rows, rlshm_array *out) {
-    static const int64_t none = 0;
-    memcpy(out, batch->fields, fields * sizeof *out);
-    out[fields + WEIGHTS] = (rlshm_array){batch->weights, RLSHM_FLOAT32, 1, slices};
-    out[fields + DISCOUNTS] = (rlshm_array){batch->discounts, RLSHM_FLOAT32, 1, rows};
-    out[fields + MASK] = (rlshm_array){batch->mask, RLSHM_BOOL, 1, rows};
-    for (rlshm_array *extra = out + fields; extra < out + fields + EXTRAS; extra++) {
-        extra->device = extra->data ? batch->device : RLSHM_HOST;
-        extra->shape = extra->data ? extra->shape : &none;
-    }
-    return fields + EXTRAS;
-}
-
 rlshm_result sample_admit(const sample *sample, table_binding *binding, waiter *wait, uint64_t *counted) {
     const rlshm_epoch *epoch = sample->options->epoch;
     uint64_t rows =
@@ -178,7 +163,9 @@ void sample_settle(const sample *sample, table_binding *binding, uint64_t counte
         limits_refund(binding, counted - drawn);
 }
 
-rlshm_result sample_draw(sample *sample, table_binding *binding, const rlshm_batch *batch, waiter *wait) {
+/* The whole batch is on the host. */
+static rlshm_result draw_on_host(sample *sample, table_binding *binding, const rlshm_batch *batch,
+                                 waiter *wait) {
     const table_layout *layout = &binding->layout;
     size_t rows = sample->slices * sample->length;
     int64_t on_stack[STACK_ROWS];
@@ -207,31 +194,40 @@ rlshm_result sample_draw(sample *sample, table_binding *binding, const rlshm_bat
     return RLSHM_OK;
 }
 
-/* Rows are checked on the host, so only whole ones ever reach a GPU. */
-static rlshm_result draw_into_batch(sample *sample, table_binding *binding, rlshm_batch *batch,
+enum { IDS, WEIGHTS, DISCOUNTS, MASK, LABELS };
+
+/* Rows are checked on the host, so only whole ones ever reach a GPU. The labels go in the same upload. */
+static rlshm_result draw_and_upload(sample *sample, table_binding *binding, const rlshm_batch *batch,
                                     waiter *wait) {
-    size_t fields = binding->layout.field_count;
-    int64_t extents[] = {(int64_t)sample->slices, (int64_t)(sample->slices * sample->length)};
-    bool has_extras = batch->weights || batch->discounts || batch->mask;
-    rlshm_array listed[RLSHM_MAX_FIELDS + EXTRAS];
-    uint64_t counted;
+    size_t fields = batch->fields ? binding->layout.field_count : 0;
+    int64_t slices = (int64_t)sample->slices, rows = slices * (int64_t)sample->length, none = 0;
+    rlshm_array outputs[LABELS + RLSHM_MAX_FIELDS];
+    outputs[IDS] = (rlshm_array){batch->ids, RLSHM_INT64, 1, &rows};
+    outputs[WEIGHTS] = (rlshm_array){batch->weights, RLSHM_FLOAT32, 1, &slices};
+    outputs[DISCOUNTS] = (rlshm_array){batch->discounts, RLSHM_FLOAT32, 1, &rows};
+    outputs[MASK] = (rlshm_array){batch->mask, RLSHM_BOOL, 1, &rows};
+    for (int label = 0; label < LABELS; label++) {
+        bool is_uploaded = outputs[label].data && (label != IDS || sample->mirror);
+        outputs[label].device = is_uploaded ? batch->device : RLSHM_HOST;
+        outputs[label].shape = is_uploaded ? outputs[label].shape : &none;
+    }
+    for (size_t f = 0; f < fields; f++)
+        outputs[LABELS + f] = batch->fields[f];
     AUTO(upload_deinit) upload upload = {0};
-    TRY(resource_add_context(
-        &sample->table->resource,
-        upload_open(has_extras ? listed : batch->fields,
-                    has_extras ? list_outputs(batch, fields, extents, extents + 1, listed) : fields, wait,
-                    &upload)));
-    rlshm_batch on_host = {.fields = upload.on_host,
-                           .ids = batch->ids,
-                           .weights = batch->weights ? upload.on_host[fields + WEIGHTS].data : NULL,
-                           .discounts = batch->discounts ? upload.on_host[fields + DISCOUNTS].data : NULL,
-                           .mask = batch->mask ? upload.on_host[fields + MASK].data : NULL};
-    TRY(sample_admit(sample, binding, wait, &counted));
-    rlshm_result result = sample_draw(sample, binding, &on_host, wait);
-    sample_settle(sample, binding, counted, result);
-    TRY(result);
-    batch->count = (int64_t)sample->slices;
-    return upload_send(&upload);
+    TRY(resource_add_context(&sample->table->resource, upload_open(outputs, LABELS + fields, wait, &upload)));
+    rlshm_batch on_host = {.fields = fields ? upload.on_host + LABELS : NULL,
+                           .ids = upload.on_host[IDS].data,
+                           .weights = upload.on_host[WEIGHTS].data,
+                           .discounts = upload.on_host[DISCOUNTS].data,
+                           .mask = upload.on_host[MASK].data};
+    TRY(draw_on_host(sample, binding, &on_host, wait));
+    return resource_add_context(&sample->table->resource, upload_send(&upload));
+}
+
+rlshm_result sample_draw(sample *sample, table_binding *binding, const rlshm_batch *batch, waiter *wait) {
+    if (UNLIKELY(batch->device || any_on_gpu(batch->fields, binding->layout.field_count)))
+        return draw_and_upload(sample, binding, batch, wait);
+    return draw_on_host(sample, binding, batch, wait);
 }
 
 rlshm_result sample_init(rlshm_table *table, table_binding *binding, const rlshm_sample_options *options,
@@ -260,12 +256,20 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
     table_binding *binding;
     field_roles roles;
     sample sample;
+    uint64_t counted;
     TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
     TRY(sample_init(table, binding, options, batch, wait, &roles, &sample));
     leading_axes lead = sample_axes(options);
     TRY(resource_add_context(&table->resource, columns_check_output(&binding->layout, batch->fields, &lead)));
     batch->count = 0;
-    return options->count ? draw_into_batch(&sample, binding, batch, wait) : RLSHM_OK;
+    if (options->count == 0)
+        return RLSHM_OK;
+    TRY(sample_admit(&sample, binding, wait, &counted));
+    rlshm_result result = sample_draw(&sample, binding, batch, wait);
+    sample_settle(&sample, binding, counted, result);
+    TRY(result);
+    batch->count = (int64_t)sample.slices;
+    return RLSHM_OK;
 }
 
 /* If the binding goes stale, the whole sample starts again, so it never mixes rows from before and after a

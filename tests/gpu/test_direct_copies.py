@@ -31,6 +31,11 @@ def test_each_host_buffer_is_registered_once_and_small_arrays_need_no_copy_of_th
     inside(registered)
 
 
+def test_a_digest_that_is_made_behind_the_copies_is_that_of_the_arrays(job, client):
+    client().run("weights.publish(place(model(3, 5 << 20) | {'c': np.arange(9)}, 0))")
+    assert job.weights("policy").pull(model(0, 5 << 20) | {"c": np.arange(9)}, check=True) == 1
+
+
 def test_weights_move_where_the_driver_registers_nothing(client, switches):
     (switches / "no-registering").touch()
     process = client()

@@ -65,13 +65,18 @@ def test_a_mirror_that_was_lapped_whole_gives_no_row_and_says_so(job, learner):
     assert set(replayed(process)[1]) == set(table.ids())
 
 
-def test_outside_a_graph_a_lapped_copy_is_made_again(job, learner):
-    process, table = learner(100), job.table("replay")
+@pytest.mark.parametrize("alpha", [None, 0.5], ids=["by the kernel", "by the host"])
+def test_outside_a_graph_a_sample_that_writers_outrun_comes_from_the_table(job, client, alpha):
+    table = job.table("replay", 100, like=row(1, 0), alpha=alpha)
+    process = client(faults=True, table=table)
+    process.run("mirror = table.mirror(0, fields=['next.serial'])")
+    process.run("out = batch_like({'next': {'serial': 0}}, 2000, weights='f')")
     table.extend(rows(1, 0, 100))
-    process.stop_at("mirror.noted", "to_host(mirror.sample(count, out=out).ids)")
+    process.stop_at("mirror.noted", "to_host(mirror.sample(2000, out=out).ids), to_host(out)")
     table.extend(rows(1, 100, 1000))
     process.resume()
-    assert set(process.result()) == set(table.ids())
+    ids, batch = process.result()
+    assert set(ids) == set(table.ids()) and (batch["next"]["serial"] == ids).all()
 
 
 @pytest.mark.parametrize("point", ["table.reserved", "table.claimed", "table.filling", "table.filled"])

@@ -1,6 +1,7 @@
-"""Large models, and the way in which inference engines take their weights: a CUDA IPC handle for each tensor."""
+"""Large models, and how inference engines take their weights: by a CUDA IPC handle for each tensor."""
 
 import pickle
+import time
 
 import torch
 from torch import nn
@@ -43,3 +44,9 @@ def load_handles(parameters, handles):
         for name, (rebuild, arguments) in pickle.loads(handles):
             parameters[name].copy_(rebuild(*arguments))
     torch.cuda.synchronize()
+
+
+def timed(call, *arguments):
+    began = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - began

@@ -146,6 +146,7 @@ def test_a_mirror_beside_replay_in_torch(fleeting_job, found, name, counts):
         )
     batch = mirror.sample(256)
     assert all(torch.equal(batch[key], column[batch.ids]) for key, column in peer.rows.items())
+    mirror.close()
 
 
 def pinned_copy(size, to_gpu=True):

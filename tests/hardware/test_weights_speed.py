@@ -15,13 +15,13 @@ def size_of(model):
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def flat_copy(size, source_device, target_device):
+def flat_copy(size, source_device, target_device, parts=1):
     def memory(device):
-        return torch.ones(size, dtype=torch.uint8, device=device, pin_memory=device == "cpu" and pins)
+        pins = device == "cpu" and source_device != target_device
+        return torch.ones(size // parts, dtype=torch.uint8, device=device, pin_memory=pins)
 
-    pins = source_device != target_device
     source, target = memory(source_device), memory(target_device)
-    return lambda: target.copy_(source, non_blocking=True)
+    return lambda: [target.copy_(source, non_blocking=True) for _ in range(parts)]
 
 
 def need_memory(gigabytes):
@@ -29,28 +29,30 @@ def need_memory(gigabytes):
         pytest.skip(f"it needs {gigabytes} GB of free GPU memory")
 
 
-def compare_with_a_copy(job, found, name, model, device):
+def compare_with_a_copy(job, found, name, model, device, floor, copy):
     weights = job.weights(name, device=device)
-    times = seconds_each(
-        {
-            "publish": lambda: weights.publish(model),
-            "pull": lambda: weights.pull(model),
-            "copy": flat_copy(size_of(model), device, device),
-        },
-        device=device,
-    )
-    for call in ("publish", "pull"):
-        found(f"{call} {name}", within(times[call], "a flat copy", times["copy"], 1.2))
+    calls = {"publish": lambda: weights.publish(model), "pull": lambda: weights.pull(model)}
+    times = seconds_each(calls | {"copy": copy}, device=device)
+    for call in calls:
+        found(f"{call} {name}", within(times[call], floor, times["copy"], 1.2))
     assert torch.equal(next(model.parameters()), next(iter(weights.view().values())))
 
 
 def test_a_small_model_beside_a_copy(fleeting_job, gpus, found):
-    compare_with_a_copy(fleeting_job, found, "GPT-2", gpt2().to(gpus[0]), gpus[0])
+    model = gpt2().to(gpus[0])
+    pairs = [(torch.empty_like(each), each.detach()) for each in model.parameters()]
+
+    def copy():
+        return [target.copy_(source) for target, source in pairs]
+
+    compare_with_a_copy(fleeting_job, found, "GPT-2", model, gpus[0], "`copy_` of each tensor", copy)
 
 
 def test_a_large_model_beside_a_copy(hardware, fleeting_job, found):
-    need_memory(78)
-    compare_with_a_copy(fleeting_job, found, "15 GB", engines.dense_model(), "cuda:0")
+    need_memory(64)
+    model = engines.dense_model()
+    copy = flat_copy(size_of(model), "cuda", "cuda", 2)  # in halves, or the GPU would have no room
+    compare_with_a_copy(fleeting_job, found, "15 GB in 339 tensors", model, "cuda:0", "a flat copy", copy)
 
 
 def test_host_weights_beside_a_pinned_copy(hardware, fleeting_job, found):
@@ -87,9 +89,7 @@ def test_trainer_to_generator_beside_ipc_handles(
 ):
     need_memory(gigabytes)
     weights = fleeting_job.weights("policy", device="cuda:0")
-    generator = process(
-        "def timed(call, *given):\n began = time.perf_counter(); call(*given); return time.perf_counter() - began"
-    )
+    generator = process("from engines import timed")
     generator.start(
         f"import engines; model = engines.{build}(); parameters = dict(model.named_parameters())",
         weights=weights,

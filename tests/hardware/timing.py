@@ -29,16 +29,19 @@ def verdict(met):
     return "met" if met else "MISSED"
 
 
+def beside(ours, other, theirs, result, met):
+    return f"{duration(ours)}; {other} {duration(theirs)}: {result}: {verdict(met)}"
+
+
 def within(ours, floor, theirs, target):
-    ratio = ours / theirs
-    return f"{duration(ours)}; {floor} {duration(theirs)}: {ratio:.2f}x the time; {target}x: {verdict(ratio <= target)}"
+    return beside(ours, floor, theirs, f"{ours / theirs:.2f}x the time; {target}x", ours <= target * theirs)
 
 
 def faster(ours, peer, theirs, target):
-    ratio = theirs / ours
-    return f"{duration(ours)}; {peer} {duration(theirs)}: {ratio:.1f}x faster; {target}x: {verdict(ratio >= target)}"
+    return beside(ours, peer, theirs, f"{theirs / ours:.1f}x faster; {target}x", theirs >= target * ours)
 
 
 def share_of_link(ours, theirs):
-    share = theirs / ours
-    return f"{duration(ours)}; a pinned copy {duration(theirs)}: {share:.0%} of its rate; 80%: {verdict(share >= 0.8)}"
+    return beside(
+        ours, "a pinned copy", theirs, f"{theirs / ours:.0%} of its rate; 80%", theirs >= 0.8 * ours
+    )
