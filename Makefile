@@ -26,7 +26,7 @@ environment = cmp -s tools/$(2) $(1)/$(2) || { $(PYTHON) -m venv $(1) && $(1)/bi
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
 .PHONY: build environment wheel deb demo test test-sanitized test-threads test-models test-mutations test-packages \
-	test-minimum test-gpu test-vm chaos soak build-fuzzers fuzz bench docs lint format clean
+	test-minimum test-gpu test-vm chaos soak build-fuzzers fuzz bench bench-mirror docs lint format clean
 
 build: environment
 	$(CONFIGURE) -B build -DRLSHM_CUDA=$(CUDA)
@@ -95,7 +95,7 @@ test-gpu: $(if $(wildcard $(DIST)/rlshm-*.whl),,wheel)
 	rm -rf build/installed
 	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --target build/installed $(DIST)/rlshm-*.whl
 	ln -s "$$($(GPU_PYTHON) -c 'import torch; print(torch.__path__[0])')/../nvidia" build/installed/nvidia
-	PYTHONPATH=$(CURDIR)/build/installed:$(CURDIR)/tools timeout -s INT -k 10 470 $(GPU_PYTHON) -m pytest -q $(call by_themselves,tests/hardware) $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/installed:$(CURDIR)/tools timeout -s INT -k 10 470 $(GPU_PYTHON) -m pytest -q --tb=short $(call by_themselves,tests/hardware) $(ARGS)
 
 deb:
 	@tools/install-packages $(PACKAGES)
@@ -134,6 +134,9 @@ bench: build
 	@tools/install-packages fio ibverbs-providers
 	@$(call environment,$(PEERS),requirements-peers.txt)
 	PEERS_PYTHON=$(PEERS)/bin/python $(RUN) -m bench $(ARGS)
+
+bench-mirror: build
+	LD_LIBRARY_PATH=$(CURDIR)/build/doubles $(CAMPAIGN) tests/doubles/host_cost.py
 
 # The manual as a site, in build/site. It needs no build, and a broken link fails it.
 docs:

@@ -17,6 +17,18 @@ MUTATIONS = {
         "!whole[i]",
         "replay/test_table_faults.py::test_a_sampler_that_is_overtaken_draws_again",
     ),
+    "a mirror's check after its copy": (
+        "replay/mirror/refresh.cu",
+        "if (is_lapped || was_skipped(arguments, index))",
+        "if (was_skipped(arguments, index))",
+        "gpu/test_mirror_faults.py -k dropped",
+    ),
+    "a mirror's check before its copy": (
+        "replay/mirror/refresh.cu",
+        "if (is_lapped || was_skipped(arguments, index))",
+        "if (is_lapped || (was_skipped(arguments, index) && !id))",
+        "gpu/test_mirror_faults.py -k unfinished_row",
+    ),
     "the pin recheck": (
         "weights/reader.c",
         "LIKELY(now == newest)",
@@ -75,7 +87,6 @@ def main():
         options = [
             "-DRLSHM_PYTHON=ON",
             "-DRLSHM_TESTS=ON",
-            "-DRLSHM_CUDA=OFF",
             f"-DPython_EXECUTABLE={sys.executable}",
         ]
         subprocess.run(

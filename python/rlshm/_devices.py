@@ -49,9 +49,9 @@ def on_host(array: Any) -> Any:
 
 
 def release_gpu_memory(*, timeout: float | None = None) -> None:
-    """Releases the GPU memory of views and mirrors that were dropped, and the pinned buffers that rlshm keeps.
+    """Releases the GPU memory of dropped views and mirrors, and the pinned buffers that rlshm keeps.
 
-    The next `publish`, `pull`, `bind`, `view` or `mirror` releases the first kind anyway. This call waits for the
-    whole GPU, so no thread may be capturing a CUDA graph.
+    The next `publish`, `pull`, `bind`, `view` or `mirror` releases the first kind anyway. This call waits for
+    the whole GPU, so no thread may be capturing a CUDA graph.
     """
     _core.gpu_release(timeout)

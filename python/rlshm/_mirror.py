@@ -109,7 +109,7 @@ class Mirror:
         return Epoch(self.table, timeout).batches(draw, count, options)
 
     def close(self) -> None:
-        """Waits for the GPU, and frees the mirror's memory. No graph that captured it may be replayed afterwards.
+        """Waits for the GPU, and frees the mirror. No graph that captured it may be replayed afterwards.
 
         Dropping a mirror frees its memory too, a little later, unless a graph has captured it.
         """

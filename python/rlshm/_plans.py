@@ -1,7 +1,7 @@
 """Plans, which give a module's state without a call of `state_dict()`.
 
-A plan has the keys of a module's state, and holds no module and no tensor. Each use walks the module in C, which
-gives the tensors that it has now, and shows whether its structure is still the one that was planned for.
+A plan has the keys of a module's state, and holds no module and no tensor. Each use walks the module in C,
+which gives the tensors that it has now, and shows whether its structure is still the one planned for.
 """
 
 import sys
@@ -14,7 +14,7 @@ from . import _core
 
 KEPT_IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 _KINDS = ("_parameters", "_buffers", "_modules")
-# A module with any of these attributes, or with any of these methods of its own, makes its state some other way.
+# A module with any of these attributes, or any of these methods of its own, makes its state some other way.
 _HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "state_dict")
 _METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 _WATCHED = (*_HOOKS, *KEPT_IN_FLOAT32, "_non_persistent_buffers_set")
@@ -106,7 +106,7 @@ def _make_plan(module: Any, tensors: list[Any]) -> Plan | None:
 
 
 def planned(module: Any) -> tuple[Plan, list[Any]] | None:
-    """Returns a module's plan and its tensors, or None if it has hooks, extra state or tensors on the meta device."""
+    """Returns a module's plan and its tensors, or None if it has hooks, extra state or meta tensors."""
     if (walked := _core.walk_module(module, _KINDS, _WATCHED)) is None:
         return None
     tensors, structure = walked

@@ -243,10 +243,11 @@ class Table(Openable):
     def mirror(
         self, device: Any = "cuda", *, fields: Iterable[FieldName] | None = None, timeout: float | None = None
     ) -> Mirror:
-        """Returns a copy of the table in the memory of a GPU, from which batches are drawn at that memory's speed.
+        """Returns a copy of the table in the memory of a GPU, which gives batches at that memory's speed.
 
-        The mirror has room for the table's capacity, and raises NoSpace at once if that does not fit. `fields`
-        lists the fields or branches to mirror, which are then all that a batch has. Waits for the table's fields.
+        The mirror has room for the table's capacity, and NoSpace is raised at once if that does not fit.
+        `fields` lists the fields or branches to mirror, which are then all that a batch has. Waits for the
+        table's fields.
         """
         return Mirror(self, self._default_beta, device, fields, timeout)
 

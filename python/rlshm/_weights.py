@@ -115,8 +115,8 @@ class Weights(Openable):
 
         The parameters keep that version until the next bind. Binding is for inference: a write to a parameter
         stays in this process or, on a GPU, is a CUDA error. Buffers are copied, and so are parameters of
-        another type than the stored one. On a GPU, the parameters keep the addresses of the first bind, so CUDA
-        graphs follow each later one, which waits for the GPU. `newer_than` is as for `pull`.
+        another type than the stored one. On a GPU, the parameters keep the addresses of the first bind, so
+        CUDA graphs follow each later one, which waits for the GPU. `newer_than` is as for `pull`.
         """
         if newer_than is not None and (
             newest := _core.weights_up_to_date(self._capsule, newer_than, None, timeout)

@@ -33,7 +33,7 @@ def client(service, remote):
 
 @pytest.fixture
 def inside(client, request, monkeypatch):
-    """Calls a function of the test's module in a process that has the fake driver, with its job and that module."""
+    """Calls a function of the test's module in a process on the fake driver, with its job and fake_gpu."""
     monkeypatch.setenv("PYTHONPATH", str(request.path.parent), prepend=":")
     process = client(faults=True)
     process.run("import fake_gpu, traceback")

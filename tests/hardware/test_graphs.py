@@ -226,7 +226,8 @@ def test_a_process_that_has_lost_its_gpu_is_told_so_and_harms_nothing(job, proce
     victim = process(
         "import torch; mirror = table.mirror(0); out = mirror.sample(8)", table=table, weights=weights
     )
-    victim.run("state = {'x': torch.zeros(1000).cuda()}; weights.view()['x'].zero_(); time.sleep(0.2)")
+    victim.run("state = {'x': torch.zeros(1000).cuda()}; weights.view()['x'].zero_()")
+    victim.run("try: torch.cuda.synchronize()\nexcept RuntimeError: pass")
     for call in ("mirror.sample(8, out=out)", "weights.publish(state)", "table.extend(out)"):
         with pytest.raises(rlshm.Error, match="the GPU is lost to this process"):
             victim.run(call)

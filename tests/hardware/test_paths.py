@@ -1,5 +1,6 @@
 """Weights and batches through PyTorch's own tensors, streams and allocator."""
 
+import itertools
 import os
 import re
 import signal
@@ -170,23 +171,10 @@ def test_priorities_returns_and_masks_on_the_gpu(job, gpus):
     assert sum(len(part["obs"]) for part in table.epoch(4, device=device)) == 10
 
 
-def test_the_documented_samples_run(job, gpus):
-    def train(batch):
-        assert batch["x"].device == torch.device(gpus[0]) and len(batch["x"]) == 256
-        raise StopIteration
-
-    page = (ROOT / "docs/gpu.md").read_text()
-    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    if gpus == ["cpu"]:
-        code = code.replace(', numa="cuda:0"', "").replace("cuda:0", "cpu")
-    code = code.replace("batch = ", 'table.append({"x": 1.0}); batch = ', 1)
-    with pytest.raises(StopIteration):
-        exec(
-            code,
-            {
-                "job": job,
-                "torch": torch,
-                "train": train,
-                "model": torch.nn.Linear(3, 3).to(gpus[0], torch.bfloat16),
-            },
-        )
+def test_the_documented_samples_run(hardware, job):
+    trained = []
+    model = torch.nn.Linear(3, 3).to("cuda:0", torch.bfloat16)
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/gpu.md").read_text(), re.DOTALL))
+    exec(code, {"job": job, "torch": torch, "itertools": itertools, "model": model, "train": trained.append})
+    assert [len(batch["obs"]) for batch in trained] == [32768] * 2 + [256] * 10
+    assert trained[0]["reward"].unique().tolist() == [pytest.approx(2.9701)] and trained[-1]["obs"].is_cuda

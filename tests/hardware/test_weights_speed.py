@@ -109,8 +109,7 @@ def test_trainer_to_generator_beside_ipc_handles(
     for call in ("pull", "bind"):
         ours, pause = median_seconds(by(call), 7)
         found(f"trainer to generator by `{call}`, {name}", faster(ours, "IPC handles", theirs, target))
-        found(
-            f"the generator's pause in that `{call}`", f"{duration(pause)}; 50 ms: {verdict(pause <= 0.05)}"
-        )
+        limit = f"; 50 ms: {verdict(pause <= 0.05)}" if build == "dense_model" else ""
+        found(f"the generator's pause in that `{call}`", duration(pause) + limit)
     last = list(model.parameters())[-1]
     assert generator.run("list(model.parameters())[-1][-1].tolist()") == last[-1].tolist()

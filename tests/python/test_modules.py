@@ -1,5 +1,7 @@
 """Torch modules as weights: casts, ties, the meta device and inference mode."""
 
+import weakref
+
 import pytest
 import safetensors.torch
 import torch
@@ -162,3 +164,46 @@ def test_a_scripted_module(weights):
     weights.pull(generator)
     assert_same_output(generator, trained)
     assert weights.view()["0.weight"].dtype == torch.float64
+
+
+def test_a_plan_notices_every_change_to_its_module(job):
+    weights, model = (
+        job.weights("planned"),
+        torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)),
+    )
+
+    def check():
+        for _ in range(2):
+            weights.publish(model)
+            view = {key: torch.as_tensor(value.copy()) for key, value in weights.view().items()}
+            torch.testing.assert_close(view, dict(model.state_dict()))
+
+    for change in (
+        lambda: None,
+        lambda: setattr(model[0], "weight", torch.nn.Parameter(torch.ones(2, 2))),
+        lambda: setattr(model[0], "bias", None),
+        lambda: model.double(),
+        lambda: model.__setitem__(0, torch.nn.Linear(3, 3)),
+        lambda: model.append(torch.nn.Linear(1, 1)),
+        lambda: model[0].register_buffer("cache", torch.ones(2)),
+        lambda: model[0].register_buffer("cache", torch.ones(2), persistent=False),
+        lambda: torch.nn.utils.parametrizations.weight_norm(model[2]),
+        lambda: model[1].register_state_dict_post_hook(
+            lambda _, state, *rest: state.update(more=torch.ones(1))
+        ),
+    ):
+        change()
+        check()
+
+
+def test_a_plan_saves_the_state_dict_and_keeps_nothing_alive(job, monkeypatch):
+    weights, model = job.weights("planned"), torch.nn.Linear(2, 2)
+    weights.publish(model)
+    old = weakref.ref(model.weight)
+    model.weight = torch.nn.Parameter(torch.zeros(2, 2))
+    monkeypatch.delattr(torch.nn.Module, "state_dict")
+    weights.pull(model)
+    assert old() is None and model.weight.all()
+    gone = weakref.ref(model)
+    del model
+    assert gone() is None
