@@ -8,7 +8,7 @@ import numpy as np
 
 from ._errors import SchemaError
 from ._models import as_real, modules_in, unsaved_buffers
-from ._plans import plain_key, planned, state_of
+from ._plans import Plan, plain_key, planned, state_of
 
 
 def merge_values(target: Any, values: Any) -> Any:
@@ -55,8 +55,9 @@ class ModuleLoad:
     def __init__(self, module: Any, *, binds: bool = False) -> None:
         self._module, self._binds = module, binds
         self._unsaved: list[str] = []
-        self._plan, tensors = planned(module) or (None, [])
-        if self._plan:
+        self._plan: Plan | None = None
+        if found := planned(module):
+            self._plan, tensors = found
             self.state = self._plan.state(tensors)
             return
         self.state, self._modules = state_of(module), modules_in(module)
