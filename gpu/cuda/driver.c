@@ -68,6 +68,7 @@ static rlshm_result start(int *count) {
 
 rlshm_result device_of(int device, CUdevice *out) {
     int count, ordinal = device - RLSHM_CUDA(0);
+    *out = 0;
     CHECK(cuDeviceGetCount(&count));
     if (ordinal < 0 || ordinal >= MIN(count, RLSHM_MAX_GPUS))
         return plugin_fail(RLSHM_E_SCHEMA, "there is no cuda:%d: this process sees %d GPUs", ordinal, count);

@@ -178,7 +178,7 @@ rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const tab
         pick.seed = random_next(&sample->random);
         pick.ids = batch->ids + done;
         pick.discounts = batch->discounts ? batch->discounts + done : NULL;
-        pick.returns = sample->reward ? columns[reward] : NULL;
+        pick.returns = reward < outputs->field_count ? columns[reward] : NULL;
         TRY(gpu_launch(&pick_kernel, mirror->device, blocks_for(pick.count, KERNEL_THREADS), &pick));
         for (size_t f = 0; f < outputs->field_count; f++)
             if (f != reward && outputs->fields[f].bytes > 0)

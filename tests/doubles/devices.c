@@ -98,8 +98,10 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
     if (switched_on("exclusive"))
         return CUDA_ERROR_DEVICE_UNAVAILABLE;
-    fake_contexts |= 1 << gpu_at(dev);
-    *pctx = &contexts[gpu_at(dev)];
+    int gpu = gpu_at(dev);
+    REQUIRE(gpu >= 0);
+    fake_contexts |= 1 << gpu;
+    *pctx = &contexts[gpu];
     return CUDA_SUCCESS;
 }
 
