@@ -107,8 +107,8 @@ typedef struct {
     /* Makes the stream's later work wait for the event. */
     rlshm_result (*follow_event)(int device, void *event, void *stream);
     rlshm_result (*destroy_event)(int device, void *event);
-    /* As rlshm_gpu_background_stream(). */
-    rlshm_result (*background_stream)(int device, void **stream);
+    /* Gives a stream that is never captured. With `relaxes`, the thread stays in the relaxed capture mode. */
+    rlshm_result (*background_stream)(int device, bool relaxes, void **stream);
     /* enter() makes a device's context current, as NCCL needs. leave() restores the previous context. */
     rlshm_result (*enter)(int device);
     rlshm_result (*leave)(void);

@@ -17,7 +17,7 @@ void *gpu_stream(int device) {
 }
 
 rlshm_result rlshm_gpu_background_stream(int device, void **stream) {
-    return GPU(background_stream, device, stream);
+    return GPU(background_stream, device, true, stream);
 }
 
 rlshm_result gpu_load(gpu_kernel *kernel, int device) {

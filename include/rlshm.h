@@ -217,8 +217,8 @@ const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, s
  * still be in the stream. A wait for the stream's earlier work honours the timeout, but lasts at least a
  * second.
  *
- * While the thread's stream is being captured in a CUDA graph, only rlshm_mirror_draw() works on that GPU;
- * other calls give RLSHM_E_SCHEMA and leave the capture intact. */
+ * While the thread's stream is being captured in a CUDA graph, rlshm_mirror_draw() is captured. Any other
+ * call that would copy to or from that GPU gives RLSHM_E_SCHEMA, and leaves the capture intact. */
 
 /* The most GPUs that one process can use. */
 #define RLSHM_MAX_GPUS 64
@@ -668,8 +668,9 @@ const rlshm_tree *rlshm_mirror_schema(const rlshm_mirror *mirror);
 /* Returns how much GPU memory the mirror takes. */
 uint64_t rlshm_mirror_bytes(const rlshm_mirror *mirror);
 
-/* Queues the rows that are new since the last refresh on the thread's stream. Launch a graph that samples the
- * mirror on the stream that refreshes it. */
+/* Queues the rows that are new since the last refresh on the thread's stream. Waits for that stream once for
+ * each quarter of the table that is written, so that writers do not overwrite rows whose copy is still
+ * queued. Launch a graph that samples the mirror on the stream that refreshes it. */
 rlshm_result rlshm_mirror_refresh(rlshm_mirror *mirror, double timeout_s);
 /* Refreshes the mirror, and queues a sample as rlshm_table_draw() would draw it. All of the batch is on the
  * mirror's GPU, also `ids`, which must not be NULL.

@@ -105,7 +105,7 @@ static rlshm_result destroy_event(int device, void *event) {
 }
 
 /* The stream is never destroyed, since PyTorch's allocator remembers every stream that it has seen. */
-static rlshm_result background_stream(int device, void **stream) {
+static rlshm_result background_stream(int device, bool relaxes, void **stream) {
     static CUstream _Atomic streams[RLSHM_MAX_GPUS + 1];
     ON_DEVICE(device);
     CUstream made;
@@ -115,7 +115,8 @@ static rlshm_result background_stream(int device, void **stream) {
             CHECK(cuStreamDestroy(made));
     }
     *stream = streams[device];
-    scope.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    if (relaxes)
+        scope.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     return RLSHM_OK;
 }
 

@@ -198,18 +198,39 @@ static PyObject *small_numpy_array(rlshm_array *array, spares *spares) {
     return made;
 }
 
+/* Raises rlshm's own error if it cannot use a GPU, since that says why. */
+static bool require_gpu(int device) {
+    int count;
+    if (!CALL(rlshm_gpu_count(&count)))
+        return false;
+    return device < RLSHM_CUDA(count) ||
+           raise_error(RLSHM_E_SCHEMA, "there is no cuda:%d: this process sees %d GPUs",
+                       device - RLSHM_CUDA(0), count);
+}
+
 /* Returns a borrowed function that makes a tensor of a given shape. */
 static PyObject *allocator_of(int device, rlshm_dtype dtype) {
     static PyObject *allocators[RLSHM_MAX_GPUS + 1][RLSHM_FLOAT8_E5M2 + 1];
-    if (device > RLSHM_MAX_GPUS) {
-        raise_error(RLSHM_E_SCHEMA, "there is no cuda:%d", device - RLSHM_CUDA(0));
+    if (device <= RLSHM_MAX_GPUS && allocators[device][dtype])
+        return allocators[device][dtype];
+    if (!require_gpu(device))
         return NULL;
-    }
-    /* If rlshm can use no GPU, its error says why. */
-    if (!allocators[device][dtype] && CALL(rlshm_gpu_count(&(int){0})))
-        allocators[device][dtype] =
-            helper("tensor_allocator", "(is)", device - RLSHM_CUDA(0), rlshm_dtype_name(dtype));
+    allocators[device][dtype] =
+        helper("tensor_allocator", "(is)", device - RLSHM_CUDA(0), rlshm_dtype_name(dtype));
     return allocators[device][dtype];
+}
+
+/* After torch has failed to allocate, as it does in a forked child. */
+static void explain_failure(int device) {
+    PyObject *type, *error, *trace;
+    PyErr_Fetch(&type, &error, &trace);
+    if (require_gpu(device)) {
+        PyErr_Restore(type, error, trace);
+        return;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(trace);
 }
 
 /* Only memory from torch's own allocator follows record_stream(), and is kept by a captured graph. */
@@ -222,6 +243,8 @@ static PyObject *tensor_on_gpu(rlshm_array *array) {
             return NULL;
     }
     OWNED *tensor = shape ? PyObject_CallFunctionObjArgs(allocator, shape, NULL) : NULL;
+    if (shape && !tensor)
+        explain_failure(array->device);
     leaf leaf;
     rlshm_array found;
     if (!tensor || !leaf_read(tensor, USE_SOURCE, &leaf, &found))

@@ -58,16 +58,20 @@ static bool label_reuse(PyObject *batch, int label, const sample_source *source,
         return true;
     }
     rlshm_array like = label_like(label, lead);
-    bool fits = leaf_read(found, USE_TARGET, &columns->leaves[columns->count++], out) &&
-                out->dtype == like.dtype && (out->device == device_of_ids(source) || label != LABEL_IDS) &&
-                out->ndim == like.ndim;
+    bool fits = leaf_read(found, USE_TARGET, &columns->leaves[columns->count++], out);
+    if (fits && label == LABEL_IDS && out->device != device_of_ids(source))
+        return raise_error(
+            RLSHM_E_SCHEMA,
+            source->mirror
+                ? "out= has its ids on another device than this mirror: pass an earlier batch of the mirror"
+                : "out= has its ids on a GPU, as a mirror's batch does: pass an earlier batch of the table");
+    fits = fits && out->dtype == like.dtype && out->ndim == like.ndim;
     for (int64_t axis = like.ndim - 1, stride = (int64_t)rlshm_dtype_size(like.dtype); fits && axis >= 0;
          stride *= like.shape[axis--])
         fits = out->shape[axis] == like.shape[axis] &&
                (!out->strides || out->shape[axis] <= 1 || out->strides[axis] == stride);
-    return fits ||
-           raise_error(RLSHM_E_SCHEMA, "out= is a batch of another size, or its %s were replaced or moved",
-                       labels[label].name);
+    return fits || raise_error(RLSHM_E_SCHEMA, "out= is a batch of another size, or its %s were replaced",
+                               labels[label].name);
 }
 
 /* Reads None or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None), and marks

@@ -83,7 +83,22 @@ def as_result(tree: Any, framework: Framework) -> Any:
     return to_tensordict(tree, ()) if fits else tree
 
 
-class Openable:
+class Closing:
+    """An object that is closed at the end of its `with` block."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+
+class Openable(Closing):
     """The base of a job and its resources, which any process can open by handle. It pickles as its handle."""
 
     _KIND: ClassVar[str]  # as _core.open_handle() names it
@@ -118,14 +133,6 @@ class Openable:
     def close(self) -> None:
         """Closes this object in this process, as dropping the last reference does. The stored data stays."""
         self._capsule = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _unpickle, (type(self), self.handle, self.framework, self.read_only)

@@ -58,7 +58,9 @@ class DeviceArray:
 def current_stream(ordinal: int) -> int:
     """Returns torch's current CUDA stream on a GPU, or 0, the default stream, if torch does not use CUDA."""
     torch = sys.modules.get("torch")
-    return int(torch.cuda.current_stream(ordinal).cuda_stream) if torch and torch.cuda.is_initialized() else 0
+    if not torch or not torch.cuda.is_initialized() or ordinal >= torch.cuda.device_count():
+        return 0
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
 def tensor_allocator(ordinal: int, dtype: str) -> Callable[[tuple[int, ...]], Any]:

@@ -1,11 +1,10 @@
 """Mirrors: copies of tables in the memory of a GPU."""
 
 from collections.abc import Iterator
-from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from . import _core
-from ._common import Openable, whole_number
+from ._common import Closing, Openable, whole_number
 from ._devices import device_code
 from ._epoch import Epoch, batch_as_tensordict
 from ._options import (
@@ -19,7 +18,7 @@ from ._options import (
 )
 
 
-class Mirror:
+class Mirror(Closing):
     """This process's copy of a table in the memory of a GPU, from which kernels draw batches.
 
     `Table.mirror` returns one. Its calls only queue work on the current stream.
@@ -42,7 +41,10 @@ class Mirror:
         self._is_tensordict = table.framework == "tensordict"
 
     def refresh(self, *, timeout: float | None = None) -> None:
-        """Queues the copy of the rows that are new. Call it between the replays of a CUDA graph."""
+        """Queues the copy of the rows that are new. Call it between the replays of a CUDA graph.
+
+        It waits for the stream once for each quarter of the table that is written.
+        """
         _core.mirror_refresh(self._capsule, timeout)
 
     def sample(
@@ -116,14 +118,6 @@ class Mirror:
         if self._capsule is not None:
             _core.mirror_close(self._capsule, None)
         self._capsule = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a mirror belongs to one process: pass its table, and call mirror() there")

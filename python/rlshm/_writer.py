@@ -2,11 +2,10 @@
 
 import weakref
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from . import _core
-from ._common import Openable, whole_number
+from ._common import Closing, Openable, whole_number
 from ._convert import log
 from ._devices import is_on_gpu, on_host
 from ._errors import Error, SchemaError
@@ -23,7 +22,7 @@ def _flush_at_end(capsule: Any) -> None:
         log(f"a writer was dropped, and its last rows may be lost: {error}".encode(errors="backslashreplace"))
 
 
-class Writer:
+class Writer(Closing):
     """A writer of rows to a table, with one stream of episodes or one for each of several environments.
 
     `Table.writer` returns one.
@@ -119,14 +118,6 @@ class Writer:
             bool(wait),
             timeout,
         )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return Writer, (self.table, self.envs)

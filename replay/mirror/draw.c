@@ -170,7 +170,7 @@ static rlshm_result capture(rlshm_mirror *mirror, sample *sample, table_binding 
     AUTO(mirror_leave) mirror_call call = {0};
     TRY(check_capture(sample, binding, batch));
     TRY(mirror_enter(mirror, true, wait, &call));
-    mirror->was_captured = true;
+    TRY(mirror_add_captured(mirror, sample->slices));
     mirror->was_captured_with_steps |= sample->horizon > 1;
     return launch_sample(mirror, sample, &binding->layout, batch, CHOSEN_IN_GRAPH);
 }
@@ -187,7 +187,7 @@ static rlshm_result check_batch(const rlshm_mirror *mirror, const sample *sample
                         "the output for field %s must be on cuda:%d, as the mirror is, and aligned",
                         PATH_TEXT(outputs->schema, outputs->fields[f].node), mirror->device - RLSHM_CUDA(0));
     }
-    if (!batch->ids || batch->device != mirror->device)
+    if ((!batch->ids && sample->slices) || batch->device != mirror->device)
         return fail(RLSHM_E_SCHEMA,
                     "a batch from a mirror has ids, which are on cuda:%d with its other labels",
                     mirror->device - RLSHM_CUDA(0));

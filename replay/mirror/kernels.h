@@ -12,8 +12,8 @@ typedef struct {
 /* What changes from one replay of a CUDA graph to the next is here, and not among the arguments. */
 typedef struct {
     mirror_window window;
-    uint64_t head;    /* the table's, as it was after the latest copy of rows */
-    uint64_t replays; /* counts captured samples, so that each draws other rows */
+    uint64_t head;     /* the table's, as it was after the latest copy of rows */
+    uint64_t kept_end; /* every later id was lapped, so the window stops here */
 } ring_state;
 
 enum { SLOT_HAS_ROW = 1, SLOT_ENDS_EPISODE = 2, SLOT_STARTS_EPISODE = 4, SLOT_FLAG_BITS = 3 };
@@ -93,8 +93,8 @@ typedef struct {
     device_ring ring, frames;
     uint32_t frame_id_count; /* in a row */
     uint32_t count, horizon;
-    bool are_given;   /* the host has chosen the rows, and `ids` has them already */
-    bool is_captured; /* the random numbers depend on `replays` too */
+    bool are_given;          /* the host has chosen the rows, and `ids` has them already */
+    const uint64_t *replays; /* NULL outside a capture; the random numbers depend on it too */
     uint64_t seed;
     int64_t *ids;
     picked_row *picked;

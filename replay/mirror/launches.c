@@ -152,21 +152,22 @@ rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const tab
                            const rlshm_batch *batch, chooser_kind chooser) {
     const table_layout *outputs = &mirror->batch_layout;
     const device_ring *ring = &mirror->rows.device;
-    bool is_captured = chooser == CHOSEN_IN_GRAPH;
+    const captured_sample *captured = chooser == CHOSEN_IN_GRAPH ? mirror->captured : NULL;
+    uint64_t *replays = captured ? captured->replays : NULL;
     pick_arguments pick = {.ring = *ring,
                            .frames = mirror->frames.device,
                            .frame_id_count = mirror->frame_id_count,
                            .horizon = (uint32_t)sample->horizon,
                            .are_given = chooser == CHOSEN_BY_HOST,
-                           .is_captured = is_captured,
-                           .picked = mirror->picked + (is_captured ? MAX_PICKS : 0),
+                           .replays = replays,
+                           .picked = captured ? captured->picked : mirror->picked,
                            .has_failed = &mirror->report->has_failed};
     gathering gather = {.device = mirror->device,
                         .arguments = {.rows = ring->rows,
                                       .stride = ring->stride,
                                       .picked = pick.picked,
                                       .frames = pick.frames,
-                                      .replays = is_captured ? &ring->state->replays : NULL}};
+                                      .replays = replays}};
     size_t reward = reward_index(mirror, sample, layout);
     if (sample->reward)
         add_returns(mirror, sample, layout, &pick);

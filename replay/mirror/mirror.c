@@ -51,6 +51,21 @@ rlshm_result mirror_await(mirror_call *call, waiter *wait) {
     return RLSHM_OK;
 }
 
+/* The counter is zeroed on another stream, or that would be captured too. */
+rlshm_result mirror_add_captured(rlshm_mirror *mirror, uint64_t rows) {
+    AUTO_FREE captured_sample *made = malloc(sizeof *made);
+    void *memory, *stream;
+    if (!made)
+        return fail_memory();
+    TRY(GPU(background_stream, mirror->device, false, &stream));
+    TRY(GPU(allocate, mirror->device, ALIGNMENT + MIN(rows, MAX_PICKS) * sizeof(picked_row), &memory));
+    *made = (captured_sample){
+        .replays = memory, .picked = (picked_row *)((char *)memory + ALIGNMENT), .next = mirror->captured};
+    mirror->captured = TAKE(made);
+    TRY(GPU(zero, mirror->device, memory, sizeof(uint64_t), stream));
+    return GPU(await_stream, mirror->device, stream);
+}
+
 static void *take(const rlshm_mirror *mirror, uint64_t *used, uint64_t bytes) {
     char *taken = mirror->memory ? mirror->memory + *used : NULL;
     *used += round_up(bytes, ALIGNMENT);
@@ -70,7 +85,7 @@ static uint64_t divide_memory(rlshm_mirror *mirror) {
         ring->rows = take(mirror, &used, ring->capacity * ring->stride);
     }
     mirror->copied = take(mirror, &used, mirror->copied_bytes);
-    mirror->picked = take(mirror, &used, 2 * MAX_PICKS * sizeof *mirror->picked);
+    mirror->picked = take(mirror, &used, MAX_PICKS * sizeof *mirror->picked);
     return used;
 }
 
@@ -162,9 +177,16 @@ static void mirror_free(leftover *leftover) {
     ring_detach(&mirror->frames);
     if (mirror->event)
         GPU_CLEAN_UP(destroy_event, mirror->device, mirror->event);
-    if (!mirror->was_captured && mirror->memory)
+    bool stays = mirror->captured && !mirror->is_closed;
+    while (mirror->captured) {
+        AUTO_FREE captured_sample *each = mirror->captured;
+        mirror->captured = each->next;
+        if (!stays)
+            GPU_CLEAN_UP(release, mirror->device, each->replays);
+    }
+    if (!stays && mirror->memory)
         GPU_CLEAN_UP(release, mirror->device, mirror->memory);
-    if (mirror->was_captured)
+    if (stays)
         free(mirror->report_memory);
     else
         pinned_give_back(mirror->report_memory);
@@ -186,7 +208,7 @@ void rlshm_mirror_discard(rlshm_mirror *mirror) {
 void rlshm_mirror_close(rlshm_mirror *mirror) {
     if (!mirror)
         return;
-    mirror->was_captured = false;
+    mirror->is_closed = true;
     rlshm_mirror_discard(mirror);
     leftovers_release_quietly();
 }

@@ -54,6 +54,13 @@ typedef struct {
     size_t horizon; /* the most steps for which that holds; 0 if no such row is known */
 } known_row;
 
+/* The GPU memory that one captured sample has to itself, since graphs may run side by side. */
+typedef struct captured_sample {
+    uint64_t *replays; /* the start of the memory; counts the sample's runs, so that each draws other rows */
+    picked_row *picked;
+    struct captured_sample *next;
+} captured_sample;
+
 struct rlshm_mirror {
     leftover leftover;
     rlshm_table *table;
@@ -70,7 +77,7 @@ struct rlshm_mirror {
     uint64_t bytes;
     char *copied; /* rows as the table has them, on their way into a ring */
     uint64_t copied_bytes;
-    picked_row *picked; /* MAX_PICKS for calls, and as many for graphs, whose replays take no lock */
+    picked_row *picked; /* MAX_PICKS, for samples outside a capture */
     pinned_buffer *report_memory;
     mirror_report *report;
 
@@ -79,8 +86,10 @@ struct rlshm_mirror {
     uint64_t *open_streams; /* a bit for each slot: no later row of its episode is known */
     uint64_t end_episode_calls;
     known_row known;
-    void *event, *stream; /* behind the last work outside a capture, and where that was */
-    bool was_captured, was_captured_with_steps;
+    void *event, *stream;      /* behind the last work outside a capture, and where that was */
+    captured_sample *captured; /* a list */
+    bool was_captured_with_steps;
+    bool is_closed; /* by the user, and not only discarded */
 };
 
 /* ---- mirror.c ---- */
@@ -96,6 +105,9 @@ rlshm_result mirror_enter(rlshm_mirror *mirror, bool is_capturing, waiter *wait,
 void mirror_leave(mirror_call *call);
 /* Waits for all the work that calls have queued. */
 rlshm_result mirror_await(mirror_call *call, waiter *wait);
+
+/* Adds the memory for a sample of `rows` to the front of `mirror->captured`. */
+rlshm_result mirror_add_captured(rlshm_mirror *mirror, uint64_t rows);
 
 /* ---- selection.c ---- */
 
@@ -131,6 +143,7 @@ typedef enum { CHOSEN_BY_KERNEL, CHOSEN_IN_GRAPH, CHOSEN_BY_HOST } chooser_kind;
 /* Fails unless the mirror has the fields that the sample's n-step returns need. */
 rlshm_result mirror_check_returns(const rlshm_mirror *mirror, const sample *sample,
                                   const table_layout *layout);
-/* Queues the kernels of a sample. If the host has chosen the rows, `batch->ids` has them. */
+/* Queues the kernels of a sample. If the host has chosen the rows, `batch->ids` has them. In a
+ * graph, the sample is the first of `mirror->captured`. */
 rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
                            const rlshm_batch *batch, chooser_kind chooser);

@@ -136,8 +136,7 @@ KERNEL(mirror_pick, pick_arguments) {
     uint32_t index = block * KERNEL_THREADS + thread;
     if (index >= arguments->count)
         return;
-    const ring_state *state = arguments->ring.state;
-    mirror_window window = state->window;
+    mirror_window window = arguments->ring.state->window;
     bool is_padding = arguments->are_given && arguments->ids[index] < 0;
     found_row row;
     if (arguments->are_given) {
@@ -145,7 +144,7 @@ KERNEL(mirror_pick, pick_arguments) {
         if (!can_draw(arguments, window, row))
             row.slot = NO_SLOT;
     } else {
-        uint64_t call = scramble(arguments->seed + (arguments->is_captured ? state->replays : 0));
+        uint64_t call = scramble(arguments->seed + (arguments->replays ? *arguments->replays : 0));
         row = choose_row(arguments, window, scramble(call + index));
     }
     if (row.slot == NO_SLOT && !is_padding)

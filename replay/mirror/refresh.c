@@ -291,6 +291,7 @@ static rlshm_result try_refresh(rlshm_mirror *mirror, waiter *wait) {
     AUTO(mirror_leave) mirror_call call = {0};
     TRY(mirror_enter(mirror, false, wait, &call));
     TRY(mirror_refresh(&call, binding, wait));
+    TRY(mirror_confirm(&call, wait));
     if (binding && mirror->was_captured_with_steps)
         TRY(table_require_order(table, binding, mirror->rows.first));
     return mirror_check_report(mirror);

@@ -8,6 +8,18 @@ PORTABLE bool was_skipped(const admit_arguments *rows, uint32_t index) {
     return is_skipped;
 }
 
+/* Leaving out the lapped ids at the end saves the pick kernel a long search among void slots. */
+PORTABLE void move_window(const admit_arguments *rows, uint64_t head) {
+    ring_state *state = rows->ring.state;
+    uint64_t end = rows->first_id + rows->count;
+    if (head > rows->first_id + rows->table_slots)
+        *rows->lapped_below = head - rows->table_slots;
+    if (head < end + rows->table_slots)
+        state->kept_end = end;
+    state->window = rows->window;
+    state->window.count = state->kept_end > rows->window.first ? state->kept_end - rows->window.first : 0;
+}
+
 /* Keeps each copied row that was committed before the copy, and that no writer had lapped by its end. Every
  * other slot of these ids becomes void. The bytes of one copy arrive in no order, so the stamp in the copy
  * itself proves nothing. */
@@ -18,11 +30,8 @@ KERNEL(mirror_admit, admit_arguments) {
         return;
     uint64_t id = arguments->first_id + index, head = ring->state->head;
     bool is_lapped = head > id + arguments->table_slots;
-    if (index == 0) {
-        ring->state->window = arguments->window;
-        if (is_lapped)
-            *arguments->lapped_below = head - arguments->table_slots;
-    }
+    if (index == 0)
+        move_window(arguments, head);
     mirror_slot *slot = &ring->slots[slot_in(arguments->window, ring->capacity, id)];
     if (is_lapped || was_skipped(arguments, index)) {
         slot->stamp = 0;

@@ -48,6 +48,27 @@ def test_each_replay_draws_fresh_rows_even_after_the_mirror_is_dropped(inside):
     inside(fresh_rows)
 
 
+def seeded(job, gpu):
+    table, runs = job.table("replay", 50), []
+    table.extend(rows(1, 0, 50))
+    gpu.use_new_stream(0)
+    mirror, out = table.mirror(0), gpu.batch_like(row(1, 0), 20)
+    gpu.synchronize()
+    regions = gpu.cuda.fake_regions()
+    for _ in range(2):
+        table.seed(1)
+        with gpu.Graph() as graph:
+            mirror.sample(20, out=out)
+        runs.append([graph.replay() or gpu.to_host(out.ids).tolist() for _ in range(2)])
+    assert runs[0] == runs[1] and runs[0][0] != runs[0][1] and gpu.cuda.fake_regions() == regions + 2
+    mirror.close()
+    assert gpu.cuda.fake_regions() == regions - 1
+
+
+def test_each_captured_sample_has_its_own_memory_and_follows_the_seed(inside):
+    inside(seeded)
+
+
 def refused(job, gpu):
     table, weights = job.table("replay", 50), job.weights("on gpu", device=0)
     others = [job.table("by priority", 50, alpha=1.0), job.table("limited", 50, samples_per_insert=1)]

@@ -217,7 +217,9 @@ def refusals(job, gpu):
         "keeps rows on disk": lambda: job.table("large", 3000, memory="144K", like=row(1, 0)).mirror(0),
         "attach with framework": lambda: mirror.sample(4),
         "must be on cuda:0": lambda: mirror.sample(4, out=on_host),
-        "replaced or moved": lambda: mirror.sample(4, out=gpu.batch_like({"obs": step["obs"]}, 4, 1)),
+        "pass an earlier batch of the mirror": lambda: mirror.sample(
+            4, out=gpu.batch_like({"obs": step["obs"]}, 4, 1)
+        ),
         "there is no field reward": lambda: mirror.sample(4, out=gpu.batch_like(step, 4)),
         "needs field reward, .* add it to fields=": lambda: mirror.sample(
             4, n_step=2, out=gpu.batch_like({"obs": step["obs"]}, 4, discounts="f")
@@ -225,6 +227,7 @@ def refusals(job, gpu):
     }.items():
         with pytest.raises(rlshm.SchemaError, match=words):
             call()
+    assert mirror.sample(0, out=gpu.batch_like({"obs": step["obs"]}, 0))
     with pytest.raises(TypeError, match="pass its table"):
         pickle.dumps(mirror)
     mirror.close()

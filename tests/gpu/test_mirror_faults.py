@@ -33,13 +33,25 @@ def replayed(process):
 
 def test_rows_that_are_lapped_while_their_copy_waits_are_dropped(job, learner):
     process, table = learner(100), job.table("replay")
-    table.extend(rows(1, 0, 100))
+    table.extend(rows(1, 0, 20))
     process.run("mirror.refresh()")
-    table.extend(rows(1, 100, 256 + 40))  # the ring has 256 spare slots
+    table.extend(rows(1, 20, 336 + 8))  # the ring has 256 spare slots
     batch, ids = replayed(process)
-    assert (batch["next"]["serial"] == ids).all() and set(ids) == set(range(40, 100))
+    assert (batch["next"]["serial"] == ids).all() and set(ids) == set(range(8, 20))
     process.run("mirror.refresh()")
     assert set(replayed(process)[1]) == set(table.ids())
+
+
+def test_a_loop_of_writes_and_replays_never_laps_its_own_copies(learner):
+    process = learner(1000, count=10)
+    process.run(
+        "late = []\n"
+        "for first in range(0, 10_000, 100):\n"
+        " table.extend(rows(1, first, 100)); mirror.refresh(); graph.replay(); late.append(queue_read(out.ids))\n"
+        "synchronize()"
+    )
+    for number, ids in enumerate(process.run("late"), 1):
+        assert max(100 * number - 1000, 0) <= ids.min() and ids.max() < 100 * number
 
 
 def test_a_row_that_is_half_overwritten_during_the_copy_is_dropped(job, learner, remote):
@@ -55,9 +67,9 @@ def test_a_row_that_is_half_overwritten_during_the_copy_is_dropped(job, learner,
 
 def test_a_mirror_that_was_lapped_whole_gives_no_row_and_says_so(job, learner):
     process, table = learner(100), job.table("replay")
-    table.extend(rows(1, 0, 100))
+    table.extend(rows(1, 0, 20))
     process.run("mirror.refresh()")
-    table.extend(rows(1, 100, 1000))
+    table.extend(rows(1, 20, 1000))
     batch, ids = process.run("graph.replay() or (to_host(out), to_host(out.ids))")
     assert (ids == -1).all() and not batch["payload"].any()
     with pytest.raises(rlshm.NotFound, match="found no row to draw"):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import re
 import shutil
 import sys
@@ -62,12 +63,58 @@ def test_rows_that_are_lapped_while_their_copy_waits_are_dropped(job):
     table = job.table("replay", 100, like=row(1, 0))
     mirror = table.mirror("cuda:0")
     graph, batch = captured(lambda: mirror.sample(3000))
-    table.extend(rows(1, 0, 100))
+    table.extend(rows(1, 0, 20))
     torch.cuda._sleep(500_000_000)
     mirror.refresh()
-    table.extend(rows(1, 100, 256 + 40))  # the ring has 256 spare slots
+    table.extend(rows(1, 20, 336 + 8))  # the ring has 256 spare slots
     graph.replay()
-    assert torch.equal(batch["next"]["serial"], batch.ids) and set(batch.ids.tolist()) == set(range(40, 100))
+    assert torch.equal(batch["next"]["serial"], batch.ids) and set(batch.ids.tolist()) == set(range(8, 20))
+
+
+@pytest.mark.parametrize(("capacity", "envs"), [(32768, 4096), (100_000, 1024), (1_000_000, 4096)])
+def test_a_host_that_runs_ahead_of_a_slow_graph_never_laps_its_own_copies(job, capacity, envs):
+    table, step = job.table("replay", capacity), rows(1, 0, envs)
+    table.extend(step)
+    mirror, least = table.mirror("cuda:0"), torch.zeros((), dtype=torch.int64, device="cuda")
+    graph, _ = captured(
+        lambda: (torch.minimum(least, mirror.sample(1024).ids.min(), out=least), torch.cuda._sleep(2_000_000))
+    )
+    for _ in range(600):
+        table.extend(step)
+        mirror.refresh()
+        graph.replay()
+    assert least == 0
+
+
+def test_graphs_of_one_mirror_run_side_by_side(job):
+    table = job.table("replay", 5000)
+    table.extend(rows(1, 0, 5000))
+    mirror, streams = table.mirror("cuda:0"), [torch.cuda.Stream() for _ in range(2)]
+    graphs = [captured(lambda: mirror.sample(256)) for _ in streams]
+    for _ in range(50):
+        torch.cuda._sleep(1_000_000)
+        for stream, (graph, _) in zip(streams, graphs, strict=True):
+            stream.wait_stream(torch.cuda.default_stream())
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert all(torch.equal(batch["next"]["serial"], batch.ids) for _, batch in graphs)
+
+
+def test_a_missing_gpu_and_a_forked_child_are_named_as_the_cause(job, gpus):
+    table = job.table("replay", 10)
+    table.append(row(1, 0))
+    mirror, missing = table.mirror("cuda:0"), f"cuda:{len(gpus)}"
+    assert mirror.sample(0).ids.shape == (0,) and mirror.sample(1).ids.is_cuda
+    for call in (lambda: table.mirror(missing), lambda: table.sample(1, device=missing)):
+        with pytest.raises(rlshm.SchemaError, match=f"there is no {missing}"):
+            call()
+    if not (child := os.fork()):
+        try:
+            mirror.sample(1)
+        finally:
+            os._exit("use spawn" in str(sys.exception()))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 @pytest.mark.parametrize("alpha", [None, 0.5], ids=["by the kernel", "by the host"])
