@@ -47,7 +47,8 @@ def test_a_loop_of_writes_and_replays_never_laps_its_own_copies(learner):
     process.run(
         "late = []\n"
         "for first in range(0, 10_000, 100):\n"
-        " table.extend(rows(1, first, 100)); mirror.refresh(); graph.replay(); late.append(queue_read(out.ids))\n"
+        " table.extend(rows(1, first, 100)); mirror.refresh()\n"
+        " graph.replay(); late.append(queue_read(out.ids))\n"
         "synchronize()"
     )
     for number, ids in enumerate(process.run("late"), 1):
