@@ -96,6 +96,15 @@ static inline void cpu_relax(void) {
 #endif
 }
 
+/* Starts to take a cache line from the other cores. On x86 the builtin only reads, without -mprfchw. */
+static inline void prefetch_for_write(const void *address) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /* Marks a point between two shared writes, where a test build can kill or stop the process. */
 #ifdef RLSHM_FAULT_POINTS
 void fault_point(const char *name);

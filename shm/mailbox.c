@@ -40,6 +40,7 @@ ssize_t mailbox_claim(mailbox *box, void *message) {
     uint64_t stamp = atomic_load(&box->stamp);
     if (stamp == 0 || stamp & (MAILBOX_CLAIMED | MAILBOX_WITHDRAWN))
         return 0;
+    prefetch_for_write(box); /* so that the CAS waits for its cache line during the copy, and not after it */
     ssize_t size = copy_out(box, stamp, message);
     return atomic_compare_exchange_strong(&box->stamp, &stamp, stamp | MAILBOX_CLAIMED) ? size : 0;
 }
