@@ -288,6 +288,14 @@ def test_the_fast_td3_example_learns(found):
     assert line.startswith("on cuda") and first < 0.5 and last > 0.75
 
 
+def test_the_demo_learns_on_the_gpu_through_its_kills(found):
+    pytest.importorskip("gymnasium", reason="the demo needs Gymnasium")
+    lines = output(sys.executable, ROOT / "examples/cartpole.py", "--chaos").splitlines()
+    found("`make demo ARGS=--chaos`", lines[-1])
+    assert lines[0] == "learning on cuda:0" and lines[-1].startswith("solved")
+    assert sum(line.startswith("killed") for line in lines) == 3
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="the example in CUDA C++ needs nvcc")
 def test_the_example_on_the_cuda_runtime(supervisor, tmp_path):
     package = Path(rlshm.__file__).parent
