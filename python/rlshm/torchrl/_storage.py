@@ -134,7 +134,8 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
                     whole = torch.nn.functional.pad(tried, (0, shape[-1] - tried.shape[-1]), value=-1)
                     error.ids = whole.reshape(shape)  # type: ignore[attr-defined]
                 raise
-        return (torch.cat(ids, -1) if len(ids) > 1 else ids[0]).reshape(shape)
+        written = torch.cat(ids, -1) if len(ids) > 1 else ids[0]
+        return written.reshape(shape) if len(shape) > 2 else written
 
     def _write_episodes(self, data: Any, priority: Any, ids: list[Any]) -> None:
         """Writes in pieces, cut wherever an episode starts, and appends each piece's ids to `ids`."""
@@ -142,6 +143,9 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         if self._writer is None or self._writer.envs != envs:
             self._writer, self._last_trajectories = self.table.writer(envs), None
         writer, starts = self._writer, self._starts(data, (envs or 1, steps))
+        if not starts.any():
+            ids.append(writer.extend(data, priority=priority))
+            return
         cuts = [0, *(np.flatnonzero(starts[:, 1:-1].any(0)) + 1).tolist(), steps]
         for first, end in itertools.pairwise(cuts):
             _end_episodes(writer, starts[:, first])
