@@ -102,8 +102,12 @@ def check_all_comes_back(service, state, empty):
     for name in (roles.JOB, "scribbled"):
         with rlshm.attach(name) as job:
             for checkpoint in job.checkpoints():
-                if not checkpoint.startswith("auto-"):  # which the timer may prune at any time
+                if checkpoint.startswith("auto-"):  # which the timer may prune at any time
+                    continue
+                try:
                     job.delete_checkpoint(checkpoint)
+                except rlshm.NotFound:  # an automatic one that is damaged has its directory's name
+                    assert checkpoint.startswith("checkpoint-")
             job.destroy()
     left, deadline = footprint(service), time.monotonic() + 10
     while any(left[key] > empty[key] for key in left):
