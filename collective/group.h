@@ -95,6 +95,11 @@ typedef struct {
  * filled in its own element of `all`. */
 rlshm_result group_gather_bytes(rlshm_group *group, char *const *all, const uint64_t *sizes, waiter *wait);
 
+/* Meets, and then gathers bytes whose sizes the ranks do not know yet. The caller has filled in its own
+ * elements of `all` and `sizes`, and frees the other elements of `all`, which start as NULL. */
+rlshm_result group_exchange(rlshm_group *group, group_call *call, rlshm_result own, char **all,
+                            uint64_t *sizes, waiter *wait);
+
 /* ---- mismatch.c ---- */
 
 /* group_meet() for a call to which `tree` was added. If the trees differ, the error names a key. */

@@ -38,6 +38,8 @@ extern "C" {
 #define RLSHM_MAX_DEPTH 32        /* nesting of a tree */
 #define RLSHM_MAX_NODES (1 << 20) /* containers and leaves in a tree */
 #define RLSHM_MAX_FIELDS 256      /* arrays in a row */
+#define RLSHM_MAX_KEPT 32         /* names under which one set of weights keeps versions */
+#define RLSHM_MAX_BATCH 65536     /* objects or samples that one call puts */
 
 /* Makes a struct of options, and sets its `struct_bytes` to the struct's size:
  *
@@ -171,6 +173,11 @@ typedef enum {
      * children of a dict at the root. */
     RLSHM_FORM_HIDDEN,
     RLSHM_FORM_CONVERTIBLE, /* in a model to bind: an array that takes any floating-point type */
+    /* A dict that stands for a value of a program's own type. Its one key is the type's name, and its one
+     * child is the value's tree. */
+    RLSHM_FORM_TYPED,
+    /* The same for a tensor in a packed format, such as a quantized one. No array in it is ever cast. */
+    RLSHM_FORM_PACKED,
 } rlshm_form;
 
 /* One container, array or plain value in a tree. */
@@ -792,7 +799,8 @@ rlshm_result rlshm_weights_publish(rlshm_weights *weights, const rlshm_tree *tre
                                    uint64_t *version, double timeout_s);
 
 /* Says where an array lies in a larger array. Both members have one number for each axis, or are NULL if the
- * array is whole. */
+ * array is whole. In a pull and in a draft, a shard with one axis may also be a range of the elements of an
+ * array of any shape, in row-major order. */
 typedef struct {
     const int64_t *whole_shape, *offset;
 } rlshm_shard;
@@ -800,16 +808,22 @@ typedef struct {
 /* Whether a version gets a digest, the checksum that a pull can verify. */
 typedef enum { RLSHM_DIGEST_ON_HOST, RLSHM_DIGEST_ALWAYS, RLSHM_DIGEST_NEVER } rlshm_digest;
 
-/* The options of rlshm_weights_publish_with(). Members left at zero take their defaults. */
+/* Casts the arrays whose paths, such as "layers.0.gate.weight", match a pattern of fnmatch(3). */
 typedef struct {
-    rlshm_dtype dtype;
+    const char *pattern;
+    rlshm_dtype dtype; /* 0 keeps their types */
+} rlshm_cast;
+
+/* How to publish. Members left at zero take their defaults. */
+typedef struct {
+    rlshm_dtype dtype;         /* for the arrays that match none of `casts` */
     const rlshm_shard *shards; /* NULL, or one for each node */
     /* Every rank publishes, and each writes its shards. The lowest rank writes what several ranks have. */
     rlshm_group *group;
-    uint64_t version;    /* the version's number, which must be above the newest; 0 for the next */
-    rlshm_digest digest; /* by default a version has a digest unless it is kept on a GPU */
-    /* NULL, or one for each node: the type to store that array as in place of `dtype`, or 0 for its own. */
-    const rlshm_dtype *dtypes;
+    uint64_t version;          /* the version's number, which must be above the newest; 0 for the next */
+    rlshm_digest digest;       /* by default a version has a digest unless it is kept on a GPU */
+    const rlshm_cast *casts;   /* NULL, or a list that ends with a NULL pattern. The first match counts */
+    const uint8_t *keeps_type; /* NULL, or a byte for each node: 1 if the array is never cast */
     /* For ranks that each publish the same arrays with no group. If another attachment's newest version has
      * the same digest, and this attachment has not yet been given its number, that number is the result. */
     bool merges_repeats;
@@ -820,6 +834,54 @@ typedef struct {
 rlshm_result rlshm_weights_publish_with(rlshm_weights *weights, const rlshm_tree *tree,
                                         const rlshm_publish_options *options, uint64_t *version,
                                         double timeout_s);
+
+/* A version that is being written entry by entry. No reader sees it until it is committed. Only one thread
+ * may use a draft at a time, and a forked child may only close it. */
+typedef struct rlshm_draft rlshm_draft;
+
+/* Begins a version with the keys, types and shapes of `like`, a dict. Its data is not read, except that of
+ * hidden arrays; arrays with the same `data`, if that is not NULL, are tied. If `like` is NULL, the version
+ * has the layout and the hidden arrays of the newest.
+ *
+ * With a rank group, every rank begins, and commits or abandons. The version then has the keys of all ranks'
+ * `like`. `options` may be NULL; its `shards` give only whole shapes. */
+rlshm_result rlshm_weights_begin(rlshm_weights *weights, const rlshm_tree *like,
+                                 const rlshm_publish_options *options, rlshm_draft **draft, double timeout_s);
+/* Copies a dict with some of the version's entries, which the caller may free on return. `shards` is NULL or
+ * has one for each node, so an array may come in several blocks. The lowest rank writes a block that several
+ * ranks bring. One of two tied arrays is enough. */
+rlshm_result rlshm_draft_write(rlshm_draft *draft, const rlshm_tree *entries, const rlshm_shard *shards,
+                               double timeout_s);
+/* Makes the draft the newest version. A gap or an overlap in any array gives RLSHM_E_SCHEMA, and a buffer
+ * that was lost with the supervisor RLSHM_E_GONE. Whatever the result, the draft can then only be closed. */
+rlshm_result rlshm_draft_commit(rlshm_draft *draft, uint64_t *version, double timeout_s);
+/* Ends a draft in place of a commit. The other ranks' commits fail with this reason. */
+void rlshm_draft_abandon(rlshm_draft *draft, const char *reason, double timeout_s);
+/* Frees the draft. If it was neither committed nor abandoned, other ranks get RLSHM_E_PEER_DIED. Close a
+ * draft before its weights. */
+void rlshm_draft_close(rlshm_draft *draft);
+
+/* Keeps a version under a name, in memory and in checkpoints, until rlshm_weights_release(). `*version` is 0
+ * for the newest or else as in rlshm_pull_options, and gets the version's number. A name that has another
+ * version gives RLSHM_E_SCHEMA, unless `replaces`. */
+rlshm_result rlshm_weights_keep(rlshm_weights *weights, const char *name, uint64_t *version, bool replaces,
+                                double timeout_s);
+/* Forgets a name, and frees its version unless something else holds that. */
+rlshm_result rlshm_weights_release(rlshm_weights *weights, const char *name, double timeout_s);
+
+/* A name under which a version is kept. */
+typedef struct {
+    uint64_t version;
+    char name[RLSHM_MAX_NAME + 8];
+} rlshm_kept;
+
+/* Lists the kept versions. */
+rlshm_result rlshm_weights_kept(rlshm_weights *weights, rlshm_kept kept[RLSHM_MAX_KEPT], size_t *count,
+                                double timeout_s);
+/* Publishes a copy of an earlier version as the next. That is the version kept under `name` or, if `name` is
+ * NULL, the one numbered `*version`, which gets the new number. */
+rlshm_result rlshm_weights_rollback(rlshm_weights *weights, const char *name, uint64_t *version,
+                                    double timeout_s);
 
 /* Gives the newest version, or 0 before the first. */
 rlshm_result rlshm_weights_version(rlshm_weights *weights, uint64_t *version, double timeout_s);
@@ -844,12 +906,19 @@ rlshm_result rlshm_weights_wait_adopted(rlshm_weights *weights, uint64_t version
 rlshm_result rlshm_weights_pull(rlshm_weights *weights, const rlshm_tree *into, uint64_t *version,
                                 rlshm_view **values, double timeout_s);
 
-/* The options of rlshm_weights_pull_with(). Members left at zero take their defaults. */
+/* How to pull, view or bind. Members left at zero take their defaults. Only a pull takes the first two. */
 typedef struct {
     const rlshm_shard *shards; /* NULL, or one for each node */
     rlshm_group *group;        /* every rank pulls, and all get the same version */
     bool check;                /* verify the digest first; on a mismatch, RLSHM_E_CORRUPT and no copy */
-    size_t struct_bytes;       /* see RLSHM_OPTIONS() */
+    /* Takes this version in place of the newest, and waits for it. An older version is there only while it is
+     * kept or some reader holds it; otherwise the result is RLSHM_E_NOT_FOUND. */
+    uint64_t version;
+    const char *kept; /* takes the version that is kept under this name */
+    /* Loads only the keys that both the model and the version have. There must be at least one array. */
+    bool is_partial;
+    uint8_t *loaded;     /* NULL, or gets a byte for each node of the model: 1 if the version has it */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_pull_options;
 
 /* Pulls as rlshm_weights_pull() does, with options such as shards or a check of the digest. */
@@ -865,6 +934,9 @@ rlshm_result rlshm_weights_pull_with(rlshm_weights *weights, const rlshm_tree *i
  * On the host, a write through the view stays in this process; on a GPU it is a CUDA error. Closing a view on
  * a GPU waits for all the work that this process has queued there. */
 rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view **view, double timeout_s);
+/* Views as rlshm_weights_view() does, with options such as an earlier version. */
+rlshm_result rlshm_weights_view_with(rlshm_weights *weights, int device, const rlshm_pull_options *options,
+                                     rlshm_view **view, double timeout_s);
 
 /* Gives a view that is checked against `model` and has its order, so that the caller can point the model's
  * arrays at the view. Once the model has moved and the previous view is closed, call rlshm_weights_adopt().
@@ -880,6 +952,10 @@ rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view *
  * not dense. */
 rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
                                 rlshm_view **view, double timeout_s);
+/* Binds as rlshm_weights_bind() does, with options. An array that the version lacks has no data in the view.
+ */
+rlshm_result rlshm_weights_bind_with(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
+                                     const rlshm_pull_options *options, rlshm_view **view, double timeout_s);
 
 /* Counts this attachment as having `version`, for rlshm_weights_wait_adopted(). A pull and a view do that by
  * themselves. */

@@ -51,13 +51,6 @@ static rlshm_result find_ties(const rlshm_tree *tree, const rlshm_shard *shards,
     return RLSHM_OK;
 }
 
-/* An 8-bit float is quantized, and means nothing without its scale, so `floats` leaves it alone. */
-static rlshm_dtype stored_dtype(const object_style *style, size_t node, rlshm_dtype own) {
-    if (style->dtypes)
-        return style->dtypes[node] ? style->dtypes[node] : own;
-    return style->floats && dtype_is_float(own) && rlshm_dtype_size(own) > 1 ? style->floats : own;
-}
-
 static uint64_t alignment_of(const object_style *style, const rlshm_array *array) {
     if (!style->is_packed)
         return ARRAY_ALIGNMENT;
@@ -74,8 +67,10 @@ static bool has_text(const rlshm_tree *tree) {
 
 rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, object_style style) {
     TRY(tree_check(source));
-    if (style.floats && !dtype_is_float(style.floats))
-        return fail(RLSHM_E_SCHEMA, "dtype= must be a floating-point type");
+    return object_plan_of_checked(plan, source, style);
+}
+
+rlshm_result object_plan_of_checked(object_plan *plan, const rlshm_tree *source, object_style style) {
     rlshm_node *nodes = malloc(source->count * sizeof *nodes);
     *plan = (object_plan){.source = source,
                           .stored = {.nodes = nodes, .count = source->count},
@@ -93,15 +88,12 @@ rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, objec
         rlshm_array *array = &nodes[i].array;
         if (nodes[i].kind != RLSHM_ARRAY)
             continue;
-        if (!array->data && array_elements(&source->nodes[i].array) > 0)
+        if (!style.lacks_data && !array->data && array_elements(&source->nodes[i].array) > 0)
             return fail(RLSHM_E_SCHEMA, "%s has no data", PATH_TEXT(source, i));
         array->strides = NULL;
-        rlshm_dtype dtype = stored_dtype(&style, i, array->dtype);
-        if (dtype != array->dtype && !(dtype_is_float(dtype) && dtype_is_float(array->dtype)))
-            return fail(RLSHM_E_SCHEMA, "%s is %s, and only floating-point types are cast to one another",
-                        PATH_TEXT(source, i), ARRAY_TEXT(array));
-        array->dtype = dtype;
-        if (style.is_untied || nodes[plan->first_tied[i]].array.dtype != dtype)
+        if (style.dtypes && style.dtypes[i])
+            array->dtype = style.dtypes[i];
+        if (style.is_untied || nodes[plan->first_tied[i]].array.dtype != array->dtype)
             plan->first_tied[i] = i;
         if (plan->first_tied[i] != i) {
             plan->offsets[i] = plan->offsets[plan->first_tied[i]];
@@ -195,7 +187,7 @@ static rlshm_result check_tie(const rlshm_tree *model, size_t first, size_t seco
 static bool binds_any(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
                       const uint32_t *partner) {
     for (size_t i = 0; copied && i < model->count; i++)
-        if (model->nodes[i].kind == RLSHM_ARRAY && !copied[i] &&
+        if (model->nodes[i].kind == RLSHM_ARRAY && !copied[i] && partner[i] != NO_PARTNER &&
             model->nodes[i].array.dtype == stored->nodes[partner[i]].array.dtype)
             return true;
     return false;
@@ -207,8 +199,36 @@ void load_plan_deinit(load_plan *plan) {
     free(plan->strides);
 }
 
+static rlshm_result find_partners(const rlshm_tree *model, const rlshm_tree *stored, load_choice choice,
+                                  uint32_t *partner) {
+    size_t first_missing = 0;
+    bool has_array = false;
+    TRY((choice.is_partial ? tree_match_common : tree_match)(model, stored, "this model", partner));
+    for (size_t i = 0; (choice.is_partial || choice.loaded) && i < model->count; i++) {
+        has_array |= partner[i] != NO_PARTNER && model->nodes[i].kind == RLSHM_ARRAY;
+        if (!first_missing && partner[i] == NO_PARTNER)
+            first_missing = i;
+        if (choice.loaded)
+            choice.loaded[i] = partner[i] != NO_PARTNER;
+    }
+    if (first_missing && !has_array)
+        return fail(RLSHM_E_SCHEMA, "there is no array of this model's: it has keys like %s, not like %s",
+                    PATH_TEXT(model, first_missing), PATH_TEXT(stored, MIN(1, stored->count - 1)));
+    return RLSHM_OK;
+}
+
+/* The first array that is tied to `node` and has a partner. An array without one points to that array. */
+static uint32_t first_loaded_tie(uint32_t *first_tied, const uint32_t *partner, uint32_t node) {
+    uint32_t first = first_tied[node];
+    if (partner[first] == NO_PARTNER && first_tied[first] == first)
+        first_tied[first] = node;
+    return first_tied[first];
+}
+
 rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlshm_tree *stored,
-                            const uint8_t *copied, const rlshm_shard *shards) {
+                            load_choice choice) {
+    const uint8_t *copied = choice.copied;
+    const rlshm_shard *shards = choice.shards;
     AUTO_FREE uint32_t *first_tied = malloc(model->count * sizeof *first_tied);
     AUTO_FREE rlshm_node *whole = malloc(model->count * sizeof *whole);
     uint32_t *partner = plan->partner = malloc(model->count * sizeof *partner);
@@ -217,13 +237,17 @@ rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlsh
     if (!first_tied || !whole || !partner || !pairs || !strides)
         return fail_memory();
     TRY(copy_with_whole_shapes(model, shards, whole));
-    TRY(tree_match(&(rlshm_tree){whole, model->count}, stored, "this model", partner));
+    for (size_t i = 0; shards && i < model->count; i++)
+        if (whole[i].kind == RLSHM_ARRAY && is_shard(shards, i) && whole[i].array.ndim == 1)
+            whole[i].form = FORM_FLATTENED;
+    TRY(find_partners(&(rlshm_tree){whole, model->count}, stored, choice, partner));
     TRY(find_ties(model, shards, first_tied));
     bool may_convert = binds_any(model, stored, copied, partner);
     for (size_t i = 0; i < model->count; i++) {
-        const rlshm_array *to = &model->nodes[i].array, *from = &stored->nodes[partner[i]].array;
-        if (model->nodes[i].kind != RLSHM_ARRAY)
+        if (model->nodes[i].kind != RLSHM_ARRAY || partner[i] == NO_PARTNER)
             continue;
+        const rlshm_array *to = &model->nodes[i].array, *from = &stored->nodes[partner[i]].array;
+        uint32_t first = first_loaded_tie(first_tied, partner, (uint32_t)i);
         bool copies = !copied || copied[i], casts = dtype_is_float(to->dtype) && dtype_is_float(from->dtype);
         bool converts = may_convert && model->nodes[i].form == RLSHM_FORM_CONVERTIBLE;
         if (to->dtype != from->dtype && !(casts && (copies || converts)))
@@ -232,16 +256,18 @@ rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlsh
                         casts ? ": convert the model, or pull instead" : "");
         if (copies && !to->data && array_elements(to) > 0)
             return fail(RLSHM_E_SCHEMA, "%s has no memory to copy into", PATH_TEXT(model, i));
-        if (copies && first_tied[i] == i)
-            pairs[plan->pair_count++] =
-                (array_pair){*to, is_shard(shards, i) ? array_narrow(from, shards[i].offset, to->shape,
-                                                                     strides + i * RLSHM_MAX_DIMS)
-                                                      : *from};
+        rlshm_array part = *from; /* with the model's whole shape, which may be flattened */
+        part.ndim = whole[i].array.ndim;
+        part.shape = whole[i].array.shape;
+        if (is_shard(shards, i))
+            part = array_narrow(&part, shards[i].offset, to->shape, strides + i * RLSHM_MAX_DIMS);
+        if (copies && first == i)
+            pairs[plan->pair_count++] = (array_pair){*to, part};
         if (copies && gpu_is_read_only(to))
             return fail(RLSHM_E_SCHEMA,
                         "%s is bound to a version on a GPU, which cannot be written: bind again instead",
                         PATH_TEXT(model, i));
-        TRY(check_tie(model, first_tied[i], i, from, &stored->nodes[partner[first_tied[i]]].array));
+        TRY(check_tie(model, first, i, from, &stored->nodes[partner[first]].array));
     }
     return RLSHM_OK;
 }

@@ -9,12 +9,12 @@
 
 /* How a tree is stored. */
 typedef struct {
-    rlshm_dtype floats;        /* unless 0, the type for floating-point arrays of 16 bits or more */
+    bool lacks_data;           /* only the layout is wanted, so the arrays need no data */
     bool is_packed;            /* small arrays are aligned only as their elements need */
     bool keeps_offsets;        /* leave room for texts to change without moving the arrays */
     bool is_untied;            /* tied arrays are stored separately */
     const rlshm_shard *shards; /* NULL, or one for each node. The object has the whole arrays */
-    const rlshm_dtype *dtypes; /* NULL, or one for each node, in place of `floats`. 0 keeps the type */
+    const rlshm_dtype *dtypes; /* NULL, or for each node the type to store it as, or 0 for its own */
 } object_style;
 
 /* The layout of an object that is about to be written. */
@@ -28,6 +28,8 @@ typedef struct {
 
 /* The plan starts zeroed, and borrows `source`. Release it whatever the result. */
 rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, object_style style);
+/* The same for a source that has passed tree_check(). */
+rlshm_result object_plan_of_checked(object_plan *plan, const rlshm_tree *source, object_style style);
 /* Returns the size of the largest leaf, and puts the leaf's index in `*node`. */
 uint64_t object_largest(const object_plan *plan, size_t *node);
 void object_plan_deinit(object_plan *plan);
@@ -59,10 +61,18 @@ typedef struct {
     int64_t *strides; /* of the shards in `pairs` */
 } load_plan;
 
-/* Checks a model against an object, and lists the copies into the arrays marked in `copied`, or into all if
- * that is NULL. `shards` may be NULL. The plan starts zeroed. Release it whatever the result. */
+/* What to load of a model. Each pointer is NULL or has an element for each node. */
+typedef struct {
+    const uint8_t *copied; /* the arrays to copy into; all if NULL */
+    const rlshm_shard *shards;
+    bool is_partial; /* match as tree_match_common() does */
+    uint8_t *loaded; /* gets 1 for a node with a partner */
+} load_choice;
+
+/* Checks a model against an object, and lists the copies. The plan starts zeroed. Release it whatever the
+ * result. */
 rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlshm_tree *stored,
-                            const uint8_t *copied, const rlshm_shard *shards);
+                            load_choice choice);
 void load_plan_deinit(load_plan *plan);
 
 /* ---- digest.c ----

@@ -1,6 +1,7 @@
 #include "ipc/view.h"
 
 #include "gpu/transfer.h"
+#include "tensor/codec.h"
 
 rlshm_result view_new(rlshm_view **out) {
     *out = calloc(1, sizeof **out);
@@ -42,6 +43,7 @@ void view_free(rlshm_view *view) {
     result_memory_free(&view->own);
     set_shown(view, (rlshm_tree){0});
     free(view->stored);
+    free(view->model);
     free(view);
 }
 
@@ -91,7 +93,9 @@ rlshm_result view_reorder(rlshm_view *view, const rlshm_tree *model, const uint3
     if (!nodes)
         return fail_memory();
     for (size_t i = 0; i < model->count; i++) {
-        nodes[i] = view->stored->nodes[partner[i]];
+        if (partner[i] == NO_PARTNER && !view->model)
+            TRY(tree_clone(model, &view->model));
+        nodes[i] = partner[i] == NO_PARTNER ? view->model->nodes[i] : view->stored->nodes[partner[i]];
         nodes[i].children = node_children(&model->nodes[i]);
         if (nodes[i].form == RLSHM_FORM_HIDDEN)
             nodes[i].form = RLSHM_FORM_PLAIN;
@@ -102,9 +106,9 @@ rlshm_result view_reorder(rlshm_view *view, const rlshm_tree *model, const uint3
     return RLSHM_OK;
 }
 
-rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const rlshm_shard *shards) {
+rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, load_choice choice) {
     AUTO(load_plan_deinit) load_plan plan = {0};
-    TRY(load_plan_init(&plan, model, view->stored, NULL, shards));
+    TRY(load_plan_init(&plan, model, view->stored, choice));
     TRY(transfer_all(plan.pairs, plan.pair_count));
     return view_reorder(view, model, plan.partner, false);
 }

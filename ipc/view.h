@@ -17,7 +17,8 @@ struct rlshm_view {
     int device;        /* the GPU whose kernels may be reading what the view pins or owns, or RLSHM_HOST */
     uint64_t version;
     rlshm_tree *stored;
-    rlshm_tree shown; /* `stored` without its hidden arrays, or the nodes that a model has, in its order */
+    rlshm_tree *model; /* a copy of a model that has nodes which `stored` lacks */
+    rlshm_tree shown;  /* `stored` without its hidden arrays, or the nodes that a model has, in its order */
 };
 
 #define AUTO_VIEW AUTO(view_close_at) rlshm_view
@@ -38,7 +39,7 @@ static inline rlshm_result view_read_whole(rlshm_view *view, char *extent, uint6
 rlshm_result view_reorder(rlshm_view *view, const rlshm_tree *model, const uint32_t *partner,
                           bool keeps_arrays);
 /* Copies the view into a model. The view then has the model's order, and no array data. */
-rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, const rlshm_shard *shards);
+rlshm_result view_load(rlshm_view *view, const rlshm_tree *model, load_choice choice);
 
 /* Moves the pin and the shared memory to a new view, whose kernels are on `device`. */
 rlshm_result view_split_pin(rlshm_view *view, int device, rlshm_view **out);

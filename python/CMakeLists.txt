@@ -13,7 +13,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 
 add_library(core MODULE binding/arrays.c binding/call.c binding/groups.c binding/jobs.c binding/leaf.c
   binding/mirrors.c binding/module.c binding/modules.c
-  binding/queues.c binding/recycler.c binding/rows.c binding/samples.c binding/store.c
+  binding/publishing.c binding/queues.c binding/recycler.c binding/rows.c binding/samples.c binding/store.c
   binding/tables.c binding/trees.c binding/values.c binding/views.c binding/weights.c)
 target_link_libraries(core PRIVATE rlshm_library Python::Module Python::NumPy)
 target_compile_definitions(core PRIVATE Py_LIMITED_API=0x030b0000)

@@ -187,7 +187,7 @@ typedef struct {
 /* The entry of a resource with a journal has these values: which journal, and its length at the snapshot. */
 enum { VALUE_JOURNAL_ID = 1, VALUE_JOURNAL_BYTES };
 
-#define IMAGE_PARTS 2
+#define IMAGE_PARTS (2 + RLSHM_MAX_KEPT)
 
 /* The plan for making a resource from its entry in a manifest. The kind allocates the image with calloc(),
  * and may extend it as it does a snapshot. The supervisor makes the segments, passes every chunk's records to

@@ -46,7 +46,7 @@ const char *rlshm_tree_path(const rlshm_tree *tree, size_t node, char *buffer, s
     return buffer;
 }
 
-static int compare_keys(const rlshm_node *a, const rlshm_node *b) {
+int node_compare_keys(const rlshm_node *a, const rlshm_node *b) {
     if (a->key && b->key)
         return strcmp(a->key, b->key);
     if (a->key || b->key)
@@ -55,8 +55,8 @@ static int compare_keys(const rlshm_node *a, const rlshm_node *b) {
 }
 
 static int compare_keys_at(const void *a, const void *b, void *nodes) {
-    return compare_keys((rlshm_node *)nodes + *(const uint32_t *)a,
-                        (rlshm_node *)nodes + *(const uint32_t *)b);
+    return node_compare_keys((rlshm_node *)nodes + *(const uint32_t *)a,
+                             (rlshm_node *)nodes + *(const uint32_t *)b);
 }
 
 /* Returns the indices of a container's children, in tree order or sorted by key. Release them with free(). */
@@ -90,6 +90,9 @@ static bool form_fits(const rlshm_tree *tree, size_t index, int depth) {
                (index + 1 == tree->count || node[1].form == RLSHM_FORM_HIDDEN);
     case RLSHM_FORM_CONVERTIBLE:
         return node->kind == RLSHM_ARRAY;
+    case RLSHM_FORM_TYPED:
+    case RLSHM_FORM_PACKED:
+        return node->kind == RLSHM_DICT && node->children == 1 && index + 1 < tree->count && node[1].key;
     default:
         return false;
     }
@@ -126,7 +129,7 @@ static rlshm_result check_keys(const rlshm_tree *tree, size_t dict) {
     if (!children)
         return fail_memory();
     for (size_t i = 1; i < tree->nodes[dict].children; i++)
-        if (compare_keys(&tree->nodes[children[i - 1]], &tree->nodes[children[i]]) == 0)
+        if (node_compare_keys(&tree->nodes[children[i - 1]], &tree->nodes[children[i]]) == 0)
             return fail(RLSHM_E_SCHEMA, "%s is given twice", PATH_TEXT(tree, children[i]));
     return RLSHM_OK;
 }
@@ -149,6 +152,7 @@ typedef struct {
     const rlshm_tree *given, *stored;
     const char *given_as;
     uint32_t *partner;
+    bool is_partial;
 } matching;
 
 /* Two nodes can match if their kinds are of one family: array, dict, sequence or plain value. */
@@ -167,22 +171,26 @@ static rlshm_result match_children(const matching *match, size_t given, size_t s
     if (!a || !b)
         return fail_memory();
     uint32_t a_count = given_nodes[given].children, b_count = stored_nodes[stored].children;
-    for (size_t i = 0, j = 0; i < a_count || j < b_count; j++) {
+    bool may_differ = match->is_partial && by_key && !node_names_type(&given_nodes[given]) &&
+                      !node_names_type(&stored_nodes[stored]);
+    for (size_t i = 0, j = 0; i < a_count || j < b_count;) {
         int order = 0;
         if (i == a_count || j == b_count)
             order = i == a_count ? 1 : -1;
         else if (by_key)
-            order = compare_keys(&given_nodes[a[i]], &stored_nodes[b[j]]);
+            order = node_compare_keys(&given_nodes[a[i]], &stored_nodes[b[j]]);
+        if (order != 0 && (may_differ || (order > 0 && stored_nodes[b[j]].form == RLSHM_FORM_HIDDEN))) {
+            i += order < 0;
+            j += order > 0;
+            continue;
+        }
         if (order < 0)
             return fail(RLSHM_E_SCHEMA, "there is no field %s, but %s has one", PATH_TEXT(match->given, a[i]),
                         match->given_as);
-        if (order > 0 && stored_nodes[b[j]].form == RLSHM_FORM_HIDDEN)
-            continue;
         if (order > 0)
             return fail(RLSHM_E_SCHEMA, "field %s is missing from %s", PATH_TEXT(match->stored, b[j]),
                         match->given_as);
-        TRY(match_node(match, a[i], b[j]));
-        i++;
+        TRY(match_node(match, a[i++], b[j++]));
     }
     return RLSHM_OK;
 }
@@ -193,6 +201,9 @@ static rlshm_result match_node(const matching *match, size_t given, size_t store
     if (family_of(given_node->kind) != family_of(stored_node->kind))
         return fail(RLSHM_E_SCHEMA, "%s is %s, but %s has %s", PATH_TEXT(match->stored, stored),
                     kind_name(stored_node->kind), match->given_as, kind_name(given_node->kind));
+    if (given_node->form == FORM_FLATTENED &&
+        array_elements(&given_node->array) == array_elements(&stored_node->array))
+        return RLSHM_OK;
     if (given_node->kind == RLSHM_ARRAY && !array_has_shape(&given_node->array, 0, &stored_node->array))
         return fail(RLSHM_E_SCHEMA, "field %s is %s, but %s has %s", PATH_TEXT(match->stored, stored),
                     ARRAY_TEXT(&stored_node->array), match->given_as, ARRAY_TEXT(&given_node->array));
@@ -202,6 +213,15 @@ static rlshm_result match_node(const matching *match, size_t given, size_t store
 rlshm_result tree_match(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
                         uint32_t *partner) {
     matching match = {.given = given, .stored = stored, .given_as = given_as, .partner = partner};
+    return match_node(&match, 0, 0);
+}
+
+rlshm_result tree_match_common(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
+                               uint32_t *partner) {
+    matching match = {
+        .given = given, .stored = stored, .given_as = given_as, .partner = partner, .is_partial = true};
+    for (size_t i = 0; i < given->count; i++)
+        partner[i] = NO_PARTNER;
     return match_node(&match, 0, 0);
 }
 

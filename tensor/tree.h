@@ -18,6 +18,14 @@ static inline bool node_is_named_tuple(const rlshm_node *node) {
     return node->kind == RLSHM_TUPLE && node->form == RLSHM_FORM_NAMED;
 }
 
+/* True for a dict whose one key is the name of a type. */
+static inline bool node_names_type(const rlshm_node *node) {
+    return node->form == RLSHM_FORM_TYPED || node->form == RLSHM_FORM_PACKED;
+}
+
+/* A sort order of the keys of a dict's children. */
+int node_compare_keys(const rlshm_node *a, const rlshm_node *b);
+
 /* True if `node->array` has a shape: an array's own, or the batch size of a dict. */
 static inline bool node_has_shape(const rlshm_node *node) {
     return node->kind == RLSHM_ARRAY || (node->kind == RLSHM_DICT && node->form == RLSHM_FORM_BATCH);
@@ -54,6 +62,17 @@ static inline void tree_free_nodes(rlshm_tree *tree) {
  * `given_as` is what messages call the given tree, such as "this row". */
 rlshm_result tree_match(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
                         uint32_t *partner);
+
+/* In a tree that is given to tree_match(): an array with one axis that stands for the elements of an array of
+ * any shape. No checked tree has this form. */
+#define FORM_FLATTENED UINT8_MAX
+
+#define NO_PARTNER UINT32_MAX
+
+/* Like tree_match(), but either tree may have keys that the other lacks. The nodes under such a key of
+ * `given` get NO_PARTNER. */
+rlshm_result tree_match_common(const rlshm_tree *given, const rlshm_tree *stored, const char *given_as,
+                               uint32_t *partner);
 
 /* Finds tied arrays, which are the same elements of the same memory. Sets first[i] to the lowest node that is
  * tied to node i, or to i if no lower one is. */

@@ -189,22 +189,23 @@ static rlshm_result change_model(const model_bind *bind, rlshm_view *view, const
 }
 
 rlshm_result bind_on_gpu(rlshm_view *view, const bind_source *source, const rlshm_tree *model,
-                         const uint8_t *copied, int device, waiter *wait) {
+                         load_choice choice, int device, waiter *wait) {
     AUTO(model_bind_deinit)
     model_bind bind = {
         .model = model, .stays = malloc(model->count), .bound = malloc(model->count * sizeof(array_pair))};
     AUTO(range_memory_deinit) range_memory memory = {0};
     if (!bind.stays || !bind.bound)
         return fail_memory();
-    memcpy(bind.stays, copied, model->count);
-    TRY(find_range(&bind, copied));
-    TRY(load_plan_init(&bind.load, model, view->stored, bind.stays, NULL));
+    memcpy(bind.stays, choice.copied, model->count);
+    TRY(find_range(&bind, choice.copied));
+    choice.copied = bind.stays;
+    TRY(load_plan_init(&bind.load, model, view->stored, choice));
     if (bind.is_first)
         TRY(add_range(&bind, view, source, device));
     list_bound(&bind, view, source);
     TRY(view_reorder(view, model, bind.load.partner, true));
     for (size_t i = 0; i < model->count; i++)
-        if (model->nodes[i].kind == RLSHM_ARRAY)
+        if (model->nodes[i].kind == RLSHM_ARRAY && bind.load.partner[i] != NO_PARTNER)
             ((rlshm_node *)view->shown.nodes)[i].array = place_of(&bind, view, source, i);
     if (source->can_map && bind.has_same_layout && source->data.bytes <= bind.range->bytes)
         TRY(open_version(source, device, wait, &memory));

@@ -9,6 +9,9 @@
  * unchanged. The supervisor changes `newest`, fences, and reads the hazard tables before it grants a buffer
  * again. So either the reader sees the change and tries again, or the supervisor sees the pin.
  *
+ * An earlier version has no word to check, so its reader asks the supervisor where the version is, records
+ * the answer, and asks again.
+ *
  * For weights on a GPU, a buffer holds only the object's tree, and the arrays are in GPU memory that belongs
  * to the buffer. A replica is such a buffer on another GPU. A pin on a version covers its replicas. If
  * `newest` names slot 0, that version was in legacy CUDA IPC memory and is lost.
@@ -84,12 +87,17 @@ enum {
     OP_JOIN,            /* weights_join_request */
     OP_DIGEST,          /* weights_digest_request -> weights_digest_reply */
     OP_REPLICA,         /* weights_replica_request -> weights_buffer_reply */
+    OP_FIND_VERSION,    /* weights_name_request, with a name or a version -> weights_find_reply */
+    OP_KEEP,            /* weights_name_request -> weights_commit_reply */
+    OP_STOP_KEEPING,    /* weights_name_request */
+    OP_LIST_KEPT,       /* Reply payload: an rlshm_kept for each name */
 };
 
 typedef struct {
     uint64_t ticket;
     uint64_t bytes, head_bytes; /* of the whole buffer, and of its part before the arrays */
     uint64_t version;           /* 0 for the next */
+    uint64_t scratch_bytes; /* more room, at the end of the buffer's segment, for the publishers' own use */
 } weights_grant_request;
 
 typedef struct {
@@ -124,3 +132,12 @@ typedef struct {
     uint64_t pinned; /* a value of `newest` */
     gpu_uuid gpu;
 } weights_replica_request;
+
+typedef struct {
+    rlshm_kept kept; /* a version of 0 is the one that has the name or, for OP_KEEP, the newest */
+    uint64_t replaces;
+} weights_name_request;
+
+typedef struct {
+    uint64_t pin; /* the version and its slot, as newest_of() packs them */
+} weights_find_reply;

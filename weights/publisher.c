@@ -12,7 +12,8 @@ void draft_deinit(draft *draft) {
 }
 
 /* True if a buffer other than the newest version's exists. After a grant has failed, such a buffer is one
- * that a reader or another publisher holds, since the supervisor retires the unused ones first. */
+ * that a reader or another publisher holds, or that is kept, since the supervisor retires the unused ones
+ * first. */
 static bool has_older_buffers(const weights_shared *shared) {
     uint32_t newest = newest_slot(atomic_load(&shared->newest));
     for (uint32_t slot = 1; slot < MAX_SLOTS; slot++)
@@ -52,35 +53,34 @@ static rlshm_result ask_for_buffer(rlshm_weights *weights, const binding *held, 
     }
 }
 
-static held_buffer buffer_of(rlshm_weights *weights, const draft *draft) {
-    return (held_buffer){weights, draft->binding, draft->segment_id, draft->buffer};
+rlshm_result draft_map(rlshm_weights *weights, draft *draft, waiter *wait) {
+    ASSERT(draft->hazard && !draft->buffer);
+    return weights_map(weights, draft->binding, draft->slot % MAX_SLOTS, draft->segment_id, MAPPING_SHARED,
+                       wait, &draft->buffer);
 }
 
-rlshm_result draft_map(rlshm_weights *weights, draft *draft, const object_plan *plan, waiter *wait) {
-    ASSERT(draft->hazard && !draft->buffer);
-    TRY(weights_map(weights, draft->binding, draft->slot % MAX_SLOTS, draft->segment_id, MAPPING_SHARED, wait,
-                    &draft->buffer));
-    held_buffer buffer = buffer_of(weights, draft);
-    int user = tree_first_gpu(plan->source);
+rlshm_result draft_reach(rlshm_weights *weights, draft *draft, int user, waiter *wait) {
+    held_buffer buffer = {weights, draft->binding, draft->segment_id, draft->buffer};
     TRY(buffer_data(&buffer, user, wait, &draft->data));
     return draft->data.device && draft->data.device != user ? gpu_await_stream(draft->data.device, wait)
                                                             : RLSHM_OK;
 }
 
-rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, bool has_ranks,
-                         waiter *wait, draft *out) {
+rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, draft_needs needs, waiter *wait,
+                         draft *out) {
     ASSERT(!out->hazard);
     TRY(leftovers_release(wait));
     TRY(weights_acquire(weights, wait, &out->binding));
     TRY(binding_take_hazard(out->binding, &out->hazard));
     out->ticket = TICKET_BIT | random_entropy() % TICKET_BY_GPU;
-    if (has_ranks || tree_first_gpu(plan->source))
+    if (needs.may_use_gpu || tree_first_gpu(plan->source))
         out->ticket |= TICKET_BY_GPU;
     atomic_store(&out->hazard->value, out->ticket);
     weights_grant_request wanted = {.ticket = out->ticket,
                                     .bytes = OBJECT_OFFSET + plan->bytes,
                                     .head_bytes = OBJECT_OFFSET + object_head_bytes(plan),
-                                    .version = version};
+                                    .version = needs.version,
+                                    .scratch_bytes = needs.scratch_bytes};
     weights_buffer_reply granted;
     request ask = {.op = OP_GRANT,
                    .subject = out->binding->resource_id,
@@ -90,8 +90,9 @@ rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64
     fault_point("weights.granted");
     out->slot = granted.slot;
     out->segment_id = granted.segment_id;
-    TRY(draft_map(weights, out, plan, wait));
-    if (out->data.bytes < plan->bytes || out->buffer->bytes < wanted.head_bytes)
+    TRY(draft_map(weights, out, wait));
+    TRY(draft_reach(weights, out, tree_first_gpu(plan->source), wait));
+    if (out->data.bytes < plan->bytes || out->buffer->bytes < wanted.head_bytes + needs.scratch_bytes)
         return resource_add_context(&weights->resource,
                                     fail(RLSHM_E_CORRUPT, "the buffer is smaller than was asked for"));
     return RLSHM_OK;
@@ -151,19 +152,24 @@ static rlshm_result commit_unless_repeated(rlshm_weights *weights, const draft *
     }
 }
 
+rlshm_result draft_commit_alone(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
+                                const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
+    if (options->merges_repeats && digest && *version == 0)
+        TRY(commit_unless_repeated(weights, draft, *digest, version, wait));
+    else
+        TRY(draft_commit(weights, draft, digest, version, wait));
+    version_raise(own_published(draft->binding), *version);
+    return RLSHM_OK;
+}
+
 static rlshm_result try_publish(rlshm_weights *weights, const object_plan *plan,
                                 const rlshm_publish_options *options, uint64_t *version, waiter *wait) {
     AUTO(draft_deinit) draft draft = {0};
-    TRY(draft_begin(weights, plan, *version, false, wait, &draft));
+    TRY(draft_begin(weights, plan, (draft_needs){.version = *version}, wait, &draft));
     uint64_t sum, *digest = wants_digest(options->digest, &draft) ? &sum : NULL;
     TRY(resource_add_context(&weights->resource,
                              object_write(plan, draft.buffer->base + OBJECT_OFFSET, draft.data, digest)));
-    if (options->merges_repeats && digest && *version == 0)
-        TRY(commit_unless_repeated(weights, &draft, sum, version, wait));
-    else
-        TRY(draft_commit(weights, &draft, digest, version, wait));
-    version_raise(own_published(draft.binding), *version);
-    return RLSHM_OK;
+    return draft_commit_alone(weights, &draft, digest, options, version, wait);
 }
 
 rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan,
@@ -177,7 +183,7 @@ rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *pla
 static rlshm_result plan_version(rlshm_weights *weights, const rlshm_tree *tree,
                                  const rlshm_publish_options *options, waiter *wait, object_plan *plan) {
     TRY(job_require_writable(weights->resource.job));
-    TRY(resource_add_context(&weights->resource, object_plan_init(plan, tree, style_of(options))));
+    TRY(resource_add_context(&weights->resource, version_plan_init(plan, tree, options, false)));
     if (!kind_is_container(tree->nodes[0].kind))
         return resource_add_context(&weights->resource,
                                     fail(RLSHM_E_SCHEMA, "a version is a dict, list or tuple, not %s",

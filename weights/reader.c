@@ -23,6 +23,7 @@ typedef struct {
     /* The caller goes on using the version's arrays, so the buffer is mapped for it alone: copy-on-write or,
      * on a GPU, read-only. Otherwise the read borrows the cached mapping. */
     bool keeps_arrays;
+    bool keeps_pin;          /* the caller goes on using the cached mapping, and only reads it */
     const rlshm_tree *model; /* the tree to load into, or NULL */
     const uint8_t *copied;   /* for a bind: which nodes of `model` are copied rather than bound */
     rlshm_pull_options pull;
@@ -40,21 +41,29 @@ typedef struct {
     bool is_in_step; /* every rank has its pin, so all must meet again at the end */
 } version_read;
 
-/* Waits for the model's GPUs and for a first version, and takes a hazard slot. With `pins`, also pins the
- * newest version in it. */
+/* Waits for the model's GPUs and for the version, and takes a hazard slot. With `pins`, also pins the version
+ * in it. */
 static rlshm_result take_hazard_slot(version_read *state, const read_options *options, bool pins,
                                      waiter *wait) {
     uint64_t newest;
     if (options->model)
         TRY(resource_add_context(&state->weights->resource, gpu_await_tree(options->model, wait)));
     TRY(leftovers_release(wait));
-    TRY(weights_await(state->weights, 1, wait, &state->binding, &newest));
+    const rlshm_pull_options *pull = &options->pull;
+    TRY(weights_await(state->weights, pull->kept ? 0 : MAX(pull->version, 1), wait, &state->binding,
+                      &newest));
     state->view->job = job_ref(state->weights->resource.job);
     state->view->area = mapping_ref(state->binding->area);
     TRY(binding_take_hazard(state->binding, &state->view->pin));
-    if (pins)
-        pin_newest(weights_shared_of(state->binding), state->view->pin, newest);
-    return RLSHM_OK;
+    if (!pins)
+        return RLSHM_OK;
+    if (!pull->kept) {
+        newest = pin_newest(weights_shared_of(state->binding), state->view->pin, newest);
+        if (!pull->version || pull->version == newest_version(newest))
+            return RLSHM_OK;
+        atomic_store(&state->view->pin->value, 0);
+    }
+    return pin_chosen_version(state->weights, state->binding, pull, state->view->pin, wait);
 }
 
 typedef struct {
@@ -65,7 +74,9 @@ typedef struct {
  * keeps its pin until they have all met again. */
 static rlshm_result pin_together(version_read *state, const read_options *options, waiter *wait) {
     rlshm_group *group = options->pull.group;
-    group_call call = group_call_of("pull() from \"%s\"", state->weights->resource.name);
+    group_call call =
+        group_call_of("pull(version=%" PRIu64 " %s) from \"%s\"", options->pull.version,
+                      options->pull.kept ? options->pull.kept : "", state->weights->resource.name);
     rlshm_result result = tree_check(options->model);
     if (result == RLSHM_OK)
         result = take_hazard_slot(state, options, group->rank == 0, wait);
@@ -117,6 +128,8 @@ static rlshm_result pin(version_read *state, const read_options *options, waiter
 }
 
 static bool takes_slices(const read_options *options) {
+    if (options->pull.is_partial && !options->keeps_arrays)
+        return true;
     for (size_t i = 0; options->pull.shards && i < options->model->count; i++) {
         const rlshm_array *shard = &options->model->nodes[i].array;
         const int64_t *whole_shape = options->pull.shards[i].whole_shape;
@@ -189,27 +202,50 @@ static rlshm_result check_digest(const version_read *state, waiter *wait) {
                       view->version);
 }
 
-static rlshm_result bind_on_host(rlshm_view *view, const read_options *options) {
+static rlshm_result bind_on_host(rlshm_view *view, const rlshm_tree *model, load_choice choice) {
     AUTO(load_plan_deinit) load_plan plan = {0};
-    TRY(load_plan_init(&plan, options->model, view->stored, options->copied, NULL));
+    TRY(load_plan_init(&plan, model, view->stored, choice));
     TRY(transfer_all(plan.pairs, plan.pair_count));
-    return view_reorder(view, options->model, plan.partner, true);
+    return view_reorder(view, model, plan.partner, true);
+}
+
+/* Gives `copied` with a mark, too, for each node that the version lacks, since that is not to be bound. */
+static rlshm_result mark_missing(const rlshm_tree *model, const rlshm_tree *stored, const uint8_t *copied,
+                                 uint8_t **out) {
+    AUTO_FREE uint32_t *partner = malloc(model->count * sizeof *partner);
+    *out = malloc(model->count);
+    if (!partner || !*out)
+        return fail_memory();
+    TRY(tree_match_common(model, stored, "this model", partner));
+    for (size_t i = 0; i < model->count; i++)
+        (*out)[i] = copied[i] || partner[i] == NO_PARTNER;
+    return RLSHM_OK;
 }
 
 static rlshm_result load_model(version_read *state, const read_options *options, bool can_map, waiter *wait) {
+    AUTO_FREE uint8_t *unbound = NULL;
+    load_choice choice = {.copied = options->copied,
+                          .shards = options->pull.shards,
+                          .is_partial = options->pull.is_partial,
+                          .loaded = options->pull.loaded};
     if (!options->keeps_arrays)
-        return view_load(state->view, options->model, options->pull.shards);
+        return view_load(state->view, options->model, choice);
+    if (choice.is_partial) {
+        TRY(mark_missing(options->model, state->view->stored, options->copied, &unbound));
+        choice.copied = unbound;
+    }
     if (options->device == RLSHM_HOST)
-        return bind_on_host(state->view, options);
+        return bind_on_host(state->view, options->model, choice);
     bind_source source = {.buffer = state->source, .data = state->data, .can_map = can_map};
-    return bind_on_gpu(state->view, &source, options->model, options->copied, options->device, wait);
+    return bind_on_gpu(state->view, &source, options->model, choice, options->device, wait);
 }
 
 static rlshm_result read_pinned(version_read *state, read_options *options, waiter *wait) {
     rlshm_view *view = state->view;
     const resource *resource = &state->weights->resource;
     gpu_uuid home = weights_shared_of(state->binding)->options.placement.gpu;
-    if (options->device == RLSHM_WHERE_KEPT && is_kept_on_host(state))
+    bool borrows_host = options->keeps_pin && !buffer_gpu(view->buffer);
+    if (options->device == RLSHM_WHERE_KEPT && (borrows_host || is_kept_on_host(state)))
         options->device = RLSHM_HOST;
     if (options->device == RLSHM_WHERE_KEPT)
         TRY(resource_add_context(resource, GPU(find, &home, &options->device)));
@@ -233,7 +269,7 @@ static rlshm_result read_pinned(version_read *state, read_options *options, wait
     fault_point("weights.read");
     if (handle && !can_map)
         TRY(buffer_confirm(&state->source, wait));
-    if (copies || binds_on_gpu || !options->keeps_arrays)
+    if (copies || binds_on_gpu || !(options->keeps_arrays || options->keeps_pin))
         view_unpin(view);
     if (options->keeps_arrays && !binds_on_gpu)
         view->device = options->device;
@@ -261,6 +297,12 @@ static rlshm_result take_version(rlshm_weights *weights, read_options options, d
     while ((result = try_take_version(weights, options, &wait, out)) == RESULT_STALE)
         TRY(weights_refresh(weights, &wait));
     return result;
+}
+
+rlshm_result weights_borrow(rlshm_weights *weights, rlshm_pull_options options, waiter *wait,
+                            rlshm_view **out) {
+    read_options wanted = {.device = RLSHM_WHERE_KEPT, .keeps_pin = true, .pull = options};
+    return take_version(weights, wanted, waiter_left_s(wait), out);
 }
 
 /* Records that this client has taken `version`. A publisher that only views its own version does not count as
@@ -341,35 +383,53 @@ rlshm_result rlshm_weights_pull(rlshm_weights *weights, const rlshm_tree *into, 
     return rlshm_weights_pull_with(weights, into, &(rlshm_pull_options){0}, version, values, timeout_s);
 }
 
-rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view **view, double timeout_s) {
+static rlshm_result read_view_options(const rlshm_pull_options *given, rlshm_pull_options *out) {
+    TRY(OPTIONS_READ(out, given));
+    return out->shards || out->group ? fail(RLSHM_E_SCHEMA, "only a pull takes shards or a group") : RLSHM_OK;
+}
+
+rlshm_result rlshm_weights_view_with(rlshm_weights *weights, int device, const rlshm_pull_options *options,
+                                     rlshm_view **view, double timeout_s) {
+    read_options wanted = {.device = device, .keeps_arrays = true};
+    TRY(read_view_options(options, &wanted.pull));
     if (device < RLSHM_WHERE_KEPT || device > RLSHM_MAX_GPUS)
         return fail(RLSHM_E_SCHEMA, "%d is not a device", device);
-    TRY(take_version(weights, (read_options){.device = device, .keeps_arrays = true}, timeout_s, view));
+    TRY(take_version(weights, wanted, timeout_s, view));
     adopt(weights, (*view)->version, true);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_weights_view(rlshm_weights *weights, int device, rlshm_view **view, double timeout_s) {
+    return rlshm_weights_view_with(weights, device, NULL, view, timeout_s);
+}
+
+rlshm_result rlshm_weights_bind_with(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
+                                     const rlshm_pull_options *options, rlshm_view **view, double timeout_s) {
+    TRY(resource_add_context(&weights->resource, tree_check(model)));
+    AUTO_FREE uint8_t *none = calloc(model->count, 1);
+    if (!none)
+        return fail_memory();
+    read_options wanted = {
+        .device = RLSHM_WHERE_KEPT, .keeps_arrays = true, .model = model, .copied = copied ? copied : none};
+    TRY(read_view_options(options, &wanted.pull));
+    for (size_t i = 0; i < model->count; i++) {
+        const rlshm_node *node = &model->nodes[i];
+        if (node->kind != RLSHM_ARRAY || wanted.copied[i])
+            continue;
+        if (wanted.device != RLSHM_WHERE_KEPT && wanted.device != node->array.device)
+            return resource_add_context(
+                &weights->resource,
+                fail(RLSHM_E_SCHEMA, "%s is on another device than the parameters before it: pull instead",
+                     PATH_TEXT(model, i)));
+        wanted.device = node->array.device;
+    }
+    TRY(take_version(weights, wanted, timeout_s, view));
+    if ((*view)->range) /* lets go of the version that the model had */
+        leftovers_release_quietly();
     return RLSHM_OK;
 }
 
 rlshm_result rlshm_weights_bind(rlshm_weights *weights, const rlshm_tree *model, const uint8_t *copied,
                                 rlshm_view **view, double timeout_s) {
-    TRY(resource_add_context(&weights->resource, tree_check(model)));
-    AUTO_FREE uint8_t *none = calloc(model->count, 1);
-    if (!none)
-        return fail_memory();
-    read_options options = {
-        .device = RLSHM_WHERE_KEPT, .keeps_arrays = true, .model = model, .copied = copied ? copied : none};
-    for (size_t i = 0; i < model->count; i++) {
-        const rlshm_node *node = &model->nodes[i];
-        if (node->kind != RLSHM_ARRAY || options.copied[i])
-            continue;
-        if (options.device != RLSHM_WHERE_KEPT && options.device != node->array.device)
-            return resource_add_context(
-                &weights->resource,
-                fail(RLSHM_E_SCHEMA, "%s is on another device than the parameters before it: pull instead",
-                     PATH_TEXT(model, i)));
-        options.device = node->array.device;
-    }
-    TRY(take_version(weights, options, timeout_s, view));
-    if ((*view)->range) /* lets go of the version that the model had */
-        leftovers_release_quietly();
-    return RLSHM_OK;
+    return rlshm_weights_bind_with(weights, model, copied, NULL, view, timeout_s);
 }

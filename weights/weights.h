@@ -4,7 +4,11 @@
  *   weights.c      opening, mapping buffers, and waiting for a version
  *   buffers.c      reaching the arrays in a buffer, from the host or from a GPU
  *   publisher.c    publishing from one process
+ *   casts.c        choosing the types that a version's arrays are stored as
  *   shards.c       publishing from the ranks of a rank group
+ *   blocks.c       checking that the ranks' blocks tile each array
+ *   stream.c       publishing entry by entry, with layout.c and claims.c (stream.h)
+ *   kept.c         keeping earlier versions, and finding them
  *   reader.c       pulling, viewing and binding
  *   bind.c         binding at fixed addresses on a GPU
  *   shared_tree.c  weights whose one version is written in place
@@ -108,12 +112,27 @@ typedef struct {
 
 /* Unmaps the buffer and ends the grant. It may be called twice. */
 void draft_deinit(draft *draft);
+/* What a publisher asks for, beside room for its plan. */
+typedef struct {
+    uint64_t version; /* 0 for the next */
+    uint64_t scratch_bytes;
+    bool may_use_gpu; /* arrays that the plan does not show may be on a GPU */
+} draft_needs;
+
 /* Gets a buffer for `plan` and maps it. `*out` starts zeroed, and needs draft_deinit() even after a
  * failure. */
-rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, uint64_t version, bool has_ranks,
-                         waiter *wait, draft *out);
-/* Maps the buffer of a draft whose binding, hazard, slot and segment id are set, for writing `plan`. */
-rlshm_result draft_map(rlshm_weights *weights, draft *draft, const object_plan *plan, waiter *wait);
+rlshm_result draft_begin(rlshm_weights *weights, const object_plan *plan, draft_needs needs, waiter *wait,
+                         draft *out);
+/* Maps the buffer of a draft whose binding, hazard, slot and segment id are set. */
+rlshm_result draft_map(rlshm_weights *weights, draft *draft, waiter *wait);
+/* Sets `draft->data` for copies from `user`, which may be the host. */
+rlshm_result draft_reach(rlshm_weights *weights, draft *draft, int user, waiter *wait);
+/* Decodes the tree in the draft's buffer. Release it with free(). */
+static inline rlshm_result draft_read(const draft *draft, rlshm_tree **out) {
+    return object_read(draft->buffer->base + OBJECT_OFFSET, draft->buffer->bytes - OBJECT_OFFSET, draft->data,
+                       out);
+}
+
 /* Makes the draft the newest version. `*version` is the wanted number, or 0 for the next, and gets the number
  * that was given. `digest` may be NULL. */
 rlshm_result draft_commit(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
@@ -124,12 +143,9 @@ static inline bool wants_digest(rlshm_digest choice, const draft *draft) {
            (choice == RLSHM_DIGEST_ON_HOST && draft->data.device == RLSHM_HOST);
 }
 
-static inline object_style style_of(const rlshm_publish_options *options) {
-    return (object_style){.floats = options->dtype,
-                          .keeps_offsets = true,
-                          .shards = options->shards,
-                          .dtypes = options->dtypes};
-}
+/* Commits a draft that this process has filled alone, as `options` say. `digest` may be NULL. */
+rlshm_result draft_commit_alone(rlshm_weights *weights, const draft *draft, const uint64_t *digest,
+                                const rlshm_publish_options *options, uint64_t *version, waiter *wait);
 
 /* Publishes from this process alone. `*version` is as for draft_commit(). */
 rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *plan,
@@ -139,6 +155,31 @@ rlshm_result weights_publish_plan(rlshm_weights *weights, const object_plan *pla
  * gone. */
 rlshm_result weights_digest(rlshm_weights *weights, const binding *binding, uint64_t buffer_id, waiter *wait,
                             uint64_t *digest);
+
+/* ---- casts.c ---- */
+
+static inline bool dtype_is_wide_float(rlshm_dtype dtype) {
+    return dtype_is_float(dtype) && rlshm_dtype_size(dtype) > 1;
+}
+
+/* Gives, for each node of a checked tree, the type that `options` cast it to, or 0. `*out` is NULL if they
+ * ask for no cast. Release it with free(). */
+rlshm_result casts_choose(const rlshm_tree *tree, const rlshm_publish_options *options, rlshm_dtype **out);
+/* Plans a version of `tree`, with the casts and shards of `options`, as object_plan_init() does. */
+rlshm_result version_plan_init(object_plan *plan, const rlshm_tree *tree,
+                               const rlshm_publish_options *options, bool lacks_data);
+
+/* ---- kept.c ---- */
+
+/* Pins the version that `options` name by number or by name. */
+rlshm_result pin_chosen_version(rlshm_weights *weights, const binding *binding,
+                                const rlshm_pull_options *options, hazard_slot *pin, waiter *wait);
+
+/* ---- reader.c ---- */
+
+/* Gives a view of a version where it is, for a copy within the library. It counts as no adoption. */
+rlshm_result weights_borrow(rlshm_weights *weights, rlshm_pull_options options, waiter *wait,
+                            rlshm_view **out);
 
 /* ---- bind.c ---- */
 
@@ -152,9 +193,20 @@ typedef struct {
 /* Binds a model on a GPU to a view that has been read. The view's pin passes to the model's range, if that
  * needs it. */
 rlshm_result bind_on_gpu(rlshm_view *view, const bind_source *source, const rlshm_tree *model,
-                         const uint8_t *copied, int device, waiter *wait);
+                         load_choice choice, int device, waiter *wait);
 
 /* ---- shards.c ---- */
+
+/* Gives every rank the same draft, and has rank 0 write the tree of `plan` into it. Only rank 0 needs `plan`
+ * and `needs`, and `planned` is its result so far. The call ends with no meeting: `*joined` is this rank's
+ * result, which the caller brings to the next. */
+rlshm_result shared_draft_begin(rlshm_weights *weights, rlshm_group *group, const object_plan *plan,
+                                rlshm_result planned, draft_needs needs, waiter *wait, draft *out,
+                                rlshm_result *joined);
+/* Has the ranks, which have met since their last writes, compute the digest and commit. `stored` is from
+ * draft_read(). */
+rlshm_result shared_draft_commit(rlshm_weights *weights, draft *draft, const rlshm_tree *stored,
+                                 const rlshm_publish_options *options, uint64_t *version, waiter *wait);
 
 /* Publishes together with the other ranks of `options->group`. `planned` is the result of making `plan`. A
  * failure there is reported on every rank. */

@@ -213,6 +213,7 @@ typedef struct {
     PyObject *held;  /* a list that keeps keys and strings alive */
     struct leaf_page *leaves;
     bool takes_shards; /* set by the caller */
+    bool takes_ranges; /* likewise: a shard may be a range of an array's elements */
     /* Set by a caller that replaces a target's plain values. A NumPy scalar is then loaded into a copy. */
     bool replaces_values;
     rlshm_shard *shards; /* one for each node; NULL unless some leaf is a shard */
@@ -224,6 +225,9 @@ typedef struct {
 bool flat_tree_read(PyObject *object, use use, flat_tree *out);
 /* Calls leaves_changed() for all the tree's leaves. */
 bool flat_tree_changed(const flat_tree *flat);
+/* Given a byte for each entry of the root, returns a byte for each node: that of the entry which the node
+ * is in. Release the result with free(). */
+uint8_t *spread_over_nodes(const rlshm_tree *tree, PyObject *for_entries);
 void flat_tree_deinit(flat_tree *flat);
 
 /* How to turn an rlshm_tree into a Python tree. */
@@ -233,6 +237,7 @@ typedef struct builder {
     PyObject *(*make_array)(struct builder *builder, const rlshm_node *node);
     PyObject *root;         /* the class of a dict at the top, or NULL for dict */
     size_t next;            /* the node to build next */
+    const char *make_typed; /* the helper that makes a value of a named type, or NULL for its plain tree */
     const char *make_batch; /* the helper that makes a dict with a batch size, or NULL for a plain dict */
 } builder;
 
@@ -305,7 +310,8 @@ bool batches_init(void);
 /* ---- The other files: the module's functions ---- */
 
 extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[],
-    store_functions[], queue_functions[], group_functions[], mirror_functions[], module_functions[];
+    publish_functions[], store_functions[], queue_functions[], group_functions[], mirror_functions[],
+    module_functions[];
 
 typedef struct {
     rlshm_table *table;
@@ -340,6 +346,9 @@ PyObject *table_capsule(rlshm_table *table);
 PyObject *weights_capsule(rlshm_weights *object);
 PyObject *shared_capsule(rlshm_shared *object);
 PyObject *queue_capsule(rlshm_queue *object);
+/* As begin_timed(), for the capsule of weights. */
+rlshm_weights *weights_begin_call(PyObject *const *args, Py_ssize_t count, Py_ssize_t wanted,
+                                  double *timeout_s);
 /* Reads a rank group's capsule. None gives NULL. */
 bool read_group(PyObject *object, rlshm_group **group);
 #define JOB_CAPSULE "job"

@@ -46,8 +46,9 @@ static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *no
 /* as_shard() returns None for an ordinary array. For a shard it returns the local array, and an int64
  * array of the whole shape followed by the offset. */
 static bool add_array_or_shard(flat_tree *flat, PyObject *object, rlshm_node *node) {
-    OWNED *shard = flat->takes_shards && !is_plain_array(object) ? helper("as_shard", "(O)", object)
-                                                                 : Py_NewRef(Py_None);
+    OWNED *shard = flat->takes_shards && !is_plain_array(object)
+                       ? helper("as_shard", "(Oi)", object, flat->takes_ranges)
+                       : Py_NewRef(Py_None);
     if (!shard || shard == Py_None)
         return shard && add_array(flat, object, flat->use, node);
     if (!flat->shards)
@@ -137,6 +138,22 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
     return !PyErr_Occurred() || add_context("", &flat->tree, parent);
 }
 
+/* as_typed() returns None for a value of no registered or packed type, and otherwise a dict from the type's
+ * name to the value's tree, and whether it is packed. Returns 1 if the value was added, 0 if not, and -1 on
+ * failure. */
+static int add_typed(flat_tree *flat, PyObject *object, size_t index, int depth) {
+    if (flat->use == USE_ROW || PyDict_CheckExact(object) || PyList_CheckExact(object) ||
+        PyTuple_CheckExact(object))
+        return 0;
+    OWNED *typed = helper("as_typed", "(Oi)", object, flat->use == USE_TARGET);
+    if (!typed)
+        add_context("", &flat->tree, index);
+    if (!typed || typed == Py_None)
+        return typed ? 0 : -1;
+    flat->nodes[index].form = PyTuple_GetItem(typed, 1) == Py_True ? RLSHM_FORM_PACKED : RLSHM_FORM_TYPED;
+    return add_children(flat, PyTuple_GetItem(typed, 0), index, depth) ? 1 : -1;
+}
+
 static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) {
     if (flat->tree.count == flat->capacity) {
         flat->capacity = 2 * flat->capacity + 32;
@@ -165,6 +182,9 @@ static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int de
     }
     if ((flat->use == USE_SOURCE || flat->replaces_values) && PyArray_IsScalar(object, Generic))
         return add_scalar(flat, object, node) || add_context("", &flat->tree, index);
+    int typed = add_typed(flat, object, index, depth);
+    if (typed != 0)
+        return typed > 0;
     bool is_leaf = plain != RLSHM_ARRAY || (flat->use == USE_ROW && depth > 0 && is_list_of_numbers(object));
     OWNED *container = is_leaf ? Py_NewRef(Py_None) : container_of(object, flat->use);
     if (!container || container == Py_None)
@@ -178,6 +198,24 @@ bool flat_tree_read(PyObject *object, use use, flat_tree *out) {
     out->use = use;
     out->held = PyList_New(0);
     return out->held && add_node(out, object, (rlshm_node){0}, 0);
+}
+
+uint8_t *spread_over_nodes(const rlshm_tree *tree, PyObject *for_entries) {
+    const char *entries = PyBytes_AsString(for_entries);
+    if (!entries || !expect_arguments(PyBytes_Size(for_entries), tree->nodes[0].children))
+        return NULL;
+    uint8_t *spread = calloc(tree->count, 1);
+    if (!spread)
+        return (uint8_t *)PyErr_NoMemory();
+    for (size_t node = 1, open = 1; node < tree->count; node++) {
+        spread[node] = (uint8_t)*entries;
+        open += tree->nodes[node].children;
+        if (--open == 0) {
+            open = 1;
+            entries++;
+        }
+    }
+    return spread;
 }
 
 static PyObject *next_key(const builder *builder) {
@@ -198,6 +236,15 @@ static PyObject *build_dict(builder *builder, const rlshm_node *node) {
         return helper(builder->make_batch, "(Oy#)", dict, node->array.shape,
                       (Py_ssize_t)(node->array.ndim * sizeof(int64_t)));
     return Py_XNewRef(dict);
+}
+
+static PyObject *build_typed(builder *builder, const rlshm_node *node) {
+    OWNED *name = next_key(builder);
+    OWNED *tree = name ? tree_build(builder) : NULL;
+    if (!tree || !builder->make_typed)
+        return Py_XNewRef(tree);
+    return helper(builder->make_typed, "(OOO)", name, tree,
+                  node->form == RLSHM_FORM_PACKED ? Py_True : Py_False);
 }
 
 static PyObject *build_named_tuple(builder *builder, const rlshm_node *node) {
@@ -228,6 +275,8 @@ PyObject *tree_build(builder *builder) {
     case RLSHM_ARRAY:
         return builder->make_array(builder, node);
     case RLSHM_DICT:
+        if (node->form == RLSHM_FORM_TYPED || node->form == RLSHM_FORM_PACKED)
+            return build_typed(builder, node);
         return build_dict(builder, node);
     case RLSHM_LIST:
     case RLSHM_TUPLE:

@@ -25,8 +25,8 @@ static void release_view(block *block) {
 }
 
 static bool is_in_place(const rlshm_node *node, const rlshm_node *own) {
-    return node->form != RLSHM_FORM_SCALAR && node->array.device == own->array.device &&
-           (node->array.data == own->array.data || !node->array.data);
+    return !node->array.data || (node->form != RLSHM_FORM_SCALAR && node->array.device == own->array.device &&
+                                 node->array.data == own->array.data);
 }
 
 static PyObject *view_array(builder *builder, const rlshm_node *node) {
@@ -54,6 +54,7 @@ static PyObject *build_view(rlshm_view *view, view_builder state) {
 
 PyObject *view_tree(rlshm_view *view, framework framework, array_access access) {
     view_builder state = {.builder.tree = rlshm_view_tree(view), .framework = framework, .access = access};
+    state.builder.make_typed = "from_stored";
     if (framework == AS_TENSORDICT) {
         state.framework = AS_TORCH;
         state.builder.make_batch = "batch_as_tensordict";
@@ -79,7 +80,8 @@ PyObject *view_whole(rlshm_view *view) {
     unsigned long long version = rlshm_view_version(view);
     const rlshm_tree *whole = rlshm_view_whole_tree(view);
     Py_ssize_t hidden = (Py_ssize_t)(whole->count - rlshm_view_tree(view)->count);
-    view_builder state = {.builder = {.tree = whole, .make_batch = "batch_as_dict"}, .framework = AS_TORCH};
+    view_builder state = {.builder = {.tree = whole, .make_typed = "Stored", .make_batch = "batch_as_dict"},
+                          .framework = AS_TORCH};
     return Py_BuildValue("KNn", version, build_view(view, state), hidden);
 }
 

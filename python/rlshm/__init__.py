@@ -3,6 +3,7 @@
 from . import _core
 from ._convert import DeviceArray
 from ._devices import gpu_count, release_gpu_memory
+from ._draft import Draft
 from ._errors import (
     Corrupt,
     Denied,
@@ -24,6 +25,7 @@ from ._shards import Shard
 from ._shared import SharedTree
 from ._supervisor import Supervisor, jobs, serve, status
 from ._table import Table
+from ._types import register
 from ._weights import Weights
 from ._writer import Writer
 
@@ -34,6 +36,7 @@ __all__ = [
     "Corrupt",
     "Denied",
     "DeviceArray",
+    "Draft",
     "Error",
     "Group",
     "Job",
@@ -60,6 +63,7 @@ __all__ = [
     "gpu_count",
     "jobs",
     "open",
+    "register",
     "release_gpu_memory",
     "serve",
     "status",

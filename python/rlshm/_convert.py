@@ -18,6 +18,10 @@ from ._results import BatchedDict
 from ._results import labelled as labelled
 from ._shards import as_shard as as_shard
 from ._shards import is_dtensor
+from ._types import Stored as Stored
+from ._types import as_typed as as_typed
+from ._types import from_stored as from_stored
+from ._types import is_pending
 
 DL_CUDA = 2
 # These libraries hand out writable DLPack capsules of arrays that must never change.
@@ -246,7 +250,10 @@ def as_array(value: Any, in_place: bool) -> Any:
     if torch is not None and isinstance(value, torch.nn.Module):
         raise SchemaError("is a module inside a tree: pass its state_dict(), or put it in a ModuleDict")
     wanted = "arrays that can be written in place" if in_place else "arrays and plain values"
-    raise SchemaError(f"is of type {type(value).__name__}, and a tree is dicts, lists and tuples of {wanted}")
+    raise SchemaError(
+        f"is of type {type(value).__name__}, and a tree is dicts, lists and tuples of {wanted}; "
+        "outside tables, rlshm.register() adds other types"
+    )
 
 
 def _refuse_immutable(value: Any) -> None:
@@ -273,6 +280,8 @@ def _capsule(value: Any) -> Any:
 
 
 def _plain_tensor(torch: Any, tensor: Any, in_place: bool) -> Any:
+    if is_pending(tensor):
+        tensor = tensor.wait()
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise SchemaError(f"is a {type(tensor).__name__}, which has no plain memory of its own")
     if torch.nn.parameter.is_lazy(tensor):

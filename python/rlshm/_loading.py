@@ -1,7 +1,8 @@
 """Loading stored state into trees and torch modules."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from ._errors import SchemaError
 from ._models import as_real, modules_in, unsaved_buffers
 from ._plans import Plan, plain_key, planned, state_of
+from ._types import is_packed, registration_of
+
+Rename = Callable[[str], str | None] | Mapping[str, str | None]
 
 
 def merge_values(target: Any, values: Any) -> Any:
@@ -18,6 +22,13 @@ def merge_values(target: Any, values: Any) -> Any:
     """
     if target is None or isinstance(target, int | float | str | bytes | np.generic):
         return values
+    if found := registration_of(target):
+        fields = merge_values(found.to_tree(target), values)
+        if isinstance(target, tuple):
+            return found.from_tree(fields)
+        for name, value in fields.items():
+            object.__setattr__(target, name, value)
+        return target
     if isinstance(target, tuple):
         merged = [merge_values(old, new) for old, new in zip(target, values, strict=True)]
         return getattr(type(target), "_make", tuple)(merged)
@@ -28,6 +39,18 @@ def merge_values(target: Any, values: Any) -> Any:
             if (merged_entry := merge_values(old, new)) is not old:
                 entries[key] = merged_entry
     return target
+
+
+def renamed_keys(state: Any, rename: Rename) -> dict[str, Any]:
+    """Returns the model's own key for each of the version's. A key that is renamed to None is left out."""
+    if not isinstance(state, Mapping) or not (callable(rename) or isinstance(rename, Mapping)):
+        raise SchemaError("rename= is a function or a dict, for the keys of a module or a dict")
+    own_keys: dict[str, Any] = {}
+    for key in state:
+        new = rename.get(key, key) if isinstance(rename, Mapping) else rename(key)
+        if new is not None and state[own_keys.setdefault(new, key)] is not state[key]:
+            raise SchemaError(f"rename= gives both {own_keys[new]} and {key} the name {new}")
+    return own_keys
 
 
 def _point_at(parameter: Any, data: Any) -> None:
@@ -52,14 +75,24 @@ class ModuleLoad:
     so a load that is refused leaves it as it was.
     """
 
-    def __init__(self, module: Any, *, binds: bool = False) -> None:
+    def __init__(self, module: Any, *, binds: bool = False, rename: Rename | None = None) -> None:
         self._module, self._binds = module, binds
         self._unsaved: list[str] = []
         self._plan: Plan | None = None
+        self._own_keys: dict[str, str] = {}
         if found := planned(module):
             self._plan, tensors = found
             self.state = self._plan.state(tensors)
-            return
+        else:
+            self._read_state(module)
+        self._copied = self._find_copied() if binds else b""
+        if rename is not None:
+            self._own_keys = renamed_keys(self.state, rename)
+            copied = dict(zip(self.state, self._copied, strict=False))
+            self._copied = bytes(copied.get(key, 0) for key in self._own_keys.values())
+            self.state = {new: self.state[key] for new, key in self._own_keys.items()}
+
+    def _read_state(self, module: Any) -> None:
         self.state, self._modules = state_of(module), modules_in(module)
         self._parameters = self._tensors_by_id("_parameters")
         self._tensors = self._parameters | self._tensors_by_id("_buffers")
@@ -110,6 +143,7 @@ class ModuleLoad:
                 self.state[key] = real = as_real(self._stand_ins[id(buffer)])
                 self._tensors[id(real)] = real
                 self._unsaved.append(key)
+        self._offered = set(map(id, self.state.values()))
 
     def __enter__(self) -> Self:
         return self
@@ -123,9 +157,16 @@ class ModuleLoad:
 
     def copied_entries(self) -> bytes:
         """Returns a byte for each entry of `state`: 0 for a parameter, which is bound, and 1 for a copy."""
-        if self._plan:
-            return self._plan.is_buffer
-        return bytes(id(value) not in self._parameters for value in self.state.values())
+        return self._copied
+
+    def _find_copied(self) -> bytes:
+        values = self.state.values()
+        copied = (
+            self._plan.is_buffer if self._plan else bytes(id(each) not in self._parameters for each in values)
+        )
+        if any(hasattr(kind, "__tensor_flatten__") for kind in set(map(type, values))):
+            return bytes(is_copied or is_packed(each) for is_copied, each in zip(copied, values, strict=True))
+        return copied
 
     def _bind(self, stored: dict[str, Any]) -> None:
         """Points the parameters at the stored tensors.
@@ -152,16 +193,22 @@ class ModuleLoad:
             _point_at(parameter, chosen[tie])
 
     def _install_stand_ins(self) -> None:
+        """Gives the module the stand-ins, except those of entries that were not loaded."""
+        unloaded = self._offered - set(map(id, self.state.values()))
         for module in self._modules:
             for name, value in [*module._parameters.items(), *module._buffers.items(), *vars(module).items()]:
-                if id(value) in self._stand_ins:
+                if id(value) in self._stand_ins and id(self._stand_ins[id(value)]) not in unloaded:
                     setattr(module, name, self._stand_ins[id(value)])
 
-    def finish(self, values: Any) -> None:
+    def finish(self, values: Any, loaded: bytearray | None = None) -> None:
         """Completes the load. `values` has the loaded plain values, or is None.
 
-        A bind's has the tensors too, except those that the module is pointing at already.
+        A bind's has the tensors too, except those that the module is pointing at already. After a
+        partial load, `loaded` has a byte for each entry of `state`.
         """
+        if loaded is not None:
+            self.state = dict(compress(self.state.items(), loaded))
+            self._copied = bytes(compress(self._copied, loaded))
         if self._binds and values is not None:
             self._bind(values)
         if self._plan:
@@ -173,4 +220,6 @@ class ModuleLoad:
             if values is not None:
                 merge_values(others, {key: values[key] for key in others})
             keys = {plain_key(key): key for key in self._module.state_dict(keep_vars=True)}
-            self._module.load_state_dict({keys[key]: value for key, value in others.items()}, strict=False)
+            self._module.load_state_dict(
+                {keys[self._own_keys.get(key, key)]: value for key, value in others.items()}, strict=False
+            )

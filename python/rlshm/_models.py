@@ -2,12 +2,17 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _core
 from ._convert import dtype_name
+from ._huggingface import config_files
+from ._optimizers import is_optimizer
 from ._plans import KEPT_IN_FLOAT32, declaring, planned, state_of, with_prefixes
+
+_NEGATION = bytes.maketrans(b"\0\1", b"\1\0")
 
 
 def as_module(model: Any) -> Any:
@@ -76,36 +81,47 @@ def _parameter_entries(module: Any, state: dict[str, Any]) -> bytes:
     return bytes(is_found or key in keys for is_found, key in zip(found, state, strict=True))
 
 
-def _entries_to_cast(state: dict[str, Any], is_parameter: bytes, declarers: list[Any]) -> bytes:
-    """Returns a byte for each entry of `state`: 1 for a parameter, unless it must stay in float32."""
+def _entries_kept(state: dict[str, Any], is_parameter: bytes, declarers: list[Any]) -> bytes:
+    """Returns a byte for each entry of `state`: 1 for a buffer, or a parameter that must stay in float32."""
     if not (patterns := _kept_in_float32(declarers)):
-        return is_parameter
+        return is_parameter.translate(_NEGATION)
     is_kept = re.compile("|".join(patterns)).search
     kept = {id(value) for key, value in state.items() if is_kept(key)}
     return bytes(
-        each and id(value) not in kept for each, value in zip(is_parameter, state.values(), strict=True)
+        not each or id(value) in kept for each, value in zip(is_parameter, state.values(), strict=True)
     )
 
 
-def state_to_publish(model: Any, casts: bool) -> tuple[Any, int, bytes | None]:
-    """Returns the tree, how many of its last entries are hidden, and which entries to cast (None for all).
+class State(NamedTuple):
+    """What to publish."""
 
-    A module's non-persistent buffers are hidden entries, for readers that were built on the meta device.
+    tree: Any
+    hidden: int = 0
+    """How many of the tree's last entries are hidden."""
+    keeps_type: bytes | None = None
+    """A byte for each entry: 1 if it is never cast."""
+
+
+def state_to_publish(model: Any, dtype: Any) -> State:
+    """Returns the state of a module or an optimizer, or any other tree as it is. `dtype` is publish()'s.
+
+    A module's non-persistent buffers are hidden entries, for readers that were built on the meta device. So
+    are its config files.
     """
     if (module := as_module(model)) is None:
-        return model, 0, None
+        return State(model.state_dict() if is_optimizer(model) else model)
+    casts = dtype is not None
     if found := planned(module):
         plan, tensors = found
         state, unsaved = plan.state(tensors), {key: tensors[at] for key, at in plan.unsaved.items()}
-        cast = _entries_to_cast(state, plan.is_parameter, plan.declaring) if casts else None
+        kept = _entries_kept(state, plan.is_parameter, plan.declaring) if casts else None
     else:
         modules = modules_in(module)
         state, unsaved = state_of(module), unsaved_buffers(modules)
-        cast = (
-            _entries_to_cast(state, _parameter_entries(module, state), declaring(modules)) if casts else None
-        )
+        kept = _entries_kept(state, _parameter_entries(module, state), declaring(modules)) if casts else None
     hidden = {
         key: as_real(buffer) for key, buffer in unsaved.items() if key not in state and _can_store(buffer)
     }
+    hidden |= config_files(module, dtype.get("*") if isinstance(dtype, Mapping) else dtype)
     state.update(hidden)
-    return state, len(hidden), None if cast is None else cast + bytes(len(hidden))
+    return State(state, len(hidden), None if kept is None else kept + bytes(len(hidden)))

@@ -1,5 +1,7 @@
 """Shards: the parts of an array that is divided among several ranks."""
 
+import math
+import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +20,12 @@ class Shard:
     """This rank's part of the array."""
     shape: Sequence[int]
     """The shape of the whole array."""
-    offset: Sequence[int]
-    """The index in the whole array at which `local` starts, on each axis."""
+    offset: Sequence[int] | int
+    """The index in the whole array at which `local` starts, on each axis.
+
+    One number is an index into the flattened array, as for a ZeRO partition. `local` is then flat too, and
+    its padding past the array's end is left out. `pull` and streams take such shards.
+    """
 
 
 def is_dtensor(value: Any) -> bool:
@@ -72,14 +78,25 @@ def shard_of(value: Any) -> Shard | None:
     return value if isinstance(value, Shard) else None
 
 
-def as_shard(value: Any) -> tuple[Any, Any] | None:
+def _flat_range(shard: Shard, start: int) -> Shard:
+    elements = math.prod(shard.shape)
+    if getattr(shard.local, "ndim", None) != 1:
+        raise SchemaError("is a shard with one number as its offset=, so its array must have one axis")
+    return Shard(shard.local[: max(elements - start, 0)], [elements], [min(start, elements)])
+
+
+def as_shard(value: Any, takes_ranges: bool) -> tuple[Any, Any] | None:
     """Returns (the local array, the whole shape and the offset as one int64 array), or None for no shard."""
     if (shard := shard_of(value)) is None:
         return None
+    if isinstance(shard.offset, numbers.Integral):
+        if not takes_ranges:
+            raise SchemaError("is a range of a flattened array, which only a stream takes: pass like= too")
+        shard = _flat_range(shard, int(shard.offset))
+    offset: Any = shard.offset
     try:
-        return shard.local, np.array([*shard.shape, *shard.offset] or np.zeros(0, np.int64)).astype(
-            np.int64, casting="safe"
-        )
+        box = np.array([*shard.shape, *offset] or np.zeros(0, np.int64))
+        return shard.local, box.astype(np.int64, casting="safe")
     except (TypeError, ValueError):
         raise SchemaError("is a shard whose shape= or offset= is not whole numbers") from None
 

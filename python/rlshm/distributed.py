@@ -13,6 +13,7 @@ from ._errors import Error, SchemaError, StageError
 from ._named import is_named_tuple, named_tuple
 from ._results import BatchedDict
 from ._supervisor import status
+from ._types import Stored
 from ._weights import Weights
 
 __all__ = ["relay"]
@@ -26,6 +27,8 @@ def _describe(node: Any, tensors: list[Any], indexes: dict[Any, int]) -> Any:
         return {"tensor": index}
     if isinstance(node, BatchedDict):
         return {"batch": [_describe(node.data, tensors, indexes), node.batch_size]}
+    if isinstance(node, Stored):
+        return {"typed": [node.name, _describe(node.tree, tensors, indexes), node.is_packed]}
     if is_named_tuple(node):
         return {"named": [node._fields, _describe(list(node), tensors, indexes)]}
     if isinstance(node, dict):
@@ -48,6 +51,8 @@ def _build(described: dict[str, Any], tensors: list[Any]) -> Any:
             return tensors[content]
         case "batch":
             return BatchedDict(_build(content[0], tensors), content[1])
+        case "typed":
+            return Stored(content[0], _build(content[1], tensors), content[2])
         case "named":
             return named_tuple(tuple(content[0]), _build(content[1], tensors))
         case "dict":
@@ -150,7 +155,9 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
     try:
         if publishes:
             tree, hidden, version = _build(source["tree"], received), source["hidden"], source["version"]
-            _core.weights_publish(weights._capsule, tree, hidden, 0, None, None, version, 0, False, None)
+            _core.weights_publish(
+                weights._capsule, (tree, hidden, None), (0, (), version, 0, False), None, None
+            )
     except Error as failure:
         error = failure
     channel.agree(None, error)

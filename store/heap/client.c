@@ -227,7 +227,7 @@ static rlshm_result try_fetch(const heap_request *ask, bool as_view, const rlshm
     }
     rlshm_result result = view_read_whole(view, extent, where.bytes);
     if (result == RLSHM_OK && into)
-        result = view_load(view, into, NULL);
+        result = view_load(view, into, (load_choice){0});
     return view->pin && !holds_slab(view, &where) ? RESULT_STALE : result;
 }
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import copy
 import os
 import sys
 from pathlib import Path
@@ -46,6 +47,43 @@ def gpt_2(files):
         assert weights.pull(target, group=job.group(type(target).__name__), check=True) == 1
     for key, value in [*columns.items(), *model.state_dict().items()]:
         assert torch.equal(value.to_local(), spread(whole[key], mesh, value.placements).to_local()), key
+
+
+def optimizer_state():
+    """Publishes an optimizer's state if there is none, and otherwise loads it into a fresh optimizer."""
+    import peft
+
+    job, mesh = rlshm.attach("test", framework="torch"), init_device_mesh("cpu", (dist.get_world_size(),))
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3))
+    plain = peft.get_peft_model(layers, peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False))
+    model = fully_shard(copy.deepcopy(plain), mesh=mesh)
+    optimizers = [
+        torch.optim.AdamW([p for p in each.parameters() if p.requires_grad]) for each in (plain, model)
+    ]
+
+    def step(which):
+        (plain, model)[which](torch.ones(2, 5)).square().sum().backward()
+        optimizers[which].step()
+        optimizers[which].zero_grad()
+
+    weights, state = job.weights("policy"), job.weights("optimizer")
+    step(0)
+    if state.version == 0:
+        step(1)
+        assert weights.publish(model) == state.publish(optimizers[1]) == 1
+    else:
+        assert weights.pull(model) == state.pull(optimizers[1], group=job.group("ranks")) == 1
+    step(0), step(1)
+    merged = job.weights("merged")
+    merged.publish(model, merge=True)
+    torch.testing.assert_close(dict(merged.view()), dict(plain.merge_and_unload().state_dict()))
+    dist.barrier()
+    streamed = job.weights("streamed")
+    streamed.publish(model.named_parameters(), like=model)
+    streamed.publish(model.named_parameters())
+    for key, value in model.named_parameters():
+        assert torch.equal(streamed.view()[key], value.full_tensor())
 
 
 def meshes():
@@ -189,7 +227,12 @@ if __name__ == "__main__":
         dist.init_process_group()  # With no backend named, the relay must still choose the CPU.
     else:
         dist.init_process_group("gloo")
-    cases = {"gpt_2": gpt_2, "meshes": meshes, "relay": between_supervisors}
+    cases = {
+        "gpt_2": gpt_2,
+        "meshes": meshes,
+        "optimizer_state": optimizer_state,
+        "relay": between_supervisors,
+    }
     (cases | {"same_path": same_path, "whole_tensors": whole_tensors})[sys.argv[1]](*sys.argv[2:])
     dist.barrier()
     dist.destroy_process_group()

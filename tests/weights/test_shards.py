@@ -234,3 +234,10 @@ def test_the_relay_tells_apart_two_supervisors_at_the_same_path(directory):
 @pytest.mark.unsanitized
 def test_ranks_with_whole_tensors_meta_models_and_their_own_caches(service):
     torchrun(2, "whole_tensors")
+
+
+@pytest.mark.unsanitized
+@pytest.mark.timeout(300)
+def test_an_fsdp_optimizer_resumes_at_another_world_size_and_its_lora_is_merged(service):
+    torchrun(2, "optimizer_state")
+    torchrun(3, "optimizer_state")

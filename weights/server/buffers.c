@@ -41,6 +41,12 @@ void find_busy_buffers(const server_resource *weights, buffer_usage *usage) {
         }
     }
     usage->busy[newest_slot(newest_recorded(weights))] = true;
+    const kept_version *kept = kept_of(weights);
+    for (size_t i = 0; kept && i < RLSHM_MAX_KEPT; i++) {
+        const server_segment *buffer = buffer_of_version(weights, kept[i].version);
+        if (buffer)
+            mark_held(usage, buffer, "keep()");
+    }
     /* Views are checked after the hazard tables, because a reader maps its view before it drops its pin. */
     for (server_segment *each = weights->segments; each; each = each->next)
         if (!usage->busy[each->record->slot] && presence_held(each->segment.fd, PRESENCE_VIEWED))

@@ -122,13 +122,14 @@ static rlshm_result grant(server_resource *weights, const client_info *client,
                           const weights_grant_request *request, server_segment **out) {
     buffer_usage usage;
     uint64_t ticket = request->ticket, bytes = request->bytes, head_bytes = request->head_bytes;
-    if (head_bytes <= OBJECT_OFFSET || head_bytes > bytes || bytes > (uint64_t)1 << 60)
+    if (head_bytes <= OBJECT_OFFSET || head_bytes > bytes || bytes > (uint64_t)1 << 60 ||
+        request->scratch_bytes > GIB)
         return fail(RLSHM_E_SCHEMA, "a version cannot have %" PRIu64 " bytes", bytes);
     TRY(check_version(weights, request->version));
     find_busy_buffers(weights, &usage);
     TRY(await_filler(weights, &usage));
     const weights_options *options = gpu_options_of(weights);
-    needed_memory need = {.host_bytes = options ? head_bytes : bytes};
+    needed_memory need = {.host_bytes = (options ? head_bytes : bytes) + request->scratch_bytes};
     if (options)
         need.gpu = (gpu_handle){.uuid = options->gpu, .bytes = bytes, .is_legacy = options->legacy_ipc};
     *out = retire_unused_buffers(weights, &usage, &need, 1 + SPARE_BUFFERS);
@@ -303,6 +304,12 @@ static void weights_tidy(server_resource *weights) {
     update_control_segment(weights);
 }
 
+static rlshm_result serve_release(server_resource *weights, const server_call *call) {
+    TRY(kept_serve_release(weights, call));
+    weights_tidy(weights);
+    return RLSHM_OK;
+}
+
 /* The dead client's pins and grants have ended already, since resource_next_client() now skips it. */
 static uint64_t weights_reap(server_resource *weights, const client_info *client) {
     uint64_t released = 0;
@@ -347,10 +354,10 @@ static void weights_describe(server_resource *weights, json_t *into) {
             buffers++;
     }
     json_object_update_new(
-        into, json_pack("{si ss? sI sI si so}", "replicas", replicas, "gpu",
+        into, json_pack("{si ss? sI sI si so so}", "replicas", replicas, "gpu",
                         gpu_options_of(weights) ? GPU_UUID_TEXT(&gpu_options_of(weights)->gpu) : NULL,
                         "version", (json_int_t)newest, "largest_lag", (json_int_t)(newest - oldest),
-                        "buffers", buffers, "readers", readers));
+                        "buffers", buffers, "readers", readers, "kept", kept_describe(weights)));
 }
 
 static const request_handler handlers[] = {
@@ -360,6 +367,10 @@ static const request_handler handlers[] = {
     {{OP_JOIN, sizeof(weights_join_request)}, serve_join},
     {{OP_DIGEST, sizeof(weights_digest_request), sizeof(weights_digest_reply)}, serve_digest},
     {{OP_REPLICA, sizeof(weights_replica_request), sizeof(weights_buffer_reply)}, serve_replica},
+    {{OP_FIND_VERSION, sizeof(weights_name_request), sizeof(weights_find_reply)}, kept_serve_find},
+    {{OP_KEEP, sizeof(weights_name_request), sizeof(weights_commit_reply), .writes = true}, kept_serve_keep},
+    {{OP_STOP_KEEPING, sizeof(weights_name_request), .writes = true}, serve_release},
+    {{OP_LIST_KEPT}, kept_serve_list},
     {{0}}};
 
 #define OPERATIONS_OF_BOTH_KINDS                                                                             \

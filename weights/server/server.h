@@ -65,12 +65,47 @@ typedef struct {
 
 /* The buffer that was granted to `client` for `ticket`, or NULL. */
 server_segment *granted_to(const server_resource *weights, const client_info *client, uint64_t ticket);
-/* A buffer is busy if it has the newest version, is granted, pinned or viewed, or is a replica of a busy
- * buffer. */
+/* A buffer is busy if it has the newest or a kept version, is granted, pinned or viewed, or is a replica of a
+ * busy buffer. */
 void find_busy_buffers(const server_resource *weights, buffer_usage *usage);
 /* Adds a buffer in a free slot, and records it in `usage`. For host memory, `gpu->bytes` is 0. */
 rlshm_result add_buffer(server_resource *weights, const client_info *client, buffer_usage *usage,
                         uint64_t bytes, const gpu_handle *gpu, server_segment **out);
+
+/* ---- kept.c: versions that are kept under names ---- */
+
+/* A name is in use once its version is stored. Only a checkpoint's copy has a size and a digest, and only if
+ * neither the newest version nor an earlier name is that version. */
+typedef struct {
+    _Atomic uint64_t version;
+    uint64_t bytes, digest;
+    char name[RLSHM_MAX_NAME + 8];
+} kept_version;
+
+/* The spec of weights that have ever kept a version. */
+typedef struct {
+    shared_options options;
+    kept_version kept[RLSHM_MAX_KEPT];
+} weights_spec;
+static_assert(sizeof(weights_spec) == 7464, "weights_spec is part of the format");
+
+/* The RLSHM_MAX_KEPT names in a spec, or NULL if it has none. */
+static inline kept_version *kept_in_spec(const char *spec, size_t bytes) {
+    return bytes == sizeof(weights_spec) ? ((weights_spec *)spec)->kept : NULL;
+}
+
+static inline kept_version *kept_of(const server_resource *weights) {
+    return kept_in_spec(weights->record->spec, weights->record->spec_bytes);
+}
+
+/* The buffer that has a version, or NULL. */
+server_segment *buffer_of_version(const server_resource *weights, uint64_t version);
+rlshm_result kept_serve_find(server_resource *weights, const server_call *call);
+rlshm_result kept_serve_keep(server_resource *weights, const server_call *call);
+rlshm_result kept_serve_release(server_resource *weights, const server_call *call);
+rlshm_result kept_serve_list(server_resource *weights, const server_call *call);
+/* A JSON object from each name to its version. */
+json_t *kept_describe(const server_resource *weights);
 
 /* ---- replicas.c ---- */
 
