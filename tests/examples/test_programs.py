@@ -69,6 +69,17 @@ def test_grpo_learns_and_applies_each_group_once_though_each_process_is_killed()
     )
 
 
+def test_trl_grpo_learns_and_generates_each_completion_once_though_each_process_is_killed():
+    text = "\n".join(example("trl_grpo.py", "--chaos", "--steps=7"))
+    assert re.findall(r"killed the (\w+)", text) == ["generator", "supervisor", "trainer"]
+    before, after = re.findall(r"step 5: (.*)", text)
+    assert after == f"{before} (no generation: the completions were stored)"
+    first, last = map(float, re.search(r"the reward went from (\S+) to (\S+)", text).groups())
+    assert last > first + 0.15
+    assert "112 completions were generated, and the model was trained on 112" in text
+    assert re.search(r"later steps: [\d.]+% in rlshm", text)
+
+
 def test_ape_x_keeps_its_ratio_and_stores_each_frame_once():
     text = output(sys.executable, ROOT / "examples/apex.py", "--capacity=10000", "--batch=32", "--updates=40")
     steps, megabytes = map(int, re.search(r"40 updates, (\d+) steps, table of (\d+) MB", text).groups())
