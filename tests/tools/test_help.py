@@ -20,6 +20,9 @@ def test_each_command_has_help_with_examples_that_work(boot, state, tmp_path):
     with rlshm.attach("run-7") as job:
         job.table("replay", capacity=5).extend(rows(1, 0, 5))
         job.weights("policy").publish(model(1))
+        job.put(
+            "huggingface/policy", {"config.json": np.frombuffer(b"{}", np.uint8)}
+        )  # as an import leaves it
     names = re.findall(r"^  (\w+) ", command("--help").stdout, re.MULTILINE)
     assert {"serve", "top", "ls", "rm", "metrics", "doctor"} <= set(names)
     manual = subprocess.run(

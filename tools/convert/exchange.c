@@ -98,6 +98,10 @@ size_t element_count(const rlshm_array *array) {
     return count;
 }
 
+size_t bytes_of(const rlshm_array *array) {
+    return element_count(array) * rlshm_dtype_size(array->dtype);
+}
+
 size_t *array_nodes(const rlshm_tree *tree) {
     size_t *nodes = allocate(tree->count, sizeof *nodes), count = 0;
     for (size_t i = 1; i < tree->count; i++)
@@ -186,12 +190,19 @@ const char *map_file(const char *path, size_t least, size_t *bytes) {
     return data;
 }
 
+const char *map_json(const char *path, size_t *bytes) {
+    const char *text = map_file(path, 0, bytes);
+    if (*bytes > MAX_JSON_BYTES)
+        die("%s has more than %d bytes", path, MAX_JSON_BYTES);
+    size_t mark_bytes = *bytes >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    *bytes -= mark_bytes;
+    return text + mark_bytes;
+}
+
 json_t *json_of_file(const char *path) {
     size_t bytes;
     json_error_t error;
-    const char *text = map_file(path, 0, &bytes);
-    if (bytes > MAX_JSON_BYTES)
-        die("%s has more than %d bytes", path, MAX_JSON_BYTES);
+    const char *text = map_json(path, &bytes);
     json_t *value = json_loadb(text, bytes, 0, &error);
     if (!json_is_object(value))
         die("%s is not a JSON object: %s", path, value ? "it is a list" : error.text);

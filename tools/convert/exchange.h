@@ -1,5 +1,6 @@
 /* What `rlshm export` (export.c) and `rlshm import` (import.c) share. They convert tables to and from
- * tensordict and TorchRL folders, and weights to and from safetensors files, through the public API.
+ * tensordict and TorchRL folders, and weights to and from safetensors files and Hugging Face model folders,
+ * through the public API.
  *
  * Each command converts one resource and exits. So any failure ends the process with die(), and memory is
  * never freed.
@@ -48,6 +49,7 @@ bool target_is_given(const arguments *given);
 target target_open(const arguments *given, bool read_only);
 
 size_t element_count(const rlshm_array *array);
+size_t bytes_of(const rlshm_array *array);
 /* The indexes of a tree's array nodes, and then 0. */
 size_t *array_nodes(const rlshm_tree *tree);
 /* The index of the array node at a path, or 0. */
@@ -64,6 +66,8 @@ size_t row_bytes(const rlshm_array *of_rows);
 int64_t *order_by_episode(const int64_t *episodes, size_t count);
 
 bool exists(const char *path);
+/* Maps a file of JSON text, and leaves out its byte order mark. */
+const char *map_json(const char *path, size_t *bytes);
 json_t *json_of_file(const char *path);
 /* Maps a file, which must have at least `least` bytes. `*bytes` gets its size. */
 const char *map_file(const char *path, size_t least, size_t *bytes);
@@ -91,7 +95,26 @@ char **folder_plan(const char *path, const rlshm_tree *row);
 /* Writes each meta.json. `extra`, if not NULL, names one more field at the top, of one int64. */
 void folder_describe(const char *path, const rlshm_tree *row, int64_t rows, const char *extra);
 
-/* ---- safetensors.c: both return how many arrays there are ---- */
+/* ---- safetensors.c ---- */
 
-size_t safetensors_write(const char *path, const rlshm_tree *tree, uint64_t version);
-size_t safetensors_read(const char *path, rlshm_tree *out);
+/* Arrays under flat names, as a state dict has them. Each node has a key and an array. */
+typedef struct {
+    rlshm_node *nodes;
+    size_t count;
+} named_arrays;
+
+/* Lists a tree's arrays, and joins the keys on the way to each with dots. */
+named_arrays named_arrays_of(const rlshm_tree *tree);
+void named_arrays_add(named_arrays *list, rlshm_node node);
+/* Returns a dict of the arrays. */
+rlshm_tree named_arrays_as_tree(named_arrays list);
+
+void safetensors_write(const char *path, named_arrays arrays, uint64_t version);
+/* The arrays point into the mapped file, and the parsed header is freed. */
+named_arrays safetensors_read(const char *path);
+
+/* ---- huggingface_import.c and huggingface_export.c: the last two return how many arrays there are ---- */
+
+bool huggingface_is_folder(const char *path);
+size_t huggingface_import(const arguments *given, const char *path);
+size_t huggingface_export(const target *from, const rlshm_view *view, const char *path, uint64_t shard_bytes);

@@ -3,6 +3,8 @@
 #include "tools/cli/progress.h"
 #include "tools/convert/exchange.h"
 
+#define DEFAULT_SHARD_BYTES ((uint64_t)5 << 30)
+
 typedef struct {
     rlshm_table *table;
     const rlshm_tree *row;
@@ -193,14 +195,50 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
     return state.written;
 }
 
-static size_t export_weights(rlshm_weights *weights, const char *path) {
-    uint64_t version;
+/* `wanted` is a number, a kept version's name, or NULL for the newest. */
+static rlshm_view *view_version(rlshm_weights *weights, const char *wanted) {
+    uint64_t newest;
     rlshm_view *view;
-    must(rlshm_weights_version(weights, &version, RLSHM_FOREVER));
-    if (version == 0)
+    must(rlshm_weights_version(weights, &newest, RLSHM_FOREVER));
+    if (newest == 0)
         die("weights \"%s\" have no version yet", rlshm_weights_name(weights));
-    must(rlshm_weights_view(weights, RLSHM_HOST, &view, RLSHM_FOREVER));
-    return safetensors_write(path, rlshm_view_tree(view), rlshm_view_version(view));
+    rlshm_pull_options options = {.kept = wanted};
+    if (wanted && *wanted && wanted[strspn(wanted, "0123456789")] == '\0') {
+        options = (rlshm_pull_options){.version = strtoull(wanted, NULL, 10)};
+        if (options.version == 0 || options.version > newest) /* a view would wait for a later one */
+            die("there is no version %s: the newest is %" PRIu64, wanted, newest);
+    }
+    must(rlshm_weights_view_with(weights, RLSHM_HOST, &options, &view, RLSHM_FOREVER));
+    return view;
+}
+
+static size_t export_weights(const target *what, const arguments *given, const char *path) {
+    const char *format = given->format ? given->format : "safetensors";
+    bool is_folder = strcmp(format, "huggingface") == 0;
+    uint64_t shard_bytes = DEFAULT_SHARD_BYTES;
+    if (!is_folder && strcmp(format, "safetensors") != 0)
+        die("--format is safetensors or huggingface for weights, not %s", format);
+    if (given->shard_size && !is_folder)
+        die("--shard-size is for --format huggingface");
+    if (given->shard_size)
+        must(rlshm_parse_size(given->shard_size, &shard_bytes));
+    const rlshm_view *view = view_version(what->found.weights, given->version);
+    if (is_folder)
+        return huggingface_export(what, view, path, shard_bytes);
+    named_arrays arrays = named_arrays_of(rlshm_view_tree(view));
+    safetensors_write(path, arrays, rlshm_view_version(view));
+    return arrays.count;
+}
+
+static size_t export_table(rlshm_table *table, const arguments *given, const char *path) {
+    const char *format = given->format ? given->format : "tensordict";
+    if (given->version || given->shard_size)
+        die("--version and --shard-size are for weights, and \"%s\" is a table", rlshm_table_name(table));
+    if (strcmp(format, "torchrl") == 0)
+        return export_torchrl(table, path);
+    if (strcmp(format, "tensordict") != 0)
+        die("--format is tensordict or torchrl for a table, not %s", format);
+    return export_tensordict(table, path);
 }
 
 static int run(const arguments *given) {
@@ -208,16 +246,10 @@ static int run(const arguments *given) {
         return EXIT_USAGE;
     target what = target_open(given, true);
     rlshm_table *table = what.found.table;
-    const char *format = given->format;
-    if (!format)
-        format = table ? "tensordict" : "safetensors";
-    bool for_torchrl = strcmp(format, "torchrl") == 0;
-    if (table ? !for_torchrl && strcmp(format, "tensordict") != 0 : strcmp(format, "safetensors") != 0)
-        die("--format is %s, not %s", table ? "tensordict or torchrl for a table" : "safetensors for weights",
-            format);
+    if (!table && !what.found.weights)
+        die("\"%s\" is neither a table nor weights", what.name);
     const char *output = output_begin(what.path);
-    size_t count = table ? (for_torchrl ? export_torchrl : export_tensordict)(table, output)
-                         : export_weights(what.found.weights, output);
+    size_t count = table ? export_table(table, given, output) : export_weights(&what, given, output);
     output_finish(what.path);
     return report_count(given, "exported", table ? "rows" : "arrays", count);
 }
@@ -226,12 +258,17 @@ const command export_command = {
     .name = "export",
     .summary = "write a table for tensordict or TorchRL, or weights as safetensors",
     .run = run,
-    .forms = {"JOB NAME PATH [--format FORMAT]", "HANDLE PATH [--format FORMAT]"},
-    .about = "Writes a table or the newest version of some weights to PATH, which must "
-             "not exist. A table becomes a folder\n"
-             "for TensorDict.load_memmap() or, as torchrl, for "
-             "ReplayBuffer.loads(). Weights become a safetensors file.",
-    .options = {OPTION(format, "format", "tensordict|torchrl|safetensors", "what to write"), SOCKET_OPTION,
-                JSON_OPTION},
-    .examples = {{"rlshm export run-7 policy policy.safetensors", "for safetensors.torch.load_file()"}},
+    .forms = {"JOB NAME PATH [OPTION...]", "HANDLE PATH [OPTION...]"},
+    .about = "Writes a table or a version of some weights to PATH, which must not exist. A table becomes a "
+             "folder\n"
+             "for TensorDict.load_memmap() or, as torchrl, for ReplayBuffer.loads(). Weights become a "
+             "safetensors\n"
+             "file or, as huggingface, a folder for from_pretrained().",
+    .options = {OPTION(format, "format", "tensordict|torchrl|safetensors|huggingface", "what to write"),
+                OPTION(version, "version", "VERSION",
+                       "of weights: a number, or a kept version's name (default: the newest)"),
+                OPTION(shard_size, "shard-size", "SIZE", "of each file in a model folder (default: 5G)"),
+                SOCKET_OPTION, JSON_OPTION},
+    .examples = {{"rlshm export run-7 policy policy.safetensors", "for safetensors.torch.load_file()"},
+                 {"rlshm export run-7 policy tuned --format huggingface", "for from_pretrained()"}},
 };

@@ -115,10 +115,6 @@ static void order_rows(source *from, const char *time_axis) {
     }
 }
 
-static size_t width_of(const rlshm_array *like) {
-    return element_count(like) * rlshm_dtype_size(like->dtype);
-}
-
 /* Finds episodes by rlshm's own numbers if the folder has them, or else by changes in TorchRL's trajectory
  * ids. */
 static void find_episodes(source *from, const char *directory) {
@@ -133,7 +129,7 @@ static void find_episodes(source *from, const char *directory) {
             from->episodes[i] = numbers[from->order[i]];
         return;
     }
-    size_t width = node ? width_of(&from->row.nodes[node].array) : 0;
+    size_t width = node ? bytes_of(&from->row.nodes[node].array) : 0;
     for (int64_t i = 0, stream = 0, number = 0; node && i < (int64_t)from->count; i++) {
         const char *ids = from->columns[node];
         number +=
@@ -224,16 +220,13 @@ static size_t import_table(const arguments *given, const char *path) {
     return from.count;
 }
 
-static size_t import_weights(const arguments *given, const char *path) {
-    rlshm_tree tree;
+static size_t import_safetensors(const arguments *given, const char *path) {
     rlshm_weights *weights;
-    size_t count = safetensors_read(path, &tree);
-    if (given->capacity || given->memory || given->time_axis)
-        die("--capacity, --memory and --time-axis are for tables, and %s has weights", path);
+    rlshm_tree tree = named_arrays_as_tree(safetensors_read(path));
     target into = target_open(given, false);
     must(rlshm_weights_open(into.job, into.name, NULL, &weights, RLSHM_FOREVER));
     must(rlshm_weights_publish(weights, &tree, 0, NULL, RLSHM_FOREVER));
-    return count;
+    return tree.nodes->children;
 }
 
 static int run(const arguments *given) {
@@ -241,9 +234,18 @@ static int run(const arguments *given) {
     if (!target_is_given(given))
         return EXIT_USAGE;
     const char *path = given->words[given->word_count - 1];
-    if (stat(path, &found) == 0 && S_ISDIR(found.st_mode))
+    if (stat(path, &found) < 0) {
+        if (errno == ENOENT)
+            die("%s is missing", path);
+        die("cannot read %s: %m", path);
+    }
+    bool is_folder = S_ISDIR(found.st_mode);
+    if (is_folder && !huggingface_is_folder(path))
         return report_count(given, "imported", "rows", import_table(given, path));
-    return report_count(given, "imported", "arrays", import_weights(given, path));
+    if (given->capacity || given->memory || given->time_axis)
+        die("--capacity, --memory and --time-axis are for tables, and %s has weights", path);
+    return report_count(given, "imported", "arrays",
+                        is_folder ? huggingface_import(given, path) : import_safetensors(given, path));
 }
 
 const command import_command = {
@@ -251,13 +253,15 @@ const command import_command = {
     .summary = "read those",
     .run = run,
     .forms = {"JOB NAME PATH [OPTION...]", "HANDLE PATH [--time-axis 0|1]"},
-    .about = "Appends a tensordict memmap folder or a TorchRL dumps folder to a "
-             "table, which is made if need be.\n"
-             "Publishes a safetensors file as the next version of some weights.",
+    .about =
+        "Appends a tensordict memmap folder or a TorchRL dumps folder to a "
+        "table, which is made if need be.\n"
+        "Publishes a safetensors file or a Hugging Face model folder as the next version of some weights.",
     .options = {OPTION(capacity, "capacity", "ROWS",
                        "of a new table (default: that of the TorchRL buffer, or the number of rows)"),
                 OPTION(memory, "memory", "SIZE", "of a new table: spill the rest to disk"),
                 OPTION(time_axis, "time-axis", "0|1", "which of two batch axes is time"), SOCKET_OPTION,
                 JSON_OPTION},
-    .examples = {{"rlshm import run-8 policy policy.safetensors", "start a run from those weights"}},
+    .examples = {{"rlshm import run-8 policy policy.safetensors", "start a run from those weights"},
+                 {"rlshm import run-8 policy tuned", "or from a model folder"}},
 };

@@ -4,62 +4,82 @@
 
 #define MAX_HEADER_BYTES 100000000
 #define METADATA "__metadata__"
+#define LFS_POINTER "version https://git-lfs"
 
 static const char *const types[] = {NULL,  "BOOL", "I8",  "I16", "I32", "I64",  "U8",      "U16",
                                     "U32", "U64",  "F16", "F32", "F64", "BF16", "F8_E4M3", "F8_E5M2"};
 
-static size_t bytes_of(const rlshm_array *array) {
-    return element_count(array) * rlshm_dtype_size(array->dtype);
+void named_arrays_add(named_arrays *list, rlshm_node node) {
+    bool is_full = (list->count & (list->count - 1)) == 0; /* the capacity is a power of two */
+    if (is_full)
+        list->nodes = reallocarray(list->nodes, list->count ? 2 * list->count : 1, sizeof node);
+    if (!list->nodes)
+        die("this process is out of memory");
+    list->nodes[list->count++] = node;
 }
 
-/* Joins the keys on the way to each array with dots, as a state dict does. Returns the node after `node`. */
-static size_t name_arrays(const rlshm_tree *tree, size_t node, char *name, char **names) {
+rlshm_tree named_arrays_as_tree(named_arrays list) {
+    rlshm_node *nodes = allocate(list.count + 1, sizeof *nodes);
+    nodes[0] = (rlshm_node){.kind = RLSHM_DICT, .children = (uint32_t)list.count};
+    for (size_t i = 0; i < list.count; i++)
+        nodes[i + 1] = list.nodes[i];
+    return (rlshm_tree){nodes, list.count + 1};
+}
+
+/* Lists the arrays at and below `node`, and returns the node after them. */
+static size_t name_arrays(const rlshm_tree *tree, size_t node, const char *name, named_arrays *list) {
     const rlshm_node *own = &tree->nodes[node];
     size_t child = node + 1;
     if (own->kind > RLSHM_TUPLE)
         die("%s is a plain value, and safetensors holds only arrays", name);
-    names[node] = name;
+    if (own->kind == RLSHM_ARRAY)
+        named_arrays_add(list, (rlshm_node){.key = name, .array = own->array});
     for (uint32_t i = 0; own->kind != RLSHM_ARRAY && i < own->children; i++) {
         const rlshm_node *inner = &tree->nodes[child];
         const char *key = (own->kind == RLSHM_DICT || own->form == RLSHM_FORM_NAMED) && inner->key
                               ? inner->key
                               : text_of("%" PRId64, own->kind == RLSHM_DICT ? inner->index : i);
-        child = name_arrays(tree, child, text_of("%s%s%s", name, node ? "." : "", key), names);
+        child = name_arrays(tree, child, text_of("%s%s%s", name, node ? "." : "", key), list);
     }
     return child;
 }
 
-size_t safetensors_write(const char *path, const rlshm_tree *tree, uint64_t version) {
-    char **names = allocate(tree->count, sizeof *names);
-    size_t *nodes = array_nodes(tree), *offsets = allocate(tree->count, sizeof *offsets), end = 0;
+named_arrays named_arrays_of(const rlshm_tree *tree) {
+    named_arrays list = {0};
+    name_arrays(tree, 0, "", &list);
+    return list;
+}
+
+static void describe_array(json_t *header, const rlshm_node *node, size_t offset) {
+    const rlshm_array *array = &node->array;
+    json_t *shape = json_array();
+    for (int axis = 0; axis < array->ndim; axis++)
+        json_array_append_new(shape, json_integer(array->shape[axis]));
+    json_t *entry = json_pack("{ss so s[II]}", "dtype", types[array->dtype], "shape", shape, "data_offsets",
+                              (json_int_t)offset, (json_int_t)offset + (json_int_t)bytes_of(array));
+    if (json_object_get(header, node->key) || json_object_set_new(header, node->key, entry) < 0)
+        die("the name %s is not UTF-8, or two entries would have it", node->key);
+}
+
+void safetensors_write(const char *path, named_arrays arrays, uint64_t version) {
+    size_t *offsets = allocate(arrays.count, sizeof *offsets), end = 0;
     json_t *header =
         json_pack("{s{ss ss}}", METADATA, "format", "pt", "rlshm_version", text_of("%" PRIu64, version));
-    name_arrays(tree, 0, "", names);
     for (size_t width = 8; width > 0; width /= 2) /* the widest first, so that each is aligned */
-        for (const size_t *node = nodes; *node; node++) {
-            const rlshm_array *array = &tree->nodes[*node].array;
-            if (rlshm_dtype_size(array->dtype) != width)
+        for (size_t i = 0; i < arrays.count; i++) {
+            if (rlshm_dtype_size(arrays.nodes[i].array.dtype) != width)
                 continue;
-            json_t *shape = json_array();
-            for (int axis = 0; axis < array->ndim; axis++)
-                json_array_append_new(shape, json_integer(array->shape[axis]));
-            offsets[*node] = end;
-            end += bytes_of(array);
-            if (json_object_get(header, names[*node]) ||
-                json_object_set_new(header, names[*node],
-                                    json_pack("{ss so s[II]}", "dtype", types[array->dtype], "shape", shape,
-                                              "data_offsets", (json_int_t)offsets[*node], (json_int_t)end)) <
-                    0)
-                die("the name %s is not UTF-8, or two entries would have it", names[*node]);
+            describe_array(header, &arrays.nodes[i], end);
+            offsets[i] = end;
+            end += bytes_of(&arrays.nodes[i].array);
         }
     char *text = text_of("%s        ", json_dumps(header, JSON_COMPACT));
     uint64_t length = strlen(text) / 8 * 8;
     write_at(path, &length, sizeof length, 0, 0);
     write_at(path, text, length, sizeof length, 0);
-    for (const size_t *node = nodes; *node; node++)
-        write_at(path, tree->nodes[*node].array.data, bytes_of(&tree->nodes[*node].array),
-                 sizeof length + length + offsets[*node], 0);
-    return json_object_size(header) - 1;
+    for (size_t i = 0; i < arrays.count; i++)
+        write_at(path, arrays.nodes[i].array.data, bytes_of(&arrays.nodes[i].array),
+                 sizeof length + length + offsets[i], 0);
 }
 
 static rlshm_array read_entry(const char *path, const char *name, json_t *entry, const char *data,
@@ -86,12 +106,14 @@ static rlshm_array read_entry(const char *path, const char *name, json_t *entry,
     return array;
 }
 
-size_t safetensors_read(const char *path, rlshm_tree *out) {
+named_arrays safetensors_read(const char *path) {
     size_t bytes;
     uint64_t length;
     json_error_t error;
     const char *file = map_file(path, sizeof length + 1, &bytes), *text = file + sizeof length, *name;
     memcpy(&length, file, sizeof length);
+    if (bytes >= strlen(LFS_POINTER) && memcmp(file, LFS_POINTER, strlen(LFS_POINTER)) == 0)
+        die("%s is only a Git LFS pointer: fetch the file with `git lfs pull`", path);
     if (length > MAX_HEADER_BYTES || *text != '{')
         die("%s is neither a folder nor a safetensors file", path);
     if (length > bytes - sizeof length)
@@ -100,13 +122,11 @@ size_t safetensors_read(const char *path, rlshm_tree *out) {
     if (!header)
         die("the header of %s is damaged: %s", path, error.text);
     json_object_del(header, METADATA);
-    rlshm_node *nodes = allocate(json_object_size(header), sizeof *nodes), *next = nodes;
-    *next++ = (rlshm_node){.kind = RLSHM_DICT, .children = (uint32_t)json_object_size(header)};
+    named_arrays list = {0};
     json_object_foreach(header, name, entry) {
-        *next++ = (rlshm_node){
-            .key = name,
-            .array = read_entry(path, name, entry, text + length, bytes - sizeof length - length)};
+        rlshm_array array = read_entry(path, name, entry, text + length, bytes - sizeof length - length);
+        named_arrays_add(&list, (rlshm_node){.key = text_of("%s", name), .array = array});
     }
-    *out = (rlshm_tree){nodes, (size_t)(next - nodes)};
-    return nodes->children;
+    json_decref(header);
+    return list;
 }
