@@ -25,10 +25,7 @@ def read_stored(table: Table, ids: Any) -> Iterator[Any]:
 
 
 class RowIndex:
-    """The base of a private index that sees each row of a table once, in the order of the row's stream.
-
-    The table's framework must be NumPy.
-    """
+    """The base of a private index that sees each row of a table once, in the order of the row's stream."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -38,18 +35,18 @@ class RowIndex:
         """Forgets every row."""
         self._written = 0
         self._unfinished = np.zeros(0, np.int64)  # Writers had claimed these ids, and not yet stored them.
-        self._witness: tuple[Any, bytes] | None = None
+        self._witness: tuple[Any, str] | None = None
 
     def _note(self, batch: Any) -> None:
         """Adds new rows to the index."""
         raise NotImplementedError
 
     @staticmethod
-    def _fingerprint(batch: Any) -> bytes:
-        """Returns the first bytes of each field of a batch's last row."""
-        parts: list[bytes] = []
-        map_tree(lambda leaf: parts.append(leaf[-1:].ravel()[:16].tobytes()), batch)
-        return b"".join(parts)
+    def _fingerprint(batch: Any) -> str:
+        """Describes the first elements of each field of a batch's last row."""
+        parts: list[Any] = []
+        map_tree(lambda leaf: parts.append(leaf[-1:].ravel()[:16].tolist()), batch)
+        return repr(parts)
 
     def _was_cleared(self, written: int) -> bool:
         """Whether the ids have started again. A row that was seen before then has other contents."""
@@ -76,7 +73,7 @@ class RowIndex:
         for batch in read_stored(self._table, wanted):
             self._witness = batch.ids[-1:], self._fingerprint(batch)
             self._note(batch)
-            found.append(batch.ids)
+            found.append(np.asarray(batch.ids))
         is_whole = sum(map(len, found)) == len(wanted)
         self._unfinished = wanted[:0] if is_whole else np.setdiff1d(wanted, np.concatenate(found))
         self._written = written

@@ -135,8 +135,8 @@ def test_the_rest_of_a_buffer(job):
     ("sampler", "words"),
     [
         (trl.PrioritizedSampler(5, 0.5, 0.5), "alpha=0.5"),
-        (trl.SliceSampler(slice_len=2, span=True), "span="),
-        (trl.SliceSamplerWithoutReplacement(slice_len=2), "stands in for"),
+        (trl.ConsumingSampler(), "ConsumingSampler"),
+        ("random", "not a str"),
     ],
 )
 def test_a_sampler_that_cannot_be_followed_is_refused(job, sampler, words):
@@ -228,8 +228,8 @@ def test_an_epoch_follows_the_batch_size_and_serves_no_overwritten_row(job):
     )
     for round in range(4):
         buffer.extend(TensorDict({"round": torch.full((100,), round)}, [100]))
-        assert [buffer.sample()["round"].tolist() for _ in range(3)] == [[round] * 32] * 3
-    assert [len(batch) for batch in buffer] == [4] and [len(batch) for batch in buffer] == [32, 32, 32, 4]
+        assert [buffer.sample()["round"].unique().tolist() for _ in range(3)] == [[round]] * 3
+    assert [len(batch) for batch in buffer] == [32, 32, 32, 4]
 
 
 def test_ids_and_places_index_a_wrapped_ring_and_nested_batch_sizes_stay(job, tmp_path):

@@ -1,103 +1,178 @@
 """TorchRL's replay buffer, over a table."""
 
+import contextlib
+import functools
 import os
-import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, is_tensorclass, unravel_key
+from tensordict.nn.utils import _set_dispatch_td_nn_modules
 from torchrl.data import TensorDictReplayBuffer
+from torchrl.data.replay_buffers import writers
+from torchrl.data.replay_buffers.utils import pin_memory_output
 
 from .. import _job
-from .._errors import Error, SchemaError
+from .._errors import SchemaError
 from .._options import FieldName
-from .._supervisor import EXECUTABLE
 from .._table import Table
-from ._nesting import markers
-from ._sampler import TableSampler
-from ._storage import TableStorage, TableWriter
+from . import _dumps, _state
+from ._nesting import spread
+from ._priorities import is_prioritized
+from ._ranked import RankedWriter
+from ._sampler import POLL_S, TableSampler
+from ._storage import TableStorage, refuse_change
+from ._writer import TableWriter
 
-_POLL_S = 0.005
-_TRANSFORM_FILE = "transform.t"
-_REDUCTIONS = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}
-# The entries that sampling adds, which are not stored when a sample is written back.
-_LABELS = ("index", "priority_weight")
+_METADATA_FILE, _TRANSFORM_FILE, _RNG_FOLDER = "buffer_metadata.json", "transform.t", "rng_state"
+_REDUCTIONS = {
+    "max": torch.amax,
+    "min": torch.amin,
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "median": lambda values, axis: values.median(axis).values,
+}
+_COUNTERS = {"sample_calls": "_sample_call_count_value", "sampled_items": "_sampled_item_count_value"}
+# TorchRL's keywords that cannot be followed, each with the reason.
+_REFUSED = {
+    "storage": "the table holds the rows, and the storage's ndim= and device= are the buffer's keywords",
+    "checkpointer": "a dump has the table's rows as they are",
+    "consume_after_n_samples": "a table's rows leave only by being overwritten",
+}
 
 
-def _command(*arguments: Any) -> None:
-    ended = subprocess.run([EXECUTABLE, *arguments], capture_output=True, text=True, errors="replace")
-    if ended.returncode:
-        raise Error(ended.stderr.strip().removeprefix("rlshm: "))
+def _unchanged(data: Any) -> Any:
+    return data
 
 
-def _rebuild(table: Table, sampler: TableSampler, options: dict[str, Any]) -> "ReplayBuffer":
-    return ReplayBuffer(table, sampler=sampler, **options)
+def _table_writer(writer: Any) -> TableWriter:
+    writer = writer() if callable(writer) and not isinstance(writer, writers.Writer) else writer
+    if writer is None or type(writer) in (writers.RoundRobinWriter, writers.TensorDictRoundRobinWriter):
+        return TableWriter(getattr(writer, "tracks_generations", False))
+    if type(writer) is writers.TensorDictMaxValueWriter:
+        return RankedWriter(writer)
+    raise SchemaError(
+        f"writer= is a round-robin writer or a TensorDictMaxValueWriter, not a {type(writer).__name__}"
+    )
 
 
 class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     """A TorchRL `TensorDictReplayBuffer` that keeps its rows in a table, so any process can use it.
 
-    `sampler` is a TorchRL sampler, whose settings are followed. `n_step`, `gamma` and `reward` are as for
-    `Table.sample`, and put the discounts under "gamma". Samples go to `device`, and have their row ids under
-    "index".
+    The table takes the place of `storage`, and `ndim` and `device` are the storage's keywords. Without
+    `ndim`, each step of `[time]` or `[envs, time]` is a row. `n_step`, `gamma` and `reward` are as for
+    `Table.sample`, and put the discounts under "gamma". `wait` is the default of `sample`'s. The other
+    keywords are TorchRL's. A sample has its row ids under "index".
     """
 
     table: Table
     """The table that holds the buffer's rows."""
-    device: Any
-    """The device that samples are copied to, or None for the host."""
+    _batch_size: int | None
 
     def __init__(
         self,
         table: Table,
         *,
         sampler: Any = None,
-        batch_size: int | None = None,
-        priority_key: Any = "td_error",
-        transform: Any = None,
-        prefetch: int | None = None,
-        generator: Any = None,
+        writer: Any = None,
+        ndim: int | None = None,
         device: Any = None,
         n_step: int | None = None,
         gamma: float | None = None,
         reward: FieldName | None = None,
+        wait: bool = True,
+        priority_key: Any = "td_error",
+        collate_fn: Any = None,
+        **options: Any,
     ) -> None:
         if not isinstance(table, Table):
             raise SchemaError(
                 f"the first argument is a table, from job.table(), not a {type(table).__name__}"
             )
+        for keyword, reason in _REFUSED.items():
+            if options.pop(keyword, None) is not None:
+                raise SchemaError(f"{keyword}= is refused: {reason}")
+        if ndim not in (None, 1, 2):
+            raise SchemaError(f"ndim= is 1, 2 or None, not {ndim!r}")
+        if options.get("dim_extend") not in {None: (None,), 1: (None, 0, 1), 2: (None, 0, 1)}[ndim]:
+            raise SchemaError("dim_extend= is 0 or 1, and needs ndim=")
         self.table = _job.open(table.handle, framework="torch", read_only=table.read_only)
-        self.device = device
-        if not isinstance(sampler, TableSampler):
-            sampler = TableSampler(sampler, self.table, {"n_step": n_step, "gamma": gamma, "reward": reward})
-        sampler.table = self.table
-        self._made_in, self._seeded_in = os.getpid(), 0
-        self._timeout = threading.local()
-        self._fields: set[Any] = set()
+        self._waits, self._call = wait, threading.local()
+        storage = TableStorage(self.table, ndim, device)
+        writer = _table_writer(writer)
+        writer.sampler = TableSampler(sampler, storage, {"n_step": n_step, "gamma": gamma, "reward": reward})
+        writer.reads_in_order = options.get("sample_unit") is not None
+        self._init_writer = writer
         super().__init__(
-            storage=TableStorage(self.table),
-            sampler=sampler,
-            writer=TableWriter(self.table, sampler),
-            collate_fn=lambda data: data,
-            batch_size=batch_size,
+            storage=storage,
+            sampler=writer.sampler,
+            writer=writer,
+            collate_fn=collate_fn or _unchanged,
             priority_key=priority_key,
-            transform=transform,
-            prefetch=None if sampler.is_epoch else prefetch,  # Prefetching would run past an epoch's end.
-            generator=generator,
+            **options,
+        )
+        self._is_compilable = bool(options.get("compilable"))
+        self._hide_from_compiler()
+
+    @classmethod
+    def _ServiceClass(cls, service_backend: str, *_: Any, **__: Any) -> None:
+        raise SchemaError(
+            f"service_backend={service_backend!r} is refused: any process uses the table directly"
         )
 
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        options = {"batch_size": self._batch_size, "priority_key": self.priority_key, "device": self.device}
-        options |= {
-            "transform": self._transform if len(self._transform) else None,
-            "prefetch": self._prefetch_cap,
-        }
-        return _rebuild, (self.table, self._sampler, options)
+    @classmethod
+    def as_remote(cls, remote_config: Any = None) -> None:
+        """Raises SchemaError, since a table needs no Ray actor."""
+        raise SchemaError("as_remote() is refused: any process uses the table directly")
+
+    def _hide_from_compiler(self) -> None:
+        """Makes compiled code leave its graph for the calls that reach the table."""
+        for name in ("add", "extend", "sample", "update_priority") if self._is_compilable else ():
+            setattr(self, name, torch.compiler.disable(functools.partial(getattr(type(self), name), self)))
+
+    @property
+    def _table_writer(self) -> TableWriter:
+        """The writer, also while `delayed_init` puts TorchRL's own setup off."""
+        writer: TableWriter = self._init_writer or self._writer
+        return writer
+
+    @property
+    def device(self) -> Any:
+        """The device that samples are copied to, or None for the host."""
+        return self._table_writer.sampler._storage.sample_device
+
+    @device.setter
+    def device(self, device: Any) -> None:
+        self._table_writer.sampler._storage.sample_device = device
+
+    @property
+    def priority_key(self) -> Any:
+        """The entry from which rows get their priorities."""
+        return self._table_writer.priority_key
+
+    @priority_key.setter
+    def priority_key(self, key: Any) -> None:
+        self._table_writer.priority_key = unravel_key(key)
+
+    def _initialize_prioritized_sampler(self) -> None:
+        """Does nothing, since rows that the table has already keep their priorities."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        for name in "_call", "_readiness_condition", "add", "extend", "sample", "update_priority":
+            state.pop(name, None)
+        # For a shared buffer, TorchRL would make locks between processes.
+        return state | {"shared": False, "is_shared": self.shared}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_shared = state.pop("is_shared")
+        super().__setstate__(state)
+        self.shared, self._call = is_shared, threading.local()
+        self._hide_from_compiler()
 
     def share(self, shared: bool = True) -> Self:
         """Marks the buffer as shared between processes, as its rows always are, and returns it.
@@ -105,86 +180,181 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         TorchRL's own locks stay private to each process, so that no process can die holding a shared one.
         """
         super().share(False)
-        self.shared = shared
+        self.shared = self._table_writer.is_shared = shared
         if shared and self.initialized:
             self._share_replay_buffer_transform()
         return self
 
-    def _priorities_of(self, data: Any) -> Any:
+    def set_sampler(self, sampler: Any) -> Any:
+        """Draws as `sampler` would from now on, and returns the previous sampler."""
+        previous = self.sampler
+        source = sampler.source if isinstance(sampler, TableSampler) else sampler
+        self._sampler = self._writer.sampler = TableSampler(source, self._storage, previous.returns)
+        self._sampler._rng = self._rng
+        return previous.source
+
+    def set_writer(self, writer: Any) -> Any:
+        """Writes as `writer` would from now on, and returns the previous writer."""
+        previous = self.writer
+        writer = writer if isinstance(writer, TableWriter) else _table_writer(writer)
+        for name in "sampler", "priority_key", "is_shared", "reads_in_order":
+            setattr(writer, name, getattr(previous, name))
+        self._storage.gives_ids = True
+        super().set_writer(writer)
+        return previous
+
+    def set_storage(self, storage: Any, collate_fn: Any = None) -> None:
+        """Raises SchemaError, since the table holds the rows."""
+        raise SchemaError("set_storage() is refused: make another buffer for another table")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        refuse_change("assigning to rows")
+
+    def set_(self, key: Any, value: Any) -> None:
+        """Raises SchemaError, since a stored row never changes."""
+        refuse_change("set_()")
+
+    def set_at_(self, key: Any, value: Any, index: Any) -> None:
+        """Raises SchemaError, since a stored row never changes."""
+        refuse_change("set_at_()")
+
+    def update_(self, input_dict_or_td: Any, clone: bool = False, *, keys_to_update: Any = None) -> None:
+        """Raises SchemaError, since a stored row never changes."""
+        refuse_change("update_()")
+
+    def write_all(self, data: Any, end: int | None = None) -> None:
+        """Raises SchemaError, since a stored row never changes."""
+        refuse_change("write_all()")
+
+    def update_if_present(self, **_: Any) -> None:
+        """Raises SchemaError, since a stored row never changes."""
+        refuse_change("a conditional update by update_if_present()")
+
+    def submit_update_if_present(self, **_: Any) -> None:
+        """Raises SchemaError, since a stored row never changes."""
+        refuse_change("a conditional update by submit_update_if_present()")
+
+    def query(self, predicate: Any = None, *, trajectory_key: Any = None) -> Any:
+        """Returns copies of the stored trajectories that satisfy `predicate`."""
+        if self.writer.interleaves:
+            raise SchemaError("query() reads the ring in order, so [envs, time] needs ndim=2")
+        return super().query(predicate, trajectory_key=trajectory_key)
+
+    def _priorities_of(self, data: Any, axes: int) -> Any:
+        """Returns one priority for each entry along the first `axes` batch axes, or None."""
         values = None if self.table.alpha is None else data.get(self.priority_key, None)
-        if values is None or values.ndim == data.ndim:
+        if values is None or values.ndim == axes:
             return values
-        return _REDUCTIONS[self._sampler.reduction](values.detach().flatten(data.ndim), -1)
+        reduce: Any = _REDUCTIONS[getattr(self._sampler.source, "reduction", "max")]
+        return reduce(values.detach().flatten(axes).double(), -1)
 
-    def _as_stored(self, rows: Any) -> Any:
-        """Adapts rows to the table's fields.
+    def _as_tensordict(self, data: Any, call: str) -> Any:
+        if is_tensorclass(data):
+            self.storage.tensorclass = type(data)
+            data = data.to_tensordict(retain_none=False)
+        if not isinstance(data, TensorDictBase):
+            raise SchemaError(f"{call} only accepts TensorDictBase subclasses, not a {type(data).__name__}")
+        return data
 
-        A table that was imported from TorchRL's dump may have a field for priorities, and has none for nested
-        batch sizes.
-        """
-        if not self._fields and self.table.rows_written:
-            self._fields = set(TensorDict(dict(self.table.read([]))).keys(True, True))
-        stored = rows.exclude(*_LABELS)
-        if self.table.alpha is not None and self.priority_key not in self._fields:
-            stored = stored.exclude(self.priority_key)
-        elif self.priority_key in self._fields and self.priority_key not in stored.keys(True):
-            like = TensorDict(dict(self.table.read([]))).get(self.priority_key)
-            stored.set(self.priority_key, like.new_zeros(*rows.shape, *like.shape[1:]))
-        sizes = {
-            key: value for key, value in markers(rows).items() if not self._fields or key in self._fields
-        }
-        return stored.clone(False).update(sizes) if sizes else stored
+    def _write(self, rows: Any, update_priority: bool = True) -> Any:
+        rows = rows if type(rows) is TensorDict else rows.contiguous()
+        priorities = self._priorities_of(rows, self._storage.axes or rows.ndim) if update_priority else None
+        return self._writer.write(rows, priorities)
 
-    def _write(self, data: Any, is_step: bool, update_priority: bool = True) -> Any:
-        if not isinstance(data, TensorDictBase) or (data.ndim == 0 and not is_step):
-            raise SchemaError(
-                "add() takes a TensorDict of one step, and extend() one whose last batch axis is time"
-            )
-        rows = data.unsqueeze(-1) if is_step else data
-        if len(self._transform) and (rows := self._transform.inv(rows)) is None:
-            return torch.zeros(0, dtype=torch.int64)
-        priorities = self._priorities_of(rows) if update_priority else None
-        ids = self._writer.write(self._as_stored(rows), priorities)
-        ids = ids.squeeze(-1) if is_step and rows.shape[-1] == 1 else ids
-        if ids.shape == data.shape and not data.is_locked:
-            data.set("index", ids)
-        return ids
+    def _inverted(self, data: Any) -> Any:
+        if not len(self.transform):
+            return data
+        with _set_dispatch_td_nn_modules(True):
+            return self._transform.inv(data)
+
+    def _nothing_written(self) -> Any:
+        return torch.zeros((0, self._storage.ndim) if self._storage.axes else 0, dtype=torch.int64)
 
     def add(self, data: Any) -> Any:
-        """Stores one step, of one environment or with the batch size [envs], and returns the id or ids."""
-        ids = self._write(data, True)
-        return ids if ids.ndim else int(ids)
+        """Stores one step, and returns its id. A step of several environments gives the ids of its rows."""
+        step, storage = self._as_tensordict(data, "add()"), self.storage
+        if storage.axes is None and step.ndim and "time" in step.names:
+            raise SchemaError('add() takes one step, and this has a "time" axis: use extend(), or ndim=1')
+        if storage.axes is None:
+            rows = self._inverted(step.unsqueeze(-1))
+        else:
+            rows = None if (step := self._inverted(step)) is None else step.unsqueeze(storage.axes - 1)
+        if rows is None:
+            return self._nothing_written()
+        ids = self._write(rows)
+        ids = ids.squeeze(-1) if ids.shape[-1] == 1 else ids
+        if not storage.gives_ids and ids < 0:
+            return None
+        index = storage.index_of(ids)
+        if ids.shape == step.shape[: ids.ndim] and not step.is_locked:
+            step.set("index", spread(index, step) if storage.ndim == 1 else index)
+        return index if index.ndim else int(index)
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:
-        """Stores steps with the batch size [time] or [envs, time], each as a row, and returns their ids."""
-        return self._write(tensordicts, False, update_priority is not False)
+        """Stores several steps, and returns their ids."""
+        data, storage = self._as_tensordict(tensordicts, "extend()"), self.storage
+        if data.ndim < max(storage.ndim, self._dim_extend + 1):
+            raise SchemaError(
+                f"extend() needs a batch axis of time, and the batch size is {list(data.shape)}"
+            )
+        if (rows := self._inverted(data)) is None:
+            return self._nothing_written()
+        is_in_order = self._dim_extend == storage.ndim - 1
+        ids = self._write(rows if is_in_order else rows.transpose(0, 1), update_priority is not False)
+        index, labelled = storage.index_of(ids), rows if storage.axes else data
+        if (ids if is_in_order else ids.t()).shape == labelled.shape[: ids.ndim] and not labelled.is_locked:
+            if storage.ndim == 1 and is_in_order:
+                labelled.set("index", spread(index, labelled))
+            elif storage.ndim == 2 and labelled.ndim == 2:
+                labelled.set("index", index if is_in_order else index.transpose(0, 1))
+        return index if storage.ndim == 1 else storage.index_of(ids.T.flatten())
 
     def sample(
         self,
         batch_size: int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
+        wait: bool | None = None,
         timeout: float | None = None,
-        **options: Any,
+        cancel_event: Any = None,
     ) -> Any:
-        """Draws a batch as the buffer's sampler would. Waits until the table has rows to draw."""
-        self._timeout.seconds = timeout
-        return super().sample(batch_size, return_info, timeout=timeout, **options)
+        """Draws a batch as the buffer's sampler would.
 
+        If there is nothing to draw, the call waits, or with `wait=False` raises TorchRL's RuntimeError.
+        """
+        wait = self._waits if wait is None else wait
+        self._call.waiting = timeout, wait
+        polls = wait and cancel_event is not None
+        options = {"wait": polls, "timeout": timeout, "cancel_event": cancel_event}
+        if include_info is not None or self._may_reshape_batches():
+            return super().sample(batch_size, return_info, include_info, **options)
+        # The parent would check and set each entry of the info anew, which takes longer than the draw.
+        data, info = super(TensorDictReplayBuffer, self).sample(batch_size, True, **options)
+        for key, value in info.items():
+            if key != "index":
+                data._set_str(key, value, inplace=False, validated=True)
+        return (data, info) if return_info else data
+
+    def _may_reshape_batches(self) -> bool:
+        """Whether a batch may be anything but the flat rows on the host that a usual sampler draws."""
+        storage = self.storage
+        is_plain = self._collate_fn is _unchanged and not len(self._transform) and self._sample_unit is None
+        is_flat = storage.axes is None and storage.tensorclass is None and storage.sample_device is None
+        return not (is_plain and is_flat and self._sampler.gives_flat_rows)
+
+    @pin_memory_output  # type: ignore[untyped-decorator]
     def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
-        # The table is seeded from torch, so that torch.manual_seed() holds. A forked child gets another seed.
-        if self._seeded_in != os.getpid():
-            seed = int(
-                torch.randint(2**62, (), generator=self._rng, device=getattr(self._rng, "device", "cpu"))
-            )
-            self.table.seed(seed if self._made_in == os.getpid() else seed ^ os.getpid())
-            self._seeded_in = os.getpid()
-        data, info = self._sampler.draw(batch_size, self.device, getattr(self._timeout, "seconds", None))
-        return self._transform(data) if len(self._transform) else data, info
-
-    def can_sample(self, batch_size: int | None = None) -> bool:
-        """Returns whether the table has any rows, and at least its `min_size`."""
-        return len(self) > 0 and len(self) >= (self.table.limits()["min_size"] or 0)
+        # A thread that prefetches has no call of its own.
+        timeout, waits = getattr(self._call, "waiting", (None, self._waits))
+        data, info = self._sampler.draw(batch_size, self._sample_unit, timeout, waits)
+        if self._writer.tracks_generations:
+            info["index_generation"] = self._writer.generations_of(info["index"])
+        data = self._collate_fn(self._storage.as_written(data))
+        if len(self._transform):
+            with _set_dispatch_td_nn_modules(True):
+                data = self._transform(data)
+        return data, info
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
@@ -194,54 +364,125 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         The wait polls, since writers in other processes do not notify this object.
         """
         began = time.monotonic()
-        while not self.can_sample():
+        # The first call also checks the arguments.
+        pause = POLL_S if timeout is None else min(timeout, POLL_S)
+        while not super().wait_until_sampleable(min_items, pause, cancel_event):
             if (cancel_event is not None and cancel_event.is_set()) or (
                 timeout is not None and time.monotonic() - began >= timeout
             ):
                 return False
-            time.sleep(_POLL_S)
         return True
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Sets the priorities of the rows whose ids are `index`. Does nothing unless the table is
-        prioritized.
-        """
-        if self.table.alpha is not None:
-            self.table.update_priorities(index, priority)
+        """Sets the priorities of rows, by the index that the buffer gave for them or by their places."""
+        if self.storage.ndim == 2 and self._dim_extend and torch.as_tensor(priority).ndim > 1:
+            priority = torch.as_tensor(priority).transpose(0, 1)
+        self._sampler.update_priority(index, priority)
 
     def update_tensordict_priority(self, data: Any) -> None:
-        """Sets the priorities of a sampled batch's rows from its `priority_key` entry, if it has one."""
-        if (priorities := self._priorities_of(data)) is not None:
-            self.table.update_priorities(data.get("index"), priorities)
+        """Sets the priorities of a sampled batch's rows from its `priority_key` entry.
+
+        Without that entry, the rows get the priority of new ones.
+        """
+        if self.table.alpha is None:
+            return
+        storage, index = self.storage, data.get("index")
+        axes = data.ndim if storage.axes is None else min(data.ndim, index.ndim - storage.ndim + 1, 1)
+        if storage.ndim == 2:
+            axes = index.ndim - 1
+        if (priorities := self._priorities_of(data, axes)) is None:
+            if not is_prioritized(self._sampler.source):
+                return
+            priorities = torch.full(data.shape[:axes], self._sampler.default_priority)
+        if self._sample_unit is not None and (anchored := self._anchor_reduced_priority(data, priorities)):
+            self._sampler.update_priority(*anchored)
+            return
+        if storage.ndim == 2:
+            index = torch.as_tensor(storage.numbers_of(index))
+        while index.ndim > axes:
+            index = index[..., 0]
+        self.table.update_priorities(index if storage.gives_ids else storage.ids_of(index), priorities)
+
+    def _settings(self) -> dict[str, Any]:
+        counts = {name: getattr(self, attribute) for name, attribute in _COUNTERS.items()}
+        return counts | {"batch_size": self._batch_size, "consume_after_n_samples": None}
+
+    def _restore_settings(self, settings: dict[str, Any], rng: Any) -> None:
+        # A dump that the command exported has no batch size.
+        self._batch_size = settings.get("batch_size") or self._batch_size
+        for name, attribute in _COUNTERS.items():
+            self._set_counter(attribute, settings.get(name, 0))
+        if rng is not None:
+            generator = torch.Generator(rng[1])
+            generator.set_state(rng[0].cpu().clone())
+            self.set_rng(generator)
+
+    def _drop_prefetched(self) -> None:
+        with self._futures_lock:
+            self._clear_prefetch_queue_locked()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns a copy of the buffer's rows and state, which TorchRL's own buffers load too."""
+        transforms = self.transform.state_dict()
+        with self._capture_prefetch_state() as prefetched:
+            rng = None if self._rng is None else (self._rng.get_state().clone(), str(self._rng.device))
+            state = _state.state_of(self._writer) | {
+                f"_{key}": each for key, each in self._settings().items()
+            }
+            return state | {"_transforms": transforms, "_rng": rng, "_prefetch_state": prefetched}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replaces the table's rows, for every process, with those of a state dict."""
+        prefetched = state_dict.get("_prefetch_state")
+        self._validate_prefetch_state(prefetched)
+        with _state.as_dump(self.writer, state_dict) as path:
+            self._drop_prefetched()
+            self.empty()
+            if path is not None:
+                _dumps.load_rows(self._writer, path, None)
+        self._transform.load_state_dict(state_dict["_transforms"])
+        self._restore_settings({key[1:]: each for key, each in state_dict.items()}, state_dict.get("_rng"))
+        with self._futures_lock:
+            self._restore_prefetch_queue_locked(prefetched)
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Saves the rows to a directory, in the format that TorchRL's own buffers load.
+        """Saves the buffer to a directory, in the format that TorchRL's own buffers load.
 
         An earlier dump there is replaced only once the new one is complete.
         """
         target = Path(path).absolute()
-        if target.exists() and any(target.iterdir()) and not (target / "buffer_metadata.json").exists():
+        if target.exists() and any(target.iterdir()) and not (target / _METADATA_FILE).exists():
             raise SchemaError(f"{target} has other files than a buffer's dump")
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
-            _command("export", "--format", "torchrl", self.table.handle, f"{scratch}/new")
+            _dumps.save_rows(self.writer, new := Path(scratch, "new"))
+            _dumps.update_json(new / _METADATA_FILE, self._settings())
             if state := self._transform.state_dict():
-                torch.save(state, f"{scratch}/new/{_TRANSFORM_FILE}")
+                torch.save(state, new / _TRANSFORM_FILE)
+            if self._rng is not None:
+                TensorDict(rng_state=self._rng.get_state(), device=self._rng.device).memmap(new / _RNG_FOLDER)
             target.mkdir(exist_ok=True)
-            for entry in Path(scratch, "new").iterdir():
-                if (target / entry.name).exists():
-                    (target / entry.name).rename(Path(scratch, entry.name))
-                entry.rename(target / entry.name)
+            for name in {_TRANSFORM_FILE, _RNG_FOLDER, "prefetch.pkl", *os.listdir(new)}:
+                with contextlib.suppress(FileNotFoundError):
+                    (target / name).rename(Path(scratch, name))
+                if (new / name).exists():
+                    (new / name).rename(target / name)
 
     def loads(self, path: str | os.PathLike[str], *, time_axis: int | None = None) -> None:
         """Fills the table, which must be empty, from a dump.
 
-        `time_axis` is 0 for the dump of a storage with `ndim=2`.
+        Without `ndim`, `time_axis` is 0 for the dump of a storage with `ndim=2`.
         """
         if len(self):
             raise SchemaError(
                 f'table "{self.table.name}" has rows, which others may need: call empty() first'
             )
-        if (saved := Path(path, _TRANSFORM_FILE)).exists():
-            self._transform.load_state_dict(torch.load(saved, weights_only=True))
-        axis = () if time_axis is None else (f"--time-axis={time_axis}",)
-        _command("import", self.table.handle, Path(path).absolute(), *axis)
+        source, rng = Path(path).absolute(), None
+        self._drop_prefetched()
+        _dumps.load_rows(self._writer, source, time_axis)
+        if (source / _TRANSFORM_FILE).exists():
+            self._transform.load_state_dict(torch.load(source / _TRANSFORM_FILE, weights_only=True))
+        if (source / _RNG_FOLDER).exists():
+            saved = TensorDict.load_memmap(source / _RNG_FOLDER, allow_pickle=False)
+            rng = saved["rng_state"], saved.device
+        if (source / _METADATA_FILE).exists():
+            self._restore_settings(_dumps.read_json(source / _METADATA_FILE), rng)

@@ -1,129 +1,301 @@
-"""Drawing from a table what one of TorchRL's samplers would draw."""
+"""Drawing from a table what one of TorchRL's samplers would draw.
 
+The table itself draws for the usual samplers, choosing and copying rows in one step. Any other sampler, or
+setting, runs as it is on an outline of the table, and the rows that it chooses are then read.
+"""
+
+import contextlib
 import math
-from types import SimpleNamespace
+import os
+import threading
+import time
 from typing import Any
 
+import numpy as np
 import torch
 from torchrl.data.replay_buffers import samplers
 
+from .. import _job
 from .._epoch import Epoch
-from .._errors import SchemaError
+from .._errors import NotFound, SchemaError, Timeout
 from .._options import DEFAULT_BETA, DEFAULT_GAMMA, sample_options
-from .._results import map_tree
-from .._table import Table
-from ._nesting import as_tensordict
+from . import _slices
+from ._nesting import MARKER, as_tensordict
+from ._outline import Outline
+from ._priorities import REDIRECTED, detached, fill_trees, is_prioritized, priorities_of_leaves
+from ._storage import EmptyStorage, TableStorage
 
-_SUPPORTED = (
-    samplers.RandomSampler,
-    samplers.PrioritizedSampler,
-    samplers.SliceSampler,
-    samplers.PrioritizedSliceSampler,
-    samplers.SamplerWithoutReplacement,
-)
-# The samplers' options that rlshm lacks, each with the value that switches it off.
-_UNSUPPORTED_OPTIONS = {
-    "span": (False, False),
-    "fragmented": False,
-    "pad_output": False,
-    "output_layout": "flat",
-    "shuffle": True,
-    "replacement": True,
-    "_eps": 1e-8,
-}
+POLL_S = 0.005
+_ATTEMPTS = 100
+_ROW_SAMPLERS = samplers.RandomSampler, samplers.PrioritizedSampler
+_SLICE_SAMPLERS = samplers.SliceSampler, samplers.PrioritizedSliceSampler
+_TABLE_EPS = 1e-8
+_END_FIELDS = {"done", "dones", "is_last", "terminated", "terminals", "terminations", "is_terminal"}
+_END_FIELDS |= {"truncated", "timeouts", "truncations"}
+
+
+def _default_sampler(alpha: float | None) -> Any:
+    return samplers.RandomSampler() if alpha is None else samplers.PrioritizedSampler(1, alpha, DEFAULT_BETA)
+
+
+def _is_same_alpha(given: Any, stored: float | None) -> bool:
+    return stored is not None and abs(float(given) - stored) < 1e-6
 
 
 def _check(source: Any, alpha: float | None) -> None:
-    if type(source) not in _SUPPORTED:
-        known = ", ".join(kind.__name__ for kind in _SUPPORTED)
-        raise SchemaError(f"sampler= is a {type(source).__name__}, and rlshm stands in for {known}")
-    for option, unused in _UNSUPPORTED_OPTIONS.items():
-        if getattr(source, option, unused) != unused:
-            raise SchemaError(
-                f"rlshm has nothing for a sampler's {option.lstrip('_')}={getattr(source, option)!r}"
-            )
-    wanted = getattr(source, "alpha", None)
-    if wanted != alpha and not isinstance(source, samplers.SamplerWithoutReplacement):
-        raise SchemaError(f"the sampler has alpha={wanted}, so the table must too, and it has alpha={alpha}")
+    if not isinstance(source, samplers.Sampler):
+        raise SchemaError(f"sampler= is a TorchRL sampler, or makes one, and not a {type(source).__name__}")
+    if isinstance(source, samplers.ConsumingSampler | samplers.SamplerEnsemble | TableSampler):
+        raise SchemaError(f"sampler= cannot be a {type(source).__name__}")
+    if not is_prioritized(source):
+        return
+    if not _is_same_alpha(source.alpha, alpha):
+        raise SchemaError(
+            f"the sampler has alpha={source.alpha}, so the table must too, and it has alpha={alpha}"
+        )
+    if type(source).update_priority is not samplers.PrioritizedSampler.update_priority:
+        raise SchemaError("sampler= has an update_priority of its own, and the priorities are the table's")
+
+
+def _blank_sampler() -> "TableSampler":
+    return object.__new__(TableSampler)
 
 
 class TableSampler(samplers.Sampler):  # type: ignore[misc]
-    """A sampler that copies the settings of a TorchRL sampler.
+    """Stands for a TorchRL sampler, its `source`, whose settings are this object's attributes too."""
 
-    Its state, such as priorities, is the table's.
-    """
+    # The attributes that a pickle keeps, and all that are not the source's.
+    _KEPT = ("returns", "has_hidden_ends", "_storage", "_is_default", "_made_in")
+    _OWN = frozenset(
+        (
+            *_KEPT,
+            "source",
+            "_outline",
+            "_epoch",
+            "_epoch_rows",
+            "_has_episodes",
+            "_viewer",
+            "_seed",
+            "_lock",
+            "_rng",
+        )
+    )
 
-    def __init__(self, source: Any, table: Table, returns: dict[str, Any]) -> None:
-        super().__init__()
-        if source is not None:
-            _check(source, table.alpha)
-        self.table = table
+    def __init__(self, source: Any, storage: TableStorage, returns: dict[str, Any]) -> None:
+        self._is_default = source is None
+        if source is None:
+            source = _default_sampler(storage.table.alpha)
+        elif callable(source) and not isinstance(source, samplers.Sampler):
+            source = source()
+        _check(source, storage.table.alpha)
+        self.source, self._storage = source, storage
         self.returns = returns  # n_step, gamma and reward
-        self.source = source if hasattr(source, "beta") else SimpleNamespace(beta=DEFAULT_BETA)
-        self.reduction = getattr(source, "reduction", "max")
-        self.is_epoch = isinstance(source, samplers.SamplerWithoutReplacement)
-        self.drop_last = getattr(source, "drop_last", False)
-        self.num_slices, self.slice_len = (
-            getattr(source, "num_slices", None),
-            getattr(source, "slice_len", None),
-        )
-        self.strict_length = getattr(source, "strict_length", True)
-        self.truncated_key, self.init_key = (
-            getattr(source, "truncated_key", None),
-            getattr(source, "init_key", None),
-        )
-        self.end_keys = getattr(source, "end_keys", None) or [getattr(source, "end_key", ("next", "done"))]
-        traj_key = getattr(source, "traj_key", None)
-        self.traj_keys = [traj_key] if traj_key else [("collector", "traj_ids"), "episode"]
-        if not getattr(source, "_fetch_traj", True):
-            self.traj_keys = []
-        self._ran_out = False
+        # Whether the table ends episodes that the source would not, and so cannot draw its slices.
+        self.has_hidden_ends = False
+        self._made_in = os.getpid()
+        self._start()
+        if returns["n_step"] is None:
+            sample_options(None, **returns)  # This refuses gamma= and reward= alone.
+        elif not (self._table_can_draw() or self._is_epoch):
+            self._refuse_returns()
+
+    def _start(self) -> None:
+        """Sets up what no other process shares."""
+        self._outline: Outline | None = None
         self._epoch: Epoch | None = None
+        self._epoch_rows = 0
+        self._has_episodes: bool | None = None
+        self._viewer: Any = None
+        self._seed = torch.zeros((), dtype=torch.int64)
+        self._lock: dict[int, threading.RLock] = {}  # by process, since a fork may copy one that is held
+        if is_prioritized(self.source):
+            for name in REDIRECTED:
+                setattr(self.source, name, getattr(self, name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._OWN or name.startswith("__"):
+            raise AttributeError(name)
+        if name in ("_sum_tree", "_min_tree", "max_size") and is_prioritized(self.source):
+            fill_trees(self.source, self._priorities_by_place())
+        return getattr(self.source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OWN:
+            object.__setattr__(self, name, value)
+        if name not in self._OWN or name == "_rng":
+            setattr(self.source, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # TorchRL's trainers and collectors ask with isinstance() whether to update priorities, and the like.
+        return type(vars(self).get("source", self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_sampler, (), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "source": SimpleNamespace(beta=self.beta),
-            "_epoch": None,
-            "_rng": None,
-        }
+        state = {name: getattr(self, name) for name in self._KEPT}
+        if not is_prioritized(self.source):
+            return state | {"source": self.source}
+        # TorchRL refuses to send a prioritized sampler to another process, so only its settings go.
+        source = detached(self.source)
+        settings = {name: value for name, value in vars(source).items() if not name.endswith("_tree")}
+        return state | {"prioritized": (type(source), settings)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "prioritized" in state:
+            kind, settings = state.pop("prioritized")
+            state["source"] = source = object.__new__(kind)
+            source.__dict__ = settings
+            source._init()
+        self.__dict__.update(state)
+        self._start()
+
+    def __repr__(self) -> str:
+        return f"TableSampler({self.source!r})"
 
     @property
-    def alpha(self) -> float | None:
-        """The exponent of the table's priorities, or None if the table is not prioritized."""
-        return self.table.alpha
+    def is_slicing(self) -> bool:
+        return isinstance(self.source, samplers.SliceSampler)
 
     @property
-    def beta(self) -> float:
-        """The exponent of the importance weights. It follows the original sampler's, so schedulers work."""
-        return float(self.source.beta)
+    def _is_epoch(self) -> bool:
+        return type(self.source) is samplers.SamplerWithoutReplacement
 
-    @beta.setter
-    def beta(self, value: float) -> None:
-        self.source.beta = value
+    @property
+    def gives_flat_rows(self) -> bool:
+        """Whether a batch has one axis, and its info only tensors along that axis."""
+        layout = self._storage.layout()
+        is_usual = type(self.source) in _ROW_SAMPLERS or self._is_epoch
+        return is_usual and layout is not None and MARKER not in layout._tensordict
 
     @property
     def ran_out(self) -> bool:
         """Whether the last batch ended an epoch of a sampler without replacement."""
-        return self._ran_out
+        return bool(self.source.ran_out)
 
-    @ran_out.setter
-    def ran_out(self, value: bool) -> None:
-        self._ran_out = value
+    @property
+    def _remaining_batches(self) -> int:
+        # A batch that is drawn ahead would belong to an epoch that new rows may since have ended.
+        return 0 if self._is_epoch else int(self.source._remaining_batches)
 
-    def draw(self, size: int, device: Any, timeout: float | None) -> tuple[Any, dict[Any, Any]]:
-        """Draws `size` rows, and returns them with TorchRL's info dict."""
-        options: dict[str, Any] = self.returns | {"device": device, "timeout": timeout}
-        if self.table.alpha is not None and not self.is_epoch:
-            options["beta"] = self.beta
-        if self.num_slices or self.slice_len:
-            return self._draw_slices(size, options)
-        batch = self._next_of_epoch(size, options) if self.is_epoch else self.table.sample(size, **options)
-        info = {"index": batch.ids}
+    def _refuse_returns(self) -> None:
+        raise SchemaError(
+            f"n_step= needs a sampler and settings that the table itself draws for, not {self.source}"
+        )
+
+    def table_has_settings(self) -> bool:
+        """Whether the table has a way to draw for each of the source's settings."""
+        source, alpha = self.source, self._storage.table.alpha
+        if type(source) not in _ROW_SAMPLERS and not (
+            type(source) in _SLICE_SAMPLERS and _slices.table_can_follow(source) and not self.has_hidden_ends
+        ):
+            return False
+        if type(source) in (samplers.RandomSampler, samplers.SliceSampler):
+            return alpha is None
+        return _is_same_alpha(source._alpha, alpha) and bool(source._eps == _TABLE_EPS)
+
+    def _table_can_draw(self) -> bool:
+        if not self.table_has_settings():
+            return False
+        if type(self.source) in _ROW_SAMPLERS or self.returns["n_step"] is not None:
+            return True
+        if self._has_episodes is None and (layout := self._storage.layout()) is not None:
+            self._has_episodes = True
+            if getattr(self.source, "_traj_key_auto", False) and len(self._storage):
+                self.source._resolve_traj_key(self._storage)  # as its own first sample would
+            if not _END_FIELDS & {*layout.keys(), *layout.get("next", {}).keys()}:
+                try:
+                    self._can_draw(0)  # The table may have been given an episode_end=.
+                except SchemaError:
+                    self._has_episodes = False
+        return self._has_episodes is not False
+
+    def draw(self, size: int, unit: Any, timeout: float | None, waits: bool) -> tuple[Any, dict[Any, Any]]:
+        """Draws `size` rows, which a sample unit may expand, and returns them with TorchRL's info."""
+        if self._has_episodes is None and self.is_slicing:
+            timeout = self._wait_for(lambda: self._storage.layout() is not None, timeout, waits)
+        if unit is None and self._table_can_draw():
+            try:
+                return self._draw_in_table(size, timeout if waits else 0)
+            except Timeout:
+                if waits or self._is_limited():
+                    raise
+                raise self._nothing_to_draw() from None
+        table = self._storage.table
+        limits = self._storage.limits()
+        least = max(limits["min_size"] or 0, 1)
+        timeout = self._wait_for(lambda: len(table) >= least, timeout, waits)
+        with self._lock.setdefault(os.getpid(), threading.RLock()):
+            if self.returns["n_step"] is not None or limits["samples_per_insert"]:
+                return self._draw_epoch_in_table(size, unit, timeout)
+            if self.is_slicing and waits:
+                self._wait_for(lambda: self._has_slices(size), timeout, waits)
+            return self._draw_by_source(size, unit)
+
+    def _is_limited(self) -> bool:
+        limits = self._storage.table.limits()
+        return bool(limits["samples_per_insert"] or 0 < len(self._storage) < (limits["min_size"] or 0))
+
+    def _nothing_to_draw(self) -> EmptyStorage:
+        if not len(self._storage):
+            return EmptyStorage("Cannot sample from an empty storage.")
+        if self._is_limited():
+            return EmptyStorage("The table has fewer rows than its min_size.")
+        return EmptyStorage("Did not find a single trajectory with sufficient length.")
+
+    def _wait_for(self, is_ready: Any, timeout: float | None, waits: bool) -> float | None:
+        """Polls, since writers in other processes notify nobody, and returns what is left of the timeout."""
+        began = time.monotonic()
+        while not is_ready():
+            if not waits:
+                raise self._nothing_to_draw()
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise Timeout(
+                    f'timed out after {timeout:g} s waiting for rows of table "{self._storage.table.name}"'
+                )
+            time.sleep(POLL_S)
+        return None if timeout is None else max(timeout - (time.monotonic() - began), 0)
+
+    def _seed_table(self) -> None:
+        """Seeds the table from torch, so that a generator and its state hold. A child gets other seeds."""
+        rng = self._rng
+        if rng is None or rng.device.type == "cpu":
+            seed = self._seed.random_(generator=rng).item()
+        else:
+            seed = torch.randint(2**62, (), generator=rng, device=rng.device).item()
+        self._storage.table.seed(seed ^ os.getpid() ^ self._made_in)
+
+    def _options(self, timeout: float | None) -> dict[str, Any]:
+        return self.returns | {"device": self._storage.sample_device, "timeout": timeout}
+
+    def _draw_in_table(self, size: int, timeout: float | None) -> tuple[Any, dict[Any, Any]]:
+        source, table, options = self.source, self._storage.table, self._options(timeout)
+        self._seed_table()
+        if hasattr(source, "_beta"):
+            options["beta"] = float(source._beta)
+        if type(source) in _ROW_SAMPLERS:
+            return self._described(table.sample(size, **options), False)
+        batch, is_first = _slices.draw_slices(table, source, size, options)
+        data, info = self._described(batch, True)
+        return data, info | _slices.boundary_flags(source, data, is_first)
+
+    def _info_index(self, ids: Any, is_tuple: bool) -> Any:
+        """Returns the index in the form that TorchRL's samplers give for a storage of the same `ndim`."""
+        storage = self._storage
+        index = storage.index_of(ids)
+        if storage.ndim == 2:
+            return index.unbind(-1)
+        return (index,) if is_tuple and storage.axes else index
+
+    def _described(self, batch: Any, is_slices: bool) -> tuple[Any, dict[Any, Any]]:
+        info = {"index": self._info_index(batch.ids, is_slices)}
         if hasattr(batch, "weights"):
             info["priority_weight"] = batch.weights
         if hasattr(batch, "discounts"):
             info |= self._horizons(batch.discounts)
-        return as_tensordict(batch, batch.ids.shape, device), info
+        data = as_tensordict(batch, batch.ids.shape, self._storage.sample_device)
+        return self._storage.labelled(data, batch.ids), info
 
     def _horizons(self, discounts: Any) -> dict[str, Any]:
         """Returns the entries from which TorchRL's value estimators discount an n-step return.
@@ -136,80 +308,191 @@ class TableSampler(samplers.Sampler):  # type: ignore[misc]
             steps = torch.where(discounts > 0, discounts.log() / math.log(gamma), steps)
         return {"gamma": discounts[:, None], "steps_to_next_obs": steps.round().long()}
 
-    def _next_of_epoch(self, size: int, options: dict[str, Any]) -> Any:
-        epoch_options = sample_options(None, **self.returns)
-        draw = self.table._epoch_draw(options["device"], options["timeout"])
-        least = size if self.drop_last else 1
+    def _draw_epoch_in_table(self, size: int, unit: Any, timeout: float | None) -> tuple[Any, dict[Any, Any]]:
+        """Draws from one of the table's own epochs, which have n-step returns and obey its rate limit."""
+        table, source = self._storage.table, self.source
+        if unit is not None or not self._is_epoch or not source.shuffle:
+            if self.returns["n_step"] is not None:
+                self._refuse_returns()
+            raise SchemaError(f"the table's samples_per_insert= cannot count the rows that {source} draws")
+        self._seed_table()
+        draw = table._epoch_draw(self._storage.sample_device, timeout)
+        least = size if source.drop_last else 1
+        if self._epoch_rows != len(table):  # TorchRL starts a new epoch when the storage has grown.
+            self._epoch, self._epoch_rows = None, len(table)
         for is_fresh in (False, True):
             if is_fresh or self._epoch is None:
-                self._epoch = Epoch(self.table, options["timeout"])
+                self._epoch = Epoch(table, timeout)
             elif self._epoch.left < least:
                 continue
-            batch = self._epoch.next_batch(draw, size, epoch_options)
+            batch = self._epoch.next_batch(draw, size, sample_options(None, **self.returns))
             if batch is not None and len(batch.ids) >= least:
-                self._ran_out = self._epoch.left < least
-                return batch
-        raise SchemaError(f'table "{self.table.name}" has too few rows for a batch')
+                source.ran_out = self._epoch.left < least
+                return self._described(batch, False)
+        raise SchemaError(f'table "{table.name}" has too few rows for a batch')
 
-    def _draw_slices(self, size: int, options: dict[str, Any]) -> tuple[Any, dict[Any, Any]]:
-        given = int(self.num_slices or self.slice_len or 1)
-        if size % given:
-            raise SchemaError(
-                f"the batch size {size} does not divide by the sampler's num_slices or slice_len, {given}"
-            )
-        count, length = (given, size // given) if self.num_slices else (size // given, given)
-        weighting: Any = "episode" if self.table.alpha is None else "slice"
-        batch = self.table.sample_slices(
-            count, length, weighting=weighting, pad=not self.strict_length, **options
+    def _fresh_outline(self) -> Outline:
+        if self._outline is None:
+            self._outline = Outline(self._storage, self.source)
+        self._outline.refresh()
+        self._outline.storage._rng = self._rng
+        return self._outline
+
+    def _has_slices(self, size: int) -> bool:
+        """Whether an episode is long enough. A missing key is an error here, so that nobody waits for it."""
+        storage = self._fresh_outline().storage
+        if len(storage) and not self.source.fragmented:
+            self.source._get_stop_and_length(storage)
+        return any(self.source.span) or bool(
+            samplers.SliceSampler._sampleable_count(self.source, storage, size)
         )
-        rows = None if self.strict_length else (batch.ids >= 0).flatten()
 
-        def flat(leaf: Any) -> Any:
-            return leaf.flatten(0, 1) if rows is None else leaf.flatten(0, 1)[rows]
+    def _choose(self, size: int, unit: Any) -> tuple[Any, bool, dict[Any, Any]]:
+        """Runs the source, and returns the ids that it chose, whether as a tuple, and its info."""
+        source, storage = self.source, self._storage
+        if unit is None and (self._is_epoch or type(source) is samplers.RandomSampler):
+            index, info = source.sample(storage, size)
+            return storage.ids_in_order(storage.numbers_of(index)), False, info
+        outline = self._fresh_outline()
+        if is_prioritized(source):
+            fill_trees(source, self._priorities_by_place())
+        index, info = source.sample(outline.storage, size)
+        if unit is not None:
+            index, info = unit.expand(index, info, outline.storage)
+        return outline.ids[storage.numbers_of(index)], isinstance(index, tuple), info
 
-        info: dict[Any, Any] = {"index": flat(batch.ids)}
-        data = as_tensordict(map_tree(flat, batch), info["index"].shape, options["device"])
-        if hasattr(batch, "weights"):
-            info["priority_weight"] = flat(batch.weights[:, None].expand(count, length))
-        if hasattr(batch, "discounts"):
-            info |= self._horizons(flat(batch.discounts))
-        is_first = flat((torch.arange(length, device=options["device"]) == 0).expand(count, length))[:, None]
-        return data, info | self._slice_boundaries(data, is_first)
+    def _draw_by_source(self, size: int, unit: Any) -> tuple[Any, dict[Any, Any]]:
+        storage = self._storage
+        for attempt in range(_ATTEMPTS + 1):
+            try:
+                ids, is_tuple, info = self._choose(size, unit)
+                data = self._read_epoch(ids) if self._is_epoch and unit is None else storage.read(ids)
+                break
+            except NotFound:  # Another writer has overwritten a chosen row.
+                if attempt == _ATTEMPTS:
+                    raise
+        if self._is_epoch and unit is None:
+            data, ids = data
+        data = self.source._set_sample_names(data)
+        if storage.sample_device is not None:
+            data = data.to(storage.sample_device)
+        return data, {**info, "index": self._info_index(torch.from_numpy(ids), is_tuple)}
 
-    def _slice_boundaries(self, data: Any, is_first: Any) -> dict[Any, Any]:
-        """Returns the flags that make each slice start as an episode does, and end as if truncated."""
+    def _read_epoch(self, ids: Any) -> tuple[Any, Any]:
+        """Reads rows, or those that have since taken their places, so that an epoch loses no place."""
+        storage = self._storage
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(NotFound):
+                return storage.read(ids), ids
+            ids = storage.ids_at(ids % storage.places)
+        ids = ids[np.isin(ids, storage.table.ids())]
+        return storage.read(ids), ids
 
-        def marked(key: Any, mark: Any) -> Any:
-            stored = data.get(key, None)
-            return mark if stored is None else stored | mark.reshape(-1, *[1] * (stored.ndim - 1))
+    def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:
+        """Chooses rows, for a `ReplayBufferEnsemble` to read."""
+        if self.returns["n_step"] is not None:
+            raise SchemaError("n_step= works only through the buffer's own sample(), and not in an ensemble")
+        _, info = self.draw(batch_size, None, None, False)
+        return info.pop("index"), info
 
-        found = {}
-        if self.init_key is not None and self.init_key in data.keys(True):
-            found[self.init_key] = marked(self.init_key, is_first)
-        if self.truncated_key is not None:
-            parent = self.truncated_key[:-1] if isinstance(self.truncated_key, tuple) else ()
-            is_last, terminated = is_first.roll(-1, 0), (*parent, "terminated")
-            found |= {key: marked(key, is_last) for key in (self.truncated_key, (*parent, "done"))}
-            found[terminated] = marked(terminated, torch.zeros_like(is_last))
-        return found
+    def _can_draw(self, size: int) -> bool:
+        """Whether the table could draw now. The rate limit does not count what a read-only client draws."""
+        if self._viewer is None:
+            self._viewer = _job.open(self._storage.table.handle, framework="torch", read_only=True)
+        options = self.returns | {"timeout": 0}
+        try:
+            if self.is_slicing:
+                length = _slices.count_and_length(self.source, size)[1] if size else 1
+                self._viewer.sample_slices(1, length, pad=not self.source.strict_length, **options)
+            else:
+                self._viewer.sample(1, **options)
+        except Timeout:
+            return False
+        return True
 
-    def sample(self, storage: Any, batch_size: int) -> Any:
-        """Raises SchemaError, since a table cannot choose rows without copying them."""
-        raise SchemaError("a table chooses and copies rows in one step: call the buffer's sample()")
+    def can_sample(self, storage: Any, batch_size: int) -> bool:
+        """Returns whether there are rows to draw, and at least the table's `min_size`."""
+        table = self._storage.table
+        if len(table) < max(table.limits()["min_size"] or 0, 1):
+            return False
+        if self._is_epoch:
+            return bool(self.source.can_sample(self._storage, batch_size))
+        if self._table_can_draw():
+            return self._can_draw(batch_size) if self.is_slicing or self.returns["n_step"] else True
+        with self._lock.setdefault(os.getpid(), threading.RLock()):
+            return bool(self.source.can_sample(self._fresh_outline().storage, batch_size))
+
+    def _sampleable_count(self, storage: Any, batch_size: int) -> Any:
+        if not len(self._storage) or type(self.source) in _ROW_SAMPLERS or self._is_epoch:
+            return len(self._storage)
+        with self._lock.setdefault(os.getpid(), threading.RLock()):
+            return self.source._sampleable_count(self._fresh_outline().storage, batch_size)
+
+    def _priorities_by_place(self) -> Any:
+        storage = self._storage
+        return storage.table.priorities(storage.ids_at(np.arange(storage.places)))
+
+    @property
+    def default_priority(self) -> float:
+        """The priority that a new row gets: the largest among the stored rows, or 1."""
+        if not is_prioritized(self.source) or not len(self._storage):
+            return 1.0
+        return float(self._priorities_by_place().nan_to_num(0).max())
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """Sets the priorities of rows, by their ids or places."""
+        if self._storage.table.alpha is None:
+            places = self._storage.index_of(
+                torch.as_tensor(self._storage.numbers_of(index)) % self._storage.places
+            )
+            self.source.update_priority(places, priority, storage=self._storage)
+            return
+        ids, values = self._storage.ids_of(index), torch.as_tensor(priority).detach()
+        if values.numel() == 1 or values.numel() == ids.size:
+            ids, values = ids.reshape(-1), values.reshape(-1 if values.numel() > 1 else ())
+        self._storage.table.update_priorities(ids, values)
+
+    def mark_update(self, index: Any, *, storage: Any = None) -> None:
+        """Gives rows the priority of new ones."""
+        if is_prioritized(self.source):
+            self.update_priority(index, self.default_priority)
 
     def _empty(self) -> None:
-        self._epoch = None
+        self._epoch = self._outline = None
+        self.has_hidden_ends = False
+        if not is_prioritized(self.source):
+            self.source._empty()
+
+    def _filled(self) -> Any:
+        """Returns the source, with the table's priorities if it has trees."""
+        return (
+            fill_trees(self.source, self._priorities_by_place())
+            if is_prioritized(self.source)
+            else self.source
+        )
+
+    def _store_priorities(self) -> None:
+        """Moves priorities that were just loaded into the source's trees on to the table."""
+        if is_prioritized(source := self.source):
+            count = min(len(self._storage), source._max_capacity)
+            leaves = torch.as_tensor(source._sum_tree[torch.arange(count)])
+            priorities = priorities_of_leaves(leaves, float(source.alpha), source._eps)
+            self._storage.table.update_priorities(self._storage.ids_at(np.arange(count)), priorities)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the sampler's own state, which is only `beta`."""
-        return {"beta": self.beta}
+        """Returns the source's state, with the table's priorities by place."""
+        return dict(self._filled().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores `beta` from a result of `state_dict`."""
-        self.beta = state_dict["beta"]
+        """Loads the source's state, and gives the stored rows its priorities."""
+        self._filled().load_state_dict(state_dict)
+        self._store_priorities()
 
     def dumps(self, path: Any) -> None:
-        """Saves nothing, since priorities are saved with the rows."""
+        """Saves what `state_dict` returns."""
+        self._filled().dumps(path)
 
     def loads(self, path: Any) -> None:
-        """Loads nothing, since priorities are loaded with the rows."""
+        """Loads what `dumps` saved, and gives the stored rows its priorities."""
+        self._filled().loads(path)
+        self._store_priorities()

@@ -1,178 +1,278 @@
-"""A TorchRL storage and a TorchRL writer over a table."""
+"""A TorchRL storage over a table.
 
-import contextlib
-import itertools
-import os
-import threading
-from typing import Any
+TorchRL indexes a ring by place. A row's place is its id modulo the number of places, so a number beyond the
+places can only be an id. With `ndim=2` the ring is [time, envs], and an index is that number divided by the
+number of environments, with the remainder.
+"""
+
+import math
+import time
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torchrl.data.replay_buffers import storages, writers
+from tensordict import TensorDict, unravel_key
+from torchrl.data.replay_buffers import storages
 
 from .._devices import on_host
-from .._errors import SchemaError
+from .._errors import Error, NotFound, SchemaError
 from .._table import Table
-from .._writer import Writer
-from ._nesting import as_tensordict
-from ._sampler import TableSampler
+from ._nesting import WIDTH_MARKER, as_tensordict, spread
+
+# An index that a sample gave has this attribute, which tells the ids of the ring's first lap from places.
+_IS_IDS = "_rlshm_is_ids"
+_LIMITS_AGE_S = 0.1
 
 
-class TableStorage(storages.Storage):  # type: ignore[misc]
-    """A TorchRL storage whose rows are a table's.
+class EmptyStorage(Error, RuntimeError):
+    """What TorchRL reports as a RuntimeError: there is nothing to read or to draw."""
 
-    A row's index is its id modulo the capacity, as in TorchRL's own ring, so an id serves as an index too.
-    """
+
+class _Unchangeable(SchemaError, RuntimeError):
+    """TorchRL raises a RuntimeError for a change that a storage cannot make."""
+
+
+def refuse_change(call: str) -> NoReturn:
+    raise _Unchangeable(f"{call} is refused, since the rows of a table never change: extend it with new ones")
+
+
+def _refuse_saving(call: str) -> NoReturn:
+    raise SchemaError(f"a table is saved with its priorities and episodes: call {call} of its own buffer")
+
+
+def _as_numbers(index: Any) -> Any:
+    """Returns an index as an array of integers, or None if it is of another kind."""
+    if isinstance(index, int | np.integer | np.ndarray | torch.Tensor | list | range):
+        numbers = on_host(index) if torch.is_tensor(index) else np.asarray(index)
+        if numbers.dtype.kind in "iu" or not numbers.size:
+            return numbers.astype(np.int64, copy=False)
+    return None
+
+
+class TableStorage(storages.TensorStorage):  # type: ignore[misc]
+    """A TorchRL storage whose rows are a table's. `axes` is the buffer's `ndim`, which may be None."""
 
     # Otherwise a collector would write a row of its own, and then empty the buffer.
     initialized = True
+    supports_conditional_update = False
 
-    def __init__(self, table: Table) -> None:
-        super().__init__(table.capacity, compilable=True)  # TorchRL then makes no lock between processes.
-        self.table = table
+    def __init__(self, table: Table, axes: int | None, device: Any) -> None:
+        # The parent's __init__ wants tensors. With compilable=, TorchRL makes no lock between processes.
+        storages.Storage.__init__(self, table.capacity, compilable=True)
+        self.table, self.axes, self.ndim, self.sample_device = table, axes, axes or 1, device
+        self.tensorclass: Any = None  # the class that was written, in which rows come back
+        self.gives_ids = True
+        self._layout: Any = None
+        self._limits: dict[str, Any] = {}
+        self._limits_read_at = -math.inf
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(storages.Storage.__getstate__(self))
+
+    def layout(self, refresh: bool = False) -> Any:
+        """Returns a TensorDict of no rows with the table's fields, markers included, or None before any."""
+        if self._layout is None or refresh:
+            try:
+                self._layout = TensorDict(dict(self.table.read([])))
+            except NotFound:
+                return None
+        return self._layout
+
+    def limits(self) -> dict[str, Any]:
+        """Returns the table's rate limits as of a moment ago, since asking takes a call to the supervisor."""
+        if time.monotonic() - self._limits_read_at > _LIMITS_AGE_S:
+            self._limits, self._limits_read_at = self.table.limits(), time.monotonic()
+        return self._limits
+
+    @property
+    def width(self) -> int:
+        """The number of rows in one step along the ring's first axis."""
+        if self.ndim == 1 or (layout := self.layout()) is None:
+            return 1
+        if WIDTH_MARKER not in layout:
+            raise SchemaError(
+                f'ndim=2 needs a table that was written with it, and "{self.table.name}" was not'
+            )
+        return int(layout[WIDTH_MARKER].shape[1])
+
+    @property
+    def places(self) -> int:
+        return int(self.max_size - self.max_size % self.width)
 
     def __len__(self) -> int:
-        return len(self.table)
+        rows = len(self.table)
+        return rows if self.ndim == 1 else rows - rows % self.width
+
+    @property
+    def shape(self) -> Any:
+        return torch.Size([len(self)] if self.ndim == 1 else [len(self) // self.width, self.width])
+
+    @property
+    def _len(self) -> int:
+        return len(self)
+
+    @property
+    def _total_shape(self) -> Any:
+        return torch.Size([self.places // self.width, *self.shape[1:]])
+
+    def _rand_given_ndim(self, batch_size: int) -> Any:
+        index = tuple(torch.randint(size, (batch_size,), generator=self._rng) for size in self.shape)
+        return index if self.ndim == 2 else index[0]
+
+    def _content_leaves(self) -> list[Any]:
+        return []  # No tensor of this process holds the rows, so none needs sharing.
+
+    @property
+    def _is_full(self) -> bool:
+        return self.table.rows_written >= self.places
+
+    @property
+    def _last_cursor_index(self) -> int | None:
+        written = self.table.rows_written
+        if written > self.max_size > len(self.table) and self.ndim == 1:
+            return int(self.ids_in_order(np.arange(len(self))).argmax())
+        return (written - 1) % self.places // self.width if written else None
+
+    @property
+    def _mutation_revision(self) -> int:
+        return int(super()._mutation_revision) + self.table.rows_written
+
+    def ids_at(self, numbers: Any) -> Any:
+        """Returns the id of the row at each place. Numbers that are no places stay as they are."""
+        places, newest = self.places, self.table.rows_written - 1
+        if newest < places:
+            return numbers
+        return np.where((numbers >= 0) & (numbers < places), newest - (newest - numbers) % places, numbers)
+
+    def ids_in_order(self, positions: Any) -> Any:
+        """Returns the ids at positions among the stored rows, which leave out any place that has no row."""
+        if self.ndim == 2 or len(self.table) >= min(self.table.rows_written, self.max_size):
+            return self.ids_at(positions)
+        stored = self.table.ids().numpy()
+        if not len(stored):
+            raise NotFound(f'table "{self.table.name}" has no rows')
+        return stored[np.argsort(stored % self.max_size)].take(positions, mode="clip")
+
+    def numbers_of(self, index: Any) -> Any:
+        """Returns the id or place of each row that an index names."""
+        if self.ndim == 1:
+            return _as_numbers(index[0] if isinstance(index, tuple) else index)
+        if isinstance(index, tuple):
+            return _as_numbers(index[0]) * self.width + _as_numbers(index[1])
+        pairs = _as_numbers(index)
+        if (pairs.ndim < 2 and pairs.shape != (2,)) or pairs.shape[-1] != 2:
+            raise SchemaError(f"with ndim=2, an index has the shape [..., 2], and not {list(pairs.shape)}")
+        return pairs[..., 0] * self.width + pairs[..., 1]
+
+    def ids_of(self, index: Any) -> Any:
+        numbers = self.numbers_of(index)
+        return numbers if getattr(index, _IS_IDS, False) else self.ids_at(numbers)
+
+    def index_of(self, ids: Any) -> Any:
+        """Returns the index of rows, as a tensor that has a last axis of 2 if `ndim` is 2."""
+        if not self.gives_ids:
+            return torch.where(ids < 0, ids, ids % self.max_size)
+        index = ids if self.ndim == 1 else torch.stack([ids // self.width, ids % self.width], -1)
+        setattr(index, _IS_IDS, True)
+        return index
+
+    def read(self, ids: Any) -> Any:
+        """Returns rows as a TensorDict of the ids' shape, with their "index"."""
+        batch = self.table.read(ids if ids.ndim <= 2 else ids.reshape(-1))
+        data = self.labelled(as_tensordict(batch, batch.ids.shape), batch.ids)
+        return data if ids.ndim <= 2 else data.unflatten(0, ids.shape)
+
+    def labelled(self, data: Any, ids: Any) -> Any:
+        """Adds the "index" that TorchRL stores in each row, which transforms and views see."""
+        index = self.index_of(ids) if self.ndim == 1 else ids // self.width
+        if data.ndim == index.ndim and data.device.type == "cpu":
+            return data._set_str("index", index, inplace=False, validated=True)
+        return data.set("index", spread(index, data))
+
+    def as_written(self, data: Any) -> Any:
+        """Returns rows in the tensorclass that was written, if any."""
+        if self.tensorclass is None:
+            return data
+        return self.tensorclass.from_tensordict(
+            data.select(*self.tensorclass.__expected_keys__, strict=False)
+        )
+
+    def _ids_selected(self, index: Any) -> Any:
+        if type(index) is int and self.ndim == 1 and -len(self) <= index < 0:
+            return self.ids_in_order(np.asarray(index + len(self)))
+        parts = index if isinstance(index, tuple) else (index,)
+        numbers = [_as_numbers(part) for part in parts]
+        if len(parts) == self.ndim and all(each is not None for each in numbers):
+            if self.ndim == 2:
+                steps, envs = numbers[0], np.arange(self.width)[numbers[1]]
+                return self._ids_of_numbers(
+                    np.where(steps < 0, steps + self.shape[0], steps) * self.width + envs
+                )
+            if (numbers[0] >= 0).all():
+                return self._ids_of_numbers(numbers[0])
+            positions = np.where(numbers[0] < 0, numbers[0] + len(self), numbers[0])
+            if not ((positions >= 0) & (positions < len(self))).all():
+                raise IndexError(f"an index is out of bounds for {len(self)} rows")
+            return self.ids_in_order(positions)
+        if self.ndim == 1 and isinstance(index, slice):
+            return self.ids_in_order(np.arange(*index.indices(len(self))))
+        return self.ids_in_order(torch.arange(len(self)).view(self.shape)[index].numpy())
+
+    def _ids_of_numbers(self, numbers: Any) -> Any:
+        if ((numbers < 0) | (numbers >= self.table.rows_written)).any():
+            raise IndexError(f"an index is out of bounds for {len(self)} rows")
+        return self.ids_at(numbers)
 
     def get(self, index: Any) -> Any:
-        """Returns the rows at the given indexes or ids, as a TensorDict."""
-        capacity, written = self.table.capacity, self.table.rows_written
-        index = index[0] if isinstance(index, tuple) and len(index) == 1 else index
-        index = torch.as_tensor(index) if isinstance(index, np.ndarray | list) else index
-        if torch.is_tensor(index) and index.dtype != torch.bool and not (index < 0).any():
-            ids = index.cpu().long()
-            ids = torch.where(ids < capacity, ids + (written - 1 - ids).clamp(0) // capacity * capacity, ids)
-        else:
-            ids = self.table.ids()
-            ids = ids.roll(int((ids >= written - written % capacity).sum()))[index]
-        batch = self.table.read(ids)
-        return as_tensordict({**batch, "index": batch.ids}, batch.ids.shape)
+        """Returns a copy of the rows at the given places or ids, or of one field of all rows."""
+        if isinstance(index, str) or (isinstance(index, tuple) and index and unravel_key(index)):
+            return self.get(slice(None)).get(index)
+        if self.layout() is None:
+            raise EmptyStorage("Cannot get elements out of a non-initialized storage.")
+        return self.as_written(self.read(np.asarray(self._ids_selected(index))))
+
+    def __iter__(self) -> Any:
+        return (self.get(at - self.shape[0]) for at in range(self.shape[0]))
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Raises SchemaError, since a stored row never changes."""
-        raise SchemaError("the rows of a table never change: extend it with new ones")
+        refuse_change("assigning to rows")
+
+    def flatten(self) -> Any:
+        """Returns a storage of one axis. With `ndim=2`, it has a copy of the rows."""
+        return self if self.ndim == 1 else storages.TensorStorage(self.get(slice(None)).flatten(0, 1))
 
     def contains(self, item: Any) -> Any:
-        """Returns whether an index is below the number of stored rows."""
-        return (item >= 0) & (item < len(self))
+        """Returns whether an index is within the stored rows."""
+        return (item >= -self.shape[0]) & (item < self.shape[0])
 
     def _empty(self) -> None:
+        self._mutation_revision_value += self.table.rows_written + 1
         self.table.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """Raises SchemaError, since a table is saved by a checkpoint or a dump."""
-        raise SchemaError("a table has no state dict: use job.checkpoint(), or the buffer's dumps()")
+        """Raises SchemaError, which names the buffer's call."""
+        _refuse_saving("state_dict()")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Raises SchemaError, as `state_dict` does."""
-        self.state_dict()
-
-
-def _end_episodes(writer: Writer, where: Any) -> None:
-    for env in np.flatnonzero(where).tolist():
-        # A table with no episodes refuses this. It reports that again when slices are asked for.
-        with contextlib.suppress(SchemaError):
-            writer.end_episode(env)
-
-
-class TableWriter(writers.Writer):  # type: ignore[misc]
-    """A TorchRL writer that stores steps in a table, and starts an episode wherever the sampler sees one.
-
-    As in TorchRL's buffers, the order of the calls is the order of the rows, whichever threads make them.
-    """
-
-    def __init__(self, table: Table, sampler: TableSampler) -> None:
-        super().__init__()
-        self.table, self._sampler = table, sampler
-        self._writer: Writer | None = None
-        self._last_trajectories: Any = None
-        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
-
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(super().__getstate__()) | {"_locks": {}}
-
-    @property
-    def _write_count(self) -> int:
-        return self.table.rows_written
-
-    def _starts(self, data: Any, shape: tuple[int, int]) -> Any:
-        """Returns where an episode starts that the table's own fields do not show, as [envs, time + 1]."""
-
-        def column(key: Any) -> Any:
-            values = data.get(key, None)
-            return None if values is None else on_host(values).reshape(*shape, -1)
-
-        starts = np.zeros((shape[0], shape[1] + 1), bool)
-        trajectories = next((ids for ids in map(column, self._sampler.traj_keys) if ids is not None), None)
-        if trajectories is not None:
-            last = trajectories[:, :1] if self._last_trajectories is None else self._last_trajectories
-            starts[:, :-1] = (np.diff(trajectories, axis=1, prepend=last) != 0).any(-1)
-            self._last_trajectories = trajectories[:, -1:].copy()
-        for key in self._sampler.end_keys:
-            if key != ("next", "done") and (ends := column(key)) is not None:
-                starts[:, 1:] |= ends.any(-1)
-        if starts.any() and (done := column(("next", "done"))) is not None:
-            starts[:, 1:] &= ~done.any(-1)
-        return starts
-
-    def write(self, data: Any, priority: Any) -> Any:
-        """Stores steps with the batch size [time] or [..., time], and returns their ids in that shape."""
-        if 0 in data.shape:
-            return torch.zeros(data.shape, dtype=torch.int64)
-        shape = data.shape
-        ids: list[Any] = []
-        if data.ndim > 2:
-            data, priority = data.flatten(0, -2), None if priority is None else priority.flatten(0, -2)
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            try:
-                self._write_episodes(data, priority, ids)
-            except BaseException as error:
-                if getattr(error, "ids", None) is not None:  # the ids of the piece that failed
-                    ids.append(error.ids)  # type: ignore[attr-defined]
-                if ids:
-                    tried = torch.cat(ids, -1)
-                    whole = torch.nn.functional.pad(tried, (0, shape[-1] - tried.shape[-1]), value=-1)
-                    error.ids = whole.reshape(shape)  # type: ignore[attr-defined]
-                raise
-        written = torch.cat(ids, -1) if len(ids) > 1 else ids[0]
-        return written.reshape(shape) if len(shape) > 2 else written
-
-    def _write_episodes(self, data: Any, priority: Any, ids: list[Any]) -> None:
-        """Writes in pieces, cut wherever an episode starts, and appends each piece's ids to `ids`."""
-        envs, steps = data.shape[0] if data.ndim == 2 else None, data.shape[-1]
-        if self._writer is None or self._writer.envs != envs:
-            self._writer, self._last_trajectories = self.table.writer(envs), None
-        writer, starts = self._writer, self._starts(data, (envs or 1, steps))
-        if not starts.any():
-            ids.append(writer.extend(data, priority=priority))
-            return
-        cuts = [0, *(np.flatnonzero(starts[:, 1:-1].any(0)) + 1).tolist(), steps]
-        for first, end in itertools.pairwise(cuts):
-            _end_episodes(writer, starts[:, first])
-            part = data if len(cuts) == 2 else data[..., first:end]
-            ids.append(writer.extend(part, priority=None if priority is None else priority[..., first:end]))
-        _end_episodes(writer, starts[:, steps])
-
-    def add(self, data: Any) -> Any:
-        """Stores one step of each environment, and returns the ids."""
-        return self.write(data.unsqueeze(-1), None).squeeze(-1)
-
-    def extend(self, data: Any) -> Any:
-        """Stores steps whose last batch axis is time, and returns their ids."""
-        return self.write(data, None)
-
-    def _empty(self, empty_write_count: bool = True) -> None:
-        self._last_trajectories = None
-
-    def state_dict(self) -> dict[str, Any]:
-        """Returns an empty dict, since the writer's state is the table's."""
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores nothing, since the writer's state is the table's."""
+        """Raises SchemaError, which names the buffer's call."""
+        _refuse_saving("load_state_dict()")
 
     def dumps(self, path: Any) -> None:
-        """Saves nothing, since the writer's state is the table's."""
+        """Raises SchemaError, which names the buffer's call."""
+        _refuse_saving("dumps()")
 
     def loads(self, path: Any) -> None:
-        """Loads nothing, since the writer's state is the table's."""
+        """Raises SchemaError, which names the buffer's call."""
+        _refuse_saving("loads()")
+
+    def register_save_hook(self, hook: Any) -> None:
+        """Raises SchemaError, since a dump has the rows as they are."""
+        raise SchemaError("register_save_hook() is refused: a dump has the table's rows as they are")
+
+    def register_load_hook(self, hook: Any) -> None:
+        """Raises SchemaError, since a dump is loaded as it is."""
+        raise SchemaError("register_load_hook() is refused: a dump's rows are loaded as they are")
+
+    def __repr__(self) -> str:
+        return f"TableStorage({self.table!r}, ndim={self.axes})"

@@ -1,0 +1,274 @@
+"""A TorchRL writer that stores rows in a table."""
+
+import contextlib
+import itertools
+import os
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data.replay_buffers import writers
+
+from .. import _job
+from .._devices import on_host
+from .._errors import SchemaError
+from .._writer import Writer
+from . import _slices
+from ._nesting import WIDTH_MARKER, marker, markers
+from ._sampler import TableSampler
+from ._storage import TableStorage, refuse_change
+
+_DONE = ("next", "done")
+# The entries that sampling adds, which are not stored when a sample is written back.
+_LABELS = ("index", "priority_weight", "index_generation")
+
+
+def _end_episodes(writer: Writer, where: Any) -> None:
+    for env in np.flatnonzero(where).tolist():
+        # A table with no episodes refuses this, and its slices are then chosen from an outline.
+        with contextlib.suppress(SchemaError):
+            writer.end_episode(env)
+
+
+class TableWriter(writers.Writer):  # type: ignore[misc]
+    """A TorchRL writer that stores steps in a table, and starts an episode wherever the sampler sees one.
+
+    As in TorchRL's buffers, the order of the calls is the order of the rows, whichever threads make them.
+    """
+
+    _storage: TableStorage
+    sampler: TableSampler
+    priority_key: Any
+
+    def __init__(self, tracks_generations: bool = False) -> None:
+        super().__init__()
+        self.tracks_generations = tracks_generations
+        self.uncounted = 0  # What write_count has beyond the table's own count, after a load or an empty().
+        self.is_shared = self.reads_in_order = False
+        self._made_in = os.getpid()
+        self._fields: set[Any] = set()
+        self._is_endless: bool | None = None
+        self._writer: Writer | None = None
+        self._last: tuple[Any, Any] | None = None  # each environment's last trajectory id and done flag
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(super().__getstate__()) | {"_locks": {}, "_writer": None}
+
+    @property
+    def _write_count(self) -> int:
+        return self._storage.table.rows_written // self._storage.width + self.uncounted
+
+    @property
+    def _cursor(self) -> int:
+        return self._storage.table.rows_written % self._storage.places // self._storage.width
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether the last write put several environments into a ring of one axis."""
+        return self._storage.ndim == 1 and self._writer is not None and (self._writer.envs or 1) > 1
+
+    def generations_of(self, index: Any) -> Any:
+        """Returns how often each place was written before its present row, or -1 if it has none."""
+        storage = self._storage
+        index = torch.as_tensor(index[0] if isinstance(index, tuple) else index)
+        if storage.ndim == 2 and index.ndim >= 2 and index.shape[-1] == 2:
+            index = index[..., 0]
+        if not self.tracks_generations:
+            return torch.full_like(index, -1)
+        ids = torch.as_tensor(storage.ids_at(on_host(index) * storage.width))
+        return torch.where((ids >= 0) & (ids < storage.table.rows_written), ids // storage.places, -1)
+
+    def _learn_fields(self) -> bool:
+        """Looks the table's fields up, and returns whether they are news."""
+        layout = self._storage.layout(refresh=True)
+        known, self._fields = self._fields, set() if layout is None else set(layout.keys(True, True))
+        return known != self._fields
+
+    def _as_stored(self, rows: Any, axes: int) -> Any:
+        """Adapts rows to the table's fields, which may have one for priorities and may lack the markers."""
+        if not self._fields:
+            self._learn_fields()
+        fields, key, storage = self._fields, self.priority_key, self._storage
+        stored, added = rows.exclude(*_LABELS), markers(rows, axes)
+        if key in fields and key not in stored.keys(True):
+            like = storage.layout().get(key)
+            added[key] = like.new_zeros(*rows.shape[:axes], *like.shape[1:])
+        elif fields and key not in fields and storage.table.alpha is not None:
+            stored = stored.exclude(key)
+        if storage.ndim == 2:
+            if len(rows) > storage.max_size or (fields and len(rows) != storage.width):
+                raise SchemaError(
+                    f"with ndim=2, the table's rows do not divide among {len(rows)} environments"
+                )
+            added[WIDTH_MARKER] = marker(*rows.shape[:2], len(rows))
+        if not added:
+            return stored
+        stored = stored.clone(False)
+        stored.batch_size = rows.shape[:axes]
+        kept = {path[0] if path[1:] == () else path: value for path, value in added.items()}
+        return stored.update({path: value for path, value in kept.items() if not fields or path in fields})
+
+    def _ends_at_done(self) -> bool:
+        """Whether the table itself ends an episode at a done flag."""
+        if self._is_endless is None:
+            table = self._storage.table
+            try:
+                _job.open(table.handle.removesuffix(f"/{table.name}")).table(table.name, episode_end=())
+                self._is_endless = True
+            except SchemaError:
+                self._is_endless = False
+        return not self._is_endless
+
+    def _starts(self, data: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+        """Returns the episode starts that the table misses, as [envs, time + 1], and the next `_last`."""
+
+        def column(key: Any) -> Any:
+            values = data.get(key, None)
+            return None if values is None else on_host(values).reshape(*shape, -1)
+
+        trajectory_keys, end_keys = _slices.boundary_keys(self.sampler.source)
+        trajectory_keys = [key for key in trajectory_keys if key in self._fields or not self._fields]
+        trajectories = next((ids for ids in map(column, trajectory_keys) if ids is not None), None)
+        if trajectories is None and end_keys == [_DONE] and self._ends_at_done():
+            return None, None
+        starts, seen = np.zeros((2, shape[0], shape[1] + 1), bool)
+        if (done := column(_DONE)) is not None and self._ends_at_done():
+            seen[:, 1:] = done.any(-1)
+        last = None
+        if trajectories is None:
+            for ends in map(column, end_keys):
+                starts[:, 1:] |= False if ends is None else ends.any(-1)
+        else:
+            before, seen[:, 0] = self._last or (trajectories[:, :1], False)
+            starts[:, :-1] = (np.diff(trajectories, axis=1, prepend=before) != 0).any(-1)
+            last = trajectories[:, -1:].copy(), seen[:, -1].copy()
+            seen[:, -1] = False  # Only the next write shows whether the trajectory ends here.
+        if self.sampler.is_slicing and (seen > starts).any() and self.sampler.table_has_settings():
+            self._note_hidden_ends(shape[0])
+        return starts > seen, last
+
+    def _note_hidden_ends(self, envs: int) -> None:
+        """Makes the sampler choose from an outline, since the table ends an episode that it would not."""
+        interleaves = self._storage.ndim == 1 and envs > 1
+        if interleaves or self.is_shared or self._made_in != os.getpid() or self.sampler.returns["n_step"]:
+            raise SchemaError(
+                "next.done is set where the sampler's traj_key or end_key shows no end, and the table "
+                "would end the episode there: create the table with episode_end=()"
+            )
+        self.sampler.has_hidden_ends = True
+
+    def write(self, data: Any, priority: Any) -> Any:
+        """Stores steps with the batch size [time] or [envs, time], and returns their ids in that shape.
+
+        With an `ndim`, further batch axes belong to each row. Without one, they are further environments.
+        """
+        axes = self._storage.axes or data.ndim
+        shape = data.shape[:axes]
+        if 0 in shape:
+            return torch.zeros(shape, dtype=torch.int64)
+        if axes > 2:
+            data, priority = data.flatten(0, -2), None if priority is None else priority.flatten(0, -2)
+        ids: list[Any] = []
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            try:
+                try:
+                    self._write_episodes(data, min(axes, 2), priority, ids)
+                except SchemaError:
+                    if ids or not self._learn_fields():  # Another writer may just have fixed the fields.
+                        raise
+                    self._write_episodes(data, min(axes, 2), priority, ids)
+            except BaseException as error:
+                if getattr(error, "ids", None) is not None:  # the ids of the piece that failed
+                    ids.append(error.ids)  # type: ignore[attr-defined]
+                if ids:
+                    tried = torch.cat(ids, -1)
+                    whole = torch.nn.functional.pad(tried, (0, shape[-1] - tried.shape[-1]), value=-1)
+                    error.ids = whole.reshape(shape)  # type: ignore[attr-defined]
+                raise
+        written = torch.cat(ids, -1) if len(ids) > 1 else ids[0]
+        return written.reshape(shape) if axes > 2 else written
+
+    def _write_episodes(self, rows: Any, axes: int, priority: Any, ids: list[Any]) -> None:
+        """Writes in pieces, cut wherever an episode starts, and appends each piece's ids to `ids`."""
+        data, envs, steps = (
+            self._as_stored(rows, axes),
+            len(rows) if axes == 2 else None,
+            rows.shape[axes - 1],
+        )
+        if (envs or 1) > 1 and self._storage.ndim == 1:
+            self._check_interleaving()
+        if self._writer is None or self._writer.envs != envs:
+            self._writer, self._last = self._storage.table.writer(envs), None
+        writer, (starts, last) = self._writer, self._starts(data, (envs or 1, steps))
+        if starts is None or not starts.any():
+            ids.append(writer.extend(data, priority=priority))
+        else:
+            cuts = [0, *(np.flatnonzero(starts[:, 1:-1].any(0)) + 1).tolist(), steps]
+            for first, end in itertools.pairwise(cuts):
+                _end_episodes(writer, starts[:, first])
+                part = data if len(cuts) == 2 else data[..., first:end]
+                ids.append(
+                    writer.extend(part, priority=None if priority is None else priority[..., first:end])
+                )
+            _end_episodes(writer, starts[:, steps])
+        self._last = last
+
+    def _check_interleaving(self) -> None:
+        sampler = self.sampler
+        if self.reads_in_order or (
+            sampler.is_slicing and not sampler.source.fragmented and not sampler.table_has_settings()
+        ):
+            raise SchemaError(
+                "this sampler or sample_unit reads the ring in order, so [envs, time] needs ndim=2"
+            )
+
+    def end_episodes(self) -> None:
+        """Makes the next rows start episodes."""
+        if self._writer is not None:
+            _end_episodes(self._writer, np.ones(self._writer.envs or 1))
+        self._last = None
+
+    def add(self, data: Any) -> Any:
+        """Stores one step, and returns its index."""
+        storage = self._storage
+        axis = {None: -1, 1: 0, 2: 1}[storage.axes]
+        index = storage.index_of(self.write(data.unsqueeze(axis), None).squeeze(axis))
+        return index if index.ndim else int(index)
+
+    def extend(self, data: Any) -> Any:
+        """Stores steps, and returns their index. With `ndim=2`, time is the first axis here."""
+        if self._storage.ndim == 1:
+            return self._storage.index_of(self.write(data, None))
+        return self._storage.index_of(self.write(data.transpose(0, 1), None).T.flatten())
+
+    def write_at(self, index: Any, data: Any) -> None:
+        """Raises SchemaError, since a stored row never changes."""
+        refuse_change("write_at()")
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        self.uncounted = 0 if empty_write_count else self._write_count
+        self._last = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the cursor and the count of writes, which both follow from the table."""
+        return {"_cursor": self._cursor, "_write_count": self._write_count}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the count of writes. The cursor must be the table's."""
+        if state_dict["_cursor"] != self._cursor:
+            raise SchemaError("a table's cursor cannot be moved: call load_state_dict() of the buffer")
+        self.uncounted += state_dict.get("_write_count", self._write_count) - self._write_count
+
+    def dumps(self, path: Any) -> None:
+        """Saves what `state_dict` returns."""
+        original = writers.RoundRobinWriter(compilable=True)
+        original.load_state_dict(self.state_dict())
+        original.dumps(path)
+
+    def loads(self, path: Any) -> None:
+        """Loads what `dumps` saved, as `load_state_dict` does."""
+        original = writers.RoundRobinWriter(compilable=True)
+        original.loads(path)
+        self.load_state_dict(original.state_dict())
