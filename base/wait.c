@@ -14,6 +14,7 @@
 #define LOG_AFTER_NS (10 * SECOND_NS)
 
 static rlshm_hooks installed_hooks;
+static _Thread_local rlshm_wakeup *deferred;
 
 void rlshm_set_hooks(const rlshm_hooks *hooks) {
     installed_hooks = hooks ? *hooks : (rlshm_hooks){0};
@@ -133,6 +134,21 @@ void event_force(event *event) {
     syscall(SYS_futex, &event->word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
+void rlshm_defer_waits(rlshm_wakeup *wakeup) {
+    deferred = wakeup;
+    if (wakeup)
+        *wakeup = (rlshm_wakeup){0};
+}
+
+/* Only the kernel reads the word, so it may have been unmapped since. */
+bool rlshm_wakeup_wait(rlshm_wakeup wakeup, double timeout_s) {
+    int64_t limit_ns = MAX(waiter_left_ns((waiter[]){waiter_start(timeout_s)}), 0);
+    struct timespec limit = {limit_ns / SECOND_NS, limit_ns % SECOND_NS};
+    will_block();
+    return syscall(SYS_futex, wakeup.word, FUTEX_WAIT, wakeup.value, &limit, NULL, 0) == 0 ||
+           errno != ETIMEDOUT;
+}
+
 rlshm_result waiter_tick(waiter *wait, const char *format, ...) {
     return TICK(wait, false, format);
 }
@@ -140,6 +156,10 @@ rlshm_result waiter_tick(waiter *wait, const char *format, ...) {
 rlshm_result waiter_sleep(waiter *wait, event *event, const char *format, ...) {
     TRY(TICK(wait, true, format));
     /* The first round only arms the event, so that the caller polls its condition again before it sleeps. */
+    if (wait->armed == event && deferred && !wait->is_committed) {
+        *deferred = (rlshm_wakeup){.word = &event->word, .value = wait->armed_word};
+        return fail(RLSHM_E_TIMEOUT, "the call would have to wait");
+    }
     if (wait->armed == event) {
         wait->nap_ns = CLAMP(2 * wait->nap_ns, FIRST_NAP_NS, LONGEST_NAP_NS);
         event_sleep(event, wait->armed_word, nap_of(wait, wait->nap_ns).tv_nsec);

@@ -90,6 +90,21 @@ typedef struct {
 /* Installs the hooks. Call this function before other threads use the library. */
 void rlshm_set_hooks(const rlshm_hooks *hooks);
 
+/* What a call would have slept on. */
+typedef struct {
+    const void *word; /* NULL unless the call has given up in place of sleeping */
+    uint32_t value;
+} rlshm_wakeup;
+
+/* For event loops. Until this is called with NULL, a call on this thread that would sleep for another process
+ * fills in `*wakeup` and gives RLSHM_E_TIMEOUT instead. Make the call again after rlshm_wakeup_wait(). That
+ * suits any call that changes nothing when it times out. */
+void rlshm_defer_waits(rlshm_wakeup *wakeup);
+/* Sleeps, on any thread, until the calls that gave this wake-up are worth making again. Returns false after
+ * the timeout. A process can die before it wakes anybody, so make one of those calls about once a second
+ * anyway. */
+bool rlshm_wakeup_wait(rlshm_wakeup wakeup, double timeout_s);
+
 /* Parses a size such as "8G", "8GiB", "8 gb", "1.5T" or a number of bytes. Every unit is a power of 1024. */
 rlshm_result rlshm_parse_size(const char *text, uint64_t *bytes);
 
@@ -972,6 +987,14 @@ rlshm_result rlshm_job_put(rlshm_job *job, const char *key, const rlshm_tree *va
 rlshm_result rlshm_job_add(rlshm_job *job, const char *key, const rlshm_tree *value, bool *added,
                            double timeout_s);
 
+/* Stores `count` values, each under its key, in one step and two round trips. All of them must fit in memory
+ * at once. */
+rlshm_result rlshm_job_put_many(rlshm_job *job, const char *const *keys, const rlshm_tree *values,
+                                size_t count, double timeout_s);
+/* Gives a copy of each key's value, as rlshm_job_get() does, with one round trip for many small ones. */
+rlshm_result rlshm_job_get_many(rlshm_job *job, const char *const *keys, size_t count, rlshm_view **values,
+                                double timeout_s);
+
 /* Gives a copy of the key's value, which the caller may change. If `into` is not NULL, fills its arrays as a
  * pull does, and the view has only the plain values. Waits for the key or, with a timeout of 0, gives
  * RLSHM_E_NOT_FOUND. */
@@ -1093,25 +1116,77 @@ const char *rlshm_queue_handle(const rlshm_queue *queue);
 rlshm_result rlshm_queue_put(rlshm_queue *queue, const rlshm_tree *sample, const char *group, int64_t index,
                              int64_t version, bool *added, double timeout_s);
 
+/* The largest cost of a sample. */
+#define RLSHM_MAX_COST (UINT32_MAX - 1)
+
+/* A sample for rlshm_queue_put_many(). The first four members are as for rlshm_queue_put(). */
+typedef struct {
+    rlshm_tree tree;
+    const char *group;
+    int64_t index, version;
+    int64_t cost; /* what it counts towards a taker's `max_cost`, such as its tokens; negative for none */
+    bool added;   /* set by the call */
+} rlshm_sample;
+
+/* Adds several samples in one step. They wait for the queue's capacity together, and may then exceed it. */
+rlshm_result rlshm_queue_put_many(rlshm_queue *queue, rlshm_sample *samples, size_t count, double timeout_s);
+/* Makes an incomplete group ready with the samples that it has. Later puts to it add nothing. */
+rlshm_result rlshm_queue_finish(rlshm_queue *queue, const char *group, double timeout_s);
+
 /* Waits for `count` whole rollout groups, and leases them. A queue that has ended may give fewer. If `ranks`
  * is not NULL, every rank calls this function and rlshm_lease_finish(), and all get the same groups. */
 rlshm_result rlshm_queue_take(rlshm_queue *queue, int64_t count, rlshm_group *ranks, rlshm_lease **lease,
                               double timeout_s);
+
+/* As `at_least`, means not to wait for any group. */
+#define RLSHM_EVEN_NONE (-1)
+
+/* Which groups to take. Members left at zero take their defaults. */
+typedef struct {
+    int64_t count;    /* the most groups; default: all `names`, or any number with `max_cost`, or else 1 */
+    int64_t at_least; /* the groups to wait for; default: 1 with `max_cost`, or else `count` */
+    /* Takes groups in order while their samples' costs add up to at most this, but always the first. */
+    int64_t max_cost;
+    const char *const *names; /* takes only these groups, in this order; the list ends with NULL */
+    rlshm_group *ranks;
+    bool splits;         /* each rank's lease shows only its share of the groups: see rlshm_group_shard() */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
+} rlshm_take_options;
+
+/* Takes as rlshm_queue_take() does, with options. A named group that has been finished or set aside gives
+ * RLSHM_E_NOT_FOUND, unless enough others can still come. */
+rlshm_result rlshm_queue_take_with(rlshm_queue *queue, const rlshm_take_options *options, rlshm_lease **lease,
+                                   double timeout_s);
 
 /* Describes one rollout group of a lease. */
 typedef struct {
     const char *name;
     int64_t size;            /* the number of samples */
     const int64_t *versions; /* for each sample, the version that it was put with */
+    const int64_t *costs;    /* likewise */
+    const int64_t *indexes;  /* likewise; some are missing from a group that was finished early */
 } rlshm_rollouts;
 
 /* Returns the number of rollout groups in the lease. */
 int64_t rlshm_lease_count(const rlshm_lease *lease);
+/* Returns the number of groups that all ranks have together, which is more if the lease is split. */
+int64_t rlshm_lease_total(const rlshm_lease *lease);
+/* Returns the queue's `group_size`. */
+int64_t rlshm_lease_group_size(const rlshm_lease *lease);
 /* Describes the lease's rollout group with this number, counted from 0. */
 const rlshm_rollouts *rlshm_lease_group(const rlshm_lease *lease, int64_t group);
 /* Gives a copy of one sample of one of the lease's rollout groups. */
 rlshm_result rlshm_lease_sample(rlshm_lease *lease, int64_t group, int64_t index, rlshm_view **sample,
                                 double timeout_s);
+/* Gives all the lease's samples, group by group, with few round trips. They are copies or, with `as_views`,
+ * as rlshm_job_view() gives them. */
+rlshm_result rlshm_lease_samples(rlshm_lease *lease, bool as_views, rlshm_view **samples, double timeout_s);
+/* Puts the lease's groups into a queue of the same job and `group_size`, and acknowledges them, in one step.
+ * They keep their names, versions and costs, and are never taken for repeats of other groups. `added` is
+ * NULL, or has a dict for each sample, whose entries are added to the sample's or replace them. After a
+ * failure the lease is still open. */
+rlshm_result rlshm_lease_forward(rlshm_lease *lease, rlshm_queue *to, const rlshm_tree *added,
+                                 double timeout_s);
 /* Acknowledges the lease's groups or, if `error` is not NULL, has them handed out again. Gives RLSHM_E_STAGE
  * if another rank passed an error. */
 rlshm_result rlshm_lease_finish(rlshm_lease *lease, const char *error, double timeout_s);

@@ -40,6 +40,13 @@ static inline void drop_at(PyObject **object) {
     Py_XDECREF(*object);
 }
 
+/* Memory that is freed at the end of its scope. */
+#define FREED __attribute__((cleanup(free_at)))
+
+static inline void free_at(void *pointer) {
+    free(*(void **)pointer);
+}
+
 #define PATH_BYTES 256
 
 /* ---- call.c: the GIL, errors and plain arguments ---- */
@@ -85,6 +92,8 @@ bool read_timeout(PyObject *object, double *timeout_s);
 bool read_integer(PyObject *object, int64_t *value);
 /* Points `*text` into a bytes object. None gives NULL. */
 bool read_text(PyObject *object, const char **text);
+/* Points into each element of a list of bytes, and ends with NULL. Release the result with free(). */
+const char **read_texts(PyObject *list);
 /* Parses a size, such as b"8G". None leaves `*bytes` alone. */
 bool read_size(PyObject *object, uint64_t *bytes);
 /* Returns the capsule's pointer. None stands for an object that was closed, and raises an error. */
@@ -230,6 +239,19 @@ bool flat_tree_changed(const flat_tree *flat);
 uint8_t *spread_over_nodes(const rlshm_tree *tree, PyObject *for_entries);
 void flat_tree_deinit(flat_tree *flat);
 
+/* A list of Python trees, flattened for reading. */
+typedef struct {
+    flat_tree *flats;
+    rlshm_tree *trees;
+    size_t count;
+} flat_trees;
+
+#define FLAT_TREES __attribute__((cleanup(flat_trees_deinit))) flat_trees
+
+/* `out` starts zeroed. For errors, `names` is a list of the trees' keys, or NULL for samples. */
+bool flat_trees_read(PyObject *list, PyObject *names, flat_trees *out);
+void flat_trees_deinit(flat_trees *flats);
+
 /* How to turn an rlshm_tree into a Python tree. */
 typedef struct builder {
     const rlshm_tree *tree;
@@ -250,6 +272,9 @@ typedef enum { READ_ONLY_ARRAYS, WRITABLE_ARRAYS } array_access;
 
 /* Builds a view's tree with no copy. Takes over the view, which lasts as long as any array made from it. */
 PyObject *view_tree(rlshm_view *view, framework framework, array_access access);
+/* Makes a list with view_tree() of each view. Takes over the views and their array, which is from malloc().
+ */
+PyObject *view_trees(rlshm_view **views, size_t count, framework framework, array_access access);
 /* As view_tree(), but returns (version, tree). */
 PyObject *view_result(rlshm_view *view, framework framework, array_access access);
 /* As view_result(), for a view that `target` is to be bound to. An array that `target` has already is None,
@@ -310,8 +335,8 @@ bool batches_init(void);
 /* ---- The other files: the module's functions ---- */
 
 extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[],
-    publish_functions[], store_functions[], queue_functions[], group_functions[], mirror_functions[],
-    module_functions[];
+    publish_functions[], loop_functions[], store_functions[], queue_functions[], group_functions[],
+    mirror_functions[], module_functions[];
 
 typedef struct {
     rlshm_table *table;

@@ -5,6 +5,7 @@
 static _Thread_local call *current; /* this thread's innermost library call, or NULL */
 static _Thread_local bool hook_has_raised;
 static _Thread_local uint64_t streams_followed; /* a bit for each GPU whose stream is set for the next call */
+static _Thread_local PyObject *check_cancelled; /* in call_for_loop(): raises to end a wait */
 static bool uses_streams;                       /* until then, calls need not touch `streams_followed` */
 static PyObject *error_classes, *helpers;
 
@@ -49,6 +50,8 @@ static bool run_python(const char *to_log) {
     current = NULL;
     if (to_log)
         Py_XDECREF(helper("log", "(y)", to_log));
+    if (check_cancelled && !PyErr_Occurred())
+        Py_XDECREF(PyObject_CallNoArgs(check_cancelled));
     bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
     current = waiting;
     hook_has_raised = raised;
@@ -72,6 +75,39 @@ static void *allocate(size_t bytes, void **owner) {
 static void release(void *owner) {
     block_unref(owner);
 }
+
+/* (function, a function that raises once the call is cancelled, whether to defer waits) -> (result, None) or,
+ * if the function would have waited, (None, (address, value)) */
+static FUNCTION(call_for_loop) {
+    rlshm_wakeup wakeup = {0};
+    if (!expect_arguments(count, 3))
+        return NULL;
+    check_cancelled = args[1];
+    rlshm_defer_waits(args[2] == Py_True ? &wakeup : NULL);
+    PyObject *result = PyObject_CallNoArgs(args[0]);
+    rlshm_defer_waits(NULL);
+    check_cancelled = NULL;
+    if (result || !wakeup.word || !PyErr_ExceptionMatches(error_class(RLSHM_E_TIMEOUT)))
+        return result ? Py_BuildValue("NO", result, Py_None) : NULL;
+    PyErr_Clear();
+    return Py_BuildValue("O(NI)", Py_None, PyLong_FromVoidPtr((void *)wakeup.word), wakeup.value);
+}
+
+/* (address, value, timeout) -> whether the wake-up has come */
+static FUNCTION(wakeup_wait) {
+    double timeout_s;
+    int64_t value;
+    bool has_come;
+    if (!expect_arguments(count, 3) || !read_integer(args[1], &value) || !read_timeout(args[2], &timeout_s))
+        return NULL;
+    rlshm_wakeup wakeup = {.word = PyLong_AsVoidPtr(args[0]), .value = (uint32_t)value};
+    PyThreadState *released = PyEval_SaveThread();
+    has_come = rlshm_wakeup_wait(wakeup, timeout_s);
+    PyEval_RestoreThread(released);
+    return PyBool_FromLong(has_come);
+}
+
+PyMethodDef loop_functions[] = {METHOD(call_for_loop), METHOD(wakeup_wait), {0}};
 
 bool calls_init(void) {
     OWNED *errors = PyImport_ImportModule("rlshm._errors");
@@ -174,6 +210,19 @@ bool read_integer(PyObject *object, int64_t *value) {
 bool read_text(PyObject *object, const char **text) {
     *text = NULL;
     return object == Py_None || PyBytes_AsStringAndSize(object, (char **)text, NULL) == 0;
+}
+
+const char **read_texts(PyObject *list) {
+    Py_ssize_t count = PyList_Size(list);
+    const char **texts = count < 0 ? NULL : (const char **)calloc((size_t)count + 1, sizeof(char *));
+    if (count >= 0 && !texts)
+        PyErr_NoMemory();
+    for (Py_ssize_t i = 0; texts && i < count; i++)
+        if (!read_text(PyList_GetItem(list, i), &texts[i])) {
+            free((void *)texts);
+            return NULL;
+        }
+    return texts;
 }
 
 bool read_size(PyObject *object, uint64_t *bytes) {

@@ -35,67 +35,132 @@ static FUNCTION(queue_describe) {
     return queue ? Py_BuildValue("sy", rlshm_queue_name(queue), rlshm_queue_handle(queue)) : NULL;
 }
 
-/* (queue, sample, rollout group or None, index, version or -1, timeout) -> whether the sample was added */
+/* Reads (rollout group or None, index, version or -1, cost or -1). */
+static bool read_labels(PyObject *const *labels, rlshm_sample *sample) {
+    return read_text(labels[0], &sample->group) && read_integer(labels[1], &sample->index) &&
+           read_integer(labels[2], &sample->version) && read_integer(labels[3], &sample->cost);
+}
+
+/* (queue, sample, the four labels, timeout) -> whether the sample was added */
 static FUNCTION(queue_put) {
     double timeout_s;
-    const char *group;
-    int64_t index, version;
-    bool added;
+    rlshm_sample sample;
     FLAT_TREE flat = {0};
-    rlshm_queue *queue = begin(args, count, 6, &timeout_s);
-    if (!queue || !read_text(args[2], &group) || !read_integer(args[3], &index) ||
-        !read_integer(args[4], &version) || !flat_tree_read(args[1], USE_SOURCE, &flat))
+    rlshm_queue *queue = begin(args, count, 7, &timeout_s);
+    if (!queue || !read_labels(args + 2, &sample) || !flat_tree_read(args[1], USE_SOURCE, &flat))
         return NULL;
-    return CALL(rlshm_queue_put(queue, &flat.tree, group, index, version, &added, timeout_s))
-               ? PyBool_FromLong(added)
+    sample.tree = flat.tree;
+    return CALL(rlshm_queue_put_many(queue, &sample, 1, timeout_s)) ? PyBool_FromLong(sample.added) : NULL;
+}
+
+/* (queue, a list of samples, a list as long for each of the four labels, timeout) -> whether each was added
+ */
+static FUNCTION(queue_put_many) {
+    double timeout_s;
+    FLAT_TREES trees = {0};
+    rlshm_queue *queue = begin(args, count, 7, &timeout_s);
+    if (!queue || !flat_trees_read(args[1], NULL, &trees))
+        return NULL;
+    FREED rlshm_sample *samples = calloc(trees.count + 1, sizeof *samples);
+    if (!samples)
+        return PyErr_NoMemory();
+    for (size_t i = 0; i < trees.count; i++) {
+        PyObject *labels[4];
+        for (size_t label = 0; label < 4; label++)
+            labels[label] = PyList_GetItem(args[2 + label], (Py_ssize_t)i);
+        if (PyErr_Occurred() || !read_labels(labels, &samples[i]))
+            return NULL;
+        samples[i].tree = trees.trees[i];
+    }
+    PyObject *added = CALL(rlshm_queue_put_many(queue, samples, trees.count, timeout_s))
+                          ? PyList_New((Py_ssize_t)trees.count)
+                          : NULL;
+    for (size_t i = 0; added && i < trees.count; i++)
+        PyList_SetItem(added, (Py_ssize_t)i, PyBool_FromLong(samples[i].added));
+    return added;
+}
+
+/* (queue, rollout group, timeout) */
+static FUNCTION(queue_finish) {
+    double timeout_s;
+    const char *group;
+    rlshm_queue *queue = begin(args, count, 3, &timeout_s);
+    return queue && read_text(args[1], &group) && CALL(rlshm_queue_finish(queue, group, timeout_s))
+               ? Py_NewRef(Py_None)
                : NULL;
 }
 
-/* (queue, count, rank group or None, timeout) -> lease */
+/* (queue, count, at_least, max_cost, a list of names or None, whether to split, rank group or None, timeout)
+ * -> lease */
 static FUNCTION(queue_take) {
     double timeout_s;
-    int64_t wanted;
-    rlshm_group *ranks;
+    rlshm_take_options options = {0};
     rlshm_lease *lease;
-    rlshm_queue *queue = begin(args, count, 4, &timeout_s);
-    return queue && read_integer(args[1], &wanted) && read_group(args[2], &ranks) &&
-                   CALL(rlshm_queue_take(queue, wanted, ranks, &lease, timeout_s))
+    rlshm_queue *queue = begin(args, count, 8, &timeout_s);
+    if (!queue || !read_integer(args[1], &options.count) || !read_integer(args[2], &options.at_least) ||
+        !read_integer(args[3], &options.max_cost) || !read_group(args[6], &options.ranks))
+        return NULL;
+    FREED const char **names = args[4] == Py_None ? NULL : read_texts(args[4]);
+    options.names = names;
+    options.splits = args[5] == Py_True;
+    return (names || args[4] == Py_None) && CALL(rlshm_queue_take_with(queue, &options, &lease, timeout_s))
                ? lease_capsule(lease)
                : NULL;
 }
 
-static PyObject *read_rollouts(rlshm_lease *lease, int64_t group, framework framework, double timeout_s) {
-    const rlshm_rollouts *rollouts = rlshm_lease_group(lease, group);
-    OWNED *samples = PyList_New(rollouts->size);
-    OWNED *versions = PyList_New(rollouts->size);
-    for (int64_t i = 0; samples && versions && i < rollouts->size; i++) {
-        rlshm_view *view;
-        PyObject *sample = CALL(rlshm_lease_sample(lease, group, i, &view, timeout_s))
-                               ? view_tree(view, framework, WRITABLE_ARRAYS)
-                               : NULL;
-        if (!sample || PyList_SetItem(samples, i, sample) < 0)
-            return NULL;
-        PyObject *version =
-            rollouts->versions[i] < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(rollouts->versions[i]);
-        if (!version || PyList_SetItem(versions, i, version) < 0)
-            return NULL;
+/* A negative number becomes None. */
+static PyObject *optional_numbers(const int64_t *numbers, int64_t count) {
+    PyObject *list = PyList_New(count);
+    for (int64_t i = 0; list && i < count; i++) {
+        PyObject *number = numbers[i] < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(numbers[i]);
+        if (!number || PyList_SetItem(list, i, number) < 0)
+            Py_CLEAR(list);
     }
-    return samples && versions
-               ? Py_BuildValue("NOO", PyUnicode_DecodeFSDefault(rollouts->name), samples, versions)
-               : NULL;
+    return list;
 }
 
-/* (lease, framework, timeout) -> (name, samples, versions) for each rollout group */
+static PyObject *read_samples(rlshm_lease *lease, framework framework, bool as_views, double timeout_s) {
+    size_t count = 0;
+    for (int64_t i = 0; i < rlshm_lease_count(lease); i++)
+        count += (size_t)rlshm_lease_group(lease, i)->size;
+    rlshm_view **views = (rlshm_view **)calloc(count + 1, sizeof(rlshm_view *));
+    if (views && CALL(rlshm_lease_samples(lease, as_views, views, timeout_s)))
+        return view_trees(views, count, framework, WRITABLE_ARRAYS);
+    free((void *)views);
+    return views ? NULL : PyErr_NoMemory();
+}
+
+/* (lease, framework, whether to give views, timeout) -> ((name, samples, versions, costs, indexes) for each
+ * rollout group, the number of groups on all ranks, the queue's group_size) */
 static FUNCTION(lease_read) {
     double timeout_s;
-    rlshm_lease *lease = begin_timed(args, count, 3, "lease", &timeout_s);
-    OWNED *groups = lease ? PyList_New(rlshm_lease_count(lease)) : NULL;
-    for (int64_t i = 0; groups && i < rlshm_lease_count(lease); i++) {
-        PyObject *group = read_rollouts(lease, i, framework_of(args[1]), timeout_s);
+    rlshm_lease *lease = begin_timed(args, count, 4, "lease", &timeout_s);
+    OWNED *samples = lease ? read_samples(lease, framework_of(args[1]), args[2] == Py_True, timeout_s) : NULL;
+    OWNED *groups = samples ? PyList_New(rlshm_lease_count(lease)) : NULL;
+    for (int64_t i = 0, first = 0; groups && i < rlshm_lease_count(lease); i++) {
+        const rlshm_rollouts *own = rlshm_lease_group(lease, i);
+        PyObject *group = Py_BuildValue(
+            "NNNNN", PyUnicode_DecodeFSDefault(own->name), PyList_GetSlice(samples, first, first + own->size),
+            optional_numbers(own->versions, own->size), optional_numbers(own->costs, own->size),
+            optional_numbers(own->indexes, own->size));
         if (!group || PyList_SetItem(groups, i, group) < 0)
             return NULL;
+        first += own->size;
     }
-    return Py_XNewRef(groups);
+    return groups ? Py_BuildValue("Oll", groups, rlshm_lease_total(lease), rlshm_lease_group_size(lease))
+                  : NULL;
+}
+
+/* (lease, queue, None or a list with a dict for each sample, timeout) */
+static FUNCTION(lease_forward) {
+    double timeout_s;
+    FLAT_TREES added = {0};
+    rlshm_lease *lease = begin_timed(args, count, 4, "lease", &timeout_s);
+    rlshm_queue *to = lease ? read_capsule(args[1], "queue") : NULL;
+    return to && (args[2] == Py_None || flat_trees_read(args[2], NULL, &added)) &&
+                   CALL(rlshm_lease_forward(lease, to, added.trees, timeout_s))
+               ? Py_NewRef(Py_None)
+               : NULL;
 }
 
 /* (lease, error or None, timeout) */
@@ -184,7 +249,10 @@ static FUNCTION(queue_stats) {
 PyMethodDef queue_functions[] = {METHOD(queue_open),
                                  METHOD(queue_describe),
                                  METHOD(queue_put),
+                                 METHOD(queue_put_many),
+                                 METHOD(queue_finish),
                                  METHOD(queue_take),
+                                 METHOD(lease_forward),
                                  METHOD(lease_read),
                                  METHOD(lease_finish),
                                  METHOD(lease_give_back),

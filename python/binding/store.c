@@ -32,6 +32,34 @@ static FUNCTION(job_get) {
     return fills ? view_values(value, &flat) : view_tree(value, framework_of(args[3]), WRITABLE_ARRAYS);
 }
 
+/* (job, a list of keys, a list of trees, timeout) */
+static FUNCTION(job_put_many) {
+    double timeout_s;
+    FLAT_TREES values = {0};
+    rlshm_job *job = begin_timed(args, count, 4, JOB_CAPSULE, &timeout_s);
+    FREED const char **keys = job ? read_texts(args[1]) : NULL;
+    return keys && expect_arguments(PyList_Size(args[1]), PyList_Size(args[2])) &&
+                   flat_trees_read(args[2], args[1], &values) &&
+                   CALL(rlshm_job_put_many(job, keys, values.trees, values.count, timeout_s))
+               ? Py_NewRef(Py_None)
+               : NULL;
+}
+
+/* (job, a list of keys, framework, timeout) -> a list of trees */
+static FUNCTION(job_get_many) {
+    double timeout_s;
+    rlshm_job *job = begin_timed(args, count, 4, JOB_CAPSULE, &timeout_s);
+    FREED const char **keys = job ? read_texts(args[1]) : NULL;
+    if (!keys)
+        return NULL;
+    size_t wanted = (size_t)PyList_Size(args[1]);
+    rlshm_view **values = (rlshm_view **)calloc(wanted + 1, sizeof(rlshm_view *));
+    if (values && CALL(rlshm_job_get_many(job, keys, wanted, values, timeout_s)))
+        return view_trees(values, wanted, framework_of(args[2]), WRITABLE_ARRAYS);
+    free((void *)values);
+    return values ? NULL : PyErr_NoMemory();
+}
+
 /* (job, key, framework, timeout) -> tree */
 static FUNCTION(job_view) {
     double timeout_s;
@@ -111,6 +139,14 @@ static FUNCTION(shared_map) {
                : NULL;
 }
 
-PyMethodDef store_functions[] = {METHOD(job_put),         METHOD(job_get),    METHOD(job_view),
-                                 METHOD(job_contains),    METHOD(job_keys),   METHOD(shared_open),
-                                 METHOD(shared_describe), METHOD(shared_map), {0}};
+PyMethodDef store_functions[] = {METHOD(job_put),
+                                 METHOD(job_get),
+                                 METHOD(job_view),
+                                 METHOD(job_put_many),
+                                 METHOD(job_get_many),
+                                 METHOD(job_contains),
+                                 METHOD(job_keys),
+                                 METHOD(shared_open),
+                                 METHOD(shared_describe),
+                                 METHOD(shared_map),
+                                 {0}};

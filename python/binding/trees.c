@@ -1,13 +1,15 @@
 /* Flattens a Python tree into an rlshm_tree, and builds a Python tree from one. */
 #include "python/binding/binding.h"
 
+/* Pages grow up to this size, so that a batch of many small trees takes little memory. */
 #define LEAVES_PER_PAGE 64
+#define FIRST_PAGE_LEAVES 4
 
 /* Leaves never move, because the nodes point into them. */
 struct leaf_page {
     struct leaf_page *older;
-    size_t used;
-    leaf leaves[LEAVES_PER_PAGE];
+    size_t used, room;
+    leaf leaves[];
 };
 
 void flat_tree_deinit(flat_tree *flat) {
@@ -30,12 +32,14 @@ bool flat_tree_changed(const flat_tree *flat) {
 }
 
 static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *node) {
-    if (!flat->leaves || flat->leaves->used == LEAVES_PER_PAGE) {
-        struct leaf_page *page = malloc(sizeof *page);
+    if (!flat->leaves || flat->leaves->used == flat->leaves->room) {
+        size_t room = flat->leaves || flat->use == USE_TARGET ? LEAVES_PER_PAGE : FIRST_PAGE_LEAVES;
+        struct leaf_page *page = malloc(sizeof *page + room * sizeof(leaf));
         if (!page)
             return PyErr_NoMemory();
         page->older = flat->leaves;
         page->used = 0;
+        page->room = room;
         flat->leaves = page;
     }
     bool read = leaf_read(object, use, &flat->leaves->leaves[flat->leaves->used], &node->array);
@@ -156,7 +160,7 @@ static int add_typed(flat_tree *flat, PyObject *object, size_t index, int depth)
 
 static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth) {
     if (flat->tree.count == flat->capacity) {
-        flat->capacity = 2 * flat->capacity + 32;
+        flat->capacity = 4 * flat->capacity + 8;
         rlshm_node *nodes = realloc(flat->nodes, flat->capacity * sizeof *nodes);
         if (!nodes)
             return PyErr_NoMemory();
@@ -198,6 +202,35 @@ bool flat_tree_read(PyObject *object, use use, flat_tree *out) {
     out->use = use;
     out->held = PyList_New(0);
     return out->held && add_node(out, object, (rlshm_node){0}, 0);
+}
+
+void flat_trees_deinit(flat_trees *flats) {
+    for (size_t i = 0; i < flats->count; i++)
+        flat_tree_deinit(&flats->flats[i]);
+    free(flats->flats);
+    free(flats->trees);
+}
+
+bool flat_trees_read(PyObject *list, PyObject *names, flat_trees *out) {
+    size_t count = (size_t)PyList_Size(list);
+    out->flats = calloc(count + 1, sizeof *out->flats);
+    out->trees = calloc(count + 1, sizeof *out->trees);
+    if (!out->flats || !out->trees)
+        return PyErr_NoMemory();
+    for (size_t i = 0; i < count; i++) {
+        out->count++;
+        if (!flat_tree_read(PyList_GetItem(list, (Py_ssize_t)i), USE_SOURCE, &out->flats[i])) {
+            char name[PATH_BYTES];
+            if (names)
+                snprintf(name, sizeof name,
+                         "key \"%.200s\":", PyBytes_AsString(PyList_GetItem(names, (Py_ssize_t)i)));
+            else
+                snprintf(name, sizeof name, "sample %zu:", i);
+            return add_argument_context(name);
+        }
+        out->trees[i] = out->flats[i].tree;
+    }
+    return true;
 }
 
 uint8_t *spread_over_nodes(const rlshm_tree *tree, PyObject *for_entries) {

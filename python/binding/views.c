@@ -62,6 +62,21 @@ PyObject *view_tree(rlshm_view *view, framework framework, array_access access) 
     return build_view(view, state);
 }
 
+PyObject *view_trees(rlshm_view **views, size_t count, framework framework, array_access access) {
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; i < count; i++) {
+        if (!list) {
+            rlshm_view_close(views[i]);
+            continue;
+        }
+        PyObject *tree = view_tree(views[i], framework, access);
+        if (!tree || PyList_SetItem(list, (Py_ssize_t)i, tree) < 0)
+            Py_CLEAR(list);
+    }
+    free((void *)views);
+    return list;
+}
+
 PyObject *view_bound(rlshm_view *view, const flat_tree *target) {
     unsigned long long version = rlshm_view_version(view);
     const rlshm_tree *tree = rlshm_view_tree(view);

@@ -18,8 +18,9 @@ from ._errors import (
 )
 from ._group import Group
 from ._job import Job, PendingCheckpoint, attach, open
+from ._lease import Lease, Rollouts
 from ._mirror import Mirror
-from ._queue import Lease, Queue, Rollouts
+from ._queue import Queue
 from ._results import Batch, View
 from ._shards import Shard
 from ._shared import SharedTree

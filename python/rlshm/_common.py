@@ -71,15 +71,15 @@ def to_tensordict(tree: Any, batch_size: Any) -> Any:
     return TensorDict(dict(tree), batch_size=batch_size)
 
 
-def _only_tensors(node: Any) -> bool:
+def only_tensors(node: Any) -> bool:
     if isinstance(node, dict):
-        return all(isinstance(key, str) and _only_tensors(child) for key, child in node.items())
+        return all(isinstance(key, str) and only_tensors(child) for key, child in node.items())
     return not isinstance(node, tuple | np.generic) and hasattr(node, "shape")
 
 
 def as_result(tree: Any, framework: Framework) -> Any:
     """Returns a tree as a TensorDict if that is the framework and the tree is only dicts of tensors."""
-    fits = framework == "tensordict" and isinstance(tree, dict) and _only_tensors(tree)
+    fits = framework == "tensordict" and isinstance(tree, dict) and only_tensors(tree)
     return to_tensordict(tree, ()) if fits else tree
 
 

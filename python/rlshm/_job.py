@@ -268,6 +268,25 @@ class Job(Openable):
             load.finish(_core.job_get(self._capsule, encoded, load.state, False, timeout))
         return into
 
+    def put_many(self, values: Mapping[str, Any], *, timeout: float | None = None) -> None:
+        """Stores each value of a mapping under its key: all of them in one step, or none."""
+        if not isinstance(values, Mapping):
+            raise SchemaError(f"put_many() takes a dict of keys and values, not a {type(values).__name__}")
+        _core.job_put_many(
+            self._capsule, [encode(key, "a key") for key in values], list(values.values()), timeout
+        )
+
+    def get_many(self, keys: Iterable[str], *, timeout: float | None = 0) -> list[Any]:
+        """Returns a list with a private copy of each key's value. A missing key is as for `get`."""
+        if isinstance(keys, str | bytes):
+            raise SchemaError("get_many() takes a list of keys: use get() for one")
+        values = _core.job_get_many(
+            self._capsule, [encode(key, "a key") for key in keys], self._framework_code, timeout
+        )
+        return (
+            [as_result(each, self.framework) for each in values] if self.framework == "tensordict" else values
+        )
+
     def view(self, key: str, *, timeout: float | None = 0) -> Any:
         """Returns a key's value as `get` does, but read-only and with no copy.
 

@@ -1,82 +1,16 @@
 """Rollout queues."""
 
-import contextlib
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from . import _core
-from ._common import FRAMEWORK_CODES, Framework, Openable, as_result, encode, whole_number
-from ._convert import error_text
-from ._errors import Error
+from ._common import Framework, Openable, encode, whole_number
+from ._errors import SchemaError
 from ._group import Group, call_with_group
+from ._lease import Lease
 
-
-@dataclass(frozen=True, eq=False)
-class Rollouts:
-    """One complete rollout group, as a `Lease` holds it."""
-
-    name: str
-    """The name of the rollout group."""
-    samples: list[Any]
-    """The group's samples, in the order of their indexes."""
-    versions: list[Any]
-    """For each sample, the version of the weights that made it, or None if it was put with no version."""
-
-
-class Lease:
-    """Rollout groups that one taker holds, and that no other taker gets meanwhile.
-
-    `Queue.take` returns one. A lease with no groups is false.
-    """
-
-    groups: list[Rollouts]
-    """The leased rollout groups, oldest first."""
-
-    def __init__(self, capsule: Any, framework: Framework) -> None:
-        self._capsule = capsule
-        try:
-            self.groups = [
-                Rollouts(name, [as_result(sample, framework) for sample in samples], versions)
-                for name, samples, versions in _core.lease_read(capsule, FRAMEWORK_CODES[framework], None)
-            ]
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
-
-    def acknowledge(self, *, timeout: float | None = None) -> None:
-        """Tells the queue that the leased groups are finished, as a clean exit from `with` does."""
-        capsule, self._capsule = self._capsule, None
-        _core.lease_finish(capsule, None, timeout)
-
-    def give_back(self, error: object = None, *, timeout: float | None = None) -> None:
-        """Returns the leased groups to the queue, which hands them out again.
-
-        The lease counts as a failed attempt only if there is an `error`.
-        """
-        capsule, self._capsule = self._capsule, None
-        if error is None:
-            _core.lease_give_back(capsule, timeout)
-        else:
-            _core.lease_finish(capsule, error_text(error), timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._capsule is None:
-            return
-        if error is None:
-            self.acknowledge()
-            return
-        # The block's own error says more than one from here. After Ctrl-C, no other rank is waited for.
-        with contextlib.suppress(Error):
-            self.give_back(error, timeout=None if isinstance(error, Exception) else 0)
-
-    def __bool__(self) -> bool:
-        return bool(self.groups)
-
-    def __repr__(self) -> str:
-        return f"<rlshm.Lease of {[group.name for group in self.groups]}>"
+_EVEN_NONE = -1
+_MOST = 2**62
 
 
 def _group_name(group: Any) -> bytes:
@@ -84,6 +18,19 @@ def _group_name(group: Any) -> bytes:
         group if isinstance(group, str) or not hasattr(group, "__index__") else str(int(group)),
         "a group's name",
     )
+
+
+def _optional(value: Any, what: str) -> int:
+    return -1 if value is None else whole_number(value, what, 0)
+
+
+def _for_each(value: Any, count: int, what: str, convert: Callable[[Any], Any]) -> list[Any]:
+    """Converts one value for all samples, or a sequence with a value for each."""
+    if isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+        return [convert(value)] * count
+    if len(values := list(map(convert, value))) != count:
+        raise SchemaError(f"{what} has {len(values)} values for {count} samples")
+    return values
 
 
 class Queue(Openable):
@@ -104,28 +51,101 @@ class Queue(Openable):
         index: int = 0,
         version: int | None = None,
         *,
+        cost: int | None = None,
         timeout: float | None = None,
     ) -> bool:
         """Adds any tree as sample `index` of a rollout group, and returns whether it was added.
 
-        `version` is that of the weights that made the sample. A repeat of a group and an index adds nothing
-        and returns False if it has the same content, or if its first writer has gone. Otherwise the queue's
-        `repeats` decides. Groups of one sample need no name.
+        `version` is that of the weights that made the sample. `cost`, such as its number of tokens, counts
+        towards a taker's `max_cost`. A repeat of a group and an index adds nothing and returns False if it
+        has the same content, or if its first writer has gone. Otherwise the queue's `repeats` decides. Groups
+        of one sample need no name.
         """
-        number = -1 if version is None else whole_number(version, "version=", 0)
+        name = None if group is None else _group_name(group)
         return _core.queue_put(
-            self._capsule, sample, None if group is None else _group_name(group), index, number, timeout
+            self._capsule,
+            sample,
+            name,
+            index,
+            _optional(version, "version="),
+            _optional(cost, "cost="),
+            timeout,
         )
 
-    def take(self, count: int = 1, *, ranks: Group | None = None, timeout: float | None = None) -> Lease:
-        """Waits for `count` complete rollout groups, oldest first, and returns a lease on them.
+    def put_many(
+        self,
+        samples: Iterable[Any],
+        group: str | int | Iterable[str | int] | None = None,
+        index: int | Iterable[int] | None = None,
+        version: int | Iterable[int] | None = None,
+        *,
+        cost: int | Iterable[int] | None = None,
+        timeout: float | None = None,
+    ) -> list[bool]:
+        """Adds several samples, all in one step or none, and returns for each whether it was added.
 
-        A closed queue may give fewer groups, or none. Use the lease in `with`: the groups are acknowledged on
-        a clean exit, and handed out again after an error or the taker's death. With `ranks`, every rank of
-        that rank group calls this and gets the same rollout groups, and all must exit cleanly.
+        Each option is one value for all samples, or has one for each. Unless `index` has one for each, the
+        samples of each group are numbered in order, from `index` or 0.
         """
+        if isinstance(samples, str | bytes) or hasattr(samples, "keys") or not isinstance(samples, Iterable):
+            raise SchemaError(f"put_many() takes a list of samples, not a {type(samples).__name__}")
+        count = len(samples := list(samples))
+        groups = _for_each(group, count, "group=", lambda each: None if each is None else _group_name(each))
+        indexes = _for_each(0 if index is None else index, count, "index=", lambda each: each)
+        if not isinstance(index, Iterable):
+            before: dict[bytes, int] = {}
+            for position, name in enumerate(groups):
+                if name is not None:
+                    indexes[position] += (number := before.get(name, 0))
+                    before[name] = number + 1
+        versions = _for_each(version, count, "version=", lambda each: _optional(each, "version="))
+        costs = _for_each(cost, count, "cost=", lambda each: _optional(each, "cost="))
+        return _core.queue_put_many(self._capsule, samples, groups, indexes, versions, costs, timeout)
+
+    def finish(self, group: str | int, *, timeout: float | None = None) -> None:
+        """Makes an incomplete group ready with the samples that it has. Later puts to it add nothing."""
+        _core.queue_finish(self._capsule, _group_name(group), timeout)
+
+    def take(
+        self,
+        count: int | None = None,
+        *,
+        at_least: int | None = None,
+        max_cost: int | None = None,
+        names: Iterable[str | int] | None = None,
+        stack: bool = False,
+        ranks: Group | None = None,
+        split: bool = False,
+        timeout: float | None = None,
+    ) -> Lease:
+        """Waits for `count` complete rollout groups, by default one, and returns a lease on the oldest.
+
+        With `at_least`, it waits only for so many, and takes what is ready up to `count`. With `max_cost`, it
+        waits for one group, and takes as many as fit; a group that costs more comes alone. `names` takes only
+        those groups, in that order. `stack` gives the samples as one tree, in `Lease.batch`. A closed queue
+        may give fewer groups, or none.
+
+        Use the lease in `with`: the groups are acknowledged on a clean exit, and handed out again after an
+        error or the taker's death. With `ranks`, every rank of that rank group calls this and gets the same
+        rollout groups or, with `split`, only its share of them, and all must exit cleanly.
+        """
+
+        def lease(group: object, timeout: float | None) -> object:
+            if isinstance(names, str | bytes):
+                raise SchemaError("names= is a list of names")
+            return _core.queue_take(
+                self._capsule,
+                0 if count is None else min(whole_number(count, "a lease's count", 1), _MOST),
+                0 if at_least is None else whole_number(at_least, "at_least=", 0) or _EVEN_NONE,
+                0 if max_cost is None else min(whole_number(max_cost, "max_cost=", 1), _MOST),
+                None if names is None else list(map(_group_name, names)),
+                bool(split),
+                group,
+                timeout,
+            )
+
         return Lease(
-            call_with_group(ranks, "ranks=", timeout, _core.queue_take, self._capsule, count), self.framework
+            call_with_group(ranks, "ranks=", timeout, lease), self.framework, bool(stack), ranks is not None
         )
 
     def mark(self, *, timeout: float | None = None) -> int:

@@ -25,13 +25,15 @@ class _Labelled(dict[Any, Any]):
 class Batch(_Labelled):
     """Rows of a table, as a nested dict of arrays, with attributes that describe the rows."""
 
-    __slots__ = ("discounts", "ids", "mask", "weights")
+    __slots__ = ("discounts", "ids", "lengths", "mask", "weights")
     ids: Any
     """The id of each row."""
     weights: Any
     """The importance weight of each row or slice. Only a sample of a prioritized table has these."""
     discounts: Any
     """The factor for the value of each row's next observation. Only a sample with `n_step` has these."""
+    lengths: dict[str, Any]
+    """Each row's own length, by the path of an array that is padded to the longest."""
     mask: Any
     """A flag for each row, which is false where a slice is padding. Only a sample with `pad` has it."""
 

@@ -24,13 +24,18 @@ static void payload_begin(payload *out, const char *key) {
 }
 
 static rlshm_result send_request(const heap_request *ask, const payload *payload, reply *out, waiter *wait) {
+    return heap_call_with(ask, payload->bytes, payload->size, out, wait);
+}
+
+rlshm_result heap_call_with(const heap_request *ask, const void *bytes, size_t size, reply *out,
+                            waiter *wait) {
     request asking = {.op = ask->op,
                       .kind = ask->kind,
                       .name = ask->name,
                       .fields = ask->fields,
                       .reply_fields = ask->reply_fields,
-                      .payload = payload->bytes,
-                      .payload_bytes = payload->size,
+                      .payload = bytes,
+                      .payload_bytes = size,
                       .keeps_fd = true,
                       .is_query = ask->is_query};
     return job_call(ask->job, &asking, out, wait);
@@ -99,8 +104,7 @@ static rlshm_result map_slab(rlshm_job *job, const reply *answer, location where
     return RLSHM_OK;
 }
 
-/* True if the mapped segment still holds the object's slab. False too if the mapping has been invalidated. */
-static bool holds_slab(const rlshm_view *view, const location *where) {
+bool holds_slab(const rlshm_view *view, const location *where) {
     return atomic_load(&((slab_shared *)view->buffer->base)->slab_id) == where->slab_id;
 }
 
@@ -123,15 +127,14 @@ static rlshm_result pin_slab(rlshm_job *job, const reply *answer, location where
                : fail(RLSHM_E_CORRUPT, "it does not lie within its slab");
 }
 
-static void unpin_slab(rlshm_job *job, rlshm_view *view) {
+void heap_unpin(rlshm_job *job, rlshm_view *view) {
     if (view->pin && view->buffer && !segment_is_live(view->buffer->base))
         cache_mapping(job, 0, NULL);
     view_unpin(view);
 }
 
-/* Reserves space in a slab for an object that is too large to send, and pins that slab. */
-static rlshm_result reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
-                            waiter *wait) {
+rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
+                          waiter *wait) {
     AUTO(reply_deinit) reply reserved = {0};
     heap_reserve_request size = {.bytes = bytes};
     heap_request ask = {.job = put->job,
@@ -153,7 +156,7 @@ static rlshm_result write_and_put(const heap_request *ask, const object_plan *pl
     payload_begin(&sent, ask->key);
     char *extent = sent.bytes + sent.size;
     if (plan->bytes > INLINE_BYTES) {
-        TRY(reserve(ask, plan->bytes, &put->object, pinned, wait));
+        TRY(heap_reserve(ask, plan->bytes, &put->object, pinned, wait));
         extent = pinned->buffer->base + put->object.offset;
     } else {
         memset(extent, 0, plan->bytes);
@@ -177,7 +180,7 @@ rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool se
         rlshm_view pinned = {0};
         size_t node;
         rlshm_result result = write_and_put(ask, &plan, sends_digest, &pinned, out, wait);
-        unpin_slab(ask->job, &pinned);
+        heap_unpin(ask->job, &pinned);
         if (result == RLSHM_E_NO_SPACE && object_largest(&plan, &node) >= MIB && node > 0)
             return fail_within(result, "%s has %s", PATH_TEXT(value, node),
                                SIZE_TEXT(object_largest(&plan, &node)));
@@ -242,7 +245,7 @@ rlshm_result heap_fetch(const heap_request *ask, bool as_view, const rlshm_tree 
         TRY(view_new(&view));
         rlshm_result result = try_fetch(ask, as_view, into, &failed_slab, wait, view);
         if (view->pin)
-            unpin_slab(ask->job, view);
+            heap_unpin(ask->job, view);
         if (result == RLSHM_OK)
             *out = TAKE(view);
         if (result != RESULT_STALE)

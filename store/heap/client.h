@@ -22,6 +22,10 @@ rlshm_result key_check(const char *what, const char *key);
 /* Sends a request that carries no object, as job_call() does. */
 rlshm_result heap_call(const heap_request *ask, reply *out, waiter *wait);
 
+/* The same, with a payload in place of the request's key. */
+rlshm_result heap_call_with(const heap_request *ask, const void *bytes, size_t size, reply *out,
+                            waiter *wait);
+
 /* Sends an OP_PUT with `value`. Fills in the heap_put_request at the start of the request's struct. */
 rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool sends_digest, reply *out,
                        waiter *wait);
@@ -31,3 +35,42 @@ rlshm_result heap_fetch(const heap_request *ask, bool as_view, const rlshm_tree 
                         rlshm_view **out);
 /* Sends OP_KEYS until it has all the keys. */
 rlshm_result heap_list(const heap_request *ask, waiter *wait, rlshm_names *out);
+
+/* Reserves space in a slab, and pins that slab in a zeroed view. Call heap_unpin() whatever the result. */
+rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
+                          waiter *wait);
+/* True if the pinned segment still holds the object's slab. False too if the mapping has been invalidated. */
+bool holds_slab(const rlshm_view *view, const location *where);
+void heap_unpin(rlshm_job *job, rlshm_view *view);
+
+/* ---- batches.c ---- */
+
+/* One object of a batch that is put. */
+typedef struct {
+    const char *key;
+    const rlshm_tree *value;
+    bool sends_digest;
+    uint64_t words[ITEM_WORDS];
+    uint64_t outcome; /* set by the call, unless it is set already; starts as NO_OUTCOME */
+} heap_item;
+
+rlshm_result batch_check_count(size_t count);
+/* Sends an OP_PUT_MANY, or another request whose struct starts with a heap_batch_request, which it fills in.
+ */
+rlshm_result heap_send_many(const heap_request *ask, heap_item *items, size_t count, reply *out,
+                            waiter *wait);
+
+/* The objects that a client wants. */
+typedef struct wanted_objects {
+    size_t count;
+    const char *const *keys;
+    const int64_t *numbers; /* for each key; may be NULL */
+    /* Fetches one object by itself. It is for an object that is large, on disk or missing. */
+    rlshm_result (*fetch_one)(const struct wanted_objects *wanted, size_t which, waiter *wait,
+                              rlshm_view **out);
+    void *context;
+} wanted_objects;
+
+/* Gives a view of each object, through OP_GET_MANY where that can. After a failure, no view is left. */
+rlshm_result heap_fetch_many(const heap_request *ask, const wanted_objects *wanted, waiter *wait,
+                             rlshm_view **views);

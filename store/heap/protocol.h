@@ -61,6 +61,11 @@ enum {
     /* The key is a prefix, and is followed by the last key listed so far. Reply payload: the next keys. */
     OP_KEYS,
     OP_DELETE,
+    OP_PUT_MANY, /* the request struct starts with a heap_batch_request */
+    /* After an empty key, the payload has a number and a key for each object. The number's meaning is up to
+     * the kind. Reply payload: for as many of the first objects as are small, in memory and fit, the size as
+     * 8 bytes and then the object, padded to 8 bytes. */
+    OP_GET_MANY,
     OP_HEAP_KIND, /* each kind of heap numbers its own from here */
 };
 
@@ -72,3 +77,21 @@ typedef struct {
     location object;
     uint64_t digest; /* of the object; 0 if the sender has not computed it */
 } heap_put_request;
+
+/* The client writes a batch's objects into reserved space, and a list of them too: `count` items, and then
+ * their keys. So a batch of any size is one request, which takes effect as a whole. */
+typedef struct {
+    location list;
+    uint64_t count;
+} heap_batch_request;
+
+#define ITEM_WORDS 4
+#define NO_OUTCOME UINT64_MAX
+
+typedef struct {
+    heap_put_request put;
+    uint64_t key_at;            /* from the start of the list */
+    uint64_t ends_reservation;  /* the last object of a reservation, unless the list is in that */
+    uint64_t words[ITEM_WORDS]; /* for the kind's use */
+    uint64_t outcome;           /* NO_OUTCOME, until the kind's handler writes one */
+} batch_item;

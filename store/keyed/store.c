@@ -4,8 +4,11 @@
 #include "store/keyed/protocol.h"
 
 static heap_request store_request(rlshm_job *job, uint32_t op, const char *key) {
-    return (heap_request){
-        .job = job, .kind = KIND_STORE, .op = op, .key = key, .is_query = op != OP_PUT && op != OP_DELETE};
+    return (heap_request){.job = job,
+                          .kind = KIND_STORE,
+                          .op = op,
+                          .key = key,
+                          .is_query = op != OP_PUT && op != OP_PUT_MANY && op != OP_DELETE};
 }
 
 static rlshm_result add_context(const char *key, rlshm_result result) {
@@ -57,6 +60,52 @@ rlshm_result rlshm_job_get(rlshm_job *job, const char *key, const rlshm_tree *in
 
 rlshm_result rlshm_job_view(rlshm_job *job, const char *key, rlshm_view **value, double timeout_s) {
     return fetch(job, key, true, NULL, value, timeout_s);
+}
+
+static rlshm_result check_keys(const char *const *keys, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        TRY(key_check("a key", keys[i]));
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_job_put_many(rlshm_job *job, const char *const *keys, const rlshm_tree *values,
+                                size_t count, double timeout_s) {
+    TRY(batch_check_count(count));
+    TRY(check_keys(keys, count));
+    if (count <= 1)
+        return count ? rlshm_job_put(job, keys[0], values, timeout_s) : job_require_writable(job);
+    AUTO(reply_deinit) reply answer = {0};
+    AUTO_FREE heap_item *items = malloc(count * sizeof *items);
+    if (!items)
+        return fail_memory();
+    for (size_t i = 0; i < count; i++)
+        items[i] = (heap_item){.key = keys[i], .value = &values[i]};
+    heap_batch_request batch;
+    heap_request ask = store_request(job, OP_PUT_MANY, NULL);
+    ask.fields = STRUCT_AT(&batch);
+    return heap_send_many(&ask, items, count, &answer, (waiter[]){waiter_start(timeout_s)});
+}
+
+typedef struct {
+    rlshm_job *job;
+    bool waits;
+} many_gets;
+
+static rlshm_result get_one(const wanted_objects *wanted, size_t which, waiter *wait, rlshm_view **out) {
+    const many_gets *gets = wanted->context;
+    return fetch(gets->job, wanted->keys[which], false, NULL, out,
+                 gets->waits ? MAX(waiter_left_s(wait), 1e-9) : 0);
+}
+
+rlshm_result rlshm_job_get_many(rlshm_job *job, const char *const *keys, size_t count, rlshm_view **values,
+                                double timeout_s) {
+    waiter wait = waiter_start(timeout_s > 0 ? timeout_s : RLSHM_FOREVER);
+    heap_request ask = store_request(job, OP_GET_MANY, NULL);
+    many_gets gets = {.job = job, .waits = timeout_s > 0};
+    TRY(check_keys(keys, count));
+    return heap_fetch_many(
+        &ask, &(wanted_objects){.count = count, .keys = keys, .fetch_one = get_one, .context = &gets}, &wait,
+        values);
 }
 
 rlshm_result rlshm_job_contains(rlshm_job *job, const char *key, bool *found, double timeout_s) {

@@ -1,26 +1,14 @@
 /* Leases on a queue's rollout groups. A lease lasts as long as its ticket is in the taker's hazard table, so
  * dying and giving up need no message. When the ranks of a rank group take together, rank 0 has the
  * ticket. */
+#include "base/options.h"
 #include "base/random.h"
+#include "base/text.h"
 #include "collective/group.h"
 #include "store/queue/queue.h"
 
 /* Rank 0 waits for rollout groups this long at a time, and meets the other ranks in between. */
 #define SLICE_S 0.2
-/* The ranks wait this much beyond their timeout at a meeting, so that rank 0 can report the timeout. */
-#define GRACE_S 2
-
-struct rlshm_lease {
-    rlshm_queue queue;
-    rlshm_group *ranks; /* NULL for a lease of one process */
-    job_hazard held;    /* has the ticket, on rank 0 only */
-    uint32_t taken_in;  /* the process generation, which tells a forked child from the taker */
-    uint64_t ticket;
-    bool is_finished;
-    int64_t count;
-    rlshm_rollouts *groups;
-    char **keys; /* each rollout group's stored name; the same allocation has its versions */
-};
 
 /* Ends the lease by releasing its ticket, and keeps the last error. The request is only a courtesy: without
  * it, other takers would wait until the supervisor next looks at the hazard tables. */
@@ -40,11 +28,8 @@ void rlshm_lease_close(rlshm_lease *lease) {
     if (!lease)
         return;
     give_back(lease);
-    for (int64_t i = 0; lease->groups && lease->keys && i < lease->count; i++) {
-        free((void *)lease->groups[i].name);
-        free(lease->keys[i]);
-    }
-    free((void *)lease->keys);
+    for (int64_t i = 0; lease->groups && i < lease->count; i++)
+        free(lease->groups[i].key);
     free(lease->groups);
     group_unref(lease->ranks);
     rlshm_job_close(lease->queue.job);
@@ -55,27 +40,88 @@ static void lease_close_at(rlshm_lease **lease) {
     rlshm_lease_close(*lease);
 }
 
-static rlshm_result try_take(rlshm_lease *lease, int64_t count, waiter *wait) {
+/* An OP_TAKE, but for its ticket. */
+typedef struct {
+    queue_take_request fields;
+    char *payload;
+    size_t payload_bytes;
+} take_request;
+
+static void take_request_deinit(take_request *wanted) {
+    free(wanted->payload);
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static rlshm_result list_names(const char *const *names, take_request *out, int64_t *count) {
+    size_t bytes = key_field("");
+    for (*count = 0; names && names[*count]; ++*count) {
+        TRY(key_check("a group's name", names[*count]));
+        bytes += key_field(names[*count]);
+        if (bytes > MAX_PAYLOAD)
+            return fail(RLSHM_E_NO_SPACE, "names= has more than %s of names", SIZE_TEXT(MAX_PAYLOAD));
+    }
+    AUTO_FREE const char **sorted = (const char **)malloc(((size_t)*count + 1) * sizeof(char *));
+    out->payload = malloc(bytes);
+    if (!sorted || !out->payload)
+        return fail_memory();
+    out->payload_bytes = key_write(out->payload, "");
+    for (int64_t i = 0; i < *count; i++) {
+        out->payload_bytes += key_write(out->payload + out->payload_bytes, names[i]);
+        sorted[i] = names[i];
+    }
+    qsort((void *)sorted, (size_t)*count, sizeof(char *), compare_names);
+    for (int64_t i = 1; i < *count; i++)
+        if (strcmp(sorted[i - 1], sorted[i]) == 0)
+            return fail(RLSHM_E_SCHEMA, "names= has \"%.200s\" twice", sorted[i]);
+    return RLSHM_OK;
+}
+
+static rlshm_result take_request_init(take_request *out, const rlshm_take_options *options) {
+    int64_t named, most = options->count, least = options->at_least;
+    TRY(list_names(options->names, out, &named));
+    if (most < 0 || options->max_cost < 0 || least < RLSHM_EVEN_NONE)
+        return fail(RLSHM_E_SCHEMA,
+                    "a lease has at least one group, and at_least= and max_cost= are not negative");
+    if (options->names && options->max_cost)
+        return fail(RLSHM_E_SCHEMA, "give names= or max_cost=, not both");
+    if (options->splits && !options->ranks)
+        return fail(RLSHM_E_SCHEMA, "split= needs the ranks= to split between");
+    if (options->names)
+        most = most ? MIN(most, named) : named;
+    else if (!most)
+        most = options->max_cost ? INT64_MAX : MAX(least, 1);
+    if (!least)
+        least = options->max_cost ? 1 : most;
+    if (least > most)
+        return fail(RLSHM_E_SCHEMA, "at_least=%" PRId64 " is more than the %" PRId64 " groups to take", least,
+                    most);
+    out->fields = (queue_take_request){
+        .least = (uint64_t)MAX(least, 0), .most = (uint64_t)most, .max_cost = (uint64_t)options->max_cost};
+    return RLSHM_OK;
+}
+
+static rlshm_result try_take(rlshm_lease *lease, take_request *wanted, waiter *wait) {
     job_hazard_release(&lease->held);
     TRY(job_take_hazard(lease->queue.job, LEASE_HAZARD, wait, &lease->held));
-    lease->ticket = random_entropy() | 1;
+    lease->ticket = wanted->fields.ticket = random_entropy() | 1;
     atomic_store(&lease->held.hazard->value, lease->ticket);
-    queue_take_request wanted = {.ticket = lease->ticket, .group_count = (uint64_t)count};
     queue_take_reply taken;
-    heap_request ask = queue_request(&lease->queue, OP_TAKE, NULL, STRUCT_AT(&wanted));
+    heap_request ask = queue_request(&lease->queue, OP_TAKE, NULL, STRUCT_AT(&wanted->fields));
     ask.reply_fields = STRUCT_AT(&taken);
-    TRY(heap_call(&ask, NULL, wait));
+    TRY(heap_call_with(&ask, wanted->payload, wanted->payload_bytes, NULL, wait));
     lease->count = (int64_t)taken.group_count;
+    lease->group_size = (int64_t)taken.group_size;
     fault_point("lease.taken");
     return RLSHM_OK;
 }
 
-static rlshm_result take(rlshm_lease *lease, int64_t count, waiter *wait) {
+static rlshm_result take(rlshm_lease *lease, take_request *wanted, waiter *wait) {
     rlshm_result result;
     TRY(job_require_writable(lease->queue.job));
-    if (count < 1)
-        return fail(RLSHM_E_SCHEMA, "a lease has at least one group, not %" PRId64, count);
-    while ((result = try_take(lease, count, wait)) == RESULT_STALE)
+    while ((result = try_take(lease, wanted, wait)) == RESULT_STALE)
         TRY(waiter_tick(wait, "a lease"));
     return result;
 }
@@ -83,103 +129,132 @@ static rlshm_result take(rlshm_lease *lease, int64_t count, waiter *wait) {
 /* What rank 0 tells the other ranks. */
 typedef struct {
     uint64_t ticket; /* 0 if there is no lease yet */
-    int64_t group_count;
+    int64_t group_count, group_size;
 } taken_lease;
 
-static rlshm_result take_together(rlshm_lease *lease, int64_t count, waiter *wait) {
+/* `own` is this rank's result so far. */
+static rlshm_result take_together(rlshm_lease *lease, take_request *wanted, rlshm_result own, waiter *wait) {
+    const queue_take_request *limits = &wanted->fields;
     for (;;) {
         bool leads = rlshm_group_rank(lease->ranks) == 0, is_last = waiter_left_s(wait) <= SLICE_S;
         waiter slice = waiter_start(MIN(waiter_left_s(wait), SLICE_S)),
-               patient = waiter_start(MAX(waiter_left_s(wait), 0) + GRACE_S);
-        group_call call = group_call_of("take(%" PRId64 ") from queue \"%s\"", count, lease->queue.name);
-        rlshm_result result = leads ? take(lease, count, &slice) : RLSHM_OK;
+               patient = waiter_start(MAX(waiter_left_s(wait), 0) + RANKS_GRACE_S);
+        group_call call = group_call_of("take(%" PRIu64 ") from queue \"%s\" (at_least=%" PRIu64
+                                        ", max_cost=%" PRIu64 ", split=%d, names %" PRIx64 ")",
+                                        limits->most, lease->queue.name, limits->least, limits->max_cost,
+                                        lease->step > 1, checksum(wanted->payload, wanted->payload_bytes, 0));
+        rlshm_result result = leads && own == RLSHM_OK ? take(lease, wanted, &slice) : own;
         bool goes_on = !is_last && (result == RLSHM_E_TIMEOUT || result == RLSHM_E_GONE);
         if (is_last && result == RLSHM_E_TIMEOUT)
-            error_set("timed out after %g s waiting for %" PRId64 " whole groups in queue \"%s\"",
-                      MAX(wait->timeout_s, 0), count, lease->queue.name);
-        GROUP_CALL_SET(&call, taken_lease, .ticket = goes_on ? 0 : lease->ticket,
-                       .group_count = lease->count);
+            error_set("timed out after %g s waiting for %" PRIu64 " whole groups in queue \"%s\"",
+                      MAX(wait->timeout_s, 0), limits->least, lease->queue.name);
+        GROUP_CALL_SET(&call, taken_lease, .ticket = goes_on ? 0 : lease->ticket, .group_count = lease->count,
+                       .group_size = lease->group_size);
         TRY(group_meet(lease->ranks, &call, goes_on ? RLSHM_OK : result, &patient));
         taken_lease taken = GROUP_CALL_GET(lease->ranks, 0, taken_lease);
         lease->ticket = taken.ticket;
         lease->count = taken.group_count;
+        lease->group_size = taken.group_size;
         if (lease->ticket)
             return RLSHM_OK;
         TRY(waiter_tick(wait, "whole groups in queue \"%s\"", lease->queue.name));
     }
 }
 
+/* Reads one leased_group, and advances `*at` past it. */
+static rlshm_result read_group(const reply *answer, size_t *at, held_group *out) {
+    size_t left = answer->payload_bytes - *at;
+    const leased_group *head = (const leased_group *)(answer->payload + *at);
+    const char *key = (const char *)(head + 1);
+    if (left <= sizeof *head || !memchr(key, '\0', left - sizeof *head) || head->samples > MAX_GROUP_SIZE ||
+        leased_group_bytes(key, head->samples) > left)
+        return fail(RLSHM_E_CORRUPT, "the supervisor sent no group");
+    size_t size = head->samples, key_bytes = key_field(key);
+    const int64_t *versions = (const int64_t *)(key + key_bytes);
+    const uint32_t *costs = (const uint32_t *)(versions + size);
+    const uint16_t *indexes = (const uint16_t *)(costs + size);
+    out->key = malloc(2 * key_bytes + 3 * size * sizeof(int64_t));
+    if (!out->key)
+        return fail_memory();
+    char *name = out->key + key_bytes;
+    int64_t *numbers = (int64_t *)(name + key_bytes);
+    memcpy(out->key, key, key_bytes);
+    memcpy(name, key, key_bytes);
+    name[MIN(head->name_length, key_bytes - 1)] = '\0';
+    for (size_t i = 0; i < size; i++) {
+        numbers[i] = versions[i];
+        numbers[size + i] = costs[i] == NO_COST ? -1 : (int64_t)costs[i];
+        numbers[2 * size + i] = indexes[i];
+    }
+    out->shown = (rlshm_rollouts){.name = name,
+                                  .size = (int64_t)size,
+                                  .versions = numbers,
+                                  .costs = numbers + size,
+                                  .indexes = numbers + 2 * size};
+    out->begun_ns = head->begun_ns;
+    *at += leased_group_bytes(key, size);
+    return RLSHM_OK;
+}
+
 static rlshm_result list_groups(rlshm_lease *lease) {
     waiter wait = waiter_start(RLSHM_FOREVER);
     lease->groups = calloc((size_t)lease->count + 1, sizeof *lease->groups);
-    lease->keys = (char **)calloc((size_t)lease->count + 1, sizeof *lease->keys);
-    if (!lease->groups || !lease->keys)
+    if (!lease->groups)
         return fail_memory();
-    for (int64_t i = 0; i < lease->count; i++) {
+    for (int64_t listed = 0; listed < lease->count;) {
         AUTO(reply_deinit) reply answer = {0};
         queue_leased_request own = {.ticket = lease->ticket};
-        queue_leased_reply next;
-        heap_request ask =
-            queue_request(&lease->queue, OP_LEASED, i ? lease->keys[i - 1] : NULL, STRUCT_AT(&own));
-        ask.reply_fields = STRUCT_AT(&next);
+        heap_request ask = queue_request(&lease->queue, OP_LEASED,
+                                         listed ? lease->groups[listed - 1].key : NULL, STRUCT_AT(&own));
         TRY(heap_call(&ask, &answer, &wait));
-        size_t size = answer.payload_bytes;
-        if (!size || !memchr(answer.payload, '\0', size) || key_field(answer.payload) > size)
-            return fail(RLSHM_E_CORRUPT, "the supervisor sent no group");
-        size_t name_bytes = key_field(answer.payload);
-        lease->groups[i] = (rlshm_rollouts){.name = strndup(answer.payload, next.name_length),
-                                            .size = (int64_t)((size - name_bytes) / sizeof(int64_t)),
-                                            .versions = (int64_t *)(answer.payload + name_bytes)};
-        lease->keys[i] = TAKE(answer.payload);
-        if (!lease->groups[i].name)
-            return fail_memory();
+        size_t at = 0;
+        do {
+            TRY(read_group(&answer, &at, &lease->groups[listed++]));
+        } while (at < answer.payload_bytes && listed < lease->count);
     }
     return RLSHM_OK;
 }
 
-rlshm_result rlshm_queue_take(rlshm_queue *queue, int64_t count, rlshm_group *ranks, rlshm_lease **lease,
-                              double timeout_s) {
+rlshm_result rlshm_queue_take_with(rlshm_queue *queue, const rlshm_take_options *options, rlshm_lease **lease,
+                                   double timeout_s) {
+    rlshm_take_options chosen;
+    TRY(OPTIONS_READ(&chosen, options));
     waiter wait = waiter_start(timeout_s);
+    rlshm_group *ranks = chosen.ranks;
+    AUTO(take_request_deinit) take_request wanted = {0};
     AUTO(lease_close_at) rlshm_lease *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (rlshm_lease){
-        .queue = *queue, .ranks = ranks ? group_ref(ranks) : NULL, .taken_in = process_generation};
+    *made = (rlshm_lease){.queue = *queue,
+                          .ranks = ranks ? group_ref(ranks) : NULL,
+                          .taken_in = process_generation,
+                          .first = ranks && chosen.splits ? ranks->rank : 0,
+                          .step = ranks && chosen.splits ? ranks->size : 1};
     job_ref(queue->job);
-    TRY(ranks ? take_together(made, count, &wait) : take(made, count, &wait));
-    rlshm_result result = list_groups(made);
+    rlshm_result result = take_request_init(&wanted, &chosen);
+    if (!ranks)
+        TRY(result);
+    TRY(ranks ? take_together(made, &wanted, result, &wait) : take(made, &wanted, &wait));
+    result = list_groups(made);
     TRY(ranks ? group_agree(ranks, "the end of take()", result, (waiter[]){waiter_start(RLSHM_FOREVER)})
               : result);
     *lease = TAKE(made);
     return RLSHM_OK;
 }
 
-int64_t rlshm_lease_count(const rlshm_lease *lease) {
-    return lease->count;
-}
-
-const rlshm_rollouts *rlshm_lease_group(const rlshm_lease *lease, int64_t group) {
-    return group >= 0 && group < lease->count ? &lease->groups[group] : NULL;
-}
-
-rlshm_result rlshm_lease_sample(rlshm_lease *lease, int64_t group, int64_t index, rlshm_view **sample,
-                                double timeout_s) {
-    waiter wait = waiter_start(timeout_s);
-    const rlshm_rollouts *of = rlshm_lease_group(lease, group);
-    if (!of || index < 0 || index >= of->size)
-        return fail(RLSHM_E_SCHEMA, "the lease has no sample %" PRId64 " in a group %" PRId64, index, group);
-    queue_get_request wanted = {.ticket = lease->ticket, .index = (uint64_t)index};
-    heap_request ask = queue_request(&lease->queue, OP_GET, lease->keys[group], STRUCT_AT(&wanted));
-    return heap_fetch(&ask, false, NULL, &wait, sample);
+rlshm_result rlshm_queue_take(rlshm_queue *queue, int64_t count, rlshm_group *ranks, rlshm_lease **lease,
+                              double timeout_s) {
+    rlshm_take_options options = {.count = count ? count : -1, .ranks = ranks};
+    return rlshm_queue_take_with(queue, &options, lease, timeout_s);
 }
 
 static rlshm_result settle(rlshm_lease *lease, lease_outcome outcome, waiter *wait) {
     rlshm_result result = RLSHM_OK;
     if (outcome != LEASE_FAILED && lease->held.hazard && lease->count) {
         queue_settle_request settled = {.ticket = lease->ticket, .outcome = outcome};
-        heap_request ask = queue_request(&lease->queue, OP_SETTLE, lease->keys[0], STRUCT_AT(&settled));
+        heap_request ask = queue_request(&lease->queue, OP_SETTLE, lease->groups[0].key, STRUCT_AT(&settled));
         fault_point("lease.acknowledging");
-        result = outcome == LEASE_ACKNOWLEDGED ? queue_change(&lease->queue, ask, NULL, NULL, wait)
+        result = outcome == LEASE_ACKNOWLEDGED ? queue_change(&lease->queue, ask, NO_SAMPLES, NULL, wait)
                                                : heap_call(&ask, NULL, wait);
         if (result == RLSHM_OK)
             job_hazard_release(&lease->held);
@@ -231,11 +306,16 @@ static rlshm_result finish_together(rlshm_lease *lease, lease_outcome outcome, c
                       reason);
 }
 
-static rlshm_result finish(rlshm_lease *lease, lease_outcome outcome, const char *error, double timeout_s) {
-    waiter wait = waiter_start(timeout_s);
+rlshm_result lease_require_open(const rlshm_lease *lease) {
     if (lease->is_finished || lease->taken_in != process_generation)
         return fail(RLSHM_E_SCHEMA,
                     "the lease is finished already, or is that of the process that forked this one");
+    return RLSHM_OK;
+}
+
+static rlshm_result finish(rlshm_lease *lease, lease_outcome outcome, const char *error, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    TRY(lease_require_open(lease));
     lease->is_finished = true;
     rlshm_result result =
         lease->ranks ? finish_together(lease, outcome, error, &wait) : settle(lease, outcome, &wait);

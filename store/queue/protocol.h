@@ -23,9 +23,11 @@ static_assert(sizeof(queue_spec) == 256, "queue_spec is part of the format");
 /* Of a heap's operations, OP_KEYS lists the groups that were set aside, and OP_DELETE discards one. Each
  * operation that changes the queue is answered with a queue_change_reply, unless another struct is named. */
 enum {
-    OP_TAKE = OP_HEAP_KIND, /* queue_take_request -> queue_take_reply */
-    /* Gives a lease's next group. queue_leased_request, and the key of the group before or an empty one
-     * -> queue_leased_reply. Reply payload: the group's key, then its samples' versions. */
+    /* queue_take_request -> queue_take_reply. After an empty key, the payload has the groups' names, if any,
+     * each as a key. */
+    OP_TAKE = OP_HEAP_KIND,
+    /* Lists a lease's next groups. queue_leased_request, and the key of the group before or an empty one.
+     * Reply payload: a leased_group for as many as fit. */
     OP_LEASED,
     OP_SETTLE,  /* queue_settle_request, and the key of one of the lease's groups */
     OP_MARK,    /* queue_mark_request */
@@ -35,11 +37,13 @@ enum {
     OP_REQUEUE, /* the key of a group that was set aside */
     OP_STATS,   /* -> rlshm_queue_stats */
     OP_FLUSH,   /* queue_flush_request */
+    OP_FINISH,  /* the key of an incomplete group */
+    OP_FORWARD, /* queue_forward_request, to the queue that gets the groups */
 };
 
 static inline bool queue_op_is_query(uint32_t op) {
-    return op == OP_GET || op == OP_KEYS || op == OP_LEASED || op == OP_STATS || op == OP_FLUSH ||
-           op == OP_RESERVE;
+    return op == OP_GET || op == OP_GET_MANY || op == OP_KEYS || op == OP_LEASED || op == OP_STATS ||
+           op == OP_FLUSH || op == OP_RESERVE;
 }
 
 /* PUT_AFTER_RESTART is a repeat with other contents whose first writer has gone. The first sample is kept. */
@@ -52,11 +56,33 @@ typedef struct {
     uint64_t absent; /* rlshm_queue_option bits: an existing queue must not have those options */
 } queue_open_request;
 
+#define NO_COST UINT32_MAX
+
+/* What comes with a sample. In a batch, this is the item's words. */
+typedef struct {
+    uint64_t index;
+    uint64_t version;    /* UINT64_MAX for none */
+    uint64_t cost;       /* NO_COST for none */
+    uint64_t group_size; /* in a forward: how many samples its group has */
+} sample_labels;
+static_assert(sizeof(sample_labels) == ITEM_WORDS * sizeof(uint64_t), "");
+
 typedef struct {
     heap_put_request put; /* it has no digest if the sample's group has no name */
-    uint64_t index;
-    uint64_t version; /* UINT64_MAX for none */
+    sample_labels labels;
 } queue_put_request;
+
+/* A group's key is its name and, if other groups may have that name, a suffix: a mark and 16 hexadecimal
+ * digits. The digits count up for a name that is used again, and identify the source of a forwarded group. */
+#define SUFFIX_BYTES 17
+#define REUSE_MARK "\x1f"
+#define FORWARD_MARK "\x1e"
+
+typedef struct {
+    heap_batch_request batch;
+    uint64_t ticket, group_count; /* of the lease */
+    char source[RLSHM_MAX_NAME + 8];
+} queue_forward_request;
 
 typedef struct {
     uint64_t flush_until_ns; /* for OP_FLUSH; 0 unless the queue is durable */
@@ -69,20 +95,33 @@ typedef struct {
 } queue_get_request;
 
 typedef struct {
-    uint64_t ticket, group_count;
+    uint64_t ticket;
+    uint64_t least, most; /* groups */
+    uint64_t max_cost;    /* 0 for no limit */
 } queue_take_request;
 
 typedef struct {
-    uint64_t group_count; /* fewer than were asked for only if the queue is closed */
+    uint64_t group_count; /* fewer than the least only if the queue is closed */
+    uint64_t group_size;
 } queue_take_reply;
 
 typedef struct {
     uint64_t ticket;
 } queue_leased_request;
 
+/* It is followed by the group's key, and then by its samples' versions (8 bytes each), costs (4) and indexes
+ * (2), padded to 8 bytes. */
 typedef struct {
     uint64_t name_length; /* how much of the key is the name that the group's writers gave */
-} queue_leased_reply;
+    uint64_t begun_ns;    /* with the key, identifies the group for ever */
+    uint64_t samples;
+} leased_group;
+
+static inline size_t leased_group_bytes(const char *key, uint64_t samples) {
+    return sizeof(leased_group) + key_field(key) + round_up(samples * 14, 8);
+}
+static_assert(sizeof(leased_group) + MAX_KEY + 8 + (size_t)MAX_GROUP_SIZE * 14 <= MAX_PAYLOAD,
+              "a group fits");
 
 typedef struct {
     uint64_t ticket;

@@ -82,17 +82,26 @@ const char *rlshm_queue_handle(const rlshm_queue *queue) {
     return queue->handle;
 }
 
-rlshm_result queue_change(const rlshm_queue *queue, heap_request ask, const queue_sample *sample,
+rlshm_result queue_change(const rlshm_queue *queue, heap_request ask, queue_samples samples,
                           queue_change_reply *out, waiter *wait) {
     waiter committed = waiter_committed();
     queue_change_reply change;
+    heap_item *items = samples.items;
     ask.reply_fields = STRUCT_AT(&change);
     TRY(job_require_writable(ask.job));
-    for (bool is_again = false;; is_again = true, wait = &committed) {
+    for (;; wait = &committed) {
         AUTO(reply_deinit) reply changed = {0}, flushed = {0};
-        TRY(sample ? heap_send(&ask, sample->tree, sample->needs_digest, &changed, wait)
-                   : heap_call(&ask, &changed, wait));
-        if (out && !(is_again && sample)) /* a put that survived a restore looks like a repeat when resent */
+        if (!items)
+            TRY(heap_call(&ask, &changed, wait));
+        else if (ask.op == OP_PUT)
+            TRY(heap_send(&ask, items->value, items->sends_digest, &changed, wait));
+        else
+            TRY(heap_send_many(&ask, items, samples.count, &changed, wait));
+        /* The first outcome counts: a put that survived a restore looks like a repeat when it is sent again.
+         */
+        if (items && items->outcome == NO_OUTCOME)
+            items->outcome = change.outcome;
+        if (out)
             *out = change;
         if (!change.flush_until_ns)
             return RLSHM_OK;
@@ -107,33 +116,102 @@ rlshm_result queue_change(const rlshm_queue *queue, heap_request ask, const queu
     }
 }
 
-rlshm_result rlshm_queue_put(rlshm_queue *queue, const rlshm_tree *sample, const char *group, int64_t index,
-                             int64_t version, bool *added, double timeout_s) {
-    char fresh[40];
-    queue_change_reply change = {.outcome = PUT_REPEAT};
-    waiter wait = waiter_start(timeout_s);
-    if (!group)
-        snprintf(fresh, sizeof fresh, "%016" PRIx64 "%016" PRIx64, random_entropy(), random_entropy());
-    queue_put_request put = {.index = (uint64_t)index,
-                             .version = version < 0 ? UINT64_MAX : (uint64_t)version};
-    queue_sample sent = {.tree = sample ? sample : &(rlshm_tree){0}, .needs_digest = group != NULL};
-    heap_request ask = queue_request(queue, OP_PUT, group ? group : fresh, STRUCT_AT(&put));
-    TRY(key_check("a group's name", ask.key));
-    TRY(queue_change(queue, ask, &sent, &change, &wait));
-    if (change.outcome == PUT_AFTER_RESTART && !atomic_exchange(&queue->told_of_restart, true))
+#define FRESH_NAME_BYTES 33
+
+/* `fresh` gets the name of a new group, if the sample names none. */
+static rlshm_result item_of(const rlshm_sample *sample, char fresh[FRESH_NAME_BYTES],
+                            const uint64_t unique[2], heap_item *out) {
+    if (!sample->group)
+        snprintf(fresh, FRESH_NAME_BYTES, "%016" PRIx64 "%016" PRIx64, unique[0], unique[1]);
+    *out = (heap_item){.key = sample->group ? sample->group : fresh,
+                       .value = &sample->tree,
+                       .sends_digest = sample->group != NULL,
+                       .outcome = NO_OUTCOME};
+    if (sample->cost > RLSHM_MAX_COST)
+        return fail(RLSHM_E_SCHEMA, "cost= is at most %u, not %" PRId64, RLSHM_MAX_COST, sample->cost);
+    item_set_labels(out, labels_of(sample->index, sample->version, sample->cost));
+    return key_check("a group's name", out->key);
+}
+
+static void report_outcome(rlshm_queue *queue, const heap_item *item, rlshm_sample *sample) {
+    if (item->outcome == PUT_AFTER_RESTART && !atomic_exchange(&queue->told_of_restart, true))
         log_to_caller(
             "queue \"%s\" has a sample for that index in group \"%.200s\" from a writer that has gone, and "
             "keeps that one. Later repeats are counted as duplicates",
-            queue->name, ask.key);
+            queue->name, item->key);
+    sample->added = item->outcome == PUT_ADDED;
+}
+
+static rlshm_result put_one(rlshm_queue *queue, rlshm_sample *sample, waiter *wait) {
+    char fresh[FRESH_NAME_BYTES];
+    uint64_t unique[2] = {sample->group ? 0 : random_entropy(), sample->group ? 0 : random_entropy()};
+    heap_item item;
+    queue_put_request put;
+    TRY(item_of(sample, fresh, unique, &item));
+    memcpy(&put.labels, item.words, sizeof put.labels);
+    TRY(queue_change(queue, queue_request(queue, OP_PUT, item.key, STRUCT_AT(&put)),
+                     (queue_samples){&item, 1}, NULL, wait));
+    report_outcome(queue, &item, sample);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_queue_put(rlshm_queue *queue, const rlshm_tree *sample, const char *group, int64_t index,
+                             int64_t version, bool *added, double timeout_s) {
+    rlshm_sample one = {sample ? *sample : (rlshm_tree){0}, group, index, version, .cost = -1};
+    TRY(put_one(queue, &one, (waiter[]){waiter_start(timeout_s)}));
     if (added)
-        *added = change.outcome == PUT_ADDED;
+        *added = one.added;
+    return RLSHM_OK;
+}
+
+static int compare_places(const void *left, const void *right) {
+    const rlshm_sample *a = *(const rlshm_sample *const *)left, *b = *(const rlshm_sample *const *)right;
+    int order = strcmp(a->group, b->group);
+    return order ? order : COMPARE(a->index, b->index);
+}
+
+/* The supervisor checks each sample against the queue before it adds any, so it would see this too late. */
+static rlshm_result check_distinct(const rlshm_sample *samples, size_t count) {
+    AUTO_FREE const rlshm_sample **named = (const rlshm_sample **)malloc(count * sizeof(rlshm_sample *));
+    size_t found = 0;
+    if (!named)
+        return fail_memory();
+    for (size_t i = 0; i < count; i++)
+        if (samples[i].group)
+            named[found++] = &samples[i];
+    qsort((void *)named, found, sizeof(rlshm_sample *), compare_places);
+    for (size_t i = 1; i < found; i++)
+        if (compare_places((void *)&named[i - 1], (void *)&named[i]) == 0)
+            return fail(RLSHM_E_SCHEMA, "two samples are index %" PRId64 " of group \"%.200s\"",
+                        named[i]->index, named[i]->group);
+    return RLSHM_OK;
+}
+
+rlshm_result rlshm_queue_put_many(rlshm_queue *queue, rlshm_sample *samples, size_t count, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    if (count <= 1)
+        return count ? put_one(queue, samples, &wait) : job_require_writable(queue->job);
+    TRY(batch_check_count(count));
+    AUTO_FREE heap_item *items = malloc(count * (sizeof *items + FRESH_NAME_BYTES));
+    if (!items)
+        return fail_memory();
+    char *fresh = (char *)(items + count);
+    uint64_t unique[2] = {random_entropy(), random_entropy()};
+    for (size_t i = 0; i < count; i++, unique[0] += (uint64_t)1 << 32)
+        TRY(item_of(&samples[i], fresh + i * FRESH_NAME_BYTES, unique, &items[i]));
+    TRY(check_distinct(samples, count));
+    heap_batch_request batch;
+    TRY(queue_change(queue, queue_request(queue, OP_PUT_MANY, NULL, STRUCT_AT(&batch)),
+                     (queue_samples){items, count}, NULL, &wait));
+    for (size_t i = 0; i < count; i++)
+        report_outcome(queue, &items[i], &samples[i]);
     return RLSHM_OK;
 }
 
 static rlshm_result change(rlshm_queue *queue, uint32_t op, message_struct fields, queue_change_reply *out,
                            double timeout_s) {
     waiter wait = waiter_start(timeout_s);
-    return queue_change(queue, queue_request(queue, op, NULL, fields), NULL, out, &wait);
+    return queue_change(queue, queue_request(queue, op, NULL, fields), NO_SAMPLES, out, &wait);
 }
 
 rlshm_result rlshm_queue_mark(rlshm_queue *queue, int64_t *mark, double timeout_s) {
@@ -163,7 +241,11 @@ rlshm_result rlshm_queue_set_ended(rlshm_queue *queue, bool ended, double timeou
 static rlshm_result change_group(rlshm_queue *queue, uint32_t op, const char *group, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
     TRY(key_check("a group's name", group));
-    return queue_change(queue, queue_request(queue, op, group, NO_FIELDS), NULL, NULL, &wait);
+    return queue_change(queue, queue_request(queue, op, group, NO_FIELDS), NO_SAMPLES, NULL, &wait);
+}
+
+rlshm_result rlshm_queue_finish(rlshm_queue *queue, const char *group, double timeout_s) {
+    return change_group(queue, OP_FINISH, group, timeout_s);
 }
 
 rlshm_result rlshm_queue_requeue(rlshm_queue *queue, const char *group, double timeout_s) {
@@ -177,7 +259,19 @@ rlshm_result rlshm_queue_discard(rlshm_queue *queue, const char *group, double t
 rlshm_result rlshm_queue_aside(rlshm_queue *queue, rlshm_names *groups, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
     heap_request ask = queue_request(queue, OP_KEYS, NULL, NO_FIELDS);
-    return heap_list(&ask, &wait, groups);
+    TRY(heap_list(&ask, &wait, groups));
+    char *to = groups->text;
+    const char *key = groups->text;
+    for (size_t i = 0; i < groups->count; i++) { /* a forwarded group is known by its name */
+        size_t length = strlen(key), kept = length;
+        if (length > SUFFIX_BYTES && key[length - SUFFIX_BYTES] == FORWARD_MARK[0])
+            kept -= SUFFIX_BYTES;
+        memmove(to, key, kept);
+        to[kept] = '\0';
+        to += kept + 1;
+        key += length + 1;
+    }
+    return RLSHM_OK;
 }
 
 rlshm_result rlshm_queue_read_stats(rlshm_queue *queue, rlshm_queue_stats *stats, double timeout_s) {

@@ -24,6 +24,18 @@ def check_acknowledged(job, board):
         roles.check_object(job, board, key, rlshm.Job.get)
     check_queue(job.queue("rollouts"), board)
     check_unnamed(job.queue("unnamed"), board)
+    check_stages(job.queue("raw"), job.queue("scored"), board)
+
+
+def check_stages(raw, scored, board):
+    eventually(lambda: raw.stats()["leased"] == scored.stats()["leased"] == 0)
+    while raw.stats()["ready"] or scored.stats()["ready"]:
+        if scored.stats()["ready"]:
+            roles.take_scored(scored, board)
+        else:
+            raw.take().forward(scored, add=[{"reward": 1}] * 2)
+    for place, count in enumerate(board.staged):
+        assert board.rewards[place : 2 * count : 2].all(), "a group is lost between the stages"
 
 
 def check_unnamed(queue, board):

@@ -35,6 +35,10 @@ class Board:
         self.tries = _words(1)  # of unnamed puts, each with a serial number and a short timeout
         self.outcomes = _words(MOST_GROUPS, dtype=np.int8)  # what the caller of each was told
         self.deliveries = _words(MOST_GROUPS)  # the name under which each was taken, or 0
+        self.staged = _words(2)  # groups that each agent has put into the first of two stages
+        self.rewards = _words(MOST_GROUPS)  # with which each came out of the second, or 0
+        self.scored = _words(MOST_GROUPS, dtype=np.int8)  # whether it was acknowledged there
+        self.cancellations = _words(1)
         self.refusals = _words(2)  # of keys, and of unnamed puts
         self.disk_full_until = _words(1, dtype=np.float64)  # on the monotonic clock, with time to recover
         self.saved = _words(3 + KEYS)  # progress() before the last checkpoint that returned

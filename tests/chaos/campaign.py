@@ -47,12 +47,15 @@ POINTS_OF = {
     roles.spill_writer: WRITING,
     roles.sampler: r"table\.(checked|copying)|priorities",
     roles.spill_sampler: r"table\.copying|spill\.reading",
-    roles.publisher: r"weights\.(granted|filled|committed)|object\.writing|request",
+    roles.publisher: r"weights\.(granted|filled|committed)|object\.writing|stream|request",
     roles.reader: r"weights\.(chosen|pinned|read)",
     roles.putter: r"slab\.(chosen|pinned)|object|request",
     roles.getter: r"slab\.(chosen|pinned)|request",
     roles.producer: r"object|queue|request",
     roles.taker: r"lease|request",
+    roles.agent: r"object|queue|request",
+    roles.scorer: r"lease|object|queue|request",
+    roles.scored_taker: r"lease|request",
     roles.rank: r"group\.arriv",
     roles.checkpointer: r"request",
     roles.claimer: r"request|object",
@@ -277,6 +280,8 @@ class Campaign:
         self.check_bystander()
         audit.check_all_comes_back(self.service, self.state, empty)
         self.counts["calls that gave up"] += int(board.refusals.sum())
+        self.counts["asyncio calls cancelled"] += int(board.cancellations[0])
+        self.counts["groups forwarded"] += int(board.staged.sum())
         self.counts["steps checked"] += int(board.steps.sum())
 
 

@@ -1,5 +1,6 @@
 """The campaign's clients. Each is a generator that checks what it gets, and yields after each step."""
 
+import asyncio
 import contextlib
 import itertools
 import time
@@ -11,6 +12,7 @@ from rows import assert_whole, assert_whole_slices, blob, is_blob, model, row, r
 from scribble import open_everything, scribble
 
 import rlshm
+import rlshm.aio
 
 JOB = "chaos"
 WIDTH = 32
@@ -25,6 +27,8 @@ def create(job):
     job.weights("policy")
     job.queue("rollouts", group_size=GROUP_SIZE, capacity=8, durable=True)
     job.queue("unnamed", capacity=8, durable=True)
+    for stage in "raw", "scored":
+        job.queue(stage, group_size=2, capacity=8, durable=True)
 
 
 def _write(name, job, board, chance):
@@ -85,9 +89,14 @@ def publisher(job, board, _, chance):
     weights = job.weights("policy")
     while True:
         value, before = int(chance.integers(2**20)), board.newest_version()
-        version = weights.publish(model(value, VERSION_WORDS))
+        state = model(value, VERSION_WORDS)
+        if value % 4 == 0:
+            weights.publishing(like=state).update(dict(itertools.islice(model(-1, VERSION_WORDS).items(), 1)))
+        version = weights.publish(state, like=state if value % 2 else None)
         assert version > before, "a version's number came twice"
         board.versions[version % RING] = tagged(version, value)
+        if value % 16 == 0:
+            weights.keep("reference", replace=True)
         yield
 
 
@@ -109,13 +118,19 @@ def reader(job, board, _, chance):
         yield
         assert value_of(view) == value, "a pinned version has changed"
         check_version(board, least, view.version, view)
+        if "reference" in weights.kept:
+            check_version(board, 0, weights.pull(own, version="reference", check=True), own)
 
 
 def putter(job, board, _, chance):
     while True:
         key = int(chance.integers(KEYS))
         number = int(board.objects[key]) + 1
-        job.put(str(key), blob(number, int(chance.choice([10, 1000, 30_000, 200_000]))))
+        value = blob(number, int(chance.choice([10, 1000, 30_000, 200_000])))
+        if number % 2:
+            job.put(str(key), value)
+        else:
+            job.put_many({str(key): value, "beside": number})
         board.objects[key] = number
         yield
 
@@ -221,6 +236,66 @@ def hasty_taker(job, board, *_):
         yield
 
 
+async def or_cancelled(call, board, chance):
+    """Cancels half of all calls, at a random moment. Returns whether this one has run to its end."""
+    task = asyncio.ensure_future(call)
+    await asyncio.wait([task], timeout=chance.choice([None, chance.exponential(0.001)]))
+    task.cancel()
+    await asyncio.wait([task])
+    board.cancellations[0] += task.cancelled()
+    return not task.cancelled() and task.result() is not False
+
+
+def _in_loop(step):
+    with asyncio.Runner() as runner:
+        while True:
+            runner.run(step())
+            yield
+
+
+def agent(job, board, place, chance):
+    raw = rlshm.aio.wrap(job.queue("raw"))
+
+    async def put():
+        number = 2 * int(board.staged[place]) + place
+        samples = [blob(number, 10), blob(number + 1, 3000)]
+        assert len(set(await raw.put_many(samples, group=number))) == 1, "a batch was put in part"
+        board.staged[place] += 1
+
+    return _in_loop(lambda: or_cancelled(put(), board, chance))
+
+
+def scorer(job, board, _, chance):
+    raw, scored = (rlshm.aio.wrap(job.queue(name)) for name in ("raw", "scored"))
+
+    async def forward():
+        async with await raw.take(2, at_least=1) as lease:
+            reward = int(chance.integers(1, 2**62))
+            await lease.forward(scored, add=[{"reward": reward}] * 2 * len(lease.groups))
+
+    return _in_loop(lambda: or_cancelled(forward(), board, chance))
+
+
+def take_scored(queue, board, timeout=None):
+    with queue.take(timeout=timeout) as lease:
+        (group,) = lease.groups
+        number, reward = int(group.name), group.samples[0].pop("reward")
+        assert not board.scored[number] and board.rewards[number] in (0, reward), (
+            "a group was forwarded twice"
+        )
+        assert group.samples[1].pop("reward") == reward
+        assert all(is_blob(sample, number + index) for index, sample in enumerate(group.samples))
+        board.rewards[number] = reward
+    board.scored[number] = True
+
+
+def scored_taker(job, board, *_):
+    queue = job.queue("scored")
+    while True:
+        take_scored(queue, board)
+        yield
+
+
 def rank(job, _, place, chance):
     while True:
         with contextlib.suppress(rlshm.PeerDied), job.group("ranks", rank=place, world_size=RANKS) as group:
@@ -276,6 +351,9 @@ CAST = {
     claimer: 1,
     hasty_producer: 1,
     hasty_taker: 1,
+    agent: 2,
+    scorer: 2,
+    scored_taker: 2,
     rank: RANKS,
     checkpointer: 1,
 }

@@ -17,6 +17,7 @@ def prepared():
     job.put("old", 1)
     job.table("replay", 100).extend(rows(1, 0, 10))
     job.weights("policy").publish(model(1))
+    job.weights("policy").keep("kept")
     job.queue("rollouts").put("first", "first")
     job.checkpoint("saved")
     job.put("later", 1)
@@ -30,6 +31,7 @@ def state_of(job):
         "rows": resources.get("replay", {}).get("rows"),
         "min_size": resources.get("replay", {}).get("min_size"),
         "version": resources["policy"]["version"],
+        "kept": sorted(resources["policy"]["kept"]),
         "queue": [resources["rollouts"][key] for key in ("ready", "marks", "closed", "duplicates")],
         "config": job.config,
         "checkpoints": job.checkpoints(),
@@ -45,6 +47,10 @@ CHANGES = {
     "job.delete('old', timeout=t)": (None, {"keys": ["later"]}),
     "queue.put(1, timeout=t)": (True, {"queue": [2, 0, 0, 0]}),
     "queue.put(1, 'named', timeout=t)": (True, {"queue": [2, 0, 0, 0]}),
+    "queue.put_many([1, 2], ['a', 'b'], timeout=t)": ([True, True], {"queue": [3, 0, 0, 0]}),
+    "job.put_many({'new': 1, 'old': 1}, timeout=t)": (None, {"keys": ["later", "new", "old"]}),
+    "weights.keep('new', timeout=t)": (1, {"kept": ["kept", "new"]}),
+    "weights.release('kept', timeout=t)": (None, {"kept": []}),
     "queue.mark(timeout=t) > 0": (True, {"queue": [1, 1, 0, 0]}),
     "queue.close(timeout=t)": (None, {"queue": [1, 0, 1, 0]}),
     "weights.publish(model(2), timeout=t)": (2, {"version": 2}),
@@ -90,7 +96,7 @@ def test_a_supervisor_killed_at_any_point_gives_the_true_outcome(boot, remote, c
     service, job, kills = boot(faults=True), prepared(), 0
     job.checkpoint("start")
     caller = remote(job=job)
-    points = "claimed", "served", "resource_added", "removing", "committed"
+    points = "claimed", "served", "resource_added", "removing", "committed", "kept"
     points = [f"supervisor.{each}" for each in points] + ["index.added", "index.changed", "disk_task.claimed"]
     for point, skip in [(point, skip) for point in points for skip in range(2)]:
         caller.run(f"t = None; {OPEN}")

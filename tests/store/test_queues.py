@@ -145,7 +145,7 @@ def test_a_rewind_replays_all_since_its_mark_and_a_release_frees_it(job):
         (lambda job: job.queue("rollouts", group_size=3), "another group_size="),
         (lambda job: job.queue("rollouts").put(1, "a", 2), "index=2 is not in a group of 2"),
         (lambda job: job.queue("rollouts").put(1), "needs its group="),
-        (lambda job: job.queue("rollouts").take(0), "at least one"),
+        (lambda job: job.queue("rollouts").take(0), "at least 1"),
         (lambda job: job.queue("new", max_lag=1), "needs the weights="),
         (lambda job: job.queue("new", durable=True), "no state directory"),
         (lambda job: job.queue("new", capacity=2).take(3), "capacity of 2"),

@@ -10,7 +10,7 @@ import torch
 
 from .._errors import Error, SchemaError, Timeout
 from .._job import Job
-from .._queue import Lease
+from .._lease import Lease
 from .._weights import Weights
 from . import _transformers
 from ._exchange import Exchange, Request, check_names, pack

@@ -142,6 +142,8 @@ void index_close(heap *heap);
 void index_tidy(heap *heap);
 /* Makes room, so that the next three calls of index_add() need not wait. May return RESULT_AGAIN. */
 rlshm_result index_prepare(heap *heap, const client_info *client);
+/* The same for entries of so many bytes in all. */
+rlshm_result index_prepare_bytes(heap *heap, const client_info *client, uint64_t bytes);
 
 entry *index_find(const heap *heap, const char *key);
 /* The first entry whose key is above `key` or, with `or_equal`, not below it. */
@@ -232,6 +234,39 @@ rlshm_result serve_reserve(server_resource *resource, const server_call *call);
 rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out);
 /* Gives up the reserved space of an OP_PUT that adds nothing. */
 void decline_object(heap *heap, const server_call *call);
+/* A validated copy of the list of an OP_PUT_MANY. Its objects are in slabs already. */
+typedef struct {
+    heap *heap;
+    location list;
+    batch_item *items; /* and then the keys */
+    size_t count;
+} received_batch;
+
+/* Reads the batch of a request, and changes nothing. `*out` starts zeroed. Free its items whatever the
+ * result. */
+rlshm_result receive_batch(heap *heap, const server_call *call, received_batch *out);
+/* Records an item's outcome where the client and the next supervisor see it. */
+void batch_set_outcome(const received_batch *batch, size_t item, uint64_t outcome);
+/* Ends the batch's reservations, once entries point at the objects that are to stay. */
+void batch_end(const received_batch *batch);
+
+static inline void received_batch_deinit(received_batch *batch) {
+    free(batch->items);
+}
+
+static inline const char *batch_key(const received_batch *batch, size_t item) {
+    return (const char *)batch->items + batch->items[item].key_at;
+}
+
+static inline slab_ref batch_object(const received_batch *batch, size_t item) {
+    const location *where = &batch->items[item].put.object;
+    return slab_ref_of(where->slab_id, where->offset, where->bytes);
+}
+
+/* Answers OP_GET_MANY. `find` gives an object's entry, or NULL. */
+rlshm_result send_small_objects(heap *heap, const server_call *call,
+                                const entry *(*find)(struct heap *heap, const server_call *call,
+                                                     const char *key, uint64_t number));
 /* Answers OP_GET with the entry's object, or with its location. */
 rlshm_result send_object(heap *heap, const entry *entry, const server_call *call);
 /* Answers OP_KEYS. Lists only keys that start with `tag`, and strips the tag. `filter` may be NULL. */
@@ -276,3 +311,5 @@ void journal_describe_cut(journal *journal, entry_head *saved);
 void journal_kick(journal *journal);
 /* Answers OP_FLUSH: RESULT_AGAIN until every change made before `until_ns` is durable. */
 rlshm_result journal_flush(journal *journal, int64_t until_ns);
+/* True if every journal of this supervisor has all the changes made before `until_ns` on disk. */
+bool journals_are_durable(int64_t until_ns);

@@ -125,19 +125,24 @@ void index_tidy(heap *heap) {
     memset((void *)heap->vacant, 0, sizeof heap->vacant);
 }
 
-static bool has_room(const server_segment *page) {
+static bool has_room(const server_segment *page, uint64_t bytes) {
     return page->record->slot == SLOT_INDEX &&
-           PAGE_START + page->record->attributes[ATTRIBUTE_USED] + (size_t)3 * MAX_ENTRY_BYTES <=
-               page->segment.bytes;
+           PAGE_START + page->record->attributes[ATTRIBUTE_USED] + bytes <= page->segment.bytes;
 }
 
 rlshm_result index_prepare(heap *heap, const client_info *client) {
-    if (heap->page && has_room(heap->page))
+    return index_prepare_bytes(heap, client, (size_t)3 * MAX_ENTRY_BYTES);
+}
+
+rlshm_result index_prepare_bytes(heap *heap, const client_info *client, uint64_t bytes) {
+    if (heap->page && has_room(heap->page, bytes))
         return RLSHM_OK;
     for (heap->page = heap->resource->segments; heap->page; heap->page = heap->page->next)
-        if (has_room(heap->page))
+        if (has_room(heap->page, bytes))
             return RLSHM_OK;
-    segment_spec spec = {.bytes = CLAMP(heap->entry_bytes / 4, FIRST_PAGE_BYTES, MAX_PAGE_BYTES),
+    uint64_t usual = CLAMP(heap->entry_bytes / 4, FIRST_PAGE_BYTES, MAX_PAGE_BYTES);
+    /* A page is left once a batch does not fit, so a new one has room for several. */
+    segment_spec spec = {.bytes = MAX(usual, PAGE_START + MAX(bytes, MIN(4 * bytes, MAX_PAGE_BYTES))),
                          .backing = BACKING_MEMORY,
                          .is_private = true};
     TRY(resource_grow(heap->resource, client, SLOT_INDEX, &spec,

@@ -37,7 +37,8 @@ typedef struct {
 
 struct journal {
     task task;
-    heap *heap; /* NULL once the journal is stopped */
+    heap *heap;           /* NULL once the journal is stopped */
+    struct journal *next; /* in `running` */
     directory directory;
     journal_writer writer;
     pthread_mutex_t install_lock; /* keeps a new file from being installed after journal_stop() */
@@ -72,6 +73,8 @@ struct journal {
     rlshm_result failure; /* of the last batch that ended */
     char failure_text[ERROR_BYTES];
 };
+
+static journal *running; /* all that have not been stopped */
 
 static int compare_changes(const void *a, const void *b) {
     return strcmp(((const change *)a)->key, ((const change *)b)->key);
@@ -354,9 +357,24 @@ rlshm_result journal_admit(journal *journal, uint64_t object_bytes) {
                 journal->failure_text);
 }
 
-rlshm_result journal_flush(journal *journal, int64_t until_ns) {
+static bool is_durable(const journal *journal, int64_t until_ns) {
     bool is_clean = !journal->is_busy && !journal->changes && !journal->must_rewrite;
-    if (is_clean || journal->durable_ns >= until_ns)
+    return is_clean || journal->durable_ns >= until_ns;
+}
+
+bool journals_are_durable(int64_t until_ns) {
+    bool are_durable = true;
+    for (journal *each = running; each; each = each->next)
+        if (!is_durable(each, until_ns)) {
+            are_durable = false;
+            if (journal_try_batch(each))
+                clients_wake_soon();
+        }
+    return are_durable;
+}
+
+rlshm_result journal_flush(journal *journal, int64_t until_ns) {
+    if (is_durable(journal, until_ns))
         return RLSHM_OK;
     journal_kick(journal);
     if (!journal_try_batch(journal))
@@ -394,6 +412,8 @@ rlshm_result journal_start(heap *heap) {
     ASSERT(made->spec_bytes <= sizeof made->spec);
     memcpy(made->spec, heap->resource->record->spec, made->spec_bytes);
     made->must_rewrite = true;
+    made->next = running;
+    running = made;
     heap->journal = TAKE(made);
     journal_kick(heap->journal);
     return RLSHM_OK;
@@ -403,6 +423,10 @@ void journal_stop(heap *heap) {
     journal *journal = TAKE(heap->journal);
     if (!journal)
         return;
+    struct journal **link = &running;
+    while (*link != journal)
+        link = &(*link)->next;
+    *link = journal->next;
     pthread_mutex_lock(&journal->install_lock);
     journal->heap = NULL;
     pthread_mutex_unlock(&journal->install_lock);

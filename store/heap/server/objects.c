@@ -77,6 +77,15 @@ void decline_object(heap *heap, const server_call *call) {
         heap->reclaim_after_ns = 0;
 }
 
+static rlshm_result check_reserved(const slab *slab, location given) {
+    if (!slab || !slab->segment || slab->segment->record->attributes[ATTRIBUTE_FROZEN])
+        return fail(RESULT_STALE, "its reserved space was given up");
+    if (given.offset < SLAB_START || given.offset >= MIN(slab->used, MAX_SLAB_BYTES) ||
+        given.offset % SLAB_REF_UNIT || given.bytes == 0 || given.bytes > slab->used - given.offset)
+        return fail(RLSHM_E_SCHEMA, "the request names space that was not reserved");
+    return RLSHM_OK;
+}
+
 rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out) {
     location given;
     const char *object;
@@ -87,13 +96,76 @@ rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out) 
         memcpy(slab->segment->segment.base + slab_ref_offset(*out), object, given.bytes);
         return RLSHM_OK;
     }
-    slab = end_writing(heap, given.slab_id);
-    if (!slab || !slab->segment || slab->segment->record->attributes[ATTRIBUTE_FROZEN])
-        return fail(RESULT_STALE, "its reserved space was given up");
-    if (given.offset < SLAB_START || given.offset >= MIN(slab->used, MAX_SLAB_BYTES) ||
-        given.offset % SLAB_REF_UNIT || given.bytes > slab->used - given.offset)
-        return fail(RLSHM_E_SCHEMA, "the request names space that was not reserved");
-    *out = slab_ref_of(slab->id, given.offset, given.bytes);
+    TRY(check_reserved(end_writing(heap, given.slab_id), given));
+    *out = slab_ref_of(given.slab_id, given.offset, given.bytes);
+    return RLSHM_OK;
+}
+
+static batch_item *shared_list(const received_batch *batch) {
+    return (batch_item *)(slab_find(batch->heap, batch->list.slab_id)->segment->segment.base +
+                          batch->list.offset);
+}
+
+rlshm_result receive_batch(heap *heap, const server_call *call, received_batch *out) {
+    const heap_batch_request *request = call->fields;
+    uint64_t bytes = request->list.bytes, count = request->count;
+    *out = (received_batch){.heap = heap, .list = request->list, .count = count};
+    TRY(check_reserved(slab_find(heap, out->list.slab_id), out->list));
+    if (count > RLSHM_MAX_BATCH || bytes < count * sizeof(batch_item) ||
+        bytes > count * (sizeof(batch_item) + MAX_KEY + 8))
+        return fail(RLSHM_E_SCHEMA, "the request has no list of objects");
+    out->items = malloc(bytes + 1);
+    if (!out->items)
+        return fail_memory();
+    memcpy(out->items, shared_list(out), bytes);
+    ((char *)out->items)[bytes] = '\0';
+    for (size_t i = 0; i < count; i++) {
+        location object = out->items[i].put.object;
+        TRY(check_reserved(slab_find(heap, object.slab_id), object));
+        if (out->items[i].key_at >= bytes || strnlen(batch_key(out, i), MAX_KEY + 1) > MAX_KEY)
+            return fail(RLSHM_E_SCHEMA, "the request has no key");
+    }
+    return RLSHM_OK;
+}
+
+void batch_set_outcome(const received_batch *batch, size_t item, uint64_t outcome) {
+    atomic_store((_Atomic uint64_t *)&shared_list(batch)[item].outcome, outcome);
+}
+
+void batch_end(const received_batch *batch) {
+    for (size_t i = 0; i < batch->count; i++)
+        if (batch->items[i].ends_reservation)
+            end_writing(batch->heap, batch->items[i].put.object.slab_id);
+    end_writing(batch->heap, batch->list.slab_id);
+    batch->heap->reclaim_after_ns = MIN(batch->heap->reclaim_after_ns, clock_ns() + MILLISECOND_NS);
+}
+
+rlshm_result send_small_objects(heap *heap, const server_call *call,
+                                const entry *(*find)(struct heap *heap, const server_call *call,
+                                                     const char *key, uint64_t number)) {
+    const char *key, *rest;
+    size_t left, *used = &call->reply->payload_bytes;
+    int64_t now_ns = clock_ns();
+    TRY(split_payload(call, &key, &rest, &left));
+    while (left > sizeof(uint64_t)) {
+        key = rest + sizeof(uint64_t);
+        left -= sizeof(uint64_t);
+        if (!memchr(key, '\0', MIN(left, MAX_KEY + 1)) || key_field(key) > left)
+            return fail(RLSHM_E_SCHEMA, "the request has no key");
+        const entry *found = find(heap, call, key, *(const uint64_t *)rest);
+        slab *slab = found ? slab_find(heap, found->object.slab_id) : NULL;
+        if (!slab || !slab->segment)
+            break;
+        uint64_t offset = slab_ref_offset(found->object), bytes = slab_ref_bytes(found->object);
+        if (offset + bytes > slab->used || bytes > INLINE_BYTES || *used + sizeof bytes + bytes > MAX_PAYLOAD)
+            break;
+        slab->touched_ns = now_ns;
+        memcpy(call->reply->payload + *used, &bytes, sizeof bytes);
+        memcpy(call->reply->payload + *used + sizeof bytes, slab->segment->segment.base + offset, bytes);
+        *used += sizeof bytes + round_up(bytes, 8);
+        rest = key + key_field(key);
+        left -= key_field(key);
+    }
     return RLSHM_OK;
 }
 

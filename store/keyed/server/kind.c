@@ -38,6 +38,36 @@ static rlshm_result serve_put(server_resource *resource, const server_call *call
     return RLSHM_OK;
 }
 
+/* A second run puts the same objects again. */
+static rlshm_result serve_put_many(server_resource *resource, const server_call *call) {
+    heap *heap = resource->running;
+    AUTO(received_batch_deinit) received_batch batch = {0};
+    uint64_t entry_bytes = 0;
+    TRY(receive_batch(heap, call, &batch));
+    for (size_t i = 0; i < batch.count; i++)
+        entry_bytes += index_find(heap, batch_key(&batch, i)) ? 0 : entry_size(batch_key(&batch, i), 0);
+    TRY(index_prepare_bytes(heap, call->client, entry_bytes));
+    for (size_t i = 0; i < batch.count; i++) {
+        entry *old = index_find(heap, batch_key(&batch, i));
+        if (old)
+            index_set_object(heap, old, batch_object(&batch, i));
+        else
+            TRY(index_add(heap, batch_key(&batch, i), NULL, 0, batch_object(&batch, i), &old));
+    }
+    batch_end(&batch);
+    heap_wake(heap);
+    return RLSHM_OK;
+}
+
+static const entry *find_key(heap *heap, const server_call *call, const char *key, uint64_t number) {
+    (void)call, (void)number;
+    return index_find(heap, key);
+}
+
+static rlshm_result serve_get_many(server_resource *resource, const server_call *call) {
+    return send_small_objects(resource->running, call, find_key);
+}
+
 static rlshm_result serve_get(server_resource *resource, const server_call *call) {
     const store_get_request *request = call->fields;
     heap *heap = resource->running;
@@ -102,6 +132,8 @@ static const request_handler handlers[] = {
     {HEAP_RULE(OP_RESERVE, sizeof(heap_reserve_request), sizeof(location), .writes = true), serve_reserve},
     {HEAP_RULE(OP_PUT, sizeof(store_put_request), sizeof(store_put_reply), .writes = true), serve_put},
     {HEAP_RULE(OP_GET, sizeof(store_get_request), sizeof(location)), serve_get},
+    {HEAP_RULE(OP_PUT_MANY, sizeof(heap_batch_request), .writes = true), serve_put_many},
+    {HEAP_RULE(OP_GET_MANY), serve_get_many},
     {HEAP_RULE(OP_KEYS), serve_all_keys},
     {HEAP_RULE(OP_DELETE, .writes = true), serve_delete},
     {HEAP_RULE(OP_HAS, .reply_bytes = sizeof(store_has_reply)), serve_has},

@@ -9,9 +9,6 @@
  */
 #include "store/queue/server/server.h"
 
-#define SUFFIX_MARK "\x1f"
-#define SUFFIX_BYTES 17
-
 static entry_key fingerprints_key(const char *group, uint64_t index) {
     entry_key made;
     snprintf(made.text, sizeof made.text, "f%02" PRIx64 "%s", index / MAX_WORDS, group);
@@ -48,24 +45,39 @@ void repeats_forget(queue *queue, const char *group) {
 
 size_t repeats_name_length(const queue *queue, const char *group) {
     size_t length = strlen(group);
-    bool has_suffix = queue->spec.repeats == RLSHM_REPEATS_NEW && length > SUFFIX_BYTES &&
-                      group[length - SUFFIX_BYTES] == SUFFIX_MARK[0];
+    const char *mark = length > SUFFIX_BYTES ? group + length - SUFFIX_BYTES : "";
+    bool has_suffix =
+        *mark == FORWARD_MARK[0] || (*mark == REUSE_MARK[0] && queue->spec.repeats == RLSHM_REPEATS_NEW);
     return has_suffix ? length - SUFFIX_BYTES : length;
 }
 
-/* The next group after `group` that has `name` and a suffix. If `group` is NULL, the first such group. */
-static const rollout_group *later_group(const queue *queue, const char *name, const rollout_group *group) {
+/* The next group after `group` that has `name` and a suffix with this mark. If `group` is NULL, the first
+ * such group. */
+static rollout_group *next_with_mark(const queue *queue, const char *name, const char *mark,
+                                     const rollout_group *group) {
     entry_key prefix;
-    size_t length = (size_t)snprintf(prefix.text, sizeof prefix.text, "g%s" SUFFIX_MARK, name);
-    bool is_first = !group || strcmp(group->name, name) == 0;
+    size_t length = (size_t)snprintf(prefix.text, sizeof prefix.text, "g%s%s", name, mark);
+    bool is_first = !group || strncmp(group->entry->key, prefix.text, length) != 0;
     const entry *next = index_after(queue->heap, is_first ? prefix.text : group->entry->key, false);
     return next && strncmp(next->key, prefix.text, length) == 0 ? rollout_group_find(queue, next->key + 1)
                                                                 : NULL;
 }
 
+static rollout_group *later_group(const queue *queue, const char *name, const rollout_group *group) {
+    return next_with_mark(queue, name, REUSE_MARK, group);
+}
+
+rollout_group *repeats_next_named(const queue *queue, const char *name, const rollout_group *group) {
+    rollout_group *next = group ? NULL : rollout_group_find(queue, name);
+    if (!next && !(group && group->name[strlen(name)] == FORWARD_MARK[0]))
+        next = later_group(queue, name, group);
+    return next ? next : next_with_mark(queue, name, FORWARD_MARK, group);
+}
+
 /* True if the group can take no sample at `index`. */
 static bool is_taken(const queue *queue, const rollout_group *group, uint64_t index) {
-    return word_of(group, STATE) == FINISHED || rollout_group_sample(queue, group, index);
+    return word_of(group, STATE) == FINISHED || group->members == whole_size(queue, group) ||
+           rollout_group_sample(queue, group, index);
 }
 
 static const client_info *find_writer(const queue *queue, uint64_t fingerprint) {
@@ -114,7 +126,7 @@ rlshm_result repeats_classify_put(const queue *queue, const char *name, uint64_t
     if (strlen(name) > MAX_KEY - SUFFIX_BYTES)
         return fail(RLSHM_E_SCHEMA, "a name that is used again has at most %d bytes", MAX_KEY - SUFFIX_BYTES);
     if (!open)
-        snprintf(out->text, sizeof out->text, "%s" SUFFIX_MARK "%016" PRIx64, name, queue_word(queue, CLOCK));
+        snprintf(out->text, sizeof out->text, "%s" REUSE_MARK "%016" PRIx64, name, queue_word(queue, CLOCK));
     *outcome = PUT_ADDED;
     return RLSHM_OK;
 }

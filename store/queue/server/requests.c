@@ -1,15 +1,12 @@
-/* The handlers of the requests in store/queue/protocol.h. */
+/* The requests in store/queue/protocol.h: their table, and the handlers of all but puts and leases. */
 #include "store/queue/server/server.h"
-#include "weights/protocol.h"
 
 #define MAX_MARKS 4096
 
-/* The resource's queue, which queue_begin_request() has built before any handler runs. */
-static queue *queue_in(const server_resource *resource) {
-    return ((heap *)resource->running)->kind_state;
-}
+/* The BEGUN_NS of the group that a request has chosen, since several may have the name. */
+enum { INTENT_CHOSEN = INTENT_BEGUN + 1 };
 
-static rlshm_result await(queue *queue, const char *what) {
+rlshm_result queue_await(queue *queue, const char *what) {
     queue->heap->has_waiters = true;
     char aside[48] = "";
     if (queue->lists[ASIDE].count)
@@ -21,9 +18,7 @@ static rlshm_result await(queue *queue, const char *what) {
                 queue->lists[LEASED].count, queue->lists[FILLING].count, aside);
 }
 
-/* Asks the journal to admit a change. A request that an earlier supervisor may have half served is always
- * admitted, since it must be finished whatever the disk does. */
-static rlshm_result admit(const queue *queue, uint64_t object_bytes, const server_call *call) {
+rlshm_result queue_admit(const queue *queue, uint64_t object_bytes, const server_call *call) {
     journal *journal = queue->heap->journal;
     return journal && !call->intent[INTENT_BEGUN] ? journal_admit(journal, object_bytes) : RLSHM_OK;
 }
@@ -32,160 +27,8 @@ static rlshm_result admit(const queue *queue, uint64_t object_bytes, const serve
 static bool needs_admission(const server_call *call) {
     if (call->op == OP_SETTLE)
         return ((const queue_settle_request *)call->fields)->outcome == LEASE_ACKNOWLEDGED;
-    return call->op != OP_PUT && call->op != OP_TAKE && !queue_op_is_query(call->op);
-}
-
-/* Incomplete groups do not count towards the capacity, or their writers could wait for one another. */
-static rlshm_result serve_put(server_resource *resource, const server_call *call) {
-    const queue_put_request *request = call->fields;
-    queue_change_reply *change = call->reply->fields;
-    queue *queue = queue_in(resource);
-    const char *name;
-    TRY(request_key(call, &name));
-    uint64_t index = request->index, version = request->version, digest = request->put.digest;
-    uint64_t bytes;
-    put_outcome outcome;
-    entry_key chosen;
-    slab_ref object;
-    if (index >= queue->spec.group_size)
-        return fail(RLSHM_E_SCHEMA, "index=%" PRId64 " is not in a group of %" PRIu64, (int64_t)index,
-                    queue->spec.group_size);
-    if (!digest && queue->spec.group_size > 1)
-        return fail(RLSHM_E_SCHEMA, "its groups have several samples, so each needs its group= and index=");
-    if (queue->spec.lag_limit && version > INT64_MAX)
-        return fail(RLSHM_E_SCHEMA, "it has a max_lag, so a sample needs its version=");
-    if (queue->spec.lag_limit && !resource_sibling(queue->heap->resource, KIND_WEIGHTS, queue->spec.weights))
-        return fail(RLSHM_E_NOT_FOUND,
-                    "its max_lag is measured by weights \"%s\", and the job has none of that name",
-                    queue->spec.weights);
-    TRY(repeats_classify_put(queue, name, index, digest, &chosen, &outcome));
-    change->outcome = call->intent[INTENT_BEGUN] ? PUT_ADDED : outcome;
-    if (call->intent[INTENT_BEGUN] && outcome != PUT_ADDED) /* the previous supervisor has added the sample */
-        return RLSHM_OK;
-    if (outcome != PUT_ADDED) {
-        if (outcome == PUT_AFTER_RESTART && !queue->told_of_restart)
-            log_line("queue \"%s\": pid %d repeats group \"%s\", whose first writer has gone",
-                     queue->heap->resource->record->name, call->client->pid, name);
-        queue->told_of_restart |= outcome == PUT_AFTER_RESTART;
-        decline_object(queue->heap, call);
-        queue_add_to_word(queue, DUPLICATES, 1);
-        return RLSHM_OK;
-    }
-    if (queue->spec.lag_limit && version > queue_weights_version(queue))
-        return fail(RLSHM_E_SCHEMA,
-                    "version=%" PRIu64 " is above the newest of weights \"%s\", which is %" PRIu64, version,
-                    queue->spec.weights, queue_weights_version(queue));
-    if (queue_word(queue, IS_ENDED))
-        return fail(RLSHM_E_SCHEMA, "it is closed: reopen it first");
-    if (!rollout_group_find(queue, chosen.text) && queue->spec.capacity &&
-        queue->lists[READY].count + queue->lists[LEASED].count >= queue->spec.capacity)
-        return await(queue, "room");
-    TRY(object_size(call, &bytes));
-    TRY(admit(queue, bytes, call));
-    TRY(index_prepare(queue->heap, call->client));
-    TRY(receive_object(queue->heap, call, &object));
-    TRY(repeats_record(queue, chosen.text, index, digest, call->client));
-    call->intent[INTENT_BEGUN] = true;
-    return rollout_group_add_sample(queue, chosen.text, index, version, object);
-}
-
-/* The lease's next group after `group`, or its first if `group` is NULL. */
-static rollout_group *leased_after(const queue *queue, const rollout_group *group, uint64_t ticket) {
-    rollout_group *next = group ? group->next : queue->lists[LEASED].first;
-    while (next && word_of(next, TICKET) != ticket)
-        next = next->next;
-    return next;
-}
-
-static rlshm_result serve_take(server_resource *resource, const server_call *call) {
-    const queue_take_request *request = call->fields;
-    queue_take_reply *taken = call->reply->fields;
-    queue *queue = queue_in(resource);
-    uint64_t ticket = request->ticket, wanted = request->group_count, has = 0;
-    if (!hazard_table_has(call->client->hazards, LEASE_HAZARD, ticket))
-        return fail(RESULT_STALE, "the taker has given up");
-    if (queue->spec.capacity && wanted > queue->spec.capacity)
-        return fail(RLSHM_E_SCHEMA, "its capacity of %" PRIu64 " groups is less than the %" PRIu64 " to take",
-                    queue->spec.capacity, wanted);
-    queue_return_leases(queue, 0, true);
-    for (const rollout_group *each = NULL; (each = leased_after(queue, each, ticket));)
-        has++; /* a repeated request may have leased some groups already */
-    if (has + queue->lists[READY].count < wanted && !queue_word(queue, IS_ENDED))
-        return await(queue, "whole groups");
-    /* A closed queue is not drained while leases may still fail, so the taker waits. A taker that has a lease
-     * itself does not, or two such takers would wait for one another. */
-    if (!queue->lists[READY].count && queue->lists[LEASED].count && !queue_is_leased_to(queue, call->client))
-        return await(queue, "other takers to finish their leases");
-    for (rollout_group *each; has < wanted && (each = queue->lists[READY].first); has++) {
-        index_set_word(queue->heap, each->entry, TICKET, ticket);
-        rollout_group_move(queue, each, LEASED);
-        index_set_word(queue->heap, each->entry, ATTEMPTS, word_of(each, ATTEMPTS) + 1);
-    }
-    taken->group_count = has;
-    return RLSHM_OK;
-}
-
-static bool is_leased(const rollout_group *group, uint64_t ticket) {
-    return group && word_of(group, STATE) == LEASED && word_of(group, TICKET) == ticket;
-}
-
-static rlshm_result fail_lease(void) {
-    return fail(RLSHM_E_NOT_FOUND,
-                "the lease has ended, as by a restore, and its groups are handed out again");
-}
-
-static rlshm_result serve_leased(server_resource *resource, const server_call *call) {
-    uint64_t ticket = ((const queue_leased_request *)call->fields)->ticket;
-    queue_leased_reply *answer = call->reply->fields;
-    queue *queue = queue_in(resource);
-    const char *name;
-    TRY(request_key(call, &name));
-    const rollout_group *before = *name ? rollout_group_find(queue, name) : NULL;
-    const rollout_group *next =
-        !*name || is_leased(before, ticket) ? leased_after(queue, before, ticket) : NULL;
-    if (!next)
-        return fail_lease();
-    answer->name_length = repeats_name_length(queue, next->name);
-    uint64_t *versions = (uint64_t *)(call->reply->payload + key_write(call->reply->payload, next->name));
-    for (uint64_t i = 0; i < queue->spec.group_size; i++) {
-        const entry *sample = rollout_group_sample(queue, next, i);
-        versions[i] = sample ? entry_words(sample)[0] : UINT64_MAX;
-    }
-    call->reply->payload_bytes = (size_t)((char *)(versions + queue->spec.group_size) - call->reply->payload);
-    return RLSHM_OK;
-}
-
-static rlshm_result serve_get(server_resource *resource, const server_call *call) {
-    const queue_get_request *request = call->fields;
-    queue *queue = queue_in(resource);
-    const char *name;
-    TRY(request_key(call, &name));
-    const rollout_group *group = rollout_group_find(queue, name);
-    const entry *sample =
-        is_leased(group, request->ticket) ? rollout_group_sample(queue, group, request->index) : NULL;
-    return sample ? send_object(queue->heap, sample, call) : fail_lease();
-}
-
-/* The key names one of the lease's groups. That group's state tells a repeated acknowledgement from one whose
- * lease was lost. */
-static rlshm_result serve_settle(server_resource *resource, const server_call *call) {
-    const queue_settle_request *request = call->fields;
-    queue *queue = queue_in(resource);
-    const char *name;
-    TRY(request_key(call, &name));
-    uint64_t ticket = request->ticket;
-    const rollout_group *group = rollout_group_find(queue, name);
-    if (request->outcome != LEASE_ACKNOWLEDGED) {
-        queue_return_leases(queue, ticket, request->outcome == LEASE_FAILED);
-        return RLSHM_OK;
-    }
-    if (is_leased(group, ticket)) {
-        queue_acknowledge(queue, ticket);
-        return RLSHM_OK;
-    }
-    bool is_repeat = group && word_of(group, TICKET) == ticket && word_of(group, ATTEMPTS) == 0 &&
-                     word_of(group, STATE) != ASIDE;
-    return is_repeat ? RLSHM_OK : fail_lease();
+    bool puts = call->op == OP_PUT || call->op == OP_PUT_MANY || call->op == OP_FORWARD;
+    return !puts && call->op != OP_TAKE && !queue_op_is_query(call->op);
 }
 
 static rlshm_result serve_mark(server_resource *resource, const server_call *call) {
@@ -225,25 +68,62 @@ static bool is_aside(const entry *group) {
     return entry_words(group)[STATE] == ASIDE;
 }
 
+static bool is_incomplete(const queue *queue, const rollout_group *group) {
+    uint64_t state = word_of(group, STATE);
+    return state == FILLING || (state == ASIDE && group->members < whole_size(queue, group));
+}
+
+static bool is_set_aside(const queue *queue, const rollout_group *group) {
+    (void)queue;
+    return is_aside(group->entry);
+}
+
+/* Gives the first group of a name that suits the request, or NULL if none does. A second run gets the same
+ * group, or NULL if the first run has changed that. */
+static rlshm_result choose_group(const queue *queue, const char *name,
+                                 bool (*suits)(const struct queue *queue, const rollout_group *group),
+                                 const server_call *call, rollout_group **out) {
+    _Atomic uint64_t *chosen = &call->intent[INTENT_CHOSEN];
+    *out = repeats_next_named(queue, name, NULL);
+    if (!*out)
+        return fail(RLSHM_E_NOT_FOUND, "it has no group \"%s\"", name);
+    while (*out && !(suits(queue, *out) && (!*chosen || *chosen == word_of(*out, BEGUN_NS))))
+        *out = repeats_next_named(queue, name, *out);
+    if (*out)
+        *chosen = word_of(*out, BEGUN_NS);
+    return RLSHM_OK;
+}
+
+/* Succeeds for a group that is whole, as when its last sample has just come. */
+static rlshm_result serve_finish(server_resource *resource, const server_call *call) {
+    queue *queue = queue_in(resource);
+    const char *name;
+    rollout_group *group;
+    TRY(request_key(call, &name));
+    TRY(choose_group(queue, name, is_incomplete, call, &group));
+    if (group && group->members)
+        rollout_group_finish_early(queue, group);
+    return RLSHM_OK;
+}
+
 /* Succeeds for a group that is not set aside, since an earlier run of this request may have moved it. */
 static rlshm_result serve_discard_or_requeue(server_resource *resource, const server_call *call) {
     queue *queue = queue_in(resource);
     const char *name;
     TRY(request_key(call, &name));
-    rollout_group *group = rollout_group_find(queue, name);
+    rollout_group *group;
+    TRY(choose_group(queue, name, is_set_aside, call, &group));
     if (!group)
-        return fail(RLSHM_E_NOT_FOUND, "it has no group \"%s\"", name);
-    if (!is_aside(group->entry))
         return RLSHM_OK;
     if (call->op == OP_DELETE) {
         rollout_group_finish(queue, group);
         return RLSHM_OK;
     }
-    if (group->members < queue->spec.group_size)
-        return fail(RLSHM_E_SCHEMA, "group \"%s\" has only %" PRIu64 " samples: put the rest first", name,
-                    group->members);
+    if (group->members < whole_size(queue, group))
+        return fail(RLSHM_E_SCHEMA, "group \"%s\" has only %" PRIu64 " samples: put the rest, or finish() it",
+                    name, group->members);
     index_set_word(queue->heap, group->entry, ATTEMPTS, 0);
-    index_set_word(queue->heap, group->entry, IS_REPLAY, true);
+    rollout_group_mark_replay(queue, group);
     rollout_group_move(queue, group, READY);
     return RLSHM_OK;
 }
@@ -272,7 +152,7 @@ static rlshm_result serve_flush(server_resource *resource, const server_call *ca
     queue *queue = queue_in(resource);
     if (queue->heap->journal && request->until_ns)
         return journal_flush(queue->heap->journal, (int64_t)(request->until_ns & INT64_MAX));
-    return admit(queue, 0, call);
+    return queue_admit(queue, 0, call);
 }
 
 rlshm_result queue_begin_request(server_resource *resource, const server_call *call) {
@@ -281,7 +161,7 @@ rlshm_result queue_begin_request(server_resource *resource, const server_call *c
     TRY(queue_ensure_journal(queue));
     queue_enforce_limits(queue);
     if (needs_admission(call)) {
-        TRY(admit(queue, 0, call));
+        TRY(queue_admit(queue, 0, call));
         call->intent[INTENT_BEGUN] = true;
     }
     return RLSHM_OK;
@@ -302,14 +182,18 @@ void queue_finish_request(server_resource *resource, const server_call *call) {
 const request_handler queue_handlers[] = {
     {{OP_OPEN, sizeof(queue_open_request)}, queue_serve_open},
     {HEAP_RULE(OP_RESERVE, sizeof(heap_reserve_request), sizeof(location), .writes = true), serve_reserve},
-    {CHANGE_RULE(OP_PUT, sizeof(queue_put_request)), serve_put},
-    {HEAP_RULE(OP_GET, sizeof(queue_get_request), sizeof(location), .writes = true), serve_get},
+    {CHANGE_RULE(OP_PUT, sizeof(queue_put_request)), queue_serve_put},
+    {CHANGE_RULE(OP_PUT_MANY, sizeof(heap_batch_request)), queue_serve_put_many},
+    {CHANGE_RULE(OP_FORWARD, sizeof(queue_forward_request)), queue_serve_forward},
+    {CHANGE_RULE(OP_FINISH, 0), serve_finish},
+    {HEAP_RULE(OP_GET, sizeof(queue_get_request), sizeof(location), .writes = true), queue_serve_get},
+    {HEAP_RULE(OP_GET_MANY, sizeof(queue_get_request), .writes = true), queue_serve_get_many},
     {HEAP_RULE(OP_KEYS), serve_aside},
     {CHANGE_RULE(OP_DELETE, 0), serve_discard_or_requeue},
-    {HEAP_RULE(OP_TAKE, sizeof(queue_take_request), sizeof(queue_take_reply), .writes = true), serve_take},
-    {HEAP_RULE(OP_LEASED, sizeof(queue_leased_request), sizeof(queue_leased_reply), .writes = true),
-     serve_leased},
-    {CHANGE_RULE(OP_SETTLE, sizeof(queue_settle_request)), serve_settle},
+    {HEAP_RULE(OP_TAKE, sizeof(queue_take_request), sizeof(queue_take_reply), .writes = true),
+     queue_serve_take},
+    {HEAP_RULE(OP_LEASED, sizeof(queue_leased_request), .writes = true), queue_serve_leased},
+    {CHANGE_RULE(OP_SETTLE, sizeof(queue_settle_request)), queue_serve_settle},
     {CHANGE_RULE(OP_MARK, sizeof(queue_mark_request)), serve_mark},
     {CHANGE_RULE(OP_REWIND, sizeof(queue_mark_choice)), serve_rewind_or_release},
     {CHANGE_RULE(OP_RELEASE, sizeof(queue_mark_choice)), serve_rewind_or_release},

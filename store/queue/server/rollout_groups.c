@@ -40,9 +40,13 @@ rollout_group *rollout_group_find(const queue *queue, const char *name) {
     return found ? *found : NULL;
 }
 
+static bool has_sample_words(const entry *sample) {
+    return sample->word_count == 1 || sample->word_count == 2;
+}
+
 entry *rollout_group_sample(const queue *queue, const rollout_group *group, uint64_t index) {
     entry *found = index_find(queue->heap, sample_key(group->name, index).text);
-    return found && found->word_count == 1 ? found : NULL;
+    return found && has_sample_words(found) ? found : NULL;
 }
 
 /* Each state's list is sorted by this key, except that leased groups are in the order they were taken. */
@@ -122,12 +126,14 @@ static rlshm_result rollout_group_new(queue *queue, entry *entry, rollout_group 
 }
 
 static void count_sample(rollout_group *group, const entry *sample) {
+    bool has_cost = group->cost != UINT64_MAX && sample_cost(sample) != NO_COST;
+    group->cost = has_cost ? group->cost + sample_cost(sample) : UINT64_MAX;
     group->members++;
     group->oldest_version = MIN(group->oldest_version, entry_words(sample)[0]);
 }
 
 static bool is_stale(const queue *queue, const rollout_group *group) {
-    return queue->spec.lag_limit && !word_of(group, IS_REPLAY) &&
+    return queue->spec.lag_limit && !(word_of(group, FLAGS) & IS_REPLAY) &&
            queue->weights_version >= queue->spec.lag_limit &&
            group->oldest_version <= queue->weights_version - queue->spec.lag_limit;
 }
@@ -143,14 +149,24 @@ static void check_filling_group(queue *queue, rollout_group *group) {
         return;
     if (is_stale(queue, group)) {
         drop_stale(queue, group);
-    } else if (group->members == queue->spec.group_size) {
+    } else if (group->members == whole_size(queue, group)) {
         set_word(queue, group, ARRIVED, queue_add_to_word(queue, CLOCK, 1));
         rollout_group_move(queue, group, READY);
     }
 }
 
-rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t index, uint64_t version,
-                                      slab_ref object) {
+void rollout_group_mark_replay(queue *queue, const rollout_group *group) {
+    set_word(queue, group, FLAGS, word_of(group, FLAGS) | IS_REPLAY);
+}
+
+void rollout_group_finish_early(queue *queue, rollout_group *group) {
+    set_word(queue, group, FLAGS, (word_of(group, FLAGS) & IS_REPLAY) + group->members * EARLY_SIZE);
+    if (word_of(group, STATE) == ASIDE)
+        rollout_group_move(queue, group, FILLING);
+    check_filling_group(queue, group);
+}
+
+rlshm_result rollout_group_add_sample(queue *queue, const char *name, sample_labels labels, slab_ref object) {
     rollout_group *group = rollout_group_find(queue, name);
     entry *added;
     if (!group) {
@@ -158,6 +174,8 @@ rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t i
         snprintf(own.text, sizeof own.text, "g%s", name);
         uint64_t words[GROUP_WORDS] = {
             [STATE] = FILLING, [ARRIVED] = queue_add_to_word(queue, CLOCK, 1), [BEGUN_NS] = wall_clock_ns()};
+        if (labels.group_size < queue->spec.group_size)
+            words[FLAGS] = labels.group_size * EARLY_SIZE;
         TRY(index_add(queue->heap, own.text, words, GROUP_WORDS, (slab_ref){0}, &added));
         if (rollout_group_new(queue, added, &group) != RLSHM_OK) {
             index_remove(queue->heap, added);
@@ -165,7 +183,8 @@ rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t i
         }
         list_insert(queue, group);
     }
-    TRY(index_add(queue->heap, sample_key(name, index).text, &version, 1, object, &added));
+    TRY(index_add(queue->heap, sample_key(name, labels.index).text, (uint64_t[]){labels.version, labels.cost},
+                  labels.cost < NO_COST ? 2 : 1, object, &added));
     count_sample(group, added);
     queue_add_to_word(queue, PUTS, 1);
     check_filling_group(queue, group);
@@ -209,7 +228,7 @@ static void set_aside_lost_versions(queue *queue, uint64_t version) {
         for (rollout_group *each = queue->lists[state].first, *next; each; each = next) {
             next = each->next;
             bool is_in_use = state == LEASED && leaseholder_of(queue, word_of(each, TICKET));
-            if (is_in_use || word_of(each, IS_REPLAY) || !has_version_above(queue, each, version))
+            if (is_in_use || word_of(each, FLAGS) & IS_REPLAY || !has_version_above(queue, each, version))
                 continue;
             rollout_group_move(queue, each, ASIDE);
             count++;
@@ -257,8 +276,29 @@ static void refund_attempt(queue *queue, const rollout_group *group) {
     set_word(queue, group, ATTEMPTS, word_of(group, ATTEMPTS) - (word_of(group, ATTEMPTS) > 0));
 }
 
+static bool is_forwarded(const queue *queue, const rollout_group *group) {
+    return word_of(group, ENDED) == queue->heap->resource_id;
+}
+
+/* Acknowledges the leases that were forwarded and then let go, once the groups are safe in their next queue.
+ */
+static void acknowledge_forwarded(queue *queue, uint64_t ticket) {
+    for (const rollout_group *each = queue->lists[LEASED].first; each;) {
+        uint64_t own = word_of(each, TICKET);
+        if (!is_forwarded(queue, each) || (own != ticket && leaseholder_of(queue, own))) {
+            each = each->next;
+        } else if (journals_are_durable(queue->forwarded_ns)) {
+            queue_acknowledge(queue, own);
+            each = queue->lists[LEASED].first;
+        } else {
+            return;
+        }
+    }
+}
+
 uint64_t queue_return_leases(queue *queue, uint64_t ticket, bool is_failure) {
     uint64_t count = 0, held = 0, behind = 0;
+    acknowledge_forwarded(queue, ticket);
     for (rollout_group *each = queue->lists[LEASED].last, *next; each; each = next) {
         next = each->previous;
         uint64_t own = word_of(each, TICKET);
@@ -266,6 +306,8 @@ uint64_t queue_return_leases(queue *queue, uint64_t ticket, bool is_failure) {
             held = own;
             continue;
         }
+        if (is_forwarded(queue, each))
+            continue;
         if (!is_failure)
             refund_attempt(queue, each);
         bool has_failed =
@@ -337,7 +379,7 @@ void queue_acknowledge(queue *queue, uint64_t ticket) {
 void queue_rewind(queue *queue, uint64_t mark) {
     index_set_word(queue->heap, queue->own_entry, PENDING_MARK, mark);
     for (rollout_group *each; (each = queue->lists[RETAINED].last) && word_of(each, ENDED) > mark;) {
-        set_word(queue, each, IS_REPLAY, true);
+        rollout_group_mark_replay(queue, each);
         rollout_group_move(queue, each, READY);
         queue_add_to_word(queue, REPLAYED, 1);
     }
@@ -358,7 +400,7 @@ static void recount(void *context, entry *sample) {
     queue *queue = context;
     if (sample->key[0] != 's')
         return;
-    rollout_group *group = strlen(sample->key) > INDEX_DIGITS && sample->word_count == 1
+    rollout_group *group = strlen(sample->key) > INDEX_DIGITS && has_sample_words(sample)
                                ? rollout_group_find(queue, sample->key + 1 + INDEX_DIGITS)
                                : NULL;
     if (group && word_of(group, STATE) != FINISHED)
@@ -386,7 +428,7 @@ rlshm_result queue_rebuild(queue *queue) {
         list_insert(queue, all[i]);
     for (size_t i = 0; i < count; i++) { /* only a salvage leaves a once-whole group short of samples */
         uint64_t state = word_of(all[i], STATE);
-        if (state >= READY && state <= RETAINED && all[i]->members < queue->spec.group_size)
+        if (state >= READY && state <= RETAINED && all[i]->members < whole_size(queue, all[i]))
             rollout_group_move(queue, all[i], ASIDE);
     }
     for (rollout_group *each = queue->lists[FILLING].first, *next; each; each = next) {

@@ -34,17 +34,23 @@ enum {
     QUEUE_WORDS
 };
 
-/* The words of a group's entry. A sample's one word is its version, and a mark's is its request's token. */
+/* The words of a group's entry. A sample's words are its version and, if it has one, its cost. A mark's one
+ * word is its request's token. */
 enum {
-    STATE,     /* a rollout_group_state */
-    ARRIVED,   /* the CLOCK when it was begun, became whole or was sent to the back */
-    ENDED,     /* the CLOCK when it was acknowledged or finished */
-    BEGUN_NS,  /* the wall-clock time of its first sample */
-    TICKET,    /* of its last lease */
-    ATTEMPTS,  /* how often it has been leased without being acknowledged or given back */
-    IS_REPLAY, /* it was rewound or requeued, so max_lag does not apply */
+    STATE,   /* a rollout_group_state */
+    ARRIVED, /* the CLOCK when it was begun, became whole or was sent to the back */
+    /* The CLOCK when it was acknowledged or finished. While it is leased, the queue's resource id here says
+     * that it has been forwarded. A queue that is loaded from disk has another id, so that mark lapses. */
+    ENDED,
+    BEGUN_NS, /* the wall-clock time of its first sample */
+    TICKET,   /* of its last lease */
+    ATTEMPTS, /* how often it has been leased without being acknowledged or given back */
+    FLAGS,    /* IS_REPLAY, plus EARLY_SIZE times the number of its samples if it was finished early */
     GROUP_WORDS
 };
+
+#define IS_REPLAY 1 /* the group was rewound or requeued, so max_lag does not apply */
+#define EARLY_SIZE 256
 
 #define OWN_KEY "h"
 #define INDEX_DIGITS 3 /* in a sample's key */
@@ -65,10 +71,11 @@ typedef struct rollout_group {
     const char *name; /* points into the entry's key */
     entry *entry;
     uint64_t members, oldest_version;      /* the number of its samples, and their lowest version */
+    uint64_t cost;                         /* of all its samples, or UINT64_MAX if one has none */
     struct rollout_group *previous, *next; /* in the list of its state */
 } rollout_group;
 
-typedef struct {
+typedef struct queue {
     heap *heap;
     queue_spec spec;
     entry *own_entry;
@@ -79,11 +86,21 @@ typedef struct {
     } lists[STATES];
     uint64_t weights_version; /* the weights' newest version at the last queue_enforce_limits() */
     uint64_t weights_id;      /* their resource id then, or 1 if there were none; 0 before the first call */
+    int64_t forwarded_ns;     /* no lease was forwarded after this time */
     bool told_of_restart;     /* a PUT_AFTER_RESTART has been logged */
 } queue;
 
 static inline uint64_t word_of(const rollout_group *group, size_t word) {
     return entry_words(group->entry)[word];
+}
+
+/* The number of samples with which the group is whole. */
+static inline uint64_t whole_size(const queue *queue, const rollout_group *group) {
+    return word_of(group, FLAGS) / EARLY_SIZE ? word_of(group, FLAGS) / EARLY_SIZE : queue->spec.group_size;
+}
+
+static inline uint64_t sample_cost(const entry *sample) {
+    return sample->word_count > 1 ? MIN(entry_words(sample)[1], NO_COST) : NO_COST;
 }
 
 static inline uint64_t queue_word(const queue *queue, size_t word) {
@@ -102,8 +119,10 @@ rollout_group *rollout_group_find(const queue *queue, const char *name);
 /* The entry of a group's sample, or NULL. */
 entry *rollout_group_sample(const queue *queue, const rollout_group *group, uint64_t index);
 /* Adds a sample, and its group if that is new. Call index_prepare() first. */
-rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t index, uint64_t version,
-                                      slab_ref object);
+rlshm_result rollout_group_add_sample(queue *queue, const char *name, sample_labels labels, slab_ref object);
+/* Makes an incomplete group ready with the samples that it has. */
+void rollout_group_finish_early(queue *queue, rollout_group *group);
+void rollout_group_mark_replay(queue *queue, const rollout_group *group);
 /* The newest version of the weights that the queue measures lag by, or 0 if there is none. */
 uint64_t queue_weights_version(const queue *queue);
 void rollout_group_move(queue *queue, rollout_group *group, rollout_group_state state);
@@ -131,6 +150,9 @@ rlshm_result repeats_classify_put(const queue *queue, const char *name, uint64_t
 /* Records a sample's fingerprint. Call it after index_prepare(), and before the sample is added. */
 rlshm_result repeats_record(queue *queue, const char *group, uint64_t index, uint64_t digest,
                             const client_info *writer);
+/* The groups that have a name, whatever their suffixes: the one after `group`, or the first if that is NULL.
+ */
+rollout_group *repeats_next_named(const queue *queue, const char *name, const rollout_group *group);
 void repeats_forget(queue *queue, const char *group);
 /* The length of a group's stored name without its suffix, which is the name that the writers gave. */
 size_t repeats_name_length(const queue *queue, const char *group);
@@ -144,9 +166,39 @@ rlshm_result queue_replay_journal(journal_reader *reader, const manifest_entry *
 
 /* ---- requests.c ---- */
 
+/* The resource's queue, which queue_begin_request() has built before any handler runs. */
+static inline queue *queue_in(const server_resource *resource) {
+    return ((heap *)resource->running)->kind_state;
+}
+
+/* Returns RESULT_AGAIN for a request that waits for `what`. */
+rlshm_result queue_await(queue *queue, const char *what);
+/* Asks the journal to admit a change. A request that an earlier supervisor may have half served is always
+ * admitted, since it must be finished whatever the disk does. */
+rlshm_result queue_admit(const queue *queue, uint64_t object_bytes, const server_call *call);
+
 extern const request_handler queue_handlers[];
 rlshm_result queue_begin_request(server_resource *resource, const server_call *call);
 void queue_finish_request(server_resource *resource, const server_call *call);
+
+/* ---- puts.c and leases.c: the handlers of the operations with these names ---- */
+
+rlshm_result queue_serve_put(server_resource *resource, const server_call *call);
+rlshm_result queue_serve_put_many(server_resource *resource, const server_call *call);
+rlshm_result queue_serve_forward(server_resource *resource, const server_call *call);
+rlshm_result queue_serve_take(server_resource *resource, const server_call *call);
+rlshm_result queue_serve_leased(server_resource *resource, const server_call *call);
+rlshm_result queue_serve_get(server_resource *resource, const server_call *call);
+rlshm_result queue_serve_get_many(server_resource *resource, const server_call *call);
+rlshm_result queue_serve_settle(server_resource *resource, const server_call *call);
+
+/* The lease's next group after `group`, or its first if `group` is NULL. */
+rollout_group *leased_after(const queue *queue, const rollout_group *group, uint64_t ticket);
+
+static inline rlshm_result fail_lease(void) {
+    return fail(RLSHM_E_NOT_FOUND,
+                "the lease has ended, as by a restore, and its groups are handed out again");
+}
 
 /* ---- kind.c ---- */
 

@@ -1,0 +1,122 @@
+"""Stacking a lease's samples into one tree."""
+
+import numbers
+import sys
+from typing import Any
+
+import numpy as np
+
+from ._common import Framework, only_tensors, to_tensordict
+from ._errors import SchemaError
+from ._named import sequence_like
+from ._results import Batch
+from ._types import registration_of
+
+_NUMBERS = (numbers.Real, np.bool_)
+
+
+def _is_array(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    return type(value) is list and all(issubclass(kind, _NUMBERS) for kind in set(map(type, value)))
+
+
+class Stack:
+    """The samples of some groups as one tree. See `Lease.batch`."""
+
+    def __init__(self, groups: list[tuple[list[int], list[Any]]], size: int, framework: Framework) -> None:
+        """`groups` has each group's indexes and samples."""
+        self._is_torch, self._size = framework != "numpy", size
+        self._lead = (len(groups),) if size == 1 else (len(groups), size)
+        self._rows = len(groups) * size
+        self._places = [
+            number * size + index for number, (indexes, _) in enumerate(groups) for index in indexes
+        ]
+        self.lengths: dict[str, Any] = {}
+        self.mask = self._numbers([True] * len(self._places), bool)
+        samples = [sample for _, each in groups for sample in each]
+        self.batch = self._node("", samples) if samples else {}
+        if framework == "tensordict" and isinstance(self.batch, dict) and only_tensors(self.batch):
+            self.batch = to_tensordict(self.batch, self._lead)
+        elif isinstance(self.batch, dict):
+            self.batch = Batch(self.batch)
+            self.batch.lengths, self.batch.mask = self.lengths, self.mask
+
+    def _node(self, path: str, values: list[Any]) -> Any:
+        first, dot = values[0], "." * bool(path)
+        is_one_type = len(set(map(type, values))) == 1
+        if is_one_type and (found := registration_of(first)) and found.by_fields:
+            return self._node(path, [found.to_tree(each) for each in values])
+        if isinstance(first, dict):
+            self._check_keys(path, values)
+            return {key: self._node(f"{path}{dot}{key}", [each[key] for each in values]) for key in first}
+        if any(map(_is_array, values)):
+            return self._arrays(path, values)
+        if all(isinstance(each, _NUMBERS) for each in values):
+            return self._numbers(values, None)
+        if all(map(_is_list_of_numbers, values)):
+            arrays = [np.array(each) for each in values]
+            dtype = np.result_type(*({each.dtype for each in arrays if each.size} or [np.int64]))
+            return self._own(self._arrays(path, [each.astype(dtype, copy=False) for each in arrays]))
+        if is_one_type and isinstance(first, tuple) and len(set(map(len, values))) == 1:
+            columns = enumerate(zip(*values, strict=True))
+            return sequence_like(first, (self._node(f"{path}{dot}{i}", list(each)) for i, each in columns))
+        return self._others(values)
+
+    @staticmethod
+    def _check_keys(path: str, values: list[Any]) -> None:
+        keys = values[0].keys()
+        for number, each in enumerate(values):
+            if not isinstance(each, dict) or each.keys() != keys:
+                odd = sorted(map(repr, keys ^ each.keys())) if isinstance(each, dict) else ["any key"]
+                where = f" in {path}" if path else ""
+                raise SchemaError(f"samples 0 and {number} cannot be stacked: only one has {odd[0]}{where}")
+
+    def _own(self, array: Any) -> Any:
+        """Returns a NumPy array as one of the framework's."""
+        return sys.modules["torch"].from_numpy(array) if self._is_torch else array
+
+    def _numbers(self, values: list[Any], dtype: Any) -> Any:
+        given = np.array(values, dtype)
+        if given.dtype.hasobject:
+            return self._others(values)
+        stacked = np.zeros(self._rows, given.dtype)
+        stacked[self._places] = given
+        return self._own(stacked.reshape(self._lead))
+
+    def _others(self, values: list[Any]) -> list[Any]:
+        rows = [None] * self._rows
+        for place, value in zip(self._places, values, strict=True):
+            rows[place] = value
+        return (
+            rows
+            if self._size == 1
+            else [rows[at : at + self._size] for at in range(0, self._rows, self._size)]
+        )
+
+    def _arrays(self, path: str, values: list[Any]) -> Any:
+        kinds = [(each.dtype, each.ndim) if _is_array(each) else type(each).__name__ for each in values]
+        if len(set(kinds)) > 1:
+            odd = next(number for number, kind in enumerate(kinds) if kind != kinds[0])
+            first, other = (
+                k if isinstance(k, str) else f"{k[0]} with {k[1]} axes" for k in (kinds[0], kinds[odd])
+            )
+            raise SchemaError(
+                f"{path or 'the samples'} cannot be stacked: sample 0 has {first}, and {odd} {other}"
+            )
+        library = np if isinstance(values[0], np.ndarray) else sys.modules["torch"]
+        shapes = {tuple(each.shape) for each in values}
+        shape = tuple(map(max, zip(*shapes, strict=True)))
+        if shape:
+            self.lengths[path] = self._numbers([each.shape[0] for each in values], np.int64)
+        if len(shapes) == 1 and len(values) == self._rows:
+            return library.stack(values).reshape(*self._lead, *shape)
+        padded = (self._rows, *shape)
+        stacked = np.zeros(padded, values[0].dtype) if library is np else values[0].new_zeros(padded)
+        for place, each in zip(self._places, values, strict=True):
+            corner: Any = (place, *map(slice, each.shape))
+            stacked[corner] = each
+        return stacked.reshape(*self._lead, *shape)

@@ -1,0 +1,140 @@
+"""rlshm.aio: waiting with no thread and no polling, and cancelling."""
+
+import asyncio
+import pickle
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from rows import blob, is_blob, model, value_of
+
+import rlshm
+import rlshm.aio
+
+
+def run(test):
+    async def attached():
+        return await test(await rlshm.aio.attach("test"))
+
+    return asyncio.run(attached())
+
+
+async def take_one(queue, **options):
+    async with await queue.take(**options) as lease:
+        return lease.groups[0].samples[0]
+
+
+def test_a_thousand_waiting_calls_use_a_few_threads_and_do_not_poll(service, monkeypatch):
+    attempts, call = [], rlshm._core.call_for_loop
+    monkeypatch.setattr(rlshm._core, "call_for_loop", lambda *given: attempts.append(1) or call(*given))
+
+    async def test(job):
+        queue, weights, before = await job.queue("q"), await job.weights("w"), threading.active_count()
+        takes = asyncio.gather(*(take_one(queue) for _ in range(1000)))
+        gets = asyncio.gather(*(job.get(str(n), timeout=None) for n in range(1000)))
+        waits = asyncio.gather(*(weights.wait(1) for _ in range(1000)))
+        count = -1
+        while count != len(attempts):
+            count = len(attempts)
+            await asyncio.sleep(0.3)
+        await asyncio.sleep(2)
+        assert threading.active_count() - before <= 12 and len(attempts) - count <= 8
+        await queue.put_many(range(1000)), await job.put_many({str(n): n for n in range(1000)})
+        await weights.publish(model(1))
+        assert await takes == await gets == list(range(1000)) and await waits == [1] * 1000
+
+    run(test)
+
+
+def test_timeouts_and_errors_are_those_of_the_blocking_calls(service):
+    async def test(job):
+        queue = await job.queue("q")
+        first = asyncio.ensure_future(take_one(queue))
+        for call in queue.take(timeout=0.1), job.get("key", timeout=0.1):
+            began = time.monotonic()
+            with pytest.raises(rlshm.Timeout, match=r"timed out after 0\.1 s waiting for"):
+                await call
+            assert time.monotonic() - began >= 0.1
+        with pytest.raises(rlshm.NotFound):
+            await job.get("key")
+        with pytest.raises(rlshm.SchemaError, match="timeout="):
+            await queue.take(2, timeout="soon")
+        assert await pickle.loads(pickle.dumps(queue)).put(7) and await first == 7
+        assert not await job.contains("key") and repr(queue).startswith("<rlshm.aio.Queue")
+
+    run(test)
+
+
+def test_cancelled_calls_lose_and_repeat_nothing_and_count_no_failure(service):
+    async def cancelled(call, rng):
+        task = asyncio.ensure_future(call)
+        for _ in range(rng.randrange(3)):
+            await asyncio.sleep(rng.random() * 3e-4)
+            task.cancel()
+        await asyncio.wait([task])
+        return not task.cancelled() and task.result() is not False
+
+    async def test(job):
+        queue, rng, seen = await job.queue("q", max_attempts=1), random.Random(1), []
+
+        async def consume():
+            async with await queue.take(at_least=0) as lease:
+                await asyncio.sleep(0)
+                for group in lease.groups:
+                    assert is_blob(group.samples[0], int(group.name))
+                    seen.append(int(group.name))
+
+        acknowledged = []
+        for number in range(600):
+            if await cancelled(queue.put(blob(number, 30_000), number), rng):
+                acknowledged.append(number)
+            await cancelled(consume(), rng)
+        while (await queue.stats())["ready"]:
+            await consume()
+        stats = await queue.stats()
+        assert len(seen) == len(set(seen)) == stats["puts"] and set(acknowledged) <= set(seen)
+        assert stats["leased"] == stats["aside"] == 0 < stats["redelivered"] and len(acknowledged) < 600
+
+    run(test)
+
+
+def test_waiting_calls_outlast_a_crash_of_the_supervisor(start_service):
+    service = start_service()
+
+    async def test(job):
+        gets = asyncio.gather(*(job.get(str(n), timeout=20) for n in range(20)))
+        await asyncio.sleep(0.2)
+        service.crash()
+        rlshm.attach("test").put_many({str(n): n for n in range(20)})
+        assert await gets == list(range(20))
+
+    run(test)
+
+
+def test_tables_streams_groups_and_checkpoints_are_awaited_too(boot):
+    boot()
+
+    async def pairs():
+        for pair in model(5).items():
+            yield pair
+
+    async def test(job):
+        table, weights = await job.table("t", 100), await job.weights("w")
+        slices = asyncio.ensure_future(table.sample_slices(1, 50))
+        await asyncio.gather(*(table.append({"n": n, "done": False}) for n in range(50)))
+        assert (await slices)["n"].tolist() == [list(range(50))] and len(table) == 50
+        assert sum([len(batch.ids) async for batch in await table.epoch(16)]) == 50
+        assert await weights.publish(pairs(), like=model(5)) == weights.version == 1
+        assert value_of(await weights.view()) == 5
+        ranks = [await job.group("ranks", rank, 2) for rank in range(2)]
+        assert [each[0] for each in await asyncio.gather(*(r.all_reduce(np.ones(1)) for r in ranks))] == [
+            2,
+            2,
+        ]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(ranks[0].barrier(), 0.05)
+        assert await (await job.checkpoint("saved", wait=False)).result() == "saved"
+
+    run(test)
