@@ -52,6 +52,7 @@ nav:
       - python.md
       - replay.md
       - rollouts.md
+      - llm.md
       - checkpoints.md
       - gpu.md
       - moving.md

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 ROUNDS = 15
 ROUND_S = 0.05
+PACED_ROUNDS = 300
+PACE_S = 0.002
 
 HEADER = "| Operation | rlshm | Compared with | Result | Target |\n|---|---|---|---|---|"
 
@@ -54,6 +56,23 @@ def race(contenders: Contenders) -> dict[str, float]:
         return _per_call(contenders[name], calls[name])
 
     return medians([{name: warmed(name) for name in contenders} for _ in range(ROUNDS)])
+
+
+def paced(contenders: Contenders, between: Callable[[], object] = lambda: None) -> dict[str, float]:
+    """Returns each contender's median seconds per call, when a program makes one call every 2 ms.
+
+    `between` runs, untimed, after each round.
+    """
+    rounds = []
+    for _ in range(PACED_ROUNDS):
+        rounds.append({name: _after_pause(action) for name, action in contenders.items()})
+        between()
+    return medians(rounds)
+
+
+def _after_pause(action: Callable[[], object]) -> float:
+    time.sleep(PACE_S)
+    return _per_call(action, 1)
 
 
 def medians(rounds: list[dict[str, float]]) -> dict[str, float]:

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import rlshm
 
-from . import atari, disk, memory, model, pixel, ranks, replay, scale, shared, small, store
+from . import atari, disk, llm, memory, model, pixel, ranks, replay, scale, shared, small, store
 from .measure import Line
 
 SUITES = {
@@ -17,6 +17,7 @@ SUITES = {
     "model": model.run,
     "shared": shared.run,
     "store": store.run,
+    "llm": llm.run,
     "ranks": ranks.run,
     "memory": memory.run,
     "disk": disk.run,
