@@ -26,7 +26,7 @@ environment = cmp -s tools/$(2) $(1)/$(2) || { $(PYTHON) -m venv $(1) && $(1)/bi
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
 .PHONY: build environment wheel deb demo test test-sanitized test-threads test-models test-mutations test-packages \
-	test-minimum test-gpu test-vm chaos soak build-fuzzers fuzz bench bench-mirror docs lint format clean
+	test-minimum test-vllm test-gpu test-vm chaos soak build-fuzzers fuzz bench bench-mirror docs lint format clean
 
 build: environment
 	$(CONFIGURE) -B build -DRLSHM_CUDA=$(CUDA)
@@ -76,6 +76,11 @@ test-minimum: build
 	@$(call environment,$(CACHE)/minimum,requirements-minimum.txt)
 	PYTHONPATH=$(CURDIR)/build/python $(CACHE)/minimum/bin/python -m pytest \
 		$(call tests_named,arrays groups modules sb3 shared tables values weights) $(ARGS)
+
+# vLLM pins a PyTorch of its own, and takes 9 GB.
+test-vllm: build
+	@$(call environment,$(CACHE)/vllm,requirements-vllm.txt)
+	PYTHONPATH=$(CURDIR)/build/python $(CACHE)/vllm/bin/python -m pytest $(call by_themselves,tests/vllm) $(ARGS)
 
 test-packages: build wheel deb
 	@tools/install-packages mmdebstrap git
