@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -287,3 +288,39 @@ def test_threads_that_take_turns_are_one_stream_as_in_torchrl(job):
         for thread, part in zip([one, other] * 3, data.split(2), strict=True):
             thread.submit(buffer.extend, part.clone()).result()
     assert buffer.sample()["step"].tolist() == step.tolist()
+
+
+@pytest.mark.parametrize(
+    "make_sampler", [trl.SamplerWithoutReplacement, lambda: trl.PrioritizedSampler(2000, 0.5, 0.5, eps=0.1)]
+)
+def test_torchrls_own_samplers_and_dumps_work_beside_a_writer_that_laps(job, tmp_path, make_sampler):
+    sampler, stops = make_sampler(), threading.Event()
+    buffer = ReplayBuffer(
+        job.table("replay", 2000, alpha=getattr(sampler, "alpha", None)), sampler=sampler, ndim=1
+    )
+
+    def write():
+        table = job.table("replay")
+        while not stops.wait(0.001):
+            table.extend({"id": table.rows_written + np.arange(50)})
+
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(write)
+        try:
+            while buffer.write_count < 6000 and not writing.done():
+                batch = buffer.sample(64, timeout=30)
+                assert torch.equal(batch["id"], batch["index"])
+            buffer.dumps(tmp_path)
+        finally:
+            stops.set()
+        writing.result()
+    theirs = trl.TensorDictReplayBuffer(storage=trl.LazyTensorStorage(2000))
+    theirs.loads(tmp_path)
+    assert len(theirs) and (theirs["id"].roll(-theirs.writer._cursor).diff() > 0).all()
+
+
+def test_a_table_without_a_field_for_priorities_takes_rows_that_have_one(job):
+    job.table("replay", 9, alpha=1.0).append({"x": 0})
+    buffer = ReplayBuffer(job.table("replay"))
+    buffer.add(TensorDict({"x": 1, "td_error": 5.0}))
+    assert buffer.table.priorities([0, 1]).round().tolist() == [1, 5] and "td_error" not in buffer[1]

@@ -208,8 +208,9 @@ INHERITED = """
 
 def test_every_public_name_of_the_original_is_overridden_or_known_to_hold():
     public = {name for name in dir(trl.TensorDictReplayBuffer) if not name.startswith("_")}
-    assert public - vars(ReplayBuffer).keys() == set(INHERITED.split())
-    for name in public & vars(ReplayBuffer).keys():
+    overridden = vars(ReplayBuffer).keys() | vars(ReplayBuffer.__base__).keys()
+    assert public - overridden == set(INHERITED.split())
+    for name in public & overridden:
         ours, theirs = (
             inspect.signature(getattr(kind, name)).parameters
             for kind in (ReplayBuffer, trl.TensorDictReplayBuffer)

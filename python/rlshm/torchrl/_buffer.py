@@ -1,12 +1,8 @@
 """TorchRL's replay buffer, over a table."""
 
-import contextlib
 import functools
-import os
-import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -20,15 +16,15 @@ from .. import _job
 from .._errors import SchemaError
 from .._options import FieldName
 from .._table import Table
-from . import _dumps, _state
+from ._drawing import POLL_S
 from ._nesting import spread
 from ._priorities import is_prioritized
 from ._ranked import RankedWriter
-from ._sampler import POLL_S, TableSampler
+from ._sampler import TableSampler
+from ._saving import SavedBuffer
 from ._storage import TableStorage, refuse_change
 from ._writer import TableWriter
 
-_METADATA_FILE, _TRANSFORM_FILE, _RNG_FOLDER = "buffer_metadata.json", "transform.t", "rng_state"
 _REDUCTIONS = {
     "max": torch.amax,
     "min": torch.amin,
@@ -36,7 +32,6 @@ _REDUCTIONS = {
     "sum": torch.sum,
     "median": lambda values, axis: values.median(axis).values,
 }
-_COUNTERS = {"sample_calls": "_sample_call_count_value", "sampled_items": "_sampled_item_count_value"}
 # TorchRL's keywords that cannot be followed, each with the reason.
 _REFUSED = {
     "storage": "the table holds the rows, and the storage's ndim= and device= are the buffer's keywords",
@@ -60,7 +55,7 @@ def _table_writer(writer: Any) -> TableWriter:
     )
 
 
-class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
+class ReplayBuffer(SavedBuffer):
     """A TorchRL `TensorDictReplayBuffer` that keeps its rows in a table, so any process can use it.
 
     The table takes the place of `storage`, and `ndim` and `device` are the storage's keywords. Without
@@ -71,7 +66,6 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
 
     table: Table
     """The table that holds the buffer's rows."""
-    _batch_size: int | None
 
     def __init__(
         self,
@@ -333,7 +327,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         data, info = super(TensorDictReplayBuffer, self).sample(batch_size, True, **options)
         for key, value in info.items():
             if key != "index":
-                data._set_str(key, value, inplace=False, validated=True)
+                data._set_tuple((key,) if type(key) is str else key, value, inplace=False, validated=True)
         return (data, info) if return_info else data
 
     def _may_reshape_batches(self) -> bool:
@@ -341,7 +335,7 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         storage = self.storage
         is_plain = self._collate_fn is _unchanged and not len(self._transform) and self._sample_unit is None
         is_flat = storage.axes is None and storage.tensorclass is None and storage.sample_device is None
-        return not (is_plain and is_flat and self._sampler.gives_flat_rows)
+        return not (is_plain and is_flat and self._sampler.gives_fitting_info)
 
     @pin_memory_output  # type: ignore[untyped-decorator]
     def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
@@ -402,87 +396,3 @@ class ReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         while index.ndim > axes:
             index = index[..., 0]
         self.table.update_priorities(index if storage.gives_ids else storage.ids_of(index), priorities)
-
-    def _settings(self) -> dict[str, Any]:
-        counts = {name: getattr(self, attribute) for name, attribute in _COUNTERS.items()}
-        return counts | {"batch_size": self._batch_size, "consume_after_n_samples": None}
-
-    def _restore_settings(self, settings: dict[str, Any], rng: Any) -> None:
-        # A dump that the command exported has no batch size.
-        self._batch_size = settings.get("batch_size") or self._batch_size
-        for name, attribute in _COUNTERS.items():
-            self._set_counter(attribute, settings.get(name, 0))
-        if rng is not None:
-            generator = torch.Generator(rng[1])
-            generator.set_state(rng[0].cpu().clone())
-            self.set_rng(generator)
-
-    def _drop_prefetched(self) -> None:
-        with self._futures_lock:
-            self._clear_prefetch_queue_locked()
-
-    def state_dict(self) -> dict[str, Any]:
-        """Returns a copy of the buffer's rows and state, which TorchRL's own buffers load too."""
-        transforms = self.transform.state_dict()
-        with self._capture_prefetch_state() as prefetched:
-            rng = None if self._rng is None else (self._rng.get_state().clone(), str(self._rng.device))
-            state = _state.state_of(self._writer) | {
-                f"_{key}": each for key, each in self._settings().items()
-            }
-            return state | {"_transforms": transforms, "_rng": rng, "_prefetch_state": prefetched}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Replaces the table's rows, for every process, with those of a state dict."""
-        prefetched = state_dict.get("_prefetch_state")
-        self._validate_prefetch_state(prefetched)
-        with _state.as_dump(self.writer, state_dict) as path:
-            self._drop_prefetched()
-            self.empty()
-            if path is not None:
-                _dumps.load_rows(self._writer, path, None)
-        self._transform.load_state_dict(state_dict["_transforms"])
-        self._restore_settings({key[1:]: each for key, each in state_dict.items()}, state_dict.get("_rng"))
-        with self._futures_lock:
-            self._restore_prefetch_queue_locked(prefetched)
-
-    def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Saves the buffer to a directory, in the format that TorchRL's own buffers load.
-
-        An earlier dump there is replaced only once the new one is complete.
-        """
-        target = Path(path).absolute()
-        if target.exists() and any(target.iterdir()) and not (target / _METADATA_FILE).exists():
-            raise SchemaError(f"{target} has other files than a buffer's dump")
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
-            _dumps.save_rows(self.writer, new := Path(scratch, "new"))
-            _dumps.update_json(new / _METADATA_FILE, self._settings())
-            if state := self._transform.state_dict():
-                torch.save(state, new / _TRANSFORM_FILE)
-            if self._rng is not None:
-                TensorDict(rng_state=self._rng.get_state(), device=self._rng.device).memmap(new / _RNG_FOLDER)
-            target.mkdir(exist_ok=True)
-            for name in {_TRANSFORM_FILE, _RNG_FOLDER, "prefetch.pkl", *os.listdir(new)}:
-                with contextlib.suppress(FileNotFoundError):
-                    (target / name).rename(Path(scratch, name))
-                if (new / name).exists():
-                    (new / name).rename(target / name)
-
-    def loads(self, path: str | os.PathLike[str], *, time_axis: int | None = None) -> None:
-        """Fills the table, which must be empty, from a dump.
-
-        Without `ndim`, `time_axis` is 0 for the dump of a storage with `ndim=2`.
-        """
-        if len(self):
-            raise SchemaError(
-                f'table "{self.table.name}" has rows, which others may need: call empty() first'
-            )
-        source, rng = Path(path).absolute(), None
-        self._drop_prefetched()
-        _dumps.load_rows(self._writer, source, time_axis)
-        if (source / _TRANSFORM_FILE).exists():
-            self._transform.load_state_dict(torch.load(source / _TRANSFORM_FILE, weights_only=True))
-        if (source / _RNG_FOLDER).exists():
-            saved = TensorDict.load_memmap(source / _RNG_FOLDER, allow_pickle=False)
-            rng = saved["rng_state"], saved.device
-        if (source / _METADATA_FILE).exists():
-            self._restore_settings(_dumps.read_json(source / _METADATA_FILE), rng)

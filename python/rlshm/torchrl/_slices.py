@@ -68,8 +68,9 @@ def boundary_flags(sampler: Any, data: Any, is_first: Any) -> dict[Any, Any]:
 
     found = {}
     if sampler.init_key is not None and sampler.init_key in data.keys(True):
-        found[sampler.init_key] = marked(sampler.init_key, is_first)
+        found[unravel_key(sampler.init_key)] = marked(sampler.init_key, is_first)
     if (truncated := sampler.truncated_key) is not None:
+        truncated = unravel_key(truncated)
         parent = truncated[:-1] if isinstance(truncated, tuple) else ()
         done, terminated = ((*parent, name) if parent else name for name in ("done", "terminated"))
         is_last = is_first.roll(-1, 0)
