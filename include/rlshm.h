@@ -943,6 +943,10 @@ rlshm_result rlshm_weights_pull_with(rlshm_weights *weights, const rlshm_tree *i
 
 /* As the `device` of a view, means the device on which the version is kept. */
 #define RLSHM_WHERE_KEPT (-1)
+/* As the `device` of a view, asks only for the keys, types and shapes. The view holds its version for pulls
+ * by number, touches no GPU, and counts as no adoption. Its arrays have no data, and their device is
+ * RLSHM_HOST or, for a version on any GPU, RLSHM_WHERE_KEPT. */
+#define RLSHM_LAYOUT_ONLY (-2)
 /* Gives the newest version on a device, and keeps that version until the view is closed. There is no copy if
  * the version is kept on that device or, on a GPU, can be replicated there.
  *

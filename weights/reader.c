@@ -240,6 +240,14 @@ static rlshm_result load_model(version_read *state, const read_options *options,
     return bind_on_gpu(state->view, &source, options->model, choice, options->device, wait);
 }
 
+static rlshm_result read_layout(const version_read *state) {
+    rlshm_view *view = state->view;
+    object_data none = {.device = buffer_gpu(view->buffer) ? RLSHM_WHERE_KEPT : RLSHM_HOST};
+    return resource_add_context(
+        &state->weights->resource,
+        view_read(view, view->buffer->base + OBJECT_OFFSET, view->buffer->bytes - OBJECT_OFFSET, none));
+}
+
 static rlshm_result read_pinned(version_read *state, read_options *options, waiter *wait) {
     rlshm_view *view = state->view;
     const resource *resource = &state->weights->resource;
@@ -284,7 +292,8 @@ static rlshm_result try_take_version(rlshm_weights *weights, read_options option
     version_read state = {.weights = weights, .view = view};
     rlshm_result result = pin(&state, &options, wait);
     if (result == RLSHM_OK)
-        result = read_pinned(&state, &options, wait);
+        result =
+            options.device == RLSHM_LAYOUT_ONLY ? read_layout(&state) : read_pinned(&state, &options, wait);
     TRY(state.is_in_step ? group_agree(group, "the end of pull()", result, wait) : result);
     *out = TAKE(view);
     return RLSHM_OK;
@@ -392,10 +401,11 @@ rlshm_result rlshm_weights_view_with(rlshm_weights *weights, int device, const r
                                      rlshm_view **view, double timeout_s) {
     read_options wanted = {.device = device, .keeps_arrays = true};
     TRY(read_view_options(options, &wanted.pull));
-    if (device < RLSHM_WHERE_KEPT || device > RLSHM_MAX_GPUS)
+    if (device < RLSHM_LAYOUT_ONLY || device > RLSHM_MAX_GPUS)
         return fail(RLSHM_E_SCHEMA, "%d is not a device", device);
     TRY(take_version(weights, wanted, timeout_s, view));
-    adopt(weights, (*view)->version, true);
+    if (device != RLSHM_LAYOUT_ONLY)
+        adopt(weights, (*view)->version, true);
     return RLSHM_OK;
 }
 

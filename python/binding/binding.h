@@ -285,6 +285,9 @@ PyObject *view_values(rlshm_view *view, const flat_tree *target);
 /* Takes over a view of weights, and gives (version, tree, how many of its last entries are hidden). Arrays
  * are tensors, and a dict with a batch size is a BatchedDict. */
 PyObject *view_whole(rlshm_view *view);
+/* Returns (version, {key: (type name, shape, is on the host)}, an object that holds the view) for a view with
+ * no data. The dict is empty unless the version is a flat dict of arrays. */
+PyObject *view_layout(rlshm_view *view);
 /* Returns the names as a list of str, and frees their text. */
 PyObject *names_result(rlshm_names names);
 

@@ -100,6 +100,36 @@ PyObject *view_whole(rlshm_view *view) {
     return Py_BuildValue("KNn", version, build_view(view, state), hidden);
 }
 
+static PyObject *describe_array(builder *builder, const rlshm_node *node) {
+    OWNED *shape = PyTuple_New(node->array.ndim);
+    for (int axis = 0; shape && axis < node->array.ndim; axis++) {
+        PyObject *extent = PyLong_FromLongLong(node->array.shape[axis]);
+        if (!extent || PyTuple_SetItem(shape, axis, extent) < 0)
+            return NULL;
+    }
+    PyObject *is_on_host = node->array.device == RLSHM_HOST ? Py_True : Py_False;
+    return shape ? Py_BuildValue("sOO", rlshm_dtype_name(node->array.dtype), shape, is_on_host) : NULL;
+}
+
+static void release_layout(PyObject *capsule) {
+    rlshm_view_discard(PyCapsule_GetPointer(capsule, NULL));
+}
+
+PyObject *view_layout(rlshm_view *view) {
+    OWNED *holder = PyCapsule_New(view, NULL, release_layout);
+    if (!holder) {
+        rlshm_view_discard(view);
+        return NULL;
+    }
+    const rlshm_tree *tree = rlshm_view_tree(view);
+    bool is_flat = tree->nodes[0].kind == RLSHM_DICT;
+    for (size_t i = 1; i < tree->count; i++)
+        is_flat &= tree->nodes[i].kind == RLSHM_ARRAY && tree->nodes[i].key;
+    builder state = {.tree = tree, .make_array = describe_array, .make_batch = "batch_as_dict"};
+    return Py_BuildValue("KNO", (unsigned long long)rlshm_view_version(view),
+                         is_flat ? tree_build(&state) : PyDict_New(), holder);
+}
+
 /* Returns the new value of a target's NumPy scalar, and None for an array, which was filled in place. */
 static PyObject *loaded_scalar(builder *builder, const rlshm_node *node) {
     const rlshm_node *own = &((values_builder *)builder)->target->nodes[node - builder->tree->nodes];

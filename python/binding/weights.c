@@ -99,6 +99,17 @@ static FUNCTION(weights_view) {
     return viewed ? view_result(view, framework_of(args[1]), READ_ONLY_ARRAYS) : NULL;
 }
 
+/* (weights, choice, timeout) -> as view_layout() */
+static FUNCTION(weights_layout) {
+    double timeout_s;
+    rlshm_view *view;
+    rlshm_pull_options options = {0};
+    rlshm_weights *weights = weights_begin_call(args, count, 3, &timeout_s);
+    bool viewed = weights && read_choice(args[1], &options) &&
+                  CALL(rlshm_weights_view_with(weights, RLSHM_LAYOUT_ONLY, &options, &view, timeout_s));
+    return viewed ? view_layout(view) : NULL;
+}
+
 /* (weights, timeout) -> as view_whole(), on the host */
 static FUNCTION(weights_view_whole) {
     double timeout_s;
@@ -233,9 +244,12 @@ static FUNCTION(weights_rollback) {
 }
 
 PyMethodDef weights_functions[] = {
-    METHOD(weights_open),    METHOD(weights_describe),     METHOD(weights_keep),
-    METHOD(weights_release), METHOD(weights_kept),         METHOD(weights_rollback),
-    METHOD(weights_pull),    METHOD(weights_view),         METHOD(weights_view_whole),
-    METHOD(weights_bind),    METHOD(weights_adopt),        METHOD(weights_up_to_date),
-    METHOD(weights_wait),    METHOD(weights_wait_adopted), {0},
+    METHOD(weights_open),       METHOD(weights_describe),
+    METHOD(weights_keep),       METHOD(weights_release),
+    METHOD(weights_kept),       METHOD(weights_rollback),
+    METHOD(weights_pull),       METHOD(weights_view),
+    METHOD(weights_view_whole), METHOD(weights_bind),
+    METHOD(weights_adopt),      METHOD(weights_up_to_date),
+    METHOD(weights_wait),       METHOD(weights_wait_adopted),
+    METHOD(weights_layout),     {0},
 };

@@ -145,6 +145,9 @@ def draft_end(draft: object, reason: bytes | None, timeout: _Timeout, /) -> int:
 def weights_pull(
     weights: object, tree: Any, choice: _Choice, check: bool, group: object, timeout: _Timeout, /
 ) -> tuple[int, Any, bytearray | None]: ...
+def weights_layout(
+    weights: object, choice: _Choice, timeout: _Timeout, /
+) -> tuple[int, dict[str, tuple[str, tuple[int, ...], bool]], object]: ...
 def weights_view_whole(weights: object, timeout: _Timeout, /) -> tuple[int, Any, int]: ...
 def weights_view(
     weights: object, framework: int, device: int, choice: _Choice, timeout: _Timeout, /

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import _job
-from ._devices import release_gpu_memory
-from ._errors import Error, NotFound, SchemaError
+from ._errors import Error, SchemaError
 from ._hf_layout import Block
 from ._weights import Weights
 
@@ -73,32 +72,20 @@ class HeldVersion:
         self, weights: Weights, version: int | str | None, device: Any, timeout: float | None
     ) -> None:
         self._weights, self._device, self._timeout = weights, device, timeout
-        self._view = self._hold(version)
-        self.number: int = self._view.version
-        is_flat = isinstance(self._view, Mapping) and all(
-            isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in self._view.items()
-        )
-        self._is_on_host = is_flat and all(value.is_cpu for value in self._view.values())
-        if not is_flat or not self._view:
+        # A view would make a context on the GPU that has the version, or a whole replica on this worker's.
+        self.number, arrays, self._holder = weights._layout(version, timeout)
+        if not arrays:
             self.release()
             raise SchemaError(f"{self} is not a flat dict of tensors: publish a model or its state dict")
-        self.shapes = {key: tuple(value.shape) for key, value in self._view.items()}
-        self.dtypes = {key: value.dtype for key, value in self._view.items()}
+        self.shapes = {key: shape for key, (_, shape, _) in arrays.items()}
+        self.dtypes = {key: getattr(torch, dtype) for key, (dtype, _, _) in arrays.items()}
+        self._is_on_host = all(is_on_host for _, _, is_on_host in arrays.values())
 
     def __str__(self) -> str:
         return f'version {self.number} of weights "{self._weights.name}"'
 
-    def _hold(self, version: int | str | None) -> Any:
-        """Views the version where it is kept, which copies nothing. A view on another GPU makes a replica."""
-        try:
-            return self._weights.view(version=version, timeout=self._timeout)
-        except NotFound:  # The GPU that has the version may be hidden from this worker.
-            return self._weights.view(version=version, device=self._device, timeout=self._timeout)
-
     def release(self) -> None:
-        self._view = {}
-        if not self._is_on_host:  # A dropped view on a GPU would hold its version until the next update.
-            release_gpu_memory(timeout=self._timeout)
+        self._holder = None
 
     def fill(self, parts: Iterable[Part]) -> None:
         """Copies just these parts. A pull takes one shard of each array, so there may be several pulls."""
@@ -121,8 +108,9 @@ class HeldVersion:
         if not self._is_on_host:
             yield from self.copies(layout)
             return
+        view = self._weights.view(version=self.number, device="cpu", timeout=self._timeout)
         for name, block in layout.items():
-            shard = block.from_whole(self._view[block.key])
+            shard = block.from_whole(view[block.key])
             assert shard is not None
             yield name, shard.local.contiguous()
 

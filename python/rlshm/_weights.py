@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import ItemsView, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,15 @@ def _choice(version: int | str | None, strict: bool = True) -> _Choice:
     if isinstance(version, str):
         return 0, encode(version, "a kept version's name"), not strict
     return 0 if version is None else whole_number(version, "version=", 1), None, not strict
+
+
+class StoredLayout(NamedTuple):
+    """What a version has. Reading this touches no GPU, and the version is held as long as `holder` lives."""
+
+    version: int
+    arrays: dict[str, tuple[str, tuple[int, ...], bool]]
+    """Each array's type, its shape, and whether it is on the host. Empty unless the version is a flat dict."""
+    holder: object
 
 
 class Weights(Openable):
@@ -347,6 +356,9 @@ class Weights(Openable):
         with contextlib.suppress(AttributeError):
             view.version = number
         return view
+
+    def _layout(self, version: int | str | None, timeout: float | None) -> StoredLayout:
+        return StoredLayout(*_core.weights_layout(self._capsule, _choice(version), timeout))
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
         """Waits until `version` or a later one exists, and returns the number of the newest."""

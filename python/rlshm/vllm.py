@@ -128,7 +128,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine[InitInfo]):  # type: ignore
         weights = self._info.weights
         if version is None and weights.version == 0:
             raise NotFound(f'weights "{weights.name}" have no version yet: publish one first')
-        held = weights.view(version=version, timeout=self._info.timeout)  # A later publish may not free it.
+        held = weights._layout(version, self._info.timeout)  # A later publish may not free it.
         return self._load(held.version)
 
     def shutdown(self) -> None:

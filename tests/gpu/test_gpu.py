@@ -122,6 +122,24 @@ def test_one_broadcast_reaches_every_readers_gpu(job, client, switches, legacy):
         readers[0].run("weights.view()")
 
 
+def test_a_layout_holds_its_version_for_partial_pulls_and_makes_no_replica(job, client):
+    publisher, reader = publisher_on_gpu(client), client("1")
+    publish = "weights.publish({'w': np.full((4, 2), value, np.float32)})"
+    publisher.run(publish, value=1)
+    reader.run("held = weights._layout(None, None)")
+    assert reader.run("held.version, held.arrays") == (1, {"w": ("float32", (4, 2), False)})
+    for value in (2, 3, 4):
+        publisher.run(publish, value=value)
+    reader.run(
+        "into = place({'w': np.zeros((4, 2), np.float32)}, 0); weights.pull(into, strict=False, version=1)"
+    )
+    assert (reader.run("to_host(into)['w']") == 1).all() and described(job)["replicas"] == 0
+    reader.run("del held")
+    publisher.run(publish, value=5)
+    with pytest.raises(rlshm.NotFound):
+        reader.run("weights._layout(1, None)")
+
+
 @pytest.mark.parametrize("trouble", ["nccl-hangs", "nccl-fails", "killed"])
 def test_replicas_are_copied_when_nccl_cannot(service, client, switches, trouble):
     publisher, reader = publisher_on_gpu(client), client("2")
