@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from ._errors import SchemaError
 from ._shards import Shard, shard_of
+from ._types import is_packed
 
 # Old checkpoints have these buffers, which modules now compute.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")
@@ -76,9 +77,13 @@ class Block:
         return Shard(local.as_strided(extents, strides), self.shape, offset)
 
 
-def is_transformers_model(module: Any) -> bool:
+def takes_checkpoints(module: Any, state: Mapping[str, Any]) -> bool:
+    """Whether this is a transformers model whose state is all plain tensors or DTensors."""
     modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+    if modeling is None or not isinstance(module, modeling.PreTrainedModel):
+        return False
+    tensor = sys.modules["torch"].Tensor
+    return all(isinstance(value, tensor) and not is_packed(value) for value in state.values())
 
 
 def meta_model(model_class: Any, config: Any) -> Any:

@@ -14,6 +14,7 @@ from ._devices import HOST, WHERE_KEPT, device_code
 from ._draft import Draft
 from ._errors import SchemaError
 from ._group import Group, call_with_group
+from ._hf_layout import checkpoint_targets, takes_checkpoints
 from ._layouts import Layout
 from ._loading import ModuleLoad, Rename, merge_values, renamed_keys
 from ._lora import Merge
@@ -55,7 +56,7 @@ class StoredLayout(NamedTuple):
 
     version: int
     arrays: dict[str, tuple[str, tuple[int, ...], bool]]
-    """Each array's type, its shape, and whether it is on the host. Empty unless the version is a flat dict."""
+    """Each array's type, its shape, and whether it is on the host. Empty unless all are in one dict."""
     holder: object
 
 
@@ -238,7 +239,8 @@ class Weights(Openable):
         or None to leave that out. With `strict=False`, only the keys that both have are copied.
 
         Shards get their parts. With `group`, each of its ranks calls this and all get one version. `check`
-        first verifies the version's digest.
+        first verifies the version's digest. A transformers model also takes a version that has the names of
+        its checkpoints, in which experts may lie apart.
         """
         if newer_than is not None and (newest := self._up_to_date(newer_than, version, group, timeout)):
             return newest
@@ -267,7 +269,13 @@ class Weights(Openable):
         how = _choice(version, strict), bool(check), ranks, timeout
         if (module := as_module(model)) is not None:
             with ModuleLoad(module, rename=rename) as load:
-                number, values, loaded = _core.weights_pull(self._capsule, load.state, *how)
+                try:
+                    number, values, loaded = _core.weights_pull(self._capsule, load.state, *how)
+                except SchemaError:
+                    if not strict or rename is not None or not takes_checkpoints(module, load.state):
+                        raise
+                    number = self._pull_checkpoint(module, load.state, version, check, ranks, timeout)
+                    values = loaded = None
                 load.finish(values, loaded)
             return number
         own_keys = None if rename is None else renamed_keys(model, rename)
@@ -278,6 +286,22 @@ class Weights(Openable):
                 model, values if own_keys is None else {own_keys[new]: each for new, each in values.items()}
             )
         return number
+
+    def _pull_checkpoint(
+        self,
+        module: Any,
+        state: dict[str, Any],
+        version: int | str | None,
+        check: bool,
+        ranks: Any,
+        timeout: float | None,
+    ) -> int:
+        """Fills a transformers model from a version with a checkpoint's names, such as an imported one."""
+        stored = self._layout(version, timeout)
+        targets = checkpoint_targets(module, state, stored.arrays)
+        # Ranks may have seen different versions, so they choose one together.
+        choice = _choice(stored.version if ranks is None else version, strict=False)
+        return _core.weights_pull(self._capsule, targets, choice, bool(check), ranks, timeout)[0]
 
     def _pull_optimizer(
         self,

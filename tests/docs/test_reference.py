@@ -49,7 +49,11 @@ def test_the_python_reference_has_every_public_name(hooks):
     assert {"distributed", "mooncake", "sb3", "torchrl", "torchstore"} <= set(modules)
     public = set()
     for module in ["rlshm", *(f"rlshm.{name}" for name in modules)]:
-        public |= {module, *(f"{module}.{name}" for name in importlib.import_module(module).__all__)}
+        if module == "rlshm.vllm":  # It imports vLLM, which has an environment of its own.
+            names = hooks.exported_names(ROOT / "python" / "rlshm" / "vllm.py")
+        else:
+            names = importlib.import_module(module).__all__
+        public |= {module, *(f"{module}.{name}" for name in names)}
     assert set(re.findall(r"^::: (\S+)", site_page(hooks, "python-reference.md"), re.MULTILINE)) == public
 
 
