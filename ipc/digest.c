@@ -7,7 +7,7 @@
 /* A block is small enough to be still in the cache when it is checksummed, after its copy. */
 #define DIGEST_BLOCK (32 * KIB)
 #define LEAST_GROUP_BYTES (32 * MIB)
-static_assert(POOL_PIECE_BYTES % DIGEST_BLOCK == 0, "a piece is whole blocks");
+static_assert(POOL_SERIES_PIECE_BYTES % DIGEST_BLOCK == 0, "a piece is whole blocks");
 
 typedef struct {
     const array_pair *pairs; /* a pair with no source is only checksummed */

@@ -133,6 +133,7 @@ typedef struct {
     const array_pair *pairs;
     size_t count;
     uint64_t *pieces_before; /* for each pair, how many pieces the earlier pairs have */
+    uint64_t piece_bytes;
     bool bypasses_cache;
     piece_visitor *visit;
     void *context;
@@ -149,7 +150,7 @@ static void visit_piece(void *context, size_t piece) {
             high = middle;
     }
     const array_pair *pair = &work->pairs[low];
-    uint64_t each = POOL_PIECE_BYTES / rlshm_dtype_size(pair->to.dtype);
+    uint64_t each = work->piece_bytes / rlshm_dtype_size(pair->to.dtype);
     uint64_t first = (piece - work->pieces_before[low]) * each;
     work->visit(work->context, low, first, MIN(first + each, array_elements(&pair->to)),
                 work->bypasses_cache);
@@ -160,17 +161,21 @@ rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visit
     if (!pieces_before)
         return fail_memory();
     uint64_t pieces = 0, bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += array_bytes(&pairs[i].to);
+    uint64_t piece_bytes =
+        pool_in_series && bytes < POOL_WORTH_BYTES ? POOL_SERIES_PIECE_BYTES : POOL_PIECE_BYTES;
     for (size_t i = 0; i < count; i++) {
         pieces_before[i] = pieces;
-        pieces += round_up(array_bytes(&pairs[i].to), POOL_PIECE_BYTES) / POOL_PIECE_BYTES;
-        bytes += array_bytes(&pairs[i].to);
+        pieces += round_up(array_bytes(&pairs[i].to), piece_bytes) / piece_bytes;
     }
     if (bytes >= LONG_COPY_BYTES)
         will_block();
     piecewise_work work = {.pairs = pairs,
                            .count = count,
                            .pieces_before = pieces_before,
-                           .bypasses_cache = bytes >= NONTEMPORAL_COPY_BYTES,
+                           .piece_bytes = piece_bytes,
+                           .bypasses_cache = pool_in_series || bytes >= NONTEMPORAL_COPY_BYTES,
                            .visit = visit,
                            .context = context};
     pool_run(visit_piece, &work, pieces, bytes);

@@ -64,8 +64,8 @@ typedef struct {
 } array_pair;
 
 /* array_each_piece() splits each pair's elements into pieces and calls visit() for each, on several threads
- * if the pairs are large. A piece starts at a multiple of POOL_PIECE_BYTES in `to`. `bypasses_cache` is true
- * if there is so much to copy that stores should bypass the cache. */
+ * if the pairs are large. A piece starts at a multiple of POOL_SERIES_PIECE_BYTES in `to`. `bypasses_cache`
+ * is true if there is so much to copy that stores should bypass the cache. */
 typedef void piece_visitor(void *context, size_t pair, uint64_t first, uint64_t end, bool bypasses_cache);
 rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context);
 

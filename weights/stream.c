@@ -2,7 +2,9 @@
 
 #include "base/checksum.h"
 #include "base/options.h"
+#include "base/pool.h"
 #include "gpu/transfer.h"
+#include "tensor/copy.h"
 
 /* Tied arrays that come from the same address are compared only this far: they are equal unless the caller
  * has reused that memory, and then they differ nearly everywhere. */
@@ -66,8 +68,11 @@ static void draft_close_at(rlshm_draft **draft) {
 /* Copies to dense arrays of the buffer, whose nodes are `nodes`. */
 static rlshm_result copy_in(rlshm_draft *self, array_pair *pairs, const uint32_t *nodes, size_t count) {
     fault_point("object.writing");
-    return self->digests_copies ? digest_copy(pairs, nodes, count, &self->digest)
-                                : transfer_all(pairs, count);
+    pool_in_series = self->draft.buffer->bytes >= 4 * NONTEMPORAL_COPY_BYTES;
+    rlshm_result result =
+        self->digests_copies ? digest_copy(pairs, nodes, count, &self->digest) : transfer_all(pairs, count);
+    pool_in_series = false;
+    return result;
 }
 
 static rlshm_result read_layout(rlshm_draft *self, waiter *wait) {

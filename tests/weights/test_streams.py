@@ -328,3 +328,13 @@ def test_a_rank_that_dies_in_a_stream_holds_nobody(job, weights, ranks, victim, 
             each.result()
     eventually(lambda: buffers(job) == 0)
     assert weights.version == 0
+
+
+def test_a_large_stream_of_small_arrays_has_the_digest_of_its_bytes(weights):
+    random = np.random.default_rng(0)
+    state = {str(n): random.random(size, "f4") for n, size in enumerate(random.integers(1, 200_000, 60))}
+    for dtype in "float32", "float16":
+        weights.publish(iter(state.items()), like=state, dtype=dtype, digest=True)
+        got = {key: np.empty_like(value, dtype) for key, value in state.items()}
+        weights.pull(got, check=True)
+        assert all(np.array_equal(got[key], value.astype(dtype)) for key, value in state.items())
