@@ -70,7 +70,8 @@ def test_a_kept_version_outlives_a_kill_and_a_restore_and_rolls_back(supervisor,
     for wanted, version in (last, None), (first, "reference"):
         weights.pull(reader, version=version)
         assert_same(reader.state_dict(), wanted.state_dict())
-    assert weights.rollback("reference") == weights.bind(reader := llama(gpus[0]))
+    reader = llama(gpus[0])
+    assert weights.rollback("reference") == weights.bind(reader)
     assert_same(reader.state_dict(), first.state_dict())
 
 
