@@ -46,7 +46,7 @@ def test_a_stream_may_reuse_one_tensor_while_kernels_are_queued(weights, gpus):
 @PLACES
 def test_blocks_and_ranges_make_a_tensor_and_a_gap_publishes_nothing(weights, gpus):
     whole = torch.randn(300, 70, device=gpus[0])
-    with weights.publishing(like={"blocks": whole, "ranges": whole}) as draft:
+    with weights.publishing(like={"blocks": whole.shape, "ranges": whole.shape}) as draft:
         for first in range(0, 70, 32):
             draft["blocks"] = rlshm.Shard(whole[:, first : first + 32], whole.shape, (0, first))
         for first in range(0, whole.numel(), 999):
