@@ -51,6 +51,7 @@ nav:
   - Features:
       - python.md
       - replay.md
+      - datasets.md
       - rollouts.md
       - llm.md
       - checkpoints.md

@@ -15,7 +15,7 @@ enum { EXIT_USAGE = 2 };
 /* A parsed command line. An option that was not given is NULL or false. `words` are the other arguments. */
 typedef struct {
     const char *socket, *state_dir, *memory, *gpu_memory, *checkpoint_every, *unload_after, *starter;
-    const char *format, *capacity, *time_axis, *interval, *count, *version, *shard_size;
+    const char *format, *capacity, *time_axis, *interval, *count, *version, *shard_size, *fields;
     bool json, full, list, delete, keys, all, force, salvage;
     char **words;
     int word_count;

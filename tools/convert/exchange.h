@@ -95,6 +95,13 @@ char **folder_plan(const char *path, const rlshm_tree *row);
 /* Writes each meta.json. `extra`, if not NULL, names one more field at the top, of one int64. */
 void folder_describe(const char *path, const rlshm_tree *row, int64_t rows, const char *extra);
 
+/* ---- datasets.c ---- */
+
+/* True for a file with the suffix of an .npz or of HDF5, and for a Minari folder. */
+bool dataset_is_at(const char *path, bool is_folder);
+/* Becomes the Python process that imports the data set. A `capacity` of 0 means that none was given. */
+_Noreturn void dataset_import(const arguments *given, uint64_t capacity);
+
 /* ---- safetensors.c ---- */
 
 /* Arrays under flat names, as a state dict has them. Each node has a key and an array. */

@@ -240,6 +240,13 @@ static int run(const arguments *given) {
         die("cannot read %s: %m", path);
     }
     bool is_folder = S_ISDIR(found.st_mode);
+    bool is_dataset = dataset_is_at(path, is_folder) && !exists(text_of("%s/meta.json", path));
+    if (is_dataset && given->time_axis)
+        die("--time-axis is for tensordict and TorchRL folders, and the first axis in %s is time", path);
+    if (is_dataset)
+        dataset_import(given, given->capacity ? parse_capacity(given->capacity) : 0);
+    if (given->fields)
+        die("--fields is for .npz, HDF5 and Minari data sets, and %s is none of those", path);
     if (is_folder && !huggingface_is_folder(path))
         return report_count(given, "imported", "rows", import_table(given, path));
     if (given->capacity || given->memory || given->time_axis)
@@ -254,13 +261,14 @@ const command import_command = {
     .run = run,
     .forms = {"JOB NAME PATH [OPTION...]", "HANDLE PATH [--time-axis 0|1]"},
     .about =
-        "Appends a tensordict memmap folder or a TorchRL dumps folder to a "
-        "table, which is made if need be.\n"
+        "Appends a tensordict memmap folder or a TorchRL dumps folder to a table, which is made if need be.\n"
+        "So too an .npz, or a data set of D4RL or Minari, if rlshm's Python package is installed.\n"
         "Publishes a safetensors file or a Hugging Face model folder as the next version of some weights.",
     .options = {OPTION(capacity, "capacity", "ROWS",
                        "of a new table (default: that of the TorchRL buffer, or the number of rows)"),
                 OPTION(memory, "memory", "SIZE", "of a new table: spill the rest to disk"),
-                OPTION(time_axis, "time-axis", "0|1", "which of two batch axes is time"), SOCKET_OPTION,
+                OPTION(time_axis, "time-axis", "0|1", "which of two batch axes is time"),
+                OPTION(fields, "fields", "NAME,...", "of a data set: import only these"), SOCKET_OPTION,
                 JSON_OPTION},
     .examples = {{"rlshm import run-8 policy policy.safetensors", "start a run from those weights"},
                  {"rlshm import run-8 policy tuned", "or from a model folder"}},

@@ -1,0 +1,143 @@
+"""Saving a table as an .npz."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from .. import _core
+from .._common import open_as
+from .._errors import NotFound, SchemaError
+from .._options import FieldName
+from .._table import Table
+from ._outline import COMMENT_PREFIX, ENDS, PRIORITIES, outline_of
+from ._source import PIECE_BYTES, as_fields, as_path, leaves, progress_bar, selected
+
+_COPY_BYTES = 1 << 20
+_MAX_COMMENT_BYTES = 65535
+
+
+class _Spool:
+    """One array's rows so far, in a file with no name.
+
+    An archive takes its arrays one after another, but all of a row must be read before writers overwrite it.
+    """
+
+    def __init__(self, file: IO[bytes], like: Any) -> None:
+        self.rows = 0
+        self._file, self._like = file, like
+
+    def add(self, rows: Any) -> None:
+        self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
+        self.rows += len(rows)
+
+    def move_into(self, archive: zipfile.ZipFile, name: str) -> None:
+        dtype = self._like.dtype
+        is_numpys_own = dtype.isbuiltin == 1
+        header = {
+            "descr": dtype.str if is_numpys_own else f"|V{dtype.itemsize}",
+            "fortran_order": False,
+            "shape": (self.rows, *self._like.shape[1:]),
+        }
+        with self._file, archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            npy.write_array_header_1_0(member, header)
+            self._file.seek(0)
+            shutil.copyfileobj(self._file, member, _COPY_BYTES)
+
+
+def save(
+    table: Table,
+    path: str | os.PathLike[str],
+    *,
+    fields: Iterable[FieldName] | None = None,
+    compress: bool = False,
+    progress: bool | None = None,
+) -> int:
+    """Writes a table's rows to an .npz, one episode after another, and returns how many it wrote.
+
+    The file appears, or replaces an older one, only once it is whole. Writers may go on meanwhile, and rows
+    that they overwrite first are left out. `compress` is as for `numpy.savez_compressed`. `fields` and
+    `progress` are as for `load`.
+    """
+    target, chosen = as_path(path), as_fields(fields)
+    with contextlib.ExitStack() as closing:
+        table = closing.enter_context(open_as([Table], table.handle, "numpy", table.read_only, None))
+        if not table.rows_written:
+            raise SchemaError(f'table "{table.name}" has no rows yet')
+        like, names = selected(table.read([]), chosen), list[str]()
+        comment = {"row": outline_of(like, names), "alpha": table.alpha}
+        arrays = [*leaves(like), np.empty(0, bool), *([] if table.alpha is None else [np.empty(0)])]
+        names += [ENDS, PRIORITIES][: len(arrays) - len(names)]
+        encoded = COMMENT_PREFIX + json.dumps(comment, separators=(",", ":")).encode()
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise SchemaError(f"two arrays would have the name {repeated[0]}: leave one out with fields=")
+        if len(encoded) > _MAX_COMMENT_BYTES:
+            raise SchemaError("the names of the fields are too long for one file: choose some with fields=")
+        spools = {
+            name: _Spool(closing.enter_context(tempfile.TemporaryFile(dir=target.parent)), array)
+            for name, array in zip(names, arrays, strict=True)
+        }
+        _read_rows(table, chosen, spools, progress)
+        with _replacing(target) as file:
+            method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+            with zipfile.ZipFile(file, "w", method) as archive:
+                archive.comment = encoded
+                with progress_bar(f"write {target.name}", len(spools), progress, "arrays") as bar:
+                    for name, spool in spools.items():
+                        spool.move_into(archive, name)
+                        bar.update()
+        return spools[ENDS].rows
+
+
+def _stored_batches(table: Table, ids: Any, first: int, stop: int) -> Iterator[tuple[slice, Any]]:
+    """Reads the rows of ids[first:stop]. A range with a lost row is halved until that row is skipped."""
+    try:
+        batch = table.read(ids[first:stop])
+    except NotFound:
+        if stop - first > 1:
+            yield from _stored_batches(table, ids, first, (first + stop) // 2)
+            yield from _stored_batches(table, ids, (first + stop) // 2, stop)
+    else:
+        yield slice(first, stop), batch
+
+
+def _read_rows(
+    table: Table, fields: list[str] | None, spools: dict[str, _Spool], progress: bool | None
+) -> None:
+    ids, episodes = _core.table_episodes(table._capsule, None)  # type: ignore[attr-defined]
+    order = np.argsort(episodes, kind="stable")
+    ids, episodes = ids[order], episodes[order]
+    row_bytes = sum(array.itemsize * np.prod(array.shape[1:], dtype=int) for array in leaves(table.read([])))
+    step = int(PIECE_BYTES // (row_bytes + ids.itemsize)) + 1
+    is_saved = np.zeros(len(ids), bool)
+    with progress_bar(f"read {table.name}", len(ids), progress) as bar:
+        for first in range(0, len(ids), step):
+            stop = min(first + step, len(ids))
+            for place, batch in _stored_batches(table, ids, first, stop):
+                for spool, rows in zip(spools.values(), leaves(selected(batch, fields)), strict=False):
+                    spool.add(rows)
+                if PRIORITIES in spools:  # A row that was overwritten just now gets the usual first priority.
+                    spools[PRIORITIES].add(np.nan_to_num(table.priorities(ids[place]), nan=1))
+                is_saved[place] = True
+            bar.update(stop - first)
+    goes_on = np.append((episodes[1:] == episodes[:-1]) & is_saved[1:], False)
+    spools[ENDS].add(~goes_on[: len(ids)][is_saved])
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[IO[bytes]]:
+    """Gives a file that takes the target's place at the end of the block, unless the block fails."""
+    with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=target.parent) as folder:
+        with Path(folder, "output").open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file)
+        os.replace(file.name, target)
