@@ -274,3 +274,11 @@ PyObject *array_new(framework framework, rlshm_array *array, spares *spares) {
     return framework == AS_TORCH ? dlpack_array(AS_TORCH, array, NULL, (size_t)bytes)
                                  : small_numpy_array(array, spares);
 }
+
+/* (length) -> an array of uint8 with any contents. A large one starts at a page. */
+FUNCTION(recycled_bytes) {
+    int64_t length;
+    if (!expect_arguments(count, 1) || !read_integer(args[0], &length))
+        return NULL;
+    return array_new(AS_NUMPY, &(rlshm_array){.dtype = RLSHM_UINT8, .ndim = 1, .shape = &length}, NULL);
+}

@@ -137,7 +137,8 @@ bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
 bool leaves_changed(const leaf *leaves, size_t count);
 /* Returns the dict, list or tuple that `object` is or stands for, or else None, as a new reference. */
 PyObject *container_of(PyObject *object, use use);
-/* True if `object` is exactly an ndarray, a Tensor or a Parameter, and so no container or shard. */
+/* True if `object` is exactly an ndarray, a Tensor, a Parameter or a JAX array, and so no container or shard.
+ */
 bool is_plain_array(PyObject *object);
 /* Puts "<prefix><path> " in front of the pending error, if that is a SchemaError. Returns false. */
 bool add_context(const char *prefix, const rlshm_tree *tree, size_t node);
@@ -154,8 +155,9 @@ FUNCTION(import_torch);
 
 /* ---- arrays.c: making Python's arrays ---- */
 
-/* AS_TENSORDICT is AS_TORCH, except that a dict with a batch size becomes a TensorDict. */
-typedef enum { AS_NUMPY, AS_TORCH, AS_TENSORDICT } framework;
+/* AS_TENSORDICT is AS_TORCH, except that a dict with a batch size becomes a TensorDict. AS_JAX is only
+ * for views, since JAX must get an array that is already filled. */
+typedef enum { AS_NUMPY, AS_TORCH, AS_TENSORDICT, AS_JAX } framework;
 
 /* Reads a framework's number. False means AS_NUMPY, and True means AS_TORCH. */
 static inline framework framework_of(PyObject *number) {
@@ -189,6 +191,7 @@ void spares_deinit(spares *spares);
 /* Allocates a Python array of the type and shape of `array`, and sets array->data. `spares` may be NULL. On a
  * GPU it is a tensor from torch's own allocator. */
 PyObject *array_new(framework framework, rlshm_array *array, spares *spares);
+FUNCTION(recycled_bytes);
 
 /* ---- recycler.c: memory for large results ---- */
 

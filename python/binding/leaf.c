@@ -19,6 +19,7 @@ const dl_exchange *torch_exchange;
 /* Only these exact types are read directly: a subclass may mean something else by its data. */
 static PyObject *tensor_type, *parameter_type;
 static PyObject *is_negated; /* Tensor.is_neg */
+static PyObject *jax_type;   /* NULL until a JAX array has been read */
 
 /* Imports torch and, the first time, looks for its DLPack exchange API. */
 static bool load_torch(void) {
@@ -216,11 +217,35 @@ static int read_converted(use use, leaf *leaf, rlshm_array *out) {
     return known;
 }
 
+/* If the leaf's owner is a JAX array with a buffer on the host, replaces it by a NumPy array of that buffer.
+ * Any other array has no buffer to give, and rlshm._convert takes it or says why not. */
+static bool take_jax_buffer(leaf *leaf) {
+    PyObject *type = (PyObject *)Py_TYPE(leaf->owner);
+    if (!jax_type && PyObject_CheckBuffer(leaf->owner)) {
+        OWNED *is_jax = helper("is_jax_array", "(O)", leaf->owner);
+        if (is_jax == Py_True && !jax_type)
+            jax_type = Py_NewRef(type);
+    }
+    OWNED *buffer = type == jax_type ? PyMemoryView_FromObject(leaf->owner) : NULL;
+    PyObject *array = buffer ? PyArray_FROM_O(buffer) : NULL;
+    if (!array) {
+        if (PyErr_ExceptionMatches(PyExc_Exception))
+            PyErr_Clear();
+        return false;
+    }
+    Py_DECREF(leaf->owner);
+    leaf->owner = array;
+    return true;
+}
+
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     leaf->owner = Py_NewRef(object);
     int known = read_known(object, use, leaf, out);
+    if (known == 0 && use != USE_TARGET && take_jax_buffer(leaf))
+        known = read_known(leaf->owner, use, leaf, out);
     if (known == 0)
-        known = convert_owner("as_array", use, leaf) ? read_converted(use, leaf, out) : -1;
+        known =
+            !PyErr_Occurred() && convert_owner("as_array", use, leaf) ? read_converted(use, leaf, out) : -1;
     if (known == 0)
         raise_error(RLSHM_E_SCHEMA, "cannot be read as a dense array of a type that rlshm stores");
     if (known != 1)
@@ -247,7 +272,7 @@ bool leaves_changed(const leaf *leaves, size_t count) {
 
 bool is_plain_array(PyObject *object) {
     PyObject *type = (PyObject *)Py_TYPE(object);
-    return PyArray_CheckExact(object) || type == tensor_type || type == parameter_type;
+    return PyArray_CheckExact(object) || type == tensor_type || type == parameter_type || type == jax_type;
 }
 
 PyObject *container_of(PyObject *object, use use) {

@@ -7,7 +7,7 @@ static FUNCTION(gpu_count) {
     return CALL(rlshm_gpu_count(&found)) ? PyLong_FromLong(found) : NULL;
 }
 
-static PyMethodDef functions[] = {METHOD(import_torch), METHOD(gpu_count), {0}};
+static PyMethodDef functions[] = {METHOD(import_torch), METHOD(gpu_count), METHOD(recycled_bytes), {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rlshm._core", .m_size = -1,
                                  .m_methods = functions};
 

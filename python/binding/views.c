@@ -35,7 +35,14 @@ static PyObject *view_array(builder *builder, const rlshm_node *node) {
         Py_RETURN_NONE;
     if (node->form == RLSHM_FORM_SCALAR && node->array.device == RLSHM_HOST)
         return scalar_new(&node->array);
-    return array_wrap(state->framework, &node->array, state->owner, state->access == WRITABLE_ARRAYS);
+    PyObject *array =
+        array_wrap(state->framework, &node->array, state->owner, state->access == WRITABLE_ARRAYS);
+    if (!array || state->framework != AS_JAX || node->array.device != RLSHM_HOST)
+        return array;
+    PyObject *converted = helper("jax_array", "(N)", array);
+    if (!converted)
+        add_context("", builder->tree, (size_t)(node - builder->tree->nodes));
+    return converted;
 }
 
 static PyObject *build_view(rlshm_view *view, view_builder state) {

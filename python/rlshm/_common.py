@@ -10,18 +10,22 @@ import numpy as np
 
 from . import _core
 from ._errors import Error, SchemaError
+from ._jax import import_jax
 
-Framework = Literal["numpy", "torch", "tensordict"]
+Framework = Literal["numpy", "torch", "tensordict", "jax"]
 # The extension's number for each framework.
-FRAMEWORK_CODES: dict[Framework, int] = {"numpy": 0, "torch": 1, "tensordict": 2}
+FRAMEWORK_CODES: dict[Framework, int] = {"numpy": 0, "torch": 1, "tensordict": 2, "jax": 3}
+TORCH_FRAMEWORKS = ("torch", "tensordict")
 
 
 def check_framework(framework: Framework) -> None:
-    """Checks a framework's name, and imports torch if the framework needs it."""
+    """Checks a framework's name, and imports the library that it needs."""
     if framework not in get_args(Framework):
-        raise SchemaError(f'framework={framework!r} is not "numpy", "torch" or "tensordict"')
-    if framework != "numpy":
+        raise SchemaError(f'framework={framework!r} is not "numpy", "torch", "tensordict" or "jax"')
+    if framework in TORCH_FRAMEWORKS:
         _core.import_torch()
+    elif framework == "jax":
+        import_jax()
 
 
 def encode(text: str | os.PathLike[str], what: str) -> bytes:
@@ -111,13 +115,13 @@ class Openable(Closing):
     A handle stays valid when the supervisor restarts.
     """
     framework: Framework
-    """The library whose arrays this object returns: "numpy", "torch" or "tensordict"."""
+    """The library whose arrays this object returns: "numpy", "torch", "tensordict" or "jax"."""
     read_only: bool
     """Whether this object was opened read-only, so that its writes are Denied."""
 
     def __init__(self, capsule: Any, name: str, handle: bytes, framework: Framework, read_only: bool) -> None:
         self._capsule = capsule
-        self._is_torch = framework != "numpy"
+        self._is_torch = framework in TORCH_FRAMEWORKS
         self._framework_code = FRAMEWORK_CODES[framework]
         self.name = name
         self.handle = os.fsdecode(handle)

@@ -13,7 +13,10 @@ from typing import Any
 import numpy as np
 
 from ._errors import Error, SchemaError
+from ._jax import jax_array as jax_array
 from ._named import named_tuple as named_tuple
+from ._pytrees import is_jax_array as is_jax_array
+from ._pytrees import node_entries, readable
 from ._results import BatchedDict
 from ._results import labelled as labelled
 from ._shards import as_shard as as_shard
@@ -160,9 +163,9 @@ def numpy_dtype(name: str) -> Any:
 
 
 def as_dict(value: Any, in_place: bool) -> dict[Any, Any] | None:
-    """Returns the entries of a TensorDict or another mapping as a dict, and None for anything else."""
+    """Returns the entries of a TensorDict, another mapping or a pytree node as a dict, or else None."""
     if not isinstance(value, Mapping):
-        return None
+        return None if in_place else node_entries(value)
     tensordict = sys.modules.get("tensordict")
     if tensordict is None or not isinstance(value, tensordict.TensorDictBase):
         return dict(value)
@@ -224,6 +227,9 @@ def as_array(value: Any, in_place: bool) -> Any:
 
     With `in_place`, the result has the value's own memory.
     """
+    if not in_place and is_jax_array(value):
+        value = readable(value)
+        return value if isinstance(value, np.ndarray) else _capsule(value)
     torch = sys.modules.get("torch")
     if is_dtensor(value):
         raise SchemaError(
@@ -262,7 +268,7 @@ def _refuse_immutable(value: Any) -> None:
         if (library := kind.__module__.partition(".")[0]) in _IMMUTABLE_ARRAYS:
             raise SchemaError(
                 f"is an immutable {library.removesuffix('lib')} array, which other arrays may share: "
-                "read into NumPy arrays, and convert those"
+                "read into NumPy arrays and convert those, or get a new tree with weights.get(like=)"
             )
 
 

@@ -19,6 +19,7 @@ from ._common import (
 from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, Timeout
 from ._group import Group, join
+from ._jax_table import JaxTable
 from ._loading import ModuleLoad, merge_values
 from ._models import as_module
 from ._options import NOT_GIVEN, EpisodeEnd, FieldName, number
@@ -108,7 +109,7 @@ class Job(Openable):
         Options that are given must be those of the table, if it exists. That holds for `alpha=None` and a
         limit of None too.
         """
-        return open_table(
+        table = open_table(
             self,
             name,
             capacity,
@@ -129,6 +130,7 @@ class Job(Openable):
             numa=numa,
             timeout=timeout,
         )
+        return JaxTable(table._capsule, "jax", self.read_only) if self.framework == "jax" else table
 
     def weights(
         self, name: str, *, device: Any = None, legacy_ipc: bool = False, timeout: float | None = None
@@ -429,4 +431,5 @@ def open(
     handle: str, *, framework: Framework = "numpy", read_only: bool = False, timeout: float | None = None
 ) -> Any:
     """Opens the Job, Table, Weights, SharedTree or Queue that a handle names. Creates nothing."""
-    return open_as([Job, Table, Weights, SharedTree, Queue], handle, framework, bool(read_only), timeout)
+    table = JaxTable if framework == "jax" else Table
+    return open_as([Job, table, Weights, SharedTree, Queue], handle, framework, bool(read_only), timeout)

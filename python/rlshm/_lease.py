@@ -29,6 +29,9 @@ class Rollouts:
     """Each sample's index. Some are missing from a group that was finished early."""
 
 
+_STACKED_FROM: dict[Framework, Framework] = {"tensordict": "torch", "jax": "numpy"}
+
+
 class Lease:
     """Rollout groups that one taker holds, and that no other taker gets meanwhile.
 
@@ -51,7 +54,7 @@ class Lease:
     def __init__(self, capsule: Any, framework: Framework, stacks: bool, has_ranks: bool) -> None:
         self._capsule, self._has_ranks = capsule, has_ranks
         try:
-            reads_as: Framework = "torch" if stacks and framework == "tensordict" else framework
+            reads_as: Framework = _STACKED_FROM.get(framework, framework) if stacks else framework
             groups, self._total, size = _core.lease_read(capsule, FRAMEWORK_CODES[reads_as], stacks, None)
             self.groups = [Rollouts(*group) for group in groups]
             if stacks:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ._common import Framework, only_tensors, to_tensordict
+from ._common import TORCH_FRAMEWORKS, Framework, only_tensors, to_tensordict
 from ._errors import SchemaError
+from ._jax import jax_array, jax_numbers, narrowing
 from ._named import sequence_like
 from ._results import Batch
 from ._types import registration_of
@@ -29,7 +30,7 @@ class Stack:
 
     def __init__(self, groups: list[tuple[list[int], list[Any]]], size: int, framework: Framework) -> None:
         """`groups` has each group's indexes and samples."""
-        self._is_torch, self._size = framework != "numpy", size
+        self._is_torch, self._is_jax, self._size = framework in TORCH_FRAMEWORKS, framework == "jax", size
         self._lead = (len(groups),) if size == 1 else (len(groups), size)
         self._rows = len(groups) * size
         self._places = [
@@ -54,8 +55,11 @@ class Stack:
             self._check_keys(path, values)
             return {key: self._node(f"{path}{dot}{key}", [each[key] for each in values]) for key in first}
         if any(map(_is_array, values)):
-            return self._arrays(path, values)
+            stacked = self._arrays(path, values)
+            return jax_array(self._unnarrowed(path, stacked)) if self._is_jax else stacked
         if all(isinstance(each, _NUMBERS) for each in values):
+            if self._is_jax and isinstance(first, np.generic):
+                self._unnarrowed(path, first)
             return self._numbers(values, None)
         if all(map(_is_list_of_numbers, values)):
             arrays = [np.array(each) for each in values]
@@ -75,8 +79,16 @@ class Stack:
                 where = f" in {path}" if path else ""
                 raise SchemaError(f"samples 0 and {number} cannot be stacked: only one has {odd[0]}{where}")
 
+    @staticmethod
+    def _unnarrowed(path: str, array: Any) -> Any:
+        if problem := narrowing(array.dtype):
+            raise SchemaError(f"{f'field {path}' if path else 'each sample'} {problem}")
+        return array
+
     def _own(self, array: Any) -> Any:
-        """Returns a NumPy array as one of the framework's."""
+        """Returns a NumPy array of numbers as one of the framework's."""
+        if self._is_jax:
+            return jax_numbers(array)
         return sys.modules["torch"].from_numpy(array) if self._is_torch else array
 
     def _numbers(self, values: list[Any], dtype: Any) -> Any:

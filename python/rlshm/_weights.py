@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _core
-from ._common import FRAMEWORK_CODES, Framework, Openable, encode, to_tensordict, whole_number
+from ._common import FRAMEWORK_CODES, Framework, Openable, as_result, encode, to_tensordict, whole_number
 from ._convert import dtype_name
+from ._copies import NewTree
 from ._devices import HOST, WHERE_KEPT, device_code
 from ._draft import Draft
 from ._errors import SchemaError
@@ -248,6 +249,59 @@ class Weights(Openable):
             return self._pull_optimizer(model, version, group, check, timeout)
         return call_with_group(group, "group=", timeout, self._pull, model, version, strict, rename, check)
 
+    def get(
+        self,
+        like: Any = None,
+        *,
+        version: int | str | None = None,
+        newer_than: int | None = None,
+        group: Group | None = None,
+        check: bool = False,
+        timeout: float | None = None,
+    ) -> tuple[Any, int]:
+        """Returns a copy of the newest version as a new tree, and the version's number.
+
+        The tree has the classes, types and devices of `like`, which is not changed. `like` may be any pytree,
+        with arrays or `jax.ShapeDtypeStruct`s. Without it, the tree is as `view` gives it. If the newest
+        version is not above `newer_than`, the tree is `like` itself. The other options are as for `pull`.
+        """
+        if newer_than is not None and (newest := self._up_to_date(newer_than, version, group, timeout)):
+            return like, newest
+        if like is None:
+            number, like = _core.weights_view(
+                self._capsule, self._framework_code, self._default_device, _choice(version), timeout
+            )
+            version = number if group is None else version  # Ranks choose one version together.
+        try:
+            return call_with_group(group, "group=", timeout, self._get, like, None, version, check)
+        except SchemaError:
+            if group is not None or self.framework != "jax" or not self.version:
+                raise
+        # jit turns a number, such as a train state's step, into an array. The second try allows for that.
+        number, stored = _core.weights_view(
+            self._capsule, FRAMEWORK_CODES["numpy"], HOST, _choice(version), timeout
+        )
+        return self._get(like, stored, number, check, None, timeout)
+
+    def _get(
+        self,
+        like: Any,
+        stored: Any,
+        version: int | str | None,
+        check: bool,
+        ranks: Any,
+        timeout: float | None,
+    ) -> tuple[Any, int]:
+        tree = NewTree(like, stored)
+        number, values, _ = _core.weights_pull(
+            self._capsule, tree.blank(), _choice(version), bool(check), ranks, timeout
+        )
+        return as_result(tree.finish(values), self.framework), number
+
+    @property
+    def _default_device(self) -> int:
+        return WHERE_KEPT if self._is_torch else HOST
+
     def _up_to_date(self, had: int, version: object, group: Group | None, timeout: float | None) -> int:
         """Returns the newest version's number if the caller has it, and otherwise 0."""
         if version is not None:
@@ -366,8 +420,7 @@ class Weights(Openable):
         The version is kept as long as any of the tree's arrays. By default, tensors are on the device where
         the weights are kept, and NumPy arrays on the host.
         """
-        default = WHERE_KEPT if self._is_torch else HOST
-        where = default if device is None else device_code(device)
+        where = self._default_device if device is None else device_code(device)
         number, tree = _core.weights_view(
             self._capsule, self._framework_code, where, _choice(version), timeout
         )

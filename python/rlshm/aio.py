@@ -17,7 +17,7 @@ import weakref
 from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any, ClassVar, Self
 
-from . import _draft, _group, _job, _lease, _queue, _table, _weights, _writer
+from . import _draft, _group, _jax_table, _job, _lease, _queue, _table, _weights, _writer
 from ._loop import Undo, run, run_blocking, run_to_the_end
 
 __all__ = [
@@ -190,7 +190,7 @@ def _give_back(lease: Any) -> None:
 class Weights(Wrapper):
     """`rlshm.Weights` for asyncio. `publish` takes an asynchronous iterator of pairs too."""
 
-    _REPEATABLE = frozenset({"bind", "keep", "pull", "release", "view", "wait", "wait_adopted"})
+    _REPEATABLE = frozenset({"bind", "get", "keep", "pull", "release", "view", "wait", "wait_adopted"})
 
     async def publish(self, model: Any, **options: Any) -> int:
         """Publishes as `rlshm.Weights.publish` does."""
@@ -270,6 +270,7 @@ _WRAPPERS: dict[type, type[Wrapper]] = {
     _draft.Draft: Draft,
     _writer.Writer: Writer,
     _table.Table: Table,
+    _jax_table.JaxTable: Table,
     _group.Group: Group,
 }
 

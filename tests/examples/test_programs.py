@@ -92,6 +92,10 @@ def test_fast_td3_learns_without_a_gpu():
     assert first < 0.5 and last > 0.75
 
 
+def test_dqn_in_jax_learns():
+    assert int(re.search(r"mean return is (\d+)", example("jax_dqn.py")[-1])[1]) >= 150
+
+
 def test_a_torchrl_script_learns():
     text = output(sys.executable, ROOT / "examples/torchrl_dqn.py")
     assert int(re.search(r"workers' mean return is (\d+)", text)[1]) >= 150
