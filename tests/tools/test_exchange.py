@@ -1,5 +1,6 @@
 """`rlshm export` and `import`, against tensordict, TorchRL and safetensors themselves."""
 
+import collections
 import json
 import os
 
@@ -260,3 +261,60 @@ def test_an_import_ends_episodes_at_each_field_that_a_table_knows(job, tmp_path,
     steps.memmap(tmp_path / "steps")
     run("import", "test", "replay", tmp_path / "steps")
     assert set(job.table("replay").sample_slices(200, 3)["step"][:, 0] % 3) == {0}
+
+
+def test_the_default_export_keeps_alpha_and_the_priorities(job, tmp_path):
+    table = interleaved(job, alpha=0.7)
+    table.update_priorities(table.ids(), everything(job, "replay")["payload"][:, 0])
+    run("export", table.handle, tmp_path / "out")
+    assert (TensorDict.load_memmap(tmp_path / "out") == everything(job, "replay")).all()
+    run("import", "test", "copy", tmp_path / "out")
+    copy = job.table("copy")
+    assert copy.alpha == 0.7
+    assert np.allclose(copy.priorities(copy.ids()), everything(job, "copy")["payload"][:, 0], rtol=1e-5)
+    np.full(100, np.nan).tofile(tmp_path / "out/rlshm-priorities")
+    assert "nan at 0, which is no priority" in refusal("import", "test", "more", tmp_path / "out")
+    os.truncate(tmp_path / "out/rlshm-priorities", 799)
+    assert "rlshm-priorities is too short" in refusal("import", "test", "more", tmp_path / "out")
+
+
+def test_a_folder_that_was_written_over_with_fewer_rows_is_imported(job, tmp_path):
+    for count in (9, 5):
+        TensorDict({"x": torch.arange(count)}, [count]).memmap(tmp_path)
+    run("import", "test", "replay", tmp_path)
+    assert everything(job, "replay")["x"].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {"a.b": {"w": torch.ones(2), 3: [torch.ones(1).half(), ()]}, "lr": np.float32(0.5), "none": {}},
+        [collections.namedtuple("Pair", "x y")(torch.arange(2), (torch.zeros(0),))],
+        TensorDict({"a": {"b": torch.ones(2, 3)}}, [2]),
+    ],
+    ids=["dicts", "sequences", "tensordict"],
+)
+def test_nested_weights_come_back_as_they_were(job, tmp_path, tree):
+    job.weights("policy").publish(tree)
+    run("export", "test", "policy", tmp_path / "out")
+    run("import", "test", "copy", tmp_path / "out")
+    framework = "tensordict" if isinstance(tree, TensorDict) else "torch"
+    views = [
+        rlshm.open(job.weights(name).handle, framework=framework).get()[0] for name in ("policy", "copy")
+    ]
+    assert repr(views[0]) == repr(views[1])
+    job.weights("copy").pull(tree)
+
+
+def test_an_outline_that_is_stale_is_ignored_and_a_damaged_one_refused(job, tmp_path):
+    job.weights("policy").publish({"a": {"b": np.ones(1), "c": np.ones(1)}})
+    run("export", "test", "policy", tmp_path / "out")
+    with safetensors.safe_open(tmp_path / "out", "pt") as file:
+        metadata = file.metadata()
+    edited = {"a.b": torch.ones(1), "other": torch.ones(1)}
+    safetensors.torch.save_file(edited, tmp_path / "edited", metadata)
+    run("import", "test", "copy", tmp_path / "edited")
+    assert set(job.weights("copy").view()) == set(edited)
+    for outline in ("{", '{"kind": "dict"}', '{"kind": "list", "children": [7]}'):
+        safetensors.torch.save_file(edited, tmp_path / "edited", {"rlshm_tree": outline})
+        assert "is damaged" in refusal("import", "test", "copy", tmp_path / "edited")

@@ -21,6 +21,10 @@
  * an episode. The top meta.json has a key of this name too. */
 #define EPISODES_FILE "rlshm-episodes"
 
+/* The same for a prioritized table, with a float64 for each row. The top meta.json then has ALPHA_KEY. */
+#define PRIORITIES_FILE "rlshm-priorities"
+#define ALPHA_KEY "rlshm-alpha"
+
 /* A key in storage_metadata.json. If true, the export added the field "episode" for TorchRL, and an import
  * leaves that field out. */
 #define ADDED_KEY "rlshm_added_episode"
@@ -89,11 +93,14 @@ typedef struct {
     int64_t batch[2];
 } folder;
 
+/* Reads a JSON list of extents. `what` and `meta_path` are for the error. */
+rlshm_array read_shape(const json_t *listed, const char *what, const char *meta_path);
 folder folder_read(const char *path);
 /* Makes the directories, and returns the file of each node that is an array. */
 char **folder_plan(const char *path, const rlshm_tree *row);
-/* Writes each meta.json. `extra`, if not NULL, names one more field at the top, of one int64. */
-void folder_describe(const char *path, const rlshm_tree *row, int64_t rows, const char *extra);
+/* Writes each meta.json. `extra`, if not NULL, names one more field at the top, of one int64. `alpha` is
+ * recorded unless it is negative. */
+void folder_describe(const char *path, const rlshm_tree *row, int64_t rows, const char *extra, double alpha);
 
 /* ---- datasets.c ---- */
 
@@ -116,9 +123,19 @@ void named_arrays_add(named_arrays *list, rlshm_node node);
 /* Returns a dict of the arrays. */
 rlshm_tree named_arrays_as_tree(named_arrays list);
 
-void safetensors_write(const char *path, named_arrays arrays, uint64_t version);
-/* The arrays point into the mapped file, and the parsed header is freed. */
-named_arrays safetensors_read(const char *path);
+/* `outline` is from outline_of(), or NULL. */
+void safetensors_write(const char *path, named_arrays arrays, uint64_t version, const char *outline);
+/* The arrays point into the mapped file, and the parsed header is freed. If `outline` is not NULL, it gets
+ * the file's outline or NULL. */
+named_arrays safetensors_read(const char *path, const char **outline);
+
+/* ---- outline.c ---- */
+
+/* Describes a tree of containers and arrays. Returns NULL for a flat dict, which its names describe. */
+char *outline_of(const rlshm_tree *tree);
+/* Builds the tree that an outline from the file at `path` describes. It is a flat dict if there is no
+ * outline, or if the arrays are not the outline's. */
+rlshm_tree outline_fill(const char *path, const char *outline, named_arrays arrays);
 
 /* ---- huggingface_import.c and huggingface_export.c: the last two return how many arrays there are ---- */
 

@@ -98,11 +98,32 @@ static table_export rows_to_records(rlshm_table *table, const char *path, bool b
     return state;
 }
 
+/* Returns the priorities of the written rows, in an array with `room` elements. A row that has been
+ * overwritten since gets the largest, whose place `*most_at` gets. */
+static double *priorities_of(const table_export *state, size_t room, size_t *most_at) {
+    double *priorities = allocate(room, sizeof *priorities), most = 0;
+    *most_at = 0;
+    must(
+        rlshm_table_priorities(state->table, state->ids, (int64_t)state->written, priorities, RLSHM_FOREVER));
+    for (size_t i = 0; i < state->written; i++)
+        if (priorities[i] > most) {
+            most = priorities[i];
+            *most_at = i;
+        }
+    for (size_t i = 0; i < state->written; i++)
+        priorities[i] = isnan(priorities[i]) ? most : priorities[i];
+    return priorities;
+}
+
 static size_t export_tensordict(rlshm_table *table, const char *path) {
     table_export state = rows_to_records(table, path, false);
     write_at(text_of("%s/" EPISODES_FILE, path), state.episodes, state.written * sizeof *state.episodes, 0,
              0);
-    folder_describe(path, state.row, (int64_t)state.written, NULL);
+    double alpha = rlshm_table_alpha(table);
+    if (alpha >= 0)
+        write_at(text_of("%s/" PRIORITIES_FILE, path), priorities_of(&state, state.written, &(size_t){0}),
+                 state.written * sizeof(double), 0, 0);
+    folder_describe(path, state.row, (int64_t)state.written, NULL, alpha);
     return state.written;
 }
 
@@ -144,16 +165,11 @@ static void separate_trajectories(const table_export *state) {
 
 /* Writes the priorities as TorchRL's PrioritizedSampler saves its leaves. */
 static void write_priorities(const table_export *state, const char *path, size_t capacity) {
-    double alpha = rlshm_table_alpha(state->table), *leaves = allocate(capacity, sizeof *leaves), most = 0;
-    size_t most_at = 0;
-    must(rlshm_table_priorities(state->table, state->ids, (int64_t)state->written, leaves, RLSHM_FOREVER));
+    size_t most_at;
+    double alpha = rlshm_table_alpha(state->table), *leaves = priorities_of(state, capacity, &most_at);
+    double most = leaves[most_at];
     for (size_t i = 0; i < state->written; i++)
-        if (leaves[i] > most) {
-            most = leaves[i];
-            most_at = i;
-        }
-    for (size_t i = 0; i < state->written; i++)
-        leaves[i] = pow((isnan(leaves[i]) ? most : leaves[i]) + EPSILON, alpha);
+        leaves[i] = pow(leaves[i] + EPSILON, alpha);
     write_at(text_of("%s/sumtree.memmap", path), leaves, capacity * sizeof *leaves, 0, 0);
     for (size_t i = state->written; i < capacity; i++)
         leaves[i] = INFINITY;
@@ -182,7 +198,7 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
                  state.written * sizeof *state.episodes, 0, capacity * sizeof *state.episodes);
     write_at(text_of("%s/" EPISODES_FILE, storage), state.episodes, state.written * sizeof *state.episodes, 0,
              0);
-    folder_describe(storage, state.row, (int64_t)capacity, adds_field ? "episode" : NULL);
+    folder_describe(storage, state.row, (int64_t)capacity, adds_field ? "episode" : NULL, -1);
     if (rlshm_table_alpha(table) >= 0)
         write_priorities(&state, sampler, capacity);
     json_int_t rows = (json_int_t)state.written;
@@ -226,7 +242,7 @@ static size_t export_weights(const target *what, const arguments *given, const c
     if (is_folder)
         return huggingface_export(what, view, path, shard_bytes);
     named_arrays arrays = named_arrays_of(rlshm_view_tree(view));
-    safetensors_write(path, arrays, rlshm_view_version(view));
+    safetensors_write(path, arrays, rlshm_view_version(view), outline_of(rlshm_view_tree(view)));
     return arrays.count;
 }
 

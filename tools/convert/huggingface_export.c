@@ -94,7 +94,7 @@ static void write_shards(const char *path, const named_arrays *shards, size_t co
     size_t total_bytes = 0;
     for (size_t s = 0; s < count; s++) {
         const char *file = text_of("model-%05zu-of-%05zu.safetensors", s + 1, count);
-        safetensors_write(text_of("%s/%s", path, file), shards[s], version);
+        safetensors_write(text_of("%s/%s", path, file), shards[s], version, NULL);
         for (const rlshm_node *node = shards[s].nodes; node < shards[s].nodes + shards[s].count; node++) {
             if (json_object_get(map, node->key))
                 die("two entries would have the name %s", node->key);
@@ -117,6 +117,6 @@ size_t huggingface_export(const target *from, const rlshm_view *view, const char
     if (count > 1)
         write_shards(path, shards, count, rlshm_view_version(view));
     else
-        safetensors_write(text_of("%s/" WEIGHTS_FILE, path), arrays, rlshm_view_version(view));
+        safetensors_write(text_of("%s/" WEIGHTS_FILE, path), arrays, rlshm_view_version(view), NULL);
     return arrays.count;
 }

@@ -54,7 +54,7 @@ static json_t *read_weight_map(const char *index_path) {
 /* Adds a file's arrays, except those that `map` assigns to another file. `found` maps each name that has been
  * added to its file. */
 static void read_shard(const char *path, json_t *file, const json_t *map, json_t *found, named_arrays *all) {
-    named_arrays shard = safetensors_read(text_of("%s/%s", path, json_string_value(file)));
+    named_arrays shard = safetensors_read(text_of("%s/%s", path, json_string_value(file)), NULL);
     for (size_t i = 0; i < shard.count; i++) {
         const char *name = shard.nodes[i].key;
         const json_t *listed = json_object_get(map, name), *earlier = json_object_get(found, name);
@@ -88,7 +88,7 @@ static named_arrays read_shards(const char *path) {
 /* A single file comes before an index, as it does for transformers. */
 static named_arrays read_weights(const char *path) {
     if (has_file(path, WEIGHTS_FILE))
-        return safetensors_read(text_of("%s/" WEIGHTS_FILE, path));
+        return safetensors_read(text_of("%s/" WEIGHTS_FILE, path), NULL);
     if (!has_file(path, INDEX_FILE))
         die_without_weights(path);
     return read_shards(path);

@@ -48,6 +48,21 @@ static void take_row(source *from, const char *const *left_out, size_t left_out_
         die("a table holds at most %u rows", UINT32_MAX);
 }
 
+static void check_priority(const source *from, size_t slot, double stored, const char *path) {
+    double priority = from->priorities[slot];
+    if (!(stored >= 0 && isfinite(priority) && pow(priority, from->alpha) <= 1e28))
+        die("%s has %g at %zu, which is no priority", path, stored, slot);
+}
+
+/* Reads the priorities that an export put beside a tensordict folder's fields. */
+static void read_own_priorities(source *from, const char *directory, const json_t *alpha) {
+    const char *path = text_of("%s/" PRIORITIES_FILE, directory);
+    from->alpha = json_number_value(alpha);
+    from->priorities = (double *)map_file(path, from->slots * sizeof(double), &(size_t){0});
+    for (size_t i = 0; i < from->slots; i++)
+        check_priority(from, i, from->priorities[i], path);
+}
+
 static void read_priorities(source *from, const char *sampler) {
     const char *meta_path = text_of("%s/sampler_metadata.json", sampler),
                *path = text_of("%s/sumtree.memmap", sampler);
@@ -62,8 +77,7 @@ static void read_priorities(source *from, const char *sampler) {
     from->priorities = allocate(from->slots, sizeof *leaves);
     for (size_t i = 0; i < from->slots; i++) {
         from->priorities[i] = from->alpha > 0 ? fmax(pow(leaves[i], 1 / from->alpha) - epsilon, 0) : 1;
-        if (!(leaves[i] >= 0 && leaves[i] <= 1e28 && isfinite(from->priorities[i])))
-            die("%s has %g at %zu, which is no priority", path, leaves[i], i);
+        check_priority(from, i, leaves[i], path);
     }
 }
 
@@ -210,8 +224,10 @@ static size_t import_table(const arguments *given, const char *path) {
     } else {
         from.folder = folder_read(path);
         take_row(&from, NULL, 0);
-        from.is_as_exported =
-            json_object_get(json_of_file(text_of("%s/meta.json", path)), EPISODES_FILE) != NULL;
+        const json_t *meta = json_of_file(text_of("%s/meta.json", path));
+        from.is_as_exported = json_object_get(meta, EPISODES_FILE) != NULL;
+        if (json_object_get(meta, ALPHA_KEY))
+            read_own_priorities(&from, path, json_object_get(meta, ALPHA_KEY));
     }
     order_rows(&from, given->time_axis);
     find_episodes(&from, path);
@@ -222,11 +238,13 @@ static size_t import_table(const arguments *given, const char *path) {
 
 static size_t import_safetensors(const arguments *given, const char *path) {
     rlshm_weights *weights;
-    rlshm_tree tree = named_arrays_as_tree(safetensors_read(path));
+    const char *outline;
+    named_arrays arrays = safetensors_read(path, &outline);
+    rlshm_tree tree = outline_fill(path, outline, arrays);
     target into = target_open(given, false);
     must(rlshm_weights_open(into.job, into.name, NULL, &weights, RLSHM_FOREVER));
     must(rlshm_weights_publish(weights, &tree, 0, NULL, RLSHM_FOREVER));
-    return tree.nodes->children;
+    return arrays.count;
 }
 
 static int run(const arguments *given) {

@@ -4,6 +4,7 @@
 
 #define MAX_HEADER_BYTES 100000000
 #define METADATA "__metadata__"
+#define OUTLINE_KEY "rlshm_tree"
 #define LFS_POINTER "version https://git-lfs"
 
 static const char *const types[] = {NULL,  "BOOL", "I8",  "I16", "I32", "I64",  "U8",      "U16",
@@ -61,10 +62,10 @@ static void describe_array(json_t *header, const rlshm_node *node, size_t offset
         die("the name %s is not UTF-8, or two entries would have it", node->key);
 }
 
-void safetensors_write(const char *path, named_arrays arrays, uint64_t version) {
+void safetensors_write(const char *path, named_arrays arrays, uint64_t version, const char *outline) {
     size_t *offsets = allocate(arrays.count, sizeof *offsets), end = 0;
-    json_t *header =
-        json_pack("{s{ss ss}}", METADATA, "format", "pt", "rlshm_version", text_of("%" PRIu64, version));
+    json_t *header = json_pack("{s{ss ss ss*}}", METADATA, "format", "pt", "rlshm_version",
+                               text_of("%" PRIu64, version), OUTLINE_KEY, outline);
     for (size_t width = 8; width > 0; width /= 2) /* the widest first, so that each is aligned */
         for (size_t i = 0; i < arrays.count; i++) {
             if (rlshm_dtype_size(arrays.nodes[i].array.dtype) != width)
@@ -106,7 +107,7 @@ static rlshm_array read_entry(const char *path, const char *name, json_t *entry,
     return array;
 }
 
-named_arrays safetensors_read(const char *path) {
+named_arrays safetensors_read(const char *path, const char **outline) {
     size_t bytes;
     uint64_t length;
     json_error_t error;
@@ -121,6 +122,9 @@ named_arrays safetensors_read(const char *path) {
     json_t *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error), *entry;
     if (!header)
         die("the header of %s is damaged: %s", path, error.text);
+    const char *found = json_string_value(json_object_get(json_object_get(header, METADATA), OUTLINE_KEY));
+    if (outline)
+        *outline = found ? text_of("%s", found) : NULL;
     json_object_del(header, METADATA);
     named_arrays list = {0};
     json_object_foreach(header, name, entry) {

@@ -23,7 +23,7 @@ static char *entry_path(const char *directory, const char *key, const char *suff
                                                                                                  : path;
 }
 
-static rlshm_array read_shape(const json_t *listed, const char *what, const char *meta_path) {
+rlshm_array read_shape(const json_t *listed, const char *what, const char *meta_path) {
     int64_t *shape = allocate(json_array_size(listed), sizeof *shape);
     bool fits = json_is_array(listed) && json_array_size(listed) <= RLSHM_MAX_DIMS;
     for (size_t axis = 0; fits && axis < json_array_size(listed); axis++)
@@ -47,11 +47,9 @@ static rlshm_array read_tensor(const folder *whole, const char *directory, const
     if (array.ndim < whole->batch_axes ||
         memcmp(array.shape, whole->batch, (size_t)whole->batch_axes * sizeof(int64_t)) != 0)
         die("%s in %s does not start with the batch's shape", key, meta_path);
-    size_t bytes = element_count(&array) * rlshm_dtype_size(array.dtype), found = 0;
-    const char *path = entry_path(directory, key, ".memmap");
-    array.data = (void *)(bytes ? map_file(path, bytes, &found) : "");
-    if (found > bytes)
-        die("%s has %zu bytes, and by %s it should have %zu", path, found, meta_path, bytes);
+    /* tensordict does not shorten a file when it writes fewer rows over it, so the file may be longer. */
+    size_t bytes = bytes_of(&array);
+    array.data = (void *)(bytes ? map_file(entry_path(directory, key, ".memmap"), bytes, &(size_t){0}) : "");
     return array;
 }
 
@@ -91,9 +89,16 @@ folder folder_read(const char *path) {
 }
 
 static bool is_reserved(const char *key) {
-    static const char *const names[] = {
-        "shape",      "device", "_type", "_class", "_format_version", "meta.json", "storage_metadata.json",
-        EPISODES_FILE};
+    static const char *const names[] = {"shape",
+                                        "device",
+                                        "_type",
+                                        "_class",
+                                        "_format_version",
+                                        "meta.json",
+                                        "storage_metadata.json",
+                                        EPISODES_FILE,
+                                        PRIORITIES_FILE,
+                                        ALPHA_KEY};
     for (size_t i = 0; i < sizeof names / sizeof names[0]; i++)
         if (strcmp(key, names[i]) == 0)
             return true;
@@ -136,7 +141,7 @@ static json_t *describe_tensor(const rlshm_array *like, int64_t rows) {
 }
 
 static size_t describe_level(const char *directory, const rlshm_tree *row, size_t node, int64_t rows,
-                             const char *extra) {
+                             json_t *more) {
     json_t *meta = json_object();
     size_t child = node + 1;
     for (uint32_t i = 0; i < row->nodes[node].children; i++) {
@@ -150,16 +155,18 @@ static size_t describe_level(const char *directory, const rlshm_tree *row, size_
                     ? child + 1
                     : describe_level(text_of("%s/%s", directory, name_of(own->key)), row, child, rows, NULL);
     }
-    if (node == 0)
-        json_object_set_new(meta, EPISODES_FILE, json_true());
-    if (extra)
-        json_object_set_new(meta, extra, describe_tensor(&(rlshm_array){.dtype = RLSHM_INT64}, rows));
+    if (more)
+        json_object_update_new(meta, more);
     json_object_update_new(meta, json_pack("{s[I] ss ss}", "shape", (json_int_t)rows, "device", "cpu",
                                            "_type", "<class 'tensordict._td.TensorDict'>"));
     write_json(text_of("%s/meta.json", directory), meta);
     return child;
 }
 
-void folder_describe(const char *path, const rlshm_tree *row, int64_t rows, const char *extra) {
-    describe_level(path, row, 0, rows, extra);
+void folder_describe(const char *path, const rlshm_tree *row, int64_t rows, const char *extra, double alpha) {
+    json_t *more =
+        json_pack("{sb so*}", EPISODES_FILE, true, ALPHA_KEY, alpha >= 0 ? json_real(alpha) : NULL);
+    if (extra)
+        json_object_set_new(more, extra, describe_tensor(&(rlshm_array){.dtype = RLSHM_INT64}, rows));
+    describe_level(path, row, 0, rows, more);
 }
