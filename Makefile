@@ -75,7 +75,7 @@ test-mutations: environment
 test-minimum: build
 	@$(call environment,$(CACHE)/minimum,requirements-minimum.txt)
 	PYTHONPATH=$(CURDIR)/build/python $(CACHE)/minimum/bin/python -m pytest \
-		$(call tests_named,arrays groups modules sb3 shared tables values weights) $(ARGS)
+		$(call tests_named,arrays datasets groups modules sb3 shared tables values weights) $(ARGS)
 
 # vLLM pins a PyTorch of its own, and takes 9 GB.
 test-vllm: build

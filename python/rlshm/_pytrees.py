@@ -48,10 +48,10 @@ def node_entries(node: Any) -> dict[Any, Any] | None:
     jax = sys.modules.get("jax")
     if jax is None or node is None or not jax.tree_util.is_tree_node(type(node)):
         return None
-    children = list(jax.tree_util.flatten_one_level_with_keys(node)[0])
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda each: each is not node)
     entries = {
         next((getattr(key, name) for name in _KEY_ATTRIBUTES if hasattr(key, name)), key): child
-        for key, child in children
+        for (key,), child in children
     }
     if len(entries) < len(children):
         raise SchemaError(f"is a {type(node).__name__} in which two children have one name")

@@ -231,7 +231,8 @@ SHARDED = """
 import jax, numpy as np, rlshm
 job = rlshm.attach("test", framework="jax")
 split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
-tree, weights, table = {"w": jax.device_put(np.arange(4, dtype="f"), split)}, job.weights("w"), job.table("t", 4)
+tree = {"w": jax.device_put(np.arange(4, dtype="f"), split)}
+weights, table = job.weights("w"), job.table("t", 4)
 weights.publish(tree), table.extend(tree)
 found = weights.get(like=tree)[0]["w"]
 print(found.tolist(), found.sharding == table.sample(2, device=split)["w"].sharding == split)

@@ -232,6 +232,13 @@ def test_damage_late_in_a_file_changes_nothing(job, tmp_path, monkeypatch, form)
     assert table.rows_written == 0
 
 
+def test_an_array_that_the_index_has_lost_is_missed(job, tmp_path):
+    path = write(tmp_path, d4rl(), "npz")
+    path.write_bytes(b"actions.npz".join(path.read_bytes().rsplit(b"actions.npy", 1)))
+    with pytest.raises(rlshm.Corrupt, match="lacks array actions"):
+        datasets.load(job, "offline", path)
+
+
 class LeavesATrace:
     def __init__(self, path):
         self.path = path

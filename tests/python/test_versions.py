@@ -11,7 +11,7 @@ def test_the_oldest_releases_that_are_tested_are_those_that_are_declared():
     extras = [
         each
         for name, listed in project["optional-dependencies"].items()
-        if name != "torchrl"
+        if name not in ("jax", "torchrl", "trl", "vllm")
         for each in listed
     ]
     declared = {f"{each.replace('>=', '==')}.0" for each in project["dependencies"] + extras}

@@ -14,7 +14,6 @@ from ._steps import Steps
 MAGIC = b"\x89HDF\r\n\x1a\n"
 # D4RL keeps the policy that made the data under the first, and views of the same rows under the second.
 _NOT_STEPS = ("metadata", "virtual")
-_TOO_SHORT = "the file ends too soon"
 _ONE_NUMBER = ("rewards", "terminals", "timeouts", "terminations", "truncations")
 
 
@@ -26,22 +25,8 @@ class _SeemingWhole(io.FileIO):
 
     def readinto(self, buffer: Any, /) -> int:
         if (count := super().readinto(buffer)) != len(buffer):
-            raise EOFError(_TOO_SHORT)
+            raise EOFError("the file ends too soon")
         return count
-
-
-def _check_within(group: Any, size: int) -> None:
-    """Raises for the first array that does not lie within the file's `size` bytes."""
-    for column in columns_below(group).values():
-        array = group[column.name]
-        with naming_damage(f"array {column.name}"):
-            ends = [(array.id.get_offset() or 0) + array.id.get_storage_size()]
-            if array.chunks:
-                array.id.chunk_iter(lambda chunk, ends=ends: ends.append(chunk.byte_offset + chunk.size))
-            if max(ends) > size:
-                raise EOFError(_TOO_SHORT)
-        if column.dtype.hasobject and column.rows:  # Such values lie in a heap, apart from the array.
-            column.read(column.rows - 1, column.rows)
 
 
 def open_hdf5(path: Path) -> Any:
@@ -56,7 +41,8 @@ def open_hdf5(path: Path) -> Any:
             raise
         reason = str(error)
     with naming_damage("the list of arrays"), _SeemingWhole(path) as file, h5py.File(file, "r") as opened:
-        _check_within(opened, path.stat().st_size)
+        for column in columns_below(opened).values():
+            column.read(max(column.rows - 1, 0), column.rows)
     raise Corrupt(f"the file is damaged or cut short: {reason}")
 
 

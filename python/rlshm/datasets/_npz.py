@@ -23,7 +23,8 @@ from ._steps import Steps
 MAGIC = b"PK\x03\x04"
 # What precedes each member of a zip file: magic, flags, compressed bytes, bytes of the name and of extras.
 _MEMBER_HEAD = struct.Struct("<4s2xH10xI4xHH")
-_SIZE_FOLLOWS_DATA, _SIZE_IS_IN_EXTRAS = 8, 0xFFFFFFFF
+_SIZE_FOLLOWS_DATA, _NAME_IS_UTF8 = 1 << 3, 1 << 11
+_SIZE_IS_IN_EXTRAS = 0xFFFFFFFF
 
 
 class _Member:
@@ -70,25 +71,41 @@ class _Member:
         return self._unpacked
 
 
-def _where_it_ends(path: Path) -> str:
-    """Follows the members of an archive whose index, which comes last, is lost."""
-    size, place = path.stat().st_size, "before its first array"
+def _members_in_order(path: Path) -> Iterator[tuple[str, bool | None]]:
+    """Follows the members without the archive's index, which comes last and has no checksum.
+
+    Each is a name, and whether the file has all of the member. That is None if its head does not say.
+    """
+    size = path.stat().st_size
     with path.open("rb") as file:
         while len(head := file.read(_MEMBER_HEAD.size)) == _MEMBER_HEAD.size and head.startswith(MAGIC):
             _, flags, data_bytes, name_bytes, extra_bytes = _MEMBER_HEAD.unpack(head)
             encoded, extras = file.read(name_bytes), file.read(extra_bytes)
             if len(encoded) < name_bytes:
-                break
-            name = encoded.decode(errors="replace").removesuffix(".npy")
-            if flags & _SIZE_FOLLOWS_DATA:
-                return f"in or after array {name}"
+                return
             if data_bytes == _SIZE_IS_IN_EXTRAS:
                 data_bytes = int.from_bytes(extras[12:20], "little")
-            if len(extras) < extra_bytes or file.tell() + data_bytes > size:
-                return f"in array {name}"
-            place = f"after array {name}"
+            is_whole = len(extras) == extra_bytes and file.tell() + data_bytes <= size
+            name = encoded.decode("utf-8" if flags & _NAME_IS_UTF8 else "cp437", errors="replace")
+            yield name, None if flags & _SIZE_FOLLOWS_DATA else is_whole
+            if flags & _SIZE_FOLLOWS_DATA or not is_whole:
+                return
             file.seek(data_bytes, 1)
-    return place
+
+
+def _open_archive(path: Path, closing: contextlib.ExitStack) -> zipfile.ZipFile:
+    found = list(_members_in_order(path))
+    try:
+        archive = closing.enter_context(zipfile.ZipFile(path))
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        place = "before its first array"
+        for name, is_whole in found[-1:]:
+            relation = {True: "after", False: "in", None: "in or after"}[is_whole]
+            place = f"{relation} array {name.removesuffix('.npy')}"
+        raise Corrupt(f"the file is cut short or damaged {place}") from None
+    if unlisted := {name for name, _ in found} - set(archive.namelist()):
+        raise Corrupt(f"the archive's index is damaged: it lacks array {min(unlisted).removesuffix('.npy')}")
+    return archive
 
 
 def _as_saved(comment: bytes, columns: dict[str, Column], members: dict[str, _Member]) -> Steps:
@@ -108,10 +125,7 @@ def _as_saved(comment: bytes, columns: dict[str, Column], members: dict[str, _Me
 @contextlib.contextmanager
 def open_npz(path: Path) -> Iterator[Steps]:
     with contextlib.ExitStack() as closing:
-        try:
-            archive = closing.enter_context(zipfile.ZipFile(path))
-        except (zipfile.BadZipFile, NotImplementedError, ValueError):
-            raise Corrupt(f"the file is cut short or damaged {_where_it_ends(path)}") from None
+        archive = _open_archive(path, closing)
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         members = {name: _Member(archive, name, closing) for name in names}
         if not members:
