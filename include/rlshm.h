@@ -38,6 +38,7 @@ extern "C" {
 #define RLSHM_MAX_DEPTH 32        /* nesting of a tree */
 #define RLSHM_MAX_NODES (1 << 20) /* containers and leaves in a tree */
 #define RLSHM_MAX_FIELDS 256      /* arrays in a row */
+#define RLSHM_MAX_MIXED 64        /* tables in a mix */
 #define RLSHM_MAX_KEPT 32         /* names under which one set of weights keeps versions */
 #define RLSHM_MAX_BATCH 65536     /* objects or samples that one call puts */
 
@@ -498,6 +499,10 @@ uint64_t rlshm_table_capacity(const rlshm_table *table);
 /* Returns the exponent of the priorities, or a negative number if the table is not prioritized. */
 double rlshm_table_alpha(const rlshm_table *table);
 
+/* Gives the options that the table has now, without `like`. An option that was never given is zero. Release
+ * `*options`, and with it all that it points to, with free(). */
+rlshm_result rlshm_table_stored_options(rlshm_table *table, rlshm_table_options **options, double timeout_s);
+
 /* Reads the table's current rate limits. */
 rlshm_result rlshm_table_limits(rlshm_table *table, rlshm_limits *limits, double timeout_s);
 /* Replaces the table's rate limits, for all its clients. */
@@ -601,6 +606,34 @@ int64_t rlshm_epoch_left(const rlshm_epoch *epoch);
 /* Frees the epoch. */
 void rlshm_epoch_close(rlshm_epoch *epoch);
 
+/* A choice of the arrays in a batch: only some of a table's fields, or also fields from a later step. Make it
+ * once, and pass it to any number of calls on its table object, from any thread. */
+typedef struct rlshm_selection rlshm_selection;
+
+/* A field that a batch gets from a later step of each row's episode, as a goal for hindsight replay. */
+typedef struct {
+    const char *name;  /* the key that is added at the top of the batch */
+    const char *field; /* the path of the field or branch that is copied */
+} rlshm_future_field;
+
+/* What a selection has. */
+typedef struct {
+    const char *const *fields; /* the paths of the row's own fields or branches, then NULL; NULL for all */
+    /* NULL, or a list that ends with a NULL `name`. For each row, one step serves the whole list. The step is
+     * chosen uniformly from the row itself to the last row of its episode that is stored so far. */
+    const rlshm_future_field *future;
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
+} rlshm_selection_options;
+
+/* Makes a selection. Waits for the table's fields. Gives RLSHM_E_SCHEMA for a path that names none. */
+rlshm_result rlshm_table_select(rlshm_table *table, const rlshm_selection_options *options,
+                                rlshm_selection **selection, double timeout_s);
+/* Returns one row of a batch as a tree without data: the chosen fields in the table's order, and then those
+ * of `future`. A batch that is drawn with this selection has one array for each array of this tree. */
+const rlshm_tree *rlshm_selection_schema(const rlshm_selection *selection);
+/* Frees the selection. */
+void rlshm_selection_close(rlshm_selection *selection);
+
 /* What rlshm_table_draw() draws. Unlike in Python, `beta` and `gamma` have no defaults. */
 typedef struct {
     int64_t count;     /* how many rows, or slices, to draw */
@@ -615,6 +648,8 @@ typedef struct {
     const char *reward;  /* the field's path; default: "next.reward", else "reward" or "rewards" */
     rlshm_epoch *epoch;  /* take this epoch's next rows, skipping any that are gone or cannot be drawn */
     size_t struct_bytes; /* see RLSHM_OPTIONS() */
+    const rlshm_selection *selection; /* the batch's arrays; NULL for all the fields */
+    bool cross_episodes;              /* a slice follows its stream over the ends of episodes */
 } rlshm_sample_options;
 
 /* The caller's arrays that rlshm_table_draw() fills. Every pointer but `fields` may be NULL. */
@@ -658,6 +693,22 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
 /* Copies the rows with these ids into `fields`. Gives RLSHM_E_NOT_FOUND if any of the rows is not stored. */
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
                               const rlshm_array *fields, double timeout_s);
+/* Lists the ids of the `most` newest stored rows, or else of the `most` oldest, in ascending order. The time
+ * taken depends on `most`, and not on the table's size. Release `*ids` with free(). */
+rlshm_result rlshm_table_end_ids(rlshm_table *table, bool newest, int64_t most, int64_t **ids, int64_t *count,
+                                 double timeout_s);
+
+/* The options of rlshm_table_read_with(). */
+typedef struct {
+    const rlshm_selection *selection; /* NULL for all the fields. It must have no `future` */
+    bool skips_missing;               /* a row that is not stored is left out, and the later rows move up */
+    size_t struct_bytes;              /* see RLSHM_OPTIONS() */
+} rlshm_row_options;
+
+/* Reads as rlshm_table_read() does, into the batch's `fields`. Sets the batch's `count`, and its `ids` unless
+ * that is NULL. `options` may be NULL. */
+rlshm_result rlshm_table_read_with(rlshm_table *table, const int64_t *ids, int64_t count,
+                                   const rlshm_row_options *options, rlshm_batch *batch, double timeout_s);
 
 /* ---- Mirrors ----
  *
@@ -687,6 +738,10 @@ void rlshm_mirror_discard(rlshm_mirror *mirror);
 
 /* Returns the mirrored fields as a tree without data. A batch has one array for each array of this tree. */
 const rlshm_tree *rlshm_mirror_schema(const rlshm_mirror *mirror);
+/* Makes a selection for rlshm_mirror_draw(), as rlshm_table_select() does. Without `fields`, the selection
+ * has the mirrored ones. */
+rlshm_result rlshm_mirror_select(rlshm_mirror *mirror, const rlshm_selection_options *options,
+                                 rlshm_selection **selection, double timeout_s);
 /* Returns how much GPU memory the mirror takes. */
 uint64_t rlshm_mirror_bytes(const rlshm_mirror *mirror);
 
@@ -702,6 +757,41 @@ rlshm_result rlshm_mirror_refresh(rlshm_mirror *mirror, double timeout_s);
  * refresh or sample then gives RLSHM_E_NOT_FOUND. */
 rlshm_result rlshm_mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
                                double timeout_s);
+
+/* ---- Mixes ----
+ *
+ * A mix draws each batch from several tables in fixed shares, such as half from online and half from offline
+ * data. It exists only in this process. */
+
+/* Several tables, or several mirrors on one GPU, and the share of each. */
+typedef struct rlshm_mix rlshm_mix;
+
+/* One source of a mix. */
+typedef struct {
+    rlshm_table *table;   /* the mix keeps it open */
+    double share;         /* at least 0; only its ratio to the other shares counts */
+    rlshm_mirror *mirror; /* in place of `table`; it must stay open as long as the mix */
+} rlshm_mix_part;
+
+/* Makes a mix whose batches have the arrays that `options` selects, or all the fields if that is NULL. Waits
+ * for each table's fields. Gives RLSHM_E_SCHEMA unless the selected ones agree in path, type and shape. */
+rlshm_result rlshm_mix_open(const rlshm_mix_part *parts, size_t count, const rlshm_selection_options *options,
+                            rlshm_mix **mix, double timeout_s);
+/* Frees the mix. */
+void rlshm_mix_close(rlshm_mix *mix);
+/* Returns one row as a tree without data. A batch has one array for each array of this tree. */
+const rlshm_tree *rlshm_mix_schema(const rlshm_mix *mix);
+/* Draws as rlshm_table_draw() or rlshm_mirror_draw() does, with no `epoch` or `selection`. The batch has each
+ * part's rows or slices in turn: exactly its share, which is rounded up or down at random if it is not whole.
+ * Rows of a table with no priorities have weights of 1. `sources` is NULL, or is on the host and gets the
+ * index of the part for each row or slice. A call that fails counts against no table's rate limit. */
+rlshm_result rlshm_mix_draw(rlshm_mix *mix, const rlshm_sample_options *options, rlshm_batch *batch,
+                            int64_t *sources, double timeout_s);
+/* Sets priorities as rlshm_table_update_priorities() does, each in the table that its row came from. Skips
+ * the rows of tables with no priorities. `ids` is dense, of int64 and on the host, and `sources` has an entry
+ * for each index of its first axis. */
+rlshm_result rlshm_mix_update_priorities(rlshm_mix *mix, const int64_t *sources, const rlshm_array *ids,
+                                         const rlshm_array *priorities, double timeout_s);
 
 /* ---- Views ---- */
 

@@ -1,9 +1,10 @@
 add_client_code(replay calls.c columns.c fetch.c fields/ends.c fields/frame_layout.c fields/frame_writer.c
   fields/roles.c gather.c gpu_write.c hand_over.c layout.c limits.c
-  mirror/draw.c mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/selection.c
+  mirror/draw.c mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/row_layout.c mix.c
   priority/priorities.c priority/priority_tree.c
-  row_count.c sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
-  sample/returns.c sample/sampler.c sample/slice_sampler.c slow_path_write.c spec.c spill_reader.c table.c
+  read.c row_count.c sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
+  sample/future.c sample/returns.c sample/sampler.c sample/selection.c sample/slice_sampler.c
+  slow_path_write.c spec.c spill_reader.c stored_options.c table.c
   writer.c)
 add_kernels(mirror/refresh.cu)
 add_kernels(mirror/pick.cu)

@@ -1,5 +1,4 @@
-/* Which rows a table has: counting, listing and reading them by id. */
-#include "replay/columns.h"
+/* Which rows a table has: counting and listing them. */
 #include "replay/fetch.h"
 #include "replay/sample/episode_index.h"
 
@@ -137,48 +136,4 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
     *ids = TAKE(rows);
     *episodes = TAKE(firsts);
     return RLSHM_OK;
-}
-
-static rlshm_result fail_missing(const rlshm_table *table, int64_t id) {
-    return resource_add_context(&table->resource, fail(RLSHM_E_NOT_FOUND,
-                                                       "there is no row %" PRId64 ": it was overwritten, or "
-                                                       "never written",
-                                                       id));
-}
-
-static rlshm_result read_rows(rlshm_table *table, const window *window, const int64_t *ids, size_t count,
-                              const rlshm_array *outputs) {
-    AUTO_FREE int64_t *found = malloc(count * sizeof *found);
-    if (!found)
-        return fail_memory();
-    char *columns[RLSHM_MAX_FIELDS];
-    bool whole = true;
-    columns_at(&window->binding->layout, outputs, 0, columns);
-    memcpy(found, ids, count * sizeof *ids);
-    TRY(resource_add_context(&table->resource, table_fetch(table, window, found, count, columns, &whole)));
-    for (size_t i = 0; !whole && i < count; i++)
-        if (found[i] == NO_ROW)
-            return fail_missing(table, ids[i]);
-    given_ids_add(&table->given, window->first + window->count, 1);
-    return RLSHM_OK;
-}
-
-rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,
-                              const rlshm_array *fields, double timeout_s) {
-    ENTER_TABLE(table);
-    window window;
-    TRY(table_current_window(table, timeout_s, &window));
-    if (window.binding)
-        TRY(resource_add_context(&table->resource, columns_check_output(&window.binding->layout, fields,
-                                                                        &(leading_axes){1, {count}})));
-    if (count <= 0)
-        return RLSHM_OK;
-    if (!window.binding)
-        return fail_missing(table, ids[0]);
-    AUTO(upload_deinit) upload upload = {0};
-    waiter wait = waiter_start(timeout_s);
-    TRY(resource_add_context(&table->resource,
-                             upload_open(fields, window.binding->layout.field_count, &wait, &upload)));
-    TRY(read_rows(table, &window, ids, (size_t)count, upload.on_host));
-    return upload_send(&upload);
 }

@@ -283,6 +283,7 @@ void rlshm_table_close(rlshm_table *table) {
     resource_deinit(&table->resource);
     rlshm_table_close(table->frames);
     episode_index_free(table->episode_index);
+    episode_index_free(table->stream_index);
     chunk_reader_free(table->idle_reader);
     directory_close(&table->spill_directory);
     free(table->schema);

@@ -18,9 +18,9 @@
  *    rows from the ring to new ones. server/load.c reads them back.
  *
  * Optional features have their own files: priority/ for prioritized sampling, rate.h and limits.h for rate
- * limits, mirror/ for a copy of the table on a GPU, and fields/ for episode ends, n-step roles and shared
- * frames. Shared frames are the rows of a second, hidden table: the frames table, which the supervisor treats
- * as a "part" of the main one.
+ * limits, mirror/ for a copy of the table on a GPU, mix.c for batches from several tables, and fields/ for
+ * episode ends, n-step roles and shared frames. Shared frames are the rows of a second, hidden table: the
+ * frames table, which the supervisor treats as a "part" of the main one.
  *
  * A client has an rlshm_table, the "table object", which lasts until it is closed. The object's binding is
  * its mapping of one particular ring. After clear(), a restore or a fork the binding is no longer live:
@@ -80,7 +80,7 @@ struct rlshm_table {
     bool is_preloading;
 
     lock episode_index_lock;
-    struct episode_index *episode_index;
+    struct episode_index *episode_index, *stream_index;
 
     directory spill_directory;         /* the newest binding's; older ones find their files gone */
     chunk_reader *_Atomic idle_reader; /* for spilled rows, kept from call to call */

@@ -1,7 +1,8 @@
 /* Sampling a mirror.
  *
  * A kernel chooses uniform rows, with or without n-step returns, so those samples can be captured in a CUDA
- * graph. For every other kind the table's own samplers choose the ids, and the same kernels copy the rows.
+ * graph. For every other kind, and for future=, the table's own samplers choose the ids, and the same kernels
+ * copy the rows.
  *
  * Outside a capture, the host first makes sure that the mirror has rows to draw. It has none if the table is
  * empty, or if writers lap the table faster than it can be copied. The sample then comes from the table
@@ -14,7 +15,7 @@
 static bool is_chosen_by_host(const rlshm_sample_options *options, const rlshm_batch *batch,
                               const table_layout *layout) {
     return options->slice_len || options->pad || options->by_episode || options->epoch || batch->mask ||
-           layout_is_prioritized(layout);
+           selection_has_future(options->selection) || layout_is_prioritized(layout);
 }
 
 static bool has_frames_from(const rlshm_mirror *mirror, uint64_t oldest_frame) {
@@ -28,20 +29,18 @@ static bool has_row(const rlshm_mirror *mirror, const wanted_row *row) {
 
 /* The `accept` of a sample whose rows the host chooses. The rows that it turns down are nearly always newer
  * than the refresh. */
-static rlshm_result accept_mirrored(sample *sample, const window *window, size_t first, size_t end) {
-    size_t each = sample->chains ? sample->horizon : 1;
-    const int64_t *ids = sample->chains ? sample->chains : sample->ids;
-    size_t at = first * sample->length * each, last = end * sample->length * each;
-    for (size_t count; at < last; at += count) {
+static rlshm_result accept_mirrored(const sample *sample, const window *window, int64_t *ids, size_t count,
+                                    bool *whole) {
+    for (size_t at = 0; at < count; at += HEADERS_AT_ONCE) {
         wanted_row rows[HEADERS_AT_ONCE];
-        count = MIN(last - at, HEADERS_AT_ONCE);
-        for (size_t i = 0; i < count; i++)
+        size_t piece = MIN(count - at, HEADERS_AT_ONCE);
+        for (size_t i = 0; i < piece; i++)
             rows[i] = (wanted_row){.id = (uint64_t)ids[at + i]};
-        TRY(table_read_headers(sample->table, window, rows, count));
-        for (size_t i = 0; i < count; i++)
+        TRY(table_read_headers(sample->table, window, rows, piece));
+        for (size_t i = 0; i < piece; i++)
             if (!has_row(sample->mirror, &rows[i]) || rows[i].oldest_frame < window->first_frame) {
-                sample->ids[(at + i) / each] = NO_ROW;
-                sample->complete = false;
+                ids[at + i] = NO_ROW;
+                *whole = false;
             }
     }
     return RLSHM_OK;
@@ -100,14 +99,50 @@ static rlshm_result draw_by_kernel(mirror_call *call, sample *sample, table_bind
                                 launch_sample(mirror, sample, &binding->layout, batch, CHOSEN_BY_KERNEL));
 }
 
+static rlshm_result upload_ids(const sample *sample, const int64_t *ids, const rlshm_batch *batch,
+                               waiter *wait) {
+    int64_t rows = (int64_t)(sample->slices * sample->length);
+    rlshm_array output = {batch->ids, RLSHM_INT64, 1, &rows, .device = batch->device};
+    AUTO(upload_deinit) upload upload = {0};
+    TRY(upload_open(&output, 1, wait, &upload));
+    memcpy(upload.on_host->data, ids, (size_t)rows * sizeof *ids);
+    return upload_send(&upload);
+}
+
+/* Draws the rows and their later steps, and queues the copy of the steps' fields. The batch's ids on the GPU
+ * first name those steps, and then the rows. */
+static rlshm_result draw_with_future(mirror_call *call, sample *sample, table_binding *binding,
+                                     const rlshm_batch *batch, rlshm_batch labels, waiter *wait) {
+    size_t rows = sample->slices * sample->length;
+    AUTO_FREE int64_t *ids = malloc(2 * rows * sizeof *ids);
+    if (!ids)
+        return fail_memory();
+    labels.ids = ids;
+    sample->future_ids = ids + rows;
+    sample->uploads_ids = false;
+    rlshm_result result = sample_draw(sample, binding, &labels, wait);
+    sample->future_ids = NULL;
+    sample->uploads_ids = true;
+    if (result != RLSHM_OK || sample->slices == 0)
+        return result;
+    call->has_queued = true;
+    TRY(upload_ids(sample, ids + rows, batch, wait));
+    TRY(launch_future(call->mirror, sample, &binding->layout,
+                      &(rlshm_batch){.fields = batch->fields, .ids = batch->ids}));
+    return upload_ids(sample, ids, batch, wait);
+}
+
 static rlshm_result draw_by_host(mirror_call *call, sample *sample, table_binding *binding,
                                  const rlshm_batch *batch, waiter *wait) {
-    rlshm_batch chosen = *batch;
-    chosen.fields = NULL;
-    chosen.discounts = NULL; /* the kernel computes them */
+    rlshm_batch labels = *batch;
+    labels.fields = NULL;
+    labels.discounts = NULL; /* the kernel computes them */
     TRY(mirror_confirm(call, wait));
     sample->accept = accept_mirrored;
-    TRY(sample_draw(sample, binding, &chosen, wait));
+    if (selection_has_future(sample->selection))
+        TRY(draw_with_future(call, sample, binding, batch, labels, wait));
+    else
+        TRY(sample_draw(sample, binding, &labels, wait));
     call->has_queued = true;
     return resource_add_context(&sample->table->resource,
                                 launch_sample(call->mirror, sample, &binding->layout, batch, CHOSEN_BY_HOST));
@@ -124,35 +159,11 @@ static rlshm_result refresh_and_draw(rlshm_mirror *mirror, sample *sample, table
                : draw_by_kernel(&call, sample, binding, batch, wait);
 }
 
-/* Draws from the table itself, as sample(device=) does. The fields that the mirror lacks go to waste. */
-static rlshm_result draw_from_table(const rlshm_mirror *mirror, sample *sample, table_binding *binding,
-                                    const rlshm_batch *batch, waiter *wait) {
-    const table_layout *layout = &binding->layout;
-    rlshm_array fields[RLSHM_MAX_FIELDS] = {0};
-    uint64_t rows = sample->slices * sample->length, wasted_bytes = 0;
-    for (size_t i = 0; i < mirror->batch_layout.field_count; i++)
-        fields[mirror->table_fields[i]] = batch->fields[i];
-    for (size_t f = 0; f < layout->field_count; f++)
-        wasted_bytes += fields[f].device ? 0 : rows * layout->fields[f].bytes;
-    AUTO_FREE char *waste = malloc(wasted_bytes + 1);
-    if (!waste)
-        return fail_memory();
-    for (size_t f = 0, at = 0; f < layout->field_count; f++)
-        if (!fields[f].device) {
-            fields[f] = (rlshm_array){.data = waste + at, .dtype = RLSHM_UINT8};
-            at += rows * layout->fields[f].bytes;
-        }
-    sample->accept = NULL;
-    rlshm_batch whole = *batch;
-    whole.fields = fields;
-    return sample_draw(sample, binding, &whole, wait);
-}
-
 static rlshm_result check_capture(const sample *sample, table_binding *binding, const rlshm_batch *batch) {
     rlshm_limits limits = rate_rule_now(&binding->shared->rate).limits;
     if (is_chosen_by_host(sample->options, batch, &binding->layout))
         return fail(RLSHM_E_SCHEMA,
-                    "the host chooses slices, epochs and rows by priority, so a CUDA graph cannot "
+                    "the host chooses slices, epochs, future= and rows by priority, so a CUDA graph cannot "
                     "capture this sample: draw into the graph's input between replays");
     if (limits.samples_per_insert > 0)
         return fail(RLSHM_E_SCHEMA,
@@ -177,11 +188,15 @@ static rlshm_result capture(rlshm_mirror *mirror, sample *sample, table_binding 
 
 static rlshm_result check_batch(const rlshm_mirror *mirror, const sample *sample, const table_layout *layout,
                                 const rlshm_batch *batch) {
-    const table_layout *outputs = &mirror->batch_layout;
+    const table_layout *outputs = &sample->selection->outputs;
     leading_axes lead = sample_axes(sample->options);
     TRY(columns_check_output(outputs, batch->fields, &lead));
     for (size_t f = 0; f < outputs->field_count; f++) {
         const rlshm_array *output = &batch->fields[f];
+        size_t source = sample->selection->sources[f];
+        if (mirror->rows.offsets[source] == NOT_MIRRORED)
+            return fail(RLSHM_E_SCHEMA, "this mirror lacks field %s: add it to the fields= of mirror()",
+                        PATH_TEXT(layout->schema, layout->fields[source].node));
         if (output->device != mirror->device || (uintptr_t)output->data % rlshm_dtype_size(output->dtype))
             return fail(RLSHM_E_SCHEMA,
                         "the output for field %s must be on cuda:%d, as the mirror is, and aligned",
@@ -195,7 +210,7 @@ static rlshm_result check_batch(const rlshm_mirror *mirror, const sample *sample
 }
 
 static rlshm_result try_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
-                             waiter *wait) {
+                             waiter *wait, sample_receipt *receipt) {
     rlshm_table *table = mirror->table;
     table_binding *binding;
     field_roles roles;
@@ -206,8 +221,10 @@ static rlshm_result try_draw(rlshm_mirror *mirror, const rlshm_sample_options *o
                              GPU(is_capturing, mirror->device, gpu_stream(mirror->device), &is_capturing)));
     TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
     TRY(sample_init(table, binding, options, batch, wait, &roles, &sample));
+    sample.selection = options->selection ? options->selection : mirror->selection;
     TRY(resource_add_context(&table->resource, check_batch(mirror, &sample, &binding->layout, batch)));
     sample.mirror = mirror;
+    sample.uploads_ids = true;
     batch->count = options->count;
     if (options->count == 0)
         return RLSHM_OK;
@@ -215,24 +232,38 @@ static rlshm_result try_draw(rlshm_mirror *mirror, const rlshm_sample_options *o
         return resource_add_context(&table->resource, capture(mirror, &sample, binding, batch, wait));
     TRY(sample_admit(&sample, binding, wait, &counted));
     rlshm_result result = refresh_and_draw(mirror, &sample, binding, batch, wait);
-    if (result == RESULT_AGAIN)
-        result = draw_from_table(mirror, &sample, binding, batch, wait);
-    sample_settle(&sample, binding, counted, result);
+    if (result == RESULT_AGAIN) { /* the table itself serves, as for sample(device=) */
+        sample.accept = NULL;
+        result = sample_draw(&sample, binding, batch, wait);
+    }
+    *receipt = sample_settle(&sample, binding, counted, result);
     batch->count = (int64_t)sample.slices;
     return result;
+}
+
+rlshm_result mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
+                         waiter *wait, sample_receipt *receipt) {
+    ENTER_TABLE(mirror->table);
+    *receipt = (sample_receipt){0};
+    for (int64_t epoch_next = options->epoch ? options->epoch->next : 0;;) {
+        rlshm_result result = try_draw(mirror, options, batch, wait, receipt);
+        if (result != RLSHM_OK && options->epoch)
+            options->epoch->next = epoch_next;
+        if (LIKELY(result != RESULT_STALE))
+            return result;
+    }
 }
 
 rlshm_result rlshm_mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
                                double timeout_s) {
     rlshm_sample_options chosen;
+    sample_receipt receipt;
     TRY(OPTIONS_READ(&chosen, options));
-    ENTER_TABLE(mirror->table);
-    int64_t epoch_next = chosen.epoch ? chosen.epoch->next : 0;
-    for (waiter wait = waiter_start(timeout_s);;) {
-        rlshm_result result = try_draw(mirror, &chosen, batch, &wait);
-        if (result != RLSHM_OK && chosen.epoch)
-            chosen.epoch->next = epoch_next;
-        if (LIKELY(result != RESULT_STALE))
-            return result;
-    }
+    waiter wait = waiter_start(timeout_s);
+    return mirror_draw(mirror, &chosen, batch, &wait, &receipt);
+}
+
+rlshm_result rlshm_mirror_select(rlshm_mirror *mirror, const rlshm_selection_options *options,
+                                 rlshm_selection **selection, double timeout_s) {
+    return selection_open(mirror->table, options, mirror->selection, timeout_s, selection);
 }

@@ -100,7 +100,7 @@ typedef struct {
     picked_row *picked;
     volatile uint32_t *has_failed; /* on the host */
     /* The rest is for n-step returns, and is zero without them. */
-    char *returns;
+    char *returns;    /* may be NULL */
     float *discounts; /* may be NULL */
     double gamma;
     uint32_t reward_offset, reward_elements;

@@ -76,19 +76,10 @@ static bool is_needed_flag(const sample *sample, size_t f) {
     return sample->roles->of[f] & (ROLE_CUTS | roles_of_termination(sample->roles->termination));
 }
 
-/* The index of the reward among a batch's fields, or their number if it is not one. */
-static size_t reward_index(const rlshm_mirror *mirror, const sample *sample, const table_layout *layout) {
-    size_t index = 0;
-    while (index < mirror->batch_layout.field_count &&
-           &layout->fields[mirror->table_fields[index]] != sample->reward)
-        index++;
-    return index;
-}
-
 rlshm_result mirror_check_returns(const rlshm_mirror *mirror, const sample *sample,
                                   const table_layout *layout) {
     const field *missing =
-        reward_index(mirror, sample, layout) == mirror->batch_layout.field_count ? sample->reward : NULL;
+        mirror->rows.offsets[sample->reward - layout->fields] == NOT_MIRRORED ? sample->reward : NULL;
     size_t flags = 0;
     for (size_t f = 0; f < layout->field_count; f++) {
         flags += is_needed_flag(sample, f);
@@ -122,8 +113,8 @@ static void add_returns(const rlshm_mirror *mirror, const sample *sample, const 
 }
 
 static gather_field output_field(const rlshm_mirror *mirror, const sample *sample, size_t index, char *to) {
-    const field *own = &mirror->batch_layout.fields[index];
-    size_t f = mirror->table_fields[index];
+    const field *own = &sample->selection->outputs.fields[index];
+    size_t f = sample->selection->sources[index];
     uint64_t run_bytes = own->frames ? own->bytes / own->frames / own->outer : own->bytes;
     uint8_t unit = unit_for(run_bytes | (uintptr_t)to);
     bool joins_words = !own->frames && (unit == 4 || unit == 8) && own->bytes > sizeof(wide) &&
@@ -148,9 +139,10 @@ static uint64_t most_rows_at_once(const table_layout *layout) {
     return MIN(MAX_PICKS, INT32_MAX / largest);
 }
 
-rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
-                           const rlshm_batch *batch, chooser_kind chooser) {
-    const table_layout *outputs = &mirror->batch_layout;
+/* Picks the sample's rows, and copies the selection's outputs from `first` to `end`. */
+static rlshm_result launch_outputs(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
+                                   const rlshm_batch *batch, chooser_kind chooser, size_t first, size_t end) {
+    const table_layout *outputs = &sample->selection->outputs;
     const device_ring *ring = &mirror->rows.device;
     const captured_sample *captured = chooser == CHOSEN_IN_GRAPH ? mirror->captured : NULL;
     uint64_t *replays = captured ? captured->replays : NULL;
@@ -168,7 +160,9 @@ rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const tab
                                       .picked = pick.picked,
                                       .frames = pick.frames,
                                       .replays = replays}};
-    size_t reward = reward_index(mirror, sample, layout);
+    size_t reward = first;
+    while (reward < end && &layout->fields[sample->selection->sources[reward]] != sample->reward)
+        reward++;
     if (sample->reward)
         add_returns(mirror, sample, layout, &pick);
     uint64_t rows = sample->slices * sample->length, most = most_rows_at_once(outputs);
@@ -179,12 +173,26 @@ rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const tab
         pick.seed = random_next(&sample->random);
         pick.ids = batch->ids + done;
         pick.discounts = batch->discounts ? batch->discounts + done : NULL;
-        pick.returns = reward < outputs->field_count ? columns[reward] : NULL;
+        pick.returns = reward < end ? columns[reward] : NULL;
         TRY(gpu_launch(&pick_kernel, mirror->device, blocks_for(pick.count, KERNEL_THREADS), &pick));
-        for (size_t f = 0; f < outputs->field_count; f++)
+        for (size_t f = first; f < end; f++)
             if (f != reward && outputs->fields[f].bytes > 0)
                 TRY(gathering_add(&gather, output_field(mirror, sample, f, columns[f])));
         TRY(gathering_launch(&gather));
     }
     return RLSHM_OK;
+}
+
+rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
+                           const rlshm_batch *batch, chooser_kind chooser) {
+    return launch_outputs(mirror, sample, layout, batch, chooser, 0, sample->selection->own_count);
+}
+
+rlshm_result launch_future(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
+                           const rlshm_batch *batch) {
+    struct sample single_steps = *sample;
+    single_steps.horizon = 1;
+    single_steps.reward = NULL;
+    return launch_outputs(mirror, &single_steps, layout, batch, CHOSEN_BY_HOST, sample->selection->own_count,
+                          sample->selection->outputs.field_count);
 }

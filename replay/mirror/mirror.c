@@ -126,8 +126,10 @@ static rlshm_result select_fields(rlshm_mirror *mirror, const char *const *paths
             &table->resource,
             fail(RLSHM_E_SCHEMA, "it keeps rows on disk, and a mirror copies from memory: make the table "
                                  "without memory=, or call sample(device=)"));
-    return resource_add_context(&table->resource,
-                                mirror_select(mirror, &binding->layout, frames, &roles, paths));
+    rlshm_selection_options options = {.fields = paths};
+    TRY(resource_add_context(&table->resource,
+                             selection_new(table, &binding->layout, &options, NULL, &mirror->selection)));
+    return resource_add_context(&table->resource, mirror_lay_out(mirror, &binding->layout, frames, &roles));
 }
 
 static void mirror_discard_at(rlshm_mirror **mirror) {
@@ -162,7 +164,7 @@ rlshm_result rlshm_table_mirror(rlshm_table *table, const rlshm_mirror_options *
 }
 
 const rlshm_tree *rlshm_mirror_schema(const rlshm_mirror *mirror) {
-    return &mirror->schema;
+    return mirror->selection->schema;
 }
 
 uint64_t rlshm_mirror_bytes(const rlshm_mirror *mirror) {
@@ -197,7 +199,7 @@ static void mirror_free(leftover *leftover) {
 void rlshm_mirror_discard(rlshm_mirror *mirror) {
     if (!mirror)
         return;
-    tree_free_nodes(&mirror->schema);
+    rlshm_selection_close(mirror->selection);
     rlshm_table_close(mirror->table);
     if (mirror->memory)
         leftover_add(&mirror->leftover, mirror->device, mirror_free);

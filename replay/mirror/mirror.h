@@ -5,7 +5,7 @@
  * process.
  *
  *   mirror.c      making and closing a mirror, and the order of calls on different streams
- *   selection.c   which fields it has, and where they lie in its rows
+ *   row_layout.c  where its fields lie in its rows
  *   refresh.c     copying the table's new rows, by the reader's rule of rows.h
  *   draw.c        a sample: who chooses the rows, and what the host waits for
  *   launches.c    filling in the kernels' arguments
@@ -66,11 +66,8 @@ struct rlshm_mirror {
     rlshm_table *table;
     int device;
 
-    /* The fields that a batch has: their tree, their layout, and the index of each in the table's layout. */
-    rlshm_tree schema;
-    table_layout batch_layout;
-    uint16_t table_fields[RLSHM_MAX_FIELDS];
-    uint32_t frame_id_count; /* 0 if no mirrored field shares frames; `frames` is then unused */
+    rlshm_selection *selection; /* the mirrored fields, which a batch has unless its sample selects others */
+    uint32_t frame_id_count;    /* 0 if no mirrored field shares frames; `frames` is then unused */
 
     /* One allocation has the rings, `copied` and `picked`. */
     char *memory;
@@ -109,12 +106,17 @@ rlshm_result mirror_await(mirror_call *call, waiter *wait);
 /* Adds the memory for a sample of `rows` to the front of `mirror->captured`. */
 rlshm_result mirror_add_captured(rlshm_mirror *mirror, uint64_t rows);
 
-/* ---- selection.c ---- */
+/* ---- draw.c ---- */
 
-/* Chooses the fields by their paths, or all if `paths` is NULL, and lays out the rings' rows. `frames` is the
- * layout of the frames table, or NULL. */
-rlshm_result mirror_select(rlshm_mirror *mirror, const table_layout *layout, const table_layout *frames,
-                           const field_roles *roles, const char *const *paths);
+/* rlshm_mirror_draw(), for options that have been read. */
+rlshm_result mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
+                         waiter *wait, sample_receipt *receipt);
+
+/* ---- row_layout.c ---- */
+
+/* Lays out the rings' rows for `mirror->selection`. `frames` is the layout of the frames table, or NULL. */
+rlshm_result mirror_lay_out(rlshm_mirror *mirror, const table_layout *layout, const table_layout *frames,
+                            const field_roles *roles);
 
 /* ---- refresh.c ---- */
 
@@ -147,3 +149,6 @@ rlshm_result mirror_check_returns(const rlshm_mirror *mirror, const sample *samp
  * graph, the sample is the first of `mirror->captured`. */
 rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
                            const rlshm_batch *batch, chooser_kind chooser);
+/* Queues the kernels that copy the selection's future fields from the rows that `batch->ids` has. */
+rlshm_result launch_future(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
+                           const rlshm_batch *batch);

@@ -119,9 +119,10 @@ PORTABLE uint32_t sum_rewards(const pick_arguments *pick, mirror_window window, 
             so_far = discounted_add(so_far, reward_at(pick, row, element), pick->gamma);
         }
         word64 sum = {so_far.sum};
-        element_store(pick->returns + ((uint64_t)index * pick->reward_elements + element) * pick->reward_size,
-                      element_cast(sum.bits, (rlshm_dtype)pick->reward_dtype, RLSHM_FLOAT64),
-                      pick->reward_size);
+        if (pick->returns)
+            element_store(
+                pick->returns + ((uint64_t)index * pick->reward_elements + element) * pick->reward_size,
+                element_cast(sum.bits, (rlshm_dtype)pick->reward_dtype, RLSHM_FLOAT64), pick->reward_size);
     }
     if (pick->discounts) {
         bool goes_on = row.slot != NO_SLOT && !is_terminated(flags, (termination)pick->termination, row.slot);
@@ -151,6 +152,6 @@ KERNEL(mirror_pick, pick_arguments) {
         *arguments->has_failed = 1;
     arguments->ids[index] = row.slot == NO_SLOT ? -1 : (int64_t)row.id;
     picked_row picked = {
-        {row.slot, arguments->returns ? sum_rewards(arguments, window, row, index) : row.slot}};
+        {row.slot, arguments->reward_elements ? sum_rewards(arguments, window, row, index) : row.slot}};
     arguments->picked[index] = picked;
 }

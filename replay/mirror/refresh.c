@@ -40,8 +40,9 @@ static rlshm_result fail_made_anew(void) {
 /* A table of the same name may have been made since, with the same fields but other shared frames. */
 static bool has_same_frames(const rlshm_mirror *mirror, const table_layout *layout) {
     bool is_same = true;
-    for (size_t i = 0; i < mirror->batch_layout.field_count; i++) {
-        const field *own = &mirror->batch_layout.fields[i], *now = &layout->fields[mirror->table_fields[i]];
+    for (size_t i = 0; i < mirror->selection->own_count; i++) {
+        const field *own = &mirror->selection->outputs.fields[i],
+                    *now = &layout->fields[mirror->selection->sources[i]];
         is_same &= own->frames == now->frames && own->stack == now->stack && own->outer == now->outer;
     }
     return is_same;

@@ -32,6 +32,8 @@ static void chooser_deinit(chooser *chooser) {
 static uint32_t usable_rows(const chooser *chooser, const episode *episode) {
     uint32_t rows = episode->end - episode->begin,
              waiting = episode->ended ? 0 : (uint32_t)chooser->sample->horizon - 1;
+    if (waiting > episode->last_step) /* in a stream, the rows of earlier episodes wait for nothing */
+        waiting = episode->last_step + 1;
     return rows - MIN(rows, waiting);
 }
 
@@ -156,19 +158,27 @@ static rlshm_result choose(chooser *chooser, int64_t *id) {
     return RLSHM_OK;
 }
 
+/* Fills up a list of `length` ids by repeating the last of its first `count`. */
+static void repeat_last(int64_t *ids, size_t count, size_t length) {
+    for (size_t i = count; UNLIKELY(i < length); i++)
+        ids[i] = ids[count - 1];
+}
+
 /* Writes the ids of the slice that starts at a row. */
 static void set_slice_ids(const chooser *chooser, size_t slice, int64_t id) {
     sample *sample = chooser->sample;
-    const episode_position *found = episode_index_find(chooser->episode_index, (uint64_t)id);
-    const episode *own = found->episode;
-    uint32_t offset = found->position - own->begin, last = own->end - own->begin - 1,
-             last_usable = usable_rows(chooser, own) - 1;
-    for (size_t i = 0, row = slice * sample->length; i < sample->length; i++, row++) {
-        size_t at = MIN(offset + i, last_usable);
-        sample->ids[row] = (int64_t)episode_id(own, own->begin + (uint32_t)at);
-        for (size_t k = 0; sample->chains && k < sample->horizon; k++)
-            sample->chains[row * sample->horizon + k] =
-                (int64_t)episode_id(own, own->begin + (uint32_t)MIN(at + k, last));
+    const episode_index *episode_index = chooser->episode_index;
+    episode_position start = *episode_index_find(episode_index, (uint64_t)id);
+    size_t length = sample->length, horizon = sample->horizon;
+    size_t usable = usable_rows(chooser, start.episode) - (start.position - start.episode->begin);
+    int64_t *ids = sample->ids + slice * length;
+    size_t rows = episode_walk(episode_index, &start, MIN(length, usable), false, ids);
+    repeat_last(ids, rows, length);
+    for (size_t i = 0; sample->chains && i < length; i++) {
+        episode_position step = {.episode = start.episode,
+                                 .position = start.position + (uint32_t)MIN(i, rows - 1)};
+        int64_t *chain = sample->chains + (slice * length + i) * horizon;
+        repeat_last(chain, episode_walk(episode_index, &step, horizon, true, chain), horizon);
     }
     if (chooser->by_priority)
         sample->leaves[slice] = (float)chance_of(chooser, (uint64_t)id);
@@ -177,13 +187,15 @@ static void set_slice_ids(const chooser *chooser, size_t slice, int64_t id) {
 static rlshm_result chooser_start(sample *sample, const window *window, waiter *wait, lock **held,
                                   chooser *out) {
     rlshm_table *table = sample->table;
-    TRY(episode_index_enter(table, window, wait, held));
+    bool crosses_episodes = sample->options->cross_episodes;
+    TRY((crosses_episodes ? stream_index_enter : episode_index_enter)(table, window, wait, held));
+    const episode_index *episode_index = crosses_episodes ? table->stream_index : table->episode_index;
     *out = (chooser){
         .sample = sample,
         .window = window,
-        .episode_index = table->episode_index,
+        .episode_index = episode_index,
         .by_priority = layout_is_prioritized(&window->binding->layout) && !sample->options->epoch,
-        .misses_left = table->episode_index->episode_count ? 64 + 4 * sample->slices + window->count / 8 : 0};
+        .misses_left = episode_index->episode_count ? 64 + 4 * sample->slices + window->count / 8 : 0};
     return RLSHM_OK;
 }
 

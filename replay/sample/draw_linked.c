@@ -13,7 +13,8 @@ static rlshm_result follow_links(sample *sample, slice_sampler *sampler, wanted_
         TRY(resource_add_context(&sampler->table->resource,
                                  spill_fetch(sampler->table, sampler->window, rows, count, columns)));
         for (const wanted_row *row = rows; row < rows + count; row++)
-            if (row->stored && row->step >= before) {
+            if (row->stored &&
+                link_leads_back(row->id, row->previous_id, row->step, before, sampler->crosses_episodes)) {
                 sample->ids[row->output_index] = (int64_t)row->id;
                 rows[kept++] = (wanted_row){.id = row->previous_id, .output_index = row->output_index - 1};
             }
@@ -45,7 +46,8 @@ static rlshm_result draw_spilled(sample *sample, slice_sampler *sampler) {
 
 rlshm_result draw_linked(sample *sample, const window *window) {
     AUTO(slice_sampler_deinit)
-    slice_sampler sampler = slice_sampler_start(sample->table, window, sample->length, &sample->random);
+    slice_sampler sampler = slice_sampler_start(sample->table, window, sample->length,
+                                                sample->options->cross_episodes, &sample->random);
     if (window->binding->index)
         return draw_spilled(sample, &sampler);
     for (size_t first, end = 0; next_missing(sample, &first, &end);) {

@@ -29,7 +29,7 @@ static uint64_t lost_rows(const table_binding *binding) {
     return binding->index ? atomic_load(&binding->index->lost_rows) : 0;
 }
 
-static rlshm_result episode_index_new(const window *window, episode_index **out) {
+static rlshm_result episode_index_new(const window *window, bool is_of_streams, episode_index **out) {
     uint64_t capacity = window->binding->layout.capacity;
     episode_index *made = *out = malloc(sizeof *made);
     if (!made)
@@ -37,6 +37,7 @@ static rlshm_result episode_index_new(const window *window, episode_index **out)
     *made = (episode_index){.binding = window->binding,
                             .binding_number = window->binding->number,
                             .generation = process_generation,
+                            .is_of_streams = is_of_streams,
                             .lost_rows = lost_rows(window->binding),
                             .first = window->first,
                             .end = window->first,
@@ -128,29 +129,32 @@ static rlshm_result add_row(episode_index *episode_index, const window *window, 
     if (own->pending || !row->stored)
         return RLSHM_OK;
     episode *home = before->episode && before->position + 1 == before->episode->end ? before->episode : NULL;
-    if (home && row->step == 0)
+    bool starts_anew = row->step == 0 && !episode_index->is_of_streams;
+    if (home && starts_anew)
         home->ended = true;
-    if (!home || row->step == 0)
+    if (!home || starts_anew)
         TRY(episode_new(episode_index, &home));
     TRY(episode_push(home, row->id));
-    *own = (episode_position){home, home->end - 1};
+    *own = (episode_position){.episode = home, .position = home->end - 1, .follows_reset = row->step == 0};
+    home->last_step = row->step;
     home->ended = row->ends;
     if (episode_index->oldest_frames)
         episode_index->oldest_frames[own - episode_index->positions] = row->oldest_frame;
     return RLSHM_OK;
 }
 
-static rlshm_result add_rows(rlshm_table *table, const window *window, wanted_row *rows, size_t count) {
+static rlshm_result add_rows(rlshm_table *table, episode_index *episode_index, const window *window,
+                             wanted_row *rows, size_t count) {
     TRY(table_read_headers(table, window, rows, count));
     for (size_t i = 0; i < count; i++)
-        TRY(add_row(table->episode_index, window, &rows[i]));
+        TRY(add_row(episode_index, window, &rows[i]));
     return RLSHM_OK;
 }
 
 /* Retries the pending ids. Any that are still pending go back into the same list, behind the read
  * position. */
-static rlshm_result add_pending(rlshm_table *table, const window *window, wanted_row *rows) {
-    episode_index *episode_index = table->episode_index;
+static rlshm_result add_pending(rlshm_table *table, episode_index *episode_index, const window *window,
+                                wanted_row *rows) {
     size_t listed = episode_index->pending_count;
     episode_index->pending_count = 0;
     for (size_t next = 0; next < listed;) {
@@ -158,19 +162,19 @@ static rlshm_result add_pending(rlshm_table *table, const window *window, wanted
         for (; next < listed && count < HEADERS_AT_ONCE; next++)
             if (episode_index->pending[next] >= episode_index->first)
                 rows[count++] = (wanted_row){.id = episode_index->pending[next]};
-        TRY(add_rows(table, window, rows, count));
+        TRY(add_rows(table, episode_index, window, rows, count));
     }
     return RLSHM_OK;
 }
 
-static rlshm_result advance(rlshm_table *table, const window *window) {
-    episode_index *old = table->episode_index;
+static rlshm_result advance(rlshm_table *table, episode_index **kept, const window *window) {
+    episode_index *old = *kept;
     if (old && (old->binding_number != window->binding->number ||
                 old->lost_rows != lost_rows(window->binding) || old->end < window->first))
-        episode_index_free(TAKE(table->episode_index));
-    if (!table->episode_index)
-        TRY(episode_index_new(window, &table->episode_index));
-    episode_index *episode_index = table->episode_index;
+        episode_index_free(TAKE(*kept));
+    if (!*kept)
+        TRY(episode_index_new(window, kept == &table->stream_index, kept));
+    episode_index *episode_index = *kept;
     uint64_t most = window->binding->index
                         ? CLAMP(ADVANCE_BYTES / window->binding->layout.stride, 1, ADVANCE_ROWS)
                         : ADVANCE_ROWS;
@@ -179,12 +183,12 @@ static rlshm_result advance(rlshm_table *table, const window *window) {
     if (end > episode_index->end + 4 * HEADERS_AT_ONCE)
         will_block();
     forget_below(episode_index, window->first);
-    TRY(add_pending(table, window, rows));
+    TRY(add_pending(table, episode_index, window, rows));
     while (episode_index->end < end) {
         size_t count = MIN(end - episode_index->end, HEADERS_AT_ONCE);
         for (size_t i = 0; i < count; i++)
             rows[i] = (wanted_row){.id = episode_index->end++};
-        TRY(add_rows(table, window, rows, count));
+        TRY(add_rows(table, episode_index, window, rows, count));
     }
     return RLSHM_OK;
 }
@@ -194,18 +198,28 @@ void episode_index_leave(lock **held) {
         lock_release(TAKE(*held));
 }
 
-rlshm_result episode_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held) {
+/* `kept` is the member of the table that has the index. */
+static rlshm_result enter(rlshm_table *table, episode_index **kept, const window *window, waiter *wait,
+                          lock **held) {
     for (;;) {
         *held = &table->episode_index_lock;
         lock_acquire(*held);
-        rlshm_result result = resource_add_context(&table->resource, advance(table, window));
+        rlshm_result result = resource_add_context(&table->resource, advance(table, kept, window));
         if (result != RLSHM_OK)
-            episode_index_free(TAKE(table->episode_index));
-        if (!table->episode_index || table->episode_index->end >= window->first + window->count)
+            episode_index_free(TAKE(*kept));
+        if (!*kept || (*kept)->end >= window->first + window->count)
             return result;
         episode_index_leave(held);
         TRY(waiter_tick(wait, "the episodes of table \"%s\" to be indexed", table->resource.name));
     }
+}
+
+rlshm_result episode_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held) {
+    return enter(table, &table->episode_index, window, wait, held);
+}
+
+rlshm_result stream_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held) {
+    return enter(table, &table->stream_index, window, wait, held);
 }
 
 void episode_update(const episode_index *episode_index, const window *window, episode *episode) {

@@ -4,6 +4,10 @@
  * Rows link only backward, and a spilled row cannot be given a forward link. So the index follows the link of
  * each new row once, and keeps each episode's ids in order. That costs writers nothing, and no death can
  * leave it wrong. The table's `episode_index_lock` guards it.
+ *
+ * The stream index is a second such index, for slices that cross episodes. Each of its "episodes" is a whole
+ * stream. To walk a stream forward: call stream_index_enter(), find the first row with episode_index_find(),
+ * and pass that to episode_walk(). This works alike for spilled rows and shared frames.
  */
 #pragma once
 
@@ -14,13 +18,15 @@ typedef struct {
     uint32_t mask;       /* the size of `ids`, less one */
     uint32_t begin, end; /* positions; they wrap */
     uint32_t index;      /* in episode_index.episodes */
-    bool ended;
+    uint32_t last_step;  /* of the newest row */
+    bool ended;          /* the newest row ends an episode */
 } episode;
 
 typedef struct {
     episode *episode; /* NULL if the id has no row */
     uint32_t position;
-    bool pending; /* the id may still get a row */
+    bool pending;       /* the id may still get a row */
+    bool follows_reset; /* only in a stream index: the row starts an episode */
 } episode_position;
 
 typedef struct episode_index {
@@ -29,6 +35,7 @@ typedef struct episode_index {
     const table_binding *binding;
     uint64_t binding_number;
     uint32_t generation; /* of the process that made the index */
+    bool is_of_streams;
     uint64_t lost_rows;
     uint64_t first, end;         /* the ids that are indexed */
     episode_position *positions; /* by id modulo the capacity */
@@ -44,6 +51,8 @@ void episode_index_free(episode_index *episode_index);
 /* Takes the index's lock, and brings `table->episode_index` up to the window. `*held` must start as NULL.
  * Pass it to episode_index_leave() afterwards, also after a failure. */
 rlshm_result episode_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held);
+/* The same for `table->stream_index`. The two share the lock, so a thread can enter only one at a time. */
+rlshm_result stream_index_enter(rlshm_table *table, const window *window, waiter *wait, lock **held);
 void episode_index_leave(lock **held);
 
 static inline uint64_t episode_id(const episode *episode, uint32_t position) {
@@ -54,6 +63,27 @@ static inline uint64_t episode_id(const episode *episode, uint32_t position) {
 static inline const episode_position *episode_index_find(const episode_index *episode_index, uint64_t id) {
     const episode_position *found = &episode_index->positions[id % episode_index->binding->layout.capacity];
     return id >= episode_index->first && id < episode_index->end && found->episode ? found : NULL;
+}
+
+/* The number of rows from a position to the newest of its episode, or 0 if it is before `begin`. */
+static inline uint32_t episode_rows_from(const episode_position *from) {
+    const episode *own = from->episode;
+    return from->position - own->begin < own->end - own->begin ? own->end - from->position : 0;
+}
+
+/* Writes the ids of up to `most` consecutive rows, from a position on, and returns their number. The walk
+ * ends at the newest indexed row. In a stream index it goes on over resets, unless `stops_at_reset`. */
+ALWAYS_INLINE size_t episode_walk(const episode_index *episode_index, const episode_position *from,
+                                  size_t most, bool stops_at_reset, int64_t *ids) {
+    size_t count = MIN(most, episode_rows_from(from));
+    const episode own = *from->episode; /* a copy, which the stores to `ids` cannot alias */
+    uint32_t position = from->position;
+    for (size_t i = 0; i < count; i++)
+        ids[i] = (int64_t)episode_id(&own, position + (uint32_t)i);
+    for (size_t i = 1; UNLIKELY(episode_index->is_of_streams) && stops_at_reset && i < count; i++)
+        if (episode_index_find(episode_index, (uint64_t)ids[i])->follows_reset)
+            return i;
+    return count;
 }
 
 /* Drops the episode's first rows if their frames are gone, and notices a call of end_episode(). */

@@ -78,20 +78,21 @@ static flag_set flags_in(const transitions *rows, unsigned roles, char *const *c
     return flags;
 }
 
-/* Adds a column, in `*block`, for each field that can stop a return before the links do. */
-static rlshm_result plan_stops(const transitions *rows, char **columns, char **block) {
+/* Adds a column of `count` rows, in `*block`, for each field that has any of `wanted` roles and no column. */
+static rlshm_result add_flag_columns(const transitions *rows, unsigned wanted, size_t count, char **columns,
+                                     char **block) {
     const table_layout *layout = &rows->window->binding->layout;
     const uint8_t *roles = rows->sample->roles->of;
-    size_t steps = rows->count * rows->sample->horizon, bytes = 0;
+    size_t bytes = 0;
     for (size_t f = 0; f < layout->field_count; f++)
-        bytes += roles[f] & ROLE_CUTS ? round_up(steps * layout->fields[f].bytes, 8) : 0;
+        bytes += roles[f] & wanted ? round_up(count * layout->fields[f].bytes, 8) : 0;
     char *next = *block = calloc(bytes + 1, 1);
     if (!next)
         return fail_memory();
     for (size_t f = 0; f < layout->field_count; f++)
-        if (roles[f] & ROLE_CUTS && !columns[f]) {
+        if (roles[f] & wanted && !columns[f]) {
             columns[f] = next;
-            next += round_up(steps * layout->fields[f].bytes, 8);
+            next += round_up(count * layout->fields[f].bytes, 8);
         }
     return RLSHM_OK;
 }
@@ -126,7 +127,7 @@ static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
     int64_t size = (int64_t)rlshm_dtype_size(reward->like.dtype);
     AUTO_FREE char *stops = NULL;
     if (rows->sample->roles->has_cuts)
-        TRY(plan_stops(rows, columns, &stops));
+        TRY(add_flag_columns(rows, ROLE_CUTS, all, columns, &stops));
     TRY(fetch_for(rows, memcpy(scratch, rows->chains, all * sizeof *scratch), horizon, columns));
     if (stops)
         cut_chains(rows, columns);
@@ -144,8 +145,9 @@ static rlshm_result sum_rewards(transitions *rows, int64_t *scratch) {
                 rows->discounts[i] = (float)so_far.discount;
         }
     }
-    dtype_convert((strided_run){rows->columns[reward - layout->fields], size, reward->like.dtype}, wide,
-                  rows->count * width);
+    if (rows->columns[reward - layout->fields])
+        dtype_convert((strided_run){rows->columns[reward - layout->fields], size, reward->like.dtype}, wide,
+                      rows->count * width);
     return RLSHM_OK;
 }
 
@@ -162,6 +164,11 @@ static rlshm_result fetch_transitions(transitions *rows) {
     AUTO_FREE int64_t *scratch = malloc(rows->count * rows->sample->horizon * sizeof *scratch);
     if (!scratch)
         return fail_memory();
+    /* The discounts depend on flags that the selection may leave out. */
+    AUTO_FREE char *flags = NULL;
+    if (rows->sample->selection && rows->discounts)
+        TRY(add_flag_columns(rows, roles_of_termination(rows->sample->roles->termination), rows->count,
+                             rows->columns, &flags));
     TRY(fetch_step(rows, false, scratch));
     TRY(sum_rewards(rows, scratch));
     TRY(fetch_step(rows, true, scratch));
@@ -170,18 +177,32 @@ static rlshm_result fetch_transitions(transitions *rows) {
     return RLSHM_OK;
 }
 
+/* Offers a mirror these rows with all their steps. A row is lost if any of its steps is. */
+static rlshm_result offer_rows(sample *sample, const window *window, size_t from, size_t count) {
+    if (!sample->chains)
+        return sample->accept(sample, window, sample->ids + from, count, &sample->complete);
+    int64_t *chains = sample->chains + from * sample->horizon;
+    bool whole = true;
+    TRY(sample->accept(sample, window, chains, count * sample->horizon, &whole));
+    for (size_t i = 0; !whole && i < count * sample->horizon; i++)
+        if (chains[i] == NO_ROW)
+            sample->ids[from + i / sample->horizon] = NO_ROW;
+    sample->complete &= whole;
+    return RLSHM_OK;
+}
+
 rlshm_result sample_fetch(sample *sample, const window *window, size_t first, size_t end) {
     if (UNLIKELY(sample->accept))
-        return sample->accept(sample, window, first, end);
+        return offer_rows(sample, window, first * sample->length, (end - first) * sample->length);
     size_t from = first * sample->length;
     transitions rows;
     rows.count = (end - first) * sample->length;
     rows.ids = sample->ids + from;
     columns_at(&window->binding->layout, sample->outputs, from, rows.columns);
     if (!sample->chains)
-        return resource_add_context(
-            &sample->table->resource,
-            table_fetch(sample->table, window, rows.ids, rows.count, rows.columns, &sample->complete));
+        return resource_add_context(&sample->table->resource,
+                                    table_fetch_selected(sample->table, window, rows.ids, rows.count,
+                                                         rows.columns, &sample->complete));
     rows.sample = sample;
     rows.window = window;
     rows.chains = sample->chains + from * sample->horizon;

@@ -12,6 +12,7 @@
 #include "base/random.h"
 #include "replay/columns.h"
 #include "replay/fetch.h"
+#include "replay/sample/selection.h"
 
 struct rlshm_epoch {
     uint64_t resource_id, lineage; /* 0 if the table had no fields */
@@ -24,10 +25,14 @@ typedef struct sample {
     rlshm_table *table;
     const rlshm_sample_options *options;
     size_t slices, length;
-    size_t horizon; /* n_step, or 1 */
-    const rlshm_array *outputs;
+    size_t horizon;                   /* n_step, or 1 */
+    const rlshm_selection *selection; /* or NULL */
+    const rlshm_array *batch_fields;  /* the batch's arrays, in the selection's order */
+    const rlshm_array *outputs;       /* one for each of the table's fields; NULL data if it is left out */
     /* A slice with any NO_ROW is missing. Padding repeats the last row's id until finish_padding(). */
     int64_t *ids;
+    int64_t
+        *future_ids; /* with a future in the selection: each row's later step, or NO_ROW until it has one */
     float *leaves;   /* of each slice, if the table is prioritized */
     int64_t *chains; /* with n_step: `horizon` ids from each row on, where the episode's last row repeats */
     float *discounts;
@@ -35,20 +40,37 @@ typedef struct sample {
     const field_roles *roles; /* with n_step */
     rng random;
     bool complete;
-    /* For a mirror, which has no `outputs` on the host: called in place of copying these slices. It sets the
-     * id of each row that the mirror lacks to NO_ROW, and then clears `complete`. */
-    rlshm_result (*accept)(struct sample *sample, const window *window, size_t first, size_t end);
-    const rlshm_mirror *mirror; /* if not NULL, the ids go to the GPU with the other labels */
+    /* For a mirror, which has no `outputs` on the host: called in place of copying these rows. It sets the id
+     * of each row that the mirror lacks to NO_ROW, and then clears `*whole`. */
+    rlshm_result (*accept)(const struct sample *sample, const window *window, int64_t *ids, size_t count,
+                           bool *whole);
+    const rlshm_mirror *mirror;
+    bool uploads_ids; /* the ids go to the GPU with the other labels */
 } sample;
 
-/* ---- sampler.c: the steps of a sample, which a mirror takes too ---- */
+/* What a finished sample was charged, so that a mix can take the charge back. */
+typedef struct {
+    uint64_t binding_number;
+    uint64_t counted, drawn; /* rows: for the rate limit, and for the status */
+} sample_receipt;
+
+/* ---- sampler.c: a whole sample, and its steps, which a mirror takes too ---- */
+
+/* rlshm_table_draw(), for options that have been read. */
+rlshm_result table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                        waiter *wait, sample_receipt *receipt);
+/* Takes back the charge for a sample that the caller will not get. */
+void sample_refund(rlshm_table *table, const sample_receipt *receipt);
+/* Returns the random numbers for one sampling call. Seeds the table object first if this process has not. */
+rng table_next_rng(rlshm_table *table);
 
 /* Checks the options, and starts a sample. `roles` is room that must last as long as the sample. */
 rlshm_result sample_init(rlshm_table *table, table_binding *binding, const rlshm_sample_options *options,
                          const rlshm_batch *batch, waiter *wait, field_roles *roles, sample *out);
 /* Waits for the table's limits. Pass `*counted` to sample_settle(), with the result of the sample. */
 rlshm_result sample_admit(const sample *sample, table_binding *binding, waiter *wait, uint64_t *counted);
-void sample_settle(const sample *sample, table_binding *binding, uint64_t counted, rlshm_result result);
+sample_receipt sample_settle(const sample *sample, table_binding *binding, uint64_t counted,
+                             rlshm_result result);
 /* Draws the rows, and fills the batch or queues its upload. A sample with `accept` gives
  * RESULT_AGAIN rather than wait for rows. */
 rlshm_result sample_draw(sample *sample, table_binding *binding, const rlshm_batch *batch, waiter *wait);
@@ -83,6 +105,10 @@ rlshm_result draw_linked(sample *sample, const window *window);
 /* draw_episodes.c: any kind of sample, from the episode index; and the next rows of an epoch. */
 rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wait);
 rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait);
+
+/* future.c: copies the selection's future fields for each slice that is drawn and still lacks them. A slice
+ * that writers have overwritten meanwhile becomes missing again, and `complete` is cleared. */
+rlshm_result future_fetch(sample *sample, const window *window, waiter *wait);
 
 /* ---- returns.c ---- */
 

@@ -22,8 +22,7 @@ void rlshm_table_seed(rlshm_table *table, uint64_t seed) {
     atomic_store(&table->seeded_in, process_generation);
 }
 
-/* Returns the random numbers for one sampling call. Seeds the table object first if this process has not. */
-static rng next_rng(rlshm_table *table) {
+rng table_next_rng(rlshm_table *table) {
     /* The count of draws is not reset, so two threads that both reseed still get different streams. */
     if (UNLIKELY(atomic_load(&table->seeded_in) != process_generation)) {
         atomic_store(&table->seed, random_entropy());
@@ -38,8 +37,8 @@ static rlshm_result await_rows(const sample *sample, table_binding *binding, int
     if (needed == 1)
         snprintf(what, sizeof what, "a row in table \"%s\"", sample->table->resource.name);
     else
-        snprintf(what, sizeof what, "%zu rows of one episode in table \"%s\"", needed,
-                 sample->table->resource.name);
+        snprintf(what, sizeof what, "%zu rows of one %s in table \"%s\"", needed,
+                 sample->options->cross_episodes ? "stream" : "episode", sample->table->resource.name);
     limits_report_starved(sample->table, binding);
     table_release_old_bindings(sample->table, binding);
     TRY(waiter_sleep(wait, &binding->shared->committed, "%s", what));
@@ -71,13 +70,16 @@ rlshm_result table_require_order(const rlshm_table *table, const table_binding *
         fail(
             RLSHM_E_SCHEMA,
             "threads took turns within an episode of one Table object, so the order of some rows is unknown, "
-            "and slices and n-step returns need it: write through one table.writer() for each stream, then "
+            "and slices, future= and n-step returns need it: write through one table.writer() for each "
+            "stream, then "
             "clear() the table or let those rows be overwritten"));
 }
 
 static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
     rlshm_table *table = sample->table;
     memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
+    if (UNLIKELY(sample->future_ids))
+        memset(sample->future_ids, NO_ROW, sample->slices * sample->length * sizeof *sample->future_ids);
     for (unsigned round = 0, failed_rounds = 0;; round++, failed_rounds++) {
         window window;
         int64_t began_ns = round > 0 ? clock_ns() : 0;
@@ -87,7 +89,9 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
         rlshm_result result = draw_once(sample, &window, failed_rounds, wait);
         if (UNLIKELY(result != RLSHM_OK && result != RESULT_AGAIN))
             return result;
-        if (sample->length > 1 || sample->horizon > 1 || sample->options->by_episode)
+        if (UNLIKELY(sample->future_ids))
+            TRY(future_fetch(sample, &window, wait));
+        if (sample->length > 1 || sample->horizon > 1 || sample->options->by_episode || sample->future_ids)
             TRY(table_require_order(table, binding, window.first));
         if (LIKELY(result == RLSHM_OK && sample->complete)) {
             given_ids_add(&table->given, window.first + window.count, MAX_BATCHES_AHEAD);
@@ -112,15 +116,17 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
 
 /* Zeroes the padding, which so far repeats the last row. Ids grow along a slice, so any repeated id is
  * padding. */
-static void finish_padding(const sample *sample, const table_layout *layout, bool *mask) {
+static void finish_padding(const sample *sample, const table_layout *outputs, bool *mask) {
     for (size_t row = sample->slices * sample->length; row-- > 0;) {
         bool is_padding = row % sample->length > 0 && sample->ids[row] == sample->ids[row - 1];
         if (mask)
             mask[row] = !is_padding;
-        for (size_t f = 0; is_padding && sample->outputs && f < layout->field_count; f++)
-            if (layout->fields[f].bytes)
-                memset((char *)sample->outputs[f].data + row * layout->fields[f].bytes, 0,
-                       layout->fields[f].bytes);
+        for (size_t f = 0; is_padding && sample->batch_fields && f < outputs->field_count; f++)
+            if (outputs->fields[f].bytes)
+                memset((char *)sample->batch_fields[f].data + row * outputs->fields[f].bytes, 0,
+                       outputs->fields[f].bytes);
+        if (is_padding && sample->future_ids)
+            sample->future_ids[row] = NO_ROW;
         if (is_padding && sample->discounts)
             sample->discounts[row] = 0;
         sample->ids[row] = is_padding ? NO_ROW : sample->ids[row];
@@ -136,6 +142,12 @@ static rlshm_result check_options(sample *sample, const table_layout *layout, co
     if (options->epoch && (options->slice_len || options->pad || options->by_episode || batch->weights))
         return fail(RLSHM_E_SCHEMA,
                     "an epoch takes each row once, so it has no slices, padding, weighting or weights");
+    if (options->cross_episodes && !options->slice_len)
+        return fail(RLSHM_E_SCHEMA, "cross_episodes= means nothing without slices");
+    if (options->cross_episodes && options->by_episode)
+        return fail(RLSHM_E_SCHEMA, "a slice with cross_episodes= has no one episode, so it does not go with "
+                                    "weighting=\"episode\"");
+    TRY(selection_check(sample->selection, sample->table));
     if (batch->weights)
         TRY(require_prioritized(layout, "beta="));
     if (!(options->beta >= 0 && isfinite(options->beta)))
@@ -155,12 +167,28 @@ rlshm_result sample_admit(const sample *sample, table_binding *binding, waiter *
     return RLSHM_OK;
 }
 
-void sample_settle(const sample *sample, table_binding *binding, uint64_t counted, rlshm_result result) {
+static _Atomic uint64_t *drawn_counter(table_binding *binding) {
+    return &binding->shared->drawn[binding->binding.client_slot % DRAWN_COUNTERS].rows;
+}
+
+sample_receipt sample_settle(const sample *sample, table_binding *binding, uint64_t counted,
+                             rlshm_result result) {
     uint64_t drawn = result == RLSHM_OK ? sample->slices * sample->length : 0;
-    atomic_fetch_add_explicit(&binding->shared->drawn[binding->binding.client_slot % DRAWN_COUNTERS].rows,
-                              drawn, memory_order_relaxed);
+    atomic_fetch_add_explicit(drawn_counter(binding), drawn, memory_order_relaxed);
     if (UNLIKELY(drawn < counted))
         limits_refund(binding, counted - drawn);
+    return (sample_receipt){
+        .binding_number = binding->number, .counted = MIN(counted, drawn), .drawn = drawn};
+}
+
+void sample_refund(rlshm_table *table, const sample_receipt *receipt) {
+    ENTER_TABLE(table);
+    table_binding *binding = (table_binding *)resource_live_binding(&table->resource);
+    if (!binding || binding->number != receipt->binding_number)
+        return;
+    atomic_fetch_sub_explicit(drawn_counter(binding), receipt->drawn, memory_order_relaxed);
+    if (receipt->counted)
+        limits_refund(binding, receipt->counted);
 }
 
 /* The whole batch is on the host. */
@@ -174,10 +202,17 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
     AUTO_FREE float *own_leaves = needs_leaves ? malloc(sample->slices * sizeof *own_leaves) : NULL;
     AUTO_FREE int64_t *chains = sample->reward ? malloc(rows * sample->horizon * sizeof *chains) : NULL;
     int64_t *ids = batch->ids ? batch->ids : rows <= STACK_ROWS ? on_stack : own_ids;
-    if (!ids || (needs_leaves && !own_leaves) || (sample->reward && !chains))
+    /* A mirror brings its own `future_ids`, since it needs them afterwards. */
+    bool needs_future_ids = selection_has_future(sample->selection) && !sample->future_ids;
+    AUTO_FREE int64_t *own_future_ids = needs_future_ids ? malloc(rows * sizeof *own_future_ids) : NULL;
+    if (!ids || (needs_leaves && !own_leaves) || (sample->reward && !chains) ||
+        (needs_future_ids && !own_future_ids))
         return fail_memory();
     struct sample work = *sample;
-    work.outputs = batch->fields;
+    rlshm_array by_field[RLSHM_MAX_FIELDS];
+    work.batch_fields = batch->fields;
+    work.outputs = selection_spread(sample->selection, layout, batch->fields, by_field);
+    work.future_ids = needs_future_ids ? own_future_ids : sample->future_ids;
     work.ids = ids;
     work.chains = chains;
     work.leaves = batch->weights ? batch->weights : own_leaves;
@@ -189,7 +224,7 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
         weights_of(work.leaves, work.slices, priority_tree_root(binding_tree(binding)).least,
                    (float)work.options->beta);
     if (work.options->pad || batch->mask)
-        finish_padding(&work, layout, batch->mask);
+        finish_padding(&work, selection_outputs(work.selection, layout), batch->mask);
     sample->slices = work.slices;
     return RLSHM_OK;
 }
@@ -199,7 +234,7 @@ enum { IDS, WEIGHTS, DISCOUNTS, MASK, LABELS };
 /* Rows are checked on the host, so only whole ones ever reach a GPU. The labels go in the same upload. */
 static rlshm_result draw_and_upload(sample *sample, table_binding *binding, const rlshm_batch *batch,
                                     waiter *wait) {
-    size_t fields = batch->fields ? binding->layout.field_count : 0;
+    size_t fields = batch->fields ? selection_outputs(sample->selection, &binding->layout)->field_count : 0;
     int64_t slices = (int64_t)sample->slices, rows = slices * (int64_t)sample->length, none = 0;
     rlshm_array outputs[LABELS + RLSHM_MAX_FIELDS];
     outputs[IDS] = (rlshm_array){batch->ids, RLSHM_INT64, 1, &rows};
@@ -207,7 +242,7 @@ static rlshm_result draw_and_upload(sample *sample, table_binding *binding, cons
     outputs[DISCOUNTS] = (rlshm_array){batch->discounts, RLSHM_FLOAT32, 1, &rows};
     outputs[MASK] = (rlshm_array){batch->mask, RLSHM_BOOL, 1, &rows};
     for (int label = 0; label < LABELS; label++) {
-        bool is_uploaded = outputs[label].data && (label != IDS || sample->mirror);
+        bool is_uploaded = outputs[label].data && (label != IDS || sample->uploads_ids);
         outputs[label].device = is_uploaded ? batch->device : RLSHM_HOST;
         outputs[label].shape = is_uploaded ? outputs[label].shape : &none;
     }
@@ -225,7 +260,8 @@ static rlshm_result draw_and_upload(sample *sample, table_binding *binding, cons
 }
 
 rlshm_result sample_draw(sample *sample, table_binding *binding, const rlshm_batch *batch, waiter *wait) {
-    if (UNLIKELY(batch->device || any_on_gpu(batch->fields, binding->layout.field_count)))
+    const table_layout *outputs = selection_outputs(sample->selection, &binding->layout);
+    if (UNLIKELY(batch->device || any_on_gpu(batch->fields, outputs->field_count)))
         return draw_and_upload(sample, binding, batch, wait);
     return draw_on_host(sample, binding, batch, wait);
 }
@@ -237,8 +273,10 @@ rlshm_result sample_init(rlshm_table *table, table_binding *binding, const rlshm
                     .slices = (size_t)options->count,
                     .length = (size_t)MAX(options->slice_len, 1),
                     .horizon = (size_t)MAX(options->n_step, 1),
-                    .random = next_rng(table)};
-    bool needs_episodes = options->slice_len || options->by_episode;
+                    .selection = options->selection,
+                    .random = table_next_rng(table)};
+    bool needs_episodes = (options->slice_len && !options->cross_episodes) || options->by_episode ||
+                          selection_has_future(options->selection);
     bool needs_end_rule = needs_episodes && binding->layout.end_elements > 1;
     if (options->n_step || needs_end_rule) {
         TRY(table_roles(table, binding, wait, roles));
@@ -252,7 +290,7 @@ rlshm_result sample_init(rlshm_table *table, table_binding *binding, const rlshm
 }
 
 static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
-                             waiter *wait) {
+                             waiter *wait, sample_receipt *receipt) {
     table_binding *binding;
     field_roles roles;
     sample sample;
@@ -260,13 +298,14 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
     TRY(table_acquire(table, UNDEFINED_AWAIT, wait, &binding));
     TRY(sample_init(table, binding, options, batch, wait, &roles, &sample));
     leading_axes lead = sample_axes(options);
-    TRY(resource_add_context(&table->resource, columns_check_output(&binding->layout, batch->fields, &lead)));
+    const table_layout *outputs = selection_outputs(sample.selection, &binding->layout);
+    TRY(resource_add_context(&table->resource, columns_check_output(outputs, batch->fields, &lead)));
     batch->count = 0;
     if (options->count == 0)
         return RLSHM_OK;
     TRY(sample_admit(&sample, binding, wait, &counted));
     rlshm_result result = sample_draw(&sample, binding, batch, wait);
-    sample_settle(&sample, binding, counted, result);
+    *receipt = sample_settle(&sample, binding, counted, result);
     TRY(result);
     batch->count = (int64_t)sample.slices;
     return RLSHM_OK;
@@ -274,32 +313,40 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
 
 /* If the binding goes stale, the whole sample starts again, so it never mixes rows from before and after a
  * clear() or a restore. */
-rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
-                              double timeout_s) {
-    rlshm_sample_options chosen;
-    TRY(OPTIONS_READ(&chosen, options));
+rlshm_result table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                        waiter *wait, sample_receipt *receipt) {
     ENTER_TABLE(table);
-    int64_t epoch_next = chosen.epoch ? chosen.epoch->next : 0;
-    for (waiter wait = waiter_start(timeout_s);;) {
-        rlshm_result result = try_draw(table, &chosen, batch, &wait);
-        if (result != RLSHM_OK && chosen.epoch)
-            chosen.epoch->next = epoch_next;
+    *receipt = (sample_receipt){0};
+    for (int64_t epoch_next = options->epoch ? options->epoch->next : 0;;) {
+        rlshm_result result = try_draw(table, options, batch, wait, receipt);
+        if (result != RLSHM_OK && options->epoch)
+            options->epoch->next = epoch_next;
         if (LIKELY(result != RESULT_STALE))
             return result;
     }
 }
 
+rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
+                              double timeout_s) {
+    rlshm_sample_options chosen;
+    sample_receipt receipt;
+    TRY(OPTIONS_READ(&chosen, options));
+    waiter wait = waiter_start(timeout_s);
+    return table_draw(table, &chosen, batch, &wait, &receipt);
+}
+
 rlshm_result rlshm_table_sample(rlshm_table *table, int64_t count, const rlshm_array *fields, int64_t *ids,
                                 double timeout_s) {
-    return rlshm_table_draw(table, &(rlshm_sample_options){count}, &(rlshm_batch){fields, ids}, timeout_s);
+    return rlshm_table_draw(table, &RLSHM_OPTIONS(rlshm_sample_options, .count = count),
+                            &(rlshm_batch){fields, ids}, timeout_s);
 }
 
 rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64_t length,
                                        const rlshm_array *fields, int64_t *ids, double timeout_s) {
     if (length == 0)
         return resource_add_context(&table->resource, fail(RLSHM_E_SCHEMA, "a slice has at least one row"));
-    return rlshm_table_draw(table, &(rlshm_sample_options){slices, length}, &(rlshm_batch){fields, ids},
-                            timeout_s);
+    return rlshm_table_draw(table, &RLSHM_OPTIONS(rlshm_sample_options, .count = slices, .slice_len = length),
+                            &(rlshm_batch){fields, ids}, timeout_s);
 }
 
 rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double timeout_s) {
@@ -319,7 +366,7 @@ rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double t
     TRY(result);
     if (binding)
         TRY(rlshm_table_ids(table, &made->ids, &made->count, waiter_left_s(&wait)));
-    rng random = next_rng(table);
+    rng random = table_next_rng(table);
     for (int64_t i = 1; i < made->count; i++) {
         int64_t *other = &made->ids[random_below(&random, (uint64_t)i + 1)], id = *other;
         *other = made->ids[i];

@@ -7,10 +7,12 @@
 #define GUESSED_LINKS 32
 #define LISTED_AT_ONCE 8192
 
-slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length, rng *random) {
+slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length,
+                                  bool crosses_episodes, rng *random) {
     return (slice_sampler){.table = table,
                            .window = window,
                            .length = length,
+                           .crosses_episodes = crosses_episodes,
                            .random = random,
                            .misses_left = 64 + window->count / (window->binding->index ? 64 : 8),
                            .valid = NULL,
@@ -23,25 +25,31 @@ void slice_sampler_deinit(slice_sampler *sampler) {
 
 /* Follows the links back from a last row. A link read from a row that is being overwritten may lead anywhere.
  * The slice is then dropped when that row is copied, since a stamp never returns to an earlier value. */
-static bool trace(const window *window, uint64_t id, size_t length, int64_t *ids) {
-    for (size_t before = length - 1;; before--) {
+static bool trace(const slice_sampler *sampler, uint64_t id, int64_t *ids) {
+    const window *window = sampler->window;
+    bool crosses_episodes = sampler->crosses_episodes;
+    for (size_t before = sampler->length - 1;; before--) {
         if (!window_stores(window, id))
             return false;
         ids[before] = (int64_t)id;
         if (before == 0)
             return true;
         const row_header *row = window_row(window, id);
-        if (atomic_load_explicit(&row->step, memory_order_relaxed) < before)
+        uint64_t previous_id = atomic_load_explicit(&row->previous_id, memory_order_relaxed);
+        uint32_t step = atomic_load_explicit(&row->step, memory_order_relaxed);
+        if (!link_leads_back(id, previous_id, step, before, crosses_episodes))
             return false;
-        id = atomic_load_explicit(&row->previous_id, memory_order_relaxed);
+        id = previous_id;
     }
 }
 
 /* A stream's rows are mostly evenly spaced, so the links can be fetched before they are read. */
-static void prefetch_links(const window *window, uint64_t id, size_t length) {
+static void prefetch_links(const slice_sampler *sampler, uint64_t id) {
+    const window *window = sampler->window;
+    size_t length = sampler->length;
     const row_header *row = window_row(window, id);
     uint64_t spacing = id - atomic_load_explicit(&row->previous_id, memory_order_relaxed);
-    if (atomic_load_explicit(&row->step, memory_order_relaxed) < length - 1)
+    if (!sampler->crosses_episodes && atomic_load_explicit(&row->step, memory_order_relaxed) < length - 1)
         return;
     for (size_t i = 1; i < MIN(length, GUESSED_LINKS) && window_has(window, id -= spacing); i++) {
         __builtin_prefetch(window_row(window, id));
@@ -70,7 +78,9 @@ static rlshm_result list_valid(slice_sampler *sampler) {
             TRY(read_links(sampler, window->first + i, MIN(LISTED_AT_ONCE, window->count - i), rows));
         const wanted_row *row = &rows[i % LISTED_AT_ONCE];
         uint64_t previous = row->previous_id - window->first;
-        reach[i] = row->stored + (row->stored && previous < i && row->step > 0 ? reach[previous] : 0);
+        bool is_linked = row->stored && previous < i &&
+                         link_leads_back(row->id, row->previous_id, row->step, 1, sampler->crosses_episodes);
+        reach[i] = row->stored + (is_linked ? reach[previous] : 0);
         if (reach[i] >= sampler->length)
             sampler->valid[sampler->valid_count++] = i;
     }
@@ -98,8 +108,7 @@ static rlshm_result choose_from_list(slice_sampler *sampler, size_t count, int64
         if (sampler->valid_count == 0)
             return RESULT_AGAIN;
         uint32_t *last = &sampler->valid[random_below(sampler->random, sampler->valid_count)];
-        if (trace(sampler->window, sampler->window->first + *last, sampler->length,
-                  ids + done * sampler->length))
+        if (trace(sampler, sampler->window->first + *last, ids + done * sampler->length))
             done++;
         else
             *last = sampler->valid[--sampler->valid_count]; /* overwritten since */
@@ -119,9 +128,9 @@ rlshm_result slice_sampler_choose(slice_sampler *sampler, size_t count, int64_t 
             __builtin_prefetch(window_row(window, lasts[i]));
         }
         for (size_t i = 0; i < drawn; i++)
-            prefetch_links(window, lasts[i], sampler->length);
+            prefetch_links(sampler, lasts[i]);
         for (size_t i = 0; i < drawn; i++) {
-            if (trace(window, lasts[i], sampler->length, ids)) {
+            if (trace(sampler, lasts[i], ids)) {
                 ids += sampler->length;
                 count--;
             } else if (sampler->misses_left > 0) {

@@ -9,17 +9,26 @@
 #include "base/random.h"
 #include "replay/table.h"
 
+/* Whether a slice that needs `before` more rows can go back from a row, given that row's header. A stream's
+ * links go on over its resets, where only the step starts again. Its first row links to itself. */
+static inline bool link_leads_back(uint64_t id, uint64_t previous_id, uint32_t step, size_t before,
+                                   bool crosses_episodes) {
+    return crosses_episodes ? before == 0 || previous_id < id : step >= before;
+}
+
 typedef struct {
     rlshm_table *table;
     const window *window;
     size_t length;
+    bool crosses_episodes;
     rng *random;
     uint64_t misses_left;
     uint32_t *valid; /* once listed: last rows, counted from the window's first */
     size_t valid_count;
 } slice_sampler;
 
-slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length, rng *random);
+slice_sampler slice_sampler_start(rlshm_table *table, const window *window, size_t length,
+                                  bool crosses_episodes, rng *random);
 void slice_sampler_deinit(slice_sampler *sampler);
 
 /* For a table that spills, where following a link means reading the row. Proposes a last row for the caller

@@ -35,6 +35,34 @@ Test(api, each_client_keeps_its_own_order_of_fields) {
     rlshm_table_close(ba);
 }
 
+Test(api, a_selection_serves_draws_and_reads_of_its_own_table_object) {
+    rlshm_table *table = open_table(TREE(pair), 10), *other = open_table(NULL, 10);
+    rlshm_selection *only_b, *with_goal;
+    const char *b[] = {"b", NULL};
+    OK(append(table, 1, 2));
+    OK(rlshm_table_select(table, &(rlshm_selection_options){b}, &only_b, 10));
+    OK(rlshm_table_select(table, &(rlshm_selection_options){b, (rlshm_future_field[]){{"goal", "a"}, {0}}},
+                          &with_goal, 10));
+    cr_assert_str_eq(rlshm_selection_schema(with_goal)->nodes[2].key, "goal");
+    int32_t own[2], goal[2];
+    int64_t ids[2];
+    rlshm_batch batch = {(rlshm_array[]){{own, RLSHM_INT32, 1, SHAPE(2)}, {goal, RLSHM_INT32, 1, SHAPE(2)}},
+                         ids};
+    rlshm_sample_options options = RLSHM_OPTIONS(rlshm_sample_options, .count = 2, .selection = with_goal);
+    OK(rlshm_table_draw(table, &options, &batch, 10));
+    cr_assert(own[1] == 2 && goal[1] == 1);
+    FAILS(rlshm_table_draw(other, &options, &batch, 10), RLSHM_E_SCHEMA, "another table object");
+    FAILS(rlshm_table_read_with(table, SHAPE(0, 0), 2, &(rlshm_row_options){with_goal}, &batch, 10),
+          RLSHM_E_SCHEMA, "only samples");
+    own[0] = 0;
+    OK(rlshm_table_read_with(table, SHAPE(7, 0), 2, &(rlshm_row_options){only_b, true}, &batch, 10));
+    cr_assert(batch.count == 1 && ids[0] == 0 && own[0] == 2);
+    rlshm_selection_close(only_b);
+    rlshm_selection_close(with_goal);
+    rlshm_table_close(other);
+    rlshm_table_close(table);
+}
+
 Test(api, wrong_arrays_are_refused_and_nothing_is_written) {
     rlshm_table *table = open_table(NULL, 10);
     FAILS(append(table, 1, 2), RLSHM_E_SCHEMA, "rlshm_table_define");
