@@ -297,12 +297,13 @@ PyObject *names_result(rlshm_names names);
 /* ---- rows.c: rows and batches, against a table's schema ---- */
 
 /* A batch's labels: the attributes that it has beside its fields. */
-enum { LABEL_IDS, LABEL_WEIGHTS, LABEL_DISCOUNTS, LABEL_MASK, LABELS };
+enum { LABEL_IDS, LABEL_WEIGHTS, LABEL_DISCOUNTS, LABEL_MASK, LABEL_SOURCES, LABELS };
 
 /* What is cached for a table's schema, so that reading a row or making a batch creates few objects. */
 typedef struct {
     const rlshm_tree *schema;
     size_t node_count;
+    char table_name[RLSHM_MAX_NAME + 1];
     char prefix[RLSHM_MAX_NAME + 32]; /* of error messages */
     spares fields[RLSHM_MAX_FIELDS], labels[LABELS], written_ids;
     PyObject *keys[]; /* for each node; names are interned */
@@ -342,7 +343,8 @@ bool batches_init(void);
 
 extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[],
     publish_functions[], loop_functions[], store_functions[], queue_functions[], group_functions[],
-    mirror_functions[], module_functions[], dataset_functions[];
+    mirror_functions[], module_functions[], dataset_functions[], selection_functions[],
+    description_functions[];
 
 typedef struct {
     rlshm_table *table;
@@ -358,7 +360,10 @@ bool await_schema(table_state *state, double *timeout_s);
 /* What a sample is drawn from, and where a new batch is made. */
 typedef struct {
     rlshm_table *table;
-    rlshm_mirror *mirror; /* if there is one, it is drawn from in place of the table */
+    /* If there is a mirror or a mix, it is drawn from in place of the table. */
+    rlshm_mirror *mirror;
+    rlshm_mix *mix;
+    bool is_mirrored; /* a mirror, or a mix of mirrors */
     schema_cache *schema_cache;
     framework framework;
     int device;
@@ -367,6 +372,11 @@ typedef struct {
 /* Draws a sample, given (count, slice_len or None, out or None, options). Returns the batch or, for an epoch,
  * (batch, rows drawn, most rows left). */
 PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s);
+
+/* Returns a mirror's source, or NULL with no error for any other object. */
+const sample_source *mirror_source(PyObject *object);
+/* Reads a selection's capsule. None leaves both results alone. */
+bool read_selection(PyObject *object, const rlshm_selection **selection, schema_cache **schema_cache);
 
 typedef const char *path_list[RLSHM_MAX_FIELDS + 1];
 /* Reads a tuple of paths into `buffer`, which starts zeroed. `*out` is that buffer, or NULL for None. */
@@ -383,3 +393,4 @@ rlshm_weights *weights_begin_call(PyObject *const *args, Py_ssize_t count, Py_ss
 /* Reads a rank group's capsule. None gives NULL. */
 bool read_group(PyObject *object, rlshm_group **group);
 #define JOB_CAPSULE "job"
+#define TABLE_CAPSULE "table"

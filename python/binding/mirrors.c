@@ -15,6 +15,11 @@ static void drop_mirror(PyObject *capsule) {
     free(state);
 }
 
+const sample_source *mirror_source(PyObject *object) {
+    bool is_mirror = PyCapsule_IsValid(object, MIRROR_CAPSULE);
+    return is_mirror ? &((mirror_state *)PyCapsule_GetPointer(object, MIRROR_CAPSULE))->source : NULL;
+}
+
 /* (table, device, paths or None, is_torch, timeout) -> (mirror, its bytes) */
 static FUNCTION(mirror_open) {
     double timeout_s;
@@ -32,6 +37,7 @@ static FUNCTION(mirror_open) {
     }
     sample_source *source = &state->source;
     source->device = options.device = (int)device;
+    source->is_mirrored = true;
     source->framework = framework_of(args[3]);
     if ((device && !follow_stream(source->device)) || !follow_leftovers() ||
         !CALL(rlshm_table_mirror(table->table, &options, &source->mirror, timeout_s)))

@@ -28,6 +28,7 @@ schema_cache *schema_cache_new(const rlshm_tree *schema, const char *table_name)
         return (schema_cache *)PyErr_NoMemory();
     made->schema = schema;
     made->node_count = schema->count;
+    snprintf(made->table_name, sizeof made->table_name, "%s", table_name);
     snprintf(made->prefix, sizeof made->prefix, "table \"%s\": ", table_name);
     for (size_t i = 0; i < schema->count; i++) {
         made->keys[i] = node_key(&schema->nodes[i]);

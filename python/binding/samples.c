@@ -6,8 +6,11 @@
 static const struct {
     const char *name;
     rlshm_dtype dtype;
-} labels[LABELS] = {
-    {"ids", RLSHM_INT64}, {"weights", RLSHM_FLOAT32}, {"discounts", RLSHM_FLOAT32}, {"mask", RLSHM_BOOL}};
+} labels[LABELS] = {{"ids", RLSHM_INT64},
+                    {"weights", RLSHM_FLOAT32},
+                    {"discounts", RLSHM_FLOAT32},
+                    {"mask", RLSHM_BOOL},
+                    {"sources", RLSHM_INT64}};
 
 static PyObject *label_name(int label) {
     static PyObject *names[LABELS];
@@ -16,21 +19,24 @@ static PyObject *label_name(int label) {
     return names[label];
 }
 
-/* Returns a label's type and shape. Weights have one entry for each slice, the others for each row. */
+/* Returns a label's type and shape. Weights and sources have one entry for each slice, the others for each
+ * row. */
 static rlshm_array label_like(int label, const axes *lead) {
+    bool is_by_slice = label == LABEL_WEIGHTS || label == LABEL_SOURCES;
     return (rlshm_array){
-        .dtype = labels[label].dtype, .ndim = label == LABEL_WEIGHTS ? 1 : lead->ndim, .shape = lead->shape};
+        .dtype = labels[label].dtype, .ndim = is_by_slice ? 1 : lead->ndim, .shape = lead->shape};
 }
 
 /* The ids of a table's own sample stay on the host. */
 static int device_of_ids(const sample_source *source) {
-    return source->mirror ? source->device : RLSHM_HOST;
+    return source->is_mirrored ? source->device : RLSHM_HOST;
 }
 
 static bool label_add(PyObject *batch, int label, const sample_source *source, const axes *lead,
                       rlshm_array *out) {
     *out = label_like(label, lead);
-    out->device = label == LABEL_IDS ? device_of_ids(source) : source->device;
+    if (label != LABEL_SOURCES)
+        out->device = label == LABEL_IDS ? device_of_ids(source) : source->device;
     OWNED *made = array_new(source->framework, out, &source->schema_cache->labels[label]);
     return made && PyObject_SetAttr(batch, label_name(label), made) == 0;
 }
@@ -49,7 +55,7 @@ static PyObject *label_find(PyObject *batch, int label) {
 static bool label_reuse(PyObject *batch, int label, const sample_source *source, const axes *lead,
                         fields *columns, rlshm_array *out) {
     OWNED *found = label_find(batch, label);
-    if (!found && (label != LABEL_IDS || source->mirror))
+    if (!found && (label != LABEL_IDS || source->is_mirrored))
         return raise_error(RLSHM_E_SCHEMA,
                            "out= has no .%s: pass an earlier result of the same kind of sample",
                            labels[label].name);
@@ -62,10 +68,11 @@ static bool label_reuse(PyObject *batch, int label, const sample_source *source,
     if (fits && label == LABEL_IDS && out->device != device_of_ids(source))
         return raise_error(
             RLSHM_E_SCHEMA,
-            source->mirror
+            source->is_mirrored
                 ? "out= has its ids on another device than this mirror: pass an earlier batch of the mirror"
                 : "out= has its ids on a GPU, as a mirror's batch does: pass an earlier batch of the table");
-    fits = fits && out->dtype == like.dtype && out->ndim == like.ndim;
+    fits = fits && (label != LABEL_SOURCES || !out->device) && out->dtype == like.dtype &&
+           out->ndim == like.ndim;
     for (int64_t axis = like.ndim - 1, stride = (int64_t)rlshm_dtype_size(like.dtype); fits && axis >= 0;
          stride *= like.shape[axis--])
         fits = out->shape[axis] == like.shape[axis] &&
@@ -74,21 +81,24 @@ static bool label_reuse(PyObject *batch, int label, const sample_source *source,
                                labels[label].name);
 }
 
-/* Reads None or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None), and marks
- * in `wanted` the labels that such a sample has. */
-static bool read_sample_options(PyObject *object, rlshm_sample_options *options, bool *wanted) {
-    PyObject *beta, *reward, *epoch;
+/* Reads None or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None), after which
+ * may come a selection or None, and cross_episodes. Marks in `wanted` the labels that such a sample has. A
+ * selection replaces `*schema_cache`. */
+static bool read_sample_options(PyObject *object, rlshm_sample_options *options, bool *wanted,
+                                schema_cache **schema_cache) {
+    PyObject *beta, *reward, *epoch, *selection = Py_None;
     long long n_step;
-    int pad, by_episode;
+    int pad, by_episode, cross_episodes = false;
     if (object == Py_None)
         return true;
-    if (!PyArg_ParseTuple(object, "OLdOppO", &beta, &n_step, &options->gamma, &reward, &pad, &by_episode,
-                          &epoch) ||
-        !read_text(reward, &options->reward))
+    if (!PyArg_ParseTuple(object, "OLdOppO|Op", &beta, &n_step, &options->gamma, &reward, &pad, &by_episode,
+                          &epoch, &selection, &cross_episodes) ||
+        !read_selection(selection, &options->selection, schema_cache) || !read_text(reward, &options->reward))
         return false;
     options->beta = beta != Py_None ? PyFloat_AsDouble(beta) : 0;
     options->n_step = n_step;
     options->pad = pad;
+    options->cross_episodes = cross_episodes;
     options->by_episode = by_episode;
     options->epoch = epoch == Py_None ? NULL : read_capsule(epoch, EPOCH_CAPSULE);
     wanted[LABEL_WEIGHTS] = beta != Py_None;
@@ -116,20 +126,31 @@ static bool describe_batch(const rlshm_array *found, const fields *columns, rlsh
                          .mask = found[LABEL_MASK].data};
     for (int label = 0; label < LABELS; label++)
         out->device |= found[label].device;
-    for (int label = LABEL_WEIGHTS; label < LABELS; label++)
+    for (int label = LABEL_WEIGHTS; label <= LABEL_MASK; label++)
         if (found[label].data && found[label].device != out->device)
             return raise_error(RLSHM_E_SCHEMA,
                                "the weights, discounts and mask of out= are on different devices");
     return true;
 }
 
+static rlshm_result draw(const sample_source *source, const rlshm_sample_options *options, rlshm_batch *batch,
+                         int64_t *sources, double timeout_s) {
+    if (source->mix)
+        return rlshm_mix_draw(source->mix, options, batch, sources, timeout_s);
+    return source->mirror ? rlshm_mirror_draw(source->mirror, options, batch, timeout_s)
+                          : rlshm_table_draw(source->table, options, batch, timeout_s);
+}
+
 PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s) {
+    sample_source selected = *source;
+    source = &selected; /* a selection replaces its schema cache */
     axes lead;
-    rlshm_sample_options options = {0};
-    bool wanted[LABELS] = {[LABEL_IDS] = true};
+    rlshm_sample_options options = {.struct_bytes = sizeof options};
+    bool wanted[LABELS] = {[LABEL_IDS] = true, [LABEL_SOURCES] = source->mix != NULL};
     rlshm_array found[LABELS] = {0};
     FIELDS(columns);
-    if (!read_extents(args[0], args[1], &lead, &options) || !read_sample_options(args[3], &options, wanted))
+    if (!read_extents(args[0], args[1], &lead, &options) ||
+        !read_sample_options(args[3], &options, wanted, &selected.schema_cache))
         return NULL;
     bool is_new = args[2] == Py_None;
     if (is_new && source->device && source->framework == AS_NUMPY) {
@@ -148,9 +169,8 @@ PyObject *sample_from(const sample_source *source, PyObject *const *args, double
                                       : label_reuse(batch, label, source, &lead, &columns, &found[label])))
             return NULL;
     rlshm_batch into;
-    if (!describe_batch(found, &columns, &into) || (source->mirror && !follow_stream(source->device)) ||
-        !CALL(source->mirror ? rlshm_mirror_draw(source->mirror, &options, &into, timeout_s)
-                             : rlshm_table_draw(source->table, &options, &into, timeout_s)) ||
+    if (!describe_batch(found, &columns, &into) || (source->is_mirrored && !follow_stream(source->device)) ||
+        !CALL(draw(source, &options, &into, found[LABEL_SOURCES].data, timeout_s)) ||
         (!is_new && !leaves_changed(columns.leaves, columns.count)))
         return NULL;
     return options.epoch ? Py_BuildValue("OLL", batch, (long long)into.count,
@@ -192,12 +212,13 @@ static FUNCTION(table_epoch) {
     return Py_NewRef(defined ? capsule : Py_None);
 }
 
-/* (table, ids as a dense int64 array of at most two axes, is_torch, timeout) -> batch */
+/* (table, ids as a dense int64 array of at most two axes, selection or None, skips_missing, is_torch,
+ * timeout) -> batch, or with skips_missing (batch, rows found) */
 static FUNCTION(table_read) {
     double timeout_s;
     bool defined = true;
     FIELDS(columns);
-    table_state *state = table_begin(args, count, 4, &timeout_s);
+    table_state *state = table_begin(args, count, 6, &timeout_s);
     if (!state || (!state->schema_cache && !CALL(rlshm_table_defined(state->table, &defined, timeout_s))))
         return NULL;
     if (!defined)
@@ -206,24 +227,27 @@ static FUNCTION(table_read) {
         return NULL;
     PyArrayObject *wanted = (PyArrayObject *)args[1];
     axes lead = {PyArray_NDIM(wanted), {0}};
-    int64_t *ids, rows = PyArray_SIZE(wanted);
+    int64_t rows = PyArray_SIZE(wanted);
     for (int axis = 0; axis < lead.ndim; axis++)
         lead.shape[axis] = PyArray_DIM(wanted, axis);
     rlshm_array label;
-    sample_source source = {.schema_cache = state->schema_cache, .framework = framework_of(args[2])};
+    sample_source source = {.schema_cache = state->schema_cache, .framework = framework_of(args[4])};
+    rlshm_row_options options = {.skips_missing = args[3] == Py_True};
+    if (!read_selection(args[2], &options.selection, &source.schema_cache))
+        return NULL;
     OWNED *batch = batch_new(source.schema_cache, source.framework, RLSHM_HOST, &lead, &columns);
     if (!batch || !label_add(batch, LABEL_IDS, &source, &lead, &label))
         return NULL;
-    ids = label.data;
-    memcpy(ids, PyArray_DATA(wanted), (size_t)rows * sizeof *ids);
     for (size_t i = 0; i < columns.count; i++) { /* the library sees one leading axis */
         int64_t *shape = columns.leaves[i].shape;
         memmove(shape + 1, shape + lead.ndim, (size_t)(columns.arrays[i].ndim - lead.ndim) * sizeof *shape);
         shape[0] = rows;
         columns.arrays[i].ndim += 1 - lead.ndim;
     }
-    return CALL(rlshm_table_read(state->table, ids, rows, columns.arrays, timeout_s)) ? Py_NewRef(batch)
-                                                                                      : NULL;
+    rlshm_batch into = {.fields = columns.arrays, .ids = label.data};
+    if (!CALL(rlshm_table_read_with(state->table, PyArray_DATA(wanted), rows, &options, &into, timeout_s)))
+        return NULL;
+    return options.skips_missing ? Py_BuildValue("OL", batch, (long long)into.count) : Py_NewRef(batch);
 }
 
 PyMethodDef sample_functions[] = {METHOD(table_sample), METHOD(table_epoch), METHOD(table_read), {0}};

@@ -3,7 +3,6 @@
 
 #include <time.h>
 
-#define TABLE_CAPSULE "table"
 #define WRITER_CAPSULE "writer"
 #define ANY (-1) /* as the extent of a leading axis: whatever the arrays have */
 
@@ -396,19 +395,35 @@ static FUNCTION(end_episode) {
     Py_RETURN_NONE;
 }
 
+/* Takes over a list of ids from the library. */
+static PyObject *ids_result(framework framework, int64_t *stored, int64_t count) {
+    int64_t *data;
+    PyObject *ids = ids_new(framework, &(axes){1, {count}}, NULL, &data);
+    if (ids)
+        memcpy(data, stored, (size_t)count * sizeof *data);
+    free(stored);
+    return ids;
+}
+
 /* (table, is_torch, timeout) -> ids */
 static FUNCTION(table_ids) {
     double timeout_s;
-    int64_t *stored, *data;
-    axes lead = {1, {0}};
+    int64_t *stored, found;
     table_state *state = table_begin(args, count, 3, &timeout_s);
-    if (!state || !CALL(rlshm_table_ids(state->table, &stored, &lead.shape[0], timeout_s)))
+    if (!state || !CALL(rlshm_table_ids(state->table, &stored, &found, timeout_s)))
         return NULL;
-    PyObject *ids = ids_new(framework_of(args[1]), &lead, NULL, &data);
-    if (ids)
-        memcpy(data, stored, (size_t)lead.shape[0] * sizeof *data);
-    free(stored);
-    return ids;
+    return ids_result(framework_of(args[1]), stored, found);
+}
+
+/* (table, whether the newest or the oldest, most, timeout) -> ids, as a NumPy array */
+static FUNCTION(table_end_ids) {
+    double timeout_s;
+    int64_t *stored, found, most;
+    table_state *state = table_begin(args, count, 4, &timeout_s);
+    if (!state || !read_integer(args[2], &most) ||
+        !CALL(rlshm_table_end_ids(state->table, args[1] == Py_True, most, &stored, &found, timeout_s)))
+        return NULL;
+    return ids_result(AS_NUMPY, stored, found);
 }
 
 /* (table, timeout) -> rows */
@@ -500,10 +515,23 @@ static FUNCTION(table_clear) {
 }
 
 PyMethodDef table_functions[] = {
-    METHOD(table_open),       METHOD(table_describe), METHOD(table_append),
-    METHOD(table_extend),     METHOD(writer_open),    METHOD(writer_write),
-    METHOD(writer_flush),     METHOD(end_episode),    METHOD(table_ids),
-    METHOD(table_size),       METHOD(table_seed),     METHOD(table_update_priorities),
-    METHOD(table_priorities), METHOD(table_limits),   METHOD(table_change_limits),
-    METHOD(table_written),    METHOD(table_clear),    {0},
+    METHOD(table_open),
+    METHOD(table_describe),
+    METHOD(table_append),
+    METHOD(table_extend),
+    METHOD(writer_open),
+    METHOD(writer_write),
+    METHOD(writer_flush),
+    METHOD(end_episode),
+    METHOD(table_ids),
+    METHOD(table_size),
+    METHOD(table_seed),
+    METHOD(table_update_priorities),
+    METHOD(table_priorities),
+    METHOD(table_limits),
+    METHOD(table_change_limits),
+    METHOD(table_written),
+    METHOD(table_clear),
+    METHOD(table_end_ids),
+    {0},
 };

@@ -2,6 +2,7 @@
 
 from . import _core
 from ._convert import DeviceArray
+from ._description import Field
 from ._devices import gpu_count, release_gpu_memory
 from ._draft import Draft
 from ._errors import (
@@ -20,6 +21,7 @@ from ._group import Group
 from ._job import Job, PendingCheckpoint, attach, open
 from ._lease import Lease, Rollouts
 from ._mirror import Mirror
+from ._mix import Mix, mix
 from ._queue import Queue
 from ._results import Batch, View
 from ._shards import Shard
@@ -39,10 +41,12 @@ __all__ = [
     "DeviceArray",
     "Draft",
     "Error",
+    "Field",
     "Group",
     "Job",
     "Lease",
     "Mirror",
+    "Mix",
     "NoSpace",
     "NotFound",
     "PeerDied",
@@ -63,6 +67,7 @@ __all__ = [
     "attach",
     "gpu_count",
     "jobs",
+    "mix",
     "open",
     "register",
     "release_gpu_memory",

@@ -5,18 +5,18 @@ from typing import Any
 
 from . import _core
 from ._common import Openable, to_tensordict
-from ._options import SampleOptions
 from ._results import as_batch, labels_of, map_tree, with_labels
+from ._selection import DrawOptions
 
 # Takes a number of rows and the options, and gives (batch, rows drawn, most rows left).
-Draw = Callable[[int, SampleOptions], tuple[Any, int, int]]
+Draw = Callable[[int, DrawOptions], tuple[Any, int, int]]
 
 
 def batch_as_tensordict(batch: Any) -> Any:
     return with_labels(to_tensordict(batch, batch.ids.shape), labels_of(batch))
 
 
-def _first_rows(batch: Any, count: int) -> Any:
+def first_rows(batch: Any, count: int) -> Any:
     labels = {name: array[:count] for name, array in labels_of(batch).items()}
     return with_labels(as_batch(map_tree(lambda leaf: leaf[:count], batch)), labels)
 
@@ -30,18 +30,18 @@ class Epoch:
         self._capacity = _core.table_describe(table._capsule)[2]
         self.left = 0 if self._capsule is None else self._capacity  # an upper bound
 
-    def next_batch(self, draw: Draw, count: int, options: SampleOptions) -> Any:
+    def next_batch(self, draw: Draw, count: int, options: DrawOptions) -> Any:
         """Returns a batch of the epoch's next rows, or None at its end."""
         if not self.left:
             return None
         count = min(count, self._capacity)
-        batch, drawn, left = draw(count, (*options[:6], self._capsule))
+        batch, drawn, left = draw(count, (*options[:6], self._capsule, *options[7:]))
         self.left = left if drawn == count else 0
         if not drawn:
             return None
-        batch = batch if drawn == count else _first_rows(batch, drawn)
+        batch = batch if drawn == count else first_rows(batch, drawn)
         return batch_as_tensordict(batch) if self._is_tensordict else batch
 
-    def batches(self, draw: Draw, count: int, options: SampleOptions) -> Iterator[Any]:
+    def batches(self, draw: Draw, count: int, options: DrawOptions) -> Iterator[Any]:
         while (batch := self.next_batch(draw, count, options)) is not None:
             yield batch

@@ -9,13 +9,13 @@ from ._devices import device_code
 from ._epoch import Epoch, batch_as_tensordict
 from ._options import (
     FieldName,
-    SampleOptions,
     Weighting,
     field_paths,
     row_options,
     sample_options,
     slice_options,
 )
+from ._selection import DrawOptions, Fields, Future, Selections, extended
 
 
 class Mirror(Closing):
@@ -38,6 +38,7 @@ class Mirror(Closing):
         self._capsule, self.nbytes = _core.mirror_open(table._capsule, code, paths, table._is_torch, timeout)
         self.table, self.device = table, f"cuda:{code - 1}"
         self._default_beta = default_beta
+        self._selections = Selections()
         self._is_tensordict = table.framework == "tensordict"
 
     def refresh(self, *, timeout: float | None = None) -> None:
@@ -51,6 +52,8 @@ class Mirror(Closing):
         self,
         batch_size: int,
         *,
+        fields: Fields | None = None,
+        future: Future | None = None,
         beta: float | None = None,
         n_step: int | None = None,
         gamma: float | None = None,
@@ -61,12 +64,14 @@ class Mirror(Closing):
         """Refreshes the mirror, and draws a batch as `Table.sample` does. The ids are on the GPU too.
 
         Inside the capture of a CUDA graph it only draws, and each replay gives other rows. A sample of a
-        prioritized table cannot be captured.
+        prioritized table, or with `future`, cannot be captured.
         """
-        options = None
+        options: DrawOptions | None = None
         beta = self._default_beta if beta is None else beta
         if beta is not None or n_step is not None or gamma is not None or reward is not None:
             options = row_options(beta, n_step, gamma, reward)
+        if fields is not None or future is not None:
+            options = extended(options, self._select(fields, future, timeout))
         batch = _core.mirror_sample(self._capsule, batch_size, None, out, options, timeout)
         return batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
 
@@ -75,6 +80,9 @@ class Mirror(Closing):
         num_slices: int,
         slice_len: int,
         *,
+        fields: Fields | None = None,
+        future: Future | None = None,
+        cross_episodes: bool = False,
         weighting: Weighting = "slice",
         pad: bool = False,
         beta: float | None = None,
@@ -86,14 +94,23 @@ class Mirror(Closing):
     ) -> Any:
         """Refreshes the mirror, and draws slices as `Table.sample_slices` does. It cannot be captured."""
         beta = self._default_beta if beta is None else beta
-        options = slice_options(slice_len, beta, n_step, gamma, reward, pad, weighting)
+        options: DrawOptions | None = slice_options(slice_len, beta, n_step, gamma, reward, pad, weighting)
+        if fields is not None or future is not None or cross_episodes:
+            options = extended(options, self._select(fields, future, timeout), cross_episodes)
         batch = _core.mirror_sample(self._capsule, num_slices, slice_len, out, options, timeout)
         return batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
+
+    def _select(self, fields: Fields | None, future: Future | None, timeout: float | None) -> object:
+        if fields is None and future is None:
+            return None
+        return self._selections.find(_core.select_fields, self._capsule, fields, future, timeout)
 
     def epoch(
         self,
         batch_size: int,
         *,
+        fields: Fields | None = None,
+        future: Future | None = None,
         n_step: int | None = None,
         gamma: float | None = None,
         reward: FieldName | None = None,
@@ -101,12 +118,12 @@ class Mirror(Closing):
     ) -> Iterator[Any]:
         """Returns an iterator of batches that has each stored row once, as `Table.epoch` does."""
 
-        def draw(count: int, options: SampleOptions) -> Any:
+        def draw(count: int, options: DrawOptions) -> Any:
             return _core.mirror_sample(self._capsule, count, None, None, options, timeout)
 
         count, options = (
             whole_number(batch_size, "batch_size=", 1),
-            sample_options(None, n_step, gamma, reward),
+            extended(sample_options(None, n_step, gamma, reward), self._select(fields, future, timeout)),
         )
         return Epoch(self.table, timeout).batches(draw, count, options)
 

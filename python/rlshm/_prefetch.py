@@ -10,15 +10,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _core
+from ._common import whole_number
 from ._convert import log
-from ._devices import HOST
+from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, SupervisorGone, Timeout
+from ._options import number
 from ._results import labels_of, map_tree
 
 # How often a waiting thread checks whether it should stop.
 _POLL_S = 0.2
 # As in the library's own waits: when to log, and how long the supervisor may be absent.
 _LOG_AFTER_S, _GONE_AFTER_S = 10, 30
+# The labels that stay on the host when a batch goes to a GPU.
+_ON_HOST = ("ids", "sources")
 
 
 class _Prefetcher:
@@ -91,7 +95,7 @@ class Batches(Iterator[Any]):
             current = self._cuda.current_stream(self._ordinal)
             current.wait_event(copied)
             # Otherwise torch could give the batch's memory to the next one while this stream still reads it.
-            arrays = [batch, *(array for name, array in labels_of(batch).items() if name != "ids")]
+            arrays = [batch, *(array for name, array in labels_of(batch).items() if name not in _ON_HOST)]
             map_tree(lambda leaf: leaf.record_stream(current), arrays)
         return batch
 
@@ -122,3 +126,27 @@ class Batches(Iterator[Any]):
     def __del__(self) -> None:
         if hasattr(self, "_prefetcher"):
             self.close()
+
+
+def prefetched(
+    source: Any,
+    batch_size: int,
+    slice_len: int | None,
+    device: Any,
+    prefetch: int,
+    timeout: float | None,
+    options: dict[str, Any],
+) -> Batches:
+    """Returns the `batches()` of a table or a mix."""
+
+    def draw(timeout: float) -> Any:
+        if slice_len is None:
+            return source.sample(batch_size, out=None, device=where, timeout=timeout, **options)
+        return source.sample_slices(batch_size, slice_len, out=None, device=where, timeout=timeout, **options)
+
+    if isinstance(options.get("fields"), Iterator):  # Every batch reads the names again.
+        options["fields"] = list(options["fields"])
+    code = HOST if device is None else device_code(device)
+    where = None if code == HOST else code - 1  # "cuda" must mean the calling thread's device.
+    limit = None if timeout is None or timeout == math.inf else number(timeout, "timeout=")
+    return Batches(draw, code if source._is_torch else HOST, whole_number(prefetch, "prefetch=", 1), limit)

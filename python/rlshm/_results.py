@@ -25,7 +25,7 @@ class _Labelled(dict[Any, Any]):
 class Batch(_Labelled):
     """Rows of a table, as a nested dict of arrays, with attributes that describe the rows."""
 
-    __slots__ = ("discounts", "ids", "lengths", "mask", "weights")
+    __slots__ = ("discounts", "ids", "lengths", "mask", "sources", "weights")
     ids: Any
     """The id of each row."""
     weights: Any
@@ -36,6 +36,8 @@ class Batch(_Labelled):
     """Each row's own length, by the path of an array that is padded to the longest."""
     mask: Any
     """A flag for each row, which is false where a slice is padding. Only a sample with `pad` has it."""
+    sources: Any
+    """For each row or slice, the index of its table in `Mix.tables`. Only a sample of a mix has these."""
 
 
 class View(_Labelled):

@@ -1,6 +1,5 @@
 """Replay tables."""
 
-import math
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from . import _core
 from ._common import Framework, Openable, encode, encode_as_text, encode_optional, whole_number
+from ._description import Field, table_fields, table_options
 from ._devices import HOST, device_code, on_host
 from ._epoch import Draw, Epoch, batch_as_tensordict
 from ._errors import SchemaError
@@ -17,7 +17,6 @@ from ._options import (
     DEFAULT_BETA,
     NOT_GIVEN,
     FieldName,
-    SampleOptions,
     Weighting,
     end_rule,
     field_paths,
@@ -30,15 +29,17 @@ from ._options import (
     sample_options,
     slice_options,
 )
-from ._prefetch import Batches
+from ._positions import read_at
+from ._prefetch import Batches, prefetched
+from ._selection import DrawOptions, Fields, Future, Selections, extended
 from ._writer import Writer
 
 
-def _as_ids(ids: Any) -> Any:
+def as_ids(ids: Any) -> Any:
     wanted = on_host(ids)
     if wanted.ndim > 2 or (wanted.size > 0 and wanted.dtype.kind not in "iu"):
         raise SchemaError(f"ids are integers with at most two axes, not {wanted.dtype}{list(wanted.shape)}")
-    return wanted.astype(np.int64)
+    return wanted.astype(np.int64, order="C")
 
 
 class Table(Openable):
@@ -55,6 +56,7 @@ class Table(Openable):
         super().__init__(capsule, name, handle, framework, read_only)
         self._is_tensordict = framework == "tensordict"
         self._default_beta = DEFAULT_BETA if alpha >= 0 else None
+        self._selections = Selections()
 
     @property
     def capacity(self) -> int:
@@ -68,6 +70,16 @@ class Table(Openable):
         return alpha if alpha >= 0 else None
 
     @property
+    def fields(self) -> dict[str, Field]:
+        """The type and shape of each field, by its path. It is empty until the fields are fixed."""
+        return table_fields(self._capsule)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options that the table has now, as arguments of `Job.table`. Those never given are left out."""
+        return table_options(self._capsule)
+
+    @property
     def rows_written(self) -> int:
         """The number of rows that all writers have written, including those since overwritten.
 
@@ -78,6 +90,16 @@ class Table(Openable):
     def __len__(self) -> int:
         """Returns the number of rows that the table holds now."""
         return _core.table_size(self._capsule, None)
+
+    def __getitem__(self, position: int | slice) -> Any:
+        """Returns rows by their positions, as a list with the oldest first would: `table[-5:]`, `table[0]`.
+
+        Positions are not ids. A slice leaves out any row that is overwritten during the call.
+        """
+        batch = read_at(self._capsule, self._is_torch, position)
+        return batch_as_tensordict(batch) if self._is_tensordict else batch
+
+    __iter__ = None  # Positions shift as rows are written, so a loop over them would skip rows.
 
     def __bool__(self) -> bool:
         return True  # Otherwise __len__ would make an empty table false.
@@ -117,6 +139,8 @@ class Table(Openable):
         self,
         batch_size: int,
         *,
+        fields: Fields | None = None,
+        future: Future | None = None,
         beta: float | None = None,
         n_step: int | None = None,
         gamma: float | None = None,
@@ -131,11 +155,17 @@ class Table(Openable):
         0.4). `n_step` sums the reward with `gamma` (by default 0.99), takes the next fields from the last row
         used, and adds `.discounts`. `out`, an earlier result, is filled instead of a new batch. With
         `device`, the copy to that GPU is queued on the current stream; the ids stay on the host.
+
+        `fields` lists the only fields or branches to copy. `future`, such as `{"goal": "achieved_goal"}`,
+        adds keys with fields from a later step, which is chosen uniformly from the row itself to the last
+        stored row of its episode.
         """
-        options = None
+        options: DrawOptions | None = None
         beta = self._default_beta if beta is None else beta
         if beta is not None or n_step is not None or gamma is not None or reward is not None:
             options = row_options(beta, n_step, gamma, reward)
+        if fields is not None or future is not None:
+            options = extended(options, self._select(fields, future, timeout))
         if device is not None or self._is_tensordict:
             return self._draw(batch_size, None, options, out, device, timeout)
         return _core.table_sample(
@@ -147,6 +177,9 @@ class Table(Openable):
         num_slices: int,
         slice_len: int,
         *,
+        fields: Fields | None = None,
+        future: Future | None = None,
+        cross_episodes: bool = False,
         weighting: Weighting = "slice",
         pad: bool = False,
         beta: float | None = None,
@@ -161,17 +194,25 @@ class Table(Openable):
 
         Every valid slice is equally likely. Leaves and `.ids` are [num_slices, slice_len, ...].
         `weighting="episode"` picks the episode first. `pad` includes shorter episodes, and adds `.mask`. A
-        slice has the priority of its first row. The other options are as for `sample`.
+        slice has the priority of its first row. With `cross_episodes`, a slice follows its stream over
+        resets. The other options are as for `sample`.
         """
         beta = self._default_beta if beta is None else beta
-        options = slice_options(slice_len, beta, n_step, gamma, reward, pad, weighting)
+        options: DrawOptions | None = slice_options(slice_len, beta, n_step, gamma, reward, pad, weighting)
+        if fields is not None or future is not None or cross_episodes:
+            options = extended(options, self._select(fields, future, timeout), cross_episodes)
         return self._draw(num_slices, slice_len, options, out, device, timeout)
+
+    def _select(self, fields: Fields | None, future: Future | None, timeout: float | None) -> object:
+        if fields is None and future is None:
+            return None
+        return self._selections.find(_core.select_fields, self._capsule, fields, future, timeout)
 
     def _draw(
         self,
         count: int,
         slice_len: int | None,
-        options: SampleOptions | None,
+        options: DrawOptions | None,
         out: Any,
         device: Any,
         timeout: float | None,
@@ -198,23 +239,14 @@ class Table(Openable):
         `batch_size` slices. `options` are those of `sample` or `sample_slices`. `timeout` limits the wait for
         each batch, and the iterator goes on after a Timeout.
         """
-
-        def draw(timeout: float) -> Any:
-            if slice_len is None:
-                return self.sample(batch_size, out=None, device=where, timeout=timeout, **options)
-            return self.sample_slices(
-                batch_size, slice_len, out=None, device=where, timeout=timeout, **options
-            )
-
-        code = HOST if device is None else device_code(device)
-        where = None if code == HOST else code - 1  # "cuda" must mean the calling thread's device.
-        limit = None if timeout is None or timeout == math.inf else number(timeout, "timeout=")
-        return Batches(draw, code if self._is_torch else HOST, whole_number(prefetch, "prefetch=", 1), limit)
+        return prefetched(self, batch_size, slice_len, device, prefetch, timeout, options)
 
     def epoch(
         self,
         batch_size: int,
         *,
+        fields: Fields | None = None,
+        future: Future | None = None,
         n_step: int | None = None,
         gamma: float | None = None,
         reward: FieldName | None = None,
@@ -228,12 +260,14 @@ class Table(Openable):
         """
         count = whole_number(batch_size, "batch_size=", 1)
         options = sample_options(None, n_step, gamma, reward)
-        return Epoch(self, timeout).batches(self._epoch_draw(device, timeout), count, options)
+        epoch = Epoch(self, timeout)
+        selection = self._select(fields, future, timeout) if epoch.left else None
+        return epoch.batches(self._epoch_draw(device, timeout), count, extended(options, selection))
 
     def _epoch_draw(self, device: Any, timeout: float | None) -> Draw:
         code = HOST if device is None else device_code(device)
 
-        def draw(count: int, options: SampleOptions) -> Any:
+        def draw(count: int, options: DrawOptions) -> Any:
             return _core.table_sample(
                 self._capsule, count, None, None, options, self._is_torch, code, timeout
             )
@@ -261,7 +295,7 @@ class Table(Openable):
 
     def priorities(self, ids: Any, *, timeout: float | None = None) -> Any:
         """Returns the priority of each id's row, to about seven digits, or NaN for a row that is gone."""
-        return _core.table_priorities(self._capsule, _as_ids(ids), self._is_torch, timeout)
+        return _core.table_priorities(self._capsule, as_ids(ids), self._is_torch, timeout)
 
     def limits(self, *, timeout: float | None = None) -> dict[str, Any]:
         """Returns the table's rate limits, as a dict of the arguments of `set_limits`."""
@@ -290,12 +324,15 @@ class Table(Openable):
         """Returns the ids of the stored rows, oldest first."""
         return _core.table_ids(self._capsule, self._is_torch, timeout)
 
-    def read(self, ids: Any, *, timeout: float | None = None) -> Any:
+    def read(self, ids: Any, *, fields: Fields | None = None, timeout: float | None = None) -> Any:
         """Returns the rows with these ids, in the shape of `ids`.
 
-        Raises NotFound if one is no longer stored.
+        `fields` lists the only fields or branches to copy. Raises NotFound if a row is no longer stored.
         """
-        batch = _core.table_read(self._capsule, _as_ids(ids), self._is_torch, timeout)
+        # A table with no fields has no rows either, which the read reports without waiting.
+        is_selected = fields is not None and _core.table_defined(self._capsule, timeout)
+        selection = self._select(fields, None, timeout) if is_selected else None
+        batch = _core.table_read(self._capsule, as_ids(ids), selection, False, self._is_torch, timeout)
         return batch_as_tensordict(batch) if self._is_tensordict else batch
 
     def clear(self, *, timeout: float | None = None) -> None:

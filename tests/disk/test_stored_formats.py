@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from processes import ROOT, command
-from rows import assert_whole_slices, rows, stored
+from rows import assert_future, assert_whole_slices, rows, stored
 from write_format_2 import VALUE
 
 import rlshm
@@ -22,6 +22,10 @@ def test_format_1(boot, state):
     assert stored(spilled)["next"]["serial"].tolist() == list(range(200, 1700))
     assert_whole_slices(replay.sample_slices(20, 7))
     assert_whole_slices(spilled.sample_slices(20, 7))
+    for table in replay, spilled:
+        batch = table.sample_slices(20, 16, cross_episodes=True, future={"later": "payload"})
+        assert_future(batch)
+        assert (np.diff(batch["next"]["serial"]) == 1).all()
     assert (
         len(job.table("declared", capacity=9, episode_end="over")) == job.weights("unpublished").version == 0
     )

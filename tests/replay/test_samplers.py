@@ -4,40 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from model_table import STACK, Game, Model, assert_follows, stacked
+from model_table import SHARING, Game, Model, assert_follows, play, stacked
 from rows import tree_map
 
 import rlshm
 
 GAMMA, BETA = 0.9, 0.7
-SHARING = {"frame_stack": {"obs": STACK}, "next_of": {"obs": ("next", "obs")}}
-
-
-def play(table, writers, model, game, steps):
-    """One plain writer and two vector writers take turns."""
-    chance = game.chance
-    for _ in range(steps):
-        index = chance.integers(len(writers))
-        writer, length = writers[index], chance.integers(1, 6)
-        envs = getattr(writer, "envs", 1)
-        mask = chance.random((envs, length)) < (0.8 if writer is not table else 2)
-        rows = [[game.step((index, env) if kept else None) for kept in mask[env]] for env in range(envs)]
-        priorities = chance.random((envs, length)) * 3
-        batch, given = stacked([stacked(each) for each in rows]), None if model.alpha is None else priorities
-        if writer is table:
-            ids = table.extend(tree_map(lambda leaf: leaf[0], batch), priority=given)[None]
-        else:
-            ids = writer.extend(batch, mask, priority=given)
-        for env, step in np.argwhere(mask):
-            model.add((index, env), int(ids[env, step]), rows[env][step], priorities[env, step])
-        if chance.random() < 0.1:
-            env = chance.integers(envs)
-            table.end_episode() if writer is table else writer.end_episode(env)
-            model.end((index, env))
-        if given is not None:
-            late = chance.choice(list(model.rows) or [0], 3).tolist()
-            model.priorities |= dict.fromkeys(late, (value := chance.random() * 3))
-            table.update_priorities(late, value)
 
 
 def check(table, model, length, pad, weighting, n_step):

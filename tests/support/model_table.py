@@ -6,6 +6,7 @@ import numpy as np
 from rows import tree_map
 
 STACK = 3
+SHARING = {"frame_stack": {"obs": STACK}, "next_of": {"obs": ("next", "obs")}}
 
 
 class Model:
@@ -16,7 +17,7 @@ class Model:
 
     def add(self, stream, id, row, priority):
         if stream not in self.open:
-            self.open[stream] = {"ids": [], "ended": False}
+            self.open[stream] = {"ids": [], "ended": False, "stream": stream}
             self.episodes.append(self.open[stream])
         self.open[stream]["ids"].append(id)
         self.rows[id], self.priorities[id] = row, priority
@@ -39,17 +40,23 @@ class Model:
             "terminated"
         ] else gamma ** len(chain)
 
-    def slices(self, length=1, pad=False, weighting="slice", n_step=1):
+    def later(self, id):
+        """The ids of a row's episode, from that row on."""
+        return next(each["ids"][each["ids"].index(id) :] for each in self.episodes if id in each["ids"])
+
+    def slices(self, length=1, pad=False, weighting="slice", n_step=1, crosses=False):
         """Each first id's chance, and the chain of n-step ids for each row of its slice."""
-        oldest, found = self.ids()[0], {}
-        for episode in self.episodes:
+        oldest, found, runs = self.ids()[0], {}, defaultdict(list)
+        for number, episode in enumerate(self.episodes):
             ids = [id for id in episode["ids"] if id >= oldest]
             usable = len(ids) if episode["ended"] else max(len(ids) - n_step + 1, 0)
+            runs[episode["stream"] if crosses else number] += [ids[at : at + n_step] for at in range(usable)]
+        for chains in runs.values():
+            ids, usable = [chain[0] for chain in chains], len(chains)
             starts = range(usable - length + 1) if usable >= length else range(pad and usable > 0)
             total = sum(self.leaf(ids[start]) for start in starts) if weighting == "episode" else 1
             for start in starts:
-                chains = [ids[at : at + n_step] for at in range(start, min(start + length, usable))]
-                found[ids[start]] = self.leaf(ids[start]) / total, chains
+                found[ids[start]] = self.leaf(ids[start]) / total, chains[start : start + length]
         return found
 
 
@@ -89,6 +96,33 @@ class Game:
 
 def stacked(rows):
     return tree_map(lambda *leaves: np.stack(leaves), *rows)
+
+
+def play(table, writers, model, game, steps):
+    """One plain writer and two vector writers take turns."""
+    chance = game.chance
+    for _ in range(steps):
+        index = chance.integers(len(writers))
+        writer, length = writers[index], chance.integers(1, 6)
+        envs = getattr(writer, "envs", 1)
+        mask = chance.random((envs, length)) < (0.8 if writer is not table else 2)
+        rows = [[game.step((index, env) if kept else None) for kept in mask[env]] for env in range(envs)]
+        priorities = chance.random((envs, length)) * 3
+        batch, given = stacked([stacked(each) for each in rows]), None if model.alpha is None else priorities
+        if writer is table:
+            ids = table.extend(tree_map(lambda leaf: leaf[0], batch), priority=given)[None]
+        else:
+            ids = writer.extend(batch, mask, priority=given)
+        for env, step in np.argwhere(mask):
+            model.add((index, env), int(ids[env, step]), rows[env][step], priorities[env, step])
+        if chance.random() < 0.1:
+            env = chance.integers(envs)
+            table.end_episode() if writer is table else writer.end_episode(env)
+            model.end((index, env))
+        if given is not None:
+            late = chance.choice(list(model.rows) or [0], 3).tolist()
+            model.priorities |= dict.fromkeys(late, (value := chance.random() * 3))
+            table.update_priorities(late, value)
 
 
 def assert_follows(drawn, chances):

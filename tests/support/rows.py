@@ -38,6 +38,15 @@ def assert_whole_slices(batch):
     assert not batch["next"]["done"][:, :-1].any()
 
 
+def assert_future(batch):
+    """With future={"later": "payload"}: that is a whole payload, from the row's episode and not before it."""
+    assert_whole(batch)
+    later, serial = batch["later"], batch["next"]["serial"]
+    step, rest = np.divmod(later[..., 0] - batch["writer"], 1000)
+    assert (np.diff(later) == 1).all() and not rest.any()
+    assert (step >= serial).all() and (step // EPISODE == serial // EPISODE).all()
+
+
 def stored(table):
     batch = table.read(table.ids())
     assert_whole(batch)

@@ -14,6 +14,8 @@ from .._errors import Error, NotFound, SchemaError
 from ._buffer import DictReplayBuffer
 from ._episodes import Episodes
 
+_GOAL = ["next.observation.achieved_goal"]
+
 
 class _NoEpisode(Error, RuntimeError):
     pass
@@ -149,7 +151,7 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):  # type: ignore[mi
             goal_ids = _goal_ids(episodes, positions[first_new:], self.goal_selection_strategy)
             with contextlib.suppress(NotFound):  # Other writers have overwritten a row that was chosen.
                 batch = self._read(episodes.ids.take(positions))
-                goals = self.table.read(goal_ids)["next"]["observation"]["achieved_goal"]
+                goals = self.table.read(goal_ids, fields=_GOAL)["next"]["observation"]["achieved_goal"]
                 break
         if len(goals):
             self._relabel(batch, slice(first_new, None), goals)
