@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from board import ACKNOWLEDGED, KEYS, REFUSED, RING, TAG_BITS, tagged
-from rows import assert_whole, assert_whole_slices, blob, is_blob, model, row, rows, value_of
+from rows import assert_future, assert_whole, assert_whole_slices, blob, is_blob, model, row, rows, value_of
 from scribble import open_everything, scribble
 
 import rlshm
@@ -73,6 +73,10 @@ def _sample(name, job, board, chance):
         if table.alpha is not None:
             table.update_priorities(batch.ids, chance.random(32))
         assert_whole_slices(table.sample_slices(2, 3))
+        assert_future(table.sample(8, future={"later": "payload"}))
+        crossing = table.sample_slices(2, 10, cross_episodes=True, fields=["writer", "next.serial"])
+        assert (np.diff(crossing["next"]["serial"]) == 1).all() and not np.diff(crossing["writer"]).any()
+        assert_whole(table[-3:])
         check_rows(table, chance.choice(board.rows[name], 64))
         yield
 

@@ -126,6 +126,21 @@ static void read_queue(rlshm_queue *queue) {
     rlshm_lease_close(lease);
 }
 
+static void read_selected(rlshm_table *table) {
+    rlshm_mix *mix;
+    rlshm_selection_options chosen = {.fields = (const char *[]){"x", NULL},
+                                      .future = (rlshm_future_field[]){{"goal", "x"}, {0}}};
+    if (rlshm_mix_open(&(rlshm_mix_part){table, 1}, 1, &chosen, &mix, 0) != RLSHM_OK)
+        return;
+    rlshm_array outputs[] = {{numbers, RLSHM_FLOAT32, 3, (int64_t[]){1, 3, 4}},
+                             {numbers + 12, RLSHM_FLOAT32, 3, (int64_t[]){1, 3, 4}}};
+    if (rlshm_mix_schema(mix)->count == 3)
+        rlshm_mix_draw(
+            mix, &RLSHM_OPTIONS(rlshm_sample_options, .count = 1, .slice_len = 3, .cross_episodes = true),
+            &(rlshm_batch){outputs}, NULL, 0);
+    rlshm_mix_close(mix);
+}
+
 static void read_table(rlshm_table *table) {
     int64_t *ids = NULL, *episodes = NULL, count;
     rlshm_array one[] = {{numbers, RLSHM_FLOAT32, 2, (int64_t[]){1, 4}},
@@ -133,8 +148,14 @@ static void read_table(rlshm_table *table) {
     const rlshm_tree *schema;
     if (rlshm_table_schema(table, &schema, 0) == RLSHM_OK && schema->count == 3)
         rlshm_table_sample(table, 1, one, NULL, 0);
-    if (rlshm_table_capacity(table) < MIB &&
-        rlshm_table_episodes(table, &ids, &episodes, &count, 0) == RLSHM_OK) {
+    AUTO_FREE rlshm_table_options *options = NULL;
+    rlshm_table_stored_options(table, &options, 0);
+    if (rlshm_table_capacity(table) >= MIB)
+        return;
+    AUTO_FREE int64_t *newest = NULL;
+    rlshm_table_end_ids(table, true, 3, &newest, &count, 0);
+    read_selected(table);
+    if (rlshm_table_episodes(table, &ids, &episodes, &count, 0) == RLSHM_OK) {
         free(ids);
         free(episodes);
     }
