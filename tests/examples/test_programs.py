@@ -30,6 +30,10 @@ def example(name, *arguments):
     return output(sys.executable, ROOT / "examples" / name, *arguments).splitlines()
 
 
+def test_hindsight_learns_to_flip_bits():
+    assert int(re.search(r"reached (\d+)%", example("hindsight.py")[0])[1]) >= 80
+
+
 def test_weight_sync():
     assert example("weight_sync.py") == [
         "the generator had the learner's weights after each of 3 steps",

@@ -6,13 +6,14 @@ from concurrent.futures import ProcessPoolExecutor
 
 import rlshm
 
-from . import atari, disk, llm, memory, model, pixel, ranks, replay, scale, shared, small, store
+from . import atari, disk, hindsight, llm, memory, model, pixel, ranks, replay, scale, shared, small, store
 from .measure import Line
 
 SUITES = {
     "small": small.run,
     "pixel": pixel.run,
     "replay": replay.run,
+    "hindsight": hindsight.run,
     "atari": atari.run,
     "model": model.run,
     "shared": shared.run,
