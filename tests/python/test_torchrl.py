@@ -57,7 +57,8 @@ def seeded():
 
 @pytest.mark.parametrize("capacity", [100, 30], ids=["filling", "wrapped"])
 def test_prioritized_rows_and_weights(job, capacity):
-    data = episodes().set("td_error", torch.rand(40, 1) * 5)
+    # No priority is so small that the first sample could miss its row in only one of the buffers.
+    data = episodes().set("td_error", torch.rand(40, 1) * 5 + 1)
     ours, theirs = both(job, lambda: trl.PrioritizedSampler(capacity, 0.7, 0.5), data, capacity)
     for buffer in (ours, theirs):
         batch = buffer.sample(2000)
