@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from ._errors import Error, SchemaError
-from ._results import Batch, LabelledList, LabelledTuple, View, labels_of, with_labels
+from ._results import HOST_LABELS, Batch, LabelledList, LabelledTuple, View, labels_of, with_labels
 
 # From this size on, it is cheaper to let the CPU backend adopt an array's memory than to have it copied.
 _ADOPTED_BYTES = 512 << 10
 
 
 def _labels_in_tree(result: Any) -> dict[str, Any]:
-    """The ids are no part of a pytree: they have 64 bits, which `jit` would silently cut to 32."""
-    return {name: label for name, label in labels_of(result).items() if name != "ids"}
+    """Ids and sources are no part of a pytree: they have 64 bits, which `jit` would silently cut to 32."""
+    return {name: label for name, label in labels_of(result).items() if name not in HOST_LABELS}
 
 
 def _register(jax: Any, cls: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from ._errors import SchemaError
 from ._jax import jax_arrays, jax_device, jax_numbers, narrowing
 from ._prefetch import Batches
-from ._results import labels_of, with_labels
+from ._results import HOST_LABELS, labels_of, with_labels
 from ._table import Table
 
 
@@ -21,13 +21,15 @@ def _refuse_narrowing(batch: Any) -> None:
 
 
 def batch_as_jax(batch: Any, device: Any = None, *, has_steady_size: bool = True) -> Any:
-    """Converts a new batch of NumPy arrays. Its ids stay as they are, and so does text."""
-    jax, ids = sys.modules["jax"], batch.ids
+    """Converts a new batch of NumPy arrays. Its ids and sources stay as they are, and so does text."""
+    jax = sys.modules["jax"]
+    on_host = {name: getattr(batch, name) for name in HOST_LABELS if hasattr(batch, name)}
     if lengths := getattr(batch, "lengths", None):
         batch.lengths = {path: jax_numbers(each) for path, each in lengths.items()}
     # JAX knows a namedtuple by itself, and so does not see its labels.
     labels = labels_of(batch) if hasattr(batch, "_fields") else {}
-    labels.pop("ids", None)
+    for name in on_host:
+        labels.pop(name, None)
     leaves, structure = jax.tree_util.tree_flatten((batch, labels) if labels else batch)
     arrays = [leaf for leaf in leaves if type(leaf) is np.ndarray]
     if 8 in [array.itemsize for array in arrays]:
@@ -38,8 +40,7 @@ def batch_as_jax(batch: Any, device: Any = None, *, has_steady_size: bool = True
         converted = iter(jax.device_put(arrays, device))
     made = structure.unflatten([next(converted) if type(leaf) is np.ndarray else leaf for leaf in leaves])
     made = with_labels(*made) if labels else made
-    made.ids = ids
-    return made
+    return with_labels(made, on_host)
 
 
 class JaxTable(Table):
@@ -72,6 +73,9 @@ class JaxTable(Table):
 
     def read(self, *given: Any, **options: Any) -> Any:
         return batch_as_jax(super().read(*given, **options), has_steady_size=False)
+
+    def __getitem__(self, position: int | slice) -> Any:
+        return batch_as_jax(super().__getitem__(position), has_steady_size=False)
 
 
 # `help` shows a method's own signature, and rlshm.aio looks there for a timeout.

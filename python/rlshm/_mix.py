@@ -1,5 +1,6 @@
 """Mixes: batches that are drawn from several tables in fixed shares."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ from . import _core
 from ._devices import HOST, device_code
 from ._epoch import batch_as_tensordict
 from ._errors import SchemaError
+from ._jax import jax_device
+from ._jax_table import batch_as_jax
 from ._mirror import Mirror
 from ._options import DEFAULT_BETA, FieldName, Weighting, number, row_options, slice_options
 from ._prefetch import Batches, prefetched
@@ -49,9 +52,10 @@ class Mix:
         self._names = [table.name for table in tables]
         self._is_mirrored = devices != {None}
         self._is_torch, self._is_tensordict = tables[0]._is_torch, frameworks == {"tensordict"}
+        self._is_jax = frameworks == {"jax"}
+        self._jax_device: Any = None  # where batches go by default
         self._default_beta = DEFAULT_BETA if any(table.alpha is not None for table in tables) else None
         self._selections = Selections()
-        self._latest: object = None  # any of the extension's mixes serves to update priorities
 
     def sample(
         self,
@@ -114,10 +118,15 @@ class Mix:
     ) -> Any:
         if device is not None and self._is_mirrored:
             raise SchemaError("a mix of mirrors gives batches on their GPU, so it takes no device=")
-        code = HOST if device is None or out is not None else device_code(device)
-        capsule = self._latest = self._selections.find(_open, self, fields, future, timeout)
+        place = jax_device(device) if self._is_jax and device is not None else self._jax_device
+        code = HOST if device is None or out is not None or self._is_jax else device_code(device)
+        capsule = self._selections.find(_open, self, fields, future, timeout)
         batch = _core.mix_sample(capsule, count, slice_len, out, options, code, timeout)
-        return batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
+        if out is not None:
+            return batch
+        if self._is_jax:
+            return batch_as_jax(batch, place)
+        return batch_as_tensordict(batch) if self._is_tensordict else batch
 
     def batches(
         self,
@@ -132,7 +141,12 @@ class Mix:
         """Returns an endless iterator of samples that a thread draws ahead, as `Table.batches` does."""
         if self._is_mirrored:
             raise SchemaError("a mix of mirrors only queues work, so it has no batches(): call sample()")
-        return prefetched(self, batch_size, slice_len, device, prefetch, timeout, options)
+        source = self
+        if self._is_jax:
+            source = copy.copy(self)
+            source._selections = self._selections
+            source._jax_device, device = jax_device(device), None
+        return prefetched(source, batch_size, slice_len, device, prefetch, timeout, options)
 
     def update_priorities(self, batch: Any, priorities: Any, *, timeout: float | None = None) -> None:
         """Sets the priorities of the rows in one of this mix's batches, each in the table that it came from.
@@ -144,7 +158,8 @@ class Mix:
         sources, ids = as_ids(batch.sources), as_ids(batch.ids)
         if sources.ndim != 1 or sources.shape != ids.shape[:1]:
             raise SchemaError(f"the batch has ids of shape {ids.shape}, but sources of shape {sources.shape}")
-        capsule = self._latest or self._selections.find(_open, self, None, None, timeout)
+        # Any selection serves, and the tables may agree only in the fields that the batch was drawn with.
+        capsule = self._selections.one() or self._selections.find(_open, self, None, None, timeout)
         _core.mix_update_priorities(capsule, sources, ids, priorities, timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -15,14 +15,12 @@ from ._convert import log
 from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, SupervisorGone, Timeout
 from ._options import number
-from ._results import labels_of, map_tree
+from ._results import HOST_LABELS, labels_of, map_tree
 
 # How often a waiting thread checks whether it should stop.
 _POLL_S = 0.2
 # As in the library's own waits: when to log, and how long the supervisor may be absent.
 _LOG_AFTER_S, _GONE_AFTER_S = 10, 30
-# The labels that stay on the host when a batch goes to a GPU.
-_ON_HOST = ("ids", "sources")
 
 
 class _Prefetcher:
@@ -95,7 +93,7 @@ class Batches(Iterator[Any]):
             current = self._cuda.current_stream(self._ordinal)
             current.wait_event(copied)
             # Otherwise torch could give the batch's memory to the next one while this stream still reads it.
-            arrays = [batch, *(array for name, array in labels_of(batch).items() if name not in _ON_HOST)]
+            arrays = [batch, *(array for name, array in labels_of(batch).items() if name not in HOST_LABELS)]
             map_tree(lambda leaf: leaf.record_stream(current), arrays)
         return batch
 

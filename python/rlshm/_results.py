@@ -6,6 +6,9 @@ from typing import Any
 
 from ._named import is_named_tuple, sequence_like
 
+# The labels that stay NumPy arrays or tensors on the host, wherever the rest of a batch goes.
+HOST_LABELS = ("ids", "sources")
+
 
 class _Labelled(dict[Any, Any]):
     __slots__ = ()

@@ -31,6 +31,10 @@ class Selections:
     def __init__(self) -> None:
         self._made: dict[Any, object] = {}
 
+    def one(self) -> object:
+        """Returns one of the selections that were made, or None."""
+        return next(iter(self._made.copy().values()), None)
+
     def find(
         self,
         make: Callable[[Any, Request, float | None], object],

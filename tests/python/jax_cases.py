@@ -244,3 +244,17 @@ def test_sharded_arrays_go_in_and_come_out(service):
         sys.executable, "-c", SHARDED, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     )
     assert printed == "[0.0, 1.0, 2.0, 3.0] True\n"
+
+
+def test_selections_positions_and_mixes(job):
+    online, offline = job.table("online", 10), job.table("offline", 10, alpha=1.0)
+    online.extend(steps(10))
+    offline.extend(steps(10) | {"extra": jnp.zeros(10)})
+    mixed, options = rlshm.mix({online: 1, offline: 1}), {"fields": ["obs"], "future": {"goal": "obs"}}
+    batch = next(mixed.batches(8, device="cpu", **options))
+    for each in batch, online.sample(4, **options), online[-3:], online[0]:
+        assert_all_jax(each)
+    assert jax.jit(lambda rows: (rows["goal"] >= rows["obs"]).all())(batch)
+    assert type(batch.sources) is np.ndarray and batch.sources.tolist() == [0] * 4 + [1] * 4
+    mixed.update_priorities(batch, jnp.full(8, 3.0))
+    np.testing.assert_allclose(offline.priorities(batch.ids[4:]), 3, 1e-5)
