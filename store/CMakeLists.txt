@@ -1,4 +1,4 @@
-add_client_code(store heap/batches.c heap/client.c heap/spilled.c keyed/store.c queue/forward.c queue/lease.c
+add_client_code(store heap/batches.c heap/client.c heap/spilled.c keyed/store.c queue/forward.c queue/lease.c queue/shares.c
   queue/queue.c queue/samples.c)
 add_server_code(store_server heap/server/checkpoint.c heap/server/heap.c heap/server/index.c
   heap/server/journal.c heap/server/objects.c heap/server/salvage.c heap/server/slabs.c heap/server/spill.c

@@ -35,7 +35,7 @@ _STACKED_FROM: dict[Framework, Framework] = {"tensordict": "torch", "jax": "nump
 class Lease:
     """Rollout groups that one taker holds, and that no other taker gets meanwhile.
 
-    `Queue.take` returns one. A lease with no groups, on any rank, is false.
+    `Queue.take` returns one. A lease is false if no rank has a group, so all ranks leave a loop together.
     """
 
     groups: list[Rollouts]
@@ -44,10 +44,11 @@ class Lease:
     batch: Any
     """With `stack`, all the samples as one tree. Its arrays are [groups, ...] or, if the queue's groups have
     several samples, [groups, samples, ...]. Arrays and lists of numbers are padded with zeros to the longest,
-    and
-    other values come as lists."""
+    and other values come as lists."""
     lengths: dict[str, Any]
     """With `stack`, each sample's own length along the first axis, by the path of the array."""
+    shapes: dict[str, Any]
+    """With `stack`, each sample's own shape, by the path of the array."""
     mask: Any
     """With `stack`, a flag for each sample, which is false where a group that was finished early has none."""
 
@@ -58,8 +59,9 @@ class Lease:
             groups, self._total, size = _core.lease_read(capsule, FRAMEWORK_CODES[reads_as], stacks, None)
             self.groups = [Rollouts(*group) for group in groups]
             if stacks:
-                stack = Stack([(each.indexes, each.samples) for each in self.groups], size, framework)
-                self.batch, self.lengths, self.mask = stack.batch, stack.lengths, stack.mask
+                stack = Stack(self.groups, size, framework)
+                self.batch, self.mask = stack.batch, stack.mask
+                self.lengths, self.shapes = stack.lengths, stack.shapes
             for each in self.groups if stacks or framework == "tensordict" else ():
                 each.samples[:] = [] if stacks else [as_result(sample, framework) for sample in each.samples]
         except BaseException as error:
@@ -71,7 +73,8 @@ class Lease:
 
         The samples go as they were put, with their names, versions and costs. `add` has a dict for each
         sample, or a list of such dicts for each group, whose entries are added to the sample's or replace
-        them. With ranks, every rank calls this. After an error the lease is still open.
+        them; a nested dict is replaced whole. A durable queue forwards only to a durable one. With ranks,
+        every rank calls this. After an error the lease is still open.
         """
         if not isinstance(queue, Openable) or queue._KIND != "queue":
             raise SchemaError(f"forward() takes a queue, not {queue!r}")

@@ -40,6 +40,7 @@ class Queue(Openable):
     """
 
     _KIND = "queue"
+    _group_size = 0  # as it was last seen
 
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
         super().__init__(capsule, *_core.queue_describe(capsule), framework, read_only)
@@ -85,7 +86,7 @@ class Queue(Openable):
         """Adds several samples, all in one step or none, and returns for each whether it was added.
 
         Each option is one value for all samples, or has one for each. Unless `index` has one for each, the
-        samples of each group are numbered in order, from `index` or 0.
+        samples of each group are numbered in order, from `index`. Only whole groups need no `index`.
         """
         if isinstance(samples, str | bytes) or hasattr(samples, "keys") or not isinstance(samples, Iterable):
             raise SchemaError(f"put_many() takes a list of samples, not a {type(samples).__name__}")
@@ -98,9 +99,22 @@ class Queue(Openable):
                 if name is not None:
                     indexes[position] += (number := before.get(name, 0))
                     before[name] = number + 1
+            if index is None:
+                self._require_whole_groups(before, timeout)
         versions = _for_each(version, count, "version=", lambda each: _optional(each, "version="))
         costs = _for_each(cost, count, "cost=", lambda each: _optional(each, "cost="))
         return _core.queue_put_many(self._capsule, samples, groups, indexes, versions, costs, timeout)
+
+    def _require_whole_groups(self, counts: dict[bytes, int], timeout: float | None) -> None:
+        """The rest of a group would be numbered from 0 again, and could be taken for a repeat."""
+        if any(count != self._group_size for count in counts.values()):
+            self._group_size = self.stats(timeout=timeout)["group_size"]
+        for name, count in counts.items():
+            if count < self._group_size:
+                raise SchemaError(
+                    f'group "{name.decode(errors="replace")}" gets {count} of its {self._group_size} '
+                    "samples: give the index= of the first"
+                )
 
     def finish(self, group: str | int, *, timeout: float | None = None) -> None:
         """Makes an incomplete group ready with the samples that it has. Later puts to it add nothing."""
@@ -121,9 +135,9 @@ class Queue(Openable):
         """Waits for `count` complete rollout groups, by default one, and returns a lease on the oldest.
 
         With `at_least`, it waits only for so many, and takes what is ready up to `count`. With `max_cost`, it
-        waits for one group, and takes as many as fit; a group that costs more comes alone. `names` takes only
-        those groups, in that order. `stack` gives the samples as one tree, in `Lease.batch`. A closed queue
-        may give fewer groups, or none.
+        takes `at_least` groups whatever they cost, and then as many as fit; by default that is one group, or
+        with `split` one for each rank. `names` takes only those groups, in that order. `stack` gives the
+        samples as one tree, in `Lease.batch`. A closed queue may give fewer groups, or none.
 
         Use the lease in `with`: the groups are acknowledged on a clean exit, and handed out again after an
         error or the taker's death. With `ranks`, every rank of that rank group calls this and gets the same

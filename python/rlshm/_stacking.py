@@ -1,5 +1,6 @@
 """Stacking a lease's samples into one tree."""
 
+import itertools
 import numbers
 import sys
 from typing import Any
@@ -25,20 +26,35 @@ def _is_list_of_numbers(value: Any) -> bool:
     return type(value) is list and all(issubclass(kind, _NUMBERS) for kind in set(map(type, value)))
 
 
+def _exact_array(values: list[Any]) -> Any:
+    """Returns numbers as an array, or None if no type holds them all. NumPy would round large integers."""
+    array = np.array(values)
+    if array.dtype.hasobject:
+        return None
+    if array.dtype.kind != "f" or not (np.abs(array) >= np.float64(2**53)).any():
+        return array
+    integers = [int(each) for each in values if isinstance(each, numbers.Integral)]
+    if len(integers) == len(values):
+        return np.array(integers, np.uint64) if min(integers) >= 0 else None
+    return array if all(float(each) == each for each in integers) else None
+
+
 class Stack:
     """The samples of some groups as one tree. See `Lease.batch`."""
 
-    def __init__(self, groups: list[tuple[list[int], list[Any]]], size: int, framework: Framework) -> None:
-        """`groups` has each group's indexes and samples."""
+    def __init__(self, groups: list[Any], size: int, framework: Framework) -> None:
+        """`groups` is a list of `Rollouts`."""
         self._is_torch, self._is_jax, self._size = framework in TORCH_FRAMEWORKS, framework == "jax", size
         self._lead = (len(groups),) if size == 1 else (len(groups), size)
         self._rows = len(groups) * size
+        self._names = [group.name for group in groups]
         self._places = [
-            number * size + index for number, (indexes, _) in enumerate(groups) for index in indexes
+            number * size + index for number, group in enumerate(groups) for index in group.indexes
         ]
         self.lengths: dict[str, Any] = {}
-        self.mask = self._numbers([True] * len(self._places), bool)
-        samples = [sample for _, each in groups for sample in each]
+        self.shapes: dict[str, Any] = {}
+        self.mask = self._placed(np.ones(len(self._places), bool))
+        samples = [sample for group in groups for sample in group.samples]
         self.batch = self._node("", samples) if samples else {}
         if framework == "tensordict" and isinstance(self.batch, dict) and only_tensors(self.batch):
             self.batch = to_tensordict(self.batch, self._lead)
@@ -60,24 +76,36 @@ class Stack:
         if all(isinstance(each, _NUMBERS) for each in values):
             if self._is_jax and isinstance(first, np.generic):
                 self._unnarrowed(path, first)
-            return self._numbers(values, None)
+            array = _exact_array(values)
+            return self._others(values) if array is None else self._placed(array)
         if all(map(_is_list_of_numbers, values)):
-            arrays = [np.array(each) for each in values]
-            dtype = np.result_type(*({each.dtype for each in arrays if each.size} or [np.int64]))
-            return self._own(self._arrays(path, [each.astype(dtype, copy=False) for each in arrays]))
+            return self._lists(path, values)
         if is_one_type and isinstance(first, tuple) and len(set(map(len, values))) == 1:
             columns = enumerate(zip(*values, strict=True))
             return sequence_like(first, (self._node(f"{path}{dot}{i}", list(each)) for i, each in columns))
         return self._others(values)
 
-    @staticmethod
-    def _check_keys(path: str, values: list[Any]) -> None:
+    def _lists(self, path: str, values: list[list[Any]]) -> Any:
+        joined = list(itertools.chain.from_iterable(values))
+        if (array := _exact_array(joined) if joined else np.zeros(0, np.int64)) is None:
+            return self._others(values)
+        ends = itertools.accumulate(map(len, values), initial=0)
+        return self._own(self._arrays(path, [array[first:end] for first, end in itertools.pairwise(ends)]))
+
+    def _sample_name(self, number: int) -> str:
+        group, index = divmod(self._places[number], self._size)
+        return f"index {index} of " * (self._size > 1) + f'group "{self._names[group]}"'
+
+    def _check_keys(self, path: str, values: list[Any]) -> None:
         keys = values[0].keys()
         for number, each in enumerate(values):
             if not isinstance(each, dict) or each.keys() != keys:
                 odd = sorted(map(repr, keys ^ each.keys())) if isinstance(each, dict) else ["any key"]
                 where = f" in {path}" if path else ""
-                raise SchemaError(f"samples 0 and {number} cannot be stacked: only one has {odd[0]}{where}")
+                raise SchemaError(
+                    f"{self._sample_name(0)} and {self._sample_name(number)} cannot be stacked: "
+                    f"only one has {odd[0]}{where}"
+                )
 
     @staticmethod
     def _unnarrowed(path: str, array: Any) -> Any:
@@ -91,13 +119,11 @@ class Stack:
             return jax_numbers(array)
         return sys.modules["torch"].from_numpy(array) if self._is_torch else array
 
-    def _numbers(self, values: list[Any], dtype: Any) -> Any:
-        given = np.array(values, dtype)
-        if given.dtype.hasobject:
-            return self._others(values)
-        stacked = np.zeros(self._rows, given.dtype)
+    def _placed(self, given: Any) -> Any:
+        """Takes an array with a row for each sample, and puts zeros where samples are missing."""
+        stacked = np.zeros((self._rows, *given.shape[1:]), given.dtype)
         stacked[self._places] = given
-        return self._own(stacked.reshape(self._lead))
+        return self._own(stacked.reshape(self._lead + given.shape[1:]))
 
     def _others(self, values: list[Any]) -> list[Any]:
         rows = [None] * self._rows
@@ -117,13 +143,15 @@ class Stack:
                 k if isinstance(k, str) else f"{k[0]} with {k[1]} axes" for k in (kinds[0], kinds[odd])
             )
             raise SchemaError(
-                f"{path or 'the samples'} cannot be stacked: sample 0 has {first}, and {odd} {other}"
+                f"{path or 'the samples'} cannot be stacked: {self._sample_name(0)} has {first}, "
+                f"and {self._sample_name(odd)} {other}"
             )
         library = np if isinstance(values[0], np.ndarray) else sys.modules["torch"]
         shapes = {tuple(each.shape) for each in values}
         shape = tuple(map(max, zip(*shapes, strict=True)))
         if shape:
-            self.lengths[path] = self._numbers([each.shape[0] for each in values], np.int64)
+            own_shapes = np.array([each.shape for each in values], np.int64)
+            self.lengths[path], self.shapes[path] = self._placed(own_shapes[:, 0]), self._placed(own_shapes)
         if len(shapes) == 1 and len(values) == self._rows:
             return library.stack(values).reshape(*self._lead, *shape)
         padded = (self._rows, *shape)

@@ -89,12 +89,18 @@ static rlshm_result take_request_init(take_request *out, const rlshm_take_option
         return fail(RLSHM_E_SCHEMA, "give names= or max_cost=, not both");
     if (options->splits && !options->ranks)
         return fail(RLSHM_E_SCHEMA, "split= needs the ranks= to split between");
+    int64_t shares = options->splits ? options->ranks->size : 1;
     if (options->names)
         most = most ? MIN(most, named) : named;
     else if (!most)
-        most = options->max_cost ? INT64_MAX : MAX(least, 1);
+        most = options->max_cost ? INT64_MAX : MAX(least, shares);
+    if (!least && most > 0 && most < shares)
+        return fail(RLSHM_E_SCHEMA,
+                    "split= would leave some of the %" PRId64
+                    " ranks with no group: take more, or give at_least=",
+                    shares);
     if (!least)
-        least = options->max_cost ? 1 : most;
+        least = options->max_cost ? shares : most;
     if (least > most)
         return fail(RLSHM_E_SCHEMA, "at_least=%" PRId64 " is more than the %" PRId64 " groups to take", least,
                     most);
@@ -236,6 +242,8 @@ rlshm_result rlshm_queue_take_with(rlshm_queue *queue, const rlshm_take_options 
         TRY(result);
     TRY(ranks ? take_together(made, &wanted, result, &wait) : take(made, &wanted, &wait));
     result = list_groups(made);
+    if (result == RLSHM_OK && made->step > 1)
+        result = lease_balance_shares(made);
     TRY(ranks ? group_agree(ranks, "the end of take()", result, (waiter[]){waiter_start(RLSHM_FOREVER)})
               : result);
     *lease = TAKE(made);

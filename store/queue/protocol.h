@@ -113,7 +113,7 @@ typedef struct {
  * (2), padded to 8 bytes. */
 typedef struct {
     uint64_t name_length; /* how much of the key is the name that the group's writers gave */
-    uint64_t begun_ns;    /* with the key, identifies the group for ever */
+    uint64_t begun_ns;    /* with the key, identifies the group until it is rewound */
     uint64_t samples;
 } leased_group;
 

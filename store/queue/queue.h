@@ -75,6 +75,9 @@ struct rlshm_lease {
 
 /* Fails if the lease has been finished, or belongs to another process. */
 rlshm_result lease_require_open(const rlshm_lease *lease);
+/* Reorders the groups of a split lease so that the ranks' shares cost about the same. Every rank gets the
+ * same order. A lease in which any sample has no cost stays as it is. */
+rlshm_result lease_balance_shares(rlshm_lease *lease);
 /* The number of samples in every `step`th group from `first` on. */
 size_t lease_count_samples(const rlshm_lease *lease, int64_t first, int64_t step);
 /* Gives those samples, as rlshm_lease_samples() does. */

@@ -43,7 +43,7 @@ def test_a_budget_is_filled_in_order_and_an_oversize_group_comes_alone(boot):
     for name, costs in zip("abcdef", [(1, 2), (3, 4), (0, 0), (50, 1), (2, 2), (3, 3)], strict=True):
         queue.put_many(list("xy"), group=name, cost=costs)
     service.kill(), boot(), rlshm.attach("test")
-    assert taken(queue, max_cost=10) == ["a", "b", "c"] and taken(queue, max_cost=10, at_least=3) == ["d"]
+    assert taken(queue, max_cost=10) == ["a", "b", "c"] and taken(queue, max_cost=10) == ["d"]
     with pytest.raises(rlshm.Timeout):
         queue.take(max_cost=11, at_least=3, timeout=0)
     with queue.take(1, max_cost=100) as lease:
@@ -83,7 +83,7 @@ def test_a_finished_group_is_ready_as_it_is_also_after_a_power_cut(boot):
     lease = queue.take(timeout=0)
     (group,) = lease.groups
     assert (group.samples, group.indexes, group.versions) == ([{"x": 1}, {"x": 3}], [1, 3], [7, 7])
-    lease.forward(following := rlshm.attach("test").queue("next", group_size=4))
+    lease.forward(following := rlshm.attach("test").queue("next", group_size=4, durable=True))
     with following.take(stack=True, timeout=0) as lease:
         assert lease.batch["x"].tolist() == [[0, 1, 0, 3]] and lease.mask.tolist() == [
             [False, True, False, True]
@@ -289,7 +289,7 @@ def test_a_power_cut_inside_a_forward_repeats_nothing(boot, remote):
 
 SHARE = """
 job = rlshm.attach('test'); group = job.group('ranks', rank, 3)
-with job.queue('raw').take(count, ranks=group, split=True) as lease:
+with job.queue('raw').take(count, at_least=1, ranks=group, split=True) as lease:
     lease.forward(job.queue('scored'), add=[{'rank': rank} for _ in lease.groups])
 """
 
@@ -306,3 +306,89 @@ def test_ranks_take_and_forward_their_shares(job, remote, count):
     with job.queue("scored").take(count, stack=True, timeout=0) as lease:
         assert lease.batch["n"].tolist() == list(range(count))
         assert lease.batch["rank"].tolist() == [n % 3 for n in range(count)]
+
+
+def test_ranks_get_shares_of_equal_cost_and_by_default_none_is_empty(job, remote):
+    job.queue("q").put_many(range(8), cost=[100, 1, 100, 1, 500, 500, 1, 1])
+    ranks = [remote(rank=rank) for rank in range(2)]
+    for each in ranks:
+        each.run("job = rlshm.attach('test'); queue, group = job.queue('q'), job.group('ranks', rank, 2)")
+    for wanted in [[0, 1], [2, 3]], [[4], [5]]:
+        for each in ranks:
+            each.start("with queue.take(max_cost=202, ranks=group, split=True) as lease: pass")
+        found = "[each.samples[0] for each in lease.groups]"
+        assert [each.result() or each.run(found) for each in ranks] == wanted
+    for each in ranks:
+        each.start("queue.take(1, ranks=group, split=True)")
+    for each in ranks:
+        with pytest.raises(SchemaError, match="some of the 2 ranks with no group"):
+            each.result()
+
+
+def test_at_least_counts_before_the_budget(job):
+    queue = job.queue("q")
+    queue.put_many(range(3), group=list("abc"), cost=4)
+    assert taken(queue, max_cost=5, at_least=2) == ["a", "b"]
+    with pytest.raises(rlshm.Timeout):
+        queue.take(max_cost=3, at_least=2, timeout=0)
+
+
+def test_a_part_of_a_group_needs_its_index(job):
+    queue = job.queue("q", group_size=4)
+    with pytest.raises(SchemaError, match='group "g" gets 2 of its 4 samples: give the index='):
+        queue.put_many(["yes", "no"], group="g")
+    assert [queue.put_many(["yes", "no"], group="g", index=first) for first in (0, 2)] == [[True, True]] * 2
+    assert taken(queue) == ["g"]
+
+
+@pytest.mark.parametrize("pair", [(2**63 + 1, 7), (2**63 + 1, -7), (2**53 + 1, 0.5), (2**70, 1), (1e300, 1)])
+def test_a_stack_rounds_no_integer(job, pair):
+    job.queue("q").put_many({"one": each, "list": [each]} for each in pair)
+    batch = job.queue("q").take(2, stack=True).batch
+    one, listed = (each if isinstance(each, list) else each.tolist() for each in batch.values())
+    assert one == list(pair) and listed == [[each] for each in pair]
+
+
+def test_a_stack_has_each_samples_shape_and_its_errors_name_the_groups(job):
+    queue = job.queue("q", group_size=2)
+    queue.put_many([{"x": np.ones((1, n))} for n in (2, 5)], group="a")
+    queue.put_many([{"x": np.ones((1, 1))}, {"x": "text"}], group="b")
+    with pytest.raises(SchemaError, match=r'index 0 of group "a" has float64.*index 1 of group "b" str'):
+        queue.take(2, stack=True)
+    assert queue.take(stack=True).shapes["x"].tolist() == [[[1, 2], [1, 5]]]
+
+
+def test_a_rewound_group_is_forwarded_again(job):
+    raw, scored = job.queue("raw"), job.queue("scored")
+    mark = raw.mark()
+    raw.put({}, "g")
+    for reward in range(3):
+        raw.take(timeout=0).forward(scored, add=[{"reward": reward}])
+        raw.rewind(mark)
+    assert scored.take(3, stack=True, timeout=0).batch["reward"].tolist() == [0, 1, 2]
+
+
+def test_a_power_cut_inside_the_forward_of_a_rewound_group_repeats_nothing(boot, remote):
+    service = boot()
+    raw, scored = stages(True)
+    mark = raw.mark()
+    fill(raw, 0)
+    exec(FORWARD)
+    assert_forwarded_once(raw, scored)
+    raw.rewind(mark)
+    stage = remote(faults=True, raw=raw, scored=scored)
+    stage.stop_at("lease.forwarded", FORWARD)
+    service.kill(), stage.kill(), boot(), rlshm.attach("test")
+    raw.take(2, timeout=0).forward(scored, add=[{"reward": 0}] * 4)
+    assert_forwarded_once(raw, scored)
+
+
+def test_a_durable_queue_forwards_only_to_a_durable_one(boot):
+    boot()
+    raw, scored = stages(True)
+    fill(raw, 0)
+    with raw.take(2) as lease:
+        with pytest.raises(SchemaError, match="make it with durable=True"):
+            lease.forward(rlshm.attach("test").queue("plain", group_size=2))
+        lease.forward(scored, add=[{"reward": 1}] * 4)
+    assert_forwarded_once(raw, scored)

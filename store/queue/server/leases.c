@@ -18,7 +18,8 @@ static void lease_group(queue *queue, rollout_group *group, uint64_t ticket) {
     index_set_word(queue->heap, group->entry, ATTEMPTS, word_of(group, ATTEMPTS) + 1);
 }
 
-/* Takes the oldest ready groups. A second run may find some of them leased already. */
+/* Takes the oldest ready groups, and the least number of them whatever they cost. A second run may find some
+ * of them leased already. */
 static rlshm_result take_oldest(queue *queue, const server_call *call, uint64_t *has) {
     const queue_take_request *request = call->fields;
     uint64_t cost = 0, more = 0;
@@ -34,11 +35,10 @@ static rlshm_result take_oldest(queue *queue, const server_call *call, uint64_t 
                         "max_cost= needs each sample's cost=, and group \"%.*s\" was put without",
                         (int)MIN(repeats_name_length(queue, each->name), 200), each->name);
         cost += each->cost;
-        is_full = cost > request->max_cost;
-        more += !is_full || *has + more == 0;
+        is_full = cost > request->max_cost && *has + more >= MAX(request->least, 1);
+        more += !is_full;
     }
-    is_full |= request->max_cost && cost == request->max_cost;
-    if (*has + more < request->least && !is_full && !queue_word(queue, IS_ENDED))
+    if (*has + more < request->least && !queue_word(queue, IS_ENDED))
         return queue_await(queue, "whole groups");
     /* A closed queue is not drained while leases may still fail, so the taker waits. A taker that has a lease
      * itself does not, or two such takers would wait for one another. */

@@ -161,6 +161,11 @@ static rlshm_result find_source(server_resource *resource, const server_call *ca
     if ((*out)->spec.group_size != size)
         return fail(RLSHM_E_SCHEMA, "its group_size is %" PRIu64 ", and that of queue \"%s\" is %" PRIu64,
                     size, request->source, (*out)->spec.group_size);
+    if ((*out)->spec.durable && !queue_in(resource)->spec.durable)
+        return fail(
+            RLSHM_E_SCHEMA,
+            "a power cut would lose the groups of durable queue \"%s\" here: make it with durable=True",
+            request->source);
     return RLSHM_OK;
 }
 

@@ -375,10 +375,13 @@ void queue_acknowledge(queue *queue, uint64_t ticket) {
 }
 
 /* The newest group goes first, so that each is inserted at the front of the ready list. Later marks belong to
- * the run that is being done over. */
+ * the run that is being done over. Each group begins anew, or a queue that it was forwarded to would take the
+ * next forward for a repeat. */
 void queue_rewind(queue *queue, uint64_t mark) {
     index_set_word(queue->heap, queue->own_entry, PENDING_MARK, mark);
     for (rollout_group *each; (each = queue->lists[RETAINED].last) && word_of(each, ENDED) > mark;) {
+        uint64_t now_ns = wall_clock_ns();
+        set_word(queue, each, BEGUN_NS, MAX(now_ns, word_of(each, BEGUN_NS) + 1));
         rollout_group_mark_replay(queue, each);
         rollout_group_move(queue, each, READY);
         queue_add_to_word(queue, REPLAYED, 1);

@@ -42,7 +42,7 @@ enum {
     /* The CLOCK when it was acknowledged or finished. While it is leased, the queue's resource id here says
      * that it has been forwarded. A queue that is loaded from disk has another id, so that mark lapses. */
     ENDED,
-    BEGUN_NS, /* the wall-clock time of its first sample */
+    BEGUN_NS, /* the wall-clock time of its first sample, or of its last rewind */
     TICKET,   /* of its last lease */
     ATTEMPTS, /* how often it has been leased without being acknowledged or given back */
     FLAGS,    /* IS_REPLAY, plus EARLY_SIZE times the number of its samples if it was finished early */
