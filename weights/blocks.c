@@ -76,6 +76,15 @@ static rlshm_result fail_overlap(const rlshm_tree *whole, const block *a, const 
                 MIN(a->rank, b->rank), MAX(a->rank, b->rank));
 }
 
+static rlshm_result check_repeat(const rlshm_tree *whole, const block *a, const block *b) {
+    if (a->rank == b->rank || a->sample_form != b->sample_form || a->sample == b->sample)
+        return RLSHM_OK;
+    return fail(RLSHM_E_SCHEMA,
+                "%s has different values on ranks %d and %d: give each rank's part its own key or Shard, or "
+                "yield it on one rank only",
+                PATH_TEXT(whole, b->named), a->rank, b->rank);
+}
+
 static rlshm_result check_array(const rlshm_tree *whole, size_t node, block **blocks, size_t count) {
     uint64_t covered = 0, elements = array_elements(&whole->nodes[node].array);
     size_t distinct = 0;
@@ -86,6 +95,8 @@ static rlshm_result check_array(const rlshm_tree *whole, size_t node, block **bl
         if (before && blocks[i]->is_repeat && before->rank == blocks[i]->rank &&
             before->named == blocks[i]->named)
             return fail_overlap(whole, before, blocks[i]);
+        if (before && blocks[i]->is_repeat)
+            TRY(check_repeat(whole, before, blocks[i]));
     }
     for (size_t i = 0; i < count; i++)
         if (!blocks[i]->is_repeat)

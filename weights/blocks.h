@@ -12,7 +12,10 @@ typedef struct {
     uint64_t source; /* the same for boxes that were cut from equal shards, and otherwise different */
     uint16_t ndim, rank;
     uint32_t is_repeat; /* set by the check: a lower rank, or a tied array, has the same block */
-    int64_t box[];      /* the offset along each axis, and then the shape */
+    /* A checksum of a few of a streamed shard's values, and a code for the type and the axes that they came
+     * with. Repeats with the same code must have the same checksum. Both are 0 if the values may differ. */
+    uint32_t sample, sample_form;
+    int64_t box[]; /* the offset along each axis, and then the shape */
 } block;
 
 typedef struct {

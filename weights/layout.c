@@ -163,8 +163,9 @@ static rlshm_result plan_for_ranks(stream_layout *layout, rlshm_weights *weights
                         &layout->others[rank]));
         has_like = true;
     }
-    return has_like ? join_layouts(layout, options->group->size)
-                    : plan_like_newest(layout, weights, options, wait);
+    TRY(has_like ? join_layouts(layout, options->group->size)
+                 : plan_like_newest(layout, weights, options, wait));
+    return casts_check_patterns(&layout->plan.stored, options);
 }
 
 rlshm_result stream_layout_init(stream_layout *layout, rlshm_weights *weights, const rlshm_tree *like,
@@ -173,8 +174,9 @@ rlshm_result stream_layout_init(stream_layout *layout, rlshm_weights *weights, c
     *planned = job_require_writable(weights->resource.job);
     if (!group) {
         TRY(*planned);
-        return like ? plan_like(&layout->plan, like, options)
-                    : plan_like_newest(layout, weights, options, wait);
+        TRY(like ? plan_like(&layout->plan, like, options)
+                 : plan_like_newest(layout, weights, options, wait));
+        return casts_check_patterns(&layout->plan.stored, options);
     }
     AUTO(encoded_layouts_deinit) encoded_layouts all = {0};
     group_call call = group_call_of("a stream (version=%" PRIu64 ", digest=%d) to \"%s\"", options->version,

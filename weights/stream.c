@@ -9,6 +9,8 @@
 /* Tied arrays that come from the same address are compared only this far: they are equal unless the caller
  * has reused that memory, and then they differ nearly everywhere. */
 #define SAMPLED_TIE_BYTES (64 * KIB)
+/* Ranks that bring the same block compare this many of its values. */
+#define SAMPLED_ELEMENTS 256
 
 /* What this rank has written of an array as a whole. */
 typedef struct {
@@ -30,6 +32,7 @@ struct rlshm_draft {
     uint32_t *first_tied;
     child_index index;
     whole_write *wholes; /* for each node */
+    bool *may_differ;    /* for each node: ranks need not agree on its values; NULL without a rank group */
     block_list blocks;
     claim_table claims; /* has no slots without a rank group */
     /* Arrays are checksummed as they are copied, as long as one process has written each of them whole. */
@@ -54,6 +57,7 @@ void rlshm_draft_close(rlshm_draft *draft) {
     block_list_deinit(&draft->blocks);
     free(draft->index.children);
     free(draft->wholes);
+    free(draft->may_differ);
     free(draft->first_tied);
     free(draft->stored);
     free(draft);
@@ -110,8 +114,19 @@ static rlshm_result copy_hidden(rlshm_draft *self, const rlshm_tree *source, wai
     return RLSHM_OK;
 }
 
-static rlshm_result try_begin(rlshm_draft *self, const stream_layout *layout, rlshm_result result,
-                              waiter *wait) {
+/* The entries that keep their type are a module's buffers, such as running statistics, which each rank
+ * updates for itself. `keeps_type` is for the nodes of `like`, and both may be NULL. */
+static rlshm_result find_buffers(rlshm_draft *self, const rlshm_tree *like, const uint8_t *keeps_type) {
+    self->may_differ = calloc(self->stored->count, sizeof *self->may_differ);
+    if (!self->may_differ)
+        return fail_memory();
+    for (size_t entry = 1; like && keeps_type && entry < like->count; entry = tree_skip(like, entry))
+        self->may_differ[child_index_find(&self->index, 0, &like->nodes[entry], 0)] = keeps_type[entry];
+    return RLSHM_OK;
+}
+
+static rlshm_result try_begin(rlshm_draft *self, const stream_layout *layout, const uint8_t *keeps_type,
+                              rlshm_result result, waiter *wait) {
     rlshm_group *group = self->options.group;
     const object_plan *plan = &layout->plan;
     draft_needs needs = {.version = self->options.version, .may_use_gpu = true};
@@ -125,6 +140,8 @@ static rlshm_result try_begin(rlshm_draft *self, const stream_layout *layout, rl
     }
     if (result == RLSHM_OK)
         result = read_layout(self, wait);
+    if (result == RLSHM_OK && group)
+        result = find_buffers(self, layout->own.source, keeps_type);
     if (result == RLSHM_OK && plan->source)
         result = copy_hidden(self, plan->source, wait);
     return group ? group_agree(group, "the start of a stream", result, wait) : result;
@@ -147,7 +164,8 @@ static rlshm_result begin(rlshm_weights *weights, const rlshm_tree *like,
                           .has_casts = options->dtype || options->casts,
                           .begun_in = process_generation,
                           .has_ended = true};
-    TRY(try_begin(made, &layout, resource_add_context(&weights->resource, planned), wait));
+    TRY(try_begin(made, &layout, options->keeps_type, resource_add_context(&weights->resource, planned),
+                  wait));
     made->has_ended = false;
     *out = TAKE(made);
     return RLSHM_OK;
@@ -291,6 +309,23 @@ static rlshm_result check_tie(const rlshm_draft *self, array_pair pair, uint32_t
                 PATH_TEXT(self->stored, first.named), PATH_TEXT(self->stored, node));
 }
 
+/* Samples a run of values from the middle of an array, since the first row of an embedding is often zeros. */
+static rlshm_result sample_values(const rlshm_array *from, block *head) {
+    int64_t offset[RLSHM_MAX_DIMS], shape[RLSHM_MAX_DIMS], strides[RLSHM_MAX_DIMS], room = SAMPLED_ELEMENTS;
+    for (int axis = from->ndim - 1; axis >= 0; axis--) {
+        shape[axis] = CLAMP(from->shape[axis], 1, room);
+        offset[axis] = (from->shape[axis] - shape[axis]) / 2;
+        room /= shape[axis];
+    }
+    rlshm_array middle = array_narrow(from, offset, shape, strides);
+    AUTO(scratch_free) rlshm_array copy = {0};
+    TRY(scratch_new(&middle, middle.dtype, RLSHM_HOST, &copy));
+    TRY(transfer_all(&(array_pair){copy, middle}, 1));
+    head->sample = (uint32_t)checksum(copy.data, array_bytes(&copy), 0);
+    head->sample_form = (uint32_t)from->dtype << 8 | (uint32_t)from->ndim;
+    return RLSHM_OK;
+}
+
 /* Lists an array's blocks, and claims it. `*is_own` tells whether this rank is to write it. */
 static rlshm_result list_and_claim(rlshm_draft *self, placed_array *placed, waiter *wait, bool *is_own) {
     const rlshm_array *from = placed->from, *to = &self->stored->nodes[placed->node].array;
@@ -299,6 +334,8 @@ static rlshm_result list_and_claim(rlshm_draft *self, placed_array *placed, wait
     head.source = checksum(&head.node, sizeof head.node, 0);
     if (placed->offset && array_elements(from) < array_elements(to))
         head.source = checksum(from->shape, axes_bytes, checksum(placed->offset, axes_bytes, head.source));
+    if (self->may_differ && !self->may_differ[placed->node])
+        TRY(sample_values(from, &head));
     if (placed->is_range)
         TRY(block_list_add_range(&self->blocks, head, to->shape, placed->offset[0],
                                  placed->offset[0] + from->shape[0]));

@@ -3,7 +3,8 @@
  * At the start, the ranks' layouts are joined (layout.c), and rank 0 is granted a buffer and writes the tree
  * into it. Each entry is then copied straight to its final offset, and listed (blocks.h). Ranks do not meet
  * in between, so they settle in shared memory who writes a block that several bring (claims.c). At the
- * commit, the lists must tile every array. */
+ * commit, the lists must tile every array, and ranks that brought the same block must agree on a sample of
+ * it. */
 #pragma once
 
 #include "weights/blocks.h"

@@ -165,6 +165,8 @@ static inline bool dtype_is_wide_float(rlshm_dtype dtype) {
 /* Gives, for each node of a checked tree, the type that `options` cast it to, or 0. `*out` is NULL if they
  * ask for no cast. Release it with free(). */
 rlshm_result casts_choose(const rlshm_tree *tree, const rlshm_publish_options *options, rlshm_dtype **out);
+/* Fails if a pattern of the options matches no array of the whole version's tree. */
+rlshm_result casts_check_patterns(const rlshm_tree *tree, const rlshm_publish_options *options);
 /* Plans a version of `tree`, with the casts and shards of `options`, as object_plan_init() does. */
 rlshm_result version_plan_init(object_plan *plan, const rlshm_tree *tree,
                                const rlshm_publish_options *options, bool lacks_data);

@@ -38,7 +38,9 @@ class Layout:
     def __init__(self, like: Any, dtype: Any) -> None:
         self.untyped = set()
         self._by_identity: dict[Any, Any] = {}
-        given = state_to_publish(like, dtype) if as_module(like) is not None else State(self._as_dict(like))
+        # Even with no casts, the state is to mark a module's buffers, on whose values ranks need not agree.
+        casts = {} if dtype is None else dtype
+        given = state_to_publish(like, casts) if as_module(like) is not None else State(self._as_dict(like))
         self.original, shown = given.tree, len(given.tree) - given.hidden
         tree = {}
         for position, (key, value) in enumerate(given.tree.items()):

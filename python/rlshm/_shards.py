@@ -24,7 +24,7 @@ class Shard:
     """The index in the whole array at which `local` starts, on each axis.
 
     One number is an index into the flattened array, as for a ZeRO partition. `local` is then flat too, and
-    its padding past the array's end is left out. `pull` and streams take such shards.
+    the padding that makes equal partitions is left out. `pull` and streams take such shards.
     """
 
 
@@ -82,6 +82,13 @@ def _flat_range(shard: Shard, start: int) -> Shard:
     elements = math.prod(shard.shape)
     if getattr(shard.local, "ndim", None) != 1:
         raise SchemaError("is a shard with one number as its offset=, so its array must have one axis")
+    size = len(shard.local)
+    # Partitions of `size` elements come from at most this many ranks, whose last ends the padding.
+    if size > 1 and start + size > max(elements, (elements - 1) // (size - 1) * size):
+        raise SchemaError(
+            f"is a shard of {size} elements from {start} on, which is more than an array of {elements} "
+            "and the padding of equal partitions"
+        )
     return Shard(shard.local[: max(elements - start, 0)], [elements], [min(start, elements)])
 
 

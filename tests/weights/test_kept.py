@@ -125,3 +125,12 @@ def test_a_salvage_loses_only_the_damaged_version(boot, state):
     (loss,) = job.restore("saved", salvage=True)
     assert (loss["lost"], loss["keys"]) == ("versions", ["2"])
     assert weights.kept == {"1": 1, "3": 3} and weights.view(version="1")["w"][0] == 1
+
+
+def test_a_lack_of_memory_points_to_the_kept_versions(boot):
+    boot("--memory", "64M")
+    weights = rlshm.attach("test").weights("policy")
+    with pytest.raises(rlshm.NoSpace, match=r"release\(name\)"):
+        for name in "abcd":
+            weights.publish({"w": np.zeros(20 << 20, "u1")})
+            weights.keep(name)

@@ -116,6 +116,10 @@ WRONG = {
         lambda pairs: [("a", Shard(np.zeros((2, 4), "f4"), (3, 4), (2, 0)))],
         "a is a shard .* not lie within",
     ),
+    "too long": (
+        lambda pairs: [("b", Shard(np.zeros(6, "f4"), (5,), 0))],
+        "b is a shard of 6 elements from 0 on",
+    ),
     "raises": (lambda pairs: itertools.chain(pairs[:2], fails()), "the source has failed"),
 }
 
@@ -198,9 +202,13 @@ def test_random_shards_tile_an_array_and_one_fewer_or_more_does_not(weights):
         parts = [("w", each) for each in pieces(whole, rng) if each.local.size]
         rng.shuffle(parts)
         weights.publish(iter(parts), like={"w": whole})
-        flat = np.zeros(whole.size + 2, "f4")
-        weights.pull({"w": Shard(flat, shape, 0)}, check=True)
-        assert np.array_equal(flat[:-2], whole.ravel()) and np.array_equal(weights.view()["w"], whole)
+        ranks = rng.randint(1, 5)
+        flat = np.zeros((ranks, -(-whole.size // ranks)), "f4")
+        for rank, partition in enumerate(flat):
+            weights.pull({"w": Shard(partition, shape, rank * len(partition))}, check=True)
+        assert np.array_equal(flat.ravel()[: whole.size], whole.ravel()) and np.array_equal(
+            weights.view()["w"], whole
+        )
         extra = ("w", rng.choice([each for each in pieces(whole, rng) if each.local.size]))
         for wrong in parts[1:], [*parts, extra]:
             with pytest.raises(SchemaError, match=r"\bw\b"):
@@ -246,7 +254,9 @@ def entries(value):
         yield 'experts', rlshm.Shard(experts[expert : expert + 1] + value, experts.shape, (expert, 0, 0))
     yield 'zero', rlshm.Shard(flat[4 * rank : 4 * rank + 4] + value, (2, 5), 4 * rank)
     if rank:
-        yield 'replicated', np.full(1 << 18, rank, 'f4')
+        replicated = np.ones(1 << 18, 'f4')
+        replicated[:1000] = rank  # The ranks compare only the middle.
+        yield 'replicated', replicated
 like = {f'stage{rank}': (2,), 'experts': (6, 4, 2), 'zero': (2, 5), 'replicated': (1 << 18,)}
 """
 
@@ -306,6 +316,16 @@ def test_ranks_bring_stages_experts_and_partitions_and_the_lowest_writes_what_se
             "like | {'zero': (2, 5 + rank // 2)}",
             r"zero is float32\[2, 5\] on rank 1, and .* rank 2",
         ),
+        (
+            "iter([*entries(0), ('layers.0', np.full((3, 500), rank // 2, 'f4'))])",
+            "like | {'layers.0': (3, 500)}",
+            "layers.0 has different values on ranks 1 and 2",
+        ),
+        (
+            "entries(0)",
+            "like, dtype={'stage1': 'float16', 'stage3': 'float16'}",
+            '"stage3" of dtype= matches no',
+        ),
         ("entries(0)", "5 if rank else like", "like= is a module"),
     ],
 )
@@ -338,3 +358,19 @@ def test_a_large_stream_of_small_arrays_has_the_digest_of_its_bytes(weights):
         got = {key: np.empty_like(value, dtype) for key, value in state.items()}
         weights.pull(got, check=True)
         assert all(np.array_equal(got[key], value.astype(dtype)) for key, value in state.items())
+
+
+def test_ranks_may_differ_in_a_modules_buffers_and_not_in_its_parameters(weights, ranks):
+    on_all(ranks, "import torch; model = torch.nn.BatchNorm1d(2); model.running_mean += rank + 1")
+    publish = "weights.publish(model.state_dict().items(), like=model, group=group)"
+    assert on_all(ranks, publish) == [1] * 3 and weights.view()["running_mean"].tolist() == [1, 1]
+    on_all(ranks, "model.bias.data += rank")
+    assert all("bias has different values on ranks 0 and 1" in str(each) for each in on_all(ranks, publish))
+
+
+def test_a_pattern_that_matches_no_key_is_refused(weights):
+    weights.publish(state(1))
+    for given, like in (state(2), None), (state(2), SHAPES), (state(2).items(), None):
+        with pytest.raises(SchemaError, match='"z\\*" of dtype= matches no key'):
+            weights.publish(given, like=like, dtype={"*": "float32", "a": None, "z*": "float16"})
+    assert weights.version == 1

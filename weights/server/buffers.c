@@ -46,6 +46,7 @@ void find_busy_buffers(const server_resource *weights, buffer_usage *usage) {
         const server_segment *buffer = buffer_of_version(weights, kept[i].version);
         if (buffer)
             mark_held(usage, buffer, "keep()");
+        usage->has_kept |= buffer != NULL;
     }
     /* Views are checked after the hazard tables, because a reader maps its view before it drops its pin. */
     for (server_segment *each = weights->segments; each; each = each->next)
@@ -63,8 +64,11 @@ void find_busy_buffers(const server_resource *weights, buffer_usage *usage) {
 rlshm_result add_buffer(server_resource *weights, const client_info *client, buffer_usage *usage,
                         uint64_t bytes, const gpu_handle *gpu, server_segment **out) {
     char advice[sizeof usage->holders + 128];
+    const char *remedy = usage->holders[0] ? "so release old views" : "remove something";
+    if (usage->has_kept)
+        remedy = "so release(name) a kept version, release old views";
     snprintf(advice, sizeof advice, "%s%s, or start the supervisor with more --%smemory", usage->holders,
-             usage->holders[0] ? "so release old views" : "remove something", gpu->bytes ? "gpu-" : "");
+             remedy, gpu->bytes ? "gpu-" : "");
     uint32_t slot = 1;
     while (slot < MAX_SLOTS && usage->buffers[slot])
         slot++;
