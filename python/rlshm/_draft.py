@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from . import _core
+from ._cancelling import check_cancelled
 from ._convert import dtype_name, error_text
 from ._errors import Error, SchemaError
 
@@ -36,6 +37,7 @@ class Draft:
                     f"{name} is {dtype}, and like= has only its shape: give (shape, dtype) there, or dtype="
                 )
         _core.draft_write(self._capsule, {name: value}, self._timeout)
+        check_cancelled()
 
     def update(self, entries: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Copies each entry of a mapping, or each pair of a name and a tensor."""
@@ -46,6 +48,7 @@ class Draft:
                 )
             self[entry[0]] = entry[1]  # type: ignore[index]
             del entry  # The tensor is freed before the next one is made.
+        check_cancelled()
 
     def __enter__(self) -> Self:
         return self

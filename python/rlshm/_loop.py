@@ -17,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import _core
+from ._cancelling import checked_by
 from ._errors import Error
 
 _THREADS = {True: 8, False: 32}  # by whether the pool's calls give up in place of sleeping
@@ -24,6 +25,8 @@ _THREADS = {True: 8, False: 32}  # by whether the pool's calls give up in place 
 _HEARTBEAT_S = 1.0
 # The time that is left for a call's last attempt. To a `get`, 0 would mean not to wait at all.
 _INSTANT_S = 1e-9
+# A cancelled take gets this long to finish and be undone, since one that is interrupted counts as a failure.
+_UNDO_GRACE_S = 5.0
 
 Wakeup = tuple[int, int]
 Undo = Callable[[Any], None]
@@ -57,21 +60,21 @@ async def _outlast(future: Future[Any]) -> None:
 
 async def _attempt(call: Callable[[], Any], defers: bool, undo: Undo | None) -> tuple[Any, Wakeup | None]:
     """Makes a call on a thread. If the task is cancelled, the call has ended before that is raised."""
-    is_cancelled, stream = False, _torch_stream()
+    interrupt_at, stream = float("inf"), _torch_stream()
 
     def check_cancelled() -> None:
-        if is_cancelled:
+        if time.monotonic() >= interrupt_at:
             raise _Cancelled
 
     def run() -> tuple[Any, Wakeup | None]:
-        with stream:
+        with stream, checked_by(check_cancelled):
             return _core.call_for_loop(call, check_cancelled, defers)
 
     future = _pool(defers).submit(run)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
-        is_cancelled = True
+        interrupt_at = time.monotonic() + (_UNDO_GRACE_S if defers and undo else 0)
         if not future.cancel():
             await _outlast(future)
             if undo and future.exception() is None and future.result()[1] is None:

@@ -1,8 +1,10 @@
 """rlshm.aio: waiting with no thread and no polling, and cancelling."""
 
 import asyncio
+import os
 import pickle
 import random
+import signal
 import threading
 import time
 
@@ -137,4 +139,49 @@ def test_tables_streams_groups_and_checkpoints_are_awaited_too(boot):
             await asyncio.wait_for(ranks[0].barrier(), 0.05)
         assert await (await job.checkpoint("saved", wait=False)).result() == "saved"
 
+    run(test)
+
+
+@pytest.mark.parametrize("cancelled_at", [1, 3])
+def test_a_cancelled_stream_stops_and_publishes_nothing(service, cancelled_at):
+    async def test(job):
+        weights, loop, reached = await job.weights("policy"), asyncio.get_running_loop(), []
+
+        async def cancel():
+            task.cancel()
+            await asyncio.sleep(0.01)
+
+        def entries():
+            for number in range(4):
+                reached.append(number)
+                if number == cancelled_at:
+                    asyncio.run_coroutine_threadsafe(cancel(), loop).result()
+                if number < 3:
+                    yield str(number), np.ones(2, "f4")
+
+        task = asyncio.create_task(weights.publish(entries(), like=dict.fromkeys("012", (2,))))
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert (weights.version, reached[-1]) == (0, cancelled_at)
+
+    run(test)
+
+
+def test_a_take_that_is_cancelled_while_the_supervisor_is_slow_counts_no_failure(boot):
+    service = boot(faults=True)
+
+    async def test(job):
+        queue = await job.queue("q", max_attempts=1)
+        await queue.put(1)
+        service.faults.arm("index.changed", signal.SIGSTOP)
+        task = asyncio.create_task(queue.take())
+        while not service.faults.fired():
+            await asyncio.sleep(0.01)
+        task.cancel()
+        await asyncio.sleep(0.3)
+        os.kill(pid, signal.SIGCONT)
+        await asyncio.wait([task])
+        assert task.cancelled() and await take_one(queue, timeout=0.5) == 1
+
+    pid = rlshm.status()["pid"]
     run(test)
