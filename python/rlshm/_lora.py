@@ -1,8 +1,10 @@
 """Merging a PEFT model's adapters into its base weights, a layer at a time, on copies.
 
-PEFT's own code does each merge, so the result is that of `merge_and_unload` for every kind of adapter.
+PEFT's own code does each merge, so the result is that of `merge_and_unload` for every kind of adapter. But
+an adapter that tied layers share is merged once, and not once for each layer.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -59,18 +61,37 @@ def _clone(parameter: Any) -> Any:
     return torch.nn.Parameter(parameter.detach().clone(), requires_grad=False)
 
 
+def _adapter_memory(layer: Any, unloaded: Any) -> frozenset[int]:
+    """Identifies a layer's adapter. PEFT ties two adapters by giving them transposed views of one memory."""
+    own = set(map(id, unloaded.parameters()))
+    return frozenset(
+        id(each) if is_dtensor(each) else each.untyped_storage().data_ptr()
+        for each in layer.parameters()
+        if id(each) not in own
+    )
+
+
 class Merge:
     """A model as it would be after `merge_and_unload`."""
 
     def __init__(self, module: Any) -> None:
         peft = sys.modules.get("peft")
+        # FSDP2 leaves parameters gathered after a forward pass, and its state-dict hook shards them again.
+        state_of(module)
         if peft and isinstance(module, peft.PeftModel):
             if module.active_peft_config.is_prompt_learning:
                 raise SchemaError("merge=True cannot merge a learned prompt, which is not part of any weight")
             module = module.get_base_model()
-        self._layers: dict[int, tuple[Any, Any]] = {}  # (what takes a layer's place, the layer), by that id
+        self._layers: dict[int, Any] = {}  # each adapted layer, by the id of the module that takes its place
         self.base = self._without_adapters(module) if peft else module
         """A model with the merged one's keys, which shares the tensors from before the merge."""
+        self._state = state_of(self.base)
+        self._adapted = [
+            (prefix, each, self._layers[id(each)])
+            for prefix, each in with_prefixes(self.base)
+            if id(each) in self._layers
+        ]
+        self._refuse_broken_ties()
 
     def _without_adapters(self, module: Any) -> Any:
         if not _is_adapted(module):
@@ -79,31 +100,32 @@ class Merge:
         has_adapter = any("base_layer" in each._modules for each in modules_in(module))
         unloaded = _unload(module, lambda parameter: parameter, merge=not has_adapter)
         if has_adapter:
-            self._layers[id(unloaded)] = unloaded, module
+            self._layers[id(unloaded)] = module
         return unloaded
 
-    def entries(self) -> Iterator[tuple[str, Any]]:
-        """Yields the merged model's entries."""
-        state = state_of(self.base)
-        # Layers with tied weights are merged into one copy, as they would be in the model itself.
-        groups: dict[int, list[tuple[str, Any]]] = {}
-        prefixes = {id(module): prefix for prefix, module in with_prefixes(self.base)}
-        for number, (module, layer) in self._layers.items():
-            groups.setdefault(id(next(module.parameters(), module)), []).append((prefixes[number], layer))
-        merged: set[str] = set()
-        for layers in groups.values():
-            yield from self._merged(layers, merged)
-        changed = {id(state[key]) for key in merged}
-        yield from ((key, value) for key, value in state.items() if id(value) not in changed)
+    def _refuse_broken_ties(self) -> None:
+        """A tied weight can take only one change, so all the layers that use it must share one adapter."""
+        adapters = {
+            prefix + name: _adapter_memory(layer, unloaded)
+            for prefix, unloaded, layer in self._adapted
+            for name, _ in unloaded.named_parameters()
+        }
+        first_keys: dict[int, str] = {}
+        for key, value in self._state.items():
+            first = first_keys.setdefault(id(value), key)
+            if adapters.get(first) != adapters.get(key):
+                raise SchemaError(
+                    f"{first} and {key} are tied but do not share an adapter, so a merged model would "
+                    "compute something else: give the adapter's config ensure_weight_tying=True with the "
+                    "embeddings as a target, or untie the two before adding it, or target neither"
+                )
 
-    @staticmethod
-    def _merged(layers: list[tuple[str, Any]], keys: set[str]) -> Iterator[tuple[str, Any]]:
-        clones = {id(each): each for _, layer in layers for each in layer.parameters()}
-        clones = {number: _clone(each) for number, each in clones.items()}
-        unloaded = [
-            (prefix, _unload(layer, lambda each: clones[id(each)], merge=True)) for prefix, layer in layers
-        ]
-        for prefix, module in unloaded:
-            for name, value in state_of(module).items():
-                keys.add(prefix + name)
-                yield prefix + name, value
+    def entries(self) -> Iterator[tuple[str, Any]]:
+        """Yields the merged model's entries. Of tied weights, only the first is merged and given."""
+        merged: set[int] = set()
+        for prefix, _, layer in self._adapted:
+            for name, value in state_of(_unload(layer, functools.cache(_clone), merge=True)).items():
+                if (identity := id(self._state[prefix + name])) not in merged:
+                    merged.add(identity)
+                    yield prefix + name, value
+        yield from ((key, value) for key, value in self._state.items() if id(value) not in merged)

@@ -116,13 +116,20 @@ def test_a_partial_pull_of_a_tree_keeps_what_the_version_lacks_and_checks_the_re
         weights.pull({"a": torch.zeros(2), "b": torch.zeros(2)}, rename=lambda key: "head")
 
 
+def trained_lora(base, **options):
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, **options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter)
+    return model.eval()
+
+
 ADAPTERS = {
     "plain": (llama, False, {"target_modules": "all-linear"}),
     "tied": (llama, True, {"target_modules": ["q_proj"], "use_rslora": True}),
     "DoRA": (llama, False, {"target_modules": ["q_proj", "up_proj"], "use_dora": True}),
     "embedding": (llama, False, {"target_modules": ["embed_tokens", "lm_head"]}),
-    "tied head": (llama, True, {"target_modules": ["lm_head"]}),
-    "both tied": (llama, True, {"target_modules": ["embed_tokens", "lm_head"]}),
     "saved head": (llama, True, {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}),
     "tokens": (llama, True, {"target_modules": ["v_proj"], "trainable_token_indices": [1, 2]}),
     "parameters": (llama, False, {"target_modules": [], "target_parameters": ["down_proj.weight"]}),
@@ -135,15 +142,36 @@ ADAPTERS = {
 def test_a_merged_lora_equals_merge_and_unload_and_leaves_the_model_alone(weights, kind, dtype):
     make, tied, options = ADAPTERS[kind]
     with warnings.catch_warnings(action="ignore"):
-        model = peft.get_peft_model(make(tied).to(dtype), peft.LoraConfig(r=2, **options))
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                torch.nn.init.normal_(parameter)
+        model = trained_lora(make(tied).to(dtype), **options)
         before, tokens = copy.deepcopy(model.eval()), torch.arange(4)[None]
         assert weights.publish(model, merge=True) == 1
         assert_same(model.state_dict(), before.state_dict())
         assert torch.equal(model(tokens).logits, before(tokens).logits)
         assert_same(weights.view(), before.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], ["embed_tokens", "lm_head"]])
+def test_an_adapter_that_tied_layers_do_not_share_is_refused(weights, targets):
+    with pytest.raises(
+        rlshm.SchemaError, match=r"embed_tokens.weight and lm_head.weight are tied.*ensure_weight"
+    ):
+        weights.publish(trained_lora(llama(tied=True), target_modules=targets), merge=True)
+    assert weights.version == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["v_proj"], "trainable_token_indices": [1, 2]},
+        {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+)
+def test_an_adapter_that_tied_layers_share_is_published_as_it_computes(weights, options):
+    model, tokens = trained_lora(llama(tied=True), **options), torch.arange(4)[None]
+    weights.publish(model, merge=True)
+    weights.pull(reader := llama(tied=True))
+    torch.testing.assert_close(reader(tokens).logits, model(tokens).logits, atol=1e-3, rtol=1e-3)
 
 
 def test_merge_takes_a_model_with_no_adapter_and_refuses_what_it_cannot_merge(weights):

@@ -76,6 +76,8 @@ def optimizer_state():
         assert weights.pull(model) == state.pull(optimizers[1], group=job.group("ranks")) == 1
     step(0), step(1)
     merged = job.weights("merged")
+    with torch.no_grad():  # This leaves the root's parameters gathered.
+        model(torch.ones(2, 5))
     merged.publish(model, merge=True)
     torch.testing.assert_close(dict(merged.view()), dict(plain.merge_and_unload().state_dict()))
     dist.barrier()
