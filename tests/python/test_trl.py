@@ -475,6 +475,15 @@ def test_a_request_that_ends_three_generators_stops_the_trainer_and_is_not_lost(
     assert len(requests) == 1 and trainer.state.global_step == 1
 
 
+def test_the_trainer_shows_the_exception_of_its_only_generator(job, tmp_path, caplog):
+    trainer = make_trainer(tmp_path, rlshm.trl.RolloutFunc(job, timeout=2.2))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(rlshm.trl.serve, job, generate=lambda *_: 1 / 0, device="cpu")
+        with pytest.raises(rlshm.Timeout, match="a generator has raised ZeroDivisionError"):
+            trainer.train()
+    assert caplog.text.count("a generator has raised ZeroDivisionError") == 1
+
+
 def test_a_second_trainer_of_the_same_name_is_noticed(job, tmp_path):
     trainer = make_trainer(tmp_path, rlshm.trl.RolloutFunc(job, timeout=30))
     with ThreadPoolExecutor(1) as pool:
@@ -500,6 +509,7 @@ def with_image(trainer):
             "eval_steps=1 .* a multiple of 2",
         ),
         ({"generation_kwargs": {"suppress_tokens": {4}}}, None, "generation_kwargs must be plain"),
+        ({"generation_kwargs": {"stop_strings": ["a"]}}, None, "does not support stop_strings"),
         # These need a GPU or another package, so the trainer is only told that it has them.
         ({}, lambda trainer: setattr(trainer.args, "use_vllm", True), "does not support use_vllm=True"),
         ({}, lambda trainer: setattr(trainer, "is_fsdp_enabled", True), "does not support FSDP"),

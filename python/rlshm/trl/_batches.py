@@ -177,15 +177,16 @@ class Batches:
 
     def _await(self, key: str, version: int, asked: float) -> Any:
         """Waits for a request's answer, and raises if none can come."""
-        exchange, has_warned = self._exchange, False
+        exchange, has_warned, shown = self._exchange, False, None
         deadline = math.inf if self._timeout is None else asked + self._timeout
         while True:
             try:
                 left = deadline - time.monotonic()
                 return exchange.job.get(key, timeout=min(max(left, 0.01), _CHECK_EVERY_S))
             except Timeout:
-                if time.monotonic() >= deadline:
-                    raise Timeout(f"no completions came in {self._timeout:g} s: {self._advice()}") from None
+                failure = exchange.failure_in_batch(key)
+            if time.monotonic() >= deadline:
+                raise Timeout(f"no completions came in {self._timeout:g} s: {self._advice(failure)}")
             if exchange.weights.version != version:
                 raise Error(
                     f"another trainer has published to {exchange.weights.name!r}: "
@@ -193,16 +194,19 @@ class Batches:
                 )
             if (name := _request_name(key, version)) in exchange.requests.aside():
                 exchange.requests.requeue(name)  # for the next trainer
-                failure = exchange.find(exchange.failure_key) or "none; the generators were killed"
+                failure = failure or "none; the generators were killed"
                 raise Error(f"{MAX_ATTEMPTS} generators failed on one request. The last exception: {failure}")
             is_late = not has_warned and time.monotonic() - asked > _WARN_AFTER_S
-            if is_late and not exchange.requests.stats()["leased"]:
-                _log.warning("the trainer is waiting for a generator: %s", self._advice())
-                has_warned = True
+            if failure != shown or (is_late and not exchange.requests.stats()["leased"]):
+                _log.warning("the trainer is waiting for a generator: %s", self._advice(failure))
+                has_warned, shown = True, failure
 
-    def _advice(self) -> str:
+    def _advice(self, failure: str | None) -> str:
+        cause = f"a generator has raised {failure}; " if failure else ""
         name = "" if self._exchange.name == "trl" else f" --name {self._exchange.name}"
-        return f"if no generator is running, start `python -m rlshm.trl {self._exchange.job.name}{name}`"
+        return (
+            f"{cause}if no generator is running, start `python -m rlshm.trl {self._exchange.job.name}{name}`"
+        )
 
 
 def _request_name(key: str, version: int) -> str:

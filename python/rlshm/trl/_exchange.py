@@ -8,7 +8,7 @@ stay until a checkpoint of the trainer includes their step.
     queue    NAME.requests
     key      NAME/batches/STEP/PLACE           the record: an id, and which prompts and policy the batch had
     key      NAME/completions/STEP/ID/FIRST    the answer to the request that starts at prompt FIRST
-    key      NAME/failure                      the last exception of a generator
+    key      NAME/failure                      the last exception of a generator, and its completions' key
 """
 
 import contextlib
@@ -70,7 +70,7 @@ class Exchange:
         self.name = name
         self.weights = self.job.weights(f"{name}.policy", device=device)
         self.requests = self.job.queue(f"{name}.requests", max_attempts=MAX_ATTEMPTS, repeats="skip")
-        self.failure_key = f"{name}/failure"
+        self._failure_key = f"{name}/failure"
 
     def record_key(self, step: int, place: str) -> str:
         return f"{self.name}/batches/{step}/{place}"
@@ -84,6 +84,14 @@ class Exchange:
             return self.job.get(key)
         except NotFound:
             return None
+
+    def report_failure(self, completions_key: str, error: Exception) -> None:
+        self.job.put(self._failure_key, (completions_key, f"{type(error).__name__}: {error}"))
+
+    def failure_in_batch(self, completions_key: str) -> str | None:
+        """Returns the last exception of a generator, if it was raised for the batch that has this key."""
+        failed_key, text = self.find(self._failure_key) or ("", None)
+        return text if failed_key.rpartition("/")[0] == completions_key.rpartition("/")[0] else None
 
     def forget_steps_before(self, step: int) -> None:
         """Deletes the records first, since a record with no completions counts as still being generated."""

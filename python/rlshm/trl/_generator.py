@@ -78,11 +78,12 @@ class _Generator:
         exchange.requests.reopen()  # An earlier run may have closed the queue.
         while lease := self._take():
             with lease:
+                message = lease.groups[0].samples[0]
                 try:
-                    served += self._answer(lease.groups[0].samples[0])
+                    served += self._answer(message)
                 except Exception as error:
                     with contextlib.suppress(Error):
-                        exchange.job.put(exchange.failure_key, f"{type(error).__name__}: {error}")
+                        exchange.report_failure(message["key"], error)
                     raise
         return served
 

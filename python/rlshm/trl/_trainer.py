@@ -46,6 +46,9 @@ def _refuse_unsupported(trainer: Any) -> None:
         "use_vllm=True": trainer.args.use_vllm,
         "tools=": trainer.tools,
         "environment_factory=": trainer.environment_factories,
+        # These need a tokenizer, which generators do not get.
+        "stop_strings": trainer.generation_kwargs.get("stop_strings"),
+        "token_healing": trainer.generation_kwargs.get("token_healing"),
         "FSDP": trainer.is_fsdp_enabled,
         "DeepSpeed ZeRO-3": deepspeed is not None and deepspeed.zero_stage == 3,
         "a sharded model": any(hasattr(each, "device_mesh") for each in trainer.model.parameters()),
