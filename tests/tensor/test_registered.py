@@ -1,6 +1,7 @@
 """Values of a program's own types."""
 
 import dataclasses
+import io
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,26 @@ class Rollout:
         object.__setattr__(self, "reward", self.reward * 2)
 
 
-rlshm.register(Image.Image, name="image", to_tree=np.asarray, from_tree=Image.fromarray)
+def to_png(image):
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+rlshm.register(
+    Image.Image,
+    name="image",
+    to_tree=to_png,
+    from_tree=lambda png: Image.open(io.BytesIO(png), formats=["PNG"]),
+)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "1"])
+def test_an_image_keeps_its_mode_and_colours(service, framework, mode):
+    job, image = rlshm.attach("test", framework=framework), Image.new("RGB", (3, 2), "red").convert(mode)
+    job.put("image", image)
+    got = job.get("image")
+    assert got.mode == mode and got.convert("RGBA").tobytes() == image.convert("RGBA").tobytes()
 
 
 def test_values_come_back_as_their_types_from_the_store_a_queue_and_weights(job, tmp_path):
