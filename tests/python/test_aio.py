@@ -167,21 +167,27 @@ def test_a_cancelled_stream_stops_and_publishes_nothing(service, cancelled_at):
     run(test)
 
 
-def test_a_take_that_is_cancelled_while_the_supervisor_is_slow_counts_no_failure(boot):
-    service = boot(faults=True)
+def test_a_take_that_is_cancelled_while_the_supervisor_is_slow_counts_no_failure(boot, monkeypatch):
+    boot()
+    pid, read, is_reading = rlshm.status()["pid"], rlshm._core.lease_read, threading.Event()
+
+    def read_from_a_stopped_supervisor(*arguments):
+        monkeypatch.setattr(rlshm._core, "lease_read", read)
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(0.05)
+        is_reading.set()
+        return read(*arguments)
 
     async def test(job):
         queue = await job.queue("q", max_attempts=1)
         await queue.put(1)
-        service.faults.arm("index.changed", signal.SIGSTOP)
         task = asyncio.create_task(queue.take())
-        while not service.faults.fired():
-            await asyncio.sleep(0.01)
+        await asyncio.to_thread(is_reading.wait)
         task.cancel()
         await asyncio.sleep(0.3)
         os.kill(pid, signal.SIGCONT)
         await asyncio.wait([task])
         assert task.cancelled() and await take_one(queue, timeout=0.5) == 1
 
-    pid = rlshm.status()["pid"]
+    monkeypatch.setattr(rlshm._core, "lease_read", read_from_a_stopped_supervisor)
     run(test)
