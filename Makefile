@@ -80,7 +80,7 @@ test-minimum: build
 # vLLM pins a PyTorch of its own, and takes 9 GB.
 test-vllm: build
 	@$(call environment,$(CACHE)/vllm,requirements-vllm.txt)
-	PYTHONPATH=$(CURDIR)/build/python $(CACHE)/vllm/bin/python -m pytest $(call by_themselves,tests/vllm) $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/python $(CACHE)/vllm/bin/python -m pytest $(call by_themselves,tests/vllm_plugin) $(ARGS)
 
 test-packages: build wheel deb
 	@tools/install-packages mmdebstrap git
