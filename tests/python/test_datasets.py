@@ -319,6 +319,20 @@ def test_a_round_trip_keeps_any_tree_and_ends_that_no_field_shows(job, tmp_path)
     assert list(everything(datasets.load(job, "part", tmp_path / "out.npz"))) == ["step"]
 
 
+def test_a_round_trip_keeps_what_the_fields_mean(job, tmp_path):
+    named = {"terminated": "fell", "truncated": None, "next_fields": ["after"]}
+    table, step = job.table("replay", 10, **named), np.arange(6)
+    table.extend({"seen": step, "after": step + 1, "reward": np.ones(6), "fell": step % 3 == 2})
+    datasets.save(table, tmp_path / "out.npz")
+    copy = datasets.load(job, "copy", tmp_path / "out.npz")
+    batch = copy.sample(100, n_step=4)
+    assert np.array_equal(batch["after"], batch["seen"] // 3 * 3 + 3) and not batch.discounts.any()
+    assert slice_starts(datasets.load(job, "part", tmp_path / "out.npz", fields=["seen"]), "seen", 3) == [
+        0,
+        3,
+    ]
+
+
 def test_saving_beside_a_writer_gives_whole_rows(job, tmp_path, remote):
     table = job.table("replay", 50_000)
     table.extend(rows(1, 0, 50_000))

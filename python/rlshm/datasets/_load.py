@@ -99,11 +99,11 @@ def _create(
             raise SchemaError("the file has no rows: give capacity= for an empty table with its fields")
         _require_room(source, capacity or source.rows)
         like = map_tree(lambda column: np.zeros(column.shape[1:], column.dtype), source.columns)
-        defaults = {"capacity": capacity or source.rows, "like": like, **source.options}
+        options = {"capacity": capacity or source.rows, "like": like, **source.options, **options}
         has_end_field = _core.row_has_end_field(like)  # type: ignore[attr-defined]
         if not has_end_field and not (options.get("terminated") or options.get("truncated")):
-            defaults["episode_end"] = ()  # The loader then ends the episodes itself.
-        with staged(job, name, source.rows, None, defaults | options) as table:
+            options.setdefault("episode_end", ())  # The loader then ends the episodes itself.
+        with staged(job, name, source.rows, None, options) as table:
             _write(job, name, source, progress)
             if len(table) < source.rows:
                 raise NoSpace(

@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from .._convert import numpy_dtype
 from .._errors import Corrupt, SchemaError
-from ._outline import COMMENT_PREFIX, ENDS, PRIORITIES, tree_of
+from ._outline import COMMENT_PREFIX, ENDS, PRIORITIES, SAVED_OPTIONS, tree_of
 from ._source import Column, naming_damage, nested
 from ._steps import Steps
 
@@ -118,7 +118,7 @@ def _as_saved(comment: bytes, columns: dict[str, Column], members: dict[str, _Me
 
     with naming_damage("the archive's comment"):
         saved = json.loads(comment.removeprefix(COMMENT_PREFIX))
-        options = {} if saved["alpha"] is None else {"alpha": saved["alpha"]}
+        options = {name: value for name, value in saved["options"].items() if name in SAVED_OPTIONS}
         return Steps(tree_of(saved["row"], column), columns.get(ENDS), columns.get(PRIORITIES), options)
 
 

@@ -12,6 +12,13 @@ from .._named import is_named_tuple, named_tuple
 
 COMMENT_PREFIX = b"rlshm 1 "
 ENDS, PRIORITIES = "rlshm-episode-ends", "rlshm-priorities"
+# The options of `Job.table` that say what the rows mean. The loader chooses the others.
+SAVED_OPTIONS = ("alpha", "episode_end", "terminated", "truncated", "next_fields")
+
+
+def without_names(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the saved options that hold for any choice of fields. The others name fields."""
+    return {name: value for name, value in options.items() if name == "alpha"}
 
 
 def _escaped(key: Any) -> str:

@@ -18,8 +18,8 @@ from .._common import open_as
 from .._errors import NotFound, SchemaError
 from .._options import FieldName
 from .._table import Table
-from ._outline import COMMENT_PREFIX, ENDS, PRIORITIES, outline_of
-from ._source import PIECE_BYTES, as_fields, as_path, leaves, progress_bar, selected
+from ._outline import COMMENT_PREFIX, ENDS, PRIORITIES, SAVED_OPTIONS, outline_of, without_names
+from ._source import PIECE_BYTES, as_fields, as_path, leaves, progress_bar
 
 _COPY_BYTES = 1 << 20
 _MAX_COMMENT_BYTES = 65535
@@ -72,8 +72,11 @@ def save(
         table = closing.enter_context(open_as([Table], table.handle, "numpy", table.read_only, None))
         if not table.rows_written:
             raise SchemaError(f'table "{table.name}" has no rows yet')
-        like, names = selected(table.read([]), chosen), list[str]()
-        comment = {"row": outline_of(like, names), "alpha": table.alpha}
+        _require_arrays(table, chosen)
+        like, names = table.read([], fields=chosen), list[str]()
+        options = {name: value for name, value in table.options.items() if name in SAVED_OPTIONS}
+        options = options if chosen is None else without_names(options)
+        comment = {"row": outline_of(like, names), "options": options}
         arrays = [*leaves(like), np.empty(0, bool), *([] if table.alpha is None else [np.empty(0)])]
         names += [ENDS, PRIORITIES][: len(arrays) - len(names)]
         encoded = COMMENT_PREFIX + json.dumps(comment, separators=(",", ":")).encode()
@@ -97,14 +100,23 @@ def save(
         return spools[ENDS].rows
 
 
-def _stored_batches(table: Table, ids: Any, first: int, stop: int) -> Iterator[tuple[slice, Any]]:
+def _require_arrays(table: Table, fields: list[str] | None) -> None:
+    for path, field in table.fields.items():
+        is_chosen = fields is None or any(f"{path}.".startswith((f"{each}.", f"{each}[")) for each in fields)
+        if is_chosen and (field.dtype not in _core.DTYPES or None in field.shape):
+            raise SchemaError(f"field {path} has no fixed size, as an .npz needs: list the others in fields=")
+
+
+def _stored_batches(
+    table: Table, fields: list[str] | None, ids: Any, first: int, stop: int
+) -> Iterator[tuple[slice, Any]]:
     """Reads the rows of ids[first:stop]. A range with a lost row is halved until that row is skipped."""
     try:
-        batch = table.read(ids[first:stop])
+        batch = table.read(ids[first:stop], fields=fields)
     except NotFound:
         if stop - first > 1:
-            yield from _stored_batches(table, ids, first, (first + stop) // 2)
-            yield from _stored_batches(table, ids, (first + stop) // 2, stop)
+            yield from _stored_batches(table, fields, ids, first, (first + stop) // 2)
+            yield from _stored_batches(table, fields, ids, (first + stop) // 2, stop)
     else:
         yield slice(first, stop), batch
 
@@ -115,14 +127,15 @@ def _read_rows(
     ids, episodes = _core.table_episodes(table._capsule, None)  # type: ignore[attr-defined]
     order = np.argsort(episodes, kind="stable")
     ids, episodes = ids[order], episodes[order]
-    row_bytes = sum(array.itemsize * np.prod(array.shape[1:], dtype=int) for array in leaves(table.read([])))
+    like = leaves(table.read([], fields=fields))
+    row_bytes = sum(array.itemsize * np.prod(array.shape[1:], dtype=int) for array in like)
     step = int(PIECE_BYTES // (row_bytes + ids.itemsize)) + 1
     is_saved = np.zeros(len(ids), bool)
     with progress_bar(f"read {table.name}", len(ids), progress) as bar:
         for first in range(0, len(ids), step):
             stop = min(first + step, len(ids))
-            for place, batch in _stored_batches(table, ids, first, stop):
-                for spool, rows in zip(spools.values(), leaves(selected(batch, fields)), strict=False):
+            for place, batch in _stored_batches(table, fields, ids, first, stop):
+                for spool, rows in zip(spools.values(), leaves(batch), strict=False):
                     spool.add(rows)
                 if PRIORITIES in spools:  # A row that was overwritten just now gets the usual first priority.
                     spools[PRIORITIES].add(np.nan_to_num(table.priorities(ids[place]), nan=1))

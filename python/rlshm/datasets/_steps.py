@@ -7,6 +7,7 @@ import numpy as np
 
 from .._errors import SchemaError
 from .._results import map_tree
+from ._outline import without_names
 from ._source import Column, Run, Source, common_rows, leaves, selected
 
 
@@ -93,4 +94,5 @@ def source_of(
     extras = [steps.ends, steps.priorities, None if kept is None else Column("terminals", kept)]
     rows = common_rows([*leaves(columns), *filter(None, extras)])
     run = Run(columns, rows, *extras)
-    return Source(rows if kept is None else int(kept.sum()), columns, [run], steps.options)
+    options = steps.options if fields is None else without_names(steps.options)
+    return Source(rows if kept is None else int(kept.sum()), columns, [run], options)
