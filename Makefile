@@ -9,7 +9,7 @@ PYTHON ?= /usr/bin/python3
 CUDA ?= ON
 
 PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file iproute2 groff-base \
-	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev
+	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev libzstd-dev
 CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
 RUN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tools $(VENV)/bin/python
@@ -120,7 +120,7 @@ soak: build
 	$(CAMPAIGN) tests/chaos/soak.py $(ARGS)
 
 # What a target finds is kept in build/fuzz/<target>, and its corpus too. Leaks are looked for at its end.
-FUZZERS ?= requests manifest journal tree handle
+FUZZERS ?= requests manifest journal tree handle packed
 FUZZ_SECONDS ?= 600
 fuzz: $(FUZZERS:%=fuzz-%)
 

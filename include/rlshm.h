@@ -32,15 +32,18 @@ extern "C" {
 #define RLSHM_FOREVER HUGE_VAL
 
 /* Limits on names, arrays and trees. */
-#define RLSHM_MAX_NAME 200        /* bytes in the name of a job, or of a resource in it */
-#define RLSHM_MAX_KEY 1024        /* bytes in a key of the store, or in the name of a rollout group */
-#define RLSHM_MAX_DIMS 12         /* axes of an array, the leading axes of a batch included */
-#define RLSHM_MAX_DEPTH 32        /* nesting of a tree */
-#define RLSHM_MAX_NODES (1 << 20) /* containers and leaves in a tree */
-#define RLSHM_MAX_FIELDS 256      /* arrays in a row */
-#define RLSHM_MAX_MIXED 64        /* tables in a mix */
-#define RLSHM_MAX_KEPT 32         /* names under which one set of weights keeps versions */
-#define RLSHM_MAX_BATCH 65536     /* objects or samples that one call puts */
+#define RLSHM_MAX_NAME 200              /* bytes in the name of a job, or of a resource in it */
+#define RLSHM_MAX_KEY 1024              /* bytes in a key of the store, or in the name of a rollout group */
+#define RLSHM_MAX_DIMS 12               /* axes of an array, the leading axes of a batch included */
+#define RLSHM_MAX_DEPTH 32              /* nesting of a tree */
+#define RLSHM_MAX_NODES (1 << 20)       /* containers and leaves in a tree */
+#define RLSHM_MAX_FIELDS 256            /* arrays in a row */
+#define RLSHM_MAX_VALUE_BYTES (1 << 28) /* in one row's text, bytes, ragged array or compressed frame */
+#define RLSHM_MAX_CURSORS 32            /* of a table */
+#define RLSHM_MAX_STREAMS 7000          /* that a cursor follows */
+#define RLSHM_MAX_MIXED 64              /* tables in a mix */
+#define RLSHM_MAX_KEPT 32               /* names under which one set of weights keeps versions */
+#define RLSHM_MAX_BATCH 65536           /* objects or samples that one call puts */
 
 /* Makes a struct of options, and sets its `struct_bytes` to the struct's size:
  *
@@ -194,6 +197,11 @@ typedef enum {
     RLSHM_FORM_TYPED,
     /* The same for a tensor in a packed format, such as a quantized one. No array in it is ever cast. */
     RLSHM_FORM_PACKED,
+    /* In a table's schema: an array whose first extent differs from row to row, and is shown as 0. Text and
+       bytes are such arrays of uint8. See rlshm_value. */
+    RLSHM_FORM_TEXT,
+    RLSHM_FORM_BYTES,
+    RLSHM_FORM_RAGGED,
 } rlshm_form;
 
 /* One container, array or plain value in a tree. */
@@ -477,7 +485,27 @@ typedef struct {
     rlshm_end_rule end_rule;
     unsigned absent;     /* rlshm_table_option bits: options that an existing table must not have */
     size_t struct_bytes; /* see RLSHM_OPTIONS() */
+    /* Three lists of the paths of fields or branches, each NULL or ending with NULL: those that
+     * rlshm_table_update() can change, those that are stored compressed, and arrays whose first extent
+     * varies. */
+    const char *const *mutable_fields, *const *compressed_fields, *const *ragged_fields;
 } rlshm_table_options;
+
+/* One row's value of a variable field: one that is ragged, or that `like` has as text or bytes. In place of
+ * such a field's array, every call that writes or reads rows takes these structs, as int64 with a last axis
+ * of 2. A value that was read stays valid until its thread calls rlshm_values_release(). */
+typedef struct {
+    const void *data; /* dense, and on the host */
+    int64_t length;   /* the first extent; of text, in bytes */
+} rlshm_value;
+
+/* True if a node of a table's schema is a variable field. */
+static inline bool rlshm_is_variable(const rlshm_node *node) {
+    return node->form >= RLSHM_FORM_TEXT && node->form <= RLSHM_FORM_RAGGED;
+}
+
+/* Frees all the values of variable fields that this thread has read. */
+void rlshm_values_release(void);
 
 /* True if a table of such rows finds the ends of episodes without `episode_end`, because a field has a name
  * such as "done", "terminals" or "is_last". */
@@ -498,6 +526,16 @@ const char *rlshm_table_handle(const rlshm_table *table);
 uint64_t rlshm_table_capacity(const rlshm_table *table);
 /* Returns the exponent of the priorities, or a negative number if the table is not prioritized. */
 double rlshm_table_alpha(const rlshm_table *table);
+
+/* Changes the table's capacity, for all its clients. The newest rows stay, with their ids. Writers wait while
+ * the rows are copied, and the old and the new memory must fit together. */
+rlshm_result rlshm_table_resize(rlshm_table *table, uint64_t capacity, double timeout_s);
+
+/* Changes mutable fields of the rows with these ids, and skips rows that are gone. `values` has some of those
+ * fields under their own paths, each with the axes of `ids` in front. A reader sees all of a row's change, or
+ * none. `updated`, if not NULL, gets the number of ids that had a row. */
+rlshm_result rlshm_table_update(rlshm_table *table, const rlshm_array *ids, const rlshm_tree *values,
+                                int64_t *updated, double timeout_s);
 
 /* Gives the options that the table has now, without `like`. An option that was never given is zero. Release
  * `*options`, and with it all that it points to, with free(). */
@@ -650,6 +688,7 @@ typedef struct {
     size_t struct_bytes; /* see RLSHM_OPTIONS() */
     const rlshm_selection *selection; /* the batch's arrays; NULL for all the fields */
     bool cross_episodes;              /* a slice follows its stream over the ends of episodes */
+    const char *fresh; /* the name of a cursor, whose ready slices come first. It implies `cross_episodes` */
 } rlshm_sample_options;
 
 /* The caller's arrays that rlshm_table_draw() fills. Every pointer but `fields` may be NULL. */
@@ -709,6 +748,36 @@ typedef struct {
  * that is NULL. `options` may be NULL. */
 rlshm_result rlshm_table_read_with(rlshm_table *table, const int64_t *ids, int64_t count,
                                    const rlshm_row_options *options, rlshm_batch *batch, double timeout_s);
+
+/* ---- Cursors ----
+ *
+ * A cursor cuts each stream of a table into slices that do not overlap, and gives each slice out once. It has
+ * a name, and the table keeps its place for all clients and in checkpoints. */
+
+/* What rlshm_cursor_open() tells of a cursor. */
+typedef struct {
+    uint64_t slice_len;
+    uint64_t missed; /* rows that left the table before they were taken */
+} rlshm_cursor_status;
+
+/* Finds a cursor, or makes one at the oldest row unless `slice_len` is 0. Waits for the table's fields. */
+rlshm_result rlshm_cursor_open(rlshm_table *table, const char *name, uint64_t slice_len,
+                               rlshm_cursor_status *status, double timeout_s);
+
+/* What rlshm_cursor_take() takes. */
+typedef struct {
+    int64_t count, at_least;          /* the most slices, and how many to wait for */
+    int64_t slice_len;                /* the cursor's; one that does not exist is made */
+    const rlshm_selection *selection; /* NULL for all the fields. It must have no `future` */
+    size_t struct_bytes;              /* see RLSHM_OPTIONS() */
+} rlshm_cursor_options;
+
+/* Copies the oldest slices that nobody has taken into the batch's `fields` and `ids`, which have room for
+ * [count, slice_len], and sets the batch's `count`. A call that fails has taken nothing. */
+rlshm_result rlshm_cursor_take(rlshm_table *table, const char *name, const rlshm_cursor_options *options,
+                               rlshm_batch *batch, double timeout_s);
+/* Removes a cursor, if it exists. */
+rlshm_result rlshm_cursor_remove(rlshm_table *table, const char *name, double timeout_s);
 
 /* ---- Mirrors ----
  *

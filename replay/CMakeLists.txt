@@ -1,8 +1,10 @@
-add_client_code(replay calls.c columns.c fetch.c fields/ends.c fields/frame_layout.c fields/frame_writer.c
-  fields/roles.c gather.c gpu_write.c hand_over.c layout.c limits.c
+add_client_code(replay calls.c columns.c fetch.c fields/cells.c fields/ends.c fields/frame_layout.c
+  fields/frame_writer.c fields/packed_reader.c fields/packed_writer.c fields/roles.c fields/room.c
+  fields/spilled_blocks.c fields/update.c fields/variable.c gather.c gpu_write.c hand_over.c layout.c limits.c
   mirror/draw.c mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/row_layout.c mix.c
   priority/priorities.c priority/priority_tree.c
-  read.c row_count.c sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
+  read.c resize.c row_count.c sample/cursor.c
+  sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
   sample/future.c sample/returns.c sample/sampler.c sample/selection.c sample/slice_sampler.c
   slow_path_write.c spec.c spill_reader.c stored_options.c table.c
   writer.c)
@@ -10,4 +12,4 @@ add_kernels(mirror/refresh.cu)
 add_kernels(mirror/pick.cu)
 add_kernels(mirror/gather.cu)
 add_server_code(replay_server server/records.c server/kind.c server/load.c server/options.c server/snapshot.c
-  server/spiller.c)
+  server/cursors.c server/resize.c server/spiller.c)

@@ -1,5 +1,6 @@
 #include "replay/fetch.h"
 
+#include "replay/fields/packed.h"
 #include "tensor/copy.h"
 
 #define HEADERS_AHEAD 16
@@ -46,7 +47,7 @@ static rlshm_result fetch_stored(rlshm_table *table, const window *window, int64
             end++;
         char *shifted[RLSHM_MAX_FIELDS];
         for (size_t f = 0; end > first && f < layout->field_count; f++)
-            shifted[f] = columns[f] ? columns[f] + first * layout->fields[f].stored_bytes : NULL;
+            shifted[f] = columns[f] ? columns[f] + first * gathered_bytes(&layout->fields[f]) : NULL;
         *whole &= (end == first || gather(window, ids + first, end - first, shifted) == 0) && end == count;
         if (end < count)
             ids[end] = NO_ROW;
@@ -82,7 +83,7 @@ static rlshm_result fetch_frames(rlshm_table *table, const window *rows, const f
         if (frame_ids[i] == NO_ROW)
             ids[i / field->frames] = NO_ROW;
     *whole &= all;
-    return field->outer > 1 ? restack(field, column, count) : RLSHM_OK;
+    return RLSHM_OK;
 }
 
 static rlshm_result fetch_shared(rlshm_table *table, const window *window, int64_t *ids, size_t count,
@@ -98,10 +99,15 @@ static rlshm_result fetch_shared(rlshm_table *table, const window *window, int64
         next += layout->fields[f].frames ? count * layout->fields[f].stored_bytes : 0;
     }
     TRY(fetch_stored(table, window, ids, count, stored, whole));
-    for (size_t f = 0; f < layout->field_count; f++)
-        if (columns[f] && layout->fields[f].frames)
-            TRY(fetch_frames(table, window, &layout->fields[f], (int64_t *)stored[f], ids, count, columns[f],
-                             whole));
+    if (layout->frames.is_packed)
+        TRY(packed_fetch(table, window, stored, ids, count, columns, whole));
+    for (size_t f = 0; f < layout->field_count; f++) {
+        const field *field = &layout->fields[f];
+        if (columns[f] && field->frames && !layout->frames.is_packed)
+            TRY(fetch_frames(table, window, field, (int64_t *)stored[f], ids, count, columns[f], whole));
+        if (columns[f] && field->frames && field->outer > 1)
+            TRY(restack(field, columns[f], count));
+    }
     if (!segment_is_live(window->binding->shared)) { /* after clear(), the frames are a new table's */
         memset(ids, NO_ROW, count * sizeof *ids);
         *whole = false;

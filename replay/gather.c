@@ -1,6 +1,7 @@
 #include "replay/gather.h"
 
 #include "base/pool.h"
+#include "replay/fields/cells.h"
 #include "tensor/copy.h"
 
 /* Rows are copied in blocks of this many. A block's cache misses overlap, and its rows stay in the
@@ -37,6 +38,32 @@ ALWAYS_INLINE void prefetch_rows(const gather_task *task, lookahead *next, size_
     }
 }
 
+typedef struct {
+    const gather_task *task;
+    size_t index;
+} cell_output;
+
+static void copy_cell(void *context, const char *cell) {
+    const cell_output *output = context;
+    const gather_task *task = output->task;
+    const table_layout *layout = &task->window->binding->layout;
+    for (size_t f = 0; f < layout->field_count; f++) {
+        const field *field = &layout->fields[f];
+        if (field->is_mutable && task->columns[f])
+            copy_either_way(task->columns[f] + output->index * field->bytes, cell + field->cell_offset,
+                            field->bytes, task->bypasses_cache);
+    }
+}
+
+/* The caller's check of the stamps finds the rows whose cells could not be read. */
+static __attribute__((noinline)) void gather_cells(const gather_task *task, size_t at, size_t count) {
+    cell_pool pool = cells_of(&task->window->binding->layout, task->window->binding->shared);
+    for (size_t i = at; i < at + count; i++)
+        __builtin_prefetch(&pool.words[(uint64_t)task->ids[i] % pool.layout->slots]);
+    for (size_t i = at; i < at + count; i++)
+        cell_read(&pool, (uint64_t)task->ids[i], copy_cell, &(cell_output){task, i});
+}
+
 static size_t gather_block(const gather_task *task, size_t at, size_t count, char *const *rows,
                            lookahead *next) {
     const table_layout *layout = &task->window->binding->layout;
@@ -59,6 +86,8 @@ static size_t gather_block(const gather_task *task, size_t at, size_t count, cha
         prefetch_rows(task, next, share);
         fault_point("table.copying");
     }
+    if (UNLIKELY(layout->cell_bytes))
+        gather_cells(task, at, count);
     /* Pairs with the fence in claim_run(): if a writer's bytes were copied, its claim is seen below. */
     atomic_thread_fence(memory_order_acquire);
     size_t lost = 0;
@@ -92,7 +121,7 @@ static void gather_piece(void *context, size_t piece) {
 }
 
 size_t gather(const window *window, int64_t *ids, size_t count, char *const *columns) {
-    uint64_t stride = window->binding->layout.stride, bytes = count * stride;
+    uint64_t stride = window->binding->layout.stride + window->binding->layout.cell_bytes, bytes = count * stride;
     gather_task task = {.window = window,
                         .ids = ids,
                         .count = count,

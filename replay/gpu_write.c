@@ -12,6 +12,7 @@ typedef struct deferred_write {
     pending_write pending; /* as it was before any row was stored */
     download download;
     uint32_t made_in;  /* the process generation: a forked child leaves the rows to its parent */
+    bool borrows_values; /* its variable fields point to the caller's memory, so it cannot wait */
     uint8_t *unstored; /* the mask of a write that has been stored in part, or NULL */
     struct deferred_write *next;
 } deferred_write;
@@ -153,6 +154,7 @@ static rlshm_result prepare(rlshm_writer *writer, const rlshm_write_options *opt
     TRY(table_acquire(table, UNDEFINED_WRITE, wait, &binding));
     size_t fields = binding->layout.field_count;
     TRY(resource_add_context(&table->resource, check_write(&binding->layout, pending, mask)));
+    write->borrows_values = binding->layout.frames.has_variable_fields;
     pending->mask = mask ? mask->data : NULL;
     if (!any_on_gpu(pending->arrays, fields) && !(mask && mask->device) &&
         !(pending->priority && pending->priority->device))
@@ -178,7 +180,7 @@ rlshm_result rlshm_writer_write(rlshm_writer *writer, const rlshm_array *fields,
     waiter wait = waiter_start(timeout_s);
     TRY(prepare(writer, &chosen, &wait, write));
     TRY(rlshm_writer_flush(writer, timeout_s));
-    if (chosen.defers && write->download.buffer) {
+    if (chosen.defers && write->download.buffer && !write->borrows_values) {
         keep(writer, TAKE(write), false);
         return RLSHM_OK;
     }

@@ -2,7 +2,9 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "replay/fields/cells.h"
 #include "replay/fields/ends.h"
+#include "replay/fields/variable.h"
 
 #define MAX_ROW_BYTES (16 * GIB)
 #define MAX_LEADING_AXES 2
@@ -26,7 +28,8 @@ rlshm_result schema_check(const rlshm_tree *schema) {
         if (kind_is_container(node->kind))
             continue;
         if (node->kind != RLSHM_ARRAY)
-            return fail(RLSHM_E_SCHEMA, "field %s is %s, and a row holds only arrays and numbers",
+            return fail(RLSHM_E_SCHEMA,
+                        "field %s is %s, and a row holds only arrays, numbers, text and bytes",
                         PATH_TEXT(schema, i), kind_name(node->kind));
         if (node->array.ndim > RLSHM_MAX_DIMS - MAX_LEADING_AXES)
             return fail(RLSHM_E_SCHEMA, "field %s has more than %d axes", PATH_TEXT(schema, i),
@@ -46,8 +49,25 @@ field *layout_find(const table_layout *layout, const char *path) {
     return NULL;
 }
 
+rlshm_result layout_mark_named(const table_spec *spec, const char *key, table_layout *layout,
+                               rlshm_result (*mark)(table_layout *layout, field *field)) {
+    char path[MAX_EXTRAS_BYTES];
+    for (const char *branch = NULL; (branch = spec_next_extra(spec, key, branch));) {
+        size_t found = 0;
+        for (field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
+            if (!path_is_within(rlshm_tree_path(layout->schema, each->node, path, sizeof path), branch))
+                continue;
+            TRY(mark(layout, each));
+            found++;
+        }
+        if (found == 0)
+            return fail(RLSHM_E_SCHEMA, "%s names %s, which is not a field", key, branch);
+    }
+    return RLSHM_OK;
+}
+
 static uint64_t alignment_of(const field *field) {
-    if (field->frames)
+    if (field->frames || field->is_mutable)
         return sizeof(int64_t);
     return field->bytes >= KIB ? CACHE_LINE : rlshm_dtype_size(field->like.dtype);
 }
@@ -68,7 +88,7 @@ static uint64_t assign_offsets(table_layout *layout) {
 }
 
 static uint64_t segment_bytes(const table_layout *layout) {
-    uint64_t rows = ROWS_OFFSET + layout->slots * layout->stride;
+    uint64_t rows = ROWS_OFFSET + layout->slots * layout->stride + cells_segment_bytes(layout);
     return layout_is_prioritized(layout) ? round_up(rows, TREE_ALIGNMENT) + layout->priorities.bytes : rows;
 }
 
@@ -98,6 +118,9 @@ static rlshm_result plan_spill(uint64_t memory, table_layout *out) {
 static uint64_t share_memory(uint64_t memory, table_layout *layout) {
     uint64_t rows = MIN(segment_size(layout->bytes), memory / 2);
     layout->frames.memory_bytes = memory - rows;
+    /* The spill index has a bit for each block, so this many take a sixteenth of their memory. */
+    if (layout->frames.is_packed)
+        layout->frames.capacity = CLAMP(layout->frames.memory_bytes / 2, 1, MAX_CAPACITY);
     return rows;
 }
 
@@ -107,19 +130,20 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
     out->field_count = 0;
     for (uint32_t i = 0; i < schema->count; i++)
         if (schema->nodes[i].kind == RLSHM_ARRAY)
-            out->fields[out->field_count++] = (field){
-                .bytes = array_bytes(&schema->nodes[i].array), .like = schema->nodes[i].array, .node = i};
+            out->fields[out->field_count++] = (field){.like = field_like(&schema->nodes[i]), .node = i};
     for (field *each = out->fields; each < out->fields + out->field_count; each++)
-        each->stored_bytes = each->bytes;
+        each->stored_bytes = each->bytes = array_bytes(&each->like);
     TRY(frames_plan(spec, out));
+    TRY(cells_plan(spec, out));
     out->stride = assign_offsets(out);
     out->capacity = spec->options.capacity;
-    if (out->stride > MAX_ROW_BYTES || out->capacity > MAX_CAPACITY ||
-        out->capacity > ((uint64_t)1 << 60) / out->stride)
+    uint64_t row_bytes = out->stride + out->cell_bytes;
+    if (row_bytes > MAX_ROW_BYTES || out->capacity > MAX_CAPACITY ||
+        out->capacity > ((uint64_t)1 << 60) / row_bytes)
         return fail(RLSHM_E_NO_SPACE, "%" PRIu64 " rows of %s are more than a table can hold", out->capacity,
-                    SIZE_TEXT(out->stride));
+                    SIZE_TEXT(row_bytes));
     out->run = CLAMP(out->capacity / STOPPED_WRITERS, 1, MAX_RUN);
-    out->slots = out->capacity + CLAMP(MAX_SPARE_BYTES / out->stride, 2, STOPPED_WRITERS);
+    out->slots = out->capacity + CLAMP(MAX_SPARE_BYTES / row_bytes, 2, STOPPED_WRITERS);
     out->alpha = spec->options.alpha;
     out->priorities = spec->options.prioritized ? priority_tree_layout_for(out->capacity) : (tree_layout){0};
     out->bytes = segment_bytes(out);
@@ -129,7 +153,12 @@ rlshm_result layout_compute(const table_spec *spec, const rlshm_tree *schema, ta
         memory = share_memory(memory, out);
     if (spec->options.memory_bytes && segment_size(out->bytes) > memory)
         TRY(plan_spill(memory, out));
-    return ends_mark(spec, out);
+    TRY(ends_mark(spec, out));
+    for (const field *each = out->fields; each < out->fields + out->field_count; each++)
+        if (each->ends_episode && each->is_mutable)
+            return fail(RLSHM_E_SCHEMA,
+                        "field %s ends episodes, so it cannot be in mutable=", PATH_TEXT(schema, each->node));
+    return RLSHM_OK;
 }
 
 rlshm_result layout_reorder(const table_layout *stored, const rlshm_tree *like, table_layout *out) {
@@ -146,11 +175,15 @@ rlshm_result layout_reorder(const table_layout *stored, const rlshm_tree *like, 
         const field *same = stored->fields;
         while (same->node != partner[i])
             same++;
-        if (same->like.dtype != like->nodes[i].array.dtype)
+        const rlshm_node *own = &stored->schema->nodes[same->node];
+        if (!fields_vary_alike(own, &like->nodes[i]))
+            return fail(RLSHM_E_SCHEMA, "field %s is not text, bytes or ragged as it is in this row",
+                        PATH_TEXT(like, i));
+        if (own->array.dtype != like->nodes[i].array.dtype)
             return fail(RLSHM_E_SCHEMA, "field %s is %s, but this row has %s", PATH_TEXT(like, i),
-                        ARRAY_TEXT(&same->like), ARRAY_TEXT(&like->nodes[i].array));
+                        ARRAY_TEXT(&own->array), ARRAY_TEXT(&like->nodes[i].array));
         *next = *same;
-        next->like = like->nodes[i].array;
+        next->like = field_like(&like->nodes[i]);
         next++->node = i;
     }
     return RLSHM_OK;

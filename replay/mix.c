@@ -1,6 +1,7 @@
 /* Mixes: one batch from several tables or mirrors, each of which draws straight into its own range of rows.
  */
 #include "base/options.h"
+#include "replay/fields/variable.h"
 #include "replay/mirror/mirror.h"
 
 /* A share of a batch that is this close to a whole number of rows is that number. */
@@ -36,7 +37,7 @@ static rlshm_result match_fields(const mix_part *part, const mix_part *other, ui
     const table_layout *own = &part->selection->outputs, *others = &other->selection->outputs;
     char path[MAX_ENDS_BYTES];
     for (size_t f = 0; f < own->field_count; f++) {
-        const rlshm_array *like = &own->fields[f].like;
+        const rlshm_node *node = &own->schema->nodes[own->fields[f].node];
         const field *same =
             layout_find(others, rlshm_tree_path(own->schema, own->fields[f].node, path, sizeof path));
         if (!same)
@@ -44,9 +45,14 @@ static rlshm_result match_fields(const mix_part *part, const mix_part *other, ui
                         "table \"%s\" has field %s, and table \"%s\" lacks it: name the fields that they "
                         "share with fields=",
                         part->table->resource.name, path, other->table->resource.name);
-        if (same->like.dtype != like->dtype || !array_has_shape(like, 0, &same->like))
+        const rlshm_node *partner = &others->schema->nodes[same->node];
+        if (!fields_vary_alike(node, partner))
+            return fail(RLSHM_E_SCHEMA,
+                        "field %s is text, bytes or ragged in only one of tables \"%s\" and \"%s\"", path,
+                        part->table->resource.name, other->table->resource.name);
+        if (partner->array.dtype != node->array.dtype || !array_has_shape(&node->array, 0, &partner->array))
             return fail(RLSHM_E_SCHEMA, "field %s is %s in table \"%s\" and %s in table \"%s\"", path,
-                        ARRAY_TEXT(like), part->table->resource.name, ARRAY_TEXT(&same->like),
+                        ARRAY_TEXT(&node->array), part->table->resource.name, ARRAY_TEXT(&partner->array),
                         other->table->resource.name);
         found[f] = (uint16_t)(same - others->fields);
     }
@@ -176,8 +182,9 @@ rlshm_result rlshm_mix_draw(rlshm_mix *mix, const rlshm_sample_options *options,
                             int64_t *sources, double timeout_s) {
     rlshm_sample_options chosen;
     TRY(OPTIONS_READ(&chosen, options));
-    if (chosen.epoch || chosen.selection)
-        return fail(RLSHM_E_SCHEMA, "an epoch or a selection belongs to one table, so a mix takes neither");
+    if (chosen.epoch || chosen.selection || chosen.fresh)
+        return fail(RLSHM_E_SCHEMA,
+                    "an epoch, a selection or a cursor belongs to one table, so a mix takes none");
     if (batch->weights)
         TRY(require_any_prioritized(mix, "beta="));
     leading_axes lead = sample_axes(&chosen);

@@ -41,6 +41,10 @@ static rlshm_result read_rows(rlshm_table *table, const window *window, const in
     memcpy(found, ids, count * sizeof *ids);
     TRY(resource_add_context(&table->resource,
                              table_fetch_selected(table, window, found, count, columns, &whole)));
+    /* After a resize, another thread may have unmapped the old ring during the copy. */
+    if (!whole && !(binding_is_live(&window->binding->binding) &&
+                    (!window->frames || binding_is_live(&window->frames->binding))))
+        return RESULT_STALE;
     for (size_t i = 0; !whole && !options->skips_missing && i < count; i++)
         if (found[i] == NO_ROW)
             return fail_missing(table, ids[i]);
@@ -51,8 +55,8 @@ static rlshm_result read_rows(rlshm_table *table, const window *window, const in
     return RLSHM_OK;
 }
 
-rlshm_result rlshm_table_read_with(rlshm_table *table, const int64_t *ids, int64_t count,
-                                   const rlshm_row_options *options, rlshm_batch *batch, double timeout_s) {
+static rlshm_result try_read(rlshm_table *table, const int64_t *ids, int64_t count,
+                             const rlshm_row_options *options, rlshm_batch *batch, double timeout_s) {
     rlshm_row_options chosen;
     TRY(OPTIONS_READ(&chosen, options));
     TRY(resource_add_context(&table->resource, selection_check(chosen.selection, table)));
@@ -79,6 +83,14 @@ rlshm_result rlshm_table_read_with(rlshm_table *table, const int64_t *ids, int64
     TRY(read_rows(table, &window, ids, (size_t)count, &chosen, &on_host));
     batch->count = on_host.count;
     return upload_send(&upload);
+}
+
+rlshm_result rlshm_table_read_with(rlshm_table *table, const int64_t *ids, int64_t count,
+                                   const rlshm_row_options *options, rlshm_batch *batch, double timeout_s) {
+    rlshm_result result = RESULT_STALE;
+    while (result == RESULT_STALE)
+        result = try_read(table, ids, count, options, batch, timeout_s);
+    return result;
 }
 
 rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t count,

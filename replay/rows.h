@@ -65,7 +65,11 @@ static_assert(sizeof(row_header) == 24, "row_header is part of the shared layout
 
 typedef struct {
     segment_header header;
-    /* The supervisor writes these two. */
+    /* The supervisor writes these. */
+    _Atomic uint64_t first_id; /* the ids below it had left the table before it was made larger */
+    /* New for each load of a checkpoint. Two rings with one lineage and origin differ only by resizes. */
+    _Atomic uint64_t origin;
+    _Atomic uint32_t is_moving; /* a resize is copying the ring, or has replaced it */
     _Atomic uint64_t loaded_head;               /* the ids below it came from a checkpoint */
     _Atomic uint32_t names_version;             /* spec_names_version() of the stored options */
     _Alignas(CACHE_LINE) _Atomic uint64_t head; /* the next id to reserve */
@@ -73,6 +77,7 @@ typedef struct {
      * grows. */
     _Atomic uint64_t unordered_end;
     _Atomic uint64_t end_episode_calls; /* tells mirrors that committed rows have been marked */
+    _Atomic uint64_t needed_id, promised, recheck_at; /* in a ring of blocks: see fields/room.c */
     _Alignas(CACHE_LINE) event committed;
     /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */
     _Atomic uint64_t checkpoint_hold; /* ignored while the supervisor is dead */
@@ -98,6 +103,11 @@ static inline uint64_t hold_at(uint64_t first_waiting_id) {
 /* The first id that must wait; with no hold, the largest there is. */
 static inline uint64_t hold_limit(const _Atomic uint64_t *hold) {
     return atomic_load(hold) - 1;
+}
+
+/* The oldest id of a table whose next id is `head`. */
+static inline uint64_t oldest_id(uint64_t first_id, uint64_t head, uint64_t capacity) {
+    return head - MIN(head - MIN(first_id, head), capacity);
 }
 
 /* Asks the spiller to check and repair the chunk of a spilled row. */

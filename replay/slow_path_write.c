@@ -1,5 +1,6 @@
 /* The slow-path write: one that has priorities, or goes to a table with limits or shared frames. The whole
  * write is checked and converted first, and then stored in pieces with writer_store_in_binding(). */
+#include "replay/fields/variable.h"
 #include "replay/limits.h"
 #include "replay/priority/priorities.h"
 #include "replay/writer.h"
@@ -57,6 +58,8 @@ rlshm_result slow_path_write(rlshm_writer *writer, table_binding *binding, pendi
     AUTO_FREE char *frame_ids = NULL;
     TRY(resource_add_context(resource,
                              columns_for_write(layout, pending->arrays, &pending->lead, &converted, given)));
+    if (layout->frames.has_variable_fields)
+        TRY(resource_add_context(resource, values_check(layout, given, rows, pending->mask)));
     if (pending->priority)
         TRY(resource_add_context(
             resource, leaves_of(layout, pending->priority,

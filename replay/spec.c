@@ -93,10 +93,27 @@ static rlshm_result encode_paths(const char *const *paths, const char *option, c
     return RLSHM_OK;
 }
 
+static rlshm_result append_extra(char *list, size_t *used, const char *key, const char *value) {
+    size_t room = MAX_EXTRAS_BYTES - *used, bytes = (size_t)snprintf(list + *used, room, "%s%s", key, value) + 1;
+    if (!*value || bytes > room)
+        return fail(RLSHM_E_SCHEMA, "%s has an empty name, or more than %zu bytes", key, MAX_EXTRAS_BYTES);
+    *used += bytes;
+    return RLSHM_OK;
+}
+
+static rlshm_result encode_extras(const char *const *paths, const char *key, char *list, size_t *used) {
+    for (; paths && *paths; paths++)
+        TRY(append_extra(list, used, key, *paths));
+    return RLSHM_OK;
+}
+
 rlshm_result spec_encode(const table_spec *spec, char *out, size_t *size) {
     table_options head = spec->options;
     char *stacks = mempcpy(out + sizeof head, spec->ends, head.ends_bytes);
-    char *names = mempcpy(stacks, spec->encoded_stacks, head.stacks_bytes);
+    char *extras = mempcpy(stacks, spec->encoded_stacks, head.stacks_bytes);
+    head.extras_bytes = (uint16_t)round_up(spec->extras.bytes, 8);
+    memcpy(memset(extras, 0, head.extras_bytes), spec->extras.first, spec->extras.bytes);
+    char *names = extras + head.extras_bytes;
     size_t used = 0;
     memset(names, 0, MAX_NAMES_BYTES);
     bool fits = !head.named || (append_text(names, &used, MAX_NAMES_BYTES, spec->terminated) &&
@@ -162,13 +179,49 @@ rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, 
     TRY(encode_paths(options->next_fields, "next_fields=", nexts, sizeof nexts, &nexts_bytes));
     head.ends_bytes = (uint16_t)round_up(ends_bytes, 8);
     TRY(encode_stacks(options, &head, stacks));
+    char extras[MAX_EXTRAS_BYTES];
+    size_t extras_bytes = 0;
+    TRY(encode_extras(options->mutable_fields, EXTRA_MUTABLE, extras, &extras_bytes));
+    if (extras_bytes && head.memory_bytes)
+        return fail(RLSHM_E_SCHEMA, "mutable= does not go with memory=, since a spilled row cannot change");
+    TRY(encode_extras(options->compressed_fields, EXTRA_COMPRESS, extras, &extras_bytes));
+    TRY(encode_extras(options->ragged_fields, EXTRA_RAGGED, extras, &extras_bytes));
     table_spec spec = {.options = head,
                        .ends = ends,
                        .encoded_stacks = stacks,
                        .terminated = options->terminated ? options->terminated : "",
                        .truncated = options->truncated ? options->truncated : "",
-                       .next_fields = {nexts, nexts_bytes}};
+                       .next_fields = {nexts, nexts_bytes}, .extras = {extras, extras_bytes}};
     return spec_encode(&spec, out, size);
+}
+
+rlshm_result spec_encode_resized(const table_spec *spec, uint64_t capacity, char *out, size_t *size) {
+    char extras[MAX_EXTRAS_BYTES], first[24];
+    size_t used = 0;
+    for (const char *text = NULL; (text = texts_next(spec->extras, text));)
+        append_text(extras, &used, sizeof extras, text);
+    snprintf(first, sizeof first, "%" PRIu64, spec->options.capacity);
+    if (!spec_next_extra(spec, EXTRA_FIRST_CAPACITY, NULL))
+        TRY(append_extra(extras, &used, EXTRA_FIRST_CAPACITY, first));
+    table_spec resized = *spec;
+    resized.options.capacity = capacity;
+    resized.extras = (texts){extras, used};
+    TRY(check_numbers(&resized.options));
+    return spec_encode(&resized, out, size);
+}
+
+static bool has_key(const char *text, const char *key) {
+    return strncmp(text, key, strlen(key)) == 0;
+}
+
+static bool parse_extras(const char *text, size_t bytes, table_spec *out) {
+    if (bytes % 8 || bytes > MAX_EXTRAS_BYTES || (bytes && text[bytes - 1]))
+        return false;
+    out->extras = (texts){text, bytes};
+    for (text = NULL; (text = texts_next(out->extras, text));)
+        if (!has_key(text, EXTRA_FIRST_CAPACITY) && !has_key(text, EXTRA_MUTABLE) && !has_key(text, EXTRA_COMPRESS) && !has_key(text, EXTRA_RAGGED))
+            return false;
+    return !out->options.memory_bytes || !spec_next_extra(out, EXTRA_MUTABLE, NULL);
 }
 
 static bool parse_names(const char *text, size_t bytes, table_spec *out) {
@@ -211,11 +264,12 @@ rlshm_result spec_parse(const char *bytes, size_t size, table_spec *out) {
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
     memcpy(&out->options, bytes, sizeof *head);
     out->ends = bytes + sizeof *head;
-    out->options_bytes = sizeof *head + head->ends_bytes + head->stacks_bytes + head->names_bytes;
+    out->options_bytes = sizeof *head + head->ends_bytes + head->stacks_bytes + head->extras_bytes + head->names_bytes;
     if (out->options_bytes > size || head->ends_bytes % 8 || head->ends_bytes > MAX_ENDS_BYTES ||
         head->backing >= BACKING_COUNT || head->numa[sizeof head->numa - 1] ||
         (head->ends_bytes && out->ends[head->ends_bytes - 1]) ||
         !parse_stacks(out->ends + head->ends_bytes, head->stacks_bytes, out) ||
+        !parse_extras(out->ends + head->ends_bytes + head->stacks_bytes, head->extras_bytes, out) ||
         !parse_names(bytes + out->options_bytes - head->names_bytes, head->names_bytes, out) ||
         head->end_rule > RLSHM_END_ALL || head->staged_bytes || check_numbers(head) != RLSHM_OK)
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
@@ -236,6 +290,13 @@ static texts ends_of(const table_spec *spec) {
 
 const char *spec_next_end(const table_spec *spec, const char *path) {
     return texts_next(ends_of(spec), path);
+}
+
+const char *spec_next_extra(const table_spec *spec, const char *key, const char *value) {
+    const char *text = texts_next(spec->extras, value);
+    while (text && !has_key(text, key))
+        text = texts_next(spec->extras, text);
+    return text ? text + strlen(key) : NULL;
 }
 
 static bool texts_within(texts some, texts all) {
@@ -293,6 +354,20 @@ static bool stacks_alike(const table_spec *a, const table_spec *b) {
            a->options.frame_axis == b->options.frame_axis;
 }
 
+static bool extras_within(const table_spec *some, const table_spec *all, const char *key) {
+    for (const char *value = NULL; (value = spec_next_extra(some, key, value));)
+        if (!texts_within((texts){value - strlen(key), strlen(key) + strlen(value) + 1}, all->extras))
+            return false;
+    return true;
+}
+
+/* The capacity may be the current one or the first, so that the program which created a table can still open
+ * it after a resize. */
+static bool capacity_agrees(uint64_t given, const table_spec *stored) {
+    const char *first = spec_next_extra(stored, EXTRA_FIRST_CAPACITY, NULL);
+    return given == stored->options.capacity || (first && given == strtoull(first, NULL, 10));
+}
+
 static bool limits_within(const rlshm_limits *some, const rlshm_limits *all) {
     return (!some->min_size || some->min_size == all->min_size) &&
            (some->samples_per_insert == 0 || some->samples_per_insert == all->samples_per_insert) &&
@@ -300,6 +375,12 @@ static bool limits_within(const rlshm_limits *some, const rlshm_limits *all) {
 }
 
 #define WAY_OUT ": open it with the same options or none, or remove it first"
+
+static rlshm_result extras_agree(const table_spec *given, const table_spec *stored, const char *key) {
+    if (!spec_next_extra(given, key, NULL) || (extras_within(given, stored, key) && extras_within(stored, given, key)))
+        return RLSHM_OK;
+    return fail(RLSHM_E_SCHEMA, "it exists with another %s" WAY_OUT, key);
+}
 
 static rlshm_result flag_agrees(const char *option, const char *given, const char *stored) {
     if (strcmp(given, stored) == 0)
@@ -335,7 +416,7 @@ static bool limits_agree(const table_options *given, const table_options *stored
 
 rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
     const table_options *a = &given->options, *b = &stored->options;
-    if (a->capacity && a->capacity != b->capacity)
+    if (a->capacity && !capacity_agrees(a->capacity, stored))
         return fail(RLSHM_E_SCHEMA, "it exists with capacity=%" PRIu64 ", not %" PRIu64 WAY_OUT, b->capacity,
                     a->capacity);
     if (a->memory_bytes && a->memory_bytes != b->memory_bytes)
@@ -355,6 +436,9 @@ rlshm_result spec_agrees(const table_spec *given, const table_spec *stored) {
         return fail(RLSHM_E_SCHEMA, "it exists with alpha=%g, not %g" WAY_OUT, b->alpha, a->alpha);
     if (given->stack_count && !stacks_alike(given, stored))
         return fail(RLSHM_E_SCHEMA, "it exists with another frame_stack=, next_of= or frame_axis=" WAY_OUT);
+    TRY(extras_agree(given, stored, EXTRA_MUTABLE));
+    TRY(extras_agree(given, stored, EXTRA_COMPRESS));
+    TRY(extras_agree(given, stored, EXTRA_RAGGED));
     if (!limits_agree(a, b))
         return fail(
             RLSHM_E_SCHEMA,

@@ -7,12 +7,13 @@
 
 enum { NAMED_TERMINATED = 1, NAMED_TRUNCATED = 2, NAMED_NEXT_FIELDS = 4 };
 
-/* The fixed head of an encoded spec. It is followed by three lists (the paths in `episode_end`, the frame
- * stacks and the named fields) and then, if the fields are known, by one row as an encoded tree.
+/* The fixed head of an encoded spec. It is followed by four lists (the paths in `episode_end`, the frame
+ * stacks, the extras and the named fields) and then, if the fields are known, by one row as an encoded tree.
  *
  * Each list is NUL-terminated texts, together padded to 8 bytes. A stack is three texts: its path, its number
  * of frames, and the path of its next value, which may be empty. The named fields are the paths of
- * `terminated` and `truncated`, either of which may be empty, and then the paths of `next_fields`. */
+ * `terminated` and `truncated`, either of which may be empty, and then the paths of `next_fields`. An extra is one
+ * of the EXTRA_ keys and then a value. */
 typedef struct {
     uint64_t capacity;     /* 0: not given */
     uint64_t memory_bytes; /* 0: not given */
@@ -35,7 +36,8 @@ typedef struct {
     uint8_t end_rule;        /* an rlshm_end_rule */
     uint8_t absent;          /* rlshm_table_option bits: the options that were switched off outright */
     uint8_t knows_all_names; /* 0 in format 1, where fewer of the names in fields/ends.c end an episode */
-    uint8_t reserved[3];     /* zero */
+    uint8_t holds_blocks;     /* set in a frames table of packed values (fields/packed.h) */
+    uint16_t extras_bytes;
     uint32_t staged_bytes;   /* zero, except in the catalogue during options_add_names() */
 } table_options;
 static_assert(sizeof(table_options) == 128, "table_options is part of the format");
@@ -43,9 +45,15 @@ static_assert(sizeof(table_options) == 128, "table_options is part of the format
 #define MAX_ENDS_BYTES (4 * KIB)
 #define MAX_STACKS_BYTES (4 * KIB)
 #define MAX_NAMES_BYTES (4 * KIB)
-#define MAX_OPTIONS_BYTES (sizeof(table_options) + MAX_ENDS_BYTES + MAX_STACKS_BYTES + MAX_NAMES_BYTES)
+#define MAX_EXTRAS_BYTES (4 * KIB)
+#define MAX_OPTIONS_BYTES (sizeof(table_options) + MAX_ENDS_BYTES + MAX_STACKS_BYTES + MAX_EXTRAS_BYTES + MAX_NAMES_BYTES)
 #define MAX_STACKS 16
 #define MAX_FRAMES 256 /* in a stack */
+
+#define EXTRA_MUTABLE "mutable="               /* the path of a field, or of a branch */
+#define EXTRA_COMPRESS "compress="             /* the same */
+#define EXTRA_RAGGED "ragged="             /* the same */
+#define EXTRA_FIRST_CAPACITY "first_capacity=" /* of a table that has been resized, in decimal */
 
 #define KIND_TABLE 1
 #define TABLE_KIND_NAME "table"
@@ -58,7 +66,26 @@ enum {
     OP_GET_LIMITS,                /* -> rlshm_limits */
     OP_SET_LIMITS,                /* limits_request */
     OP_CLEAR,                     /* replaces the table with an empty one of the same spec */
+    OP_RESIZE,                    /* token, resize_request */
+    OP_CURSOR_GET,                /* name, cursor_request -> cursor_reply, and the cursor's state as the payload */
+    OP_CURSOR_SET,                /* name, cursor_request, and a new state as the payload -> cursor_reply */
+    OP_CURSOR_REMOVE,             /* name */
 };
+
+typedef struct {
+    uint64_t capacity;
+    uint64_t only_grows; /* if not 0, a larger table stays as it is */
+} resize_request;
+
+typedef struct {
+    uint64_t slice_len; /* for OP_CURSOR_GET: creates the cursor if it does not exist; 0 does not */
+    uint64_t version;   /* for OP_CURSOR_SET: of the state that the new one follows */
+} cursor_request;
+
+typedef struct {
+    uint64_t slice_len;
+    uint64_t version; /* of the state; after OP_CURSOR_SET, 0 if another client has moved the cursor first */
+} cursor_reply;
 
 typedef struct {
     uint64_t index_segment_id; /* 0 unless the table spills */
@@ -84,7 +111,7 @@ typedef struct {
     table_options options;
     const char *ends, *encoded_stacks;
     const char *terminated, *truncated; /* empty if there is none */
-    texts next_fields;
+    texts next_fields, extras;
     size_t stack_count;
     rlshm_frame_stack stacks[MAX_STACKS];
     size_t options_bytes; /* all that comes before the tree */
@@ -114,3 +141,8 @@ static inline uint32_t spec_names_version(const table_spec *spec) {
 
 /* texts_next() for the paths in `episode_end`. */
 const char *spec_next_end(const table_spec *spec, const char *path);
+/* Returns the next value of an EXTRA_ key after `value`, or the first if that is NULL; NULL after the last. */
+const char *spec_next_extra(const table_spec *spec, const char *key, const char *value);
+
+/* Encodes `spec`, without its tree, with another capacity. `out` has room for MAX_OPTIONS_BYTES. */
+rlshm_result spec_encode_resized(const table_spec *spec, uint64_t capacity, char *out, size_t *size);

@@ -26,7 +26,7 @@ static inline void read_link(const table_layout *layout, const row_header *row, 
     for (size_t f = 0; layout->frames.stacks && f < layout->field_count; f++)
         for (size_t i = 0; i < layout->fields[f].frames; i++) {
             uint64_t frame = ((const uint64_t *)((const char *)row + layout->fields[f].offset))[i];
-            out->oldest_frame = MIN(out->oldest_frame, frame);
+            out->oldest_frame = MIN(out->oldest_frame, reference_oldest(frame));
         }
 }
 

@@ -7,8 +7,15 @@ typedef struct {
     char spec[MAX_OPTIONS_BYTES];
     char numa[PLACEMENT_TEXT];
     const char *episode_end[MAX_ENDS_BYTES / 2 + 1], *next_fields[MAX_NAMES_BYTES / 2 + 1];
+    const char *extras[3][MAX_EXTRAS_BYTES / 8 + 1];
     rlshm_frame_stack frame_stacks[MAX_STACKS + 1];
 } described_options;
+
+static const char *const *list_extras(const table_spec *spec, const char *key, const char **room) {
+    for (const char *path = NULL, **next = room; (path = spec_next_extra(spec, key, path));)
+        *next++ = path;
+    return *room ? room : NULL;
+}
 
 static void describe(const table_spec *spec, described_options *out) {
     const table_options *head = &spec->options;
@@ -31,7 +38,10 @@ static void describe(const table_spec *spec, described_options *out) {
         .limits = head->limits, .terminated = head->named & NAMED_TERMINATED ? spec->terminated : NULL,
         .truncated = head->named & NAMED_TRUNCATED ? spec->truncated : NULL,
         .next_fields = head->named & NAMED_NEXT_FIELDS ? out->next_fields : NULL,
-        .end_rule = (rlshm_end_rule)head->end_rule);
+        .end_rule = (rlshm_end_rule)head->end_rule,
+        .mutable_fields = list_extras(spec, EXTRA_MUTABLE, out->extras[0]),
+        .compressed_fields = list_extras(spec, EXTRA_COMPRESS, out->extras[1]),
+        .ragged_fields = list_extras(spec, EXTRA_RAGGED, out->extras[2]));
 }
 
 rlshm_result rlshm_table_stored_options(rlshm_table *table, rlshm_table_options **options, double timeout_s) {

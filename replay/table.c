@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/options.h"
+#include "replay/fields/variable.h"
 #include "replay/sample/episode_index.h"
 #include "tensor/codec.h"
 
@@ -24,9 +25,13 @@ static rlshm_result set_schema_once(rlshm_table *table, const rlshm_tree *like) 
 
 static rlshm_result binding_new(rlshm_table *table, const table_spec *spec, const rlshm_tree *like,
                                 table_binding **out) {
-    AUTO_FREE rlshm_tree *stored = NULL;
+    AUTO_FREE rlshm_tree *row = NULL, *stored = NULL, *given = NULL;
     table_layout layout;
-    TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &stored));
+    TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &row));
+    TRY(schema_of_row(spec, row, &stored));
+    if (like)
+        TRY(schema_of_row(spec, like, &given));
+    like = given;
     TRY(layout_compute(spec, stored, &layout));
     size_t blocks = layout.capacity / ROW_COUNT_BLOCK + 2;
     AUTO_FREE table_binding *binding = calloc(1, sizeof *binding + blocks * sizeof binding->full_blocks[0]);
@@ -109,9 +114,9 @@ rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window)
     table_binding *frames;
     TRY(stale_if_cleared(window->binding->shared,
                          table_acquire(table->frames, UNDEFINED_AWAIT, wait, &frames)));
-    bool fits = frames->layout.field_count == wanted->stacks;
-    for (size_t i = 0; fits && i < wanted->stacks; i++)
-        fits = frames->layout.fields[i].bytes == wanted->frame_bytes[i];
+    bool fits = frames->layout.field_count == frames_column_count(wanted);
+    for (size_t i = 0; fits && i < frames->layout.field_count; i++)
+        fits = frames->layout.fields[i].bytes == frames_column_bytes(wanted, i);
     if (!fits)
         return resource_add_context(
             &table->resource, fail(RLSHM_E_SCHEMA, "it was made anew with other frames: open it again"));
@@ -154,7 +159,7 @@ static rlshm_result install_binding(rlshm_table *table, reply *opened, table_bin
     free_old_bindings(main_table);
     table_binding *before = (table_binding *)atomic_load(&table->resource.binding);
     if (before && before->binding.resource_id != opened->subject) {
-        given_ids_rewind(&table->given, binding_kept_end(binding, before->lineage));
+        given_ids_rewind(&table->given, binding_kept_end(binding, before->lineage, before->origin));
     } else if (before) {
         before->roles = binding->roles;
         before->names_version = atomic_load(&binding->names_version);
@@ -189,10 +194,10 @@ static rlshm_result install(rlshm_table *table, reply *opened, const table_open_
     atomic_store(&table->alpha, spec.options.prioritized ? spec.options.alpha : -1);
     if (!opened->segment)
         return RLSHM_OK;
-    if (spec.stack_count)
-        TRY(stale_if_cleared(opened->segment->base, open_frames(table, wait)));
     TRY(resource_add_context(&table->resource, binding_new(table, &spec, like, &binding)));
     rlshm_result result = find_roles(table, &spec, binding);
+    if (result == RLSHM_OK && binding->layout.frames.stacks)
+        result = stale_if_cleared(opened->segment->base, open_frames(table, wait));
     if (result == RLSHM_OK && layout_spills(&binding->layout))
         result = open_spill(table, opened, found->index_segment_id, binding, wait);
     if (result != RLSHM_OK) {
@@ -201,6 +206,8 @@ static rlshm_result install(rlshm_table *table, reply *opened, const table_open_
     }
     binding->shared = (table_shared *)opened->segment->base;
     binding->lineage = found->lineage;
+    binding->origin = binding->shared->origin;
+    binding->first_id = binding->shared->first_id;
     if (table->resource.job->connection.read_only)
         mapping_protect(opened->segment, ROWS_OFFSET);
     if (spec.options.backing != BACKING_FILE && opened->segment->bytes <= PREFAULT_BYTES)
@@ -210,8 +217,11 @@ static rlshm_result install(rlshm_table *table, reply *opened, const table_open_
 
 static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rlshm_tree *like,
                                  bool await_fields, waiter *wait) {
-    if (like)
-        TRY(resource_add_context(&table->resource, schema_check(like)));
+    AUTO_FREE rlshm_tree *schema = NULL;
+    if (like) { /* the table's own ragged= may not be known yet, and is applied to the reply */
+        TRY(resource_add_context(&table->resource, schema_of_row(&(table_spec){0}, like, &schema)));
+        TRY(resource_add_context(&table->resource, schema_check(like = schema)));
+    }
     size_t size = table->options_bytes + (like ? tree_encoded_size(like) : 0);
     if (size > MAX_PAYLOAD)
         return resource_add_context(&table->resource,
@@ -313,8 +323,10 @@ static rlshm_result table_open(rlshm_job *job, rlshm_table *main_table, const ch
     if (!main_table)
         flags = options->capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT;
     TRY(open_by_name(made, flags, options->like, false, wait));
-    /* Any client may change the limits, and that must not keep this object from opening the table again. */
+    /* Any client may change the limits or the capacity, and that must not keep this object from opening the
+     * table again. */
     table_options *kept = (table_options *)made->options;
+    kept->capacity = 0;
     kept->limits = (rlshm_limits){0};
     kept->absent &= RLSHM_ALPHA;
     *out = TAKE(made);

@@ -19,12 +19,13 @@
  *
  * Optional features have their own files: priority/ for prioritized sampling, rate.h and limits.h for rate
  * limits, mirror/ for a copy of the table on a GPU, mix.c for batches from several tables, and fields/ for
- * episode ends, n-step roles and shared frames. Shared frames are the rows of a second, hidden table: the
- * frames table, which the supervisor treats as a "part" of the main one.
+ * episode ends, n-step roles, mutable fields, shared frames and packed values. Shared frames and the blocks
+ * of packed values are the rows of a second, hidden table: the frames table, which the supervisor treats as a
+ * "part" of the main one.
  *
  * A client has an rlshm_table, the "table object", which lasts until it is closed. The object's binding is
- * its mapping of one particular ring. After clear(), a restore or a fork the binding is no longer live:
- * internal functions then return RESULT_STALE, and the public call starts again with a new binding.
+ * its mapping of one particular ring. After clear(), a resize, a restore or a fork the binding is no longer
+ * live: internal functions then return RESULT_STALE, and the public call starts again with a new binding.
  */
 #pragma once
 
@@ -49,7 +50,9 @@ typedef struct {
     binding binding;
     /* From 1. Old bindings are freed, so state that outlives a call keeps this number, not a pointer. */
     uint64_t number;
-    uint64_t lineage; /* the same after a restore, and new after clear() */
+    uint64_t lineage;  /* the same after a restore, and new after clear() */
+    uint64_t origin;   /* new after a restore, and the same after a resize */
+    uint64_t first_id; /* as in `shared` */
     table_shared *shared;
     table_layout layout;
     field_roles roles;              /* guarded by the table's `bindings_lock` */
@@ -131,9 +134,11 @@ void table_release_old_bindings(rlshm_table *table, const table_binding *binding
  * RESULT_STALE if the binding has been replaced. */
 rlshm_result table_roles(rlshm_table *table, table_binding *binding, waiter *wait, field_roles *out);
 
-/* The ids below this name the same rows in `binding` as in an earlier table of that lineage. */
-static inline uint64_t binding_kept_end(const table_binding *binding, uint64_t lineage) {
-    return binding->lineage == lineage ? atomic_load(&binding->shared->loaded_head) : 0;
+/* The ids below this name the same rows in `binding` as in an earlier table of that lineage and origin. */
+static inline uint64_t binding_kept_end(const table_binding *binding, uint64_t lineage, uint64_t origin) {
+    if (binding->lineage != lineage)
+        return 0;
+    return binding->origin == origin ? UINT64_MAX : atomic_load(&binding->shared->loaded_head);
 }
 
 static inline priority_tree binding_tree(const table_binding *binding) {
@@ -159,7 +164,7 @@ typedef struct {
 
 static inline window window_now(const table_binding *binding) {
     uint64_t head = atomic_load(&binding->shared->head) & INT64_MAX,
-             count = MIN(head, binding->layout.capacity);
+             count = head - oldest_id(binding->first_id, head, binding->layout.capacity);
     return (window){.binding = binding,
                     .first = head - count,
                     .count = count,

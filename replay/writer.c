@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/pool.h"
 #include "gpu/transfer.h"
+#include "replay/fields/cells.h"
 #include "tensor/copy.h"
 
 #define MAX_ENVS (1 << 20)
@@ -138,6 +139,23 @@ static void fill_run(run *run) {
     }
 }
 
+typedef struct {
+    const run *run;
+    cell_pool pool;
+} cell_run;
+
+static void fill_cell(void *context, size_t i) {
+    const cell_run *cells = context;
+    const run *run = cells->run;
+    char *cell = cell_claim(&cells->pool, run->ids[i] % run->layout->slots);
+    for (size_t f = 0; f < run->layout->field_count; f++) {
+        const field *field = &run->layout->fields[f];
+        if (field->is_mutable && field->bytes > 0)
+            copy_either_way(cell + field->cell_offset, run->columns[f].data + run->picks[i] * run->columns[f].stride,
+                            field->bytes, field->bytes >= NONTEMPORAL_FIELD_BYTES);
+    }
+}
+
 static bool ends_by_rule(const table_layout *layout, const char *row) {
     flag_column columns[RLSHM_MAX_FIELDS];
     flag_set flags = {.columns = columns, .rule = RLSHM_END_ALL};
@@ -244,6 +262,9 @@ static size_t write_run(rlshm_writer *writer, pending_write *pending, run *run) 
     pending->next =
         pending_write_pick(pending, writer->envs, pending->next, run->count, run->picks, run->envs);
     fill_run(run);
+    if (UNLIKELY(run->layout->cell_bytes))
+        pool_run(fill_cell, &(cell_run){run, cells_of(run->layout, writer->binding->shared)}, run->count,
+                 run->count * run->layout->cell_bytes);
     if (layout_is_prioritized(run->layout))
         set_priorities(binding_tree(writer->binding), pending, run);
     bool is_handed_over = pending->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
@@ -269,14 +290,23 @@ static void release_hazard(rlshm_writer *writer) {
     mapping_unref(TAKE(writer->hazard_area));
 }
 
-/* Moves the writer to a new binding, as after a fork, clear() or a restore. Its streams start again. */
+/* Moves the writer to a new binding, as after a fork, clear() or a restore. Its streams start again, unless the
+ * ring was only resized. */
 static rlshm_result follow_binding(rlshm_writer *writer, const table_binding *binding) {
+    bool was_resized = writer->resource_id != binding->binding.resource_id && writer->lineage == binding->lineage &&
+                       writer->origin == binding->origin && writer->process_generation == process_generation;
     release_hazard(writer);
-    hand_overs_reset(&writer->hand_overs);
     writer->binding_number = 0;
     writer->reserved_end = 0;
     TRY(binding_take_hazard(&binding->binding, &writer->hazard));
-    memset(writer->streams, 0, (size_t)writer->envs * sizeof writer->streams[0]);
+    if (!was_resized) {
+        hand_overs_reset(&writer->hand_overs);
+        memset(writer->streams, 0, (size_t)writer->envs * sizeof writer->streams[0]);
+    }
+    writer->resource_id = binding->binding.resource_id;
+    writer->lineage = binding->lineage;
+    writer->origin = binding->origin;
+    writer->process_generation = process_generation;
     writer->hazard_area = mapping_ref(binding->binding.area);
     writer->binding = binding;
     writer->binding_number = binding->number;
@@ -293,7 +323,7 @@ static rlshm_result write_available(rlshm_writer *writer, const table_binding *b
     run.columns = pending->columns ? pending->columns : columns;
     if (UNLIKELY(writer->binding_number != binding->number))
         TRY(follow_binding(writer, binding));
-    if ((uint64_t)pending->left * layout->stride >= LONG_COPY_BYTES)
+    if ((uint64_t)pending->left * (layout->stride + layout->cell_bytes) >= LONG_COPY_BYTES)
         will_block();
     if (!pending->columns)
         TRY(columns_for_write(layout, pending->arrays, &pending->lead, &writer->staging, columns));
@@ -467,7 +497,7 @@ rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double 
         TRY(table_require_episodes(table, binding));
     bool all = env == RLSHM_ALL_ENVS;
     lock_acquire(&writer->lock);
-    bool has_streams = binding && writer->binding_number == binding->number;
+    bool has_streams = binding && (writer->binding_number == binding->number || follow_binding(writer, binding) == RLSHM_OK);
     for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
         end_episode_of_stream(binding, &writer->streams[each]);
     lock_release(&writer->lock);

@@ -41,6 +41,9 @@ struct rlshm_writer {
      * `binding_number` is that of a binding which the current call has acquired. */
     const table_binding *binding;
     uint64_t binding_number;
+    /* Which ring that was, so that the streams can go on after a resize. */
+    uint64_t resource_id, lineage, origin;
+    uint32_t process_generation;
     hazard_slot *hazard;
     mapping *hazard_area; /* keeps the hazard slot mapped */
     hand_overs hand_overs;
@@ -120,6 +123,13 @@ rlshm_result write_fetch(pending_write *pending, size_t field_count, waiter *wai
 void writer_drop_deferred(rlshm_writer *writer);
 
 /* ---- fields/frame_writer.c ---- */
+
+/* A row needs its oldest frame for as long as it is stored. So a frame below this id of the frames table is stored
+ * again, not shared. */
+static inline uint64_t frames_oldest_usable(const frames_layout *layout, const window *frames) {
+    uint64_t reach = layout->is_packed ? frames->binding->layout.slots / 16 : frames->binding->layout.capacity / 8;
+    return frames->first + frames->count - MIN(reach, frames->count);
+}
 
 /* The most rows for one call of frames_store(). */
 int64_t frames_piece_rows(const table_layout *layout);

@@ -117,6 +117,16 @@ rlshm_result snapshot_copy_spec(snapshot *snapshot, const server_resource *resou
     return RLSHM_OK;
 }
 
+void snapshot_free(snapshot *snapshot) {
+    if (!snapshot)
+        return;
+    if (snapshot->release)
+        snapshot->release(snapshot);
+    free(snapshot->entry.spec);
+    free(snapshot->entry.chunks);
+    free(snapshot);
+}
+
 static rlshm_result take_snapshot(checkpoint *self, server_resource *resource) {
     const resource_record *record = resource->record;
     snapshot **taken = &self->snapshots[self->count];
@@ -350,13 +360,8 @@ static rlshm_result report_fragile_error(disk_task *disk_task) {
 
 static void clean_up(disk_task *disk_task) {
     checkpoint *self = (checkpoint *)disk_task;
-    for (snapshot **each = self->snapshots; each && each < self->snapshots + self->count; each++) {
-        if ((*each)->release)
-            (*each)->release(*each);
-        free((*each)->entry.spec);
-        free((*each)->entry.chunks);
-        free(*each);
-    }
+    for (snapshot **each = self->snapshots; each && each < self->snapshots + self->count; each++)
+        snapshot_free(*each);
     free(self->snapshots);
     archive_abandon(&disk_task->archive, &self->partial);
     directory_close(&self->partial);

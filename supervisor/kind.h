@@ -179,6 +179,9 @@ typedef struct snapshot {
 /* Copies the resource's spec into the snapshot's entry. */
 rlshm_result snapshot_copy_spec(snapshot *snapshot, const server_resource *resource);
 
+/* Releases and frees a snapshot, which may be NULL. */
+void snapshot_free(snapshot *snapshot);
+
 /* Consecutive records that a salvage has had to give up. */
 typedef struct {
     uint64_t chunk_id, first, count;
@@ -279,6 +282,22 @@ void supervisor_register_kind(const resource_kind *kind);
 /* Replaces a resource, in one step, by a new one with this spec and no segments. On success, `resource` is no
  * longer valid. */
 rlshm_result resource_replace(server_resource *resource, const void *spec, size_t spec_bytes);
+
+/* How to move a resource, which has a first segment, to new memory. */
+typedef struct {
+    const char *spec; /* the successor's */
+    size_t spec_bytes;
+    uint64_t bytes; /* what the successor takes of the budget */
+    const char *advice;
+    /* Takes a snapshot that has the new spec and keeps no chunk. Clients make no change until its release. */
+    rlshm_result (*snapshot)(server_resource *resource, const char *spec, size_t spec_bytes, snapshot **out);
+    /* Copies to the finished image whatever a checkpoint does not hold. Runs on a thread. */
+    void (*carry_over)(snapshot *snapshot, image *image);
+} move_plan;
+
+/* Replaces a resource, in one step, by one that has its contents, its lineage and its part. The request needs a
+ * ticket (ipc/job.h). The result is RESULT_AGAIN meanwhile, and then the request's subject is gone. */
+rlshm_result resource_move(server_resource *resource, const server_call *call, const move_plan *plan);
 
 /* NULL if the resource has no segment in that slot. */
 server_segment *resource_segment_at(const server_resource *resource, uint32_t slot);

@@ -77,7 +77,10 @@ void resource_remove(server_resource *resource) {
     memory_cancel_growth(resource);
     while (resource->segments)
         resource_retire_segment(resource, resource->segments);
-    resource_remove_part(resource);
+    const resource_record *record = resource->record;
+    const server_resource *successor = resource_sibling(resource, record->kind, record->name);
+    if (!successor || successor->record->lineage != record->lineage) /* a move keeps the part */
+        resource_remove_part(resource);
     *resource = (server_resource){0};
     clients_wake();
 }
@@ -231,7 +234,7 @@ void resources_mark_segments(void) {
 void resources_recover(void) {
     CATALOGUE_EACH(record, resources) {
         server_resource *replaced = record->replaces ? resource_by_id(NULL, record->replaces) : NULL;
-        if (replaced)
+        if (replaced && replaced->record->generation == record->generation) /* see move.c for the other case */
             resource_remove(replaced);
     }
     CATALOGUE_EACH(record, resources) {

@@ -4,6 +4,7 @@
 #include "supervisor/restore.h"
 #include "base/random.h"
 #include "disk/chunk_reader.h"
+#include "supervisor/image.h"
 #include "supervisor/state_dir.h"
 
 /* Replaces files that are missing or cut short, where another checkpoint has them whole. */
@@ -58,13 +59,8 @@ static rlshm_result plan_images(disk_task *disk_task) {
     for (size_t i = 0; i < self->count; i++) {
         const manifest_entry *entry = &self->items[i].entry;
         rlshm_result result = kind_plan_load(entry, &self->items[i].image);
-        for (size_t slot = 0; self->items[i].image && slot < IMAGE_PARTS; slot++) {
-            typeof(self->items[i].image->parts[0]) *part = &self->items[i].image->parts[slot];
-            part->segment = SEGMENT_NONE;
-            part->spec.directory = state_dir_for_files();
-            if (part->spec.backing != BACKING_FILE)
-                bytes += MIN(segment_size(part->spec.bytes), UINT64_MAX - bytes);
-        }
+        uint64_t more = image_prepare(self->items[i].image);
+        bytes += MIN(more, UINT64_MAX - bytes);
         if (result != RLSHM_OK)
             return fail_within(RLSHM_E_CORRUPT, "\"%s\" in %s/" MANIFEST_NAME, entry->head.name,
                                self->items[i].directory->path);
@@ -93,20 +89,22 @@ static rlshm_result link_spilled(const restore_item *item) {
     return RLSHM_OK;
 }
 
+typedef struct {
+    const restore_item *item;
+    _Atomic uint64_t *done_bytes;
+} item_read;
+
+static rlshm_result read_chunks(void *context, image *image) {
+    const item_read *read = context;
+    const manifest_entry *entry = &read->item->entry;
+    chunk_read into_image = {read->item->directory, store_span, .context = image};
+    return chunks_read(&into_image, entry->chunks, entry->head.chunk_count, read->done_bytes);
+}
+
 static rlshm_result build_one(restore *self, const restore_item *item) {
-    const manifest_entry *entry = &item->entry;
-    image *image = item->image;
-    for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
-        if (image->parts[slot].spec.bytes)
-            TRY(segment_begin(&image->parts[slot].spec, &image->parts[slot].segment));
-    chunk_read into_image = {item->directory, store_span, .context = image};
-    TRY(chunks_read(&into_image, entry->chunks, entry->head.chunk_count, &self->disk_task.done_bytes));
-    for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
-        TRY(segment_finish(&image->parts[slot].segment));
-    if (image->finish)
-        image->finish(image, entry);
+    TRY(image_build(item->image, &item->entry, read_chunks, &(item_read){item, &self->disk_task.done_bytes}));
     fault_point("restore.built");
-    return image->kept ? link_spilled(item) : RLSHM_OK;
+    return item->image->kept ? link_spilled(item) : RLSHM_OK;
 }
 
 static void damage_list_deinit(damage_list *list) {
@@ -150,20 +148,10 @@ static rlshm_result add_resources(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     memory_unreserve(self->reserved_bytes);
     self->reserved_bytes = 0;
-    for (size_t i = 0; i < self->count; i++) {
-        const manifest_entry *entry = &self->items[i].entry;
-        image *image = self->items[i].image;
-        server_resource *resource;
-        if (self->items[i].is_left_out)
-            continue;
-        TRY(resource_add(disk_task->job, self->generation, entry, self->items[i].resource_id, NULL,
-                         &resource));
-        resource->settled = true;
-        for (uint32_t slot = 0; slot < IMAGE_PARTS; slot++)
-            if (image->parts[slot].spec.bytes)
-                TRY(memory_add_segment(resource, slot, &image->parts[slot].spec,
-                                       image->parts[slot].attributes, &image->parts[slot].segment, NULL));
-    }
+    server_resource *resource;
+    for (const restore_item *each = self->items; each < self->items + self->count; each++)
+        if (!each->is_left_out)
+            TRY(image_install(each->image, disk_task->job, self->generation, &each->entry, each->resource_id, &resource));
     return RLSHM_OK;
 }
 
@@ -207,11 +195,9 @@ static void clean_up(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
     const directory *root;
     for (restore_item *each = self->items; each && each->image; each++) {
-        for (size_t slot = 0; slot < IMAGE_PARTS; slot++)
-            segment_close(&each->image->parts[slot].segment);
         if (disk_task->result != RLSHM_OK && each->image->kept && supervisor_spill_root(&root) == RLSHM_OK)
             directory_remove(root, SPILL_NAME(each->resource_id));
-        free(each->image);
+        image_free(each->image);
     }
     for (size_t i = 0; self->items && i < self->count && self->items[i].is_from_journal; i++) {
         free(self->items[i].entry.spec);

@@ -13,6 +13,13 @@
  * follow. */
 void copy_nontemporal(void *to, const void *from, size_t bytes);
 
+static inline void copy_either_way(void *to, const void *from, size_t bytes, bool bypasses_cache) {
+    if (bypasses_cache)
+        copy_nontemporal(to, from, bytes);
+    else
+        memcpy(to, from, bytes);
+}
+
 /* column[i] = rows[i][offset], for `count` fields of `width` bytes. */
 void copy_gather(char *column, char *const *rows, size_t offset, size_t width, size_t count);
 /* rows[i][offset] = column[picks[i] * stride]. If `picks` is NULL, picks[i] is taken to be i. */

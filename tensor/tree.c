@@ -90,6 +90,11 @@ static bool form_fits(const rlshm_tree *tree, size_t index, int depth) {
                (index + 1 == tree->count || node[1].form == RLSHM_FORM_HIDDEN);
     case RLSHM_FORM_CONVERTIBLE:
         return node->kind == RLSHM_ARRAY;
+    case RLSHM_FORM_TEXT:
+    case RLSHM_FORM_BYTES:
+        return node->kind == RLSHM_ARRAY && node->array.ndim == 1 && node->array.dtype == RLSHM_UINT8;
+    case RLSHM_FORM_RAGGED:
+        return node->kind == RLSHM_ARRAY && node->array.ndim > 0;
     case RLSHM_FORM_TYPED:
     case RLSHM_FORM_PACKED:
         return node->kind == RLSHM_DICT && node->children == 1 && index + 1 < tree->count && node[1].key;

@@ -304,6 +304,7 @@ typedef struct {
     const rlshm_tree *schema;
     size_t node_count;
     char table_name[RLSHM_MAX_NAME + 1];
+    bool has_variable_fields;
     char prefix[RLSHM_MAX_NAME + 32]; /* of error messages */
     spares fields[RLSHM_MAX_FIELDS], labels[LABELS], written_ids;
     PyObject *keys[]; /* for each node; names are interned */
@@ -329,9 +330,9 @@ typedef struct {
 schema_cache *schema_cache_new(const rlshm_tree *schema, const char *table_name);
 void schema_cache_free(schema_cache *schema_cache);
 void fields_deinit(fields *fields);
-/* Checks `tree` against the schema, and describes its arrays. If `single`, the tree is one row, in which a
- * number may stand for an array of one element. */
-bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, bool single, fields *out);
+/* Checks `tree` against the schema, and describes its arrays. With no leading axes, the tree is one row, in
+ * which a number may stand for an array of one element. */
+bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, int lead_ndim, fields *out);
 /* Returns a batch to be filled, which can take labels, and describes its arrays in `out`. Each array has the
  * axes `lead` before its field's own, and may be a reused spare. */
 PyObject *batch_new(schema_cache *schema_cache, framework framework, int device, const axes *lead,
@@ -341,9 +342,9 @@ bool batches_init(void);
 
 /* ---- The other files: the module's functions ---- */
 
-extern PyMethodDef job_functions[], table_functions[], sample_functions[], weights_functions[],
-    publish_functions[], loop_functions[], store_functions[], queue_functions[], group_functions[],
-    mirror_functions[], module_functions[], dataset_functions[], selection_functions[],
+extern PyMethodDef job_functions[], table_functions[], sample_functions[], cursor_functions[],
+    weights_functions[], publish_functions[], loop_functions[], store_functions[], queue_functions[],
+    group_functions[], mirror_functions[], module_functions[], dataset_functions[], selection_functions[],
     description_functions[];
 
 typedef struct {
@@ -363,14 +364,16 @@ typedef struct {
     /* If there is a mirror or a mix, it is drawn from in place of the table. */
     rlshm_mirror *mirror;
     rlshm_mix *mix;
-    bool is_mirrored; /* a mirror, or a mix of mirrors */
+    const char *cursor; /* the table's cursor to take from, or NULL */
+    int64_t at_least;   /* slices that such a take waits for */
+    bool is_mirrored;   /* a mirror, or a mix of mirrors */
     schema_cache *schema_cache;
     framework framework;
     int device;
 } sample_source;
 
-/* Draws a sample, given (count, slice_len or None, out or None, options). Returns the batch or, for an epoch,
- * (batch, rows drawn, most rows left). */
+/* Draws a sample, given (count, slice_len or None, out or None, options). Returns the batch or, for a cursor,
+ * (batch, slices taken), or, for an epoch, (batch, rows drawn, most rows left). */
 PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s);
 
 /* Returns a mirror's source, or NULL with no error for any other object. */
@@ -394,3 +397,18 @@ rlshm_weights *weights_begin_call(PyObject *const *args, Py_ssize_t count, Py_ss
 bool read_group(PyObject *object, rlshm_group **group);
 #define JOB_CAPSULE "job"
 #define TABLE_CAPSULE "table"
+/* Returns a list of str, or None for NULL. */
+PyObject *paths_result(const char *const *paths);
+
+/* ---- variable.c: text, bytes and ragged arrays ---- */
+
+#define VALUE_WORDS ((int64_t)(sizeof(rlshm_value) / sizeof(int64_t)))
+
+/* As leaf_read(), for the variable field `node` of the rows `root`. */
+bool variable_read(PyObject *root, PyObject *object, const rlshm_tree *schema, size_t node, int lead_ndim,
+                   leaf *leaf, rlshm_array *out);
+/* Returns a table's first rows in a form that can fix its fields. */
+PyObject *variable_examples(rlshm_table *table, PyObject *rows, int lead_ndim, double timeout_s);
+/* Returns the batch with its variable fields, which batch_new() has made as arrays of rlshm_value. */
+PyObject *variable_finish(PyObject *batch, const sample_source *source, const fields *columns,
+                          const axes *lead, int64_t rows_filled);

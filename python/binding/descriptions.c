@@ -17,7 +17,7 @@ static FUNCTION(table_defined) {
                                                                                  : NULL;
 }
 
-/* (table, timeout) -> a list of (path, type name, shape as a list), which is empty until the fields are
+/* (table, timeout) -> a list of (path, type name, shape as a list, form), which is empty until the fields are
  * fixed */
 static FUNCTION(table_fields) {
     double timeout_s;
@@ -38,14 +38,14 @@ static FUNCTION(table_fields) {
             if (!append_new(shape, PyLong_FromLongLong(like->shape[axis])))
                 return NULL;
         rlshm_tree_path(schema, node, path, sizeof path);
-        if (!shape || !append_new(listed, Py_BuildValue("ssO", path, rlshm_dtype_name(like->dtype), shape)))
+        if (!shape || !append_new(listed, Py_BuildValue("ssOi", path, rlshm_dtype_name(like->dtype), shape,
+                                                        schema->nodes[node].form)))
             return NULL;
     }
     return Py_XNewRef(listed);
 }
 
-/* Returns a list of str, or None for NULL. */
-static PyObject *paths_result(const char *const *paths) {
+PyObject *paths_result(const char *const *paths) {
     OWNED *listed = paths ? PyList_New(0) : Py_NewRef(Py_None);
     for (; listed && paths && *paths; paths++)
         if (!append_new(listed, PyUnicode_FromString(*paths)))
@@ -69,15 +69,16 @@ static FUNCTION(table_options) {
     if (!state || !CALL(rlshm_table_stored_options(state->table, &stored, timeout_s)))
         return NULL;
     return Py_BuildValue(
-        "{sK sz sz sN sK sN sN si sK sd sd sz sz sN si}", "capacity", (unsigned long long)stored->capacity,
-        "backing", stored->backing, "numa", stored->numa, "episode_end", paths_result(stored->episode_end),
-        "memory", (unsigned long long)stored->memory_bytes, "alpha",
+        "{sK sz sz sN sK sN sN si sK sd sd sz sz sN si sN sN sN}", "capacity",
+        (unsigned long long)stored->capacity, "backing", stored->backing, "numa", stored->numa, "episode_end",
+        paths_result(stored->episode_end), "memory", (unsigned long long)stored->memory_bytes, "alpha",
         stored->prioritized ? PyFloat_FromDouble(stored->alpha) : Py_NewRef(Py_None), "frame_stacks",
         stacks_result(stored->frame_stacks), "frame_axis", stored->frame_axis, "min_size",
         (unsigned long long)stored->limits.min_size, "samples_per_insert", stored->limits.samples_per_insert,
         "tolerance", stored->limits.tolerance, "terminated", stored->terminated, "truncated",
         stored->truncated, "next_fields", paths_result(stored->next_fields), "end_rule",
-        (int)stored->end_rule);
+        (int)stored->end_rule, "mutable", paths_result(stored->mutable_fields), "compress",
+        paths_result(stored->compressed_fields), "ragged", paths_result(stored->ragged_fields));
 }
 
 PyMethodDef description_functions[] = {

@@ -32,9 +32,10 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddStringConstant(module, "VERSION", RLSHM_VERSION) < 0)
         return NULL;
     PyMethodDef *const lists[] = {
-        job_functions,    table_functions,   sample_functions,    weights_functions,     publish_functions,
-        loop_functions,   store_functions,   queue_functions,     group_functions,       mirror_functions,
-        module_functions, dataset_functions, selection_functions, description_functions, NULL};
+        job_functions,     table_functions,     sample_functions,      cursor_functions,
+        weights_functions, publish_functions,   loop_functions,        store_functions,
+        queue_functions,   group_functions,     mirror_functions,      module_functions,
+        dataset_functions, selection_functions, description_functions, NULL};
     for (PyMethodDef *const *each = lists; *each; each++)
         if (PyModule_AddFunctions(module, *each) < 0)
             return NULL;

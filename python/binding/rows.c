@@ -31,6 +31,7 @@ schema_cache *schema_cache_new(const rlshm_tree *schema, const char *table_name)
     snprintf(made->table_name, sizeof made->table_name, "%s", table_name);
     snprintf(made->prefix, sizeof made->prefix, "table \"%s\": ", table_name);
     for (size_t i = 0; i < schema->count; i++) {
+        made->has_variable_fields |= rlshm_is_variable(&schema->nodes[i]);
         made->keys[i] = node_key(&schema->nodes[i]);
         if (!made->keys[i]) {
             schema_cache_free(made);
@@ -48,7 +49,8 @@ void fields_deinit(fields *fields) {
 typedef struct {
     const schema_cache *schema_cache;
     use use;
-    bool single;
+    int lead_ndim;
+    PyObject *root;
     size_t next;
     fields *out;
 } row_walk;
@@ -60,11 +62,18 @@ static bool add_node_context(const row_walk *walk, size_t node) {
 static bool read_field(row_walk *walk, PyObject *object, size_t node) {
     rlshm_array *array = &walk->out->arrays[walk->out->count];
     leaf *leaf = &walk->out->leaves[walk->out->count];
-    if (!leaf_read(object, walk->use, leaf, array))
+    const rlshm_tree *schema = walk->schema_cache->schema;
+    bool is_variable = rlshm_is_variable(&schema->nodes[node]);
+    if (is_variable && walk->use == USE_TARGET)
+        return raise_error(
+            RLSHM_E_SCHEMA, "%sout= does not go with %s, which varies in length: leave it out with fields=",
+            walk->schema_cache->prefix, rlshm_tree_path(schema, node, (char[PATH_BYTES]){0}, PATH_BYTES));
+    if (is_variable ? !variable_read(walk->root, object, schema, node, walk->lead_ndim, leaf, array)
+                    : !leaf_read(object, walk->use, leaf, array))
         return add_node_context(walk, node);
     walk->out->count++;
     /* A number may stand for a field whose extents are all 1. */
-    if (walk->single && array->ndim == 0) {
+    if (walk->lead_ndim == 0 && array->ndim == 0) {
         array->strides = NULL;
         array->ndim = walk->schema_cache->schema->nodes[node].array.ndim;
         for (int axis = 0; axis < array->ndim; axis++)
@@ -171,9 +180,11 @@ static bool read_node(row_walk *walk, PyObject *object) {
     return add_node_context(walk, node);
 }
 
-bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, bool single, fields *out) {
-    return read_node(&(row_walk){.schema_cache = schema_cache, .use = use, .single = single, .out = out},
-                     tree);
+bool fields_read(const schema_cache *schema_cache, PyObject *tree, use use, int lead_ndim, fields *out) {
+    return read_node(
+        &(row_walk){
+            .schema_cache = schema_cache, .use = use, .lead_ndim = lead_ndim, .root = tree, .out = out},
+        tree);
 }
 
 typedef struct {
@@ -186,13 +197,17 @@ typedef struct {
 } batch_builder;
 
 static PyObject *allocate_field(builder *builder, const rlshm_node *node) {
-    const rlshm_array *like = &node->array;
+    bool is_variable = rlshm_is_variable(node);
+    const rlshm_array *like =
+        is_variable ? &(rlshm_array){NULL, RLSHM_INT64, 1, (int64_t[]){VALUE_WORDS}} : &node->array;
     const batch_builder *state = (batch_builder *)builder;
     rlshm_array *array = &state->out->arrays[state->out->count];
     leaf *leaf = &state->out->leaves[state->out->count++];
     int lead = state->lead->ndim;
-    *array = (rlshm_array){
-        .dtype = like->dtype, .ndim = lead + like->ndim, .shape = leaf->shape, .device = state->device};
+    *array = (rlshm_array){.dtype = like->dtype,
+                           .ndim = lead + like->ndim,
+                           .shape = leaf->shape,
+                           .device = is_variable ? RLSHM_HOST : state->device};
     for (int axis = 0; axis < array->ndim; axis++)
         leaf->shape[axis] = axis < lead ? state->lead->shape[axis] : like->shape[axis - lead];
     leaf->owner = NULL; /* no other thread can free the new batch's arrays */

@@ -82,18 +82,19 @@ static bool label_reuse(PyObject *batch, int label, const sample_source *source,
 }
 
 /* Reads None or (beta or None, n_step, gamma, reward or None, pad, by_episode, epoch or None), after which
- * may come a selection or None, and cross_episodes. Marks in `wanted` the labels that such a sample has. A
- * selection replaces `*schema_cache`. */
+ * may come a selection or None, cross_episodes, and the name of a cursor. Marks in `wanted` the labels that
+ * such a sample has. A selection replaces `*schema_cache`. */
 static bool read_sample_options(PyObject *object, rlshm_sample_options *options, bool *wanted,
                                 schema_cache **schema_cache) {
-    PyObject *beta, *reward, *epoch, *selection = Py_None;
+    PyObject *beta, *reward, *epoch, *selection = Py_None, *fresh = Py_None;
     long long n_step;
     int pad, by_episode, cross_episodes = false;
     if (object == Py_None)
         return true;
-    if (!PyArg_ParseTuple(object, "OLdOppO|Op", &beta, &n_step, &options->gamma, &reward, &pad, &by_episode,
-                          &epoch, &selection, &cross_episodes) ||
-        !read_selection(selection, &options->selection, schema_cache) || !read_text(reward, &options->reward))
+    if (!PyArg_ParseTuple(object, "OLdOppO|OpO", &beta, &n_step, &options->gamma, &reward, &pad, &by_episode,
+                          &epoch, &selection, &cross_episodes, &fresh) ||
+        !read_text(fresh, &options->fresh) || !read_selection(selection, &options->selection, schema_cache) ||
+        !read_text(reward, &options->reward))
         return false;
     options->beta = beta != Py_None ? PyFloat_AsDouble(beta) : 0;
     options->n_step = n_step;
@@ -135,10 +136,26 @@ static bool describe_batch(const rlshm_array *found, const fields *columns, rlsh
 
 static rlshm_result draw(const sample_source *source, const rlshm_sample_options *options, rlshm_batch *batch,
                          int64_t *sources, double timeout_s) {
+    if (source->cursor)
+        return rlshm_cursor_take(source->table, source->cursor,
+                                 &RLSHM_OPTIONS(rlshm_cursor_options, .count = options->count,
+                                                .at_least = source->at_least, .slice_len = options->slice_len,
+                                                .selection = options->selection),
+                                 batch, timeout_s);
     if (source->mix)
         return rlshm_mix_draw(source->mix, options, batch, sources, timeout_s);
     return source->mirror ? rlshm_mirror_draw(source->mirror, options, batch, timeout_s)
                           : rlshm_table_draw(source->table, options, batch, timeout_s);
+}
+
+/* Takes a batch for which the library has been called, and returns it as the caller gets it, or NULL. */
+static PyObject *batch_finish(bool is_filled, PyObject *batch, const sample_source *source,
+                              const fields *columns, const axes *lead, int64_t rows_filled) {
+    if (!source->schema_cache->has_variable_fields)
+        return is_filled ? Py_NewRef(batch) : NULL;
+    PyObject *finished = is_filled ? variable_finish(batch, source, columns, lead, rows_filled) : NULL;
+    rlshm_values_release();
+    return finished;
 }
 
 PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s) {
@@ -162,20 +179,23 @@ PyObject *sample_from(const sample_source *source, PyObject *const *args, double
     OWNED *batch = is_new
                        ? batch_new(source->schema_cache, source->framework, source->device, &lead, &columns)
                        : Py_NewRef(args[2]);
-    if (!batch || (!is_new && !fields_read(source->schema_cache, batch, USE_TARGET, false, &columns)))
+    if (!batch || (!is_new && !fields_read(source->schema_cache, batch, USE_TARGET, lead.ndim, &columns)))
         return NULL;
     for (int label = 0; label < LABELS; label++)
         if (wanted[label] && !(is_new ? label_add(batch, label, source, &lead, &found[label])
                                       : label_reuse(batch, label, source, &lead, &columns, &found[label])))
             return NULL;
     rlshm_batch into;
-    if (!describe_batch(found, &columns, &into) || (source->is_mirrored && !follow_stream(source->device)) ||
-        !CALL(draw(source, &options, &into, found[LABEL_SOURCES].data, timeout_s)) ||
-        (!is_new && !leaves_changed(columns.leaves, columns.count)))
+    if (!describe_batch(found, &columns, &into) || (source->is_mirrored && !follow_stream(source->device)))
         return NULL;
-    return options.epoch ? Py_BuildValue("OLL", batch, (long long)into.count,
-                                         (long long)rlshm_epoch_left(options.epoch))
-                         : Py_NewRef(batch);
+    bool is_drawn = CALL(draw(source, &options, &into, found[LABEL_SOURCES].data, timeout_s)) &&
+                    (is_new || leaves_changed(columns.leaves, columns.count));
+    PyObject *result = batch_finish(is_drawn, batch, source, &columns, &lead, into.count * lead.shape[1]);
+    if (result && source->cursor)
+        return Py_BuildValue("NL", result, (long long)into.count);
+    return result && options.epoch ? Py_BuildValue("NLL", result, (long long)into.count,
+                                                   (long long)rlshm_epoch_left(options.epoch))
+                                   : result;
 }
 
 /* (table, count, slice_len or None, out or None, options, is_torch, device, timeout) -> as sample_from() */
@@ -245,9 +265,10 @@ static FUNCTION(table_read) {
         columns.arrays[i].ndim += 1 - lead.ndim;
     }
     rlshm_batch into = {.fields = columns.arrays, .ids = label.data};
-    if (!CALL(rlshm_table_read_with(state->table, PyArray_DATA(wanted), rows, &options, &into, timeout_s)))
-        return NULL;
-    return options.skips_missing ? Py_BuildValue("OL", batch, (long long)into.count) : Py_NewRef(batch);
+    bool is_read =
+        CALL(rlshm_table_read_with(state->table, PyArray_DATA(wanted), rows, &options, &into, timeout_s));
+    PyObject *result = batch_finish(is_read, batch, &source, &columns, &lead, into.count);
+    return result && options.skips_missing ? Py_BuildValue("NL", result, (long long)into.count) : result;
 }
 
 PyMethodDef sample_functions[] = {METHOD(table_sample), METHOD(table_epoch), METHOD(table_read), {0}};

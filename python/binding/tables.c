@@ -83,7 +83,8 @@ static bool define_or_await_schema(table_state *state, PyObject *rows, const axe
         return false;
     if (!defined) {
         FLAT_TREE flat = {0};
-        if (!flat_tree_read(rows, USE_ROW, &flat) || !strip_axes(&flat, *lead))
+        OWNED *examples = variable_examples(state->table, rows, lead->ndim, *timeout_s);
+        if (!examples || !flat_tree_read(examples, USE_ROW, &flat) || !strip_axes(&flat, *lead))
             return false;
         rlshm_result result = ATTEMPT(rlshm_table_define(state->table, &flat.tree, *timeout_s));
         if (result == RLSHM_E_SCHEMA && !CALL(rlshm_table_defined(state->table, &defined, *timeout_s)))
@@ -156,20 +157,24 @@ static bool read_episode_options(PyObject *object, path_list ends, path_list nex
            read_paths(next_fields, "next_fields=", nexts, &options->next_fields);
 }
 
-/* (job, name, capacity, like, backing, numa, episode options, memory, replay options, timeout) */
+/* (job, name, capacity, like, backing, numa, episode options, memory, replay options, (mutable, compress,
+ * ragged), timeout) */
 static FUNCTION(table_open) {
-    rlshm_table_options options = {0};
+    rlshm_table_options options = {.struct_bytes = sizeof options};
     const char *name;
-    path_list ends = {0}, nexts = {0};
+    path_list ends = {0}, nexts = {0}, listed[3] = {0};
     int64_t capacity;
     double timeout_s;
     FLAT_TREE like = {0};
     rlshm_frame_stack stacks[RLSHM_MAX_FIELDS + 1] = {0};
-    rlshm_job *job = begin_timed(args, count, 10, JOB_CAPSULE, &timeout_s);
+    rlshm_job *job = begin_timed(args, count, 11, JOB_CAPSULE, &timeout_s);
     if (!job || !read_replay_options(args[8], stacks, &options) || !read_text(args[1], &name) ||
         !read_integer(args[2], &capacity) || !read_text(args[4], &options.backing) ||
         !read_text(args[5], &options.numa) || !read_size(args[7], &options.memory_bytes) ||
         !read_episode_options(args[6], ends, nexts, &options) ||
+        !read_paths(PyTuple_GetItem(args[9], 0), "mutable=", listed[0], &options.mutable_fields) ||
+        !read_paths(PyTuple_GetItem(args[9], 1), "compress=", listed[1], &options.compressed_fields) ||
+        !read_paths(PyTuple_GetItem(args[9], 2), "ragged=", listed[2], &options.ragged_fields) ||
         (args[3] != Py_None && !flat_tree_read(args[3], USE_ROW, &like)))
         return NULL;
     options.capacity = (uint64_t)capacity;
@@ -224,7 +229,7 @@ static FUNCTION(table_append) {
     table_state *state = table_begin(args, count, 5, &timeout_s);
     if (!state || !read_writer(args[1], &writer) ||
         !define_or_await_schema(state, args[2], &(axes){0}, &timeout_s) ||
-        !fields_read(state->schema_cache, args[2], USE_ROW, /*single=*/true, &row) ||
+        !fields_read(state->schema_cache, args[2], USE_ROW, 0, &row) ||
         !numbers_read(args[3], "priority=", &priority) ||
         !CALL(writer ? rlshm_writer_append(writer, row.arrays, NULL, priority.array, &id, timeout_s)
                      : rlshm_table_append(state->table, row.arrays, priority.array, &id, timeout_s)))
@@ -278,7 +283,7 @@ static PyObject *write_rows(table_state *state, rows_write write, double timeout
     bool has_time = lead.ndim > 0 && lead.shape[lead.ndim - 1] == ANY;
     if (!numbers_read(write.mask, "mask=", &mask) || !check_mask(mask.array, &lead) ||
         !define_or_await_schema(state, write.rows, &lead, &timeout_s) ||
-        !fields_read(state->schema_cache, write.rows, USE_ROW, lead.ndim == 0, &rows) ||
+        !fields_read(state->schema_cache, write.rows, USE_ROW, lead.ndim, &rows) ||
         !numbers_read(write.priority, "priority=", &priority) ||
         (mask.array && mask.array->device && !follow_stream(mask.array->device)))
         return NULL;
@@ -459,6 +464,33 @@ static FUNCTION(table_update_priorities) {
     return NULL;
 }
 
+/* (table, ids, values, timeout) -> the number of rows that were changed */
+static FUNCTION(table_update) {
+    double timeout_s;
+    int64_t updated;
+    NUMBERS(ids);
+    FLAT_TREE values = {0};
+    table_state *state = table_begin(args, count, 4, &timeout_s);
+    if (!state || !numbers_read(args[1], "ids=", &ids) || !flat_tree_read(args[2], USE_ROW, &values))
+        return NULL;
+    if (!ids.array)
+        raise_error(RLSHM_E_SCHEMA, "ids are an array or a number, not None");
+    else if (CALL(rlshm_table_update(state->table, ids.array, &values.tree, &updated, timeout_s)))
+        return PyLong_FromLongLong(updated);
+    return NULL;
+}
+
+/* (table, capacity, timeout) */
+static FUNCTION(table_resize) {
+    double timeout_s;
+    int64_t capacity;
+    table_state *state = table_begin(args, count, 3, &timeout_s);
+    return state && read_integer(args[1], &capacity) &&
+                   CALL(rlshm_table_resize(state->table, (uint64_t)capacity, timeout_s))
+               ? Py_NewRef(Py_None)
+               : NULL;
+}
+
 /* (table, ids as a dense int64 array, is_torch, timeout) -> priorities */
 static FUNCTION(table_priorities) {
     double timeout_s;
@@ -515,23 +547,11 @@ static FUNCTION(table_clear) {
 }
 
 PyMethodDef table_functions[] = {
-    METHOD(table_open),
-    METHOD(table_describe),
-    METHOD(table_append),
-    METHOD(table_extend),
-    METHOD(writer_open),
-    METHOD(writer_write),
-    METHOD(writer_flush),
-    METHOD(end_episode),
-    METHOD(table_ids),
-    METHOD(table_size),
-    METHOD(table_seed),
-    METHOD(table_update_priorities),
-    METHOD(table_priorities),
-    METHOD(table_limits),
-    METHOD(table_change_limits),
-    METHOD(table_written),
-    METHOD(table_clear),
-    METHOD(table_end_ids),
-    {0},
+    METHOD(table_open),       METHOD(table_describe),      METHOD(table_append),
+    METHOD(table_extend),     METHOD(writer_open),         METHOD(writer_write),
+    METHOD(writer_flush),     METHOD(end_episode),         METHOD(table_ids),
+    METHOD(table_size),       METHOD(table_seed),          METHOD(table_update_priorities),
+    METHOD(table_priorities), METHOD(table_update),        METHOD(table_resize),
+    METHOD(table_limits),     METHOD(table_change_limits), METHOD(table_written),
+    METHOD(table_clear),      METHOD(table_end_ids),       {0},
 };

@@ -179,7 +179,7 @@ static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int de
     if (is_plain_array(object))
         return add_array(flat, object, flat->use, node) || add_context("", &flat->tree, index);
     rlshm_kind plain = plain_kind(object);
-    if (plain != RLSHM_ARRAY && flat->use != USE_ROW) {
+    if (plain != RLSHM_ARRAY && (flat->use != USE_ROW || plain >= RLSHM_TEXT)) {
         flat->has_values = true;
         node->kind = plain;
         return value_read(object, flat->held, node) || add_context("", &flat->tree, index);

@@ -108,8 +108,6 @@ PyObject *view_whole(rlshm_view *view) {
 }
 
 static PyObject *describe_array(builder *builder, const rlshm_node *node) {
-    if (node->form == RLSHM_FORM_SCALAR) /* stands for itself, with a value of zero */
-        return scalar_new(&(rlshm_array){.data = (uint64_t[2]){0}, .dtype = node->array.dtype});
     OWNED *shape = PyTuple_New(node->array.ndim);
     for (int axis = 0; shape && axis < node->array.ndim; axis++) {
         PyObject *extent = PyLong_FromLongLong(node->array.shape[axis]);
@@ -130,9 +128,13 @@ PyObject *view_layout(rlshm_view *view) {
         rlshm_view_discard(view);
         return NULL;
     }
-    builder state = {
-        .tree = rlshm_view_tree(view), .make_array = describe_array, .make_batch = "batch_as_dict"};
-    return Py_BuildValue("KNO", (unsigned long long)rlshm_view_version(view), tree_build(&state), holder);
+    const rlshm_tree *tree = rlshm_view_tree(view);
+    bool is_flat = tree->nodes[0].kind == RLSHM_DICT;
+    for (size_t i = 1; i < tree->count; i++)
+        is_flat &= tree->nodes[i].kind == RLSHM_ARRAY && tree->nodes[i].key;
+    builder state = {.tree = tree, .make_array = describe_array, .make_batch = "batch_as_dict"};
+    return Py_BuildValue("KNO", (unsigned long long)rlshm_view_version(view),
+                         is_flat ? tree_build(&state) : PyDict_New(), holder);
 }
 
 /* Returns the new value of a target's NumPy scalar, and None for an array, which was filled in place. */

@@ -2,6 +2,7 @@
 
 from . import _core
 from ._convert import DeviceArray
+from ._cursor import Cursor
 from ._description import Field
 from ._devices import gpu_count, release_gpu_memory
 from ._draft import Draft
@@ -37,6 +38,7 @@ __version__ = _core.VERSION
 __all__ = [
     "Batch",
     "Corrupt",
+    "Cursor",
     "Denied",
     "DeviceArray",
     "Draft",

@@ -115,7 +115,7 @@ class NewTree:
             shape, dtype = like.shape, like.dtype
             places.append((leaf, shape, dtype, end))
             end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        block = _core.recycled_bytes(end)  # type: ignore[attr-defined]
+        block = _core.recycled_bytes(end)
         for leaf, shape, dtype, offset in places:
             leaf.new = np.ndarray(shape, dtype, block, offset)
 

@@ -5,19 +5,28 @@ from typing import Any, NamedTuple
 from . import _core
 
 _END_RULES = (None, "any", "all")  # by rlshm_end_rule
+_TEXT_FORMS, _RAGGED_FORM = {9: "str", 10: "bytes"}, 11  # by rlshm_form
 
 
 class Field(NamedTuple):
     """One array of a table's rows. `Table.fields` has one for each path."""
 
     dtype: str
-    """The name of the elements' type, such as "float32"."""
-    shape: tuple[int, ...]
-    """The array's shape in one row."""
+    """The name of the elements' type, such as "float32"; or "str" or "bytes"."""
+    shape: tuple[int | None, ...]
+    """The array's shape in one row. A ragged array's first extent is None."""
+
+
+def _field(dtype: str, shape: list[int], form: int) -> Field:
+    if form in _TEXT_FORMS:
+        return Field(_TEXT_FORMS[form], ())
+    return Field(dtype, (None, *shape[1:]) if form == _RAGGED_FORM else tuple(shape))
 
 
 def table_fields(capsule: object) -> dict[str, Field]:
-    return {path: Field(dtype, tuple(shape)) for path, dtype, shape in _core.table_fields(capsule, None)}
+    return {
+        path: _field(dtype, shape, form) for path, dtype, shape, form in _core.table_fields(capsule, None)
+    }
 
 
 def table_options(capsule: object) -> dict[str, Any]:

@@ -5,20 +5,32 @@ from typing import Any
 
 from . import _core
 from ._common import Openable, to_tensordict
-from ._results import as_batch, labels_of, map_tree, with_labels
+from ._results import Texts, as_batch, labels_of, map_tree, with_labels
 from ._selection import DrawOptions
 
 # Takes a number of rows and the options, and gives (batch, rows drawn, most rows left).
 Draw = Callable[[int, DrawOptions], tuple[Any, int, int]]
 
 
+def _as_entry(leaf: Any, shape: Any) -> Any:
+    from tensordict import NonTensorData, NonTensorStack
+
+    if not isinstance(leaf, Texts):
+        return leaf
+    return NonTensorStack.from_list(list(leaf)) if all(shape) else NonTensorData(None, batch_size=shape)
+
+
 def batch_as_tensordict(batch: Any) -> Any:
-    return with_labels(to_tensordict(batch, batch.ids.shape), labels_of(batch))
+    shape = batch.ids.shape
+    entries = map_tree(lambda leaf: _as_entry(leaf, shape), batch) if hasattr(batch, "lengths") else batch
+    return with_labels(to_tensordict(entries, shape), labels_of(batch))
 
 
 def first_rows(batch: Any, count: int) -> Any:
-    labels = {name: array[:count] for name, array in labels_of(batch).items()}
-    return with_labels(as_batch(map_tree(lambda leaf: leaf[:count], batch)), labels)
+    def cut(leaf: Any) -> Any:
+        return Texts(leaf[:count]) if isinstance(leaf, Texts) else leaf[:count]
+
+    return with_labels(as_batch(map_tree(cut, batch)), map_tree(cut, labels_of(batch)))
 
 
 class Epoch:

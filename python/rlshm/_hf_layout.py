@@ -8,10 +8,9 @@ device shows which block of which tensor each of the checkpoint's is, so neither
 import copy
 import re
 import sys
-import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from ._errors import SchemaError
 from ._shards import Shard, shard_of
@@ -19,8 +18,6 @@ from ._types import is_packed
 
 # Old checkpoints have these buffers, which modules now compute.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")
-# By model: a new one like it on the meta device. Making that takes longer than a pull.
-_twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -80,16 +77,13 @@ class Block:
         return Shard(local.as_strided(extents, strides), self.shape, offset)
 
 
-def transformers_model_in(module: Any) -> Any:
-    """Returns the module if it is a transformers model, or else the outermost such model in it, or None."""
-    if (modeling := sys.modules.get("transformers.modeling_utils")) is None:
-        return None
-    return next((each for each in module.modules() if isinstance(each, modeling.PreTrainedModel)), None)
-
-
-def is_plain_tensor(value: Any) -> bool:
-    """True for a DTensor too."""
-    return isinstance(value, sys.modules["torch"].Tensor) and not is_packed(value)
+def takes_checkpoints(module: Any, state: Mapping[str, Any]) -> bool:
+    """Whether this is a transformers model whose state is all plain tensors or DTensors."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or not isinstance(module, modeling.PreTrainedModel):
+        return False
+    tensor = sys.modules["torch"].Tensor
+    return all(isinstance(value, tensor) and not is_packed(value) for value in state.values())
 
 
 def meta_model(model_class: Any, config: Any) -> Any:
@@ -147,7 +141,7 @@ def absent_names(
 
 
 def _best_blocks(model: Any, state: Mapping[str, Any], stored: Collection[str]) -> dict[str, Block | None]:
-    """Returns a layout that lacks no name, or else the one that finds the most.
+    """Returns the layout that lacks the fewest names.
 
     A model remembers only the conversions that its own checkpoint needed, so a new twin is asked as well.
     """
@@ -158,76 +152,31 @@ def _best_blocks(model: Any, state: Mapping[str, Any], stored: Collection[str]) 
     ]
     layouts.append(checkpoint_blocks(model, shapes))
     if absent_names(model, state, layouts[-1], stored):
-        if model not in _twins:
-            _twins[model] = meta_model(model_class, model.config)
-        layouts.append(checkpoint_blocks(_twins[model], shapes))
-
-    def fit(blocks: Mapping[str, Block | None]) -> tuple[bool, int]:
-        found = sum(stored_name(model, name, stored) is not None for name in blocks)
-        return not absent_names(model, state, blocks, stored), found
-
-    return max(reversed(layouts), key=fit)
+        layouts.append(checkpoint_blocks(meta_model(model_class, model.config), shapes))
+    return min(reversed(layouts), key=lambda blocks: len(absent_names(model, state, blocks, stored)))
 
 
-class Conversion(NamedTuple):
-    """How to fill entries of a module's state from a checkpoint."""
+def checkpoint_targets(model: Any, state: Mapping[str, Any], stored: Collection[str]) -> dict[str, Shard]:
+    """Returns what to pull into, so that a module's `state` is filled from a checkpoint with names `stored`.
 
-    targets: dict[str, Shard]
-    """What to pull into, by the checkpoint's names. The shards are views of the module's tensors."""
-    filled: set[str]
-    """The keys of the module's state that the targets fill."""
-    used: set[str]
-    """The checkpoint's names that are for those keys, also those of which this rank gets nothing."""
-
-
-def _convert(
-    model: Any, state: Mapping[str, Any], blocks: Mapping[str, Block | None], stored: Collection[str]
-) -> Conversion:
-    found = Conversion({}, set(), set())
+    The shards are views of the module's tensors. A SchemaError says why the checkpoint does not fit.
+    """
+    blocks = _best_blocks(model, state, stored)
+    if absent := absent_names(model, state, blocks, stored):
+        raise SchemaError(f"there is no field {absent[0]}, but this model has one")
+    targets, used = {}, set()
     for name, block in blocks.items():
         if (source := stored_name(model, name, stored)) is None:
             continue
-        if block is None or not is_plain_tensor(state[block.key]):
+        if block is None:
             raise SchemaError(
                 f"transformers computes this model's tensors from {source}, which a pull cannot do: load the "
                 "folder with from_pretrained(), and publish that model"
             )
-        found.used.add(source)
-        found.filled.add(block.key)
+        used.add(source)
         if shard := block.from_whole(state[block.key]):
-            found.targets[source] = shard
-    return found
-
-
-def checkpoint_targets(model: Any, state: Mapping[str, Any], stored: Collection[str]) -> dict[str, Shard]:
-    """Returns what to pull into, so that all of `state` is filled from a checkpoint with names `stored`.
-
-    A SchemaError says why the checkpoint does not fit.
-    """
-    blocks = _best_blocks(model, state, stored)
-    if absent := absent_names(model, state, blocks, stored):
-        raise no_field(absent[0])
-    found = _convert(model, state, blocks, stored)
+            targets[source] = shard
     is_ignored = re.compile("|".join([*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())])).search
-    if unused := [name for name in stored if name not in found.used and not is_ignored(name)]:
+    if unused := [name for name in stored if name not in used and not is_ignored(name)]:
         raise SchemaError(f"field {unused[0]} is missing from this model")
-    return found.targets
-
-
-def partial_conversion(model: Any, state: Mapping[str, Any], stored: Collection[Any]) -> Conversion:
-    """Finds the tensors of `state` that `stored` has only under a checkpoint's names. `model` may be None."""
-    tensor = sys.modules["torch"].Tensor
-    lacking = {key: value for key, value in state.items() if key not in stored and isinstance(value, tensor)}
-    others = {name for name in stored if name not in state}
-    if model is None or not lacking or not others:
-        return Conversion({}, set(), set())
-    blocks = _best_blocks(model, lacking, others)
-    found = _convert(model, lacking, blocks, others)
-    for name in absent_names(model, lacking, blocks, others):
-        if (block := blocks[name]) and block.key in found.filled:
-            raise no_field(name)
-    return found
-
-
-def no_field(name: str) -> SchemaError:
-    return SchemaError(f"there is no field {name}, but this model has one")
+    return targets

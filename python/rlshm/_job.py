@@ -91,6 +91,9 @@ class Job(Openable):
         frame_stack: Mapping[Any, int] | None = None,
         next_of: Mapping[Any, FieldName] | None = None,
         frame_axis: int = 0,
+        mutable: Iterable[FieldName] | None = None,
+        compress: Iterable[FieldName] | None = None,
+        ragged: Iterable[FieldName] | None = None,
         min_size: int | None = NOT_GIVEN,
         samples_per_insert: float | None = NOT_GIVEN,
         tolerance: float | None = NOT_GIVEN,
@@ -105,6 +108,10 @@ class Job(Openable):
         the older rows spill to disk. `alpha` makes the table prioritized. `frame_stack` and `next_of` store
         each frame once. `terminated`, `truncated` and `next_fields` name the fields that n-step returns need,
         where their names do not say, also for a table that exists. For the limits, see `Table.set_limits`.
+
+        `mutable`, `compress` and `ragged` each list fields or branches: those that `Table.update` can change,
+        those to store compressed, and arrays whose first axis varies in length. Text and bytes need no
+        option.
 
         Options that are given must be those of the table, if it exists. That holds for `alpha=None` and a
         limit of None too.
@@ -122,6 +129,9 @@ class Job(Openable):
             frame_stack=frame_stack,
             next_of=next_of,
             frame_axis=frame_axis,
+            mutable=mutable,
+            compress=compress,
+            ragged=ragged,
             min_size=min_size,
             samples_per_insert=samples_per_insert,
             tolerance=tolerance,

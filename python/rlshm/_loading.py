@@ -1,14 +1,13 @@
 """Loading stored state into trees and torch modules."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import Any, Self
 
 import numpy as np
 
 from ._errors import SchemaError
-from ._hf_layout import no_field
 from ._models import as_real, modules_in, unsaved_buffers
 from ._plans import Plan, plain_key, planned, state_of
 from ._types import is_packed, registration_of
@@ -42,33 +41,16 @@ def merge_values(target: Any, values: Any) -> Any:
     return target
 
 
-def _new_key(key: str, rename: Rename) -> str | None:
-    return rename.get(key, key) if isinstance(rename, Mapping) else rename(key)
-
-
 def renamed_keys(state: Any, rename: Rename) -> dict[str, Any]:
     """Returns the model's own key for each of the version's. A key that is renamed to None is left out."""
     if not isinstance(state, Mapping) or not (callable(rename) or isinstance(rename, Mapping)):
         raise SchemaError("rename= is a function or a dict, for the keys of a module or a dict")
     own_keys: dict[str, Any] = {}
     for key in state:
-        new = _new_key(key, rename)
+        new = rename.get(key, key) if isinstance(rename, Mapping) else rename(key)
         if new is not None and state[own_keys.setdefault(new, key)] is not state[key]:
             raise SchemaError(f"rename= gives both {own_keys[new]} and {key} the name {new}")
     return own_keys
-
-
-def require_keys(state: Mapping[str, Any], stored: Collection[Any]) -> None:
-    """Raises unless `stored` has each key of `state`. Of several keys for one tensor, one is enough."""
-    found = {id(value) for key, value in state.items() if key in stored and hasattr(value, "shape")}
-    for key, value in state.items():
-        if key not in stored and id(value) not in found:
-            raise no_field(key)
-
-
-def leaves_out(state: Mapping[str, Any], rename: Rename | None) -> bool:
-    """Whether `rename` gives None for any key."""
-    return rename is not None and any(_new_key(key, rename) is None for key in state)
 
 
 def _point_at(parameter: Any, data: Any) -> None:
@@ -104,10 +86,8 @@ class ModuleLoad:
         else:
             self._read_state(module)
         self._copied = self._find_copied() if binds else b""
-        self.leaves_out = False
         if rename is not None:
             self._own_keys = renamed_keys(self.state, rename)
-            self.leaves_out = leaves_out(self.state, rename)
             copied = dict(zip(self.state, self._copied, strict=False))
             self._copied = bytes(copied.get(key, 0) for key in self._own_keys.values())
             self.state = {new: self.state[key] for new, key in self._own_keys.items()}
@@ -174,11 +154,6 @@ class ModuleLoad:
                 f"{error}: it is a non-persistent buffer on the meta device, and only weights that were "
                 "published from a module, not from its state dict, have those"
             ) from None
-
-    def require_keys(self, stored: Collection[Any]) -> None:
-        """Raises unless `stored` has all of `state`, but for non-persistent buffers, which versions hide."""
-        hidden = {key for key in self.state if self._own_keys.get(key, key) in self._unsaved}
-        require_keys(self.state, {*stored, *hidden})
 
     def copied_entries(self) -> bytes:
         """Returns a byte for each entry of `state`: 0 for a parameter, which is bound, and 1 for a copy."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from . import _core
 from ._convert import dtype_name
 from ._huggingface import config_files
-from ._optimizers import is_optimizer, optimizer_state
+from ._optimizers import is_optimizer
 from ._plans import KEPT_IN_FLOAT32, declaring, planned, state_of, with_prefixes
 
 _NEGATION = bytes.maketrans(b"\0\1", b"\1\0")
@@ -109,7 +109,7 @@ def state_to_publish(model: Any, dtype: Any) -> State:
     are its config files.
     """
     if (module := as_module(model)) is None:
-        return State(optimizer_state(model) if is_optimizer(model) else model)
+        return State(model.state_dict() if is_optimizer(model) else model)
     casts = dtype is not None
     if found := planned(module):
         plan, tensors = found

@@ -19,7 +19,7 @@ _HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "state_dict")
 _METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 _WATCHED = (*_HOOKS, *KEPT_IN_FLOAT32, "_non_persistent_buffers_set")
 # The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
-WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @dataclass
@@ -61,7 +61,7 @@ def with_prefixes(module: Any) -> list[tuple[str, Any]]:
     for prefix, parent in found:
         for name, child in parent._modules.items():
             if child is not None:
-                found.append((prefix if name in WRAPPED else f"{prefix}{name}.", child))
+                found.append((prefix if name in _WRAPPED else f"{prefix}{name}.", child))
     return found
 
 

@@ -15,7 +15,7 @@ from ._convert import log
 from ._devices import HOST, device_code
 from ._errors import Error, SchemaError, SupervisorGone, Timeout
 from ._options import number
-from ._results import HOST_LABELS, labels_of, map_tree
+from ._results import HOST_LABELS, Texts, labels_of, map_tree
 
 # How often a waiting thread checks whether it should stop.
 _POLL_S = 0.2
@@ -94,7 +94,7 @@ class Batches(Iterator[Any]):
             current.wait_event(copied)
             # Otherwise torch could give the batch's memory to the next one while this stream still reads it.
             arrays = [batch, *(array for name, array in labels_of(batch).items() if name not in HOST_LABELS)]
-            map_tree(lambda leaf: leaf.record_stream(current), arrays)
+            map_tree(lambda leaf: isinstance(leaf, Texts) or leaf.record_stream(current), arrays)
         return batch
 
     def _await_batch(self) -> tuple[Any, Any]:

@@ -59,6 +59,10 @@ class LabelledTuple(tuple[Any, ...]):
     """A batch or a view whose top level is a tuple."""
 
 
+class Texts(list[Any]):
+    """A batch's field of text or bytes: a list, or a list for each slice, that is one leaf of the tree."""
+
+
 class BatchedDict(UserDict[Any, Any]):
     """A TensorDict's entries and batch size, so that `relay` can carry one without importing tensordict."""
 
@@ -93,6 +97,6 @@ def with_labels(batch: Any, labels: dict[str, Any]) -> Any:
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     if hasattr(tree, "items"):
         return {key: map_tree(function, value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, list | tuple) and not isinstance(tree, Texts):
         return sequence_like(tree, (map_tree(function, value) for value in tree))
     return function(tree)

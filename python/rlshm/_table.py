@@ -1,5 +1,6 @@
 """Replay tables."""
 
+import contextlib
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 
 from . import _core
 from ._common import Framework, Openable, encode, encode_as_text, encode_optional, whole_number
+from ._cursor import Cursor
 from ._description import Field, table_fields, table_options
 from ._devices import HOST, device_code, on_host
 from ._epoch import Draw, Epoch, batch_as_tensordict
-from ._errors import SchemaError
+from ._errors import Error, SchemaError
 from ._mirror import Mirror
 from ._options import (
     DEFAULT_BETA,
@@ -61,6 +63,8 @@ class Table(Openable):
     @property
     def capacity(self) -> int:
         """The most rows that the table holds."""
+        with contextlib.suppress(Error):  # This finds out about a resize, if the supervisor can tell at once.
+            _core.table_defined(self._capsule, 0)
         return _core.table_describe(self._capsule)[2]
 
     @property
@@ -180,6 +184,7 @@ class Table(Openable):
         fields: Fields | None = None,
         future: Future | None = None,
         cross_episodes: bool = False,
+        fresh: Cursor | None = None,
         weighting: Weighting = "slice",
         pad: bool = False,
         beta: float | None = None,
@@ -195,12 +200,17 @@ class Table(Openable):
         Every valid slice is equally likely. Leaves and `.ids` are [num_slices, slice_len, ...].
         `weighting="episode"` picks the episode first. `pad` includes shorter episodes, and adds `.mask`. A
         slice has the priority of its first row. With `cross_episodes`, a slice follows its stream over
-        resets. The other options are as for `sample`.
+        resets. With `fresh`, the slices that are ready at that cursor come first, and all cross episodes. The
+        other options are as for `sample`.
         """
         beta = self._default_beta if beta is None else beta
         options: DrawOptions | None = slice_options(slice_len, beta, n_step, gamma, reward, pad, weighting)
         if fields is not None or future is not None or cross_episodes:
             options = extended(options, self._select(fields, future, timeout), cross_episodes)
+        if fresh is not None:
+            if not isinstance(fresh, Cursor) or fresh.table.handle != self.handle:
+                raise SchemaError(f"fresh= is a cursor of this table, not {fresh!r} or one of another table")
+            options = (*extended(options and options[:7], self._select(fields, future, timeout)), fresh._name)
         return self._draw(num_slices, slice_len, options, out, device, timeout)
 
     def _select(self, fields: Fields | None, future: Future | None, timeout: float | None) -> object:
@@ -285,6 +295,28 @@ class Table(Openable):
         """
         return Mirror(self, self._default_beta, device, fields, timeout)
 
+    def cursor(self, name: str, *, slice_len: int | None = None, timeout: float | None = None) -> Cursor:
+        """Returns the table's cursor of this name, which gives each new slice of `slice_len` rows once.
+
+        A new cursor starts at the oldest row. Without `slice_len`, the cursor must exist.
+        """
+        return Cursor(self, name, slice_len, timeout)
+
+    def update(self, ids: Any, values: Any, *, timeout: float | None = None) -> int:
+        """Changes fields that are in `mutable=`, and returns how many of the ids still had a row.
+
+        `values` is a tree of some of those fields, each with the axes of `ids` in front. A reader sees all of
+        a row's change or none of it. If an id comes twice, its last value stays.
+        """
+        return _core.table_update(self._capsule, ids, values, timeout)
+
+    def resize(self, capacity: int, *, timeout: float | None = None) -> None:
+        """Changes the table's capacity, for all clients. The newest rows stay, with their ids.
+
+        Writers wait while the rows are copied, and the old and the new memory must fit together.
+        """
+        _core.table_resize(self._capsule, min(whole_number(capacity, "capacity=", 1), 2**63 - 1), timeout)
+
     def update_priorities(self, ids: Any, priorities: Any, *, timeout: float | None = None) -> None:
         """Sets the priorities of the rows with these ids, and skips rows that were overwritten.
 
@@ -358,6 +390,9 @@ def open_table(
     frame_stack: Any,
     next_of: Any,
     frame_axis: int,
+    mutable: Any,
+    compress: Any,
+    ragged: Any,
     min_size: Any,
     samples_per_insert: Any,
     tolerance: Any,
@@ -390,6 +425,11 @@ def open_table(
             min(whole_number(frame_axis, "frame_axis=", -100), 100),
             rate_limits(**limits),
             absent,
+        ),
+        (
+            field_paths(mutable, "mutable="),
+            field_paths(compress, "compress="),
+            field_paths(ragged, "ragged="),
         ),
         timeout,
     )

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, ItemsView, Iterator, Mapping
-from typing import Any
+from collections.abc import ItemsView, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,26 +15,17 @@ from ._devices import HOST, WHERE_KEPT, device_code
 from ._draft import Draft
 from ._errors import SchemaError
 from ._group import Group, call_with_group
-from ._hf_layout import (
-    Conversion,
-    checkpoint_targets,
-    is_plain_tensor,
-    partial_conversion,
-    transformers_model_in,
-)
+from ._hf_layout import checkpoint_targets, takes_checkpoints
 from ._layouts import Layout
-from ._loading import ModuleLoad, Rename, leaves_out, merge_values, renamed_keys, require_keys
+from ._loading import ModuleLoad, Rename, merge_values, renamed_keys
 from ._lora import Merge
 from ._meshes import MeshGroups, is_one_of_several_ranks
 from ._models import State, as_module, state_to_publish
-from ._optimizers import is_optimizer, load_state, sparing_scalars, state_like
-from ._outlines import Outline, StoredLayout
+from ._optimizers import is_optimizer, state_like
 from ._results import View, labelled
 
 _DIGESTS = {None: 0, True: 1, False: 2}
 _Choice = tuple[int, bytes | None, bool]
-# Takes a tree, whether the pull is strict, and the outline that the tree was made for.
-_Pull = Callable[[Any, bool, Outline | None], tuple[int, Any, Any]]
 
 
 def _dtype_code(dtype: Any) -> int:
@@ -59,6 +50,15 @@ def _choice(version: int | str | None, strict: bool = True) -> _Choice:
     if isinstance(version, str):
         return 0, encode(version, "a kept version's name"), not strict
     return 0 if version is None else whole_number(version, "version=", 1), None, not strict
+
+
+class StoredLayout(NamedTuple):
+    """What a version has. Reading this touches no GPU, and the version is held as long as `holder` lives."""
+
+    version: int
+    arrays: dict[str, tuple[str, tuple[int, ...], bool]]
+    """Each array's type, its shape, and whether it is on the host. Empty unless all are in one dict."""
+    holder: object
 
 
 class Weights(Openable):
@@ -108,8 +108,6 @@ class Weights(Openable):
         """
         if merge or like is not None or isinstance(model, Iterator | ItemsView):
             return self._publish_stream(model, like, dtype, merge, group, version, digest, timeout)
-        if dtype is not None and is_optimizer(model):
-            dtype = sparing_scalars(model, dtype)
 
         def store(state: State | None, ranks: Any, timeout: float | None) -> int:
             options = _publish_options(dtype, version, digest, ranks)
@@ -239,8 +237,7 @@ class Weights(Openable):
         Waits for a first version. `version` is the name of a kept version, or the number of one that is yet
         to come, is the newest, is kept or is held by a reader. With `newer_than`, copies nothing unless the
         newest is above it. `rename`, a function or a dict, gives the version's key for each of the model's,
-        or None to leave that out; the version may then have more keys than the model. With `strict=False`,
-        only the keys that both have are copied.
+        or None to leave that out. With `strict=False`, only the keys that both have are copied.
 
         Shards get their parts. With `group`, each of its ranks calls this and all get one version. `check`
         first verifies the version's digest. A transformers model also takes a version that has the names of
@@ -323,76 +320,42 @@ class Weights(Openable):
         ranks: Any,
         timeout: float | None,
     ) -> int:
-        def pull(tree: Any, strict: bool, seen: Outline | None = None) -> tuple[int, Any, Any]:
-            # Ranks may have seen different versions, so they choose one together.
-            choice = _choice(seen.version if seen and ranks is None else version, strict)
-            return _core.weights_pull(self._capsule, tree, choice, bool(check), ranks, timeout)
-
-        if (module := as_module(model)) is None:
-            return self._pull_tree(pull, model, version, strict, rename, timeout)
-        with ModuleLoad(module, rename=rename) as load:
-            if strict and not load.leaves_out:
-                number, values, loaded = self._pull_all(pull, module, load.state, version, timeout)
-            else:
-                outline, conversion = self._match(module, load, version, strict, timeout)
-                tree = {key: each for key, each in load.state.items() if key not in conversion.filled}
-                number, values, flags = pull(tree | conversion.targets, False, outline)
-                got = conversion.filled.union(itertools.compress(tree, flags))
-                loaded = bytearray(key in got for key in load.state)
-            load.finish(values, loaded)
-        return number
-
-    def _pull_tree(
-        self,
-        pull: _Pull,
-        model: Any,
-        version: int | str | None,
-        strict: bool,
-        rename: Rename | None,
-        timeout: float | None,
-    ) -> int:
+        how = _choice(version, strict), bool(check), ranks, timeout
+        if (module := as_module(model)) is not None:
+            with ModuleLoad(module, rename=rename) as load:
+                try:
+                    number, values, loaded = _core.weights_pull(self._capsule, load.state, *how)
+                except SchemaError:
+                    if not strict or rename is not None or not takes_checkpoints(module, load.state):
+                        raise
+                    number = self._pull_checkpoint(module, load.state, version, check, ranks, timeout)
+                    values = loaded = None
+                load.finish(values, loaded)
+            return number
         own_keys = None if rename is None else renamed_keys(model, rename)
         tree = model if own_keys is None else {new: model[key] for new, key in own_keys.items()}
-        outline = self._outline(version, timeout) if strict and leaves_out(model, rename) else None
-        if outline:
-            require_keys(tree, outline.entries)
-        number, values, _ = pull(tree, strict and not outline, outline)
+        number, values, _ = _core.weights_pull(self._capsule, tree, *how)
         if values is not None:
             merge_values(
                 model, values if own_keys is None else {own_keys[new]: each for new, each in values.items()}
             )
         return number
 
-    def _pull_all(
+    def _pull_checkpoint(
         self,
-        pull: _Pull,
         module: Any,
         state: dict[str, Any],
         version: int | str | None,
+        check: bool,
+        ranks: Any,
         timeout: float | None,
-    ) -> tuple[int, Any, Any]:
-        """Fills a module from a version with the module's names or, failing that, with a checkpoint's."""
-        try:
-            return pull(state, True, None)
-        except SchemaError:
-            if (model := transformers_model_in(module)) is None or not all(
-                map(is_plain_tensor, state.values())
-            ):
-                raise
-            outline = self._outline(version, timeout)
-            if not (arrays := outline.layout().arrays):
-                raise
-            return pull(checkpoint_targets(model, state, arrays), False, outline)[0], None, None
-
-    def _match(
-        self, module: Any, load: ModuleLoad, version: int | str | None, strict: bool, timeout: float | None
-    ) -> tuple[Outline, Conversion]:
-        """Prepares a load of only some keys, which would otherwise pass over those with other names."""
-        outline = self._outline(version, timeout)
-        conversion = partial_conversion(transformers_model_in(module), load.state, outline.entries)
-        if strict:
-            load.require_keys({*outline.entries, *conversion.filled})
-        return outline, conversion
+    ) -> int:
+        """Fills a transformers model from a version with a checkpoint's names, such as an imported one."""
+        stored = self._layout(version, timeout)
+        targets = checkpoint_targets(module, state, stored.arrays)
+        # Ranks may have seen different versions, so they choose one together.
+        choice = _choice(stored.version if ranks is None else version, strict=False)
+        return _core.weights_pull(self._capsule, targets, choice, bool(check), ranks, timeout)[0]
 
     def _pull_optimizer(
         self,
@@ -402,13 +365,18 @@ class Weights(Openable):
         check: bool,
         timeout: float | None,
     ) -> int:
-        outline = self._outline(version, timeout)
-        if group is not None:  # Rank 0's outline holds its version while the others take theirs.
-            outline = self._outline(int(group.broadcast(np.array(outline.version), timeout=timeout)), timeout)
-        state = state_like(optimizer, outline.tree)
-        self.pull(state, version=outline.version, group=group, check=check, timeout=timeout)
-        load_state(optimizer, state)
-        return outline.version
+        def view(choice: _Choice) -> tuple[int, Any]:
+            return _core.weights_view(self._capsule, FRAMEWORK_CODES["torch"], WHERE_KEPT, choice, timeout)
+
+        _core.import_torch()
+        number, stored = view(_choice(version))
+        if group is not None:  # Rank 0's view holds its version while the others take theirs.
+            number = int(group.broadcast(np.array(number), timeout=timeout))
+            _, stored = view(_choice(number))
+        state = state_like(optimizer, stored)
+        self.pull(state, version=number, group=group, check=check, timeout=timeout)
+        optimizer.load_state_dict(state)
+        return number
 
     def bind(
         self,
@@ -437,17 +405,8 @@ class Weights(Openable):
             )
         _core.import_torch()
         with ModuleLoad(module, binds=True, rename=rename) as load:
-            is_partial = not strict or load.leaves_out
-            if is_partial:
-                outline, conversion = self._match(module, load, version, strict, timeout)
-                if conversion.filled:
-                    raise SchemaError(
-                        f"the version has {min(conversion.filled)} only under a checkpoint's names, which "
-                        "bind() cannot convert: pull() it, or publish a model that has pulled it"
-                    )
-                version = outline.version
             (number, stored), loaded = _core.weights_bind(
-                self._capsule, load.state, load.copied_entries(), _choice(version, not is_partial), timeout
+                self._capsule, load.state, load.copied_entries(), _choice(version, strict), timeout
             )
             load.finish(stored, loaded)
         _core.weights_adopt(self._capsule, number)
@@ -476,10 +435,7 @@ class Weights(Openable):
         return view
 
     def _layout(self, version: int | str | None, timeout: float | None) -> StoredLayout:
-        return self._outline(version, timeout).layout()
-
-    def _outline(self, version: int | str | None, timeout: float | None) -> Outline:
-        return Outline(*_core.weights_layout(self._capsule, _choice(version), timeout))
+        return StoredLayout(*_core.weights_layout(self._capsule, _choice(version), timeout))
 
     def wait(self, version: int, *, timeout: float | None = None) -> int:
         """Waits until `version` or a later one exists, and returns the number of the newest."""

@@ -1,10 +1,12 @@
-/* Which fields share frames, and how many frames a table keeps. */
+/* Which fields share frames or are packed, and how many frames a table keeps. */
 #include "replay/layout.h"
 
 /* A row brings one new frame, and an episode's first row one or a few more. For those, the frames table has
  * one spare row for every SPARE_SHARE rows, and up to SPARE_BYTES more, which matters in a small table. */
 #define SPARE_SHARE 32
 #define SPARE_BYTES (4 * MIB)
+/* A ring of blocks starts at about this size, and grows as it is filled. */
+#define FIRST_BLOCKS 15000
 
 static rlshm_result mark(table_layout *layout, const char *path, size_t stack, int frames, int axis,
                          field **out) {
@@ -29,6 +31,51 @@ static rlshm_result mark(table_layout *layout, const char *path, size_t stack, i
     return RLSHM_OK;
 }
 
+/* A packed field that shares no frames is a stack of one frame. */
+static rlshm_result mark_packed(table_layout *layout, field *field) {
+    frames_layout *plan = &layout->frames;
+    plan->is_packed = true;
+    if (field->frames)
+        return RLSHM_OK;
+    if (plan->stacks == MAX_STACKS)
+        return fail(RLSHM_E_SCHEMA, "at most %d fields can share frames, be compressed or vary in length", MAX_STACKS);
+    field->frames = 1;
+    field->outer = 1;
+    field->stack = (uint8_t)plan->stacks++;
+    field->stored_bytes = sizeof(int64_t);
+    plan->frame_bytes[field->stack] = field->bytes;
+    plan->most_per_row = MAX(plan->most_per_row, 1);
+    return RLSHM_OK;
+}
+
+static rlshm_result mark_compressed(table_layout *layout, field *field) {
+    if (field->bytes == 0)
+        return RLSHM_OK;
+    TRY(mark_packed(layout, field));
+    layout->frames.is_compressed[field->stack] = true;
+    return RLSHM_OK;
+}
+
+static rlshm_result mark_if_variable(table_layout *layout, field *field) {
+    const rlshm_node *node = &layout->schema->nodes[field->node];
+    if (!rlshm_is_variable(node))
+        return RLSHM_OK;
+    rlshm_array item = {NULL, node->array.dtype, node->array.ndim - 1, node->array.shape + 1};
+    if (field->frames || array_bytes(&item) == 0)
+        return fail(RLSHM_E_SCHEMA, "field %s varies in length, so it cannot share frames or have an empty axis after its first",
+                    PATH_TEXT(layout->schema, field->node));
+    TRY(mark_packed(layout, field));
+    layout->frames.item_bytes[field->stack] = array_bytes(&item);
+    layout->frames.has_variable_fields = true;
+    return RLSHM_OK;
+}
+
+uint64_t frames_capacity_for(const frames_layout *frames, uint64_t rows) {
+    rows = MIN(rows, MAX_CAPACITY);
+    uint64_t few = MIN(2 * frames->most_per_row * rows, SPARE_BYTES / (frames->row_bytes + sizeof(row_header)));
+    return MIN(rows + rows / SPARE_SHARE + few + 2 * frames->most_per_row, MAX_CAPACITY);
+}
+
 rlshm_result frames_plan(const table_spec *spec, table_layout *layout) {
     frames_layout *plan = &layout->frames;
     *plan = (frames_layout){.stacks = spec->stack_count};
@@ -44,13 +91,21 @@ rlshm_result frames_plan(const table_spec *spec, table_layout *layout) {
         if (next)
             next->is_successor = true;
         plan->frame_bytes[i] = first->bytes / first->frames;
-        plan->row_bytes += plan->frame_bytes[i];
         plan->most_per_row = MAX(plan->most_per_row, (uint64_t)first->frames * (next ? 2 : 1));
     }
-    if (plan->stacks == 0)
-        return RLSHM_OK;
-    uint64_t rows = MIN(spec->options.capacity, MAX_CAPACITY);
-    uint64_t few = MIN(2 * plan->most_per_row * rows, SPARE_BYTES / (plan->row_bytes + sizeof(row_header)));
-    plan->capacity = MIN(rows + rows / SPARE_SHARE + few + 2 * plan->most_per_row, MAX_CAPACITY);
+    for (field *each = layout->fields; each < layout->fields + layout->field_count; each++)
+        TRY(mark_if_variable(layout, each));
+    TRY(layout_mark_named(spec, EXTRA_RAGGED, layout, mark_packed));
+    TRY(layout_mark_named(spec, EXTRA_COMPRESS, layout, mark_compressed));
+    for (size_t i = 0; i < plan->stacks; i++) {
+        plan->row_bytes += plan->frame_bytes[i];
+        plan->largest_bytes = MAX(plan->largest_bytes, plan->frame_bytes[i]);
+    }
+    if (plan->is_packed && plan->largest_bytes > RLSHM_MAX_VALUE_BYTES)
+        return fail(RLSHM_E_SCHEMA, "with compress=, a field or one of its frames has at most %d MiB", RLSHM_MAX_VALUE_BYTES >> 20);
+    if (plan->is_packed)
+        plan->capacity = FIRST_BLOCKS;
+    else if (plan->stacks)
+        plan->capacity = frames_capacity_for(plan, spec->options.capacity);
     return RLSHM_OK;
 }

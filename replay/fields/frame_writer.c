@@ -4,14 +4,11 @@
  * those of the new frame just before it. So no reset, wrapper or mistake changes what is read back. Each
  * row's newest frame is always stored, so no frame is needed for more steps than a stack is long.
  */
-#include "replay/writer.h"
+#include "replay/fields/packed.h"
 #include "tensor/copy.h"
 
 #define PIECE_BYTES MIB
 #define MAX_PIECE 256
-/* A row is lost with its oldest frame. So a frame that is further back than 1/REACH_SHARE of the frames table
- * is stored again, not shared. */
-#define REACH_SHARE 8
 
 /* Until a new frame is stored, its id is -1 minus its index among the new frames. NO_FRAME is no frame at
  * all. */
@@ -23,11 +20,14 @@ typedef struct {
     char *last; /* for each environment, the frames that its next row should start from */
     int64_t *last_ids;
     char *fresh;    /* the new frames of a piece */
+    int64_t *fresh_envs; /* the environment of each, or -1 where another stack of the row has more */
+    int64_t *written;    /* the reference of each, once it is stored */
     char *by_frame; /* a row's two fields, if their frames are not the first axis */
 } stack;
 
 typedef struct frame_history {
     uint64_t binding_number;
+    packer *packer; /* NULL unless the frames are packed */
     size_t count;
     stack stacks[MAX_STACKS];
 } frame_history;
@@ -37,8 +37,12 @@ void frame_history_free(frame_history *history) {
         free(history->stacks[i].last);
         free(history->stacks[i].last_ids);
         free(history->stacks[i].fresh);
+        free(history->stacks[i].fresh_envs);
+        free(history->stacks[i].written);
         free(history->stacks[i].by_frame);
     }
+    if (history)
+        packer_free(history->packer);
     free(history);
 }
 
@@ -47,15 +51,17 @@ static void frame_history_free_at(frame_history **history) {
 }
 
 int64_t frames_piece_rows(const table_layout *layout) {
-    return (int64_t)CLAMP(PIECE_BYTES / layout->frames.row_bytes, 1, MIN(MAX_PIECE, layout->capacity));
+    uint64_t row_bytes = layout->frames.row_bytes * (layout->frames.is_packed ? 2 * layout->frames.most_per_row : 1);
+    return (int64_t)CLAMP(PIECE_BYTES / row_bytes, 1, MIN(MAX_PIECE, layout->capacity));
 }
 
-static rlshm_result frame_history_new(const table_binding *binding, size_t envs, frame_history **out) {
+static rlshm_result frame_history_new(rlshm_table *table, const table_binding *binding, size_t envs, frame_history **out) {
     const table_layout *layout = &binding->layout;
     frame_history *made = *out = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (frame_history){.binding_number = binding->number, .count = layout->frames.stacks};
+    *made = (frame_history){.count = layout->frames.stacks};
+    size_t most_fresh = (size_t)frames_piece_rows(layout) * layout->frames.most_per_row;
     for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
         stack *own = &made->stacks[each->stack];
         if (each->is_successor)
@@ -66,10 +72,11 @@ static rlshm_result frame_history_new(const table_binding *binding, size_t envs,
         own->frame_bytes = each->bytes / each->frames;
         own->last = calloc(envs, each->bytes);
         own->last_ids = calloc(envs * each->frames, sizeof(int64_t));
-        own->fresh =
-            calloc((size_t)frames_piece_rows(layout) * layout->frames.most_per_row, own->frame_bytes);
+        own->fresh = calloc(most_fresh, own->frame_bytes);
+        own->fresh_envs = calloc(most_fresh, sizeof *own->fresh_envs);
+        own->written = calloc(most_fresh, sizeof *own->written);
         own->by_frame = calloc(2, each->bytes);
-        if (!own->last || !own->last_ids || !own->fresh || !own->by_frame)
+        if (!own->last || !own->last_ids || !own->fresh || !own->fresh_envs || !own->written || !own->by_frame)
             return fail_memory();
         for (size_t i = 0; i < envs * each->frames; i++)
             own->last_ids[i] = NO_FRAME;
@@ -77,7 +84,7 @@ static rlshm_result frame_history_new(const table_binding *binding, size_t envs,
     for (size_t i = 0; i < made->count; i++)
         if (!made->stacks[i].field)
             return fail(RLSHM_E_CORRUPT, "a stack has no field");
-    return RLSHM_OK;
+    return layout->frames.is_packed ? packer_new(table, layout, envs, &made->packer) : RLSHM_OK;
 }
 
 /* One row of a piece. */
@@ -86,7 +93,7 @@ typedef struct {
     const column *given, *stored;
     int64_t pick, env;
     size_t first_fresh;
-    int64_t oldest_usable;
+    uint64_t oldest_usable;
 } row;
 
 static int64_t *ids_of(const row *row, const field *field) {
@@ -121,13 +128,14 @@ static sequence match(const row *row, const stack *own, const field *field, sequ
     for (size_t i = 0; i < field->frames; i++, frame += bytes) {
         size_t fresh_index = row->first_fresh + *fresh;
         int64_t id = i < expected.count ? expected.ids[i] : NO_FRAME;
-        if (id != NO_FRAME && (id < 0 || id >= row->oldest_usable) &&
+        if (id != NO_FRAME && (id < 0 || reference_oldest((uint64_t)id) >= row->oldest_usable) &&
             memcmp(frame, expected.frames + i * bytes, bytes) == 0) {
             ids[i] = id;
         } else if (*fresh > 0 && memcmp(frame, own->fresh + (fresh_index - 1) * bytes, bytes) == 0) {
             ids[i] = -(int64_t)fresh_index;
         } else {
             memcpy(own->fresh + fresh_index * bytes, frame, bytes);
+            own->fresh_envs[fresh_index] = row->env;
             ids[i] = -1 - (int64_t)fresh_index;
             ++*fresh;
         }
@@ -161,29 +169,61 @@ static void resolve(int64_t *ids, size_t count, const int64_t *written) {
         ids[i] = ids[i] < 0 ? written[-1 - ids[i]] : ids[i];
 }
 
-static rlshm_result write_fresh(rlshm_table *frames, const frame_history *known, int64_t count,
-                                int64_t *written, waiter *wait) {
+static rlshm_result write_whole(rlshm_table *frames, const frame_history *known, int64_t count, waiter *wait) {
     rlshm_array arrays[MAX_STACKS];
-    int64_t shapes[MAX_STACKS][2];
+    int64_t shapes[MAX_STACKS][2], *ids = known->stacks[0].written;
     for (size_t i = 0; i < known->count; i++) {
         shapes[i][0] = count;
         shapes[i][1] = (int64_t)known->stacks[i].frame_bytes;
         arrays[i] = (rlshm_array){known->stacks[i].fresh, RLSHM_UINT8, 2, shapes[i]};
     }
-    pending_write fresh = {.arrays = arrays, .lead = {1, {count}}, .steps = count, .ids = written};
-    return writer_write(frames->own_writer, &fresh, waiter_left_s(wait));
+    pending_write fresh = {.arrays = arrays, .lead = {1, {count}}, .steps = count, .ids = ids};
+    TRY(writer_write(frames->own_writer, &fresh, waiter_left_s(wait)));
+    for (size_t i = 1; i < known->count; i++)
+        memcpy(known->stacks[i].written, ids, (size_t)count * sizeof *ids);
+    return RLSHM_OK;
+}
+
+static rlshm_result write_packed(const table_binding *binding, const frame_history *known, const row *piece,
+                                 waiter *wait) {
+    for (const stack *own = known->stacks; own < known->stacks + known->count; own++)
+        for (size_t i = 0; i < piece->first_fresh; i++)
+            if (own->fresh_envs[i] >= 0)
+                TRY(packer_write(known->packer, binding, (size_t)(own - known->stacks), (size_t)own->fresh_envs[i],
+                                 own->fresh + i * own->frame_bytes, piece->oldest_usable, wait, &own->written[i]));
+    return RLSHM_OK;
+}
+
+/* Finds the new frames of one row, and counts them in `row->first_fresh`. */
+static void match_row(row *row, const frame_history *known, size_t most_per_row) {
+    size_t most = 0;
+    for (const stack *own = known->stacks; own < known->stacks + known->count; own++) {
+        memset(own->fresh_envs + row->first_fresh, -1, most_per_row * sizeof *own->fresh_envs);
+        size_t fresh = match_stack(row, own);
+        most = MAX(most, fresh);
+    }
+    row->first_fresh += most;
+}
+
+/* Takes the writer's history, or makes one. A history points into its binding's layout. */
+static rlshm_result take_history(rlshm_writer *writer, const table_binding *binding, frame_history **out) {
+    frame_history *known = *out = atomic_exchange(&writer->history, NULL);
+    if (known && known->binding_number != binding->number)
+        frame_history_free(TAKE(*out));
+    if (!*out)
+        TRY(frame_history_new(writer->table, binding, (size_t)writer->envs, out));
+    (*out)->binding_number = binding->number;
+    return RLSHM_OK;
 }
 
 rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const pending_write *pending,
                           int64_t count, const column *given, const column *stored, waiter *wait) {
+    const frames_layout *layout = &binding->layout.frames;
     window rows = window_now(binding);
     TRY(window_add_frames(writer->table, wait, &rows));
-    AUTO(frame_history_free_at) frame_history *known = atomic_exchange(&writer->history, NULL);
-    if (known && known->binding_number != binding->number)
-        frame_history_free(TAKE(known));
-    if (!known)
-        TRY(frame_history_new(binding, (size_t)writer->envs, &known));
-    if ((uint64_t)count * binding->layout.frames.row_bytes >= LONG_COPY_BYTES)
+    AUTO(frame_history_free_at) frame_history *known = NULL;
+    TRY(take_history(writer, binding, &known));
+    if (layout->is_packed || (uint64_t)count * layout->row_bytes >= LONG_COPY_BYTES)
         will_block();
 
     int64_t picks[MAX_PIECE] = {0}, envs[MAX_PIECE] = {0};
@@ -191,33 +231,24 @@ rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, co
     row each = {.fields = binding->layout.fields,
                 .given = given,
                 .stored = stored,
-                .oldest_usable =
-                    (int64_t)(frames.first + frames.count - binding->layout.frames.capacity / REACH_SHARE)};
+                .oldest_usable = frames_oldest_usable(layout, &frames)};
     pending_write_pick(pending, writer->envs, pending->next, (size_t)count, picks, envs);
     for (int64_t i = 0; i < count; i++) {
-        size_t most = 0;
         each.pick = picks[i];
         each.env = envs[i];
-        for (const stack *own = known->stacks; own < known->stacks + known->count; own++) {
-            size_t fresh = match_stack(&each, own);
-            most = MAX(most, fresh);
-        }
-        each.first_fresh += most;
+        match_row(&each, known, layout->most_per_row);
     }
-
-    AUTO_FREE int64_t *written = malloc(each.first_fresh * sizeof *written + 1);
-    if (!written)
-        return fail_memory();
-    TRY(stale_if_cleared(binding->shared, write_fresh(writer->table->frames, known, (int64_t)each.first_fresh,
-                                                      written, wait)));
+    TRY(stale_if_cleared(binding->shared,
+                         layout->is_packed ? write_packed(binding, known, &each, wait)
+                                           : write_whole(writer->table->frames, known, (int64_t)each.first_fresh, wait)));
     fault_point("frames.written");
     for (int64_t i = 0; i < count; i++) {
         each.pick = picks[i];
         for (const stack *own = known->stacks; own < known->stacks + known->count; own++) {
-            resolve(ids_of(&each, own->field), own->field->frames, written);
-            resolve(own->last_ids + envs[i] * own->field->frames, own->field->frames, written);
+            resolve(ids_of(&each, own->field), own->field->frames, own->written);
+            resolve(own->last_ids + envs[i] * own->field->frames, own->field->frames, own->written);
             if (own->successor)
-                resolve(ids_of(&each, own->successor), own->field->frames, written);
+                resolve(ids_of(&each, own->successor), own->field->frames, own->written);
         }
     }
     frame_history_free(atomic_exchange(&writer->history, TAKE(known)));

@@ -259,6 +259,8 @@ rlshm_result rlshm_mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options 
     rlshm_sample_options chosen;
     sample_receipt receipt;
     TRY(OPTIONS_READ(&chosen, options));
+    if (chosen.fresh)
+        return fail(RLSHM_E_SCHEMA, "fresh= does not go with a mirror: sample the table with device=");
     waiter wait = waiter_start(timeout_s);
     return mirror_draw(mirror, &chosen, batch, &wait, &receipt);
 }

@@ -129,6 +129,16 @@ static rlshm_result select_fields(rlshm_mirror *mirror, const char *const *paths
     rlshm_selection_options options = {.fields = paths};
     TRY(resource_add_context(&table->resource,
                              selection_new(table, &binding->layout, &options, NULL, &mirror->selection)));
+    const table_layout *chosen = &mirror->selection->outputs;
+    for (const field *each = chosen->fields; each < chosen->fields + chosen->field_count; each++)
+        if (!field_can_be_mirrored(&binding->layout, each))
+            return resource_add_context(
+                &table->resource,
+                fail(RLSHM_E_SCHEMA,
+                     "field %s is %s, and a mirror holds no such field: leave it out with fields=, or call "
+                     "sample(device=)",
+                     PATH_TEXT(chosen->schema, each->node),
+                     each->is_mutable ? "in mutable=" : "packed, as with compress=, ragged= or text"));
     return resource_add_context(&table->resource, mirror_lay_out(mirror, &binding->layout, frames, &roles));
 }
 

@@ -152,3 +152,7 @@ rlshm_result launch_sample(const rlshm_mirror *mirror, sample *sample, const tab
 /* Queues the kernels that copy the selection's future fields from the rows that `batch->ids` has. */
 rlshm_result launch_future(const rlshm_mirror *mirror, sample *sample, const table_layout *layout,
                            const rlshm_batch *batch);
+
+static inline bool field_can_be_mirrored(const table_layout *layout, const field *field) {
+    return !field->is_mutable && !(field->frames && layout->frames.is_packed);
+}

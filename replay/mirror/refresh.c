@@ -34,7 +34,7 @@ void ring_detach(mirror_ring *ring) {
 }
 
 static rlshm_result fail_made_anew(void) {
-    return fail(RLSHM_E_SCHEMA, "it was made anew with other options: make a new mirror");
+    return fail(RLSHM_E_SCHEMA, "it was resized, or made anew with other options: make a new mirror");
 }
 
 /* A table of the same name may have been made since, with the same fields but other shared frames. */
@@ -43,7 +43,8 @@ static bool has_same_frames(const rlshm_mirror *mirror, const table_layout *layo
     for (size_t i = 0; i < mirror->selection->own_count; i++) {
         const field *own = &mirror->selection->outputs.fields[i],
                     *now = &layout->fields[mirror->selection->sources[i]];
-        is_same &= own->frames == now->frames && own->stack == now->stack && own->outer == now->outer;
+        is_same &= own->frames == now->frames && own->stack == now->stack && own->outer == now->outer &&
+                   field_can_be_mirrored(layout, now);
     }
     return is_same;
 }

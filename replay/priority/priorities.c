@@ -4,6 +4,7 @@
 
 #include "gpu/transfer.h"
 #include "replay/fetch.h"
+#include "replay/resize.h"
 #include "tensor/copy.h"
 
 #define HEADERS_AT_ONCE 256
@@ -14,9 +15,7 @@ rlshm_result require_prioritized(const table_layout *layout, const char *what) {
                : fail(RLSHM_E_SCHEMA, "%s needs a table that was made with alpha=", what);
 }
 
-/* Converts an array to dense numbers of one type on the host. The caller frees `*out`, also after a
- * failure. */
-static rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, const char *what, void **out) {
+rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, const char *what, void **out) {
     AUTO_FREE rlshm_array *fetched = NULL;
     TRY(array_check(given));
     if (given->device)
@@ -183,11 +182,17 @@ rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array
         TRY(resource_add_context(&table->resource, gpu_await_stream(ids->device, &wait)));
     if (priorities->device && priorities->device != ids->device)
         TRY(resource_add_context(&table->resource, gpu_await_stream(priorities->device, &wait)));
-    TRY(prioritized_window(table, timeout_s, &window));
-    if (window.binding)
-        return resource_add_context(&table->resource, update(table, window.binding, ids, priorities));
-    given_ids_count_update(&table->given);
-    return RLSHM_OK;
+    for (;;) {
+        TRY(prioritized_window(table, timeout_s, &window));
+        if (!window.binding) {
+            given_ids_count_update(&table->given);
+            return RLSHM_OK;
+        }
+        TRY(resource_add_context(&table->resource, update(table, window.binding, ids, priorities)));
+        rlshm_result result = resize_check_missed(table, window.binding, &wait);
+        if (result != RESULT_STALE)
+            return result;
+    }
 }
 
 rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,

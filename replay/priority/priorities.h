@@ -6,6 +6,10 @@
 
 rlshm_result require_prioritized(const table_layout *layout, const char *what);
 
+/* Converts an array to dense numbers of one type on the host. The caller frees `*out`, also after a
+ * failure. */
+rlshm_result read_numbers(const rlshm_array *given, rlshm_dtype dtype, const char *what, void **out);
+
 /* Gives a leaf for each element of `like`, of which only the shape is used. A priority is not checked where
  * `mask` is 0. The caller frees `*out`. */
 rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities, const rlshm_array *like,

@@ -251,7 +251,8 @@ rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait) {
     AUTO(episode_index_leave) lock *held = NULL;
     chooser chooser = {sample, window};
     if (epoch->resource_id != window->binding->binding.resource_id) {
-        epoch->kept_end = MIN(epoch->kept_end, binding_kept_end(window->binding, epoch->lineage));
+        epoch->kept_end =
+            MIN(epoch->kept_end, binding_kept_end(window->binding, epoch->lineage, epoch->origin));
         epoch->resource_id = window->binding->binding.resource_id;
     }
     if (sample->chains)

@@ -15,8 +15,8 @@
 #include "replay/sample/selection.h"
 
 struct rlshm_epoch {
-    uint64_t resource_id, lineage; /* 0 if the table had no fields */
-    uint64_t kept_end;             /* a restore or clear() has replaced the rows from this id on */
+    uint64_t resource_id, lineage, origin; /* 0 if the table had no fields */
+    uint64_t kept_end;                     /* a restore or clear() has replaced the rows from this id on */
     int64_t *ids;
     int64_t count, next;
 };
@@ -105,6 +105,10 @@ rlshm_result draw_linked(sample *sample, const window *window);
 /* draw_episodes.c: any kind of sample, from the episode index; and the next rows of an epoch. */
 rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wait);
 rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait);
+
+/* cursor.c: replaces a complete sample's first slices with those that are ready at its cursor. Clears
+ * `complete` if that has left any others missing. */
+rlshm_result cursor_take_fresh(sample *sample, const table_binding *binding, waiter *wait);
 
 /* future.c: copies the selection's future fields for each slice that is drawn and still lacks them. A slice
  * that writers have overwritten meanwhile becomes missing again, and `complete` is cleared. */

@@ -77,7 +77,6 @@ rlshm_result table_require_order(const rlshm_table *table, const table_binding *
 
 static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
     rlshm_table *table = sample->table;
-    memset(sample->ids, NO_ROW, sample->slices * sample->length * sizeof *sample->ids);
     if (UNLIKELY(sample->future_ids))
         memset(sample->future_ids, NO_ROW, sample->slices * sample->length * sizeof *sample->future_ids);
     for (unsigned round = 0, failed_rounds = 0;; round++, failed_rounds++) {
@@ -147,6 +146,10 @@ static rlshm_result check_options(sample *sample, const table_layout *layout, co
     if (options->cross_episodes && options->by_episode)
         return fail(RLSHM_E_SCHEMA, "a slice with cross_episodes= has no one episode, so it does not go with "
                                     "weighting=\"episode\"");
+    if (options->fresh && (options->pad || options->n_step || selection_has_future(sample->selection)))
+        return fail(RLSHM_E_SCHEMA, "fresh= does not go with pad=, n_step= or future=");
+    if (options->fresh)
+        TRY(job_require_writable(sample->table->resource.job));
     TRY(selection_check(sample->selection, sample->table));
     if (batch->weights)
         TRY(require_prioritized(layout, "beta="));
@@ -217,7 +220,14 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
     work.chains = chains;
     work.leaves = batch->weights ? batch->weights : own_leaves;
     work.discounts = batch->discounts;
+    memset(ids, NO_ROW, rows * sizeof *ids);
     rlshm_result result = draw(&work, binding, wait);
+    /* The cursor comes second, so that a sample which times out has taken nothing. */
+    if (UNLIKELY(work.options->fresh) && result == RLSHM_OK) {
+        result = cursor_take_fresh(&work, binding, wait);
+        if (result == RLSHM_OK && !work.complete)
+            result = draw(&work, binding, wait);
+    }
     sample->random = work.random;
     TRY(result);
     if (batch->weights)
@@ -331,6 +341,7 @@ rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *op
     rlshm_sample_options chosen;
     sample_receipt receipt;
     TRY(OPTIONS_READ(&chosen, options));
+    chosen.cross_episodes |= chosen.fresh != NULL;
     waiter wait = waiter_start(timeout_s);
     return table_draw(table, &chosen, batch, &wait, &receipt);
 }
@@ -374,6 +385,7 @@ rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double t
     }
     made->resource_id = binding ? binding->binding.resource_id : 0;
     made->lineage = binding ? binding->lineage : 0;
+    made->origin = binding ? binding->origin : 0;
     made->kept_end = INT64_MAX;
     *epoch = TAKE(made);
     return RLSHM_OK;

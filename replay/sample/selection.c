@@ -2,6 +2,7 @@
 
 #include "base/options.h"
 #include "replay/fetch.h"
+#include "replay/fields/variable.h"
 #include "tensor/codec.h"
 
 #define HEADERS_AT_ONCE 256
@@ -129,7 +130,7 @@ rlshm_result selection_new(const rlshm_table *table, const table_layout *layout,
     made->table = table;
     made->outputs.schema = made->schema;
     for (field *each = made->outputs.fields; each < made->outputs.fields + made->outputs.field_count; each++)
-        each->like = made->schema->nodes[each->node].array;
+        each->like = field_like(&made->schema->nodes[each->node]);
     *out = TAKE(made);
     return RLSHM_OK;
 }

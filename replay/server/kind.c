@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "base/error.h"
+#include "replay/fields/variable.h"
 #include "replay/server/options.h"
 #include "replay/server/spiller.h"
 #include "tensor/codec.h"
@@ -16,8 +17,9 @@ rlshm_result stored_spec(const server_resource *table, table_spec *out) {
 }
 
 rlshm_result layout_measure(const table_spec *spec, table_layout *out) {
-    AUTO_FREE rlshm_tree *schema = NULL;
-    TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &schema));
+    AUTO_FREE rlshm_tree *row = NULL, *schema = NULL;
+    TRY(tree_decode(spec->tree, spec->tree_bytes, NULL, 0, &row));
+    TRY(schema_of_row(spec, row, &schema));
     return layout_compute(spec, schema, out);
 }
 
@@ -62,7 +64,9 @@ static rlshm_result prepare_index(server_resource *table, const client_info *cli
         resource_retire_segment(table, index);
     if (!layout_spills(layout))
         return RLSHM_OK;
-    TRY(spiller_check_disk(layout));
+    /* How many blocks a table will need is not known beforehand. */
+    if (!((const table_options *)table->record->spec)->holds_blocks)
+        TRY(spiller_check_disk(layout));
     segment_spec wanted = index_spec(layout);
     return resource_grow(table, client, SLOT_INDEX, &wanted, ADVICE);
 }
@@ -73,16 +77,19 @@ static rlshm_result define(server_resource *table, const client_info *client, co
  * table. One may exist already, from an earlier attempt with these fields or with others. */
 static rlshm_result prepare_frames(server_resource *table, const client_info *client, const table_spec *spec,
                                    const frames_layout *frames) {
-    rlshm_node nodes[1 + MAX_STACKS] = {{.kind = RLSHM_TUPLE, .children = (uint32_t)frames->stacks}};
-    rlshm_tree row = {nodes, 1 + frames->stacks};
-    for (size_t i = 0; i < frames->stacks; i++)
-        nodes[1 + i].array = (rlshm_array){NULL, RLSHM_UINT8, 1, (const int64_t *)&frames->frame_bytes[i]};
+    rlshm_node nodes[1 + MAX_STACKS] = {{.kind = RLSHM_TUPLE, .children = (uint32_t)frames_column_count(frames)}};
+    rlshm_tree row = {nodes, 1 + nodes[0].children};
+    int64_t widths[MAX_STACKS];
+    for (size_t i = 0; i < nodes[0].children; i++) {
+        widths[i] = (int64_t)frames_column_bytes(frames, i);
+        nodes[1 + i].array = (rlshm_array){NULL, RLSHM_UINT8, 1, &widths[i]};
+    }
     struct {
         table_options options;
         char tree[KIB];
     } wanted = {{.capacity = frames->capacity,
                  .memory_bytes = frames->memory_bytes,
-                 .backing = spec->options.backing}};
+                 .backing = spec->options.backing, .holds_blocks = frames->is_packed}};
     memcpy(wanted.options.numa, spec->options.numa, sizeof wanted.options.numa);
     tree_encode(&row, NULL, wanted.tree);
     size_t size = sizeof wanted.options + tree_encoded_size(&row);
@@ -164,6 +171,7 @@ static rlshm_result serve_open(server_resource *table, const server_call *call) 
 static rlshm_result serve_clear(server_resource *table, const server_call *call) {
     if (table->record->kind != KIND_TABLE)
         return fail(RLSHM_E_SCHEMA, "only a whole table can be cleared");
+    TRY(resize_await_none(table));
     call->intent[INTENT_BEGUN] = true;
     return resource_replace(table, table->record->spec, table->record->spec_bytes);
 }
@@ -177,13 +185,14 @@ static rlshm_result serve_spill_directory(server_resource *table, const server_c
     return *call->fd < 0 ? fail_errno("cannot open %s", spilled->path) : RLSHM_OK;
 }
 
-/* A checkpoint does not outlive its supervisor, so neither does its hold. */
+/* A checkpoint or a resize does not outlive its supervisor, so neither does its hold. */
 static void table_recover(server_resource *table) {
     options_finish_rewrite(table);
     table_shared *shared = ring_of(table);
     if (!shared)
         return;
     atomic_store(&shared->checkpoint_hold, 0);
+    atomic_store(&shared->is_moving, false);
     event_signal(&shared->room);
     options_publish(table);
     if (resource_segment_at(table, SLOT_INDEX) && spiller_start(table) != RLSHM_OK)
@@ -217,7 +226,9 @@ static uint64_t table_reap(server_resource *table, const client_info *client) {
         return 0;
     for (; run; run = hazard_table_next(client->hazards, table->record->id, &cursor)) {
         was_updating |= run == PRIORITY_HAZARD && layout_is_prioritized(&layout);
-        if (run != PRIORITY_HAZARD)
+        if (run == SEAT_HAZARD && layout.cell_bytes)
+            repairs += seats_reap((cell_pool[]){cells_of(&layout, ring_of(table))}, client->slot);
+        if (run != PRIORITY_HAZARD && run != SEAT_HAZARD)
             repairs += reap_run(&layout, ring_of(table), run_first(run), MIN(run_count(run), MAX_RUN));
     }
     if (was_updating)
@@ -246,10 +257,11 @@ static void table_describe(server_resource *table, json_t *into) {
         return;
     bool defined = layout_of(table, &layout);
     uint64_t head = defined ? atomic_load(&ring_of(table)->head) & INT64_MAX : 0;
+    uint64_t rows = head - oldest_id(defined ? ring_of(table)->first_id : 0, head, spec.options.capacity);
     json_object_update_new(into,
                            json_pack("{sI sI sI sI ss?}", "capacity", (json_int_t)spec.options.capacity,
-                                     "rows", (json_int_t)MIN(head, spec.options.capacity), "rows_written",
-                                     (json_int_t)head, "row_bytes", (json_int_t)(defined ? layout.stride : 0),
+                                     "rows", (json_int_t)rows, "rows_written",
+                                     (json_int_t)head, "row_bytes", (json_int_t)(defined ? layout.stride + layout.cell_bytes : 0),
                                      "numa", spec.options.numa[0] ? spec.options.numa : NULL));
     uint64_t drawn = 0;
     for (size_t i = 0; defined && i < DRAWN_COUNTERS; i++)
@@ -273,6 +285,10 @@ static const request_handler handlers[] = {
     {{OP_GET_LIMITS, .reply_bytes = sizeof(rlshm_limits)}, options_serve_get_limits},
     {{OP_SET_LIMITS, sizeof(limits_request), .writes = true}, options_serve_set_limits},
     {{OP_CLEAR, .writes = true}, serve_clear},
+    {{OP_RESIZE, sizeof(resize_request), .writes = true}, resize_serve},
+    {{OP_CURSOR_GET, sizeof(cursor_request), sizeof(cursor_reply)}, cursors_serve_get},
+    {{OP_CURSOR_SET, sizeof(cursor_request), sizeof(cursor_reply), .has_payload = true, .writes = true}, cursors_serve_set},
+    {{OP_CURSOR_REMOVE, .writes = true}, cursors_serve_remove},
     {{0}}};
 
 #define OPERATIONS_OF_BOTH_KINDS                                                                             \

@@ -1,5 +1,6 @@
 /* Makes a table from its entry in a checkpoint: the reverse of snapshot.c. Rows keep their ids. The newest
  * rows go into the ring, and the full chunks of a table that spills become its spill files again. */
+#include "base/random.h"
 #include "replay/server/server.h"
 
 typedef struct {
@@ -49,9 +50,37 @@ static void build_tree(const table_image *table, priority_tree tree) {
     priority_tree_refresh_run(tree, 0, table->layout.capacity);
 }
 
+/* Each row gets its slot's first cell. A change is counted in the word, to mark that the row has its cell. */
+static rlshm_result store_cells(image *image, uint64_t first, uint64_t count, const char *records) {
+    const table_image *table = (table_image *)image;
+    const table_layout *layout = &table->layout;
+    segment *ring = &image->parts[SLOT_RING].segment;
+    cell_pool pool = cells_of(layout, (table_shared *)ring->base);
+    for (uint64_t id = first; id < first + count; id++, records += CELL_RECORD_HEAD_BYTES + layout->cell_bytes) {
+        uint64_t slot = id % layout->slots;
+        if (id < table->first || record_is_gap(records))
+            continue;
+        TRY(segment_fill(ring, (uint64_t)((char *)&pool.words[slot] - ring->base), sizeof *pool.words));
+        TRY(segment_fill(ring, (uint64_t)(pool.cells - ring->base) + slot * layout->cell_bytes, layout->cell_bytes));
+        memcpy(cell_claim(&pool, slot), records + CELL_RECORD_HEAD_BYTES, layout->cell_bytes);
+    }
+    return RLSHM_OK;
+}
+
+/* A row whose cell is lost becomes a gap. */
+static void void_rows_without_cells(table_image *table, table_shared *shared) {
+    const table_layout *layout = &table->layout;
+    cell_pool pool = cells_of(layout, shared);
+    for (uint64_t id = table->first; id < table->head; id++) {
+        if (pool.words[id % layout->slots])
+            continue;
+        layout_row(layout, shared, id % layout->slots)->stamp = stamp_of(id, ROW_VOID);
+        if (layout_is_prioritized(layout))
+            table->priorities[id - table->first] = 0;
+    }
+}
+
 static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, const char *records) {
-    if (first >= PRIORITY_RECORDS)
-        return store_priorities(image, first - PRIORITY_RECORDS, count, records);
     table_image *table = (table_image *)image;
     const table_layout *layout = &table->layout;
     segment *ring = &image->parts[SLOT_RING].segment, *index = &image->parts[SLOT_INDEX].segment;
@@ -80,17 +109,32 @@ static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, con
     return RLSHM_OK;
 }
 
+static rlshm_result store_records(image *image, uint64_t first, uint64_t count, const char *records) {
+    uint64_t class = record_class(first);
+    if (class == PRIORITY_RECORDS)
+        return store_priorities(image, first - class, count, records);
+    if (class != CURSOR_RECORDS)
+        return (class ? store_cells : store_rows)(image, first - class, count, records);
+    for (uint64_t i = 0; i < count; i++)
+        TRY(cursor_store(image, first - class + i, (const cursor_record *)records + i));
+    return RLSHM_OK;
+}
+
 static void finish(image *image, const manifest_entry *entry) {
-    const table_image *table = (table_image *)image;
+    table_image *table = (table_image *)image;
     const spill_layout *spill = &table->layout.spill;
     table_shared *shared = (table_shared *)image->parts[SLOT_RING].segment.base;
     double credit;
     memcpy(&credit, &entry->head.values[VALUE_CREDIT], sizeof credit);
     atomic_store(&shared->head, table->head);
+    atomic_store(&shared->first_id, MIN(entry->head.values[VALUE_FIRST_ID], table->head));
+    atomic_store(&shared->origin, random_entropy());
     atomic_store(&shared->loaded_head, table->head);
     atomic_store(&shared->unordered_end, MIN(entry->head.values[VALUE_UNORDERED_END], table->head));
     if (!limits_equal(&table->limits, &(rlshm_limits){0}))
         rate_set(&shared->rate, &table->limits, table->head, credit);
+    if (table->layout.cell_bytes)
+        void_rows_without_cells(table, shared);
     if (layout_is_prioritized(&table->layout))
         build_tree(table, layout_tree(&table->layout, shared));
     if (!layout_spills(&table->layout))
@@ -102,34 +146,63 @@ static void finish(image *image, const manifest_entry *entry) {
         index->words[(index->oldest + i) % spill->entries] = entry->chunks[i].id;
 }
 
-/* Only reports the loss. Lost rows are gaps already, and a row whose priority is lost has the largest. */
+/* Only reports the loss. Lost rows are gaps already, a row whose priority is lost has the largest, and a lost
+ * cursor no longer exists. A row that has lost both its record and its cell counts twice. */
 static void mend(image *image, const lost_records *lost, size_t count, json_t *loss) {
     const table_image *table = (table_image *)image;
     uint64_t rows = 0;
-    for (const lost_records *run = lost; run < lost + count; run++)
-        if (run->first < PRIORITY_RECORDS && run->first + run->count > table->first)
-            rows += run->first + run->count - MAX(run->first, table->first);
-    bool only_priorities = count && lost->first >= PRIORITY_RECORDS;
-    json_object_update_new(loss, json_pack("{ss so?}", "lost", only_priorities ? "priorities" : "rows",
-                                           "count", only_priorities ? NULL : json_integer((json_int_t)rows)));
+    const char *other = NULL;
+    bool has_rows = false;
+    for (const lost_records *run = lost; run < lost + count; run++) {
+        uint64_t class = record_class(run->first), first = run->first - class;
+        if (class == PRIORITY_RECORDS || class == CURSOR_RECORDS) {
+            other = other ? other : class == CURSOR_RECORDS ? "cursors" : "priorities";
+            continue;
+        }
+        has_rows = true;
+        rows += first + run->count - CLAMP(table->first, first, first + run->count);
+    }
+    bool only_other = other && !has_rows;
+    json_object_update_new(loss, json_pack("{ss so?}", "lost", only_other ? other : "rows", "count",
+                                           only_other ? NULL : json_integer((json_int_t)rows)));
 }
 
-/* The chunks must follow one another, and cover the table's rows up to its head. */
-static bool chunks_fit(const table_image *table, const manifest_entry *entry) {
+typedef struct {
+    size_t row_chunks;
+    uint64_t cursors;
+} chunk_counts;
+
+/* The chunks of rows must follow one another, and cover the table up to its head. So must those of cells. */
+static bool chunks_fit(const table_image *table, const manifest_entry *entry, chunk_counts *found) {
     const table_layout *layout = &table->layout;
-    uint64_t next = table->head, rows = layout->spill.chunk_rows;
-    const chunk *last = entry->chunks + row_chunks(entry);
-    if (row_chunks(entry) < entry->head.chunk_count &&
-        (!layout_is_prioritized(layout) || last->record_bytes != PRIORITY_RECORD_BYTES))
-        return false;
-    for (const chunk *each = last; each-- > entry->chunks; next = each->first)
-        if (each->record_bytes != layout->stride || each->first + each->count != next ||
-            (rows && (each->first % rows != 0 || each->count > rows)))
+    uint64_t next = table->head, next_cell = table->head, rows = layout->spill.chunk_rows;
+    for (const chunk *each = entry->chunks + entry->head.chunk_count; each-- > entry->chunks;) {
+        uint64_t class = record_class(each->first), first = each->first - class;
+        bool is_after_rows = first == 0 && found->row_chunks == 0, fits = false;
+        if (class == 0) {
+            fits = each->record_bytes == layout->stride && first + each->count == next &&
+                   (!rows || (first % rows == 0 && each->count <= rows));
+            next = first;
+            found->row_chunks++;
+        } else if (class == CELL_RECORDS) {
+            fits = layout->cell_bytes && each->record_bytes == CELL_RECORD_HEAD_BYTES + layout->cell_bytes &&
+                   first + each->count == next_cell;
+            next_cell = first;
+        } else if (class == CURSOR_RECORDS) {
+            fits = is_after_rows && !found->cursors && each->record_bytes == sizeof(cursor_record) &&
+                   each->count <= RLSHM_MAX_CURSORS;
+            found->cursors = each->count;
+        } else if (class == PRIORITY_RECORDS) {
+            fits = is_after_rows && layout_is_prioritized(layout) && each->record_bytes == PRIORITY_RECORD_BYTES;
+        }
+        if (!fits)
             return false;
+    }
     /* The spiller drops chunks by a head that includes ids which were only reserved, so the chunks of a table
      * that spills may cover less than its capacity. */
-    return table->head <= UINT64_MAX >> 8 &&
-           next <= table->head - MIN(table->head, rows ? layout->slots / 2 : layout->capacity);
+    return table->head <= MAX_ROW_ID && (!layout->cell_bytes || next_cell <= table->first) &&
+           next <= (rows ? oldest_id(0, table->head, layout->slots / 2) : table->first) &&
+           !(rows && entry->head.values[VALUE_FIRST_ID]);
 }
 
 rlshm_result table_load(const manifest_entry *entry, image **out) {
@@ -150,17 +223,19 @@ rlshm_result table_load(const manifest_entry *entry, image **out) {
     table->layout = measured;
     table->limits = spec.options.limits;
     table->head = entry->head.values[VALUE_HEAD];
-    table->first = table->head - MIN(table->head, layout->capacity);
-    if (layout->capacity == 0 || !chunks_fit(table, entry))
+    table->first = oldest_id(entry->head.values[VALUE_FIRST_ID], table->head, layout->capacity);
+    chunk_counts found = {0};
+    if (layout->capacity == 0 || !chunks_fit(table, entry, &found))
         return fail(RLSHM_E_CORRUPT, "its chunks do not fit its layout");
-    table->first_resident = table->head - MIN(table->head, MIN(layout->capacity, layout->slots));
+    table->first_resident = oldest_id(table->first, table->head, layout->slots);
+    cursors_plan_image(&table->image, found.cursors);
     table->image.parts[SLOT_RING].spec = ring_spec(&spec, layout->bytes);
-    table->image.store = store_rows;
+    table->image.store = store_records;
     table->image.finish = finish;
     table->image.mend = mend;
     if (layout_spills(layout)) {
         table->spilled = table->head - table->head % layout->spill.chunk_rows;
-        table->image.kept = row_chunks(entry) - (table->spilled != table->head);
+        table->image.kept = found.row_chunks - (table->spilled != table->head);
         table->image.parts[SLOT_INDEX].spec = index_spec(layout);
     }
     return table->image.kept <= layout->spill.entries ? RLSHM_OK

@@ -63,6 +63,7 @@ rlshm_result options_add_names(server_resource *table, const table_spec *given, 
     table_spec named = stored;
     if (!spec_add_names(&named, given))
         return RLSHM_OK;
+    TRY(resize_await_none(table));
     if (ring_of(table))
         TRY(check_same_episodes(&stored, &named));
     else
@@ -117,6 +118,7 @@ rlshm_result options_serve_get_limits(server_resource *table, const server_call 
 
 rlshm_result options_serve_set_limits(server_resource *table, const server_call *call) {
     table_options *stored = options_of(table);
+    TRY(resize_await_none(table));
     rlshm_limits wanted = limits_changed(stored->limits, call->fields);
     TRY(limits_check(&wanted, stored->capacity));
     store_limits(&stored->limits, &wanted);

@@ -77,3 +77,27 @@ bool rows_to_records(ring_reader *source, uint64_t first, uint64_t count, char *
     }
     return intact;
 }
+
+typedef struct {
+    char *to;
+    uint64_t bytes;
+} cell_copy;
+
+static void copy_cell(void *context, const char *cell) {
+    const cell_copy *copy = context;
+    memcpy(copy->to, cell, copy->bytes);
+}
+
+void cells_to_records(ring_reader *source, uint64_t first, uint64_t count, char *records) {
+    const table_layout *layout = &source->layout;
+    cell_pool pool = cells_of(layout, source->shared);
+    uint64_t record_bytes = CELL_RECORD_HEAD_BYTES + layout->cell_bytes;
+    for (uint64_t id = first; id < first + count; id++, records += record_bytes) {
+        row_header *row = layout_row(layout, source->shared, id % layout->slots);
+        if (!row_is_committed(row, id))
+            await_or_revoke(source, row, id);
+        bool is_stored = cell_read(&pool, id, copy_cell, &(cell_copy){records + CELL_RECORD_HEAD_BYTES, layout->cell_bytes});
+        memset(records, 0, is_stored ? CELL_RECORD_HEAD_BYTES : record_bytes);
+        ((uint64_t *)records)[1] = is_stored ? id : GAP_LINK;
+    }
+}

@@ -2,6 +2,8 @@
  *
  *   kind.c       creates tables, serves their requests, and repairs the ring after a client's death
  *   options.c    changes the limits and the named fields of an existing table
+ *   resize.c     moves a table to a ring of another size
+ *   cursors.c    keeps the named cursors
  *   records.c    copies rows from the ring into disk records, for both of the next two
  *   spiller.c    writes each full chunk of rows to the table's spill directory
  *   snapshot.c   puts a table into a checkpoint
@@ -12,11 +14,12 @@
  */
 #pragma once
 
-#include "replay/layout.h"
+#include "replay/fields/cells.h"
 #include "supervisor/kind.h"
 
-/* A table's segments: the ring (rows.h) and, if it spills, the spill index (spill_index.h). */
-enum { SLOT_RING, SLOT_INDEX };
+/* A table's segments: the ring (rows.h), the spill index (spill_index.h) if it spills, and one for each cursor. */
+enum { SLOT_RING, SLOT_INDEX, SLOT_CURSORS };
+static_assert(SLOT_CURSORS + RLSHM_MAX_CURSORS <= IMAGE_PARTS, "an image has a part for each cursor");
 
 /* NULL until the table has fields. */
 static inline table_shared *ring_of(const server_resource *table) {
@@ -61,6 +64,8 @@ void ring_reader_deinit(ring_reader *source);
 /* Writes a record for each id, as a row or as a gap. An id that is written as a gap will never get a row. The
  * ids must be under a hold. Returns false if one was overwritten all the same. */
 bool rows_to_records(ring_reader *source, uint64_t first, uint64_t count, char *records);
+/* The same for the rows' cells. */
+void cells_to_records(ring_reader *source, uint64_t first, uint64_t count, char *records);
 /* Moves a hold, so that writers may overwrite the rows below `id`. */
 void hold_advance(const ring_reader *source, _Atomic uint64_t *hold, uint64_t id);
 
@@ -69,16 +74,43 @@ bool row_to_record_if_resident(const ring_reader *source, uint64_t id, char *rec
 
 /* A lost record is a gap too, since all its bits are set. */
 static inline bool record_is_gap(const char *record) {
-    return ((const row_header *)record)->previous_id == GAP_LINK;
+    return ((const uint64_t *)record)[1] == GAP_LINK;
 }
+
+/* ---- resize.c ---- */
+
+rlshm_result resize_serve(server_resource *table, const server_call *call);
+/* Returns RESULT_AGAIN during a resize, whose snapshot would miss a change. */
+rlshm_result resize_await_none(const server_resource *table);
+
+/* ---- cursors.c ---- */
+
+/* A cursor, as a record of a checkpoint has it. The supervisor does not look into its state. */
+typedef struct {
+    uint64_t checksum, slice_len, state_bytes;
+    char name[256];
+    char state[MAX_PAYLOAD];
+} cursor_record;
+
+rlshm_result cursors_serve_get(server_resource *table, const server_call *call);
+rlshm_result cursors_serve_set(server_resource *table, const server_call *call);
+rlshm_result cursors_serve_remove(server_resource *table, const server_call *call);
+/* Copies the table's cursors. The caller frees `*out`. */
+rlshm_result cursors_to_records(const server_resource *table, cursor_record **out, uint64_t *count);
+/* Plans the segments of so many cursors, and stores one of them. */
+void cursors_plan_image(image *image, uint64_t count);
+rlshm_result cursor_store(image *image, uint64_t index, const cursor_record *record);
 
 /* ---- snapshot.c and load.c ---- */
 
 rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, snapshot **out);
+/* The two halves of a move_plan. */
+rlshm_result table_snapshot_to_move(server_resource *table, const char *spec, size_t spec_bytes, snapshot **out);
+void table_carry_over(snapshot *snapshot, image *image);
 rlshm_result table_load(const manifest_entry *entry, image **out);
 
 /* The values of a table's entry in a manifest. */
-enum { VALUE_HEAD, VALUE_CREDIT, VALUE_UNORDERED_END };
+enum { VALUE_HEAD, VALUE_CREDIT, VALUE_UNORDERED_END, VALUE_FIRST_ID };
 
 /* In a checkpoint, a prioritized table's last chunk has its leaves, oldest id first. The records of that
  * chunk are numbered from PRIORITY_RECORDS. */
@@ -90,8 +122,14 @@ static inline uint64_t priority_records(uint64_t rows) {
     return round_up(rows, PRIORITIES_PER_RECORD) / PRIORITIES_PER_RECORD;
 }
 
-/* The number of an entry's chunks that hold rows, not priorities. */
-static inline size_t row_chunks(const manifest_entry *entry) {
-    size_t count = entry->head.chunk_count;
-    return count - (count > 0 && entry->chunks[count - 1].first == PRIORITY_RECORDS);
+/* The record of a row's cell has its id added to CELL_RECORDS. Like a row's, it begins with a checksum and
+ * a word that is GAP_LINK if there is no such row. */
+#define CELL_RECORDS ((uint64_t)1 << 61)
+#define CELL_RECORD_HEAD_BYTES 16
+/* One chunk has all the cursors, numbered from here. */
+#define CURSOR_RECORDS ((uint64_t)3 << 60)
+
+/* What a record holds: 0 for a row, or else one of the _RECORDS numbers. */
+static inline uint64_t record_class(uint64_t number) {
+    return number >> 60 << 60;
 }

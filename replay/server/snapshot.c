@@ -6,6 +6,8 @@
  *
  * The supervisor's checkpoint thread then calls copy_rows() for the new chunks, oldest rows first. Each call
  * moves `checkpoint_hold`, so writers wait only if they catch up with the copy. load.c is the reverse.
+ *
+ * The cells of mutable fields, the cursors and the priorities are written anew each time.
  */
 #include "base/random.h"
 #include "replay/server/spiller.h"
@@ -26,13 +28,19 @@ typedef struct {
     ring_reader source;
     spiller *pinned;
     uint64_t first_unwritten, cut; /* the ids in [first_unwritten, cut) are still to be copied */
+    uint64_t oldest, first_unwritten_cell; /* the table's oldest id at the cut, and the same for cells */
+    bool is_for_move; /* writers wait until the release */
+    cursor_record *cursors;
     char *priorities;              /* the records of the priority chunk */
 } table_at_cut;
 
 static void set_hold(table_at_cut *table) {
     table_shared *shared = table->source.shared;
-    if (table->first_unwritten < table->cut) {
-        hold_advance(&table->source, &shared->checkpoint_hold, table->first_unwritten);
+    uint64_t needed = MIN(table->first_unwritten, table->first_unwritten_cell);
+    if (table->is_for_move)
+        return;
+    if (needed < table->cut) {
+        hold_advance(&table->source, &shared->checkpoint_hold, needed);
     } else {
         atomic_store(&shared->checkpoint_hold, 0);
         event_signal(&shared->room);
@@ -50,7 +58,17 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
                count * PRIORITY_RECORD_BYTES);
         return RLSHM_OK;
     }
+    if (record_class(first) == CURSOR_RECORDS) {
+        memcpy(records, table->cursors + (first - CURSOR_RECORDS), count * sizeof *table->cursors);
+        return RLSHM_OK;
+    }
     fault_point("checkpoint.copying");
+    if (record_class(first) == CELL_RECORDS) {
+        cells_to_records(&table->source, first - CELL_RECORDS, count, records);
+        table->first_unwritten_cell = first - CELL_RECORDS + count;
+        set_hold(table);
+        return RLSHM_OK;
+    }
     if (!rows_to_records(&table->source, first, count, records))
         return fail(RLSHM_E_SYSTEM, "rows of table \"%s\" were overwritten before they were saved: try again",
                     table->snapshot.entry.head.name);
@@ -83,7 +101,7 @@ static void unpin(snapshot *snapshot) {
 static void unpin_and_copy_priorities(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     const table_layout *layout = &table->source.layout;
-    uint64_t rows = MIN(table->cut, layout->capacity);
+    uint64_t rows = table->cut - table->oldest;
     unpin(snapshot);
     for (uint64_t i = 0; i < rows; i++) {
         float *values =
@@ -93,16 +111,18 @@ static void unpin_and_copy_priorities(snapshot *snapshot) {
     }
 }
 
-static rlshm_result plan_priorities(table_at_cut *table) {
+static void add_chunk(table_at_cut *table, uint64_t first, uint64_t count, uint64_t record_bytes) {
     manifest_entry *entry = &table->snapshot.entry;
-    uint64_t records = priority_records(MIN(table->cut, table->source.layout.capacity));
+    entry->chunks[entry->head.chunk_count++] =
+        (chunk){.id = random_entropy(), .first = first, .count = count, .record_bytes = record_bytes};
+}
+
+static rlshm_result plan_priorities(table_at_cut *table) {
+    uint64_t records = priority_records(table->cut - table->oldest);
     table->priorities = calloc(records, PRIORITY_RECORD_BYTES);
     if (!table->priorities)
         return fail_memory();
-    entry->chunks[entry->head.chunk_count++] = (chunk){.id = random_entropy(),
-                                                       .first = PRIORITY_RECORDS,
-                                                       .count = records,
-                                                       .record_bytes = PRIORITY_RECORD_BYTES};
+    add_chunk(table, PRIORITY_RECORDS, records, PRIORITY_RECORD_BYTES);
     table->snapshot.after_linking = unpin_and_copy_priorities;
     return RLSHM_OK;
 }
@@ -110,10 +130,14 @@ static rlshm_result plan_priorities(table_at_cut *table) {
 static void release(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     unpin(snapshot);
-    table->first_unwritten = table->cut;
+    table->first_unwritten = table->first_unwritten_cell = table->cut;
+    if (table->is_for_move && segment_is_live(table->source.shared))
+        atomic_store(&table->source.shared->is_moving, false);
+    table->is_for_move = false;
     if (table->source.presence_fd >= 0)
         set_hold(table);
     ring_reader_deinit(&table->source);
+    free(table->cursors);
     free(table->priorities);
 }
 
@@ -122,6 +146,8 @@ static void keep_chunks(table_at_cut *table, const chunk *known, size_t count) {
     chunk *kept = table->snapshot.entry.chunks;
     for (const chunk *each = known; each < known + count; each++) {
         uint64_t end = each->first + each->count;
+        if (record_class(each->first))
+            continue;
         if (each->first > table->first_unwritten || end > table->cut)
             break;
         if (end > table->first_unwritten) {
@@ -131,14 +157,21 @@ static void keep_chunks(table_at_cut *table, const chunk *known, size_t count) {
     }
 }
 
+/* Rows and cells are copied side by side, oldest first, so that the hold moves all the while. */
 static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
-    manifest_entry *entry = &table->snapshot.entry;
-    entry->head.chunk_count = table->snapshot.kept;
-    for (uint64_t first = table->first_unwritten; first < table->cut; first += chunk_rows)
-        entry->chunks[entry->head.chunk_count++] = (chunk){.id = random_entropy(),
-                                                           .first = first,
-                                                           .count = MIN(chunk_rows, table->cut - first),
-                                                           .record_bytes = table->source.layout.stride};
+    const table_layout *layout = &table->source.layout;
+    table->snapshot.entry.head.chunk_count = table->snapshot.kept;
+    table->first_unwritten_cell = layout->cell_bytes ? table->oldest : table->cut;
+    for (uint64_t row = table->first_unwritten, cell = table->first_unwritten_cell; MIN(row, cell) < table->cut;) {
+        uint64_t count = MIN(chunk_rows, table->cut - MIN(row, cell));
+        if (cell < row) {
+            add_chunk(table, CELL_RECORDS + cell, count, CELL_RECORD_HEAD_BYTES + layout->cell_bytes);
+            cell += count;
+        } else {
+            add_chunk(table, row, count, layout->stride);
+            row += count;
+        }
+    }
 }
 
 /* Sets the cut of a table that spills. The checkpoint uses the spiller's chunks, so that a restored table can
@@ -154,27 +187,30 @@ static void plan_spilled(table_at_cut *table, spiller *spiller) {
      * spill's hold have no rows. */
     uint64_t head = atomic_load(&table->source.shared->head);
     table->cut = CLAMP(head, spilled, spilled + layout->slots);
-    table->first_unwritten = MIN(table->cut - MIN(table->cut, layout->capacity), spilled);
+    table->oldest = oldest_id(0, table->cut, layout->capacity);
+    table->first_unwritten = MIN(table->oldest, spilled);
     if (known > 0)
         table->first_unwritten = MAX(table->first_unwritten, table->snapshot.entry.chunks[0].first);
     keep_chunks(table, table->snapshot.entry.chunks, known);
 }
 
 /* Sets the cut of a table that does not spill, and keeps what it can of the base checkpoint's chunks. */
-static void plan_resident(table_at_cut *table, const manifest_entry *base) {
+static void plan_resident(table_at_cut *table, const manifest_entry *base, uint64_t capacity) {
     const table_layout *layout = &table->source.layout;
     table->cut = atomic_load(&table->source.shared->head) & MAX_ROW_ID;
-    table->first_unwritten = table->cut - MIN(table->cut, layout->capacity);
-    size_t known = base ? row_chunks(base) : 0;
+    table->first_unwritten = table->oldest =
+        oldest_id(table->source.shared->first_id, table->cut, MIN(capacity, layout->capacity));
+    size_t known = base ? base->head.chunk_count : 0;
+    while (known && record_class(base->chunks[known - 1].first))
+        known--;
     if (known && base->head.values[VALUE_HEAD] != table->cut &&
         base->chunks[known - 1].count < layout->capacity / SMALL_SHARE)
         known--;
     keep_chunks(table, known ? base->chunks : NULL, known);
 }
 
-rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, snapshot **out) {
-    table_spec spec;
-    TRY(stored_spec(table, &spec));
+/* Begins a snapshot whose entry has this spec. */
+static rlshm_result snapshot_new(const char *spec, size_t spec_bytes, snapshot **out) {
     table_at_cut *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
@@ -182,31 +218,38 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     made->source.presence_fd = -1;
     made->snapshot.release = release;
     manifest_entry *entry = &made->snapshot.entry;
-    entry->head.spec_bytes = (uint32_t)(spec.options_bytes + (ring_of(table) ? spec.tree_bytes : 0));
-    entry->spec = malloc(entry->head.spec_bytes);
+    entry->head.spec_bytes = (uint32_t)spec_bytes;
+    entry->spec = malloc(spec_bytes);
     if (!entry->spec)
         return fail_memory();
-    memcpy(entry->spec, table->record->spec, entry->head.spec_bytes);
+    memcpy(entry->spec, spec, spec_bytes);
     ((table_options *)entry->spec)->await_fields = false;
-    if (!ring_of(table))
-        return RLSHM_OK;
+    return RLSHM_OK;
+}
 
-    TRY(ring_reader_init(&made->source, table));
+static uint64_t rows_per_chunk(const table_layout *layout) {
+    uint64_t bytes = MAX(layout->stride, layout->cell_bytes);
+    return layout_spills(layout)
+               ? layout->spill.chunk_rows
+               : CLAMP(CHUNK_BYTES / bytes, 1, MAX(layout->capacity / MIN_CHUNKS, MIB / bytes + 1));
+}
+
+/* Cuts a table that has fields, once `made->source` is set. */
+static rlshm_result plan_cut(table_at_cut *made, server_resource *table, const manifest_entry *base) {
+    manifest_entry *entry = &made->snapshot.entry;
     const table_layout *layout = &made->source.layout;
     if (layout_spills(layout))
         TRY(spiller_start(table));
-    uint64_t chunk_rows = layout_spills(layout)
-                              ? layout->spill.chunk_rows
-                              : CLAMP(CHUNK_BYTES / layout->stride, 1,
-                                      MAX(layout->capacity / MIN_CHUNKS, MIB / layout->stride + 1));
+    uint64_t chunk_rows = rows_per_chunk(layout), cursor_count;
     size_t known = base ? base->head.chunk_count : 0;
     if (layout_spills(layout))
         known = layout->spill.entries;
-    /* The 3 are for a partly filled chunk of rows at each end, and for the priorities. */
+    /* Rows and cells may each have a partly filled chunk at either end. Cursors and priorities have one each. */
     entry->chunks =
-        calloc(known + MIN(layout->capacity, layout->slots) / chunk_rows + 3, sizeof *entry->chunks);
+        calloc(known + 2 * (MIN(layout->capacity, layout->slots) / chunk_rows + 2) + 2, sizeof *entry->chunks);
     if (!entry->chunks)
         return fail_memory();
+    TRY(cursors_to_records(table, &made->cursors, &cursor_count));
 
     /* No writer gets past its reservation until relax(), so the cuts of all tables are one instant. */
     atomic_store(&made->source.shared->checkpoint_hold, hold_at(0));
@@ -214,9 +257,12 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     if (layout_spills(layout))
         plan_spilled(made, table->running);
     else
-        plan_resident(made, base);
+        plan_resident(made, base, ((const table_options *)entry->spec)->capacity);
     plan_chunks(made, chunk_rows);
+    if (cursor_count)
+        add_chunk(made, CURSOR_RECORDS, cursor_count, sizeof(cursor_record));
     entry->head.values[VALUE_HEAD] = made->cut;
+    entry->head.values[VALUE_FIRST_ID] = made->is_for_move ? made->oldest : made->source.shared->first_id;
     entry->head.values[VALUE_UNORDERED_END] = atomic_load(&made->source.shared->unordered_end);
     memcpy(&entry->head.values[VALUE_CREDIT], &(double){credit_now(made->source.shared)}, sizeof(double));
     made->source.wait_until_ns = clock_ns() + WRITER_GRACE_NS;
@@ -225,5 +271,34 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     made->snapshot.copy = copy_rows;
     made->snapshot.refill = refill;
     made->snapshot.after_repair = repaired;
-    return layout_is_prioritized(layout) && made->cut > 0 ? plan_priorities(made) : RLSHM_OK;
+    return layout_is_prioritized(layout) && made->cut > made->oldest ? plan_priorities(made) : RLSHM_OK;
+}
+
+rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, snapshot **out) {
+    table_spec spec;
+    TRY(stored_spec(table, &spec));
+    TRY(snapshot_new(table->record->spec, spec.options_bytes + (ring_of(table) ? spec.tree_bytes : 0), out));
+    if (!ring_of(table))
+        return RLSHM_OK;
+    TRY(ring_reader_init(&((table_at_cut *)*out)->source, table));
+    return plan_cut((table_at_cut *)*out, table, base);
+}
+
+rlshm_result table_snapshot_to_move(server_resource *table, const char *spec, size_t spec_bytes, snapshot **out) {
+    TRY(snapshot_new(spec, spec_bytes, out));
+    table_at_cut *made = (table_at_cut *)*out;
+    TRY(ring_reader_init(&made->source, table));
+    made->is_for_move = true;
+    /* Pairs with resize_check_missed(): the copy has an update, or its client makes it again. */
+    atomic_store(&made->source.shared->is_moving, true);
+    return plan_cut(made, table, NULL);
+}
+
+void table_carry_over(snapshot *snapshot, image *image) {
+    const table_shared *old = ((table_at_cut *)snapshot)->source.shared;
+    table_shared *shared = (table_shared *)image->parts[SLOT_RING].segment.base;
+    shared->origin = old->origin;
+    shared->loaded_head = old->loaded_head;
+    for (size_t i = 0; i < DRAWN_COUNTERS; i++)
+        shared->drawn[i].rows = old->drawn[i].rows;
 }

@@ -72,7 +72,10 @@ void spiller_unpin(spiller *spiller) {
 static bool drop_oldest(spiller *self, uint64_t head) {
     const table_layout *layout = &self->source.layout;
     uint64_t oldest = self->index->oldest;
-    if (oldest == chunks_written(self) || (oldest + 1) * layout->spill.chunk_rows + layout->capacity > head)
+    /* A ring of blocks says what it needs. A load expects the files to cover the ring all the same. */
+    uint64_t needed = MAX(oldest_id(0, head, layout->capacity),
+                          MIN(self->source.shared->needed_id, oldest_id(0, head, layout->slots)));
+    if (oldest == chunks_written(self) || (oldest + 1) * layout->spill.chunk_rows > needed)
         return false;
     pthread_mutex_lock(&self->mutex);
     bool unpinned = self->pins == 0;

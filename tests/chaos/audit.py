@@ -4,6 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
+import dreaming
 import numpy as np
 import roles
 from board import ACKNOWLEDGED, KEYS, REFUSED, TAG_BITS
@@ -17,6 +18,7 @@ def check_acknowledged(job, board):
     for name, acknowledged in board.rows.items():
         stored(job.table(name))
         roles.check_rows(job.table(name), acknowledged)
+    dreaming.assert_own(job.table(dreaming.NAME)[:])
     if least := board.newest_version():
         view = job.weights("policy").view(timeout=10)
         roles.check_version(board, least, view.version, view)
@@ -66,6 +68,7 @@ def forget_since_checkpoint(job, board):
     for words, end in [*zip(board.rows.values(), heads, strict=True), (board.versions, version + 1)]:
         words[words >> TAG_BITS >= end] = 0
     board.objects[:] = objects
+    board.taken[:] = 0  # the cursor has gone back with its table
 
 
 def check_salvaged(job, board, losses, fresh):
@@ -78,8 +81,11 @@ def check_salvaged(job, board, losses, fresh):
         return
     for name, acknowledged in board.rows.items():
         table = job.table(name)
+        if name == dreaming.NAME and name in lost:  # the loss is counted in blocks, which rows may share
+            dreaming.assert_own(table[:])
+            continue
         ids = acknowledged >> TAG_BITS
-        wanted = (acknowledged != 0) & (ids >= table.rows_written - table.capacity)
+        wanted = (acknowledged != 0) & (ids >= table.rows_written - roles.least_capacity(table))
         missing = wanted & ~np.isin(ids, stored(table).ids)
         assert missing.sum() <= (lost.get(name, {}).get("count") or 0), "a row is lost, and not listed"
         roles.check_rows(table, acknowledged[~missing])

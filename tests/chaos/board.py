@@ -26,7 +26,9 @@ def tagged(number, value):
 class Board:
     def __init__(self):
         self.steps = _words(MOST_WORKERS)
-        self.rows = {"replay": _words(RING), "spilled": _words(RING)}  # each id with its row's first word
+        # Each id with its row's first word.
+        self.rows = {"replay": _words(RING), "spilled": _words(RING), "dreams": _words(RING)}
+        self.taken = _words(RING)  # the same for the rows that a cursor has given
         self.versions = _words(RING)  # each with its value
         self.objects = _words(KEYS)
         self.groups_put = _words(2)  # by each producer
@@ -41,7 +43,7 @@ class Board:
         self.cancellations = _words(1)
         self.refusals = _words(2)  # of keys, and of unnamed puts
         self.disk_full_until = _words(1, dtype=np.float64)  # on the monotonic clock, with time to recover
-        self.saved = _words(3 + KEYS)  # progress() before the last checkpoint that returned
+        self.saved = _words(4 + KEYS)  # progress() before the last checkpoint that returned
 
     def newest_version(self):
         return int(self.versions.max()) >> TAG_BITS

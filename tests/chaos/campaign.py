@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import audit
+import dreaming
 import roles
 from board import Board
 from crew import Crew
@@ -47,6 +48,9 @@ POINTS_OF = {
     roles.spill_writer: WRITING,
     roles.sampler: r"table\.(checked|copying)|priorities",
     roles.spill_sampler: r"table\.copying|spill\.reading",
+    dreaming.dream_writer: rf"{WRITING}|frames\.written",
+    roles.dreamer: r"cell|request",
+    dreaming.resizer: r"request",
     roles.publisher: r"weights\.(granted|filled|committed)|object\.writing|stream|request",
     roles.reader: r"weights\.(chosen|pinned|read)",
     roles.putter: r"slab\.(chosen|pinned)|object|request",
@@ -61,6 +65,7 @@ POINTS_OF = {
     roles.claimer: r"request|object",
     roles.hasty_producer: r"queue|request",
     None: r"supervisor\.(claimed|served|granted|committed|closed)|checkpoint|disk_task|journal|index"
+    r"|move|cursor"
     r"|spill\.(wr|ind|drop)|slab\.(beg|vac|spi)",
 }
 

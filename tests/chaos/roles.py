@@ -6,6 +6,7 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import dreaming
 import numpy as np
 from board import ACKNOWLEDGED, KEYS, REFUSED, RING, TAG_BITS, tagged
 from rows import assert_future, assert_whole, assert_whole_slices, blob, is_blob, model, row, rows, value_of
@@ -24,6 +25,7 @@ VERSION_WORDS = 20_000
 def create(job):
     job.table("replay", 500, alpha=0.6, like=row(1, 0, WIDTH))
     job.table("spilled", 20_000, memory="1M", like=row(1, 0, WIDTH))
+    dreaming.create(job)
     job.weights("policy")
     job.queue("rollouts", group_size=GROUP_SIZE, capacity=8, durable=True)
     job.queue("unnamed", capacity=8, durable=True)
@@ -49,16 +51,20 @@ def spill_writer(job, board, _, chance):
     return _write("spilled", job, board, chance)
 
 
+def least_capacity(table):
+    return min(dreaming.CAPACITIES) if table.name == dreaming.NAME else table.capacity
+
+
 def check_rows(table, acknowledged):
     """Each of them that is among the table's newest is there, as it was written."""
     ids = acknowledged >> TAG_BITS
     while True:
-        oldest = table.rows_written - table.capacity
+        oldest = table.rows_written - least_capacity(table)
         wanted = (acknowledged != 0) & (ids >= oldest)
         try:
             batch = table.read(ids[wanted])
         except rlshm.NotFound:
-            assert table.rows_written - table.capacity > oldest, "an acknowledged row is lost"
+            assert table.rows_written - least_capacity(table) > oldest, "an acknowledged row is lost"
         else:
             assert_whole(batch)
             assert (tagged(ids[wanted], batch["payload"][:, 0]) == acknowledged[wanted]).all()
@@ -87,6 +93,10 @@ def sampler(job, board, _, chance):
 
 def spill_sampler(job, board, _, chance):
     return _sample("spilled", job, board, chance)
+
+
+def dreamer(job, board, place, chance):
+    return dreaming.dreamer(job, board, place, chance, check_rows)
 
 
 def publisher(job, board, _, chance):
@@ -346,6 +356,9 @@ CAST = {
     spill_writer: 2,
     sampler: 2,
     spill_sampler: 1,
+    dreaming.dream_writer: 2,
+    dreamer: 2,
+    dreaming.resizer: 1,
     publisher: 2,
     reader: 2,
     putter: 1,

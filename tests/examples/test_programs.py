@@ -34,6 +34,10 @@ def test_hindsight_learns_to_flip_bits():
     assert int(re.search(r"reached (\d+)%", example("hindsight.py")[0])[1]) >= 80
 
 
+def test_the_world_model_learns_from_the_states_that_it_writes_back():
+    assert float(example("world_model.py")[-1].split()[-1]) < 0.1
+
+
 def test_weight_sync():
     assert example("weight_sync.py") == [
         "the generator had the learner's weights after each of 3 steps",

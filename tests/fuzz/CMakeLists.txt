@@ -1,7 +1,7 @@
 # Any build compiles the targets, so that they are linted and do not rot. Only one with libFuzzer links them.
 add_library(fuzz_harness OBJECT harness.c scenarios.c)
 
-foreach(name handle tree manifest journal requests)
+foreach(name handle tree manifest journal requests packed)
   add_library(fuzz_${name}_entry OBJECT ${name}.c)
   if(NOT RLSHM_SANITIZE MATCHES fuzzer)
     continue()

@@ -3,7 +3,6 @@
 import copy
 import warnings
 
-import numpy as np
 import peft
 import pytest
 import torch
@@ -226,46 +225,3 @@ def test_a_fresh_optimizer_goes_on_as_the_stored_one(weights, kind):
     assert_same(twin.state_dict(), model.state_dict())
     with pytest.raises(rlshm.SchemaError, match=r"groups of \[2\] parameters, but this one has \[1\]"):
         weights.pull(kind([twin.bias], lr=1.0))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, {"state.*": torch.bfloat16}])
-def test_a_cast_leaves_an_optimizers_scalars_alone(weights, dtype):
-    model = torch.nn.Linear(3, 2)
-    step(model, optimizer := torch.optim.NAdam(model.parameters(), lr=torch.tensor(0.123)))
-    optimizer.state[model.bias]["step"].fill_(301)
-    optimizer.param_groups[0]["eps"] = np.float64(1e-7)
-    weights.publish(optimizer, dtype=dtype)
-    assert weights.view()["state"][1]["exp_avg"].dtype == torch.bfloat16
-    weights.pull(fresh := torch.optim.NAdam(model.parameters()))
-    got, wanted = (each.state[model.bias] | each.param_groups[0] for each in (fresh, optimizer))
-    for key in "step", "mu_product", "lr", "eps":
-        assert type(got[key]) is type(wanted[key]) and float(got[key]) == float(wanted[key])
-
-
-def test_an_optimizer_is_matched_by_class_and_by_its_parameters_names(weights):
-    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
-    step(model, optimizer := torch.optim.AdamW(named := list(model.named_parameters())))
-    for published in optimizer.state_dict(), optimizer:
-        weights.publish(published)
-        weights.pull(fresh := torch.optim.AdamW([(f"module.{name}", each) for name, each in named[::-1]]))
-        for each in model.parameters():
-            assert torch.equal(fresh.state[each]["exp_avg"], optimizer.state[each]["exp_avg"])
-        assert fresh.param_groups[0]["param_names"][0] == "module.1.bias"
-        with pytest.raises(rlshm.SchemaError, match="SGD"):
-            weights.pull(torch.optim.SGD(named))
-    with pytest.raises(rlshm.SchemaError, match="of class AdamW, but this one is Adamax"):
-        weights.pull(torch.optim.Adamax(named))
-    with pytest.raises(rlshm.SchemaError, match=r"has no parameter other\.0\.weight"):
-        weights.pull(torch.optim.AdamW(model.named_parameters("other")))
-
-
-@pytest.mark.parametrize("how", ["pull", "bind", "tree"])
-def test_a_strict_load_leaves_out_what_is_renamed_to_none_and_needs_the_rest(weights, how):
-    source, target = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-    weights.publish(source)
-    load, into = (weights.pull, target.state_dict()) if how == "tree" else (getattr(weights, how), target)
-    bias = target.bias.clone()
-    with pytest.raises(rlshm.SchemaError, match="there is no field typo"):
-        load(into, rename={"bias": None, "weight": "typo"})
-    load(into, rename={"bias": None})
-    assert torch.equal(target.weight, source.weight) and torch.equal(target.bias, bias)

@@ -7,16 +7,12 @@ import shutil
 
 import huggingface_hub
 import numpy as np
-import peft
 import pytest
 import safetensors.numpy
 import torch
 import transformers
 from processes import command
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoModelForCausalLM
-
-import rlshm
 
 INDEX = "model.safetensors.index.json"
 SIZES = {
@@ -170,7 +166,7 @@ def test_a_kept_version_is_exported(job, tmp_path):
 def test_later_versions_get_the_imported_files_while_those_fit(job, folder, tmp_path):
     (folder / "modeling_llama.py").write_text("raise SystemExit")
     run("import", "test", "policy", folder)
-    job.weights("policy").publish({"a": np.ones(3), "b": np.ones(3)})
+    job.weights("policy").publish({"a": np.ones(2)})
     export(tmp_path / "plain")
     assert sorted(os.listdir(tmp_path / "plain")) == ["config.json", "model.safetensors", "tokenizer.json"]
     job.weights("policy").publish(new_model("tied"))
@@ -181,75 +177,6 @@ def test_later_versions_get_the_imported_files_while_those_fit(job, folder, tmp_
     ended = command("export", "test", "policy", tmp_path / "other", "--format", "huggingface")
     assert ended.returncode == 0 and "tokenizer is left out" in ended.stderr
     assert not (tmp_path / "other" / "tokenizer.json").exists()
-
-
-def import_new(kind, path, dtype=torch.float32):
-    (model := new_model(kind).to(dtype)).save_pretrained(path)
-    run("import", "test", "policy", path)
-    return model
-
-
-def test_a_version_that_no_config_describes_is_refused(job, tmp_path):
-    import_new("untied", tmp_path / "in")
-    quantize_(quantized := new_model("untied"), Int8WeightOnlyConfig())
-    adapted = peft.get_peft_model(new_model("untied"), peft.LoraConfig(r=2, target_modules=["q_proj"]))
-    for published, message in [
-        (new_model("untied", num_hidden_layers=3).state_dict(), "layers.2.self_attn.q_proj.weight was not"),
-        (new_model("untied", num_hidden_layers=1).state_dict(), "is missing"),
-        (new_model("untied", vocab_size=65).state_dict(), "is [65, 32], not [64, 32]"),
-        (torch.nn.Linear(2, 2), "weight was not imported"),
-        (adapted, "merge=True"),
-        (adapted.get_base_model(), "merge=True"),
-        (quantized, "q_proj.weight is a quantized tensor"),
-    ]:
-        job.weights("policy").publish(published)
-        assert message in refusal("export", "test", "policy", tmp_path / "out", "--format", "huggingface")
-    assert os.listdir(tmp_path) == ["in"]
-    with pytest.raises(rlshm.SchemaError, match=r"lm_head\.weight is a dict, but this model has an array"):
-        job.weights("policy").pull(new_model("untied"))
-
-
-@pytest.mark.parametrize(("imported", "kind"), [("tied", "untied"), ("tied", "tied"), ("gpt2", "gpt2")])
-def test_an_imported_config_gets_the_type_and_the_ties_of_a_later_version(job, tmp_path, imported, kind):
-    import_new(imported, tmp_path / "in", torch.bfloat16)
-    job.weights("policy").publish((model := new_model(kind)).state_dict())
-    export(tmp_path / "out")
-    loaded = load(tmp_path / "out")
-    assert (loaded.dtype, loaded.config.tie_word_embeddings) == (torch.float32, kind != "untied")
-    assert torch.equal(logits(loaded), logits(model))
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
-def test_partial_and_renamed_pulls_convert_a_checkpoints_names(job, tmp_path, kind):
-    model, weights = import_new(kind, tmp_path / "in"), job.weights("policy")
-
-    def critic():
-        return transformers.AutoModelForSequenceClassification.from_config(model.config)
-
-    def renamed(key):
-        return None if key.startswith("head") else key.replace("trunk", "model")
-
-    wrapper = torch.nn.ModuleDict({"model": new_model(kind).model, "head": torch.nn.Linear(32, 1)})
-    trunk = torch.nn.ModuleDict({"trunk": new_model(kind).model, "head": torch.nn.Linear(32, 1)})
-    for reader, options in [
-        (new_model(kind), {"strict": False}),
-        (new_model(kind), {"rename": lambda key: key}),
-        (critic(), {"strict": False}),
-        (critic(), {"rename": {"score.weight": None}}),
-        (wrapper, {"strict": False}),
-        (trunk, {"rename": renamed}),
-    ]:
-        weights.pull(reader, **options)
-        torch.testing.assert_close(
-            next(reader.children()).state_dict(), model.model.state_dict(), atol=0, rtol=0
-        )
-    weights.pull(deeper := new_model(kind, num_hidden_layers=6), strict=False)
-    torch.testing.assert_close(deeper.model.layers[:2].state_dict(), model.model.layers.state_dict())
-    with pytest.raises(rlshm.SchemaError, match=r"only under a checkpoint's names, which bind\(\) cannot"):
-        weights.bind(critic(), strict=False)
-    weights.publish({key: value for key, value in weights.view().items() if ".experts.1." not in key})
-    with pytest.raises(rlshm.SchemaError, match=r"there is no field .*experts\.1\."):
-        weights.pull(critic(), strict=False)
 
 
 def test_a_refused_export_leaves_nothing(job, tmp_path):
@@ -311,7 +238,6 @@ def test_an_index_names_only_files_in_its_folder(job, folder, file):
         ({INDEX: '{"weight_map": {"a": "b.safetensors"}}'}, "b.safetensors lacks a"),
         ({INDEX: "{}"}, "no weight_map"),
         ({INDEX: None}, "has neither model.safetensors nor"),
-        ({INDEX: None, "config.json": None}, "has nothing to import"),
         ({INDEX: None, "pytorch_model.bin": "x"}, "rlshm unpickles nothing"),
         ({INDEX: None, "adapter_config.json": "{}"}, "merge=True"),
         ({INDEX: None, "config.json": None, "blobs": "", "snapshots": ""}, "in its snapshots/"),

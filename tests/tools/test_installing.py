@@ -14,7 +14,10 @@ pytestmark = [pytest.mark.unsanitized, pytest.mark.timeout(700)]
 def test_the_library_needs_little_and_exports_only_its_header():
     library = BUILD / "lib" / "librlshm.so"
     needed = re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", library))
-    assert all(name.startswith(("libc.", "libm.", "ld-linux", "liburing.", "libxxhash.")) for name in needed)
+    assert all(
+        name.startswith(("libc.", "libm.", "ld-linux", "liburing.", "libxxhash.", "libzstd."))
+        for name in needed
+    )
     exported = set(re.findall(r" T (\w+)", output("nm", "-D", "--defined-only", library)))
     header = re.sub(r"/\*.*?\*/", "", (ROOT / "include" / "rlshm.h").read_text(), flags=re.DOTALL)
     assert exported == set(re.findall(r"\b(rlshm_\w+)\(", header))

@@ -14,13 +14,14 @@ from .rows import Rows
 CAPACITY, PLAYED = 1_000_000, 8000
 
 
-def play_pong() -> Rows:
-    """Plays whole episodes with a random policy, until they have at least PLAYED steps together."""
+def play(name: str = "Pong", least: int = PLAYED) -> Rows:
+    """Plays whole episodes with a random policy, until they have at least `least` steps together."""
     gymnasium.register_envs(ale_py)
-    game = gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
+    game = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ALE/{name}-v5", frameskip=1))
     env = gymnasium.wrappers.FrameStackObservation(game, 4)
+    env.action_space.seed(0)
     steps: list[tuple[object, ...]] = []
-    while len(steps) < PLAYED:
+    while len(steps) < least:
         (obs, _), done = env.reset(seed=len(steps)), False
         while not done:
             action = env.action_space.sample()
@@ -32,7 +33,7 @@ def play_pong() -> Rows:
 
 
 def run() -> Iterator[Line]:
-    rows, job = play_pong(), rlshm.attach("atari")
+    rows, job = play(), rlshm.attach("atari")
     table = job.table("replay", CAPACITY, alpha=0.6, frame_stack={"obs": 4}, next_of={"obs": ("next", "obs")})
     while table.rows_written < CAPACITY:
         table.extend(rows)

@@ -6,7 +6,23 @@ from concurrent.futures import ProcessPoolExecutor
 
 import rlshm
 
-from . import atari, disk, hindsight, llm, memory, model, pixel, ranks, replay, scale, shared, small, store
+from . import (
+    atari,
+    compressed,
+    disk,
+    hindsight,
+    llm,
+    memory,
+    model,
+    pixel,
+    ranks,
+    replay,
+    scale,
+    shared,
+    small,
+    store,
+    write_back,
+)
 from .measure import Line
 
 SUITES = {
@@ -15,6 +31,8 @@ SUITES = {
     "replay": replay.run,
     "hindsight": hindsight.run,
     "atari": atari.run,
+    "compressed": compressed.run,
+    "write-back": write_back.run,
     "model": model.run,
     "shared": shared.run,
     "store": store.run,

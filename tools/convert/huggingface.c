@@ -29,42 +29,6 @@ const rlshm_array *array_named(named_arrays list, const char *name) {
     return NULL;
 }
 
-static json_t *shape_text(const rlshm_array *array) {
-    const char *text = "";
-    for (int axis = 0; axis < array->ndim; axis++)
-        text = text_of("%s%s%" PRId64, text, axis ? ", " : "", array->shape[axis]);
-    return json_string(text);
-}
-
-static rlshm_dtype main_float_type(named_arrays arrays) {
-    static const rlshm_dtype types[] = {RLSHM_FLOAT32, RLSHM_BFLOAT16, RLSHM_FLOAT16, RLSHM_FLOAT64};
-    size_t best = 0, most = 0;
-    for (size_t type = 0; type < sizeof types / sizeof *types; type++) {
-        size_t elements = 0;
-        for (size_t i = 0; i < arrays.count; i++)
-            elements +=
-                arrays.nodes[i].array.dtype == types[type] ? element_count(&arrays.nodes[i].array) : 0;
-        if (elements > most) {
-            most = elements;
-            best = type;
-        }
-    }
-    return types[best];
-}
-
-json_t *describe_arrays(named_arrays arrays) {
-    json_t *shapes = json_object();
-    for (size_t i = 0; i < arrays.count; i++)
-        json_object_set_new(shapes, arrays.nodes[i].key, shape_text(&arrays.nodes[i].array));
-    return json_pack("{so ss}", "shapes", shapes, "dtype", rlshm_dtype_name(main_float_type(arrays)));
-}
-
-rlshm_array array_of_bytes(const char *data, size_t bytes) {
-    int64_t *shape = allocate(1, sizeof *shape);
-    *shape = (int64_t)bytes;
-    return (rlshm_array){(void *)data, RLSHM_UINT8, 1, shape};
-}
-
 /* Python writes the floats Infinity and NaN as bare words, which are not JSON, and Mamba's configs have one.
  * This overwrites each such word with a zero and spaces. */
 static void blank_non_finite(char *text) {

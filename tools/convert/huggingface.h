@@ -3,8 +3,7 @@
  * A version has the model's configs as hidden arrays of bytes, under FILE_PREFIX and the file's name.
  * Tokenizer files take megabytes and never change in training, so an import puts them into the job's store
  * once, under FILE_PREFIX and the name of the weights. That object is a dict of arrays of bytes by file name,
- * and has the configs too, for versions that are later published without any. Its SHAPES_FILE tells whether
- * such a version fits them.
+ * and has the configs too, for versions that are later published without any.
  */
 #pragma once
 
@@ -12,7 +11,6 @@
 
 #define FILE_PREFIX "huggingface/"
 #define CONFIG_FILE "config.json"
-#define SHAPES_FILE "rlshm-shapes.json" /* is never exported */
 #define WEIGHTS_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
 /* The output layer, which a folder leaves out if it is tied to the embeddings. */
@@ -25,11 +23,6 @@ extern const char *const model_files[];
 
 /* Returns the array with that name, or NULL. */
 const rlshm_array *array_named(named_arrays list, const char *name);
-rlshm_array array_of_bytes(const char *data, size_t bytes);
-
-/* Returns {"shapes": each array's shape as text, by name, "dtype": the floating-point type of 16 bits or more
- * that has the most elements}. */
-json_t *describe_arrays(named_arrays arrays);
 
 /* Parses a config from an array of bytes. `origin` names it in messages. */
 json_t *config_parse(const rlshm_array *text, const char *origin);

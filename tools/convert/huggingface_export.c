@@ -1,9 +1,6 @@
 /* Writing a version as a Hugging Face model folder. */
 #include "tools/convert/huggingface.h"
 
-#define ADVICE                                                                                               \
-    "publish the transformers model itself, not its state dict, or export with --format safetensors"
-
 /* Lists the arrays of bytes whose keys start with `prefix`, by the rest of the key. */
 static named_arrays files_in(const rlshm_tree *tree, const char *prefix) {
     named_arrays files = {0};
@@ -36,6 +33,31 @@ static bool can_share_tokenizer(const json_t *config, const json_t *imported) {
     return true;
 }
 
+/* Writes the version's own configs, and any other file that an import brought. Returns the config. */
+static json_t *write_model_files(const target *from, const rlshm_view *view, const char *path) {
+    named_arrays own = files_in(rlshm_view_whole_tree(view), FILE_PREFIX), imported = imported_files(from);
+    const rlshm_array *own_config = array_named(own, CONFIG_FILE),
+                      *imported_config = array_named(imported, CONFIG_FILE);
+    if (!own_config && !imported_config)
+        die("version %" PRIu64 " of \"%s\" came with no " CONFIG_FILE ": publish the transformers model "
+            "itself, not its state dict, or export with --format safetensors",
+            rlshm_view_version(view), from->name);
+    json_t *config = config_parse(own_config ? own_config : imported_config, "the stored " CONFIG_FILE);
+    if (imported_config &&
+        !can_share_tokenizer(config, config_parse(imported_config, "the imported " CONFIG_FILE))) {
+        print_error("the imported tokenizer is left out: it is for another model_type or vocab_size");
+        imported = (named_arrays){0};
+    }
+    for (const char *const *name = model_files; *name; name++) {
+        const rlshm_array *file = array_named(own, *name);
+        if (!file)
+            file = array_named(imported, *name);
+        if (file)
+            write_at(text_of("%s/%s", path, *name), file->data, bytes_of(file), 0, 0);
+    }
+    return config;
+}
+
 /* Leaves out an output layer that is the same memory as another array. Other ties are written twice, because
  * only the model's class knows which of the names a folder must have. */
 static named_arrays without_tied_head(named_arrays arrays) {
@@ -50,97 +72,6 @@ static named_arrays without_tied_head(named_arrays arrays) {
         named_arrays_add(&rest, arrays.nodes[i]);
     }
     return is_tied ? rest : arrays;
-}
-
-/* Dies for arrays that from_pretrained() would pass over, and so leave parameters random. */
-static void refuse_unloadable(const rlshm_tree *tree) {
-    for (const rlshm_node *node = tree->nodes; node < tree->nodes + tree->count; node++) {
-        if (node->form == RLSHM_FORM_PACKED)
-            die("%s is a quantized tensor, which cannot be exported as a model folder: pull the version into "
-                "the "
-                "quantized model and call its save_pretrained()",
-                node->key ? node->key : "the version");
-        if (node->key && strstr(node->key, ".base_layer."))
-            die("%s is of a PEFT adapter that is not merged: publish the model with merge=True", node->key);
-    }
-}
-
-/* Dies unless `own` and `imported`, from describe_arrays(), have the same shapes. A tied output layer may be
- * in only one of them. */
-static void require_same_shapes(const json_t *own, const json_t *imported, bool ties_head) {
-    json_t *const sides[] = {json_object_get(own, "shapes"), json_object_get(imported, "shapes")};
-    for (int side = 0; side < 2; side++) {
-        const char *name;
-        json_t *shape;
-        json_object_foreach(sides[side], name, shape) {
-            const json_t *other = json_object_get(sides[!side], name);
-            if (json_equal(shape, other) || (!other && ties_head && strcmp(name, HEAD_NAME) == 0))
-                continue;
-            const char *fault = side ? "is missing" : "was not imported";
-            if (other)
-                fault = text_of("is [%s], not [%s]", json_string_value(shape), json_string_value(other));
-            die("the version has no " CONFIG_FILE ", and the imported one does not fit, since %s %s: " ADVICE,
-                name, fault);
-        }
-    }
-}
-
-/* Changes each `"key": old` in a config, also in the configs of a model's parts. The text is edited, because
- * parsing it loses Python's Infinity and the difference between 1 and 1.0. */
-static const char *with_value(const char *text, const char *key, const char *old, const char *new) {
-    const char *quoted = text_of("\"%s\"", key), *done = "";
-    for (const char *at = text; (at = strstr(at, quoted));) {
-        at += strlen(quoted);
-        at += strspn(at, ": \t\r\n");
-        if (strncmp(at, old, strlen(old)) == 0) {
-            done = text_of("%s%.*s%s", done, (int)(at - text), text, new);
-            text = at + strlen(old);
-        }
-    }
-    return text_of("%s%s", done, text);
-}
-
-/* Returns the imported config with the type and the ties of `arrays`, or dies if it is for other shapes. */
-static rlshm_array fitted_config(named_arrays imported, named_arrays arrays) {
-    const rlshm_array *file = array_named(imported, CONFIG_FILE),
-                      *shapes = array_named(imported, SHAPES_FILE);
-    if (!file || !shapes)
-        die("the version came with no " CONFIG_FILE ": " ADVICE);
-    const json_t *config = config_parse(file, "the imported " CONFIG_FILE), *now = describe_arrays(arrays),
-                 *before = config_parse(shapes, "the list of imported shapes");
-    require_same_shapes(now, before, config_ties_head(config));
-    const char *text = text_of("%.*s", (int)bytes_of(file), (const char *)file->data);
-    const json_t *dtype = json_object_get(now, "dtype");
-    for (const char *const *key = (const char *const[]){"dtype", "torch_dtype", NULL}; *key; key++)
-        if (json_object_get(config, *key) && !json_equal(dtype, json_object_get(before, "dtype")))
-            text = with_value(text, *key, json_dumps(json_object_get(config, *key), JSON_ENCODE_ANY),
-                              json_dumps(dtype, JSON_ENCODE_ANY));
-    if (array_named(without_tied_head(arrays), HEAD_NAME))
-        text = with_value(text, "tie_word_embeddings", "true", "false");
-    return array_of_bytes(text, strlen(text));
-}
-
-/* Writes the version's own configs, and any other file that an import brought. Returns the config. */
-static json_t *write_model_files(const target *from, const rlshm_view *view, named_arrays arrays,
-                                 const char *path) {
-    named_arrays own = files_in(rlshm_view_whole_tree(view), FILE_PREFIX), imported = imported_files(from);
-    if (!array_named(own, CONFIG_FILE))
-        named_arrays_add(&own, (rlshm_node){.key = CONFIG_FILE, .array = fitted_config(imported, arrays)});
-    const rlshm_array *imported_config = array_named(imported, CONFIG_FILE);
-    json_t *config = config_parse(array_named(own, CONFIG_FILE), "the stored " CONFIG_FILE);
-    if (imported_config &&
-        !can_share_tokenizer(config, config_parse(imported_config, "the imported " CONFIG_FILE))) {
-        print_error("the imported tokenizer is left out: it is for another model_type or vocab_size");
-        imported = (named_arrays){0};
-    }
-    for (const char *const *name = model_files; *name; name++) {
-        const rlshm_array *file = array_named(own, *name);
-        if (!file)
-            file = array_named(imported, *name);
-        if (file)
-            write_at(text_of("%s/%s", path, *name), file->data, bytes_of(file), 0, 0);
-    }
-    return config;
 }
 
 /* Cuts the list into runs of at most `shard_bytes`, and returns how many. A larger array is a run alone. */
@@ -177,10 +108,9 @@ static void write_shards(const char *path, const named_arrays *shards, size_t co
 
 size_t huggingface_export(const target *from, const rlshm_view *view, const char *path,
                           uint64_t shard_bytes) {
-    refuse_unloadable(rlshm_view_tree(view));
     named_arrays arrays = named_arrays_of(rlshm_view_tree(view));
     make_directory(path);
-    if (config_ties_head(write_model_files(from, view, arrays, path)))
+    if (config_ties_head(write_model_files(from, view, path)))
         arrays = without_tied_head(arrays);
     named_arrays *shards = allocate(arrays.count, sizeof *shards);
     size_t count = cut_into_shards(arrays, shard_bytes, shards);

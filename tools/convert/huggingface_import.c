@@ -108,7 +108,9 @@ static named_arrays read_model_files(const char *path) {
         size_t bytes;
         const char *data =
             ends_with(*name, ".json") ? map_json(file_path, &bytes) : map_file(file_path, 0, &bytes);
-        named_arrays_add(&files, (rlshm_node){.key = *name, .array = array_of_bytes(data, bytes)});
+        int64_t *shape = allocate(1, sizeof *shape);
+        *shape = (int64_t)bytes;
+        named_arrays_add(&files, (rlshm_node){.key = *name, .array = {(void *)data, RLSHM_UINT8, 1, shape}});
     }
     return files;
 }
@@ -137,9 +139,6 @@ size_t huggingface_import(const arguments *given, const char *path) {
     named_arrays arrays = read_weights(path), files = read_model_files(path);
     size_t count = arrays.count;
     add_tied_head(&arrays, config_parse(array_named(files, CONFIG_FILE), text_of("%s/" CONFIG_FILE, path)));
-    const char *shapes = json_dumps(describe_arrays(arrays), JSON_COMPACT);
-    named_arrays_add(&files,
-                     (rlshm_node){.key = SHAPES_FILE, .array = array_of_bytes(shapes, strlen(shapes))});
     add_configs(&arrays, files);
 
     rlshm_weights *weights;

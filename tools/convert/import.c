@@ -221,8 +221,6 @@ static size_t import_table(const arguments *given, const char *path) {
         path = read_dumps(&from, path, given->time_axis);
     } else if (exists(text_of("%s/storage_metadata.json", path))) {
         die("%s is only the storage of a TorchRL buffer: give the folder above it", path);
-    } else if (!exists(text_of("%s/meta.json", path))) {
-        die("%s has nothing to import: a model has a config.json, and a tensordict folder a meta.json", path);
     } else {
         from.folder = folder_read(path);
         take_row(&from, NULL, 0);

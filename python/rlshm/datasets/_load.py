@@ -100,7 +100,7 @@ def _create(
         _require_room(source, capacity or source.rows)
         like = map_tree(lambda column: np.zeros(column.shape[1:], column.dtype), source.columns)
         options = {"capacity": capacity or source.rows, "like": like, **source.options, **options}
-        has_end_field = _core.row_has_end_field(like)  # type: ignore[attr-defined]
+        has_end_field = _core.row_has_end_field(like)
         if not has_end_field and not (options.get("terminated") or options.get("truncated")):
             options.setdefault("episode_end", ())  # The loader then ends the episodes itself.
         with staged(job, name, source.rows, None, options) as table:
@@ -140,7 +140,7 @@ def _read(run: Run, first: int, stop: int) -> tuple[Any, Any, Any]:
 
 
 def _write(job: Job, name: str, source: Source, progress: bool | None) -> None:
-    capsule = _core.table_open_preloading(job._capsule, encode(name, "a name"), None)  # type: ignore[attr-defined]
+    capsule = _core.table_open_preloading(job._capsule, encode(name, "a name"), None)
     with Table(capsule, "numpy", False) as table, progress_bar(f"load {name}", source.rows, progress) as bar:
         for run in source.runs:
             for piece in pieces(run):

@@ -124,7 +124,7 @@ def _stored_batches(
 def _read_rows(
     table: Table, fields: list[str] | None, spools: dict[str, _Spool], progress: bool | None
 ) -> None:
-    ids, episodes = _core.table_episodes(table._capsule, None)  # type: ignore[attr-defined]
+    ids, episodes = _core.table_episodes(table._capsule, None)
     order = np.argsort(episodes, kind="stable")
     ids, episodes = ids[order], episodes[order]
     like = leaves(table.read([], fields=fields))

@@ -1,0 +1,266 @@
+/* Reads values from the ring of blocks, and decodes them. packed.h has the overview. */
+#include <zstd.h>
+
+#include "base/checksum.h"
+#include "base/pool.h"
+#include "replay/fields/packed.h"
+#include "replay/fields/variable.h"
+#include "replay/gather.h"
+#include "tensor/copy.h"
+
+#define NO_REFERENCE UINT64_MAX
+/* Decoding takes about this many times as long as a copy, which decides how the work is shared. */
+#define DECODING_COST 4
+
+/* Each thread keeps its zstd context, since making one takes longer than decoding a frame. */
+static pthread_key_t context_key;
+
+static void context_free(void *context) {
+    ZSTD_freeDCtx(context);
+}
+
+__attribute__((constructor)) static void context_key_init(void) {
+    if (pthread_key_create(&context_key, context_free) != 0)
+        context_key = (pthread_key_t)-1;
+}
+
+static ZSTD_DCtx *thread_context(void) {
+    ZSTD_DCtx *context = pthread_getspecific(context_key);
+    if (!context && (context = ZSTD_createDCtx()) && pthread_setspecific(context_key, context) != 0)
+        ZSTD_freeDCtx(TAKE(context));
+    return context;
+}
+
+uint32_t packed_checksum(const packed_head *value) {
+    return (uint32_t)checksum(&value->stored_bytes,
+                              sizeof *value - sizeof value->checksum + value->stored_bytes, 0);
+}
+
+/* `key` is the key frame, or NULL. */
+static rlshm_result packed_decode(const packed_head *value, const char *key, char *frame,
+                                  size_t frame_bytes) {
+    if (value->stored_bytes == frame_bytes) {
+        memcpy(frame, value + 1, frame_bytes);
+        return RLSHM_OK;
+    }
+    ZSTD_DCtx *context = thread_context();
+    if (!context)
+        return RLSHM_E_NO_SPACE;
+    size_t decoded = ZSTD_decompress_usingDict(context, frame, frame_bytes, value + 1, value->stored_bytes,
+                                               key, key ? frame_bytes : 0);
+    return decoded == frame_bytes ? RLSHM_OK : RLSHM_E_CORRUPT;
+}
+
+typedef struct {
+    const table_layout *layout;
+    window blocks;
+    const block_cache *cache; /* NULL unless the blocks spill */
+    char *const *references, *const *columns;
+    int64_t *ids;
+    size_t count, piece_rows;
+    _Atomic bool has_lost_rows;
+    _Atomic rlshm_result failure;
+    _Atomic int64_t failed_id;
+} fetch_task;
+
+/* One thread's work on the frames of one stack. Its functions give RLSHM_E_NOT_FOUND for blocks that are
+ * gone, and set no error text. */
+typedef struct {
+    const fetch_task *task;
+    size_t frame_bytes, item_bytes;
+    const field *fields[2]; /* those of the stack that are wanted */
+    size_t field_count;
+    value_buffer own, of_key;
+    char *key;
+    uint64_t key_reference;
+} decoder;
+
+static void decoder_deinit(decoder *self) {
+    free(self->own.value);
+    free(self->of_key.value);
+    free(self->key);
+}
+
+/* Copies a block, and gives the id of the one that follows it in its value. False if the block is gone. */
+static bool read_block(const fetch_task *task, uint64_t id, char *to, uint64_t *next) {
+    if (task->cache) {
+        const cached_block *copy = block_cache_find(task->cache, id);
+        if (!copy || !copy->is_stored)
+            return false;
+        *next = copy->next;
+        memcpy(to, copy->bytes, PACKED_BLOCK_BYTES);
+        return true;
+    }
+    if (!window_stores(&task->blocks, id))
+        return false;
+    const row_header *block = window_row(&task->blocks, id);
+    *next = atomic_load_explicit(&block->previous_id, memory_order_relaxed);
+    memcpy(to, block + 1, PACKED_BLOCK_BYTES);
+    atomic_thread_fence(memory_order_acquire); /* as in gather_block() */
+    return row_is_committed(block, id);
+}
+
+static rlshm_result read_value(const decoder *self, uint64_t reference, value_buffer *buffer) {
+    uint64_t id = reference_id(reference), next;
+    for (uint64_t i = 0, count = 1; i < count; i++) {
+        if (!value_buffer_fit(buffer, count))
+            return RLSHM_E_NO_SPACE;
+        packed_head *out = buffer->value;
+        if (!read_block(self->task, id, (char *)out + i * PACKED_BLOCK_BYTES, &next))
+            return RLSHM_E_NOT_FOUND;
+        count = packed_blocks(out->stored_bytes);
+        if (out->stored_bytes > (self->item_bytes ? RLSHM_MAX_VALUE_BYTES : self->frame_bytes) ||
+            (i + 1 < count && next >= id))
+            return RLSHM_E_CORRUPT;
+        id = next;
+    }
+    return buffer->value->checksum == packed_checksum(buffer->value) ? RLSHM_OK : RLSHM_E_CORRUPT;
+}
+
+static rlshm_result read_frame(decoder *self, uint64_t reference, char *frame) {
+    TRY(read_value(self, reference, &self->own));
+    uint64_t key = self->own.value->key - 1;
+    if (key != NO_REFERENCE && key != self->key_reference) {
+        if (!self->key && !(self->key = malloc(self->frame_bytes)))
+            return RLSHM_E_NO_SPACE;
+        self->key_reference = NO_REFERENCE;
+        TRY(read_value(self, key, &self->of_key));
+        TRY(packed_decode(self->of_key.value, NULL, self->key, self->frame_bytes));
+        self->key_reference = key;
+    }
+    return packed_decode(self->own.value, key == NO_REFERENCE ? NULL : self->key, frame, self->frame_bytes);
+}
+
+static rlshm_result read_variable(decoder *self, uint64_t reference, char *out) {
+    TRY(read_value(self, reference, &self->own));
+    uint64_t bytes = self->own.value->bytes;
+    if (bytes > RLSHM_MAX_VALUE_BYTES || bytes % self->item_bytes)
+        return RLSHM_E_CORRUPT;
+    char *data = value_allocate(bytes);
+    if (!data)
+        return RLSHM_E_NO_SPACE;
+    memcpy(out, &(rlshm_value){data, (int64_t)(bytes / self->item_bytes)}, sizeof(rlshm_value));
+    return packed_decode(self->own.value, NULL, data, bytes);
+}
+
+/* A row's frames are numbered through both fields of its stack. */
+static uint64_t reference_at(const decoder *self, size_t row, size_t number) {
+    const field *field = self->fields[number / self->fields[0]->frames];
+    const uint64_t *column = (const uint64_t *)self->task->references[field - self->task->layout->fields];
+    return column[row * field->frames + number % field->frames];
+}
+
+static char *frame_at(const decoder *self, size_t row, size_t number) {
+    const field *field = self->fields[number / self->fields[0]->frames];
+    return self->task->columns[field - self->task->layout->fields] + row * field->bytes +
+           number % field->frames * self->frame_bytes;
+}
+
+/* Returns the frame if it is among the first `count` of a row, which are decoded; or else NULL. */
+static const char *find_decoded(const decoder *self, size_t row, size_t count, uint64_t reference) {
+    for (size_t number = count; number-- > 0;)
+        if (reference_at(self, row, number) == reference)
+            return frame_at(self, row, number);
+    return NULL;
+}
+
+/* A row shares most frames with its own next value and, in a slice, with the row before it. */
+static rlshm_result read_row(decoder *self, size_t row, bool follows_decoded_row) {
+    size_t count = self->field_count * self->fields[0]->frames;
+    for (size_t number = 0; number < count; number++) {
+        uint64_t reference = reference_at(self, row, number);
+        const char *same = find_decoded(self, row, number, reference);
+        if (!same && follows_decoded_row)
+            same = find_decoded(self, row - 1, count, reference);
+        if (same)
+            memcpy(frame_at(self, row, number), same, self->frame_bytes);
+        else
+            TRY((self->item_bytes ? read_variable : read_frame)(self, reference,
+                                                                frame_at(self, row, number)));
+    }
+    return RLSHM_OK;
+}
+
+static void prefetch_row(const decoder *self, size_t row) {
+    const window *blocks = &self->task->blocks;
+    for (size_t number = 0; number < self->field_count * self->fields[0]->frames; number++) {
+        uint64_t reference = reference_at(self, row, number);
+        uint64_t wanted[] = {reference_id(reference), reference_id(reference) - 1,
+                             reference_oldest(reference)};
+        for (size_t i = 0; i < COUNT_OF(wanted); i++)
+            if (window_has(blocks, wanted[i]))
+                __builtin_prefetch(window_row(blocks, wanted[i]));
+    }
+}
+
+static void fetch_stack(fetch_task *task, decoder *self, size_t first, size_t end) {
+    for (size_t row = first; row < end; row++) {
+        if (row + 1 < end && !task->cache)
+            prefetch_row(self, row + 1);
+        if (task->ids[row] == NO_ROW)
+            continue;
+        rlshm_result result = read_row(self, row, row > first && task->ids[row - 1] != NO_ROW);
+        if (result == RLSHM_OK)
+            continue;
+        if (result != RLSHM_E_NOT_FOUND) {
+            task->failed_id = task->ids[row];
+            task->failure = result;
+        }
+        task->ids[row] = NO_ROW;
+        task->has_lost_rows = true;
+    }
+}
+
+/* Fetches some rows' variable fields, or else their other packed fields. */
+static void fetch_stacks(fetch_task *task, bool are_variable, size_t first, size_t end) {
+    const table_layout *layout = task->layout;
+    for (size_t stack = 0; stack < layout->frames.stacks; stack++) {
+        AUTO(decoder_deinit)
+        decoder self = {.task = task,
+                        .frame_bytes = layout->frames.frame_bytes[stack],
+                        .item_bytes = layout->frames.item_bytes[stack],
+                        .key_reference = NO_REFERENCE};
+        for (size_t f = 0; f < layout->field_count; f++)
+            if (layout->fields[f].frames && layout->fields[f].stack == stack && task->columns[f])
+                self.fields[self.field_count++] = &layout->fields[f];
+        if (self.field_count && are_variable == (self.item_bytes != 0))
+            fetch_stack(task, &self, first, end);
+    }
+}
+
+static void fetch_piece(void *context, size_t piece) {
+    fetch_task *task = context;
+    size_t first = piece * task->piece_rows;
+    fetch_stacks(task, false, first, MIN(first + task->piece_rows, task->count));
+}
+
+rlshm_result packed_fetch(rlshm_table *table, const window *rows, char *const *references, int64_t *ids,
+                          size_t count, char *const *columns, bool *whole) {
+    fetch_task task = {.layout = &rows->binding->layout,
+                       .blocks = window_now(rows->frames),
+                       .references = references,
+                       .columns = columns,
+                       .ids = ids,
+                       .count = count};
+    uint64_t row_cost = 0;
+    for (size_t f = 0; f < task.layout->field_count; f++)
+        row_cost +=
+            columns[f] && task.layout->fields[f].frames ? task.layout->fields[f].bytes * DECODING_COST : 0;
+    if (row_cost == 0)
+        return RLSHM_OK;
+    if (count * row_cost >= LONG_COPY_BYTES || task.layout->frames.has_variable_fields)
+        will_block();
+    AUTO(block_cache_deinit) block_cache cache = {0};
+    if (rows->frames->index) {
+        TRY(block_cache_fill(table, rows, references, ids, count, &cache));
+        task.cache = &cache;
+    }
+    task.piece_rows = MAX(POOL_WORTH_BYTES / row_cost, 1);
+    pool_run(fetch_piece, &task, round_up(count, task.piece_rows) / task.piece_rows, count * row_cost);
+    fetch_stacks(&task, true, 0, count); /* on this thread, which keeps their memory */
+    *whole &= !task.has_lost_rows;
+    if (task.failure == RLSHM_E_CORRUPT)
+        return fail(RLSHM_E_CORRUPT, "the packed bytes of row %" PRId64 " are damaged: restore a checkpoint",
+                    task.failed_id);
+    return task.failure ? fail_memory() : RLSHM_OK;
+}

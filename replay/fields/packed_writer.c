@@ -1,0 +1,128 @@
+/* Compresses frames, and writes them to the ring of blocks. packed.h has the overview. */
+#include <zstd.h>
+
+#include "replay/fields/packed.h"
+
+/* Frames drift away from their key, and a key is several times as large as they are. */
+#define FRAMES_PER_KEY 32
+#define ZSTD_LEVEL 1
+/* A larger buffer is freed after each use. */
+#define KEPT_BLOCKS 65536
+
+typedef struct {
+    uint64_t reference;
+    uint32_t uses_left; /* 0 if there is no key */
+} key_state;
+
+struct packer {
+    rlshm_table *table;
+    rlshm_writer *writer; /* of the frames table. It is this packer's alone, so its links join each value */
+    ZSTD_CCtx *context;
+    value_buffer buffer;
+    key_state *keys[MAX_STACKS]; /* for each environment, if the stack has compressed frames */
+    char *key_frames[MAX_STACKS];
+};
+
+void packer_free(packer *self) {
+    if (!self)
+        return;
+    for (size_t i = 0; i < MAX_STACKS; i++) {
+        free(self->keys[i]);
+        free(self->key_frames[i]);
+    }
+    writer_free(self->writer);
+    ZSTD_freeCCtx(self->context);
+    free(self->buffer.value);
+    free(self);
+}
+
+rlshm_result packer_new(rlshm_table *table, const table_layout *layout, size_t envs, packer **out) {
+    const frames_layout *frames = &layout->frames;
+    packer *self = *out = calloc(1, sizeof *self);
+    if (!self)
+        return fail_memory();
+    self->table = table;
+    self->context = ZSTD_createCCtx();
+    if (!self->context)
+        return fail_memory();
+    for (size_t i = 0; i < frames->stacks; i++) {
+        if (!frames->is_compressed[i] || frames->item_bytes[i])
+            continue;
+        self->keys[i] = calloc(envs, sizeof(key_state));
+        self->key_frames[i] = calloc(envs, frames->frame_bytes[i]);
+        if (!self->keys[i] || !self->key_frames[i])
+            return fail_memory();
+    }
+    return writer_new(table->frames, RLSHM_PLAIN_ROWS, &self->writer);
+}
+
+/* Fills the buffer, but for the end of its head. Bytes that do not get fewer are stored as they are. */
+static rlshm_result encode(packer *self, const char *bytes, size_t size, bool compresses, const char *key_frame) {
+    if (!value_buffer_fit(&self->buffer, packed_blocks(size)))
+        return fail_memory();
+    packed_head *value = self->buffer.value;
+    size_t stored = compresses && size > 0 ? ZSTD_compress_usingDict(self->context, value + 1, size - 1, bytes, size,
+                                                         key_frame, key_frame ? size : 0, ZSTD_LEVEL)
+                               : size;
+    stored = ZSTD_isError(stored) ? size : stored;
+    if (stored == size && size > 0)
+        memcpy(value + 1, bytes, size);
+    *value = (packed_head){.stored_bytes = (uint32_t)stored};
+    memset((char *)(value + 1) + stored, 0, packed_blocks(stored) * PACKED_BLOCK_BYTES - sizeof *value - stored);
+    return RLSHM_OK;
+}
+
+/* Stores the buffer's value. `oldest` is the first block that its key needs, or UINT64_MAX. */
+static rlshm_result write_value(packer *self, const table_binding *binding, uint64_t oldest, uint64_t keeps_from,
+                                waiter *wait, int64_t *reference) {
+    packed_head *value = self->buffer.value;
+    int64_t count = (int64_t)packed_blocks(value->stored_bytes);
+    AUTO_FREE int64_t *ids = malloc((size_t)count * sizeof *ids);
+    AUTO(room_release) block_promise promise = {0};
+    if (!ids)
+        return fail_memory();
+    value->checksum = packed_checksum(value);
+    TRY(room_promise(self->table, binding, (uint64_t)count, keeps_from, wait, &promise));
+    rlshm_array last_first = {(char *)value + (count - 1) * PACKED_BLOCK_BYTES, RLSHM_UINT8, 2,
+                              (int64_t[]){count, PACKED_BLOCK_BYTES}, (int64_t[]){-PACKED_BLOCK_BYTES, 1}};
+    pending_write blocks = {.arrays = &last_first, .lead = {1, {count}}, .steps = count, .ids = ids};
+    TRY(writer_write(self->writer, &blocks, waiter_left_s(wait)));
+    *reference = (int64_t)reference_of((uint64_t)ids[count - 1], MIN(oldest, (uint64_t)ids[0]));
+    if (self->buffer.blocks > KEPT_BLOCKS) {
+        free(value);
+        self->buffer = (value_buffer){0};
+    }
+    return RLSHM_OK;
+}
+
+/* zstd would take such bytes for a dictionary in its own format. */
+static bool looks_like_dictionary(const char *frame, size_t bytes) {
+    return bytes >= sizeof(uint32_t) && memcmp(frame, &(uint32_t){ZSTD_MAGIC_DICTIONARY}, sizeof(uint32_t)) == 0;
+}
+
+rlshm_result packer_write(packer *self, const table_binding *binding, size_t stack, size_t env, const char *frame,
+                          uint64_t oldest_usable, waiter *wait, int64_t *reference) {
+    const frames_layout *layout = &binding->layout.frames;
+    if (layout->item_bytes[stack]) {
+        const rlshm_value *given = (const rlshm_value *)frame;
+        size_t size = (size_t)given->length * layout->item_bytes[stack];
+        TRY(encode(self, given->data, size, layout->is_compressed[stack], NULL));
+        self->buffer.value->bytes = size;
+        return write_value(self, binding, UINT64_MAX, oldest_usable, wait, reference);
+    }
+    size_t bytes = layout->frame_bytes[stack];
+    key_state *key = self->keys[stack] ? &self->keys[stack][env] : NULL;
+    char *key_frame = key ? self->key_frames[stack] + env * bytes : NULL;
+    bool has_key = key && key->uses_left > 0 && reference_oldest(key->reference) >= oldest_usable;
+    TRY(encode(self, frame, bytes, key != NULL, has_key ? key_frame : NULL));
+    bool needs_key = has_key && self->buffer.value->stored_bytes < bytes;
+    self->buffer.value->key = needs_key ? key->reference + 1 : 0;
+    TRY(write_value(self, binding, needs_key ? reference_oldest(key->reference) : UINT64_MAX, oldest_usable, wait, reference));
+    if (has_key) {
+        key->uses_left--;
+    } else if (key) {
+        memcpy(key_frame, frame, bytes);
+        *key = (key_state){(uint64_t)*reference, looks_like_dictionary(frame, bytes) ? 0 : FRAMES_PER_KEY - 1};
+    }
+    return RLSHM_OK;
+}

@@ -1,0 +1,50 @@
+#include "replay/resize.h"
+
+#include "base/random.h"
+
+rlshm_result ring_resize(rlshm_table *table, uint64_t capacity, bool only_grows, waiter *wait) {
+    resize_request wanted = {.capacity = capacity, .only_grows = only_grows};
+    request ask = {.op = OP_RESIZE,
+                   .kind = table->resource.kind,
+                   .name = table->resource.name,
+                   .fields = STRUCT_AT(&wanted),
+                   .token = random_entropy() | 1};
+    rlshm_result result;
+    do
+        result = job_call_with_ticket(table->resource.job, &ask, NULL, wait);
+    while (result == RESULT_STALE);
+    return result;
+}
+
+rlshm_result resize_check_missed(rlshm_table *table, const table_binding *binding, waiter *wait) {
+    /* Pairs with the store in table_snapshot_to_move(). */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (LIKELY(!atomic_load(&binding->shared->is_moving) && segment_is_live(binding->shared)))
+        return RLSHM_OK;
+    while (atomic_load(&binding->shared->is_moving) && binding_is_live(&binding->binding)) {
+        TRY(job_require_supervisor(table->resource.job, wait));
+        TRY(waiter_sleep(wait, &binding->shared->room, "table \"%s\" to be resized", table->resource.name));
+    }
+    return RESULT_STALE;
+}
+
+/* Whole frames have a ring that is sized by the table's. It grows first and shrinks last, so that no row is ever
+ * without its frames. Packed frames have one that grows by itself. */
+rlshm_result rlshm_table_resize(rlshm_table *table, uint64_t capacity, double timeout_s) {
+    ENTER_TABLE(table);
+    waiter wait = waiter_start(timeout_s);
+    table_binding *binding;
+    TRY(job_require_writable(table->resource.job));
+    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
+    bool has_whole_frames = binding && binding->layout.frames.stacks && !binding->layout.frames.is_packed &&
+                            capacity > 0 && capacity <= MAX_CAPACITY;
+    uint64_t frames = has_whole_frames ? frames_capacity_for(&binding->layout.frames, capacity) : 0;
+    if (frames)
+        TRY(ring_resize(table->frames, frames, true, &wait));
+    TRY(ring_resize(table, capacity, false, &wait));
+    wait = waiter_committed();
+    if (frames)
+        TRY(ring_resize(table->frames, frames, false, &wait));
+    resources_unmap_retired(table->resource.job);
+    return table_acquire(table, UNDEFINED_PEEK, &wait, &binding);
+}
