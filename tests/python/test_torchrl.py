@@ -128,7 +128,7 @@ def test_the_rest_of_a_buffer(job):
     batch = buffer.sample(wait=True)
     assert (batch["twice"] == 2 * batch["index"]).all() and set(batch["gamma"][:, 0].tolist()) <= {0, 0.25}
     assert "TableStorage" in repr(buffer) and buffer.stats()["utilization"] == 1
-    with pytest.raises(rlshm.SchemaError, match="never change"):
+    with pytest.raises(rlshm.SchemaError, match="no field twice"):
         buffer[0] = batch[0]
     buffer.shutdown()
 

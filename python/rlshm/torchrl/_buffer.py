@@ -1,8 +1,11 @@
 """TorchRL's replay buffer, over a table."""
 
 import functools
+import os
 import threading
 import time
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -14,15 +17,16 @@ from torchrl.data.replay_buffers.utils import pin_memory_output
 
 from .. import _job
 from .._errors import SchemaError
-from .._options import FieldName
+from .._options import FieldName, field_paths
 from .._table import Table
+from ._changes import LABELS, ConditionalRows, is_within, leaves_of, path_of, refuse_change
 from ._drawing import POLL_S
 from ._nesting import spread
 from ._priorities import is_prioritized
 from ._ranked import RankedWriter
 from ._sampler import TableSampler
 from ._saving import SavedBuffer
-from ._storage import TableStorage, refuse_change
+from ._storage import TableStorage
 from ._writer import TableWriter
 
 _REDUCTIONS = {
@@ -60,7 +64,8 @@ class ReplayBuffer(SavedBuffer):
 
     The table takes the place of `storage`, and `ndim` and `device` are the storage's keywords. Without
     `ndim`, each step of `[time]` or `[envs, time]` is a row. `n_step`, `gamma` and `reward` are as for
-    `Table.sample`, and put the discounts under "gamma". `wait` is the default of `sample`'s. The other
+    `Table.sample`, and put the discounts under "gamma". `wait` is the default of `sample`'s. `mutable`
+    names the fields that the program will change in place, which must be in the table's `mutable=`. The other
     keywords are TorchRL's. A sample has its row ids under "index".
     """
 
@@ -79,6 +84,7 @@ class ReplayBuffer(SavedBuffer):
         gamma: float | None = None,
         reward: FieldName | None = None,
         wait: bool = True,
+        mutable: Iterable[FieldName] | None = None,
         priority_key: Any = "td_error",
         collate_fn: Any = None,
         **options: Any,
@@ -99,6 +105,9 @@ class ReplayBuffer(SavedBuffer):
         storage = TableStorage(self.table, ndim, device)
         writer = _table_writer(writer)
         writer.sampler = TableSampler(sampler, storage, {"n_step": n_step, "gamma": gamma, "reward": reward})
+        for path in field_paths(mutable, "mutable=") or ():
+            if why := storage.why_fixed(unravel_key(tuple(path.decode().split(".")))):
+                raise SchemaError(f"mutable= is refused: {why}")
         writer.reads_in_order = options.get("sample_unit") is not None
         self._init_writer = writer
         super().__init__(
@@ -201,32 +210,114 @@ class ReplayBuffer(SavedBuffer):
         """Raises SchemaError, since the table holds the rows."""
         raise SchemaError("set_storage() is refused: make another buffer for another table")
 
+    def empty(self, empty_write_count: bool = True) -> None:
+        """Removes the table's rows, for every process."""
+        self.writer.outdate_generations()
+        super().empty(empty_write_count)
+
     def __setitem__(self, index: Any, value: Any) -> None:
-        refuse_change("assigning to rows")
+        call, storage = "assigning to rows", self.storage
+        if isinstance(index, str) or (isinstance(index, tuple) and unravel_key(index)):
+            refuse_change("assigning to a key", "TorchRL may change only a view with it, so use set_()")
+        if isinstance(index, tuple) and len(index) > 1:
+            if len(self.transform):
+                refuse_change("assigning to several axes", "TorchRL would skip the transform's inverse")
+            ids = torch.from_numpy(storage.ids_to_change(slice(None))).transpose(0, self._dim_extend)[index]
+            values = {key: each for key, each in leaves_of(value, call).items() if key not in LABELS}
+            storage.change(ids.numpy(), values, call)
+        elif storage.ndim == 1 and not self._dim_extend and torch.is_tensor(index):
+            storage[index] = self._inverted(value)  # The parent would lose the mark of a sample's index.
+        else:
+            super().__setitem__(index, value)
 
-    def set_(self, key: Any, value: Any) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("set_()")
+    def set_(self, key: Any, value: Any) -> Self:
+        """Changes a mutable field of all rows."""
+        self.storage.change_at(slice(None), leaves_of({key: value}, "set_()"), "set_()")
+        return self
 
-    def set_at_(self, key: Any, value: Any, index: Any) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("set_at_()")
+    def set_at_(self, key: Any, value: Any, index: Any) -> Self:
+        """Changes a mutable field at an index."""
+        self.storage.change_at(index, leaves_of({key: value}, "set_at_()"), "set_at_()")
+        return self
 
-    def update_(self, input_dict_or_td: Any, clone: bool = False, *, keys_to_update: Any = None) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("update_()")
+    def update_(self, input_dict_or_td: Any, clone: bool = False, *, keys_to_update: Any = None) -> Self:
+        """Changes mutable fields of all rows. Keys that the rows lack are skipped, if any key is a field."""
+        storage, values = self.storage, leaves_of(input_dict_or_td, "update_()")
+        if keys_to_update is not None:
+            branches = [path_of(unravel_key(key)) for key in keys_to_update]
+            values = {key: each for key, each in values.items() if is_within(key, branches)}
+        fields = {*storage.written_layout().keys(True, True)}
+        values = {key: each for key, each in values.items() if key not in LABELS}
+        known = {key: each for key, each in values.items() if key in fields}
+        storage.change_at(slice(None), known or values, "update_()")
+        return self
 
     def write_all(self, data: Any, end: int | None = None) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("write_all()")
+        """Changes the mutable fields of the first rows, as `buffer[:end] = data` does."""
+        try:
+            super().write_all(data, end)
+        except SchemaError as error:
+            raise type(error)(f"write_all(): {error.args[0]}") from None
 
-    def update_if_present(self, **_: Any) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("a conditional update by update_if_present()")
+    def _check_conditional(self, call: str, version_key: Any) -> None:
+        call = f"a conditional update by {call}"
+        if not self.storage.mutable:
+            refuse_change(call, "the table has no mutable=, and other fields never change")
+        if not self._writer.tracks_generations:
+            refuse_change(call, "the writer needs track_generations=True")
+        if version_key is not None and self._writer._made_in != os.getpid():
+            refuse_change(call, "version_key= is compared only in the process that made the buffer")
 
-    def submit_update_if_present(self, **_: Any) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("a conditional update by submit_update_if_present()")
+    def update_if_present(
+        self,
+        *,
+        index: Any,
+        generation: Any,
+        patch: Any,
+        version_key: Any = None,
+        version: Any = None,
+        require_newer: bool = False,
+    ) -> Any:
+        """Changes mutable fields of the rows that still have these generations, and says which those were."""
+        self._check_conditional("update_if_present()", version_key)
+        storage, index = self.storage, torch.as_tensor(index, dtype=torch.int64).cpu()
+        if (index.shape[1:] or (1,)) != (storage.ndim,):
+            raise SchemaError(f"update_if_present() takes an index of the shape [rows, {storage.ndim}]")
+        places = torch.atleast_1d(index).clone()
+        steps = places if places.ndim == 1 else places[:, 0]
+        is_written = (steps >= 0) & (steps < storage.table.rows_written // storage.width)
+        steps.copy_(torch.where(is_written, steps % (storage.places // storage.width), -1))
+        if storage.ndim == 2:
+            places[:, 1] = torch.arange(storage.width)[places[:, 1]]
+        # TorchRL's own method checks the arguments and compares the generations and versions.
+        parts = SimpleNamespace(
+            _storage=ConditionalRows(storage),
+            _writer=self._writer,
+            _replay_lock=self._replay_lock,
+            _write_lock=self._write_lock,
+        )
+        versions = {"version_key": version_key, "version": version, "require_newer": require_newer}
+        return TensorDictReplayBuffer.update_if_present(
+            parts, index=places, generation=generation, patch=patch, **versions
+        )
+
+    def submit_update_if_present(
+        self,
+        *,
+        index: Any,
+        generation: Any,
+        patch: Any,
+        version_key: Any = None,
+        version: Any = None,
+        require_newer: bool = False,
+    ) -> Any:
+        """Runs `update_if_present` in a thread, and returns a future of its result."""
+        self._check_conditional("submit_update_if_present()", version_key)
+        versions = {"version_key": version_key, "version": version, "require_newer": require_newer}
+        return super().submit_update_if_present(index=index, generation=generation, patch=patch, **versions)
+
+    def _conditional_update_device(self) -> Any:
+        return torch.device("cpu")
 
     def query(self, predicate: Any = None, *, trajectory_key: Any = None) -> Any:
         """Returns copies of the stored trajectories that satisfy `predicate`."""

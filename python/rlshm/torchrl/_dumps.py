@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data.replay_buffers import samplers
+from torchrl.data.replay_buffers import samplers, writers
 
 from .._errors import Error, SchemaError
 from .._following import read_stored
@@ -83,6 +83,10 @@ def _export(writer: TableWriter, path: Path) -> None:
         source = detached(source)
         source._empty()
         source.dumps(path / "sampler")
+    if writer.tracks_generations:
+        exported = read_json(path / "writer/metadata.json")
+        writer.dumps(path / "writer")
+        update_json(path / "writer/metadata.json", exported)
     update_json(path / "writer/metadata.json", {"write_count": writer._write_count})
 
 
@@ -241,3 +245,7 @@ def load_rows(writer: TableWriter, path: Path, time_axis: int | None) -> None:
         writer.loads(path / "writer")
     elif (saved := path / "writer/metadata.json").exists():
         writer.uncounted += read_json(saved).get("write_count", writer._write_count) - writer._write_count
+        if writer.tracks_generations:
+            original = writers.RoundRobinWriter(compilable=True, track_generations=True)
+            original.loads(path / "writer")
+            writer.restore_generations(original._generation)

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torchrl.data.replay_buffers import samplers, storages
 
 from .._following import RowIndex
+from ._changes import differing_rows, is_within, read_fields
 from ._nesting import as_tensordict
 from ._storage import TableStorage
 
@@ -44,6 +45,26 @@ class Outline(RowIndex):
         self.storage.max_size, self.storage._len = source.places, 0
         self.storage._total_shape_value = ring.shape[: source.ndim]
         self._newest = -1
+        self._changing = [key for key in self._rows.keys(True, True) if not source.why_fixed(key)]
+
+    def _fingerprint(self, batch: Any) -> str:  # type: ignore[override]
+        if mutable := self._source.mutable:  # A changed field is no sign that the table was cleared.
+            rows = TensorDict(dict(batch))
+            batch = {str(key): leaf for key, leaf in rows.items(True, True) if not is_within(key, mutable)}
+        return super()._fingerprint(batch)
+
+    def refresh(self) -> None:
+        """Reads the new rows, and the mutable fields of all rows, since any process may have changed them."""
+        super().refresh()
+        if not self._changing:
+            return
+        places = np.flatnonzero(self.ids >= 0)
+        is_stored, stored = read_fields(self._table, self.ids[places], self._changing)
+        places = places[is_stored]
+        for key in self._changing:
+            if differing_rows(self._rows[key][places], stored[key]).any():
+                self._rows[key][places] = stored[key]
+                self.storage._bump_mutation_revision()
 
     def _note(self, batch: Any) -> None:
         width, storage = self._source.width, self.storage

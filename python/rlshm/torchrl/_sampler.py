@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import unravel_key
 from torchrl.data.replay_buffers import samplers
 
 from .._errors import SchemaError
 from .._options import DEFAULT_BETA, sample_options
 from ._drawing import Drawing, is_same_alpha
 from ._priorities import REDIRECTED, detached, fill_trees, is_prioritized, priorities_of_leaves
+from ._slices import boundary_keys
 from ._storage import TableStorage
 
 
@@ -65,6 +67,9 @@ class TableSampler(Drawing):
             source = source()
         _check(source, storage.table.alpha)
         self.source, self._storage = source, storage
+        storage.boundary_keys = []
+        if self.is_slicing:
+            storage.boundary_keys = [unravel_key(key) for keys in boundary_keys(source) for key in keys]
         self.returns = returns
         self.has_hidden_ends = False
         self._made_in = os.getpid()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data.replay_buffers import storages, writers
+from torchrl.data.replay_buffers import storages
 
 from .._errors import SchemaError
 from ._dumps import STORAGE_FILE, read_json, save_rows, update_json
@@ -32,14 +32,13 @@ def _originals(writer: TableWriter, places: int) -> dict[str, Any]:
     return {
         "storage": storages.LazyTensorStorage(places, ndim=writer._storage.ndim, compilable=True),
         "sampler": sampler,
-        "writer": writers.RoundRobinWriter(compilable=True),
+        "writer": writer.original(),
     }
 
 
 def state_of(writer: TableWriter) -> dict[str, Any]:
     """Returns the entries "_storage", "_sampler" and "_writer"."""
     parts, extras = _originals(writer, writer._storage.places), {}
-    parts["writer"].load_state_dict(writer.state_dict())
     if len(writer._storage):
         with tempfile.TemporaryDirectory() as scratch:
             save_rows(writer, path := Path(scratch, "dump"))

@@ -5,6 +5,7 @@ places can only be an id. With `ndim=2` the ring is [time, envs], and an index i
 number of environments, with the remainder.
 """
 
+import functools
 import math
 import time
 from typing import Any, NoReturn
@@ -14,9 +15,20 @@ import torch
 from tensordict import TensorDict, unravel_key
 from torchrl.data.replay_buffers import storages
 
+from .._description import table_options
 from .._devices import on_host
 from .._errors import Error, NotFound, SchemaError
 from .._table import Table
+from ._changes import (
+    LABELS,
+    differing_rows,
+    field_like,
+    is_within,
+    leaves_of,
+    path_of,
+    read_fields,
+    refuse_change,
+)
 from ._nesting import WIDTH_MARKER, as_tensordict, spread
 
 # An index that a sample gave has this attribute, which tells the ids of the ring's first lap from places.
@@ -26,14 +38,6 @@ _LIMITS_AGE_S = 0.1
 
 class EmptyStorage(Error, RuntimeError):
     """What TorchRL reports as a RuntimeError: there is nothing to read or to draw."""
-
-
-class _Unchangeable(SchemaError, RuntimeError):
-    """TorchRL raises a RuntimeError for a change that a storage cannot make."""
-
-
-def refuse_change(call: str) -> NoReturn:
-    raise _Unchangeable(f"{call} is refused, since the rows of a table never change: extend it with new ones")
 
 
 def _refuse_saving(call: str) -> NoReturn:
@@ -49,6 +53,12 @@ def _as_numbers(index: Any) -> Any:
     return None
 
 
+def _axes_taken(part: Any) -> int:
+    """Returns how many axes one part of an index selects along, which is several only for a mask."""
+    is_mask = isinstance(part, np.ndarray | torch.Tensor) and part.dtype in (bool, torch.bool)
+    return int(part.ndim) if is_mask else 1
+
+
 class TableStorage(storages.TensorStorage):  # type: ignore[misc]
     """A TorchRL storage whose rows are a table's. `axes` is the buffer's `ndim`, which may be None."""
 
@@ -62,6 +72,7 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         self.table, self.axes, self.ndim, self.sample_device = table, axes, axes or 1, device
         self.tensorclass: Any = None  # the class that was written, in which rows come back
         self.gives_ids = True
+        self.boundary_keys: list[Any] = []  # those at which the writer has cut episodes for the sampler
         self._layout: Any = None
         self._limits: dict[str, Any] = {}
         self._limits_read_at = -math.inf
@@ -77,6 +88,17 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
             except NotFound:
                 return None
         return self._layout
+
+    def written_layout(self) -> Any:
+        """Returns the layout, or raises TorchRL's error if nothing was written yet."""
+        if (layout := self.layout()) is None:
+            raise EmptyStorage("Cannot get elements out of a non-initialized storage.")
+        return layout
+
+    @functools.cached_property
+    def mutable(self) -> list[str]:
+        """The paths of the table's mutable fields and branches."""
+        return list(table_options(self.table._capsule).get("mutable", ()))
 
     def limits(self) -> dict[str, Any]:
         """Returns the table's rate limits as of a moment ago, since asking takes a call to the supervisor."""
@@ -227,16 +249,79 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         """Returns a copy of the rows at the given places or ids, or of one field of all rows."""
         if isinstance(index, str) or (isinstance(index, tuple) and index and unravel_key(index)):
             return self.get(slice(None)).get(index)
-        if self.layout() is None:
-            raise EmptyStorage("Cannot get elements out of a non-initialized storage.")
+        self.written_layout()
         return self.as_written(self.read(np.asarray(self._ids_selected(index))))
 
     def __iter__(self) -> Any:
         return (self.get(at - self.shape[0]) for at in range(self.shape[0]))
 
+    def why_fixed(self, key: Any) -> str | None:
+        """Returns why a field cannot change, or None if it can."""
+        if not is_within(key, self.mutable):
+            return f"{path_of(key)} is not in the table's mutable=, and other fields never change"
+        if key in self.boundary_keys:
+            return f"the sampler's episodes end by {path_of(key)}, and were fixed as the rows were written"
+        return None
+
+    def ids_to_change(self, index: Any) -> Any:
+        """Returns the ids that an index selects. One that the buffer gave never means a later row."""
+        self.written_layout()
+        if self.ndim == 1 and getattr(index, _IS_IDS, False):
+            return self.numbers_of(index)
+        return np.asarray(self._ids_selected(index))
+
+    def change(self, ids: Any, values: dict[Any, Any], call: str, may_be_late: bool = False) -> None:
+        """Gives rows new values, which are broadcast, and skips rows that are gone.
+
+        A field that cannot change may come with the values that it has, so that whole rows can be written
+        back. Otherwise the call is refused, and nothing changes. With `may_be_late`, the ids are a
+        caller's, which may date from before the table was cleared.
+        """
+        layout, columns = self.written_layout(), {}
+        for key, given in values.items():
+            like = field_like(layout, key, call)
+            value = torch.as_tensor(given, dtype=like.dtype).detach()
+            columns[key] = value.expand((*ids.shape, *like.shape[1:])).reshape(ids.size, *like.shape[1:])
+        ids = ids.reshape(-1)
+        if fixed := {key: reason for key in columns if (reason := self.why_fixed(key))}:
+            is_stored, stored = read_fields(self.table, ids, fixed)
+            for key, reason in fixed.items():
+                if differing_rows(stored[key], columns.pop(key).cpu()[is_stored]).any():
+                    refuse_change(call, reason)
+        if columns and ids.size:
+            tree = TensorDict(columns).to_dict()
+            if self.table.update(ids, tree) < ids.size and not may_be_late:
+                self.table.ids()  # After a clear, the table skips reused ids until it has listed its rows.
+                self.table.update(ids, tree)
+        self._bump_mutation_revision()
+
+    def change_at(self, index: Any, values: dict[Any, Any], call: str) -> None:
+        """Changes fields at an index, which may go on into the fields' own axes."""
+        parts = index if isinstance(index, tuple) else (index,)
+        is_plain = all(part is not ... and part is not None for part in parts)
+        if is_plain and sum(_axes_taken(part) for part in parts) <= self.ndim:
+            self.change(self.ids_to_change(index), values, call, hasattr(index, _IS_IDS))
+            return
+        ids = self.ids_to_change(slice(None)).reshape(-1)
+        for key, value in values.items():
+            like = field_like(self.layout(), key, call)
+            is_stored, stored = read_fields(self.table, ids, [key])
+            before = like.new_zeros(len(ids), *like.shape[1:])
+            before[is_stored] = stored[key]
+            after = before.clone()
+            after.unflatten(0, (-1, self.width)[: self.ndim])[index] = (
+                torch.as_tensor(value).to(like).detach()
+            )
+            is_changed = differing_rows(before, after).numpy()
+            self.change(ids[is_changed], {key: after[is_changed]}, call)
+
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("assigning to rows")
+        """Changes the mutable fields of stored rows, as `storage[cursor] = data`."""
+        call = "assigning to rows"
+        if set_cursor:
+            refuse_change("set() with set_cursor=True", "only extend() and add() move a table's cursor")
+        values = {key: value for key, value in leaves_of(data, call).items() if key not in LABELS}
+        self.change(self.ids_to_change(cursor), values, call, hasattr(cursor, _IS_IDS))
 
     def flatten(self) -> Any:
         """Returns a storage of one axis. With `ndim=2`, it has a copy of the rows."""

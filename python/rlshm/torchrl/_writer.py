@@ -15,13 +15,12 @@ from .._devices import on_host
 from .._errors import SchemaError
 from .._writer import Writer
 from . import _slices
+from ._changes import LABELS, refuse_change
 from ._nesting import WIDTH_MARKER, marker, markers
 from ._sampler import TableSampler
-from ._storage import TableStorage, refuse_change
+from ._storage import TableStorage
 
 _DONE = ("next", "done")
-# The entries that sampling adds, which are not stored when a sample is written back.
-_LABELS = ("index", "priority_weight", "index_generation")
 
 
 def _end_episodes(writer: Writer, where: Any) -> None:
@@ -45,6 +44,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         super().__init__()
         self.tracks_generations = tracks_generations
         self.uncounted = 0  # What write_count has beyond the table's own count, after a load or an empty().
+        self._earlier: Any = None  # what each step's generation has from before an empty() or a load
         self.is_shared = self.reads_in_order = False
         self._made_in = os.getpid()
         self._fields: set[Any] = set()
@@ -78,7 +78,42 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         if not self.tracks_generations:
             return torch.full_like(index, -1)
         ids = torch.as_tensor(storage.ids_at(on_host(index) * storage.width))
-        return torch.where((ids >= 0) & (ids < storage.table.rows_written), ids // storage.places, -1)
+        laps = ids // storage.places
+        if self._earlier is not None:
+            laps = laps + self._earlier[ids % storage.places // storage.width]
+        return torch.where((ids >= 0) & (ids < storage.table.rows_written), laps, -1)
+
+    def _writes_by_step(self) -> Any:
+        """Returns how often each step of the ring was written since the table was last empty."""
+        storage = self._storage
+        steps = storage.places // storage.width
+        return (storage.table.rows_written // storage.width - 1 - torch.arange(steps)) // steps + 1
+
+    def _generations(self) -> Any:
+        return self._writes_by_step() - 1 + (0 if self._earlier is None else self._earlier)
+
+    def outdate_generations(self) -> None:
+        """Makes every generation that was given stale, before the table is emptied."""
+        if self.tracks_generations and self._storage.table.rows_written:
+            present = self._generations()
+            self._earlier = torch.where(present < 0, 0, present + 2)
+
+    def restore_generations(self, saved: Any) -> None:
+        """Gives rows that were just loaded their saved generations, or later ones if they have moved."""
+        if saved is None or not self._storage.table.rows_written:
+            return
+        writes = self._writes_by_step()
+        if self._storage.axes is None or len(saved) != len(writes):
+            self._earlier = torch.full_like(writes, int(saved.max()) + 1)
+        else:
+            self._earlier = saved.cpu() + 1 - writes
+
+    def original(self) -> Any:
+        """Returns a writer of TorchRL's with this one's state."""
+        tracking = {"track_generations": True} if self.tracks_generations else {}
+        original = writers.RoundRobinWriter(compilable=True, **tracking)
+        original.load_state_dict(self.state_dict())
+        return original
 
     def _learn_fields(self) -> bool:
         """Looks the table's fields up, and returns whether they are news."""
@@ -91,7 +126,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         if not self._fields:
             self._learn_fields()
         fields, key, storage = self._fields, self.priority_key, self._storage
-        stored, added = rows.exclude(*_LABELS), markers(rows, axes)
+        stored, added = rows.exclude(*LABELS), markers(rows, axes)
         if key in fields and key not in stored.keys(True):
             like = storage.layout().get(key)
             added[key] = like.new_zeros(*rows.shape[:axes], *like.shape[1:])
@@ -244,16 +279,19 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         return self._storage.index_of(self.write(data.transpose(0, 1), None).T.flatten())
 
     def write_at(self, index: Any, data: Any) -> None:
-        """Raises SchemaError, since a stored row never changes."""
-        refuse_change("write_at()")
+        """Raises SchemaError, since a table writes new rows only in order."""
+        refuse_change("write_at()", "a table writes new rows only in order")
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self.uncounted = 0 if empty_write_count else self._write_count
         self._last = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the cursor and the count of writes, which both follow from the table."""
-        return {"_cursor": self._cursor, "_write_count": self._write_count}
+        """Returns the cursor and the count of writes, which follow from the table, and any generations."""
+        state = {"_cursor": self._cursor, "_write_count": self._write_count}
+        if self.tracks_generations and self._storage.table.rows_written:
+            return state | {"_generation": self._generations()}
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the count of writes. The cursor must be the table's."""
@@ -263,9 +301,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
 
     def dumps(self, path: Any) -> None:
         """Saves what `state_dict` returns."""
-        original = writers.RoundRobinWriter(compilable=True)
-        original.load_state_dict(self.state_dict())
-        original.dumps(path)
+        self.original().dumps(path)
 
     def loads(self, path: Any) -> None:
         """Loads what `dumps` saved, as `load_state_dict` does."""
