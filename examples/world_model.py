@@ -13,7 +13,7 @@ import torch
 
 import rlshm
 
-ENVS, EPISODE, SLICES, SLICE_LEN, STATE = 16, 8, 32, 5, 16
+ENVS, EPISODE, SLICES, SLICE_LEN, STATE = 16, 8, 128, 5, 16
 
 
 def play(writer: rlshm.Writer, rng: np.random.Generator) -> None:
@@ -48,7 +48,7 @@ class WorldModel(torch.nn.Module):  # type: ignore[misc]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--no-write-back", action="store_true", help="to see that it is needed")
     options, rng = parser.parse_args(), np.random.default_rng(0)
     torch.manual_seed(0)
@@ -60,6 +60,7 @@ def main() -> None:
         writer, cursor = table.writer(ENVS), table.cursor("learner", slice_len=SLICE_LEN)
         model = WorldModel()
         optimizer, errors = torch.optim.Adam(model.parameters(), 5e-3), []
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
         for step in range(options.steps):
             if step % 50 == 0:
                 play(writer, rng)
@@ -70,6 +71,7 @@ def main() -> None:
             error.mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
+            schedule.step()
             if not options.no_write_back:
                 table.update(batch.ids[:, 1:], {"state": states.detach()})
             errors.append(error.detach()[batch["is_last"][:, 1:]])

@@ -996,8 +996,10 @@ typedef struct {
     rlshm_group *group;
     uint64_t version;          /* the version's number, which must be above the newest; 0 for the next */
     rlshm_digest digest;       /* by default a version has a digest unless it is kept on a GPU */
-    const rlshm_cast *casts;   /* NULL, or a list that ends with a NULL pattern. The first match counts */
-    const uint8_t *keeps_type; /* NULL, or a byte for each node: 1 if the array is never cast */
+    const rlshm_cast *casts;   /* NULL, or a list that ends with a NULL pattern. The first match counts. Each
+                                  must match a key */
+    const uint8_t *keeps_type; /* NULL, or a byte for each node: 1 if the array is never cast, nor compared
+                                  between ranks in a stream */
     /* For ranks that each publish the same arrays with no group. If another attachment's newest version has
      * the same digest, and this attachment has not yet been given its number, that number is the result. */
     bool merges_repeats;
@@ -1308,11 +1310,14 @@ rlshm_result rlshm_queue_take(rlshm_queue *queue, int64_t count, rlshm_group *ra
 typedef struct {
     int64_t count;    /* the most groups; default: all `names`, or any number with `max_cost`, or else 1 */
     int64_t at_least; /* the groups to wait for; default: 1 with `max_cost`, or else `count` */
-    /* Takes groups in order while their samples' costs add up to at most this, but always the first. */
+    /* Takes groups in order while their samples' costs add up to at most this, but always the first
+     * `at_least`. */
     int64_t max_cost;
     const char *const *names; /* takes only these groups, in this order; the list ends with NULL */
     rlshm_group *ranks;
-    bool splits;         /* each rank's lease shows only its share of the groups: see rlshm_group_shard() */
+    /* Each rank's lease shows only its share of the groups. Shares are balanced by cost, and by default the
+     * take waits for a group for each rank. */
+    bool splits;
     size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_take_options;
 
@@ -1347,7 +1352,7 @@ rlshm_result rlshm_lease_samples(rlshm_lease *lease, bool as_views, rlshm_view *
 /* Puts the lease's groups into a queue of the same job and `group_size`, and acknowledges them, in one step.
  * They keep their names, versions and costs, and are never taken for repeats of other groups. `added` is
  * NULL, or has a dict for each sample, whose entries are added to the sample's or replace them. After a
- * failure the lease is still open. */
+ * failure the lease is still open. A durable queue forwards only to a durable one. */
 rlshm_result rlshm_lease_forward(rlshm_lease *lease, rlshm_queue *to, const rlshm_tree *added,
                                  double timeout_s);
 /* Acknowledges the lease's groups or, if `error` is not NULL, has them handed out again. Gives RLSHM_E_STAGE

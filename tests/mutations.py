@@ -29,6 +29,12 @@ MUTATIONS = {
         "if (is_lapped || (was_skipped(arguments, index) && !id))",
         "gpu/test_mirror_faults.py -k unfinished_row",
     ),
+    "the recheck of a cell's word": (
+        "replay/fields/cells.c",
+        "if (atomic_load(&pool->words[slot]) == word)",
+        "if (atomic_load(&pool->words[slot]) >= word)",
+        "replay/test_mutable.py -k stopped_reader",
+    ),
     "the pin recheck": (
         "weights/reader.c",
         "LIKELY(now == newest)",

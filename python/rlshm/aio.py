@@ -17,7 +17,7 @@ import weakref
 from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any, ClassVar, Self
 
-from . import _draft, _group, _jax_table, _job, _lease, _queue, _table, _weights, _writer
+from . import _cursor, _draft, _group, _jax_table, _job, _lease, _queue, _table, _weights, _writer
 from ._loop import Undo, run, run_blocking, run_to_the_end
 
 __all__ = [
@@ -247,6 +247,12 @@ class Table(Wrapper):
         return True
 
 
+class Cursor(Wrapper):
+    """A `rlshm.Cursor` for asyncio. A take that is cancelled just as it ends has taken its slices."""
+
+    _REPEATABLE = frozenset({"take"})
+
+
 class Group(Wrapper):
     """A `rlshm.Group` for asyncio. Cancelling a collective call breaks the group."""
 
@@ -271,6 +277,7 @@ _WRAPPERS: dict[type, type[Wrapper]] = {
     _writer.Writer: Writer,
     _table.Table: Table,
     _jax_table.JaxTable: Table,
+    _cursor.Cursor: Cursor,
     _group.Group: Group,
 }
 

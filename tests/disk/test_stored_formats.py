@@ -76,6 +76,16 @@ def test_format_2(boot, state):
         (2, 4, 0.25),
         (3, 4, 0.5),
     ]
+    packed = job.table("packed", 4)
+    batch = packed[:]
+    assert (packed.capacity, batch.ids.tolist(), batch["latent"].tolist()) == (
+        8,
+        [2, 3, 4, 5],
+        [0, 0, 0, 0.5],
+    )
+    assert (batch["obs"] == np.arange(500) + (batch.ids == 3)[:, None]).all() and batch["text"][0] == "éé"
+    assert batch["tokens"][1].tolist() == [0, 1, 2, 0, 0] and batch.lengths["tokens"].tolist() == [2, 3, 4, 5]
+    assert len(packed.cursor("learner").take(1, at_least=0).ids) == 0
     value = job.get("value")
     assert value == VALUE and type(value["pair"].right) is np.float32
     queue = job.queue("rollouts", durable=True, repeats="new")

@@ -191,3 +191,16 @@ def test_a_take_that_is_cancelled_while_the_supervisor_is_slow_counts_no_failure
 
     monkeypatch.setattr(rlshm._core, "lease_read", read_from_a_stopped_supervisor)
     run(test)
+
+
+def test_a_cursor_is_awaited(service):
+    async def test(job):
+        table = await job.table("t", 100, like={"n": 0}, mutable="n")
+        cursor = await table.cursor("c", slice_len=3)
+        waiting = asyncio.ensure_future(cursor.take(1))
+        await asyncio.sleep(0.05)
+        await table.update(await table.extend({"n": np.zeros(6, int)}), {"n": np.arange(6)})
+        assert (await waiting).ids.tolist() == [[0, 1, 2]]
+        assert (await table.sample_slices(1, 3, fresh=cursor))["n"].tolist() == [[3, 4, 5]]
+
+    run(test)

@@ -20,6 +20,14 @@ def fill(job):
     for n in range(4):
         text = np.frombuffer(f"row number {n}".encode(), np.uint8)
         table.append({"text": text, "obs2": n + 1, "reward": 1.0, "dead": False, "late": n == 3})
+    packed = job.table("packed", 4, mutable="latent", compress="obs", ragged="tokens")
+    for n in range(6):
+        packed.append(
+            {"obs": np.arange(500) + (n == 3), "tokens": np.arange(n), "text": "é" * n, "latent": 0.0}
+        )
+    packed.update([5], {"latent": [0.5]})
+    packed.cursor("learner", slice_len=3).take(1)
+    packed.resize(8)
     job.put("value", VALUE)
     queue = job.queue("rollouts", durable=True, repeats="new")
     queue.put("first", "prompt")
