@@ -67,16 +67,17 @@ typedef struct {
     segment_header header;
     /* The supervisor writes these. */
     _Atomic uint64_t first_id; /* the ids below it had left the table before it was made larger */
-    /* New for each load of a checkpoint. Two rings with one lineage and origin differ only by resizes. */
+    /* Random, and set before the first client maps the ring. Two rings with one lineage and origin differ
+     * only by resizes. */
     _Atomic uint64_t origin;
-    _Atomic uint32_t is_moving; /* a resize is copying the ring, or has replaced it */
+    _Atomic uint32_t is_moving;                 /* a resize is copying the ring, or has replaced it */
     _Atomic uint64_t loaded_head;               /* the ids below it came from a checkpoint */
     _Atomic uint32_t names_version;             /* spec_names_version() of the stored options */
     _Alignas(CACHE_LINE) _Atomic uint64_t head; /* the next id to reserve */
     /* One more than the newest id whose order in its episode is unknown (hand_over.h), or 0. It only
      * grows. */
     _Atomic uint64_t unordered_end;
-    _Atomic uint64_t end_episode_calls; /* tells mirrors that committed rows have been marked */
+    _Atomic uint64_t end_episode_calls;               /* tells mirrors that committed rows have been marked */
     _Atomic uint64_t needed_id, promised, recheck_at; /* in a ring of blocks: see fields/room.c */
     _Alignas(CACHE_LINE) event committed;
     /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */

@@ -148,8 +148,8 @@ static void rank_lists_deinit(rank_lists *all) {
 }
 
 #define EACH_BLOCK(each, all, rank)                                                                          \
-    for (block *each = (block *)(all)->data[rank];                                                           \
-         each && (char *)each < (all)->data[rank] + (all)->bytes[rank]; each = block_after(each))
+    for (block * (each) = (block *)(all)->data[rank];                                                        \
+         (each) && (char *)(each) < (all)->data[rank] + (all)->bytes[rank]; (each) = block_after(each))
 
 /* Sorts the blocks by node, by counting, and checks each node's. */
 static rlshm_result check_cover(const rank_lists *all, const rlshm_tree *whole, const uint32_t *first_tied) {

@@ -8,7 +8,8 @@ static PyObject *variable_module(void) {
     return module;
 }
 
-#define VARIABLE_HELPER(name, ...) (variable_module() ? PyObject_CallMethod(variable_module(), name, __VA_ARGS__) : NULL)
+#define VARIABLE_HELPER(name, ...)                                                                           \
+    (variable_module() ? PyObject_CallMethod(variable_module(), name, __VA_ARGS__) : NULL)
 
 static size_t item_bytes(const rlshm_array *like) {
     size_t bytes = rlshm_dtype_size(like->dtype);
@@ -57,12 +58,16 @@ static bool read_ragged(const value_walk *walk, PyObject *object, rlshm_value *o
             if (!extent || PyList_Append(rest, extent) < 0)
                 return false;
         }
-        OWNED *converted = rest ? VARIABLE_HELPER("conform", "OsO", object, rlshm_dtype_name(like->dtype), rest) : NULL;
-        if (!converted || PyList_Append(walk->held, converted) < 0 || !describe(walk, converted, &array, &leaf))
+        OWNED *converted =
+            rest ? VARIABLE_HELPER("conform", "OsO", object, rlshm_dtype_name(like->dtype), rest) : NULL;
+        if (!converted || PyList_Append(walk->held, converted) < 0 ||
+            !describe(walk, converted, &array, &leaf))
             return false;
     }
-    *out = (rlshm_value){array.data, array.ndim ? array.shape[0] : 0};
-    return is_usable(&array, like) || raise_error(RLSHM_E_SCHEMA, "is not an array of its field's type");
+    if (!array.shape || !is_usable(&array, like))
+        return raise_error(RLSHM_E_SCHEMA, "is not an array of its field's type");
+    *out = (rlshm_value){array.data, array.shape[0]};
+    return true;
 }
 
 static bool read_value(const value_walk *walk, PyObject *object, rlshm_value *out) {
@@ -72,7 +77,8 @@ static bool read_value(const value_walk *walk, PyObject *object, rlshm_value *ou
     if (walk->node->form == RLSHM_FORM_RAGGED)
         return read_ragged(walk, object, out);
     if (is_text ? !PyUnicode_Check(object) : !PyBytes_Check(object))
-        return raise_error(RLSHM_E_SCHEMA, "is %s, and this row has a %R", is_text ? "text" : "bytes", Py_TYPE(object));
+        return raise_error(RLSHM_E_SCHEMA, "is %s, and this row has a %R", is_text ? "text" : "bytes",
+                           Py_TYPE(object));
     rlshm_node read = {.kind = is_text ? RLSHM_TEXT : RLSHM_BYTES};
     if (!value_read(object, walk->held, &read))
         return false;
@@ -80,32 +86,54 @@ static bool read_value(const value_walk *walk, PyObject *object, rlshm_value *ou
     return true;
 }
 
-/* `lengths` is NULL, or has the length to which each of these values is cut. */
-static bool read_axis(value_walk *walk, PyObject *object, PyObject *lengths, int axis) {
-    if (axis == walk->lead_ndim) {
-        if (walk->count == walk->room) {
-            rlshm_value *larger = realloc(walk->values, (walk->room = 2 * walk->room + 16) * sizeof *larger);
-            if (!larger)
-                return PyErr_NoMemory();
-            walk->values = larger;
-        }
-        rlshm_value *value = &walk->values[walk->count++];
-        int64_t length = INT64_MAX;
-        if (!read_value(walk, object, value) || (lengths && !read_integer(lengths, &length)))
+/* Cuts the padding off a value. Only zeros are ever dropped, in case the lengths are those of another array.
+ */
+static bool cut_padding(const value_walk *walk, PyObject *length, rlshm_value *value) {
+    int64_t kept;
+    if (!read_integer(length, &kept))
+        return false;
+    size_t item = item_bytes(&walk->node->array);
+    bool fits = kept >= 0 && kept <= value->length;
+    for (size_t at = (size_t)kept * item; fits && at < (size_t)value->length * item; at++)
+        fits = ((const char *)value->data)[at] == 0;
+    value->length = kept;
+    return fits ||
+           raise_error(RLSHM_E_SCHEMA,
+                       "does not fit the batch's .lengths: change those too, or give it as a list of rows");
+}
+
+static bool add_value(value_walk *walk, PyObject *object, PyObject *length) {
+    rlshm_value value = {0};
+    if (!read_value(walk, object, &value) || (length && !cut_padding(walk, length, &value)))
+        return false;
+    if (!walk->values || walk->count == walk->room) {
+        rlshm_value *larger = realloc(walk->values, (walk->room = 2 * walk->room + 16) * sizeof *larger);
+        if (!larger) {
+            PyErr_NoMemory();
             return false;
-        value->length = length < value->length ? length : value->length;
-        return true;
+        }
+        walk->values = larger;
     }
-    bool is_sequence = PySequence_Check(object) && !PyUnicode_Check(object) && !PyBytes_Check(object);
-    Py_ssize_t size = is_sequence ? PySequence_Size(object) : -1;
-    if (size < 0 || (walk->shape[axis] >= 0 && size != walk->shape[axis])) {
+    walk->values[walk->count++] = value;
+    return true;
+}
+
+/* `lengths` is NULL, or has the true length of each of these values. */
+static bool read_axis(value_walk *walk, PyObject *object, PyObject *lengths, int axis) {
+    if (axis == walk->lead_ndim)
+        return add_value(walk, object, lengths);
+    bool is_sequence = !PyDict_Check(object) && !PyUnicode_Check(object) && !PyBytes_Check(object);
+    Py_ssize_t size = is_sequence ? PyObject_Size(object) : -1;
+    if (size < 0 || (walk->shape[axis] >= 0 && size != walk->shape[axis]) ||
+        (lengths && PyObject_Size(lengths) != size)) {
         PyErr_Clear();
         return raise_error(RLSHM_E_SCHEMA, "must be a list with a value for each row, %s",
                            walk->lead_ndim == 1 ? "as [rows]" : "as [envs][steps]");
     }
     walk->shape[axis] = size;
     for (Py_ssize_t i = 0; i < size; i++) {
-        OWNED *each = PySequence_GetItem(object, i), *length = lengths && each ? PySequence_GetItem(lengths, i) : NULL;
+        OWNED *index = PyLong_FromSsize_t(i), *each = index ? PyObject_GetItem(object, index) : NULL;
+        OWNED *length = lengths && each ? PyObject_GetItem(lengths, index) : NULL;
         if (!each || (lengths && !length) || !read_axis(walk, each, length, axis + 1))
             return false;
     }
@@ -119,16 +147,22 @@ static PyObject *lengths_of(PyObject *root, const rlshm_tree *schema, size_t nod
         return NULL;
     OWNED *all = PyObject_GetAttrString(root, "lengths");
     PyErr_Clear();
-    return all && PyDict_Check(all) ? Py_XNewRef(PyDict_GetItemString(all, rlshm_tree_path(schema, node, path, sizeof path))) : NULL;
+    return all && PyDict_Check(all)
+               ? Py_XNewRef(PyDict_GetItemString(all, rlshm_tree_path(schema, node, path, sizeof path)))
+               : NULL;
 }
 
-bool variable_read(PyObject *root, PyObject *object, const rlshm_tree *schema, size_t node, int lead_ndim, leaf *leaf,
-                   rlshm_array *out) {
-    OWNED *held = PyList_New(0), *lengths = lengths_of(root, schema, node);
+bool variable_read(PyObject *root, PyObject *object, const rlshm_tree *schema, size_t node, int lead_ndim,
+                   leaf *leaf, rlshm_array *out) {
+    OWNED *held = PyList_New(0),
+          *lengths = PyList_Check(object) || PyTuple_Check(object) ? NULL : lengths_of(root, schema, node);
     leaf->shape[0] = leaf->shape[1] = -1;
-    value_walk walk = {.node = &schema->nodes[node], .lead_ndim = lead_ndim, .shape = leaf->shape, .held = held};
+    value_walk walk = {
+        .node = &schema->nodes[node], .lead_ndim = lead_ndim, .shape = leaf->shape, .held = held};
     bool is_read = held && read_axis(&walk, object, lengths, 0);
-    OWNED *values = is_read ? PyBytes_FromStringAndSize((char *)walk.values, (Py_ssize_t)(walk.count * sizeof *walk.values)) : NULL;
+    OWNED *values = is_read ? PyBytes_FromStringAndSize((char *)walk.values,
+                                                        (Py_ssize_t)(walk.count * sizeof *walk.values))
+                            : NULL;
     free(walk.values);
     if (!values || PyList_Append(held, values) < 0)
         return false;
@@ -154,8 +188,9 @@ static PyObject *texts_new(const rlshm_node *node, const rlshm_value *values, in
     OWNED *texts = PyList_New(count);
     for (int64_t i = 0; texts && i < count; i++) {
         const char *data = values[i].length ? values[i].data : "";
-        PyObject *text = node->form == RLSHM_FORM_TEXT ? PyUnicode_DecodeUTF8(data, values[i].length, "surrogatepass")
-                                                       : PyBytes_FromStringAndSize(data, values[i].length);
+        PyObject *text = node->form == RLSHM_FORM_TEXT
+                             ? PyUnicode_DecodeUTF8(data, values[i].length, "surrogatepass")
+                             : PyBytes_FromStringAndSize(data, values[i].length);
         if (!text || PyList_SetItem(texts, i, text) < 0)
             return NULL;
     }
@@ -163,8 +198,8 @@ static PyObject *texts_new(const rlshm_node *node, const rlshm_value *values, in
 }
 
 /* Returns (the padded array, its lengths). */
-static PyObject *padded_new(const rlshm_array *like, const rlshm_value *values, int64_t count, const axes *lead,
-                            framework framework) {
+static PyObject *padded_new(const rlshm_array *like, const rlshm_value *values, int64_t count,
+                            const axes *lead, framework framework) {
     int64_t shape[RLSHM_MAX_DIMS], longest = 0;
     for (int64_t i = 0; i < count; i++)
         longest = values[i].length > longest ? values[i].length : longest;
@@ -173,7 +208,8 @@ static PyObject *padded_new(const rlshm_array *like, const rlshm_value *values, 
     shape[lead->ndim] = longest;
     rlshm_array padded = {.dtype = like->dtype, .ndim = lead->ndim + like->ndim, .shape = shape};
     rlshm_array lengths = {.dtype = RLSHM_INT64, .ndim = lead->ndim, .shape = shape};
-    OWNED *array = array_new(framework, &padded, NULL), *label = array ? array_new(framework, &lengths, NULL) : NULL;
+    OWNED *array = array_new(framework, &padded, NULL),
+          *label = array ? array_new(framework, &lengths, NULL) : NULL;
     size_t item = item_bytes(like), row = (size_t)longest * item;
     for (int64_t i = 0; label && i < count; i++) {
         size_t used = (size_t)values[i].length * item;
@@ -186,12 +222,13 @@ static PyObject *padded_new(const rlshm_array *like, const rlshm_value *values, 
     return label ? PyTuple_Pack(2, array, label) : NULL;
 }
 
-PyObject *variable_finish(PyObject *batch, const sample_source *source, const fields *columns, const axes *lead,
-                          int64_t rows_filled) {
+PyObject *variable_finish(PyObject *batch, const sample_source *source, const fields *columns,
+                          const axes *lead, int64_t rows_filled) {
     const rlshm_tree *schema = source->schema_cache->schema;
     int64_t count = lead->ndim == 0 ? 1 : lead->shape[0] * (lead->ndim == 2 ? lead->shape[1] : 1);
     OWNED *found = PyDict_New();
-    for (size_t node = 0, f = 0; found && node < schema->count; f += schema->nodes[node++].kind == RLSHM_ARRAY) {
+    for (size_t node = 0, f = 0; found && node < schema->count;
+         f += schema->nodes[node++].kind == RLSHM_ARRAY) {
         const rlshm_node *own = &schema->nodes[node];
         char path[PATH_BYTES];
         if (!rlshm_is_variable(own))
@@ -199,10 +236,12 @@ PyObject *variable_finish(PyObject *batch, const sample_source *source, const fi
         rlshm_value *values = columns->arrays[f].data;
         for (int64_t i = rows_filled; i < count; i++)
             values[i] = (rlshm_value){0};
-        OWNED *made = own->form == RLSHM_FORM_RAGGED ? padded_new(&own->array, values, count, lead, source->framework)
-                                                     : texts_new(own, values, count);
+        OWNED *made = own->form == RLSHM_FORM_RAGGED
+                          ? padded_new(&own->array, values, count, lead, source->framework)
+                          : texts_new(own, values, count);
         OWNED *number = PyLong_FromSize_t(f);
-        OWNED *entry = made ? Py_BuildValue("sO", rlshm_tree_path(schema, node, path, sizeof path), made) : NULL;
+        OWNED *entry =
+            made ? Py_BuildValue("sO", rlshm_tree_path(schema, node, path, sizeof path), made) : NULL;
         if (!entry || !number || PyDict_SetItem(found, number, entry) < 0)
             return NULL;
     }

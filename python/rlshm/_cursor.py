@@ -57,6 +57,8 @@ class Cursor:
         least = count if at_least is None else min(whole_number(at_least, "at_least=", 0), 2**62)
         table = self.table
         code = HOST if device is None or table.framework == "jax" else device_code(device)
+        if table.framework == "jax":
+            table._require_convertible(fields, timeout)
         options = extended(sample_options(None, None, None, None), table._select(fields, None, timeout))
         batch, taken = _core.cursor_take(
             table._capsule,

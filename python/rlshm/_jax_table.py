@@ -52,6 +52,11 @@ class JaxTable(Table):
     def _place(self, device: Any) -> Any:
         return self._device if device is None else jax_device(device)
 
+    def _require_convertible(self, fields: Any, timeout: float | None) -> None:
+        """Raises what converting a batch would, before a cursor gives out slices that would then be lost."""
+        Table.sample(self, 0, timeout=timeout)  # This waits for the table's fields.
+        _refuse_narrowing(Table.read(self, [], fields=fields, timeout=timeout))
+
     def sample(self, *given: Any, out: Any = None, device: Any = None, **options: Any) -> Any:
         place = self._place(device)
         batch = super().sample(*given, out=out, **options)
@@ -59,6 +64,8 @@ class JaxTable(Table):
 
     def sample_slices(self, *given: Any, out: Any = None, device: Any = None, **options: Any) -> Any:
         place = self._place(device)
+        if options.get("fresh") is not None:
+            self._require_convertible(options.get("fields"), options.get("timeout"))
         batch = super().sample_slices(*given, out=out, **options)
         return batch_as_jax(batch, place) if out is None else batch
 

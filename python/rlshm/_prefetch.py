@@ -142,6 +142,8 @@ def prefetched(
             return source.sample(batch_size, out=None, device=where, timeout=timeout, **options)
         return source.sample_slices(batch_size, slice_len, out=None, device=where, timeout=timeout, **options)
 
+    if options.get("fresh") is not None:
+        raise SchemaError("batches() draws ahead, and would lose the slices of fresh=: call sample_slices()")
     if isinstance(options.get("fields"), Iterator):  # Every batch reads the names again.
         options["fields"] = list(options["fields"])
     code = HOST if device is None else device_code(device)

@@ -38,7 +38,8 @@ static rlshm_result mark_packed(table_layout *layout, field *field) {
     if (field->frames)
         return RLSHM_OK;
     if (plan->stacks == MAX_STACKS)
-        return fail(RLSHM_E_SCHEMA, "at most %d fields can share frames, be compressed or vary in length", MAX_STACKS);
+        return fail(RLSHM_E_SCHEMA, "at most %d fields can share frames, be compressed or vary in length",
+                    MAX_STACKS);
     field->frames = 1;
     field->outer = 1;
     field->stack = (uint8_t)plan->stacks++;
@@ -62,8 +63,9 @@ static rlshm_result mark_if_variable(table_layout *layout, field *field) {
         return RLSHM_OK;
     rlshm_array item = {NULL, node->array.dtype, node->array.ndim - 1, node->array.shape + 1};
     if (field->frames || array_bytes(&item) == 0)
-        return fail(RLSHM_E_SCHEMA, "field %s varies in length, so it cannot share frames or have an empty axis after its first",
-                    PATH_TEXT(layout->schema, field->node));
+        return fail(
+            RLSHM_E_SCHEMA, "field %s varies in length, so %s", PATH_TEXT(layout->schema, field->node),
+            field->frames ? "it cannot be in frame_stack= or next_of=" : "only its first axis can be empty");
     TRY(mark_packed(layout, field));
     layout->frames.item_bytes[field->stack] = array_bytes(&item);
     layout->frames.has_variable_fields = true;
@@ -72,7 +74,8 @@ static rlshm_result mark_if_variable(table_layout *layout, field *field) {
 
 uint64_t frames_capacity_for(const frames_layout *frames, uint64_t rows) {
     rows = MIN(rows, MAX_CAPACITY);
-    uint64_t few = MIN(2 * frames->most_per_row * rows, SPARE_BYTES / (frames->row_bytes + sizeof(row_header)));
+    uint64_t few =
+        MIN(2 * frames->most_per_row * rows, SPARE_BYTES / (frames->row_bytes + sizeof(row_header)));
     return MIN(rows + rows / SPARE_SHARE + few + 2 * frames->most_per_row, MAX_CAPACITY);
 }
 
@@ -102,7 +105,8 @@ rlshm_result frames_plan(const table_spec *spec, table_layout *layout) {
         plan->largest_bytes = MAX(plan->largest_bytes, plan->frame_bytes[i]);
     }
     if (plan->is_packed && plan->largest_bytes > RLSHM_MAX_VALUE_BYTES)
-        return fail(RLSHM_E_SCHEMA, "with compress=, a field or one of its frames has at most %d MiB", RLSHM_MAX_VALUE_BYTES >> 20);
+        return fail(RLSHM_E_SCHEMA, "with compress=, a field or one of its frames has at most %d MiB",
+                    RLSHM_MAX_VALUE_BYTES >> 20);
     if (plan->is_packed)
         plan->capacity = FIRST_BLOCKS;
     else if (plan->stacks)

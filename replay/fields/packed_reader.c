@@ -68,7 +68,8 @@ typedef struct {
 typedef struct {
     const fetch_task *task;
     size_t frame_bytes, item_bytes;
-    const field *fields[2]; /* those of the stack that are wanted */
+    size_t fields[2]; /* the indexes of the stack's fields that are wanted */
+    size_t frames;    /* in each of those */
     size_t field_count;
     value_buffer own, of_key;
     char *key;
@@ -145,15 +146,13 @@ static rlshm_result read_variable(decoder *self, uint64_t reference, char *out) 
 
 /* A row's frames are numbered through both fields of its stack. */
 static uint64_t reference_at(const decoder *self, size_t row, size_t number) {
-    const field *field = self->fields[number / self->fields[0]->frames];
-    const uint64_t *column = (const uint64_t *)self->task->references[field - self->task->layout->fields];
-    return column[row * field->frames + number % field->frames];
+    const uint64_t *column = (const uint64_t *)self->task->references[self->fields[number / self->frames]];
+    return column[row * self->frames + number % self->frames];
 }
 
 static char *frame_at(const decoder *self, size_t row, size_t number) {
-    const field *field = self->fields[number / self->fields[0]->frames];
-    return self->task->columns[field - self->task->layout->fields] + row * field->bytes +
-           number % field->frames * self->frame_bytes;
+    char *column = self->task->columns[self->fields[number / self->frames]];
+    return column + (row * self->frames + number % self->frames) * self->frame_bytes;
 }
 
 /* Returns the frame if it is among the first `count` of a row, which are decoded; or else NULL. */
@@ -166,7 +165,7 @@ static const char *find_decoded(const decoder *self, size_t row, size_t count, u
 
 /* A row shares most frames with its own next value and, in a slice, with the row before it. */
 static rlshm_result read_row(decoder *self, size_t row, bool follows_decoded_row) {
-    size_t count = self->field_count * self->fields[0]->frames;
+    size_t count = self->field_count * self->frames;
     for (size_t number = 0; number < count; number++) {
         uint64_t reference = reference_at(self, row, number);
         const char *same = find_decoded(self, row, number, reference);
@@ -183,7 +182,7 @@ static rlshm_result read_row(decoder *self, size_t row, bool follows_decoded_row
 
 static void prefetch_row(const decoder *self, size_t row) {
     const window *blocks = &self->task->blocks;
-    for (size_t number = 0; number < self->field_count * self->fields[0]->frames; number++) {
+    for (size_t number = 0; number < self->field_count * self->frames; number++) {
         uint64_t reference = reference_at(self, row, number);
         uint64_t wanted[] = {reference_id(reference), reference_id(reference) - 1,
                              reference_oldest(reference)};
@@ -221,8 +220,10 @@ static void fetch_stacks(fetch_task *task, bool are_variable, size_t first, size
                         .item_bytes = layout->frames.item_bytes[stack],
                         .key_reference = NO_REFERENCE};
         for (size_t f = 0; f < layout->field_count; f++)
-            if (layout->fields[f].frames && layout->fields[f].stack == stack && task->columns[f])
-                self.fields[self.field_count++] = &layout->fields[f];
+            if (layout->fields[f].frames && layout->fields[f].stack == stack && task->columns[f]) {
+                self.fields[self.field_count++] = f;
+                self.frames = layout->fields[f].frames;
+            }
         if (self.field_count && are_variable == (self.item_bytes != 0))
             fetch_stack(task, &self, first, end);
     }
@@ -260,7 +261,7 @@ rlshm_result packed_fetch(rlshm_table *table, const window *rows, char *const *r
     fetch_stacks(&task, true, 0, count); /* on this thread, which keeps their memory */
     *whole &= !task.has_lost_rows;
     if (task.failure == RLSHM_E_CORRUPT)
-        return fail(RLSHM_E_CORRUPT, "the packed bytes of row %" PRId64 " are damaged: restore a checkpoint",
+        return fail(RLSHM_E_CORRUPT, "the stored bytes of row %" PRId64 " are damaged: restore a checkpoint",
                     task.failed_id);
     return task.failure ? fail_memory() : RLSHM_OK;
 }

@@ -1,11 +1,11 @@
 /* Keeps the ring of blocks (packed.h) large enough for all of its table's rows.
  *
  * The ring's `needed_id` is at or below every block that a row needs. While a write stays within a lap of it,
- * nothing else is checked. Otherwise the writer finds the id anew from the rows, and if that leaves little room,
- * it has the supervisor move the blocks to a larger ring.
+ * nothing else is checked. Otherwise the writer finds the id anew from the rows, and if that leaves little
+ * room, it has the supervisor move the blocks to a larger ring.
  *
- * A ring that spills has a large capacity from the start, and the spiller deletes the files below `needed_id`.
- * So there the id is also found anew whenever the head reaches `recheck_at`.
+ * A ring that spills has a large capacity from the start, and the spiller deletes the files below
+ * `needed_id`. So there the id is also found anew whenever the head reaches `recheck_at`.
  */
 #include "base/text.h"
 #include "replay/fetch.h"
@@ -44,7 +44,8 @@ static rlshm_result find_needed_id(rlshm_table *table, const window *rows, uint6
 
 /* `used` is how many blocks the rows would take with the write. */
 static rlshm_result grow(rlshm_table *table, const window *rows, uint64_t used, waiter *wait) {
-    double capacity = (double)rows->frames->layout.capacity, least = MAX(capacity, (double)used) * LEAST_GROWTH;
+    double capacity = (double)rows->frames->layout.capacity,
+           least = MAX(capacity, (double)used) * LEAST_GROWTH;
     double expected = (double)used / (double)MAX(rows->count, 1) * (double)rows->binding->layout.capacity;
     double wanted = MAX(least, MIN(expected * HEADROOM, MIN(capacity * MOST_GROWTH, MAX_CAPACITY)));
     rlshm_result result = ring_resize(table->frames, (uint64_t)wanted, true, wait);
@@ -59,11 +60,12 @@ void room_release(block_promise *promise) {
     promise->shared = NULL;
 }
 
-rlshm_result room_promise(rlshm_table *table, const table_binding *binding, uint64_t count, uint64_t keeps_from, waiter *wait,
-                          block_promise *out) {
+rlshm_result room_promise(rlshm_table *table, const table_binding *binding, uint64_t count,
+                          uint64_t keeps_from, waiter *wait, block_promise *out) {
     for (;; room_release(out)) {
         window rows;
         TRY(window_open(table, binding, wait, &rows));
+        ASSERT(rows.frames);
         table_shared *shared = rows.frames->shared;
         uint64_t capacity = rows.frames->layout.capacity;
         *out = (block_promise){shared, count};
@@ -82,10 +84,13 @@ rlshm_result room_promise(rlshm_table *table, const table_binding *binding, uint
         needed_id = MIN(needed_id, keeps_from);
         atomic_store(&shared->needed_id, needed_id);
         uint64_t used = end - MIN(needed_id, end);
-        shared->recheck_at = end + MAX(used / FREE_SHARE, rows.frames->layout.spill.chunk_rows);
         if (spills && used + capacity / FREE_SHARE > capacity)
-            return fail(RLSHM_E_NO_SPACE, "table \"%s\": its packed fields would take more than %s on disk, which is the most for its memory=",
+            return fail(RLSHM_E_NO_SPACE,
+                        "table \"%s\": its compressed, ragged and text fields would take more than %s on "
+                        "disk, which is the most for its memory=",
                         table->resource.name, SIZE_TEXT(capacity * rows.frames->layout.stride));
+        shared->recheck_at = MIN(end + MAX(used / FREE_SHARE, rows.frames->layout.spill.chunk_rows),
+                                 needed_id + capacity - capacity / FREE_SHARE);
         if (used + capacity / FREE_SHARE > capacity)
             TRY(grow(table, &rows, used, wait));
     }

@@ -6,7 +6,8 @@
 #include "replay/resize.h"
 #include "tensor/copy.h"
 
-/* Threads share a large update by id, in runs of this many, so that a repeated id ends with its last value. */
+/* Threads share a large update by id, in runs of this many, so that a repeated id ends with its last value.
+ */
 #define SHARED_RUN 8
 #define MAX_SHARES 8
 
@@ -35,8 +36,10 @@ static void update_deinit(update *self) {
 static rlshm_result check_values(const field *field, const char *path, const rlshm_array *ids,
                                  const rlshm_array *values) {
     if (!field || !field->is_mutable)
-        return fail(RLSHM_E_SCHEMA, field ? "field %s is not in mutable=, which is given when the table is made"
-                                          : "there is no field %s", path);
+        return fail(RLSHM_E_SCHEMA,
+                    field ? "field %s is not in mutable=, which is given when the table is made"
+                          : "there is no field %s",
+                    path);
     bool fits = array_has_shape(values, ids->ndim, &field->like);
     for (int axis = 0; fits && axis < ids->ndim; axis++)
         fits = values->shape[axis] == ids->shape[axis];
@@ -68,11 +71,16 @@ static rlshm_result add_column(update *self, const char *path, const rlshm_array
 }
 
 /* Checks and converts everything before any row changes. */
-static rlshm_result read_values(update *self, const rlshm_array *ids, const rlshm_tree *values, waiter *wait) {
+static rlshm_result read_values(update *self, const rlshm_array *ids, const rlshm_tree *values,
+                                waiter *wait) {
     rlshm_array arrays[1 + RLSHM_MAX_FIELDS] = {*ids};
     size_t count = 1;
     char path[MAX_EXTRAS_BYTES];
     TRY(array_check(ids));
+    TRY(tree_check(values));
+    if (values->count == 1)
+        return fail(RLSHM_E_SCHEMA,
+                    "the values of an update are a tree of fields, such as {\"latent\": array}");
     TRY(schema_check(values));
     for (size_t i = 0; i < values->count; i++)
         if (values->nodes[i].kind == RLSHM_ARRAY)
@@ -101,8 +109,8 @@ static void fill_cell(void *context, char *cell, const char *old) {
         const char *column = row->update->columns[f];
         if (field->is_mutable)
             copy_either_way(cell + field->cell_offset,
-                            column ? column + row->index * field->bytes : old + field->cell_offset, field->bytes,
-                            row->update->bypasses_cache);
+                            column ? column + row->index * field->bytes : old + field->cell_offset,
+                            field->bytes, row->update->bypasses_cache);
     }
 }
 

@@ -78,7 +78,8 @@ static uint32_t mark_remove(take *self, mark *gone) {
     return gone->rows;
 }
 
-/* Streams that have ended leave their marks behind, so the oldest gives way. If all do in turn, the streams are too many. */
+/* Streams that have ended leave their marks behind, so the oldest gives way. If all do in turn, the streams
+ * are too many. */
 static rlshm_result mark_make_room(take *self) {
     mark *oldest = self->marks;
     for (mark *each = self->marks; each < self->marks + MAX_MARKS; each++)
@@ -193,6 +194,10 @@ static bool may_yet_be_stored(const window *window, uint64_t id) {
 }
 
 static rlshm_result visit(take *self, const wanted_row *row) {
+    if (!row->stored && row->id < window_now(self->window.binding).first) {
+        self->missed++;
+        return RLSHM_OK;
+    }
     if (!row->stored)
         return may_yet_be_stored(&self->window, row->id) ? mark_add(self, row->id, HOLE) : RLSHM_OK;
     mark *before = row->previous_id < row->id ? mark_find(self, row->previous_id) : NULL;
@@ -362,9 +367,11 @@ static rlshm_result check_take(rlshm_table *table, const rlshm_cursor_options *o
     TRY(selection_check(options->selection, table));
     if (selection_has_future(options->selection))
         return fail(RLSHM_E_SCHEMA, "future= does not go with a cursor");
-    if (options->slice_len < 1 || options->at_least < 0 || options->at_least > options->count || !batch->ids)
-        return fail(RLSHM_E_SCHEMA,
-                    "a take has slices of at least one row, ids, and an at_least= from 0 to its count");
+    if (options->slice_len < 1 || !batch->ids)
+        return fail(RLSHM_E_SCHEMA, "a take needs a slice_len, and room for the ids");
+    if (options->at_least < 0 || options->at_least > options->count)
+        return fail(RLSHM_E_SCHEMA, "at_least= is from 0 to the %" PRId64 " slices to take, not %" PRId64,
+                    options->count, options->at_least);
     if ((uint64_t)options->at_least > layout->capacity / (uint64_t)options->slice_len)
         return fail(RLSHM_E_SCHEMA, "%" PRId64 " slices of %" PRId64 " rows are more than the table holds",
                     options->at_least, options->slice_len);

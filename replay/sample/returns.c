@@ -14,11 +14,14 @@ rlshm_result returns_check(sample *sample, const table_layout *layout) {
     if (!sample->reward)
         return fail(RLSHM_E_SCHEMA, "there is no field %s to sum over n_step=: name one with reward=",
                     options->reward ? options->reward : "next.reward or reward");
-    if (!dtype_is_float(sample->reward->like.dtype) || sample->reward->frames || !sample->reward->bytes)
+    if (sample->reward->frames)
         return fail(
             RLSHM_E_SCHEMA,
-            "field %s is %s, and n_step= needs a reward of floating-point numbers that shares no frames",
-            PATH_TEXT(layout->schema, sample->reward->node), ARRAY_TEXT(&sample->reward->like));
+            "field %s is the reward of n_step=, so it cannot share frames, be compressed or vary in length",
+            PATH_TEXT(layout->schema, sample->reward->node));
+    if (!dtype_is_float(sample->reward->like.dtype) || !sample->reward->bytes)
+        return fail(RLSHM_E_SCHEMA, "field %s is %s, and n_step= needs a reward of floating-point numbers",
+                    PATH_TEXT(layout->schema, sample->reward->node), ARRAY_TEXT(&sample->reward->like));
     return roles_require_returns(sample->roles, layout);
 }
 

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "base/error.h"
+#include "base/random.h"
 #include "replay/fields/variable.h"
 #include "replay/server/options.h"
 #include "replay/server/spiller.h"
@@ -77,7 +78,8 @@ static rlshm_result define(server_resource *table, const client_info *client, co
  * table. One may exist already, from an earlier attempt with these fields or with others. */
 static rlshm_result prepare_frames(server_resource *table, const client_info *client, const table_spec *spec,
                                    const frames_layout *frames) {
-    rlshm_node nodes[1 + MAX_STACKS] = {{.kind = RLSHM_TUPLE, .children = (uint32_t)frames_column_count(frames)}};
+    rlshm_node nodes[1 + MAX_STACKS] = {
+        {.kind = RLSHM_TUPLE, .children = (uint32_t)frames_column_count(frames)}};
     rlshm_tree row = {nodes, 1 + nodes[0].children};
     int64_t widths[MAX_STACKS];
     for (size_t i = 0; i < nodes[0].children; i++) {
@@ -89,7 +91,8 @@ static rlshm_result prepare_frames(server_resource *table, const client_info *cl
         char tree[KIB];
     } wanted = {{.capacity = frames->capacity,
                  .memory_bytes = frames->memory_bytes,
-                 .backing = spec->options.backing, .holds_blocks = frames->is_packed}};
+                 .backing = spec->options.backing,
+                 .holds_blocks = frames->is_packed}};
     memcpy(wanted.options.numa, spec->options.numa, sizeof wanted.options.numa);
     tree_encode(&row, NULL, wanted.tree);
     size_t size = sizeof wanted.options + tree_encoded_size(&row);
@@ -162,6 +165,9 @@ static rlshm_result serve_open(server_resource *table, const server_call *call) 
         TRY(spiller_start(table));
         opened->index_segment_id = index->record->id;
     }
+    /* A table that is restored to before its first write gets a new ring, with its old lineage. */
+    if (ring_of(table) && !ring_of(table)->origin)
+        ring_of(table)->origin = random_entropy() | 1;
     opened->lineage = table->record->lineage;
     call->reply->payload_bytes = table->record->spec_bytes;
     memcpy(call->reply->payload, table->record->spec, call->reply->payload_bytes);
@@ -260,9 +266,9 @@ static void table_describe(server_resource *table, json_t *into) {
     uint64_t rows = head - oldest_id(defined ? ring_of(table)->first_id : 0, head, spec.options.capacity);
     json_object_update_new(into,
                            json_pack("{sI sI sI sI ss?}", "capacity", (json_int_t)spec.options.capacity,
-                                     "rows", (json_int_t)rows, "rows_written",
-                                     (json_int_t)head, "row_bytes", (json_int_t)(defined ? layout.stride + layout.cell_bytes : 0),
-                                     "numa", spec.options.numa[0] ? spec.options.numa : NULL));
+                                     "rows", (json_int_t)rows, "rows_written", (json_int_t)head, "row_bytes",
+                                     (json_int_t)(defined ? layout.stride + layout.cell_bytes : 0), "numa",
+                                     spec.options.numa[0] ? spec.options.numa : NULL));
     uint64_t drawn = 0;
     for (size_t i = 0; defined && i < DRAWN_COUNTERS; i++)
         drawn += ring_of(table)->drawn[i].rows;
@@ -287,7 +293,8 @@ static const request_handler handlers[] = {
     {{OP_CLEAR, .writes = true}, serve_clear},
     {{OP_RESIZE, sizeof(resize_request), .writes = true}, resize_serve},
     {{OP_CURSOR_GET, sizeof(cursor_request), sizeof(cursor_reply)}, cursors_serve_get},
-    {{OP_CURSOR_SET, sizeof(cursor_request), sizeof(cursor_reply), .has_payload = true, .writes = true}, cursors_serve_set},
+    {{OP_CURSOR_SET, sizeof(cursor_request), sizeof(cursor_reply), .has_payload = true, .writes = true},
+     cursors_serve_set},
     {{OP_CURSOR_REMOVE, .writes = true}, cursors_serve_remove},
     {{0}}};
 

@@ -1,6 +1,5 @@
 /* Makes a table from its entry in a checkpoint: the reverse of snapshot.c. Rows keep their ids. The newest
  * rows go into the ring, and the full chunks of a table that spills become its spill files again. */
-#include "base/random.h"
 #include "replay/server/server.h"
 
 typedef struct {
@@ -56,12 +55,14 @@ static rlshm_result store_cells(image *image, uint64_t first, uint64_t count, co
     const table_layout *layout = &table->layout;
     segment *ring = &image->parts[SLOT_RING].segment;
     cell_pool pool = cells_of(layout, (table_shared *)ring->base);
-    for (uint64_t id = first; id < first + count; id++, records += CELL_RECORD_HEAD_BYTES + layout->cell_bytes) {
+    for (uint64_t id = first; id < first + count;
+         id++, records += CELL_RECORD_HEAD_BYTES + layout->cell_bytes) {
         uint64_t slot = id % layout->slots;
         if (id < table->first || record_is_gap(records))
             continue;
         TRY(segment_fill(ring, (uint64_t)((char *)&pool.words[slot] - ring->base), sizeof *pool.words));
-        TRY(segment_fill(ring, (uint64_t)(pool.cells - ring->base) + slot * layout->cell_bytes, layout->cell_bytes));
+        TRY(segment_fill(ring, (uint64_t)(pool.cells - ring->base) + slot * layout->cell_bytes,
+                         layout->cell_bytes));
         memcpy(cell_claim(&pool, slot), records + CELL_RECORD_HEAD_BYTES, layout->cell_bytes);
     }
     return RLSHM_OK;
@@ -128,7 +129,6 @@ static void finish(image *image, const manifest_entry *entry) {
     memcpy(&credit, &entry->head.values[VALUE_CREDIT], sizeof credit);
     atomic_store(&shared->head, table->head);
     atomic_store(&shared->first_id, MIN(entry->head.values[VALUE_FIRST_ID], table->head));
-    atomic_store(&shared->origin, random_entropy());
     atomic_store(&shared->loaded_head, table->head);
     atomic_store(&shared->unordered_end, MIN(entry->head.values[VALUE_UNORDERED_END], table->head));
     if (!limits_equal(&table->limits, &(rlshm_limits){0}))
@@ -193,7 +193,8 @@ static bool chunks_fit(const table_image *table, const manifest_entry *entry, ch
                    each->count <= RLSHM_MAX_CURSORS;
             found->cursors = each->count;
         } else if (class == PRIORITY_RECORDS) {
-            fits = is_after_rows && layout_is_prioritized(layout) && each->record_bytes == PRIORITY_RECORD_BYTES;
+            fits =
+                is_after_rows && layout_is_prioritized(layout) && each->record_bytes == PRIORITY_RECORD_BYTES;
         }
         if (!fits)
             return false;

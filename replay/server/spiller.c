@@ -45,6 +45,7 @@ static chunk chunk_at(const spiller *self, uint64_t number) {
 }
 
 static uint64_t chunks_written(const spiller *self) {
+    ASSERT(self->source.layout.spill.chunk_rows > 0);
     return atomic_load(&self->index->spilled) / self->source.layout.spill.chunk_rows;
 }
 

@@ -258,3 +258,17 @@ def test_selections_positions_and_mixes(job):
     assert type(batch.sources) is np.ndarray and batch.sources.tolist() == [0] * 4 + [1] * 4
     mixed.update_priorities(batch, jnp.full(8, 3.0))
     np.testing.assert_allclose(offline.priorities(batch.ids[4:]), 3, 1e-5)
+
+
+def test_a_cursor_gives_jax_arrays_and_a_refused_take_takes_nothing(job):
+    table = job.table("t", 10, ragged="tokens")
+    table.extend(
+        {"wide": np.ones(4), "tokens": [np.arange(n, dtype="i4") for n in range(4)], "text": ["a"] * 4}
+    )
+    cursor = table.cursor("c", slice_len=2)
+    for call in lambda: cursor.take(1), lambda: table.sample_slices(1, 2, fresh=cursor):
+        with pytest.raises(rlshm.SchemaError, match="wide"):
+            call()
+    batch = cursor.take(1, fields=["tokens", "text"])
+    assert isinstance(batch["tokens"], jax.Array) and batch.ids.tolist() == [[0, 1]]
+    assert batch["text"] == [["a", "a"]] and batch.lengths["tokens"].tolist() == [[0, 1]]

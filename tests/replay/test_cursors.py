@@ -57,6 +57,17 @@ def test_every_row_is_taken_or_counted_as_missed(job):
     assert taken == sorted(set(taken)) and 0 <= head - len(taken) - cursor.missed < 8 < cursor.missed
 
 
+def test_rows_that_leave_the_disk_during_a_take_are_missed(job, remote):
+    table, taken = job.table("t", 5000, memory="256K", like=steps(0, 0, 1) | {"wide": np.zeros(40)}), 0
+    cursor, writer = table.cursor("c", slice_len=1), remote(table=table)
+    row = steps(0, 0, 1) | {"wide": np.zeros(40)}
+    writer.start("[table.append(row) for _ in range(100_000)] and None", row=row)
+    while writer.is_busy():
+        taken += len(cursor.take(300, at_least=0).ids)
+    writer.result()
+    assert taken + len(cursor.take(5000, at_least=0).ids) + cursor.missed == 100_000
+
+
 def test_a_checkpoint_has_the_place_and_clear_and_remove_forget_it(job):
     table = job.table("t", 100)
     table.extend(steps(0, 0, 40))
@@ -83,6 +94,8 @@ def test_fresh_slices_come_first_and_the_rest_at_random(job):
     for wrong, message in ({"pad": True}, "fresh= does not go"), ({"slice_len": 5}, "slice_len=10, not 5"):
         with pytest.raises(rlshm.SchemaError, match=message):
             table.sample_slices(**{"num_slices": 2, "slice_len": 10, "fresh": cursor} | wrong)
+    with pytest.raises(rlshm.SchemaError, match="draws ahead"):
+        table.batches(2, slice_len=10, fresh=cursor)
     with pytest.raises(rlshm.SchemaError, match="another table"):
         job.table("other", 10).sample_slices(2, 10, fresh=cursor)
 

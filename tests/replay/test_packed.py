@@ -198,11 +198,34 @@ def test_variable_fields_through_every_call(service, framework, options):
     assert table.fields["prompt"] == ("str", ()) and table.options["ragged"] == ["seq"]
 
 
-def test_a_padded_batch_is_written_back_with_its_own_lengths(job):
+@pytest.mark.parametrize("framework", ["numpy", "torch", "tensordict"])
+def test_a_padded_batch_is_written_back_with_its_own_lengths(service, framework):
+    job = rlshm.attach("test", framework=framework)
     first, second = (job.table(name, 20, ragged=["seq"]) for name in "ab")
     first.extend(as_columns([chat(n) for n in range(20)]))
     second.extend(first[:])
     assert_chats(second[:])
+
+
+def test_lengths_that_no_longer_fit_never_cut_a_value(job):
+    table = job.table("t", 20, ragged="x")
+    table.extend({"x": [[1], [2, 3, 4]]})
+    batch = table[:]
+    batch["x"] = batch["x"][::-1]
+    with pytest.raises(rlshm.SchemaError, match="x does not fit the batch's .lengths"):
+        table.extend(batch)
+    batch["x"] = [[7] * 4, [8] * 5]
+    assert table.read(table.extend(batch)).lengths["x"].tolist() == [4, 5]
+
+
+def test_the_limit_of_spilled_values_holds_for_every_write(job):
+    table, blob = job.table("t", 2000, memory="1M"), bytes(30_000)
+    with pytest.raises(rlshm.NoSpace, match="the most for its memory="):
+        table.extend({"blob": [blob] * 2000})
+    for _ in range(20):
+        with pytest.raises(rlshm.NoSpace):
+            table.extend({"blob": [blob] * 50})
+    assert len(table) * len(blob) > 25 << 20 and table[0]["blob"] == blob
 
 
 def test_values_as_users_give_them(job):

@@ -114,3 +114,14 @@ def test_the_supervisors_death_in_a_resize_loses_nothing(start_service, remote, 
     batch = table[-100:]
     assert batch["obs"][:, 0].tolist() == list(range(max(head - 100, 0), head)) and table.capacity == 100_000
     eventually(lambda: service.status()["restarts"] == 1 and len(job.status()["things"]) == 1)
+
+
+def test_streams_start_again_after_a_restore_to_before_the_first_write(job):
+    table = job.table("t", 100)
+    first, second = table.writer(), table.writer()
+    job.checkpoint("empty")
+    first.extend(rows(0, 1))
+    job.restore("empty")
+    second.extend(rows(100, 2))
+    first.extend(rows(2, 2))
+    assert {tuple(each) for each in table.sample_slices(200, 2)["n"].tolist()} == {(100, 101), (2, 3)}

@@ -81,8 +81,8 @@ static name_state state_of_name(const queue *queue, const char *name, uint64_t t
 }
 
 #define EACH_NAME(name, call)                                                                                \
-    for (const char *name = (call)->payload + key_field(""); name < (call)->payload + (call)->payload_bytes; \
-         name += key_field(name))
+    for (const char *(name) = (call)->payload + key_field("");                                               \
+         (name) < (call)->payload + (call)->payload_bytes; (name) += key_field(name))
 
 static rlshm_result take_named(queue *queue, const server_call *call, uint64_t *has) {
     const queue_take_request *request = call->fields;
