@@ -11,6 +11,7 @@ from ._errors import Error, SchemaError
 
 # After an error, a rank waits this long for the others, which may be waiting for it in some other call.
 _PATIENCE_S = 10.0
+_PAIRS, _KEYS = (tuple, list), (str, int)
 
 
 class Draft:
@@ -42,7 +43,7 @@ class Draft:
     def update(self, entries: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Copies each entry of a mapping, or each pair of a name and a tensor."""
         for entry in entries.items() if isinstance(entries, Mapping) else entries:
-            if not isinstance(entry, tuple | list) or len(entry) != 2 or not isinstance(entry[0], str | int):
+            if not isinstance(entry, _PAIRS) or len(entry) != 2 or not isinstance(entry[0], _KEYS):
                 raise SchemaError(
                     f"a stream yields pairs of a name and a tensor, not a {type(entry).__name__}"
                 )

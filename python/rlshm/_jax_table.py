@@ -55,7 +55,7 @@ class JaxTable(Table):
     def _require_convertible(self, fields: Any, timeout: float | None) -> None:
         """Raises what converting a batch would, before a cursor gives out slices that would then be lost."""
         Table.sample(self, 0, timeout=timeout)  # This waits for the table's fields.
-        _refuse_narrowing(Table.read(self, [], fields=fields, timeout=timeout))
+        batch_as_jax(Table.read(self, [], fields=fields, timeout=timeout), has_steady_size=False)
 
     def sample(self, *given: Any, out: Any = None, device: Any = None, **options: Any) -> Any:
         place = self._place(device)

@@ -212,7 +212,7 @@ def test_lengths_that_no_longer_fit_never_cut_a_value(job):
     table.extend({"x": [[1], [2, 3, 4]]})
     batch = table[:]
     batch["x"] = batch["x"][::-1]
-    with pytest.raises(rlshm.SchemaError, match="x does not fit the batch's .lengths"):
+    with pytest.raises(rlshm.SchemaError, match=r"x does not fit the batch's \.lengths"):
         table.extend(batch)
     batch["x"] = [[7] * 4, [8] * 5]
     assert table.read(table.extend(batch)).lengths["x"].tolist() == [4, 5]

@@ -38,12 +38,15 @@ def main():
     state = Path(tempfile.mkdtemp()) / "state"
     with rlshm.serve(state_dir=state), rlshm.attach("fixture", config={"gamma": 0.5}) as job:
         fill(job)
-    flip_text(file_with(state.glob("jobs/*/*/*.chunk"), b"row number 0"), b"row number 0")
+    flip_text(
+        file_with(max(state.glob("jobs/*/checkpoint-*")).glob("*.chunk"), b"row number 0"), b"row number 0"
+    )
     with rlshm.serve(state_dir=state), rlshm.attach("fixture", defer_load=True) as job:
         job.restore(salvage=True)
         job.checkpoint("salvaged")
         job.queue("rollouts").put("third", "other")
-    shutil.rmtree(min(state.glob("jobs/*/checkpoint-*")))
+    for older in sorted(state.glob("jobs/*/checkpoint-*"))[:-1]:
+        shutil.rmtree(older)
     target = ROOT / "tests/stored" / "format-2"
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(state / "jobs", target / "jobs")
