@@ -151,9 +151,16 @@ static void fill_cell(void *context, size_t i) {
     for (size_t f = 0; f < run->layout->field_count; f++) {
         const field *field = &run->layout->fields[f];
         if (field->is_mutable && field->bytes > 0)
-            copy_either_way(cell + field->cell_offset, run->columns[f].data + run->picks[i] * run->columns[f].stride,
-                            field->bytes, field->bytes >= NONTEMPORAL_FIELD_BYTES);
+            copy_either_way(cell + field->cell_offset,
+                            run->columns[f].data + run->picks[i] * run->columns[f].stride, field->bytes,
+                            field->bytes >= NONTEMPORAL_FIELD_BYTES);
     }
+}
+
+/* Kept out of line, since tables without cells would pay for its registers. */
+static __attribute__((noinline)) void fill_cells(const run *run, table_shared *shared) {
+    pool_run(fill_cell, &(cell_run){run, cells_of(run->layout, shared)}, run->count,
+             run->count * run->layout->cell_bytes);
 }
 
 static bool ends_by_rule(const table_layout *layout, const char *row) {
@@ -263,8 +270,7 @@ static size_t write_run(rlshm_writer *writer, pending_write *pending, run *run) 
         pending_write_pick(pending, writer->envs, pending->next, run->count, run->picks, run->envs);
     fill_run(run);
     if (UNLIKELY(run->layout->cell_bytes))
-        pool_run(fill_cell, &(cell_run){run, cells_of(run->layout, writer->binding->shared)}, run->count,
-                 run->count * run->layout->cell_bytes);
+        fill_cells(run, writer->binding->shared);
     if (layout_is_prioritized(run->layout))
         set_priorities(binding_tree(writer->binding), pending, run);
     bool is_handed_over = pending->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
@@ -290,11 +296,13 @@ static void release_hazard(rlshm_writer *writer) {
     mapping_unref(TAKE(writer->hazard_area));
 }
 
-/* Moves the writer to a new binding, as after a fork, clear() or a restore. Its streams start again, unless the
- * ring was only resized. */
-static rlshm_result follow_binding(rlshm_writer *writer, const table_binding *binding) {
-    bool was_resized = writer->resource_id != binding->binding.resource_id && writer->lineage == binding->lineage &&
-                       writer->origin == binding->origin && writer->process_generation == process_generation;
+/* Moves the writer to a new binding, as after a fork, clear() or a restore. Its streams start again, unless
+ * the ring was only resized. */
+static __attribute__((noinline)) rlshm_result follow_binding(rlshm_writer *writer,
+                                                             const table_binding *binding) {
+    bool was_resized = writer->resource_id != binding->binding.resource_id &&
+                       writer->lineage == binding->lineage && writer->origin == binding->origin &&
+                       writer->process_generation == process_generation;
     release_hazard(writer);
     writer->binding_number = 0;
     writer->reserved_end = 0;
@@ -497,7 +505,8 @@ rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double 
         TRY(table_require_episodes(table, binding));
     bool all = env == RLSHM_ALL_ENVS;
     lock_acquire(&writer->lock);
-    bool has_streams = binding && (writer->binding_number == binding->number || follow_binding(writer, binding) == RLSHM_OK);
+    bool has_streams =
+        binding && (writer->binding_number == binding->number || follow_binding(writer, binding) == RLSHM_OK);
     for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
         end_episode_of_stream(binding, &writer->streams[each]);
     lock_release(&writer->lock);

@@ -11,7 +11,8 @@ endforeach()
 
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 add_executable(c_tests support/support.c base/options.c base/text.c tensor/copy.c tensor/tree.c shm/segment.c
-  ipc/protocol.c store/rollouts.c replay/priorities.c library/api.c $<TARGET_OBJECTS:rlshm_shm_server>)
+  ipc/protocol.c store/rollouts.c replay/fields.c replay/priorities.c library/api.c
+  $<TARGET_OBJECTS:rlshm_shm_server>)
 target_link_libraries(c_tests PRIVATE rlshm_client PkgConfig::CRITERION PkgConfig::HOST m)
 target_compile_definitions(c_tests PRIVATE
   COMMAND_PATH="$<TARGET_FILE:rlshm_command>" DATA_PATH="${CMAKE_CURRENT_SOURCE_DIR}/shm")
