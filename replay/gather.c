@@ -121,7 +121,8 @@ static void gather_piece(void *context, size_t piece) {
 }
 
 size_t gather(const window *window, int64_t *ids, size_t count, char *const *columns) {
-    uint64_t stride = window->binding->layout.stride + window->binding->layout.cell_bytes, bytes = count * stride;
+    uint64_t stride = window->binding->layout.stride + window->binding->layout.cell_bytes,
+             bytes = count * stride;
     gather_task task = {.window = window,
                         .ids = ids,
                         .count = count,

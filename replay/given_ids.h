@@ -14,9 +14,9 @@
 #define MAX_BATCHES_AHEAD 8
 
 typedef struct {
-    _Atomic uint64_t end;     /* every id that the object has given out is below this */
-    _Atomic uint64_t reused;  /* this many ids just below `end` now name other rows */
-    _Atomic uint32_t awaited; /* how many updates of given ids are still expected */
+    _Atomic uint64_t end;            /* every id that the object has given out is below this */
+    _Atomic uint64_t reused;         /* this many ids just below `end` now name other rows */
+    _Atomic uint32_t awaited;        /* how many updates of given ids are still expected */
     _Atomic uint32_t values_awaited; /* the same for mutable fields, counted from the latest rewind */
 } given_ids;
 

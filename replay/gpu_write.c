@@ -11,9 +11,9 @@
 typedef struct deferred_write {
     pending_write pending; /* as it was before any row was stored */
     download download;
-    uint32_t made_in;  /* the process generation: a forked child leaves the rows to its parent */
+    uint32_t made_in;    /* the process generation: a forked child leaves the rows to its parent */
     bool borrows_values; /* its variable fields point to the caller's memory, so it cannot wait */
-    uint8_t *unstored; /* the mask of a write that has been stored in part, or NULL */
+    uint8_t *unstored;   /* the mask of a write that has been stored in part, or NULL */
     struct deferred_write *next;
 } deferred_write;
 

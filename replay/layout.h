@@ -23,7 +23,9 @@ typedef struct {
     rlshm_array like; /* its type and shape */
     uint32_t node;    /* in the schema */
     bool ends_episode;
-    /* A field that shares frames or is compressed is stored as `frames` references (fields/reference.h), and `stack` numbers its frames' kind. The caller's elements lie as [outer, frames, inner]. `frames` is 0 for any other field. */
+    /* A field that shares frames or is compressed is stored as `frames` references (fields/reference.h), and
+     * `stack` numbers its frames' kind. The caller's elements lie as [outer, frames, inner]. `frames` is 0
+     * for any other field. */
     uint16_t frames;
     uint8_t stack;
     bool is_successor; /* this field is the next value of the other field of its stack */
@@ -40,10 +42,10 @@ typedef struct {
     size_t stacks;
     uint64_t frame_bytes[MAX_STACKS];
     uint64_t row_bytes, most_per_row; /* a row's data, and the most rows that one main row needs */
-    uint64_t capacity, memory_bytes; /* when it is made */
+    uint64_t capacity, memory_bytes;  /* when it is made */
     bool is_packed, has_variable_fields, is_compressed[MAX_STACKS];
     uint64_t item_bytes[MAX_STACKS]; /* of one step along a variable field's length; 0 for any other stack */
-    uint64_t largest_bytes; /* of any frame */
+    uint64_t largest_bytes;          /* of any frame */
 } frames_layout;
 
 typedef struct {
@@ -51,7 +53,7 @@ typedef struct {
      * table spills. */
     uint64_t capacity, slots;
     uint64_t stride;       /* the bytes of a slot, with its header */
-    uint64_t cell_bytes; /* 0 unless a field is mutable */
+    uint64_t cell_bytes;   /* 0 unless a field is mutable */
     uint64_t run;          /* the most ids that a writer reserves at once */
     uint64_t bytes;        /* of the segment */
     bool has_episodes;     /* a field ends episodes, or the table is one endless stream */

@@ -28,8 +28,8 @@ rlshm_result resize_check_missed(rlshm_table *table, const table_binding *bindin
     return RESULT_STALE;
 }
 
-/* Whole frames have a ring that is sized by the table's. It grows first and shrinks last, so that no row is ever
- * without its frames. Packed frames have one that grows by itself. */
+/* Whole frames have a ring that is sized by the table's. It grows first and shrinks last, so that no row is
+ * ever without its frames. Packed frames have one that grows by itself. */
 rlshm_result rlshm_table_resize(rlshm_table *table, uint64_t capacity, double timeout_s) {
     ENTER_TABLE(table);
     waiter wait = waiter_start(timeout_s);

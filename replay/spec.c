@@ -94,7 +94,8 @@ static rlshm_result encode_paths(const char *const *paths, const char *option, c
 }
 
 static rlshm_result append_extra(char *list, size_t *used, const char *key, const char *value) {
-    size_t room = MAX_EXTRAS_BYTES - *used, bytes = (size_t)snprintf(list + *used, room, "%s%s", key, value) + 1;
+    size_t room = MAX_EXTRAS_BYTES - *used,
+           bytes = (size_t)snprintf(list + *used, room, "%s%s", key, value) + 1;
     if (!*value || bytes > room)
         return fail(RLSHM_E_SCHEMA, "%s has an empty name, or more than %zu bytes", key, MAX_EXTRAS_BYTES);
     *used += bytes;
@@ -191,7 +192,8 @@ rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, 
                        .encoded_stacks = stacks,
                        .terminated = options->terminated ? options->terminated : "",
                        .truncated = options->truncated ? options->truncated : "",
-                       .next_fields = {nexts, nexts_bytes}, .extras = {extras, extras_bytes}};
+                       .next_fields = {nexts, nexts_bytes},
+                       .extras = {extras, extras_bytes}};
     return spec_encode(&spec, out, size);
 }
 
@@ -219,7 +221,8 @@ static bool parse_extras(const char *text, size_t bytes, table_spec *out) {
         return false;
     out->extras = (texts){text, bytes};
     for (text = NULL; (text = texts_next(out->extras, text));)
-        if (!has_key(text, EXTRA_FIRST_CAPACITY) && !has_key(text, EXTRA_MUTABLE) && !has_key(text, EXTRA_COMPRESS) && !has_key(text, EXTRA_RAGGED))
+        if (!has_key(text, EXTRA_FIRST_CAPACITY) && !has_key(text, EXTRA_MUTABLE) &&
+            !has_key(text, EXTRA_COMPRESS) && !has_key(text, EXTRA_RAGGED))
             return false;
     return !out->options.memory_bytes || !spec_next_extra(out, EXTRA_MUTABLE, NULL);
 }
@@ -264,7 +267,8 @@ rlshm_result spec_parse(const char *bytes, size_t size, table_spec *out) {
         return fail(RLSHM_E_CORRUPT, "its options are damaged");
     memcpy(&out->options, bytes, sizeof *head);
     out->ends = bytes + sizeof *head;
-    out->options_bytes = sizeof *head + head->ends_bytes + head->stacks_bytes + head->extras_bytes + head->names_bytes;
+    out->options_bytes =
+        sizeof *head + head->ends_bytes + head->stacks_bytes + head->extras_bytes + head->names_bytes;
     if (out->options_bytes > size || head->ends_bytes % 8 || head->ends_bytes > MAX_ENDS_BYTES ||
         head->backing >= BACKING_COUNT || head->numa[sizeof head->numa - 1] ||
         (head->ends_bytes && out->ends[head->ends_bytes - 1]) ||
@@ -377,7 +381,8 @@ static bool limits_within(const rlshm_limits *some, const rlshm_limits *all) {
 #define WAY_OUT ": open it with the same options or none, or remove it first"
 
 static rlshm_result extras_agree(const table_spec *given, const table_spec *stored, const char *key) {
-    if (!spec_next_extra(given, key, NULL) || (extras_within(given, stored, key) && extras_within(stored, given, key)))
+    if (!spec_next_extra(given, key, NULL) ||
+        (extras_within(given, stored, key) && extras_within(stored, given, key)))
         return RLSHM_OK;
     return fail(RLSHM_E_SCHEMA, "it exists with another %s" WAY_OUT, key);
 }

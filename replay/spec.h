@@ -12,8 +12,8 @@ enum { NAMED_TERMINATED = 1, NAMED_TRUNCATED = 2, NAMED_NEXT_FIELDS = 4 };
  *
  * Each list is NUL-terminated texts, together padded to 8 bytes. A stack is three texts: its path, its number
  * of frames, and the path of its next value, which may be empty. The named fields are the paths of
- * `terminated` and `truncated`, either of which may be empty, and then the paths of `next_fields`. An extra is one
- * of the EXTRA_ keys and then a value. */
+ * `terminated` and `truncated`, either of which may be empty, and then the paths of `next_fields`. An extra
+ * is one of the EXTRA_ keys and then a value. */
 typedef struct {
     uint64_t capacity;     /* 0: not given */
     uint64_t memory_bytes; /* 0: not given */
@@ -36,9 +36,9 @@ typedef struct {
     uint8_t end_rule;        /* an rlshm_end_rule */
     uint8_t absent;          /* rlshm_table_option bits: the options that were switched off outright */
     uint8_t knows_all_names; /* 0 in format 1, where fewer of the names in fields/ends.c end an episode */
-    uint8_t holds_blocks;     /* set in a frames table of packed values (fields/packed.h) */
+    uint8_t holds_blocks;    /* set in a frames table of packed values (fields/packed.h) */
     uint16_t extras_bytes;
-    uint32_t staged_bytes;   /* zero, except in the catalogue during options_add_names() */
+    uint32_t staged_bytes; /* zero, except in the catalogue during options_add_names() */
 } table_options;
 static_assert(sizeof(table_options) == 128, "table_options is part of the format");
 
@@ -46,13 +46,14 @@ static_assert(sizeof(table_options) == 128, "table_options is part of the format
 #define MAX_STACKS_BYTES (4 * KIB)
 #define MAX_NAMES_BYTES (4 * KIB)
 #define MAX_EXTRAS_BYTES (4 * KIB)
-#define MAX_OPTIONS_BYTES (sizeof(table_options) + MAX_ENDS_BYTES + MAX_STACKS_BYTES + MAX_EXTRAS_BYTES + MAX_NAMES_BYTES)
+#define MAX_OPTIONS_BYTES                                                                                    \
+    (sizeof(table_options) + MAX_ENDS_BYTES + MAX_STACKS_BYTES + MAX_EXTRAS_BYTES + MAX_NAMES_BYTES)
 #define MAX_STACKS 16
 #define MAX_FRAMES 256 /* in a stack */
 
 #define EXTRA_MUTABLE "mutable="               /* the path of a field, or of a branch */
 #define EXTRA_COMPRESS "compress="             /* the same */
-#define EXTRA_RAGGED "ragged="             /* the same */
+#define EXTRA_RAGGED "ragged="                 /* the same */
 #define EXTRA_FIRST_CAPACITY "first_capacity=" /* of a table that has been resized, in decimal */
 
 #define KIND_TABLE 1
@@ -67,9 +68,9 @@ enum {
     OP_SET_LIMITS,                /* limits_request */
     OP_CLEAR,                     /* replaces the table with an empty one of the same spec */
     OP_RESIZE,                    /* token, resize_request */
-    OP_CURSOR_GET,                /* name, cursor_request -> cursor_reply, and the cursor's state as the payload */
-    OP_CURSOR_SET,                /* name, cursor_request, and a new state as the payload -> cursor_reply */
-    OP_CURSOR_REMOVE,             /* name */
+    OP_CURSOR_GET,    /* name, cursor_request -> cursor_reply, and the cursor's state as the payload */
+    OP_CURSOR_SET,    /* name, cursor_request, and a new state as the payload -> cursor_reply */
+    OP_CURSOR_REMOVE, /* name */
 };
 
 typedef struct {
@@ -141,7 +142,8 @@ static inline uint32_t spec_names_version(const table_spec *spec) {
 
 /* texts_next() for the paths in `episode_end`. */
 const char *spec_next_end(const table_spec *spec, const char *path);
-/* Returns the next value of an EXTRA_ key after `value`, or the first if that is NULL; NULL after the last. */
+/* Returns the next value of an EXTRA_ key after `value`, or the first if that is NULL; NULL after the last.
+ */
 const char *spec_next_extra(const table_spec *spec, const char *key, const char *value);
 
 /* Encodes `spec`, without its tree, with another capacity. `out` has room for MAX_OPTIONS_BYTES. */

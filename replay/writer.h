@@ -124,10 +124,11 @@ void writer_drop_deferred(rlshm_writer *writer);
 
 /* ---- fields/frame_writer.c ---- */
 
-/* A row needs its oldest frame for as long as it is stored. So a frame below this id of the frames table is stored
- * again, not shared. */
+/* A row needs its oldest frame for as long as it is stored. So a frame below this id of the frames table is
+ * stored again, not shared. */
 static inline uint64_t frames_oldest_usable(const frames_layout *layout, const window *frames) {
-    uint64_t reach = layout->is_packed ? frames->binding->layout.slots / 16 : frames->binding->layout.capacity / 8;
+    uint64_t reach =
+        layout->is_packed ? frames->binding->layout.slots / 16 : frames->binding->layout.capacity / 8;
     return frames->first + frames->count - MIN(reach, frames->count);
 }
 

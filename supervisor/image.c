@@ -27,8 +27,8 @@ rlshm_result image_build(image *image, const manifest_entry *entry,
     return RLSHM_OK;
 }
 
-rlshm_result image_install(image *image, const job_record *job, uint64_t generation, const manifest_entry *entry,
-                           uint64_t resource_id, server_resource **out) {
+rlshm_result image_install(image *image, const job_record *job, uint64_t generation,
+                           const manifest_entry *entry, uint64_t resource_id, server_resource **out) {
     TRY(resource_add(job, generation, entry, resource_id, NULL, out));
     (*out)->settled = true;
     for (uint32_t slot = 0; slot < IMAGE_PARTS; slot++)

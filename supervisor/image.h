@@ -11,7 +11,7 @@ rlshm_result image_build(image *image, const manifest_entry *entry,
                          rlshm_result (*store_all)(void *context, struct image *image), void *context);
 
 /* Enters the resource and its segments in the catalogue. */
-rlshm_result image_install(image *image, const job_record *job, uint64_t generation, const manifest_entry *entry,
-                           uint64_t resource_id, server_resource **out);
+rlshm_result image_install(image *image, const job_record *job, uint64_t generation,
+                           const manifest_entry *entry, uint64_t resource_id, server_resource **out);
 
 void image_free(image *image);

@@ -295,8 +295,8 @@ typedef struct {
     void (*carry_over)(snapshot *snapshot, image *image);
 } move_plan;
 
-/* Replaces a resource, in one step, by one that has its contents, its lineage and its part. The request needs a
- * ticket (ipc/job.h). The result is RESULT_AGAIN meanwhile, and then the request's subject is gone. */
+/* Replaces a resource, in one step, by one that has its contents, its lineage and its part. The request needs
+ * a ticket (ipc/job.h). The result is RESULT_AGAIN meanwhile, and then the request's subject is gone. */
 rlshm_result resource_move(server_resource *resource, const server_call *call, const move_plan *plan);
 
 /* NULL if the resource has no segment in that slot. */

@@ -1,6 +1,6 @@
-/* Moving a resource to new memory under a new spec, as for a resize. This is a checkpoint and a restore with no
- * disk between them: the records of the resource's snapshot go straight into an image. The successor is made
- * under a generation that no job has, and replaces the resource by one store. */
+/* Moving a resource to new memory under a new spec, as for a resize. This is a checkpoint and a restore with
+ * no disk between them: the records of the resource's snapshot go straight into an image. The successor is
+ * made under a generation that no job has, and replaces the resource by one store. */
 #include "base/random.h"
 #include "supervisor/disk_task.h"
 #include "supervisor/image.h"

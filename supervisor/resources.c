@@ -234,7 +234,8 @@ void resources_mark_segments(void) {
 void resources_recover(void) {
     CATALOGUE_EACH(record, resources) {
         server_resource *replaced = record->replaces ? resource_by_id(NULL, record->replaces) : NULL;
-        if (replaced && replaced->record->generation == record->generation) /* see move.c for the other case */
+        if (replaced &&
+            replaced->record->generation == record->generation) /* see move.c for the other case */
             resource_remove(replaced);
     }
     CATALOGUE_EACH(record, resources) {

@@ -151,7 +151,8 @@ static rlshm_result add_resources(disk_task *disk_task) {
     server_resource *resource;
     for (const restore_item *each = self->items; each < self->items + self->count; each++)
         if (!each->is_left_out)
-            TRY(image_install(each->image, disk_task->job, self->generation, &each->entry, each->resource_id, &resource));
+            TRY(image_install(each->image, disk_task->job, self->generation, &each->entry, each->resource_id,
+                              &resource));
     return RLSHM_OK;
 }
 

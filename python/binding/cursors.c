@@ -14,7 +14,8 @@ static FUNCTION(cursor_open) {
     return Py_BuildValue("KK", (unsigned long long)status.slice_len, (unsigned long long)status.missed);
 }
 
-/* (table, count, slice_len, None, options, is_torch, device, name, at_least, timeout) -> (batch, slices taken) */
+/* (table, count, slice_len, None, options, is_torch, device, name, at_least, timeout) -> (batch, slices
+ * taken) */
 static FUNCTION(cursor_take) {
     double timeout_s;
     int64_t device;

@@ -9,9 +9,11 @@
 
 static rlshm_result mark_mutable(table_layout *layout, field *field) {
     field->is_mutable = true;
-    return field->frames ? fail(RLSHM_E_SCHEMA, "field %s is in mutable=, so it cannot share frames, be compressed or vary in length",
-                                PATH_TEXT(layout->schema, field->node))
-                         : RLSHM_OK;
+    return field->frames
+               ? fail(RLSHM_E_SCHEMA,
+                      "field %s is in mutable=, so it cannot share frames, be compressed or vary in length",
+                      PATH_TEXT(layout->schema, field->node))
+               : RLSHM_OK;
 }
 
 rlshm_result cells_plan(const table_spec *spec, table_layout *layout) {
@@ -137,8 +139,8 @@ bool cell_replace(const cell_pool *pool, cell_seat *seat, uint64_t id, cell_fill
         atomic_store_explicit(&seat->slot, slot, memory_order_relaxed);
         atomic_store_explicit(&seat->replaced, old, memory_order_release);
         fault_point("cell.filled");
-        uint64_t swapped = (word / ONE_CHANGE + 1) * ONE_CHANGE | (uint64_t)(seat - pool->seats) << SEAT_SHIFT |
-                           (own ^ slot);
+        uint64_t swapped = (word / ONE_CHANGE + 1) * ONE_CHANGE |
+                           (uint64_t)(seat - pool->seats) << SEAT_SHIFT | (own ^ slot);
         if (!atomic_compare_exchange_strong(&pool->words[slot], &word, swapped))
             continue;
         fault_point("cell.swapped");

@@ -125,7 +125,8 @@ rlshm_result ends_mark(const table_spec *spec, table_layout *layout) {
     for (const field *each = layout->fields; each < layout->fields + layout->field_count; each++) {
         uint64_t elements = each->ends_episode ? array_elements(&each->like) : 1;
         if (each->ends_episode && each->frames)
-            return fail(RLSHM_E_SCHEMA, "field %s ends episodes, so it cannot share frames, be compressed or vary in length",
+            return fail(RLSHM_E_SCHEMA,
+                        "field %s ends episodes, so it cannot share frames, be compressed or vary in length",
                         PATH_TEXT(layout->schema, each->node));
         if (spec->options.end_rule == RLSHM_END_ALL && elements > 1 && layout->end_elements > 1 &&
             elements != layout->end_elements)

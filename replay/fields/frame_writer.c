@@ -19,10 +19,10 @@ typedef struct {
     size_t frame_bytes;
     char *last; /* for each environment, the frames that its next row should start from */
     int64_t *last_ids;
-    char *fresh;    /* the new frames of a piece */
+    char *fresh;         /* the new frames of a piece */
     int64_t *fresh_envs; /* the environment of each, or -1 where another stack of the row has more */
     int64_t *written;    /* the reference of each, once it is stored */
-    char *by_frame; /* a row's two fields, if their frames are not the first axis */
+    char *by_frame;      /* a row's two fields, if their frames are not the first axis */
 } stack;
 
 typedef struct frame_history {
@@ -51,11 +51,13 @@ static void frame_history_free_at(frame_history **history) {
 }
 
 int64_t frames_piece_rows(const table_layout *layout) {
-    uint64_t row_bytes = layout->frames.row_bytes * (layout->frames.is_packed ? 2 * layout->frames.most_per_row : 1);
+    uint64_t row_bytes =
+        layout->frames.row_bytes * (layout->frames.is_packed ? 2 * layout->frames.most_per_row : 1);
     return (int64_t)CLAMP(PIECE_BYTES / row_bytes, 1, MIN(MAX_PIECE, layout->capacity));
 }
 
-static rlshm_result frame_history_new(rlshm_table *table, const table_binding *binding, size_t envs, frame_history **out) {
+static rlshm_result frame_history_new(rlshm_table *table, const table_binding *binding, size_t envs,
+                                      frame_history **out) {
     const table_layout *layout = &binding->layout;
     frame_history *made = *out = calloc(1, sizeof *made);
     if (!made)
@@ -76,7 +78,8 @@ static rlshm_result frame_history_new(rlshm_table *table, const table_binding *b
         own->fresh_envs = calloc(most_fresh, sizeof *own->fresh_envs);
         own->written = calloc(most_fresh, sizeof *own->written);
         own->by_frame = calloc(2, each->bytes);
-        if (!own->last || !own->last_ids || !own->fresh || !own->fresh_envs || !own->written || !own->by_frame)
+        if (!own->last || !own->last_ids || !own->fresh || !own->fresh_envs || !own->written ||
+            !own->by_frame)
             return fail_memory();
         for (size_t i = 0; i < envs * each->frames; i++)
             own->last_ids[i] = NO_FRAME;
@@ -169,7 +172,8 @@ static void resolve(int64_t *ids, size_t count, const int64_t *written) {
         ids[i] = ids[i] < 0 ? written[-1 - ids[i]] : ids[i];
 }
 
-static rlshm_result write_whole(rlshm_table *frames, const frame_history *known, int64_t count, waiter *wait) {
+static rlshm_result write_whole(rlshm_table *frames, const frame_history *known, int64_t count,
+                                waiter *wait) {
     rlshm_array arrays[MAX_STACKS];
     int64_t shapes[MAX_STACKS][2], *ids = known->stacks[0].written;
     for (size_t i = 0; i < known->count; i++) {
@@ -189,8 +193,9 @@ static rlshm_result write_packed(const table_binding *binding, const frame_histo
     for (const stack *own = known->stacks; own < known->stacks + known->count; own++)
         for (size_t i = 0; i < piece->first_fresh; i++)
             if (own->fresh_envs[i] >= 0)
-                TRY(packer_write(known->packer, binding, (size_t)(own - known->stacks), (size_t)own->fresh_envs[i],
-                                 own->fresh + i * own->frame_bytes, piece->oldest_usable, wait, &own->written[i]));
+                TRY(packer_write(known->packer, binding, (size_t)(own - known->stacks),
+                                 (size_t)own->fresh_envs[i], own->fresh + i * own->frame_bytes,
+                                 piece->oldest_usable, wait, &own->written[i]));
     return RLSHM_OK;
 }
 
@@ -238,9 +243,9 @@ rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, co
         each.env = envs[i];
         match_row(&each, known, layout->most_per_row);
     }
-    TRY(stale_if_cleared(binding->shared,
-                         layout->is_packed ? write_packed(binding, known, &each, wait)
-                                           : write_whole(writer->table->frames, known, (int64_t)each.first_fresh, wait)));
+    TRY(stale_if_cleared(binding->shared, layout->is_packed ? write_packed(binding, known, &each, wait)
+                                                            : write_whole(writer->table->frames, known,
+                                                                          (int64_t)each.first_fresh, wait)));
     fault_point("frames.written");
     for (int64_t i = 0; i < count; i++) {
         each.pick = picks[i];

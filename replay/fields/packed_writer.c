@@ -57,24 +57,27 @@ rlshm_result packer_new(rlshm_table *table, const table_layout *layout, size_t e
 }
 
 /* Fills the buffer, but for the end of its head. Bytes that do not get fewer are stored as they are. */
-static rlshm_result encode(packer *self, const char *bytes, size_t size, bool compresses, const char *key_frame) {
+static rlshm_result encode(packer *self, const char *bytes, size_t size, bool compresses,
+                           const char *key_frame) {
     if (!value_buffer_fit(&self->buffer, packed_blocks(size)))
         return fail_memory();
     packed_head *value = self->buffer.value;
-    size_t stored = compresses && size > 0 ? ZSTD_compress_usingDict(self->context, value + 1, size - 1, bytes, size,
-                                                         key_frame, key_frame ? size : 0, ZSTD_LEVEL)
-                               : size;
+    size_t stored = compresses && size > 0
+                        ? ZSTD_compress_usingDict(self->context, value + 1, size - 1, bytes, size, key_frame,
+                                                  key_frame ? size : 0, ZSTD_LEVEL)
+                        : size;
     stored = ZSTD_isError(stored) ? size : stored;
     if (stored == size && size > 0)
         memcpy(value + 1, bytes, size);
     *value = (packed_head){.stored_bytes = (uint32_t)stored};
-    memset((char *)(value + 1) + stored, 0, packed_blocks(stored) * PACKED_BLOCK_BYTES - sizeof *value - stored);
+    memset((char *)(value + 1) + stored, 0,
+           packed_blocks(stored) * PACKED_BLOCK_BYTES - sizeof *value - stored);
     return RLSHM_OK;
 }
 
 /* Stores the buffer's value. `oldest` is the first block that its key needs, or UINT64_MAX. */
-static rlshm_result write_value(packer *self, const table_binding *binding, uint64_t oldest, uint64_t keeps_from,
-                                waiter *wait, int64_t *reference) {
+static rlshm_result write_value(packer *self, const table_binding *binding, uint64_t oldest,
+                                uint64_t keeps_from, waiter *wait, int64_t *reference) {
     packed_head *value = self->buffer.value;
     int64_t count = (int64_t)packed_blocks(value->stored_bytes);
     AUTO_FREE int64_t *ids = malloc((size_t)count * sizeof *ids);
@@ -97,11 +100,12 @@ static rlshm_result write_value(packer *self, const table_binding *binding, uint
 
 /* zstd would take such bytes for a dictionary in its own format. */
 static bool looks_like_dictionary(const char *frame, size_t bytes) {
-    return bytes >= sizeof(uint32_t) && memcmp(frame, &(uint32_t){ZSTD_MAGIC_DICTIONARY}, sizeof(uint32_t)) == 0;
+    return bytes >= sizeof(uint32_t) &&
+           memcmp(frame, &(uint32_t){ZSTD_MAGIC_DICTIONARY}, sizeof(uint32_t)) == 0;
 }
 
-rlshm_result packer_write(packer *self, const table_binding *binding, size_t stack, size_t env, const char *frame,
-                          uint64_t oldest_usable, waiter *wait, int64_t *reference) {
+rlshm_result packer_write(packer *self, const table_binding *binding, size_t stack, size_t env,
+                          const char *frame, uint64_t oldest_usable, waiter *wait, int64_t *reference) {
     const frames_layout *layout = &binding->layout.frames;
     if (layout->item_bytes[stack]) {
         const rlshm_value *given = (const rlshm_value *)frame;
@@ -117,12 +121,14 @@ rlshm_result packer_write(packer *self, const table_binding *binding, size_t sta
     TRY(encode(self, frame, bytes, key != NULL, has_key ? key_frame : NULL));
     bool needs_key = has_key && self->buffer.value->stored_bytes < bytes;
     self->buffer.value->key = needs_key ? key->reference + 1 : 0;
-    TRY(write_value(self, binding, needs_key ? reference_oldest(key->reference) : UINT64_MAX, oldest_usable, wait, reference));
+    TRY(write_value(self, binding, needs_key ? reference_oldest(key->reference) : UINT64_MAX, oldest_usable,
+                    wait, reference));
     if (has_key) {
         key->uses_left--;
     } else if (key) {
         memcpy(key_frame, frame, bytes);
-        *key = (key_state){(uint64_t)*reference, looks_like_dictionary(frame, bytes) ? 0 : FRAMES_PER_KEY - 1};
+        *key =
+            (key_state){(uint64_t)*reference, looks_like_dictionary(frame, bytes) ? 0 : FRAMES_PER_KEY - 1};
     }
     return RLSHM_OK;
 }

@@ -1,11 +1,12 @@
-/* A reference is how a row names a frame: by the id of a row of the frames table. A packed frame (packed.h) needs
- * earlier rows too, and the high bits of its reference say how far back those go. */
+/* A reference is how a row names a frame: by the id of a row of the frames table. A packed frame (packed.h)
+ * needs earlier rows too, and the high bits of its reference say how far back those go. */
 #pragma once
 
 #include "base/base.h"
 
 #define REFERENCE_ID_BITS 48
-/* The distance is a small floating-point number, rounded up, with this many bits of mantissa and 5 of exponent. */
+/* The distance is a small floating-point number, rounded up, with this many bits of mantissa and 5 of
+ * exponent. */
 #define REFERENCE_MANTISSA_BITS 10
 
 static inline uint64_t reference_id(uint64_t reference) {

@@ -1,7 +1,7 @@
 /* Fetches the blocks of many packed values (packed.h) from a ring that spills, in a few rounds of reads.
  *
- * Only a value's first block tells its size and its key, and only each block tells the next. But blocks nearly
- * always have consecutive ids, so each round guesses all the rest of a value. */
+ * Only a value's first block tells its size and its key, and only each block tells the next. But blocks
+ * nearly always have consecutive ids, so each round guesses all the rest of a value. */
 #include "replay/fetch.h"
 #include "replay/fields/packed.h"
 
@@ -20,7 +20,8 @@ static int compare_ids(const void *a, const void *b) {
 }
 
 const cached_block *block_cache_find(const block_cache *cache, uint64_t id) {
-    return cache->count ? bsearch(&id, cache->blocks, cache->count, sizeof *cache->blocks, compare_ids) : NULL;
+    return cache->count ? bsearch(&id, cache->blocks, cache->count, sizeof *cache->blocks, compare_ids)
+                        : NULL;
 }
 
 static rlshm_result wish_for(const block_cache *cache, uint64_t last, uint64_t count, wish_list *list) {
@@ -39,7 +40,8 @@ static rlshm_result wish_for(const block_cache *cache, uint64_t last, uint64_t c
 }
 
 /* Lists what the cache lacks of a value. Damage only ends the walk: the decoder reports it. */
-static rlshm_result wish_for_value(const block_cache *cache, uint64_t reference, bool may_have_key, wish_list *list) {
+static rlshm_result wish_for_value(const block_cache *cache, uint64_t reference, bool may_have_key,
+                                   wish_list *list) {
     uint64_t id = reference_id(reference);
     for (uint64_t i = 0, count = 1; i < count; i++) {
         const cached_block *block = block_cache_find(cache, id);
@@ -60,7 +62,8 @@ static rlshm_result wish_for_value(const block_cache *cache, uint64_t reference,
     return RLSHM_OK;
 }
 
-static rlshm_result fetch_wishes(rlshm_table *frames, const window *blocks, wish_list *list, block_cache *cache) {
+static rlshm_result fetch_wishes(rlshm_table *frames, const window *blocks, wish_list *list,
+                                 block_cache *cache) {
     size_t count = 0;
     qsort(list->rows, list->count, sizeof *list->rows, compare_ids);
     for (size_t i = 0; i < list->count; i++)
@@ -84,8 +87,8 @@ static rlshm_result fetch_wishes(rlshm_table *frames, const window *blocks, wish
     return RLSHM_OK;
 }
 
-rlshm_result block_cache_fill(rlshm_table *table, const window *rows, char *const *references, const int64_t *ids,
-                              size_t count, block_cache *cache) {
+rlshm_result block_cache_fill(rlshm_table *table, const window *rows, char *const *references,
+                              const int64_t *ids, size_t count, block_cache *cache) {
     const table_layout *layout = &rows->binding->layout;
     window blocks = window_now(rows->frames);
     AUTO(wish_list_deinit) wish_list list = {0};

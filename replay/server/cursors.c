@@ -42,7 +42,8 @@ static rlshm_result create(server_resource *table, const server_call *call, uint
     TRY(name_check("cursor", call->name, ""));
     for (uint32_t slot = SLOT_CURSORS; slot < SLOT_CURSORS + RLSHM_MAX_CURSORS; slot++) {
         if (!resource_segment_at(table, slot))
-            TRY(resource_grow(table, call->client, slot, &cursor_spec, "start the supervisor with more --memory"));
+            TRY(resource_grow(table, call->client, slot, &cursor_spec,
+                              "start the supervisor with more --memory"));
         server_segment *cursor = resource_segment_at(table, slot);
         if (is_cursor(cursor))
             continue;
@@ -67,8 +68,10 @@ rlshm_result cursors_serve_get(server_resource *table, const server_call *call) 
         return fail_missing(call->name);
     const cursor_record *record = current(cursor);
     if (request->slice_len && request->slice_len != record->slice_len)
-        return fail(RLSHM_E_SCHEMA, "cursor \"%s\" exists with slice_len=%" PRIu64 ", not %" PRIu64
-                    ": use another name, or remove it first", call->name, record->slice_len, request->slice_len);
+        return fail(RLSHM_E_SCHEMA,
+                    "cursor \"%s\" exists with slice_len=%" PRIu64 ", not %" PRIu64
+                    ": use another name, or remove it first",
+                    call->name, record->slice_len, request->slice_len);
     *(cursor_reply *)call->reply->fields = (cursor_reply){record->slice_len, *version_of(cursor)};
     call->reply->payload_bytes = record->state_bytes;
     memcpy(call->reply->payload, record->state, record->state_bytes);

@@ -96,7 +96,8 @@ void cells_to_records(ring_reader *source, uint64_t first, uint64_t count, char 
         row_header *row = layout_row(layout, source->shared, id % layout->slots);
         if (!row_is_committed(row, id))
             await_or_revoke(source, row, id);
-        bool is_stored = cell_read(&pool, id, copy_cell, &(cell_copy){records + CELL_RECORD_HEAD_BYTES, layout->cell_bytes});
+        bool is_stored = cell_read(&pool, id, copy_cell,
+                                   &(cell_copy){records + CELL_RECORD_HEAD_BYTES, layout->cell_bytes});
         memset(records, 0, is_stored ? CELL_RECORD_HEAD_BYTES : record_bytes);
         ((uint64_t *)records)[1] = is_stored ? id : GAP_LINK;
     }

@@ -1,4 +1,5 @@
-/* Serves OP_RESIZE, for a table or for its frames. The rows keep their ids. snapshot.c and load.c move them. */
+/* Serves OP_RESIZE, for a table or for its frames. The rows keep their ids. snapshot.c and load.c move them.
+ */
 #include "replay/server/server.h"
 
 rlshm_result resize_await_none(const server_resource *table) {

@@ -17,7 +17,8 @@
 #include "replay/fields/cells.h"
 #include "supervisor/kind.h"
 
-/* A table's segments: the ring (rows.h), the spill index (spill_index.h) if it spills, and one for each cursor. */
+/* A table's segments: the ring (rows.h), the spill index (spill_index.h) if it spills, and one for each
+ * cursor. */
 enum { SLOT_RING, SLOT_INDEX, SLOT_CURSORS };
 static_assert(SLOT_CURSORS + RLSHM_MAX_CURSORS <= IMAGE_PARTS, "an image has a part for each cursor");
 
@@ -105,7 +106,8 @@ rlshm_result cursor_store(image *image, uint64_t index, const cursor_record *rec
 
 rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, snapshot **out);
 /* The two halves of a move_plan. */
-rlshm_result table_snapshot_to_move(server_resource *table, const char *spec, size_t spec_bytes, snapshot **out);
+rlshm_result table_snapshot_to_move(server_resource *table, const char *spec, size_t spec_bytes,
+                                    snapshot **out);
 void table_carry_over(snapshot *snapshot, image *image);
 rlshm_result table_load(const manifest_entry *entry, image **out);
 

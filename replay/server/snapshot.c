@@ -27,11 +27,11 @@ typedef struct {
     snapshot snapshot;
     ring_reader source;
     spiller *pinned;
-    uint64_t first_unwritten, cut; /* the ids in [first_unwritten, cut) are still to be copied */
+    uint64_t first_unwritten, cut;         /* the ids in [first_unwritten, cut) are still to be copied */
     uint64_t oldest, first_unwritten_cell; /* the table's oldest id at the cut, and the same for cells */
-    bool is_for_move; /* writers wait until the release */
+    bool is_for_move;                      /* writers wait until the release */
     cursor_record *cursors;
-    char *priorities;              /* the records of the priority chunk */
+    char *priorities; /* the records of the priority chunk */
 } table_at_cut;
 
 static void set_hold(table_at_cut *table) {
@@ -162,7 +162,8 @@ static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
     const table_layout *layout = &table->source.layout;
     table->snapshot.entry.head.chunk_count = table->snapshot.kept;
     table->first_unwritten_cell = layout->cell_bytes ? table->oldest : table->cut;
-    for (uint64_t row = table->first_unwritten, cell = table->first_unwritten_cell; MIN(row, cell) < table->cut;) {
+    for (uint64_t row = table->first_unwritten, cell = table->first_unwritten_cell;
+         MIN(row, cell) < table->cut;) {
         uint64_t count = MIN(chunk_rows, table->cut - MIN(row, cell));
         if (cell < row) {
             add_chunk(table, CELL_RECORDS + cell, count, CELL_RECORD_HEAD_BYTES + layout->cell_bytes);
@@ -244,9 +245,10 @@ static rlshm_result plan_cut(table_at_cut *made, server_resource *table, const m
     size_t known = base ? base->head.chunk_count : 0;
     if (layout_spills(layout))
         known = layout->spill.entries;
-    /* Rows and cells may each have a partly filled chunk at either end. Cursors and priorities have one each. */
-    entry->chunks =
-        calloc(known + 2 * (MIN(layout->capacity, layout->slots) / chunk_rows + 2) + 2, sizeof *entry->chunks);
+    /* Rows and cells may each have a partly filled chunk at either end. Cursors and priorities have one each.
+     */
+    entry->chunks = calloc(known + 2 * (MIN(layout->capacity, layout->slots) / chunk_rows + 2) + 2,
+                           sizeof *entry->chunks);
     if (!entry->chunks)
         return fail_memory();
     TRY(cursors_to_records(table, &made->cursors, &cursor_count));
@@ -284,7 +286,8 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     return plan_cut((table_at_cut *)*out, table, base);
 }
 
-rlshm_result table_snapshot_to_move(server_resource *table, const char *spec, size_t spec_bytes, snapshot **out) {
+rlshm_result table_snapshot_to_move(server_resource *table, const char *spec, size_t spec_bytes,
+                                    snapshot **out) {
     TRY(snapshot_new(spec, spec_bytes, out));
     table_at_cut *made = (table_at_cut *)*out;
     TRY(ring_reader_init(&made->source, table));
