@@ -120,6 +120,7 @@ static rlshm_result read_value(const decoder *self, uint64_t reference, value_bu
 
 static rlshm_result read_frame(decoder *self, uint64_t reference, char *frame) {
     TRY(read_value(self, reference, &self->own));
+    ASSERT(self->own.value);
     uint64_t key = self->own.value->key - 1;
     if (key != NO_REFERENCE && key != self->key_reference) {
         if (!self->key && !(self->key = malloc(self->frame_bytes)))
@@ -134,6 +135,7 @@ static rlshm_result read_frame(decoder *self, uint64_t reference, char *frame) {
 
 static rlshm_result read_variable(decoder *self, uint64_t reference, char *out) {
     TRY(read_value(self, reference, &self->own));
+    ASSERT(self->own.value);
     uint64_t bytes = self->own.value->bytes;
     if (bytes > RLSHM_MAX_VALUE_BYTES || bytes % self->item_bytes)
         return RLSHM_E_CORRUPT;
