@@ -500,9 +500,7 @@ typedef struct {
 } rlshm_value;
 
 /* True if a node of a table's schema is a variable field. */
-static inline bool rlshm_is_variable(const rlshm_node *node) {
-    return node->form >= RLSHM_FORM_TEXT && node->form <= RLSHM_FORM_RAGGED;
-}
+#define RLSHM_IS_VARIABLE(node) ((node)->form >= RLSHM_FORM_TEXT && (node)->form <= RLSHM_FORM_RAGGED)
 
 /* Frees all the values of variable fields that this thread has read. */
 void rlshm_values_release(void);

@@ -31,7 +31,7 @@ schema_cache *schema_cache_new(const rlshm_tree *schema, const char *table_name)
     snprintf(made->table_name, sizeof made->table_name, "%s", table_name);
     snprintf(made->prefix, sizeof made->prefix, "table \"%s\": ", table_name);
     for (size_t i = 0; i < schema->count; i++) {
-        made->has_variable_fields |= rlshm_is_variable(&schema->nodes[i]);
+        made->has_variable_fields |= RLSHM_IS_VARIABLE(&schema->nodes[i]);
         made->keys[i] = node_key(&schema->nodes[i]);
         if (!made->keys[i]) {
             schema_cache_free(made);
@@ -63,7 +63,7 @@ static bool read_field(row_walk *walk, PyObject *object, size_t node) {
     rlshm_array *array = &walk->out->arrays[walk->out->count];
     leaf *leaf = &walk->out->leaves[walk->out->count];
     const rlshm_tree *schema = walk->schema_cache->schema;
-    bool is_variable = rlshm_is_variable(&schema->nodes[node]);
+    bool is_variable = RLSHM_IS_VARIABLE(&schema->nodes[node]);
     if (is_variable && walk->use == USE_TARGET)
         return raise_error(
             RLSHM_E_SCHEMA, "%sout= does not go with %s, which varies in length: leave it out with fields=",
@@ -197,7 +197,7 @@ typedef struct {
 } batch_builder;
 
 static PyObject *allocate_field(builder *builder, const rlshm_node *node) {
-    bool is_variable = rlshm_is_variable(node);
+    bool is_variable = RLSHM_IS_VARIABLE(node);
     const rlshm_array *like =
         is_variable ? &(rlshm_array){NULL, RLSHM_INT64, 1, (int64_t[]){VALUE_WORDS}} : &node->array;
     const batch_builder *state = (batch_builder *)builder;

@@ -231,7 +231,7 @@ PyObject *variable_finish(PyObject *batch, const sample_source *source, const fi
          f += schema->nodes[node++].kind == RLSHM_ARRAY) {
         const rlshm_node *own = &schema->nodes[node];
         char path[PATH_BYTES];
-        if (!rlshm_is_variable(own))
+        if (!RLSHM_IS_VARIABLE(own))
             continue;
         rlshm_value *values = columns->arrays[f].data;
         for (int64_t i = rows_filled; i < count; i++)

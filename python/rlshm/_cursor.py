@@ -74,9 +74,7 @@ class Cursor:
         )
         batch = batch if taken == count else first_rows(batch, taken)
         if table.framework == "jax":
-            from ._jax_table import batch_as_jax  # which imports this module
-
-            return batch_as_jax(batch, table._place(device), has_steady_size=at_least is None)
+            return table._converted(batch, device)
         return batch_as_tensordict(batch) if table._is_tensordict else batch
 
     def remove(self, *, timeout: float | None = None) -> None:

@@ -52,6 +52,9 @@ class JaxTable(Table):
     def _place(self, device: Any) -> Any:
         return self._device if device is None else jax_device(device)
 
+    def _converted(self, batch: Any, device: Any) -> Any:
+        return batch_as_jax(batch, self._place(device), has_steady_size=False)
+
     def _require_convertible(self, fields: Any, timeout: float | None) -> None:
         """Raises what converting a batch would, before a cursor gives out slices that would then be lost."""
         Table.sample(self, 0, timeout=timeout)  # This waits for the table's fields.

@@ -59,7 +59,7 @@ static rlshm_result mark_compressed(table_layout *layout, field *field) {
 
 static rlshm_result mark_if_variable(table_layout *layout, field *field) {
     const rlshm_node *node = &layout->schema->nodes[field->node];
-    if (!rlshm_is_variable(node))
+    if (!RLSHM_IS_VARIABLE(node))
         return RLSHM_OK;
     rlshm_array item = {NULL, node->array.dtype, node->array.ndim - 1, node->array.shape + 1};
     if (field->frames || array_bytes(&item) == 0)

@@ -46,7 +46,7 @@ rlshm_result schema_of_row(const table_spec *spec, const rlshm_tree *row, rlshm_
 
 rlshm_array field_like(const rlshm_node *node) {
     static const int64_t words = sizeof(rlshm_value) / sizeof(int64_t);
-    return rlshm_is_variable(node) ? (rlshm_array){NULL, RLSHM_INT64, 1, &words} : node->array;
+    return RLSHM_IS_VARIABLE(node) ? (rlshm_array){NULL, RLSHM_INT64, 1, &words} : node->array;
 }
 
 rlshm_result values_check(const table_layout *layout, const column *columns, size_t rows,

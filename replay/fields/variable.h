@@ -14,7 +14,7 @@ rlshm_result schema_of_row(const table_spec *spec, const rlshm_tree *row, rlshm_
 rlshm_array field_like(const rlshm_node *node);
 
 static inline bool fields_vary_alike(const rlshm_node *a, const rlshm_node *b) {
-    return a->form == b->form || !(rlshm_is_variable(a) || rlshm_is_variable(b));
+    return a->form == b->form || !(RLSHM_IS_VARIABLE(a) || RLSHM_IS_VARIABLE(b));
 }
 
 /* Fails if any value of a write's unmasked rows is not valid, or is too long. */

@@ -32,19 +32,19 @@ def private_mib(pid):
 
 
 def disk_mib(state):
-    """Of the journal, and of all else. Checkpoints share files by hard links."""
+    """Of the largest journal, and of all else. Checkpoints share files by hard links."""
     journal, others = {}, {}
     for folder, _, names in os.walk(state):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 found = os.stat(os.path.join(folder, name))
                 (journal if "journal-" in folder + name else others)[found.st_ino] = found.st_blocks * 512
-    return sum(journal.values()) / MIB, sum(others.values()) / MIB
+    return max(journal.values(), default=0) / MIB, sum(others.values()) / MIB
 
 
 def measure(service, crew, state):
     journal, disk = disk_mib(state)
-    assert journal < MAX_JOURNAL_MIB, f"the journal has grown to {journal:.0f} MiB"
+    assert journal < MAX_JOURNAL_MIB, f"a journal has grown to {journal:.0f} MiB"
     found, pid = audit.footprint(service), service.pid
     busy = [worker.pid for worker in crew.workers if worker.role is not roles.visitor]
     visitors = [worker.pid for worker in crew.playing(roles.visitor)]

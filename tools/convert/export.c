@@ -81,7 +81,7 @@ static table_export rows_to_records(rlshm_table *table, const char *path, bool b
         die("table \"%s\" has no rows yet", rlshm_table_name(table));
     must(rlshm_table_schema(table, &state.row, RLSHM_FOREVER));
     for (size_t node = 0; node < state.row->count; node++)
-        if (rlshm_is_variable(&state.row->nodes[node]))
+        if (RLSHM_IS_VARIABLE(&state.row->nodes[node]))
             die("field %s is text, bytes or ragged, and an exported folder holds only arrays of one shape",
                 rlshm_tree_path(state.row, node, (char[256]){0}, 256));
     state.files = folder_plan(path, state.row);
