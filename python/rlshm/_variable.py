@@ -12,6 +12,8 @@ from ._errors import SchemaError
 from ._named import is_named_tuple, sequence_like
 from ._results import Texts, as_batch, labels_of, map_tree, with_labels
 
+_MAX_DEPTH = 32  # RLSHM_MAX_DEPTH
+
 
 def _is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
@@ -89,8 +91,12 @@ def _text_example(leaf: Any, lead_ndim: int) -> str | bytes | None:
     return "" if isinstance(first, str) else b"" if isinstance(first, bytes) else None
 
 
-def with_examples(rows: Any, lead_ndim: int, ragged: list[str] | None, path: str = "") -> Any:
+def with_examples(
+    rows: Any, lead_ndim: int, ragged: list[str] | None, path: str = "", above: tuple[int, ...] = ()
+) -> Any:
     """Returns a table's first rows, with an empty value in place of each variable field."""
+    if id(rows) in above or len(above) > _MAX_DEPTH:  # The extension refuses such a tree.
+        return rows
     is_mapping = isinstance(rows, Mapping) or (hasattr(rows, "items") and hasattr(rows, "batch_size"))
     is_ragged = any(f"{path}.".startswith(f"{branch}.") for branch in ragged or ())
     if is_ragged and not is_mapping and not is_named_tuple(rows):
@@ -106,7 +112,7 @@ def with_examples(rows: Any, lead_ndim: int, ragged: list[str] | None, path: str
         return rows
     prefix = f"{path}." if path else ""
     made = [
-        with_examples(each, lead_ndim, ragged, f"{prefix}{key}")
+        with_examples(each, lead_ndim, ragged, f"{prefix}{key}", (*above, id(rows)))
         for key, each in zip(keys, entries, strict=True)
     ]
     if all(new is old for new, old in zip(made, entries, strict=True)):
