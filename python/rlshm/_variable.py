@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ._devices import HOST, on_host
 from ._errors import SchemaError
 from ._named import is_named_tuple, sequence_like
 from ._results import Texts, as_batch, labels_of, map_tree, with_labels
@@ -22,7 +21,7 @@ def _is_tensor(value: Any) -> bool:
 
 def _as_array(value: Any) -> Any:
     try:
-        array = on_host(value)
+        array = np.asarray(value.detach().cpu() if _is_tensor(value) else value)
     except (TypeError, ValueError) as error:
         raise SchemaError(f"is ragged, and this value is no array: {error}") from None
     if array.dtype.kind in "OUS":
@@ -127,9 +126,7 @@ def with_values(batch: Any, found: dict[int, tuple[str, Any]], device: int) -> A
     def replace(leaf: Any) -> Any:
         path, made = found.get(next(numbers), ("", None))
         if isinstance(made, tuple):
-            array, lengths[path] = (
-                made if device == HOST else (each.to(f"cuda:{device - 1}") for each in made)
-            )
+            array, lengths[path] = made if not device else (each.to(f"cuda:{device - 1}") for each in made)
             return array
         if made is None or not lead:
             return made[0] if made else leaf
