@@ -20,27 +20,33 @@ void fork_guard_leave(void) {
     pthread_mutex_unlock(&guard);
 }
 
-void *map_aligned(size_t bytes, int protection, int flags, int fd) {
-    if (bytes < HUGE_PAGE) {
-        void *small = mmap(NULL, bytes, protection, flags, fd, 0);
-        return small == MAP_FAILED ? NULL : small;
-    }
-    size_t length = round_up(bytes, (size_t)getpagesize());
+/* Moves a mapping to a multiple of HUGE_PAGE, and returns where it is then. */
+static char *align_mapping(char *mapped, size_t length) {
     char *area = mmap(NULL, length + HUGE_PAGE, PROT_NONE, ANONYMOUS_FLAGS, -1, 0);
     if (area == MAP_FAILED)
-        return NULL;
+        return mapped;
     size_t lead = round_up((uintptr_t)area, HUGE_PAGE) - (uintptr_t)area;
-    if (mmap(area + lead, length, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
-        int saved = errno;
-        munmap(area, length + HUGE_PAGE);
-        errno = saved;
-        return NULL;
-    }
+    char *moved = mremap(mapped, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, area + lead);
     if (lead)
         munmap(area, lead);
     munmap(area + lead + length, HUGE_PAGE - lead);
-    madvise(area + lead, length, MADV_DONTDUMP);
-    return area + lead;
+    return moved == MAP_FAILED ? mapped : moved;
+}
+
+/* The kernel chooses the first address. A call with a fixed address that fails, as with an empty hugetlb
+ * pool, may leave a hole there. Another thread can map into that hole at once, so it must never be unmapped.
+ */
+void *map_aligned(size_t bytes, int protection, int flags, int fd) {
+    char *mapped = mmap(NULL, bytes, protection, flags, fd, 0);
+    if (mapped == MAP_FAILED)
+        return NULL;
+    if (bytes < HUGE_PAGE)
+        return mapped;
+    size_t length = round_up(bytes, (size_t)getpagesize());
+    if ((uintptr_t)mapped % HUGE_PAGE)
+        mapped = align_mapping(mapped, length);
+    madvise(mapped, length, MADV_DONTDUMP);
+    return mapped;
 }
 
 rlshm_result mapping_new(int fd, mapping_mode mode, const void *key, mapping **out) {

@@ -1,7 +1,10 @@
 #include "shm/segment.h"
 
+#include <pthread.h>
+#include <sched.h>
 #include <sys/mman.h>
 
+#include "shm/mapping.h"
 #include "shm/presence.h"
 #include "tests/support/support.h"
 
@@ -63,4 +66,29 @@ Test(segment, interleaved_huge_pages_alternate_between_nodes) {
                             placement_seed_page(&(placement){-1, nodes}, huge * HUGE_PAGE);
             cr_assert_eq(page % (uint64_t)nodes, huge % (uint64_t)nodes);
         }
+}
+
+static void *map_with_no_pool(void *stop) {
+    int fd = memfd_create("huge", MFD_HUGETLB);
+    while (fd >= 0 && !atomic_load((_Atomic bool *)stop))
+        cr_assert_null(map_aligned((size_t)1 << 37, PROT_READ | PROT_WRITE, MAP_SHARED, fd));
+    close_at(&fd);
+    return NULL;
+}
+
+Test(mapping, a_mapping_that_fails_leaves_those_of_other_threads_alone, .timeout = 100) {
+    _Atomic bool stop = false;
+    pthread_t other;
+    cr_assert_eq(pthread_create(&other, NULL, map_with_no_pool, &stop), 0);
+    for (int i = 0; i < 20000; i++) {
+        volatile char *own =
+            mmap(NULL, GIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        cr_assert_neq((char *)own, MAP_FAILED);
+        own[0] = 1;
+        sched_yield();
+        cr_assert_eq(own[0], 1);
+        munmap((char *)own, GIB);
+    }
+    stop = true;
+    pthread_join(other, NULL);
 }
