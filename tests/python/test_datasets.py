@@ -338,8 +338,7 @@ def test_saving_beside_a_writer_gives_whole_rows(job, tmp_path, remote):
     table.extend(rows(1, 0, 50_000))
     writer = remote(table=table)
     writer.start(
-        "import itertools, time\nfor n in itertools.count(50_000, 20):\n"
-        " table.extend(rows(1, n, 20))\n time.sleep(1e-4)"
+        "import time\nfor n in range(50_000, 90_000, 20):\n table.extend(rows(1, n, 20))\n time.sleep(1e-4)"
     )
     eventually(lambda: table.rows_written > 50_000)
     count = datasets.save(table, tmp_path / "out.npz")
