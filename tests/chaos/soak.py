@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import audit
+import dreaming
 import roles
 from board import Board
 from crew import Crew
@@ -83,7 +84,10 @@ def soak(service, directory, clients, seconds):
     roles.create(rlshm.attach(roles.JOB))
     if seconds >= SETTLED_S:
         age("rollouts")
-    cast = roles.CAST | {roles.visitor: clients - sum(roles.CAST.values())}
+    # With these clients, the number of files varies by more than a short run allows.
+    unsettled = () if seconds >= SETTLED_S else (dreaming.dream_writer, dreaming.resizer, roles.dreamer)
+    busy = {role: count for role, count in roles.CAST.items() if role not in unsettled}
+    cast = busy | {roles.visitor: clients - sum(busy.values())}
     crew = Crew(cast, board, directory, random.Random(1), 0.02)
     try:
         crew.await_steps(crew.workers)
