@@ -88,6 +88,11 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit) {
     return (value + unit - 1) / unit * unit;
 }
 
+/* For qsort(), bsearch() and tsearch(): orders values that are a uint64_t, or whose first member is one. */
+static inline int compare_leading_uint64(const void *a, const void *b) {
+    return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
+}
+
 static inline void cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

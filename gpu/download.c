@@ -2,12 +2,11 @@
 
 #include "gpu/transfer.h"
 
-#define ALIGNMENT 256
 /* More than this would take too much of the GPU's memory for packing, and of pinned memory for good. */
 #define MAX_PACKED_BYTES (256 * MIB)
 
 static uint64_t room_for(const rlshm_array *array) {
-    return round_up(array_bytes(array), ALIGNMENT);
+    return round_up(array_bytes(array), GPU_ALIGNMENT);
 }
 
 /* Lists the arrays as they will lie in `memory`: those from the GPU first, and then those copied on the host.

@@ -7,6 +7,9 @@
 /* A smaller array is copied by a kernel that takes many, since each copy of its own has a fixed cost. */
 #define SMALL_COPY_BYTES (256 * KIB)
 
+/* Arrays that share one allocation start at multiples of this, as the driver's own allocations do. */
+#define GPU_ALIGNMENT 256
+
 static inline bool any_on_gpu(const rlshm_array *arrays, size_t count) {
     int devices = 0;
     for (size_t i = 0; i < count; i++)

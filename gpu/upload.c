@@ -1,16 +1,14 @@
 #include "gpu/upload.h"
 
-#define ALIGNMENT 256
-
 rlshm_result upload_open_slow(upload *upload, waiter *wait) {
-    uint64_t list_bytes = round_up(upload->count * sizeof(rlshm_array), ALIGNMENT), bytes = list_bytes;
+    uint64_t list_bytes = round_up(upload->count * sizeof(rlshm_array), GPU_ALIGNMENT), bytes = list_bytes;
     int device = RLSHM_HOST;
     for (const rlshm_array *output = upload->outputs; output < upload->outputs + upload->count; output++) {
         TRY(array_check(output));
         if (output->device && device && output->device != device)
             return fail(RLSHM_E_SCHEMA, "the outputs are on more than one GPU");
         device = MAX(device, output->device);
-        bytes += output->device ? round_up(array_bytes(output), ALIGNMENT) : 0;
+        bytes += output->device ? round_up(array_bytes(output), GPU_ALIGNMENT) : 0;
     }
     TRY(gpu_refuse_capture(device));
     TRY(pinned_take(device, bytes, wait, &upload->buffer));
@@ -21,7 +19,7 @@ rlshm_result upload_open_slow(upload *upload, waiter *wait) {
         if (on_host[i].device) {
             on_host[i].data = next;
             on_host[i].device = RLSHM_HOST;
-            next += round_up(array_bytes(&on_host[i]), ALIGNMENT);
+            next += round_up(array_bytes(&on_host[i]), GPU_ALIGNMENT);
         }
     }
     upload->on_host = on_host;

@@ -14,13 +14,8 @@ static void wish_list_deinit(wish_list *list) {
     free(list->rows);
 }
 
-/* Both cached_block and wanted_row begin with their id. */
-static int compare_ids(const void *a, const void *b) {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
 const cached_block *block_cache_find(const block_cache *cache, uint64_t id) {
-    return cache->count ? bsearch(&id, cache->blocks, cache->count, sizeof *cache->blocks, compare_ids)
+    return cache->count ? bsearch(&id, cache->blocks, cache->count, sizeof *cache->blocks, compare_leading_uint64)
                         : NULL;
 }
 
@@ -65,7 +60,7 @@ static rlshm_result wish_for_value(const block_cache *cache, uint64_t reference,
 static rlshm_result fetch_wishes(rlshm_table *frames, const window *blocks, wish_list *list,
                                  block_cache *cache) {
     size_t count = 0;
-    qsort(list->rows, list->count, sizeof *list->rows, compare_ids);
+    qsort(list->rows, list->count, sizeof *list->rows, compare_leading_uint64);
     for (size_t i = 0; i < list->count; i++)
         if (count == 0 || list->rows[count - 1].id != list->rows[i].id) {
             list->rows[count] = (wanted_row){.id = list->rows[i].id, .output_index = count};
@@ -83,7 +78,7 @@ static rlshm_result fetch_wishes(rlshm_table *frames, const window *blocks, wish
         if (row->stored)
             memcpy(block->bytes, bytes + row->output_index * PACKED_BLOCK_BYTES, PACKED_BLOCK_BYTES);
     }
-    qsort(cache->blocks, cache->count, sizeof *cache->blocks, compare_ids);
+    qsort(cache->blocks, cache->count, sizeof *cache->blocks, compare_leading_uint64);
     return RLSHM_OK;
 }
 

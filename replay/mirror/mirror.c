@@ -4,7 +4,6 @@
 #include "base/options.h"
 #include "base/text.h"
 
-#define ALIGNMENT 256
 /* Rows cross the bus in pieces of up to this size. */
 #define MAX_COPIED_BYTES (32 * MIB)
 
@@ -58,9 +57,9 @@ rlshm_result mirror_add_captured(rlshm_mirror *mirror, uint64_t rows) {
     if (!made)
         return fail_memory();
     TRY(GPU(background_stream, mirror->device, false, &stream));
-    TRY(GPU(allocate, mirror->device, ALIGNMENT + MIN(rows, MAX_PICKS) * sizeof(picked_row), &memory));
+    TRY(GPU(allocate, mirror->device, GPU_ALIGNMENT + MIN(rows, MAX_PICKS) * sizeof(picked_row), &memory));
     *made = (captured_sample){
-        .replays = memory, .picked = (picked_row *)((char *)memory + ALIGNMENT), .next = mirror->captured};
+        .replays = memory, .picked = (picked_row *)((char *)memory + GPU_ALIGNMENT), .next = mirror->captured};
     mirror->captured = TAKE(made);
     TRY(GPU(zero, mirror->device, memory, sizeof(uint64_t), stream));
     return GPU(await_stream, mirror->device, stream);
@@ -68,7 +67,7 @@ rlshm_result mirror_add_captured(rlshm_mirror *mirror, uint64_t rows) {
 
 static void *take(const rlshm_mirror *mirror, uint64_t *used, uint64_t bytes) {
     char *taken = mirror->memory ? mirror->memory + *used : NULL;
-    *used += round_up(bytes, ALIGNMENT);
+    *used += round_up(bytes, GPU_ALIGNMENT);
     return taken;
 }
 

@@ -14,15 +14,11 @@ static_assert(sizeof(copied_header) == sizeof(row_header) &&
                   offsetof(copied_header, end_mark) == offsetof(row_header, end_mark),
               "the kernel reads row headers");
 
-static int compare_ids(const void *a, const void *b) {
-    return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
-}
-
 bool ring_has(const mirror_ring *ring, uint64_t id) {
     if (id < ring->first || id >= ring->end || id < *ring->lapped_below)
         return false;
     return ring->pending_count == 0 ||
-           !bsearch(&id, ring->pending, ring->pending_count, sizeof id, compare_ids);
+           !bsearch(&id, ring->pending, ring->pending_count, sizeof id, compare_leading_uint64);
 }
 
 void ring_detach(mirror_ring *ring) {

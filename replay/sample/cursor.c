@@ -213,10 +213,6 @@ static rlshm_result visit(take *self, const wanted_row *row) {
     return rows < self->stored.slice_len ? mark_add(self, row->id, rows) : add_slice(self, *row);
 }
 
-static int compare_ids(const void *a, const void *b) {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
 static rlshm_result visit_holes(take *self) {
     AUTO_FREE uint64_t *holes = malloc(((size_t)self->high_water + 1) * sizeof *holes);
     size_t count = 0;
@@ -225,7 +221,7 @@ static rlshm_result visit_holes(take *self) {
     for (const mark *each = self->marks; each < self->marks + self->high_water; each++)
         if (each->is_used && each->rows == HOLE)
             holes[count++] = each->id;
-    qsort(holes, count, sizeof *holes, compare_ids);
+    qsort(holes, count, sizeof *holes, compare_leading_uint64);
     for (size_t i = 0; i < count && self->taken < self->wanted; i++) {
         wanted_row row = {.id = holes[i]};
         mark *hole = mark_find(self, row.id);

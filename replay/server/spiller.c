@@ -221,10 +221,6 @@ static void publish_result(spiller *self, rlshm_result result) {
     event_signal(&shared->room);
 }
 
-static int compare_ids(const void *a, const void *b) {
-    return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
-}
-
 typedef struct {
     const directory *directory;
     uint64_t *ids;
@@ -234,7 +230,7 @@ typedef struct {
 static rlshm_result remove_stray(void *context, const char *name) {
     const known_chunks *known = context;
     if (!bsearch(&(uint64_t){strtoull(name, NULL, 16)}, known->ids, known->count, sizeof *known->ids,
-                 compare_ids))
+                 compare_leading_uint64))
         directory_remove(known->directory, name);
     return RLSHM_OK;
 }
@@ -248,7 +244,7 @@ static void remove_strays(spiller *self) {
         return;
     for (uint64_t number = self->index->oldest; number < chunks_written(self); number++)
         ids[known.count++] = chunk_at(self, number).id;
-    qsort(ids, known.count, sizeof *ids, compare_ids);
+    qsort(ids, known.count, sizeof *ids, compare_leading_uint64);
     directory_each(&self->directory, remove_stray, &known);
 }
 
