@@ -179,7 +179,8 @@ rlshm_result rlshm_writer_write(rlshm_writer *writer, const rlshm_array *fields,
     /* The download starts first, so that the GPU works while the host stores the rows before. */
     waiter wait = waiter_start(timeout_s);
     TRY(prepare(writer, &chosen, &wait, write));
-    TRY(rlshm_writer_flush(writer, timeout_s));
+    if (writer->deferred)
+        TRY(rlshm_writer_flush(writer, waiter_left_s(&wait)));
     if (chosen.defers && write->download.buffer && !write->borrows_values) {
         keep(writer, TAKE(write), false);
         return RLSHM_OK;

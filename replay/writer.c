@@ -440,17 +440,24 @@ rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pending, dou
     return result;
 }
 
+/* The deferred writes and this one share the timeout. */
+static __attribute__((noinline)) rlshm_result write_after_flush(rlshm_writer *writer, pending_write *pending, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    rlshm_result flushed = rlshm_writer_flush(writer, waiter_left_s(&wait));
+    if (flushed == RLSHM_OK)
+        return write_from_caller(writer, pending, waiter_left_s(&wait));
+    if (pending->ids && leading_check(&pending->lead) == RLSHM_OK)
+        mark_unstored(writer, pending);
+    return flushed;
+}
+
 ALWAYS_INLINE rlshm_result write_now(rlshm_writer *writer, pending_write pending, const uint8_t *mask,
                                      const rlshm_array *priority, int64_t *ids, double timeout_s) {
     pending.mask = mask;
     pending.priority = priority;
     pending.ids = ids;
-    rlshm_result flushed = UNLIKELY(writer->deferred) ? rlshm_writer_flush(writer, timeout_s) : RLSHM_OK;
-    if (LIKELY(flushed == RLSHM_OK))
-        return write_from_caller(writer, &pending, timeout_s);
-    if (ids && leading_check(&pending.lead) == RLSHM_OK)
-        mark_unstored(writer, &pending);
-    return flushed;
+    return UNLIKELY(writer->deferred) ? write_after_flush(writer, &pending, timeout_s)
+                                      : write_from_caller(writer, &pending, timeout_s);
 }
 
 rlshm_result rlshm_writer_append(rlshm_writer *writer, const rlshm_array *fields, const uint8_t *mask,
@@ -492,13 +499,14 @@ static void end_episode_of_stream(const table_binding *binding, stream *own) {
 
 rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s) {
     rlshm_table *table = writer->table;
-    TRY(rlshm_writer_flush(writer, timeout_s));
+    waiter wait = waiter_start(timeout_s);
+    if (writer->deferred)
+        TRY(rlshm_writer_flush(writer, waiter_left_s(&wait)));
     ENTER_TABLE(table);
     TRY(job_require_writable(table->resource.job));
     if (env < RLSHM_ALL_ENVS || env >= writer->envs)
         return fail(RLSHM_E_SCHEMA, "env=%" PRId64 " is not one of this writer's %" PRId64, env,
                     writer->envs);
-    waiter wait = waiter_start(timeout_s);
     table_binding *binding;
     TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
     if (binding)

@@ -115,6 +115,33 @@ def test_after_a_timeout_the_rest_of_a_deferred_write_is_stored_once(inside):
     inside(limited)
 
 
+def one_timeout(job, gpu, name):
+    table = job.table(name, 100, min_size=1, samples_per_insert=1, tolerance=4)
+    writer = table.writer()
+    writer.extend(gpu.place(rows(1, 0, 20), 0), wait=False)
+    gpu.synchronize()
+    began = time.monotonic()
+    with pytest.raises(rlshm.Timeout):
+        if name == "host":
+            # The deferred rows get through after most of the timeout, and then these wait.
+            threading.Timer(1.5, lambda: [table.sample(4, timeout=5) for _ in range(5)]).start()
+            writer.extend(rows(1, 20, 50), timeout=2)
+        else:
+            # The deferred rows wait for the rate limit, once this write has waited for the supervisor.
+            table.clear()
+            pid = rlshm.status()["pid"]
+            os.kill(pid, signal.SIGSTOP)
+            threading.Timer(1.5, os.kill, (pid, signal.SIGCONT)).start()
+            writer.extend(gpu.place(rows(1, 20, 1), 0), wait=False, timeout=2)
+    assert 2 <= time.monotonic() - began < 3.2
+    table.set_limits(samples_per_insert=None)
+
+
+@pytest.mark.parametrize("name", ["host", "deferred"])
+def test_a_write_and_the_deferred_one_before_it_share_one_timeout(inside, name):
+    inside(one_timeout, name)
+
+
 def busy(job, gpu):
     table, weights = job.table("replay", 100), job.weights("policy")
     weights.publish(model(1))
