@@ -77,8 +77,9 @@ typedef struct {
     /* One more than the newest id whose order in its episode is unknown (hand_over.h), or 0. It only
      * grows. */
     _Atomic uint64_t unordered_end;
-    _Atomic uint64_t end_episode_calls;               /* tells mirrors that committed rows have been marked */
-    _Atomic uint64_t needed_id, promised, recheck_at; /* in a ring of blocks: see fields/room.c */
+    _Atomic uint64_t end_episode_calls; /* tells mirrors that committed rows have been marked */
+    /* fields/room.c explains these. The first two are of a ring of blocks, and the third of its table. */
+    _Atomic uint64_t needed_id, recheck_at, usable_from;
     _Alignas(CACHE_LINE) event committed;
     /* The supervisor writes these. A hold is 0 for none, or one more than the first id that must wait. */
     _Atomic uint64_t checkpoint_hold; /* ignored while the supervisor is dead */

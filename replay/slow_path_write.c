@@ -5,6 +5,10 @@
 #include "replay/priority/priorities.h"
 #include "replay/writer.h"
 
+/* A ring of whole frames does not grow, so in a tiny one many writers could push out each other's frames for
+ * ever. After this many attempts, the row is stored whatever has become of its frames. */
+#define GUARDED_ATTEMPTS 8
+
 static void staging_deinit(staging *staging) {
     free(staging->bytes);
 }
@@ -28,21 +32,48 @@ static rlshm_result plan_columns(const table_layout *layout, size_t rows, const 
     return RLSHM_OK;
 }
 
+/* Stores the next `count` rows, or some of them before a failure. */
+static rlshm_result store_piece(rlshm_writer *writer, table_binding *binding, pending_write *pending,
+                                int64_t count, write_guard *guard, waiter *wait) {
+    int64_t later = pending->left - count;
+    pending->left = count;
+    pending->guard = guard;
+    rlshm_result result = writer_store_in_binding(writer, binding, pending, wait);
+    pending->guard = NULL;
+    pending->left += later;
+    return result;
+}
+
+/* Stores some of the next `most` rows, each after its frames. If other writers get so far ahead meanwhile
+ * that the frames are given up, it stores those again, and then for one row only, which is quicker. */
+static rlshm_result store_with_frames(rlshm_writer *writer, table_binding *binding, pending_write *pending,
+                                      int64_t most, const column *given, waiter *wait) {
+    int64_t count = MIN(most, frames_piece_rows(&binding->layout));
+    for (int64_t attempt = 1, left = pending->left;; attempt++, count = 1) {
+        write_guard guard;
+        TRY(frames_store(writer, binding, pending, count, given, pending->columns, wait, &guard));
+        bool is_guarded = binding->layout.frames.is_packed || attempt <= GUARDED_ATTEMPTS;
+        rlshm_result result = store_piece(writer, binding, pending, count, is_guarded ? &guard : NULL, wait);
+        if (result != RESULT_AGAIN)
+            return result;
+        if (pending->left < left)
+            return RLSHM_OK;
+        if (attempt > GUARDED_ATTEMPTS)
+            TRY(waiter_pause(wait, 0,
+                             "a row of table \"%s\" to be written before other writers replace all its rows",
+                             writer->table->resource.name));
+    }
+}
+
 static rlshm_result store_pieces(rlshm_writer *writer, table_binding *binding, pending_write *pending,
                                  const column *given, waiter *wait) {
-    const frames_layout *frames = &binding->layout.frames;
     for (int64_t admitted = 0; pending->left > 0;) {
+        int64_t left = pending->left;
         if (admitted == 0)
-            TRY(limits_admit_write(writer->table, binding, pending->left, wait, &admitted));
-        int64_t piece = frames->stacks ? MIN(admitted, frames_piece_rows(&binding->layout)) : admitted,
-                later = pending->left - piece;
-        if (frames->stacks)
-            TRY(frames_store(writer, binding, pending, piece, given, pending->columns, wait));
-        pending->left = piece;
-        rlshm_result result = writer_store_in_binding(writer, binding, pending, wait);
-        pending->left += later;
-        admitted -= piece;
-        TRY(result);
+            TRY(limits_admit_write(writer->table, binding, left, wait, &admitted));
+        TRY(binding->layout.frames.stacks ? store_with_frames(writer, binding, pending, admitted, given, wait)
+                                          : store_piece(writer, binding, pending, admitted, NULL, wait));
+        admitted -= left - pending->left;
     }
     return RLSHM_OK;
 }

@@ -47,8 +47,27 @@ static uint64_t id_limit(const table_binding *binding) {
     return MIN(spill, checkpoint);
 }
 
+/* The fence pairs with the one in find_needed_id(): the finder sees the filled rows, or this writer sees that
+ * their blocks are given up. */
+static __attribute__((noinline)) bool guard_holds(write_guard *guard) {
+    atomic_thread_fence(memory_order_seq_cst);
+    guard->has_failed |= guard->watched && atomic_load(guard->watched) > guard->most_watched;
+    return !guard->has_failed;
+}
+
+static __attribute__((noinline)) bool reserve_guarded(table_shared *shared, write_guard *guard,
+                                                      uint64_t count, uint64_t *first) {
+    if (!guard_holds(guard))
+        return false;
+    *first = atomic_load(&shared->head);
+    do
+        guard->has_failed = guard->most_head && *first + count > guard->most_head;
+    while (!guard->has_failed && !atomic_compare_exchange_weak(&shared->head, first, *first + count));
+    return !guard->has_failed;
+}
+
 /* Reserves a run of ids, unless the write has one already. Returns false while a hold is in the way or the
- * segment is not live.
+ * segment is not live, and if the write's guard fails.
  *
  * Both are checked after the fetch-add. The supervisor sets them and then reads the head, so either it counts
  * these ids or this writer sees its change. The check before the fetch-add only keeps a writer that times out
@@ -66,7 +85,10 @@ static bool reserve(rlshm_writer *writer, pending_write *pending) {
                  limit = id_limit(writer->binding);
         if (!segment_is_live(shared) || (limit != UINT64_MAX && atomic_load(&shared->head) + wanted > limit))
             return false;
-        pending->reserved_first = atomic_fetch_add(&shared->head, wanted);
+        if (LIKELY(!pending->guard))
+            pending->reserved_first = atomic_fetch_add(&shared->head, wanted);
+        else if (!reserve_guarded(shared, pending->guard, wanted, &pending->reserved_first))
+            return false;
         pending->reserved_count = wanted;
         writer->reserved_end = pending->reserved_first + wanted;
         fault_point("table.reserved");
@@ -274,8 +296,10 @@ static size_t write_run(rlshm_writer *writer, pending_write *pending, run *run) 
     if (layout_is_prioritized(run->layout))
         set_priorities(binding_tree(writer->binding), pending, run);
     bool is_handed_over = pending->thread != writer->hand_overs.thread || writer->hand_overs.has_happened;
-    size_t stored = UNLIKELY(is_handed_over) ? commit_after_hand_over(writer, pending, run)
-                                             : commit_run(writer, pending, run);
+    size_t stored = 0;
+    if (LIKELY(!pending->guard) || guard_holds(pending->guard))
+        stored = UNLIKELY(is_handed_over) ? commit_after_hand_over(writer, pending, run)
+                                          : commit_run(writer, pending, run);
     if (layout_is_prioritized(run->layout))
         refresh_run_leaves(binding_tree(writer->binding), pending->reserved_first, reserved, run, stored);
     if (UNLIKELY(stored < run->count)) {
@@ -386,6 +410,8 @@ rlshm_result writer_store_in_binding(rlshm_writer *writer, const table_binding *
         lock_release(&writer->lock);
         if (LIKELY(result != RLSHM_OK || pending->left == 0))
             return resource_add_context(&writer->table->resource, result);
+        if (pending->guard && pending->guard->has_failed && binding_is_live(&binding->binding))
+            return RESULT_AGAIN;
         if (binding_is_live(&binding->binding))
             TRY(await_room(writer->table, binding, pending, wait));
         if (!binding_is_live(&binding->binding))
@@ -441,7 +467,8 @@ rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pending, dou
 }
 
 /* The deferred writes and this one share the timeout. */
-static __attribute__((noinline)) rlshm_result write_after_flush(rlshm_writer *writer, pending_write *pending, double timeout_s) {
+static __attribute__((noinline)) rlshm_result write_after_flush(rlshm_writer *writer, pending_write *pending,
+                                                                double timeout_s) {
     waiter wait = waiter_start(timeout_s);
     rlshm_result flushed = rlshm_writer_flush(writer, waiter_left_s(&wait));
     if (flushed == RLSHM_OK)

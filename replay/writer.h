@@ -58,6 +58,18 @@ typedef struct {
     int64_t step, env;
 } write_position;
 
+/* A condition on a write, which stops with RESULT_AGAIN once that fails. */
+typedef struct {
+    /* If not 0, the write never raises the head above this. That keeps blocks from overwriting needed ones.
+     */
+    uint64_t most_head;
+    /* If not NULL, a row is committed only if `*watched` is at most `most_watched` once the row is filled.
+     * That keeps out a row whose frames have been given up. */
+    const _Atomic uint64_t *watched;
+    uint64_t most_watched;
+    bool has_failed;
+} write_guard;
+
 /* One append or extend: the caller's arguments, and how far the write has come. */
 typedef struct {
     const rlshm_array *arrays, *priority;
@@ -71,6 +83,7 @@ typedef struct {
      * leaf. */
     const column *columns;
     const float *leaves;
+    write_guard *guard; /* NULL unless the write is of blocks, or of rows that have frames */
     /* Ids that this write has reserved, but cannot use until a hold is lifted. */
     uint64_t reserved_first, reserved_count;
     bool found_no_slot;
@@ -135,7 +148,8 @@ static inline uint64_t frames_oldest_usable(const frames_layout *layout, const w
 /* The most rows for one call of frames_store(). */
 int64_t frames_piece_rows(const table_layout *layout);
 /* Writes the new frames of the next `count` rows to the frames table. `given` has the caller's fields. For
- * each field that shares frames, the column in `stored` gets the frame ids. */
+ * each field that shares frames, the column in `stored` gets the frame ids. Store the rows under `*guard`. */
 rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const pending_write *pending,
-                          int64_t count, const column *given, const column *stored, waiter *wait);
+                          int64_t count, const column *given, const column *stored, waiter *wait,
+                          write_guard *guard);
 void frame_history_free(struct frame_history *history);

@@ -166,10 +166,15 @@ static size_t match_stack(const row *row, const stack *own) {
     return fresh;
 }
 
-/* Replaces the provisional, negative ids with those that the new frames got. */
-static void resolve(int64_t *ids, size_t count, const int64_t *written) {
-    for (size_t i = 0; i < count; i++)
+/* Replaces the provisional, negative ids with those that the new frames got. Returns the oldest row of the
+ * frames table that any of the frames needs. */
+static uint64_t resolve(int64_t *ids, size_t count, const int64_t *written) {
+    uint64_t oldest = UINT64_MAX;
+    for (size_t i = 0; i < count; i++) {
         ids[i] = ids[i] < 0 ? written[-1 - ids[i]] : ids[i];
+        oldest = MIN(oldest, reference_oldest((uint64_t)ids[i]));
+    }
+    return oldest;
 }
 
 static rlshm_result write_whole(rlshm_table *frames, const frame_history *known, int64_t count,
@@ -222,7 +227,8 @@ static rlshm_result take_history(rlshm_writer *writer, const table_binding *bind
 }
 
 rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, const pending_write *pending,
-                          int64_t count, const column *given, const column *stored, waiter *wait) {
+                          int64_t count, const column *given, const column *stored, waiter *wait,
+                          write_guard *guard) {
     const frames_layout *layout = &binding->layout.frames;
     window rows = window_now(binding);
     TRY(window_add_frames(writer->table, wait, &rows));
@@ -237,6 +243,8 @@ rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, co
                 .given = given,
                 .stored = stored,
                 .oldest_usable = frames_oldest_usable(layout, &frames)};
+    if (layout->is_packed)
+        each.oldest_usable = MAX(each.oldest_usable, atomic_load(&binding->shared->usable_from));
     pending_write_pick(pending, writer->envs, pending->next, (size_t)count, picks, envs);
     for (int64_t i = 0; i < count; i++) {
         each.pick = picks[i];
@@ -247,15 +255,23 @@ rlshm_result frames_store(rlshm_writer *writer, const table_binding *binding, co
                                                             : write_whole(writer->table->frames, known,
                                                                           (int64_t)each.first_fresh, wait)));
     fault_point("frames.written");
+    uint64_t oldest = UINT64_MAX;
     for (int64_t i = 0; i < count; i++) {
         each.pick = picks[i];
         for (const stack *own = known->stacks; own < known->stacks + known->count; own++) {
-            resolve(ids_of(&each, own->field), own->field->frames, own->written);
+            uint64_t needed = resolve(ids_of(&each, own->field), own->field->frames, own->written);
+            oldest = MIN(oldest, needed);
             resolve(own->last_ids + envs[i] * own->field->frames, own->field->frames, own->written);
             if (own->successor)
-                resolve(ids_of(&each, own->successor), own->field->frames, own->written);
+                needed = resolve(ids_of(&each, own->successor), own->field->frames, own->written);
+            oldest = MIN(oldest, needed);
         }
     }
+    /* Whole frames go by their age, so the rows would leave early if theirs had aged much before them. */
+    uint64_t aged_head = frames.first + frames.count + each.first_fresh + frames.binding->layout.capacity / 4;
+    *guard = layout->is_packed
+                 ? (write_guard){.watched = &binding->shared->usable_from, .most_watched = oldest}
+                 : (write_guard){.watched = &frames.binding->shared->head, .most_watched = aged_head};
     frame_history_free(atomic_exchange(&writer->history, TAKE(known)));
     return RLSHM_OK;
 }

@@ -89,14 +89,13 @@ static inline void block_cache_deinit(block_cache *cache) {
 
 /* ---- room.c ---- */
 
-/* Blocks that a writer may add without harm to a stored row. */
+/* Where a writer may add blocks without harm to a stored row. */
 typedef struct {
-    table_shared *shared;
-    uint64_t count;
-} block_promise;
+    const table_binding *ring;
+    uint64_t most_head;
+} block_room;
 
-/* Makes sure of room for `count` blocks, for which the ring may have to grow. The caller needs the blocks
- * from `keeps_from` on, for rows that it has yet to store. Release `out` after the write. */
-rlshm_result room_promise(rlshm_table *table, const table_binding *binding, uint64_t count,
-                          uint64_t keeps_from, waiter *wait, block_promise *out);
-void room_release(block_promise *promise);
+/* Makes room for `count` blocks, for which the ring may have to grow. Other writers may take that room first.
+ * The caller needs the blocks from `keeps_from` on, for rows that it has yet to store. */
+rlshm_result room_make(rlshm_table *table, const table_binding *binding, uint64_t count, uint64_t keeps_from,
+                       waiter *wait, block_room *out);

@@ -75,21 +75,35 @@ static rlshm_result encode(packer *self, const char *bytes, size_t size, bool co
     return RLSHM_OK;
 }
 
+static rlshm_result write_blocks(packer *self, const table_binding *binding, pending_write *blocks,
+                                 uint64_t keeps_from, waiter *wait) {
+    rlshm_result result;
+    do {
+        block_room room;
+        TRY(room_make(self->table, binding, (uint64_t)blocks->left, keeps_from, wait, &room));
+        fault_point("blocks.have_room");
+        write_guard guard = {.most_head = room.most_head};
+        blocks->guard = &guard;
+        result = writer_store_in_binding(self->writer, room.ring, blocks, wait);
+        blocks->guard = NULL;
+    } while ((result == RESULT_AGAIN || result == RESULT_STALE) && binding_is_live(&binding->binding));
+    return result == RESULT_AGAIN ? RESULT_STALE : result;
+}
+
 /* Stores the buffer's value. `oldest` is the first block that its key needs, or UINT64_MAX. */
 static rlshm_result write_value(packer *self, const table_binding *binding, uint64_t oldest,
                                 uint64_t keeps_from, waiter *wait, int64_t *reference) {
     packed_head *value = self->buffer.value;
     int64_t count = (int64_t)packed_blocks(value->stored_bytes);
     AUTO_FREE int64_t *ids = malloc((size_t)count * sizeof *ids);
-    AUTO(room_release) block_promise promise = {0};
     if (!ids)
         return fail_memory();
     value->checksum = packed_checksum(value);
-    TRY(room_promise(self->table, binding, (uint64_t)count, keeps_from, wait, &promise));
     rlshm_array last_first = {(char *)value + (count - 1) * PACKED_BLOCK_BYTES, RLSHM_UINT8, 2,
                               (int64_t[]){count, PACKED_BLOCK_BYTES}, (int64_t[]){-PACKED_BLOCK_BYTES, 1}};
-    pending_write blocks = {.arrays = &last_first, .lead = {1, {count}}, .steps = count, .ids = ids};
-    TRY(writer_write(self->writer, &blocks, waiter_left_s(wait)));
+    pending_write blocks = {
+        .arrays = &last_first, .lead = {1, {count}}, .steps = count, .ids = ids, .left = count};
+    TRY(write_blocks(self, binding, &blocks, keeps_from, wait));
     *reference = (int64_t)reference_of((uint64_t)ids[count - 1], MIN(oldest, (uint64_t)ids[0]));
     if (self->buffer.blocks > KEPT_BLOCKS) {
         free(value);
