@@ -33,9 +33,10 @@ static void read_readable_blocks(int fd, char *to, size_t bytes, uint64_t offset
 }
 
 static void repair_record(const chunk *chunk, uint64_t number, char *record, chunk_repair *repair) {
-    if (record_check(chunk, number, record) == RECORD_WHOLE)
+    bool is_whole = record_check(chunk, number, record) == RECORD_WHOLE;
+    if (is_whole && !(repair->gives_up && repair->gives_up(repair->context, chunk, number, record)))
         return;
-    bool is_refilled = repair->refill && repair->refill(repair->context, chunk, number, record);
+    bool is_refilled = !is_whole && repair->refill && repair->refill(repair->context, chunk, number, record);
     if (!is_refilled)
         memset(record, LOST_BYTE, chunk->record_bytes);
     uint64_t sum = record_checksum(chunk, number, record);

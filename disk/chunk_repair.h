@@ -4,12 +4,14 @@
 
 #include "disk/chunk.h"
 
-/* The caller's part in a repair. Either function may be NULL. */
+/* The caller's part in a repair. Any function may be NULL. */
 typedef struct {
     /* Writes one record's payload from memory. Returns false if the payload is not there. */
     bool (*refill)(void *context, const chunk *chunk, uint64_t number, char *record);
     /* Is told of each record that is marked as lost. */
     void (*lose)(void *context, const chunk *chunk, uint64_t number);
+    /* Returns true to mark a whole record as lost all the same. */
+    bool (*gives_up)(void *context, const chunk *chunk, uint64_t number, const char *record);
     void *context;
     uint64_t lost; /* counts the lost records */
 } chunk_repair;

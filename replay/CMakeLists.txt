@@ -12,4 +12,4 @@ add_kernels(mirror/refresh.cu)
 add_kernels(mirror/pick.cu)
 add_kernels(mirror/gather.cu)
 add_server_code(replay_server server/records.c server/kind.c server/load.c server/options.c server/snapshot.c
-  server/cursors.c server/resize.c server/spiller.c)
+  server/cursors.c server/lost_frames.c server/resize.c server/spiller.c)

@@ -187,6 +187,14 @@ typedef struct {
     uint64_t chunk_id, first, count;
 } lost_records;
 
+/* A resource's part (see `part_of`), as a salvage has left it. */
+typedef struct salvaged_part salvaged_part;
+
+/* True if the salvage has lost any of the part's records from `first` to `last`. */
+bool salvaged_part_has_lost(const salvaged_part *part, uint64_t first, uint64_t last);
+/* Copies one of the part's records. False if there is no whole record of that number and size. */
+bool salvaged_part_read(salvaged_part *part, uint64_t number, char *record, size_t record_bytes);
+
 /* The entry of a resource with a journal has these values: which journal, and its length at the snapshot. */
 enum { VALUE_JOURNAL_ID = 1, VALUE_JOURNAL_BYTES };
 
@@ -211,6 +219,9 @@ typedef struct image {
      * got as LOST_BYTE, and describes the cost in `loss`, which is NULL if `count` is 0. If this is NULL, a
      * resource with any lost record is left out. */
     void (*mend)(struct image *image, const lost_records *lost, size_t count, json_t *loss);
+    /* Runs before store(), in a salvage that has lost records of the resource's part. True if this record is
+     * of no use without those, so that it is lost too. Only that loss is reported. May be NULL. */
+    bool (*needs_lost)(const struct image *image, salvaged_part *part, uint64_t number, const char *record);
 } image;
 
 /* The result of yield(). After YIELDS_SOON, the kind calls clients_wake() once the memory is free. */

@@ -107,31 +107,53 @@ static rlshm_result build_one(restore *self, const restore_item *item) {
     return item->image->kept ? link_spilled(item) : RLSHM_OK;
 }
 
-static void damage_list_deinit(damage_list *list) {
-    free(list->runs);
+/* Salvages the files of all resources first, since a resource's losses depend on those of its part. */
+static rlshm_result salvage_files(restore *self) {
+    for (restore_item *item = self->items; item < self->items + self->count; item++) {
+        const entry_head *head = &item->entry.head;
+        rlshm_result result = item->is_from_journal ? RLSHM_OK
+                                                    : salvage_chunks(&item->entry, item->directory,
+                                                                     &self->rebuilt, &item->damage);
+        if (result != RLSHM_OK)
+            return fail_within(result, "%s \"%s\"", kind_numbered(head->kind)->name, head->name);
+        item->directory = &self->rebuilt;
+    }
+    return RLSHM_OK;
+}
+
+static restore_item *part_of(const restore *self, const entry_head *whole) {
+    for (restore_item *item = self->items; item < self->items + self->count; item++)
+        if (kind_numbered(item->entry.head.kind)->part_of == whole->kind &&
+            strcmp(item->entry.head.name, whole->name) == 0)
+            return item;
+    return NULL;
 }
 
 static rlshm_result salvage_one(restore *self, restore_item *item) {
     const entry_head *head = &item->entry.head;
-    AUTO(damage_list_deinit) damage_list damage = {0};
-    if (!item->is_from_journal)
-        TRY(salvage_chunks(&item->entry, item->directory, &self->rebuilt, &damage));
-    item->directory = &self->rebuilt;
-    json_t *loss = NULL;
-    if (damage.count)
-        loss =
-            loss_add(self->losses, kind_numbered(head->kind)->name, head->name, "everything", damage.cause);
+    const resource_kind *kind = kind_numbered(head->kind);
+    damage_list *damage = &item->damage;
+    restore_item *part = item->image->needs_lost ? part_of(self, head) : NULL;
+    if (part && part->damage.count)
+        TRY(salvage_dependents(&item->entry, item->image, &part->entry, &part->damage, &self->rebuilt,
+                               damage));
+    if (kind->part_of && item->image->mend) /* its loss is reported as that of the whole */
+        return build_one(self, item);
+    json_t *loss =
+        damage->count ? loss_add(self->losses, kind->name, head->name, "everything", damage->cause) : NULL;
     item->is_left_out = loss && !item->image->mend;
     if (item->is_left_out)
         return RLSHM_OK;
     TRY(build_one(self, item));
     if (item->image->mend)
-        item->image->mend(item->image, damage.runs, damage.count, loss);
+        item->image->mend(item->image, damage->runs, damage->count, loss);
     return RLSHM_OK;
 }
 
 static rlshm_result build_all(disk_task *disk_task) {
     restore *self = (restore *)disk_task;
+    if (self->losses)
+        TRY(salvage_files(self));
     for (size_t i = 0; i < self->count; i++) {
         const entry_head *head = &self->items[i].entry.head;
         rlshm_result result =
@@ -199,6 +221,7 @@ static void clean_up(disk_task *disk_task) {
         if (disk_task->result != RLSHM_OK && each->image->kept && supervisor_spill_root(&root) == RLSHM_OK)
             directory_remove(root, SPILL_NAME(each->resource_id));
         image_free(each->image);
+        free(each->damage.runs);
     }
     for (size_t i = 0; self->items && i < self->count && self->items[i].is_from_journal; i++) {
         free(self->items[i].entry.spec);

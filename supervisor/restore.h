@@ -10,6 +10,7 @@ typedef struct {
     const directory *directory; /* that has the entry's chunks */
     image *image;
     uint64_t resource_id;
+    damage_list damage; /* in a salvage */
     bool is_from_journal, is_left_out;
 } restore_item;
 

@@ -5,8 +5,7 @@
 #include "disk/chunk_repair.h"
 #include "supervisor/kind.h"
 
-static void record_lost(void *context, const chunk *chunk, uint64_t number) {
-    damage_list *list = context;
+void damage_list_add(damage_list *list, const chunk *chunk, uint64_t number) {
     lost_records *last = list->count ? &list->runs[list->count - 1] : NULL;
     if (last && last->chunk_id == chunk->id && last->first + last->count == number) {
         last->count++;
@@ -18,6 +17,10 @@ static void record_lost(void *context, const chunk *chunk, uint64_t number) {
         return;
     list->runs = runs;
     runs[list->count++] = (lost_records){.chunk_id = chunk->id, .first = number, .count = 1};
+}
+
+static void record_lost(void *context, const chunk *chunk, uint64_t number) {
+    damage_list_add(context, chunk, number);
 }
 
 /* Records that an earlier repair gave up are listed too. */

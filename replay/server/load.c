@@ -167,6 +167,12 @@ static void mend(image *image, const lost_records *lost, size_t count, json_t *l
                                            only_other ? NULL : json_integer((json_int_t)rows)));
 }
 
+static bool needs_lost(const image *image, salvaged_part *frames, uint64_t number, const char *record) {
+    const table_image *table = (const table_image *)image;
+    return record_class(number) == 0 && number >= table->first && !record_is_gap(record) &&
+           record_has_lost_frames(&table->layout, frames, record);
+}
+
 typedef struct {
     size_t row_chunks;
     uint64_t cursors;
@@ -234,6 +240,7 @@ rlshm_result table_load(const manifest_entry *entry, image **out) {
     table->image.store = store_records;
     table->image.finish = finish;
     table->image.mend = mend;
+    table->image.needs_lost = needs_lost;
     if (layout_spills(layout)) {
         table->spilled = table->head - table->head % layout->spill.chunk_rows;
         table->image.kept = found.row_chunks - (table->spilled != table->head);

@@ -8,6 +8,7 @@
  *   spiller.c    writes each full chunk of rows to the table's spill directory
  *   snapshot.c   puts a table into a checkpoint
  *   load.c       makes a table from a checkpoint
+ *   lost_frames.c  finds the rows whose frames a salvage has lost
  *
  * A row has one form on disk: a record in a chunk file (disk/chunk.h), numbered by the row's id. So a
  * checkpoint takes a spill file as it is, by a hard link, and a restored table spills on from those files.
@@ -77,6 +78,10 @@ bool row_to_record_if_resident(const ring_reader *source, uint64_t id, char *rec
 static inline bool record_is_gap(const char *record) {
     return ((const uint64_t *)record)[1] == GAP_LINK;
 }
+
+/* ---- lost_frames.c ---- */
+
+bool record_has_lost_frames(const table_layout *layout, salvaged_part *frames, const char *record);
 
 /* ---- resize.c ---- */
 

@@ -154,7 +154,7 @@ static void repair(spiller *self, const chunk *damaged) {
         return;
     }
     if (chunk_rewrite(&self->directory, &self->directory, damaged,
-                      &(chunk_repair){refill, mark_lost, self}) != RLSHM_OK)
+                      &(chunk_repair){.refill = refill, .lose = mark_lost, .context = self}) != RLSHM_OK)
         log_line("table \"%s\" cannot repair a file: %s", self->name, rlshm_last_error());
     log_line("table \"%s\" has lost %" PRIu64 " rows: %s", self->name, self->index->lost_rows - lost_before,
              damage);

@@ -1,10 +1,13 @@
-"""Writers that stop or die between a row's blocks or frames and the row itself."""
+"""Rows and their blocks or frames, when writers stop or die between the two, or a disk loses one."""
 
+import shutil
 import signal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
+from harm import file_with, flip_text, newest_checkpoint
 from processes import eventually
 
 import rlshm
@@ -104,3 +107,63 @@ def test_a_writer_whose_room_is_taken_overwrites_no_other_row(job: rlshm.Job, re
     stopped.resume()
     assert table.read(stopped.result())["blob"] == bytes(1_400_000)
     assert len(table[:]["blob"]) == len(table) == 5000
+
+
+def salvage(
+    boot: Any, service: Any, state: Path, text: bytes, is_file_lost: bool = False
+) -> tuple[rlshm.Job, Any]:
+    """Harms the one record that has the text, or its whole file, while the supervisor is down."""
+    service.stop()
+    for older in sorted(state.glob("jobs/*/checkpoint-*"))[:-1]:
+        shutil.rmtree(older)
+    file = file_with(newest_checkpoint(state).glob("*.chunk"), text)
+    file.unlink() if is_file_lost else flip_text(file, text)
+    boot()
+    job = rlshm.attach("test", defer_load=True)
+    return job, job.restore(salvage=True)
+
+
+def noise(number: int) -> Any:
+    return np.random.default_rng(number).integers(0, 256, (1, 2000), "u1")
+
+
+@pytest.mark.parametrize("is_file_lost", [False, True])
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_salvage_gives_up_the_rows_whose_blocks_are_lost(
+    boot: Any, service: Any, state: Path, kind: str, is_file_lost: bool
+) -> None:
+    count, wide = 1500, np.zeros(1000, "u1")  # With memory=, the rows spill as well as their blocks.
+    with rlshm.attach("test") as job:
+        table = job.table("t", count, alpha=1.0, **TABLES[kind])
+        for n in range(count):
+            table.append(
+                {
+                    "n": n,
+                    "x": noise(n),
+                    "y": noise(n + 1 if kind == "whole frames" else n + count),
+                    "wide": wide,
+                }
+            )
+    job, (loss,) = salvage(boot, service, state, noise(100)[0, 1000:1016].tobytes(), is_file_lost)
+    assert (loss["kind"], loss["name"], loss["lost"]) == ("table", "t", "rows")
+    for _ in range(2):
+        table = job.table("t")
+        gone = set(range(count)) - set(table.ids().tolist())
+        assert len(gone) == loss["count"] == count - len(table) < count and 100 in gone
+        assert is_file_lost or gone == ({99, 100} if kind == "whole frames" else {100})
+        assert np.isnan(table.priorities([100])).all() and not gone & set(table.sample(500).ids.tolist())
+        assert_all_can_be_read(table)
+        job.checkpoint("again")
+        job.restore("again")
+
+
+def test_a_lost_key_frame_costs_the_rows_that_need_it_and_no_other(
+    boot: Any, service: Any, state: Path
+) -> None:
+    with rlshm.attach("test") as job:
+        writer = job.table("t", 200, compress="x").writer(2)
+        for _ in range(32):
+            writer.append({"x": np.stack([noise(0), noise(1)])})
+    job, (loss,) = salvage(boot, service, state, noise(0)[0, 1000:1016].tobytes())
+    assert loss["count"] == 32 and job.table("t").ids().tolist() == list(range(1, 64, 2))
+    assert (job.table("t")[:]["x"] == noise(1)).all()
