@@ -5,8 +5,10 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "base/wait.h"
 
 #define BUFFER_BYTES (4 * MIB)
+#define LARGE_FILE_BYTES (64 * MIB)
 
 static uint64_t checksum_of(const char *record, uint64_t size, uint64_t offset) {
     return checksum(record + CHECKSUM_BYTES, size - CHECKSUM_BYTES, offset);
@@ -157,6 +159,12 @@ rlshm_result journal_add(journal_writer *writer, const journal_record *record, c
     return RLSHM_OK;
 }
 
+rlshm_result journal_write_out(journal_writer *writer) {
+    TRY(write_buffer(writer));
+    return fdatasync(writer->fd) == 0 ? RLSHM_OK
+                                      : fail_errno("cannot sync %s/%s", writer->directory->path, writer->name.text);
+}
+
 rlshm_result journal_commit(journal_writer *writer) {
     uint64_t padding = -(writer->written + writer->buffered + 2 * sizeof(record_head)) % BLOCK_BYTES;
     char *body;
@@ -197,6 +205,18 @@ void journal_writer_close(journal_writer *writer) {
     close_at(&writer->fd);
     close_at(&writer->length_fd);
     free(TAKE(writer->buffer));
+}
+
+static void *close_file(void *fd) {
+    close((int)(intptr_t)fd);
+    return NULL;
+}
+
+void journal_writer_close_soon(journal_writer *writer) {
+    int fd = writer->written > LARGE_FILE_BYTES ? fcntl(writer->fd, F_DUPFD_CLOEXEC, 0) : -1;
+    journal_writer_close(writer);
+    if (fd >= 0 && thread_start(close_file, (void *)(intptr_t)fd) != RLSHM_OK)
+        close(fd);
 }
 
 rlshm_result journal_read_object(const journal_reader *reader, uint64_t at, uint64_t bytes, char *to) {

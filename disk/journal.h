@@ -2,7 +2,7 @@
  * effect wholly or not at all.
  *
  * A batch ends with a commit record at the end of a block, so a torn write cannot harm an earlier batch. The
- * first batch has the whole state, and the file gets its proper name only once that batch is durable.
+ * first batch leads to the whole state, and the file gets its proper name only once that batch is durable.
  * docs/format.md specifies the bytes.
  *
  * Beside each journal is its length file. That is written after each commit, so it never overstates the
@@ -102,12 +102,16 @@ rlshm_result journal_reserve(journal_writer *writer, uint64_t end);
 /* Adds a record to the current batch. The caller copies the record's object to `*object` before its next
  * call. */
 rlshm_result journal_add(journal_writer *writer, const journal_record *record, char **object);
+/* Writes what the current batch has so far to the disk, so that the commit of a long batch has little to do. */
+rlshm_result journal_write_out(journal_writer *writer);
 /* Ends the current batch and makes it durable. Fails if the file has been deleted or replaced meanwhile. */
 rlshm_result journal_commit(journal_writer *writer);
 /* Durably renames the file to the journal's proper name, and writes its length file. Commit first. */
 rlshm_result journal_install(journal_writer *writer);
 /* Closes the file, and removes it unless it was installed. */
 void journal_writer_close(journal_writer *writer);
+/* The same, but another thread waits for the file system to free a large file's blocks. */
+void journal_writer_close_soon(journal_writer *writer);
 
 typedef struct {
     const directory *directory;

@@ -275,12 +275,12 @@ static void adopt_area(connection *self, reply *answer, const hello_reply *admit
     fork_guard_enter();
     mapping *old = self->area;
     self->area = TAKE(answer->segment);
+    self->client_slot = (uint32_t)admitted->client_slot % MAX_CLIENTS;
     publish_names(self, 0, self->open_count);
     fork_guard_leave();
     mapping_unref(old);
     self->client_id = answer->subject;
     self->run = admitted->run;
-    self->client_slot = (uint32_t)admitted->client_slot % MAX_CLIENTS;
     self->mode = RLSHM_OPEN; /* attaching again must never create the job */
 }
 

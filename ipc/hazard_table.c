@@ -2,19 +2,26 @@
 
 #include "base/error.h"
 
+static bool try_take(hazard_table *hazards, uint32_t index, uint64_t resource_id) {
+    hazard_slot *candidate = &hazards->slots[index];
+    uint64_t unused = 0;
+    if (atomic_load(&candidate->resource_id) ||
+        !atomic_compare_exchange_strong(&candidate->resource_id, &unused, resource_id))
+        return false;
+    uint32_t used = atomic_load(&hazards->used);
+    while (used <= index && !atomic_compare_exchange_weak(&hazards->used, &used, index + 1))
+        continue;
+    atomic_store_explicit(&hazards->last, index, memory_order_relaxed);
+    return true;
+}
+
 rlshm_result hazard_slot_take(hazard_table *hazards, uint64_t resource_id, hazard_slot **out) {
-    for (uint32_t i = 0; i < HAZARD_SLOTS; i++) {
-        hazard_slot *candidate = &hazards->slots[i];
-        uint64_t unused = 0;
-        if (atomic_load(&candidate->resource_id) ||
-            !atomic_compare_exchange_strong(&candidate->resource_id, &unused, resource_id))
-            continue;
-        uint32_t used = atomic_load(&hazards->used);
-        while (used <= i && !atomic_compare_exchange_weak(&hazards->used, &used, i + 1))
-            continue;
-        *out = candidate;
-        return RLSHM_OK;
-    }
+    uint32_t index = atomic_load_explicit(&hazards->last, memory_order_relaxed) % HAZARD_SLOTS;
+    for (uint32_t next = 0; next <= HAZARD_SLOTS; index = next++)
+        if (try_take(hazards, index, resource_id)) {
+            *out = &hazards->slots[index];
+            return RLSHM_OK;
+        }
     return fail(RLSHM_E_NO_SPACE, "this attachment already has %d writers and views: close some",
                 HAZARD_SLOTS);
 }

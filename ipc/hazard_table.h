@@ -6,6 +6,7 @@
 #include "base/base.h"
 
 #define HAZARD_SLOTS 4096
+#define READ_TIMES 1024
 
 /* The value is one word, so that a death never leaves it half written. The resource's kind defines its
  * meaning. */
@@ -16,7 +17,11 @@ typedef struct {
 
 typedef struct {
     _Atomic uint32_t used; /* no slot from this index on was ever taken */
+    _Atomic uint32_t last; /* the slot that was taken last, which a brief pin has left free again */
     hazard_slot slots[HAZARD_SLOTS];
+    /* When the client last read a segment without asking the supervisor, by the segment's id modulo the
+     * count. It only guides the choice of what to spill. */
+    _Atomic int64_t read_ns[READ_TIMES];
 } hazard_table;
 
 /* Takes a free slot for a resource. The slot's value is 0 until the caller stores one. */

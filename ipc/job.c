@@ -40,8 +40,8 @@ void rlshm_job_close(rlshm_job *job) {
         }
     fork_guard_leave();
     if (last) {
-        for (size_t i = 0; i < KEPT_MAPPINGS; i++)
-            mapping_unref(job->kept[i].mapping);
+        if (job->heap_cache)
+            job->free_heap_cache(job->heap_cache);
         connection_deinit(&job->connection);
         free(job);
     }
@@ -155,6 +155,7 @@ rlshm_result job_take_hazard(rlshm_job *job, uint64_t resource_id, waiter *wait,
     TRY(job_require_supervisor(job, wait));
     fork_guard_enter();
     out->area = mapping_ref(job->connection.area);
+    out->client_slot = job->connection.client_slot;
     fork_guard_leave();
     return hazard_slot_take(&((client_area *)out->area->base)->hazards, resource_id, &out->hazard);
 }

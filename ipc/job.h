@@ -18,8 +18,6 @@
 #include "base/lock.h"
 #include "ipc/connection.h"
 
-#define KEPT_MAPPINGS 64
-
 struct rlshm_job {
     _Atomic unsigned references;
     rlshm_job *next; /* in the list of this process's attachments, which the fork guard protects */
@@ -28,14 +26,9 @@ struct rlshm_job {
     lock resources_lock;
     struct resource *resources;
 
-    /* A cache of mapped slabs, which saves their page faults from one call to the next
-     * (store/heap/client.c). */
-    lock kept_lock;
-    size_t next_victim;
-    struct {
-        uint64_t segment_id;
-        mapping *mapping;
-    } kept[KEPT_MAPPINGS];
+    /* What the store and queues keep from one call to the next (store/heap/cache.h), or NULL. */
+    struct heap_cache *_Atomic heap_cache;
+    void (*_Atomic free_heap_cache)(struct heap_cache *cache);
 
     /* When job_memory_is_kept() last found the supervisor down but expected back, or 0. */
     _Atomic int64_t orphan_checked_ns;
@@ -65,6 +58,7 @@ rlshm_result job_call_with_ticket(rlshm_job *job, const request *request, reply 
 typedef struct {
     mapping *area;
     hazard_slot *hazard;
+    uint32_t client_slot;
 } job_hazard;
 
 /* `resource_id` may be a reserved id, such as TICKET_HAZARD. `out` starts zeroed, and the caller releases it

@@ -156,7 +156,7 @@ static rlshm_result close_on_failure(rlshm_result result, segment *segment) {
 }
 
 rlshm_result segment_begin(const segment_spec *spec, segment *out) {
-    const segment blank = {.fd = -1, .bytes = segment_size(spec->bytes)};
+    const segment blank = {.fd = -1, .bytes = segment_size_of(spec)};
     placement where;
     *out = blank;
     if (spec->backing == BACKING_FILE)

@@ -31,6 +31,7 @@ typedef struct {
     char numa[PLACEMENT_TEXT];
     bool read_only;  /* clients may only read it */
     bool is_private; /* clients may not map it at all */
+    bool is_exact;   /* its size is not rounded up to whole huge pages */
 } segment_spec;
 
 typedef struct {
@@ -47,6 +48,10 @@ typedef struct {
 /* The size that a segment really has in ordinary memory, if `bytes` are asked for. */
 static inline uint64_t segment_size(uint64_t bytes) {
     return round_up(bytes, bytes < HUGE_PAGE ? 4 * KIB : HUGE_PAGE);
+}
+
+static inline uint64_t segment_size_of(const segment_spec *spec) {
+    return spec->is_exact ? round_up(spec->bytes, 4 * KIB) : segment_size(spec->bytes);
 }
 
 /* Creates a segment and all its pages, which takes time in proportion to the size. Fails rather than use the

@@ -284,7 +284,7 @@ uint64_t supervisor_free_memory(void) {
     uint64_t used = memory_usage(0).memory_bytes + reserved;
     for (const pending_segment *each = pending_segments; each; each = each->next)
         if (!each->failed && each->spec.backing != BACKING_FILE)
-            used += segment_size(each->spec.bytes);
+            used += segment_size_of(&each->spec);
     return budget - MIN(used, budget);
 }
 
@@ -336,7 +336,7 @@ bool memory_is_being_freed(void) {
 }
 
 static rlshm_result check_budget(const segment_spec *spec, const char *advice) {
-    uint64_t needed = segment_size(spec->bytes), free_bytes = supervisor_free_memory();
+    uint64_t needed = segment_size_of(spec), free_bytes = supervisor_free_memory();
     bool fits = spec->backing == BACKING_FILE || needed <= free_bytes;
     /* Even if the budget has room, the machine has it only once the removed pages are really free. */
     if ((!fits || spec->bytes > QUICK_BYTES) && memory_is_being_freed())
@@ -373,7 +373,7 @@ rlshm_result resource_grow_gpu(server_resource *resource, const client_info *cli
         TRY(result);
     }
     if (!resource->growing) {
-        TRY(make_room(spec->backing == BACKING_FILE ? 0 : segment_size(spec->bytes), resource));
+        TRY(make_room(spec->backing == BACKING_FILE ? 0 : segment_size_of(spec), resource));
         TRY(check_budget(spec, advice));
         if (gpu->bytes && memory_is_being_freed())
             return fail(RESULT_AGAIN, "removed memory to be freed");

@@ -136,7 +136,7 @@ static rlshm_result view_of_copy(const char *object, uint64_t bytes, rlshm_view 
 
 /* Asks for the objects from `*next` on, and advances that past those that come. A reply has room for a few
  * hundred, so more keys than that would only be sent again. */
-static rlshm_result fetch_small(const heap_request *ask, const wanted_objects *wanted, size_t *next,
+static rlshm_result fetch_listed(const heap_request *ask, const wanted_objects *wanted, size_t *next,
                                 waiter *wait, rlshm_view **views) {
     _Alignas(8) char keys[16 * KIB];
     AUTO(reply_deinit) reply answer = {0};
@@ -150,10 +150,15 @@ static rlshm_result fetch_small(const heap_request *ask, const wanted_objects *w
     for (uint64_t at = 0, bytes; at + sizeof bytes < answer.payload_bytes && *next < end; ++*next) {
         memcpy(&bytes, answer.payload + at, sizeof bytes);
         at += sizeof bytes;
-        if (bytes > answer.payload_bytes - at)
+        if (listed_bytes(bytes) > answer.payload_bytes - at)
             return fail(RLSHM_E_CORRUPT, "the supervisor sent a damaged object");
-        TRY(view_of_copy(answer.payload + at, bytes, &views[*next]));
-        at += round_up(bytes, 8);
+        rlshm_result result =
+            bytes <= INLINE_BYTES
+                ? view_of_copy(answer.payload + at, bytes, &views[*next])
+                : heap_read_at(ask->job, origin_of(&answer), *(const location *)(answer.payload + at),
+                               (read_style){.as_view = wanted->as_views}, wait, &views[*next]);
+        TRY(result == RESULT_STALE ? wanted->fetch_one(wanted, *next, wait, &views[*next]) : result);
+        at += listed_bytes(bytes);
     }
     return RLSHM_OK;
 }
@@ -164,7 +169,7 @@ static rlshm_result fetch_all(const heap_request *ask, const wanted_objects *wan
     for (size_t next = 0, alone = 0; next < wanted->count;) {
         size_t before = next;
         if (next + 1 < wanted->count && (alone & (alone - 1)) == 0)
-            TRY(fetch_small(ask, wanted, &next, wait, views));
+            TRY(fetch_listed(ask, wanted, &next, wait, views));
         alone = next == before ? alone + 1 : 0;
         if (alone) {
             TRY(wanted->fetch_one(wanted, next, wait, &views[next]));

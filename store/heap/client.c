@@ -1,7 +1,5 @@
 #include "store/heap/client.h"
 
-#include <sys/mman.h>
-
 #include "base/error.h"
 #include "base/text.h"
 #include "store/heap/spilled.h"
@@ -47,92 +45,6 @@ rlshm_result heap_call(const heap_request *ask, reply *out, waiter *wait) {
     return send_request(ask, &key, out, wait);
 }
 
-static mapping *find_cached_mapping(rlshm_job *job, uint64_t segment_id) {
-    mapping *found = NULL;
-    lock_acquire(&job->kept_lock);
-    for (size_t i = 0; !found && i < KEPT_MAPPINGS; i++)
-        if (job->kept[i].segment_id == segment_id && job->kept[i].mapping &&
-            !job->kept[i].mapping->is_invalidated)
-            found = mapping_ref(job->kept[i].mapping);
-    lock_release(&job->kept_lock);
-    return found;
-}
-
-/* Adds a mapping to the job's cache, unless `added` is NULL. Also unmaps cached segments that were
- * retired. */
-static void cache_mapping(rlshm_job *job, uint64_t segment_id, mapping *added) {
-    lock_acquire(&job->kept_lock);
-    size_t victim = job->next_victim++ % KEPT_MAPPINGS;
-    for (size_t i = 0; i < KEPT_MAPPINGS; i++) {
-        if (job->kept[i].mapping && !segment_is_live(job->kept[i].mapping->base))
-            mapping_unref(TAKE(job->kept[i].mapping));
-        victim = job->kept[i].mapping ? victim : i;
-    }
-    if (added) {
-        mapping_unref(job->kept[victim].mapping);
-        job->kept[victim].mapping = mapping_ref(added);
-        job->kept[victim].segment_id = segment_id;
-    }
-    lock_release(&job->kept_lock);
-}
-
-static rlshm_result map_slab(rlshm_job *job, const reply *answer, location where, bool as_view, waiter *wait,
-                             mapping **out) {
-    if (!as_view && (*out = find_cached_mapping(job, where.segment_id)))
-        return RLSHM_OK;
-    mapping_mode mode = MAPPING_VIEW;
-    if (!as_view)
-        mode = job->connection.read_only ? MAPPING_READ_ONLY : MAPPING_SHARED;
-    map_request wanted = {.segment_id = where.segment_id, .as_view = as_view};
-    request map = {.op = OP_MAP,
-                   .subject = answer->subject,
-                   .fields = STRUCT_AT(&wanted),
-                   .map_as = mode,
-                   .is_invalidated_if_lost = !as_view,
-                   .is_query = true};
-    AUTO(reply_deinit) reply mapped = {0};
-    TRY(job_call(job, &map, &mapped, wait));
-    /* A pin in the hazard table of an attachment that was lost protects nothing. */
-    if (!mapped.segment || mapped.area != answer->area)
-        return RESULT_STALE;
-    *out = TAKE(mapped.segment);
-    if (!as_view)
-        cache_mapping(job, where.segment_id, *out);
-    size_t lead = where.offset % (size_t)getpagesize();
-    if (!as_view && where.offset + where.bytes <= (*out)->bytes)
-        madvise((*out)->base + where.offset - lead, lead + where.bytes, MADV_POPULATE_READ);
-    return RLSHM_OK;
-}
-
-bool holds_slab(const rlshm_view *view, const location *where) {
-    return atomic_load(&((slab_shared *)view->buffer->base)->slab_id) == where->slab_id;
-}
-
-/* The store of the pin and the load in holds_slab() are sequentially consistent, and pair with
- * slab_vacate(). */
-static rlshm_result pin_slab(rlshm_job *job, const reply *answer, location where, bool as_view, waiter *wait,
-                             rlshm_view *view) {
-    fault_point("slab.chosen");
-    if (!as_view) {
-        view->area = mapping_ref(answer->area);
-        TRY(hazard_slot_take(&((client_area *)view->area->base)->hazards, PIN_HAZARD, &view->pin));
-        atomic_store(&view->pin->value, where.segment_id);
-    }
-    TRY(map_slab(job, answer, where, as_view, wait, &view->buffer));
-    if (!holds_slab(view, &where))
-        return RESULT_STALE;
-    fault_point("slab.pinned");
-    return where.offset + where.bytes <= view->buffer->bytes
-               ? RLSHM_OK
-               : fail(RLSHM_E_CORRUPT, "it does not lie within its slab");
-}
-
-void heap_unpin(rlshm_job *job, rlshm_view *view) {
-    if (view->pin && view->buffer && !segment_is_live(view->buffer->base))
-        cache_mapping(job, 0, NULL);
-    view_unpin(view);
-}
-
 rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
                           waiter *wait) {
     AUTO(reply_deinit) reply reserved = {0};
@@ -145,7 +57,35 @@ rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *whe
                         .reply_fields = STRUCT_AT(where),
                         .is_query = true};
     TRY(heap_call(&ask, &reserved, wait));
-    return pin_slab(put->job, &reserved, *where, false, wait, pinned);
+    return pin_slab(put->job, origin_of(&reserved), *where, false, wait, pinned);
+}
+
+static promise no_promise(const heap_request *put, uint64_t bytes) {
+    const char *name = put->name ? put->name : "";
+    return (promise){.heap_hash = checksum(name, strlen(name), put->kind), .space.bytes = bytes};
+}
+
+/* Pins the space that was promised for an object of this size, or else reserves some. */
+static rlshm_result pin_space(const heap_request *ask, heap_put_request *put, rlshm_view *pinned, waiter *wait) {
+    heap_cache *cache;
+    TRY(heap_cache_of(ask->job, &cache));
+    promise kept = cache_swap_promise(cache, no_promise(ask, put->object.bytes));
+    AUTO(mapping_unref_at) mapping *area = kept.origin.area;
+    put->wants_promise = kept.space.bytes == put->object.bytes;
+    if (!area || !put->wants_promise)
+        return heap_reserve(ask, put->object.bytes, &put->object, pinned, wait);
+    put->object = kept.space;
+    return pin_slab(ask->job, kept.origin, put->object, false, wait, pinned);
+}
+
+static void keep_promise(const heap_request *put, const reply *answer) {
+    promise given = no_promise(put, 0);
+    if (answer->payload_bytes != sizeof given.space)
+        return;
+    memcpy(&given.space, answer->payload, sizeof given.space);
+    given.origin = origin_of(answer);
+    mapping_ref(answer->area);
+    mapping_unref(cache_swap_promise(put->job->heap_cache, given).origin.area);
 }
 
 static rlshm_result write_and_put(const heap_request *ask, const object_plan *plan, bool sends_digest,
@@ -156,7 +96,7 @@ static rlshm_result write_and_put(const heap_request *ask, const object_plan *pl
     payload_begin(&sent, ask->key);
     char *extent = sent.bytes + sent.size;
     if (plan->bytes > INLINE_BYTES) {
-        TRY(heap_reserve(ask, plan->bytes, &put->object, pinned, wait));
+        TRY(pin_space(ask, put, pinned, wait));
         extent = pinned->buffer->base + put->object.offset;
     } else {
         memset(extent, 0, plan->bytes);
@@ -167,7 +107,10 @@ static rlshm_result write_and_put(const heap_request *ask, const object_plan *pl
     fault_point("object.written");
     if (pinned->buffer && !holds_slab(pinned, &put->object))
         return RESULT_STALE;
-    return send_request(ask, &sent, out, wait);
+    TRY(send_request(ask, &sent, out, wait));
+    if (put->wants_promise)
+        keep_promise(ask, out);
+    return RLSHM_OK;
 }
 
 rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool sends_digest, reply *out,
@@ -203,55 +146,34 @@ static rlshm_result read_spilled(const reply *answer, location where, uint64_t *
     return RESULT_STALE;
 }
 
-static rlshm_result try_fetch(const heap_request *ask, bool as_view, const rlshm_tree *into,
-                              uint64_t *failed_slab, waiter *wait, rlshm_view *view) {
+static rlshm_result try_fetch(const heap_request *ask, read_style style, uint64_t *failed_slab, waiter *wait,
+                              rlshm_view **out) {
     AUTO(reply_deinit) reply answer = {0};
+    AUTO_VIEW *view = NULL;
     location where;
     heap_request get = *ask;
     get.reply_fields = STRUCT_AT(&where);
     TRY(heap_call(&get, &answer, wait));
-    char *extent;
-    if (!where.slab_id) {
+    if (where.segment_id)
+        return heap_read_at(ask->job, origin_of(&answer), where, style, wait, out);
+    TRY(view_new(&view));
+    if (where.slab_id) {
+        TRY(result_memory_new(where.bytes, &view->own));
+        TRY(read_spilled(&answer, where, failed_slab, view->own.data));
+    } else {
         where.bytes = answer.payload_bytes;
         view->own.data = TAKE(answer.payload);
-        extent = view->own.data;
-    } else if (!where.segment_id) {
-        TRY(result_memory_new(where.bytes, &view->own));
-        extent = view->own.data;
-        TRY(read_spilled(&answer, where, failed_slab, extent));
-    } else {
-        TRY(pin_slab(ask->job, &answer, where, as_view, wait, view));
-        extent = view->buffer->base + where.offset;
     }
-    if (view->pin && !into) {
-        TRY(result_memory_new(where.bytes, &view->own));
-        TRY(bytes_copy(view->own.data, extent, where.bytes));
-        extent = view->own.data;
-    }
-    rlshm_result result = view_read_whole(view, extent, where.bytes);
-    if (result == RLSHM_OK && into)
-        result = view_load(view, into, (load_choice){0});
-    return view->pin && !holds_slab(view, &where) ? RESULT_STALE : result;
+    TRY(object_load(view, view->own.data, where.bytes, style.into));
+    *out = TAKE(view);
+    return RLSHM_OK;
 }
 
-rlshm_result heap_fetch(const heap_request *ask, bool as_view, const rlshm_tree *into, waiter *wait,
-                        rlshm_view **out) {
-    if (into) {
-        TRY(tree_check(into));
-        TRY(gpu_await_tree(into, wait));
-    }
-    for (uint64_t failed_slab = 0;;) {
-        AUTO_VIEW *view = NULL;
-        TRY(view_new(&view));
-        rlshm_result result = try_fetch(ask, as_view, into, &failed_slab, wait, view);
-        if (view->pin)
-            heap_unpin(ask->job, view);
-        if (result == RLSHM_OK)
-            *out = TAKE(view);
-        if (result != RESULT_STALE)
-            return result;
+rlshm_result heap_fetch(const heap_request *ask, read_style style, waiter *wait, rlshm_view **out) {
+    rlshm_result result;
+    for (uint64_t failed_slab = 0; (result = try_fetch(ask, style, &failed_slab, wait, out)) == RESULT_STALE;)
         TRY(waiter_tick(wait, "an object to stop moving"));
-    }
+    return result;
 }
 
 rlshm_result heap_list(const heap_request *ask, waiter *wait, rlshm_names *out) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ipc/view.h"
-#include "store/heap/protocol.h"
+#include "store/heap/cache.h"
 
 /* A request to a heap. Clients keep no binding to a heap, so each request names it. */
 typedef struct {
@@ -29,19 +29,37 @@ rlshm_result heap_call_with(const heap_request *ask, const void *bytes, size_t s
 /* Sends an OP_PUT with `value`. Fills in the heap_put_request at the start of the request's struct. */
 rlshm_result heap_send(const heap_request *ask, const rlshm_tree *value, bool sends_digest, reply *out,
                        waiter *wait);
-/* Sends an OP_GET. Gives a view of the object, or a copy, or copies its arrays to `into` if that is not
- * NULL. */
-rlshm_result heap_fetch(const heap_request *ask, bool as_view, const rlshm_tree *into, waiter *wait,
-                        rlshm_view **out);
+
+/* How to give an object to the caller. The default is a copy. */
+typedef struct {
+    bool as_view;
+    const rlshm_tree *into; /* a checked tree to copy its arrays to, or NULL */
+} read_style;
+
+/* Sends an OP_GET. */
+rlshm_result heap_fetch(const heap_request *ask, read_style style, waiter *wait, rlshm_view **out);
 /* Sends OP_KEYS until it has all the keys. */
 rlshm_result heap_list(const heap_request *ask, waiter *wait, rlshm_names *out);
 
 /* Reserves space in a slab, and pins that slab in a zeroed view. Call heap_unpin() whatever the result. */
 rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
                           waiter *wait);
+
+/* ---- pins.c. These give RESULT_STALE if a slab is not where it was. ---- */
+
+rlshm_result heap_map(rlshm_job *job, heap_origin origin, uint64_t segment_id, mapping_mode mode, waiter *wait,
+                      mapping **out);
+/* Pins a slab in a zeroed view. Call heap_unpin() whatever the result. */
+rlshm_result pin_slab(rlshm_job *job, heap_origin origin, location where, bool as_view, waiter *wait,
+                      rlshm_view *view);
 /* True if the pinned segment still holds the object's slab. False too if the mapping has been invalidated. */
 bool holds_slab(const rlshm_view *view, const location *where);
 void heap_unpin(rlshm_job *job, rlshm_view *view);
+/* Decodes an object into the view, and copies its arrays to `into` unless that is NULL. */
+rlshm_result object_load(rlshm_view *view, char *extent, uint64_t bytes, const rlshm_tree *into);
+/* Reads an object from a slab in memory. */
+rlshm_result heap_read_at(rlshm_job *job, heap_origin origin, location where, read_style style, waiter *wait,
+                          rlshm_view **out);
 
 /* ---- batches.c ---- */
 
@@ -65,10 +83,11 @@ typedef struct wanted_objects {
     size_t count;
     const char *const *keys;
     const int64_t *numbers; /* for each key; may be NULL */
-    /* Fetches one object by itself. It is for an object that is large, on disk or missing. */
+    bool as_views;
+    /* Fetches one object by itself. It is for an object that has moved, is on disk or is missing. */
     rlshm_result (*fetch_one)(const struct wanted_objects *wanted, size_t which, waiter *wait,
                               rlshm_view **out);
-    void *context;
+    const void *context;
 } wanted_objects;
 
 /* Gives a view of each object, through OP_GET_MANY where that can. After a failure, no view is left. */

@@ -1,6 +1,7 @@
 /* The public calls on a job's keyed store. */
 #include "base/error.h"
-#include "store/heap/client.h"
+#include "gpu/streams.h"
+#include "store/keyed/direct.h"
 #include "store/keyed/protocol.h"
 
 static heap_request store_request(rlshm_job *job, uint32_t op, const char *key) {
@@ -50,7 +51,17 @@ static rlshm_result fetch(rlshm_job *job, const char *key, bool as_view, const r
     heap_request ask = store_request(job, OP_GET, key);
     ask.fields = STRUCT_AT(&how);
     TRY(key_check("a key", key));
-    return add_context(key, heap_fetch(&ask, as_view, into, &wait, value));
+    if (into) {
+        TRY(add_context(key, tree_check(into)));
+        TRY(add_context(key, gpu_await_tree(into, &wait)));
+    }
+    read_style style = {.as_view = as_view, .into = into};
+    rlshm_result result = as_view ? RESULT_STALE : direct_get(job, &key, 1, style, &wait, value);
+    if (result == RESULT_STALE || (result == RESULT_ABSENT && how.waits))
+        result = heap_fetch(&ask, style, &wait, value);
+    else if (result == RESULT_ABSENT)
+        result = fail_absent();
+    return add_context(key, result);
 }
 
 rlshm_result rlshm_job_get(rlshm_job *job, const char *key, const rlshm_tree *into, rlshm_view **value,
@@ -103,6 +114,9 @@ rlshm_result rlshm_job_get_many(rlshm_job *job, const char *const *keys, size_t 
     heap_request ask = store_request(job, OP_GET_MANY, NULL);
     many_gets gets = {.job = job, .waits = timeout_s > 0};
     TRY(check_keys(keys, count));
+    rlshm_result result = count ? direct_get(job, keys, count, (read_style){0}, &wait, values) : RLSHM_OK;
+    if (result != RESULT_STALE && result != RESULT_ABSENT)
+        return result;
     return heap_fetch_many(
         &ask, &(wanted_objects){.count = count, .keys = keys, .fetch_one = get_one, .context = &gets}, &wait,
         values);
@@ -114,6 +128,9 @@ rlshm_result rlshm_job_contains(rlshm_job *job, const char *key, bool *found, do
     heap_request ask = store_request(job, OP_HAS, key);
     ask.reply_fields = STRUCT_AT(&answer);
     TRY(key_check("a key", key));
+    rlshm_result result = direct_contains(job, key, &wait, found);
+    if (result != RESULT_STALE)
+        return result;
     TRY(heap_call(&ask, NULL, &wait));
     *found = answer.has_key;
     return RLSHM_OK;

@@ -112,7 +112,9 @@ static rlshm_result take_request_init(take_request *out, const rlshm_take_option
 static rlshm_result try_take(rlshm_lease *lease, take_request *wanted, waiter *wait) {
     job_hazard_release(&lease->held);
     TRY(job_take_hazard(lease->queue.job, LEASE_HAZARD, wait, &lease->held));
-    lease->ticket = wanted->fields.ticket = random_entropy() | 1;
+    const hazard_slot *first = ((client_area *)lease->held.area->base)->hazards.slots;
+    lease->ticket = wanted->fields.ticket =
+        ticket_for(lease->held.client_slot, (size_t)(lease->held.hazard - first), random_entropy());
     atomic_store(&lease->held.hazard->value, lease->ticket);
     queue_take_reply taken;
     heap_request ask = queue_request(&lease->queue, OP_TAKE, NULL, STRUCT_AT(&wanted->fields));

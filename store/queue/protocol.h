@@ -10,6 +10,20 @@
  * ticket. */
 #define LEASE_HAZARD (UINT64_MAX - 1)
 
+/* A ticket says where it is kept, so that nobody has to search for it. The rest of it is random. */
+static inline uint64_t ticket_for(uint32_t client_slot, size_t hazard_index, uint64_t random) {
+    return ((random | 1) * MAX_CLIENTS + client_slot) * HAZARD_SLOTS + hazard_index;
+}
+
+static inline size_t ticket_client(uint64_t ticket) {
+    return ticket / HAZARD_SLOTS % MAX_CLIENTS;
+}
+
+static inline bool holds_lease(const hazard_table *hazards, uint64_t ticket) {
+    const hazard_slot *slot = &hazards->slots[ticket % HAZARD_SLOTS];
+    return ticket && atomic_load(&slot->resource_id) == LEASE_HAZARD && atomic_load(&slot->value) == ticket;
+}
+
 /* A queue's options, as it stores them. Zero is an option that was not given. */
 typedef struct {
     uint64_t group_size, capacity, max_attempts;

@@ -27,7 +27,7 @@ static rlshm_result fetch(const rlshm_lease *lease, const char *key, int64_t ind
                           waiter *wait, rlshm_view **out) {
     queue_get_request wanted = {.ticket = lease->ticket, .index = (uint64_t)index};
     heap_request ask = queue_request(&lease->queue, OP_GET, key, STRUCT_AT(&wanted));
-    return heap_fetch(&ask, as_view, NULL, wait, out);
+    return heap_fetch(&ask, (read_style){.as_view = as_view}, wait, out);
 }
 
 rlshm_result rlshm_lease_sample(rlshm_lease *lease, int64_t group, int64_t index, rlshm_view **sample,
@@ -46,14 +46,8 @@ size_t lease_count_samples(const rlshm_lease *lease, int64_t first, int64_t step
     return count;
 }
 
-typedef struct {
-    const rlshm_lease *lease;
-    bool as_views;
-} lease_read;
-
 static rlshm_result fetch_one(const wanted_objects *wanted, size_t which, waiter *wait, rlshm_view **out) {
-    const lease_read *read = wanted->context;
-    return fetch(read->lease, wanted->keys[which], wanted->numbers[which], read->as_views, wait, out);
+    return fetch(wanted->context, wanted->keys[which], wanted->numbers[which], wanted->as_views, wait, out);
 }
 
 rlshm_result lease_fetch(const rlshm_lease *lease, int64_t first, int64_t step, bool as_views, waiter *wait,
@@ -64,7 +58,7 @@ rlshm_result lease_fetch(const rlshm_lease *lease, int64_t first, int64_t step, 
     if (!keys || !indexes)
         return fail_memory();
     wanted_objects wanted = {
-        .keys = keys, .numbers = indexes, .fetch_one = fetch_one, .context = &(lease_read){lease, as_views}};
+        .keys = keys, .numbers = indexes, .fetch_one = fetch_one, .as_views = as_views, .context = lease};
     for (int64_t group = first; group < lease->count; group += step)
         for (int64_t i = 0; i < lease->groups[group].shown.size; i++) {
             keys[wanted.count] = lease->groups[group].key;

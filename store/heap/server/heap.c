@@ -59,6 +59,7 @@ rlshm_result heap_of(server_resource *resource, heap **out) {
 }
 
 void heap_close(server_resource *resource) {
+    lookup_drop(resource);
     heap *heap = TAKE(resource->running);
     if (!heap)
         return;
@@ -67,7 +68,7 @@ void heap_close(server_resource *resource) {
     for (slab *each = heap->slabs; each; each = each->next)
         if (each->segment) /* a pinned segment stays until it is unmapped */
             slab_vacate(heap, each);
-    spares_trim(heap, 0, 0);
+    spares_free(heap, 0);
     slabs_free(heap);
     heap->resource = NULL;
     heap_unref(heap);
@@ -80,10 +81,10 @@ void heap_tidy(server_resource *resource) {
     if (heap->open_slab && !heap->open_slab->objects)
         heap->open_slab = NULL;
     for (slab *each = heap->slabs; each; each = each->next)
-        each->evacuate_after_ns = 0;
+        each->evacuate_after_ns = each->promised_ns = 0;
     heap->reclaim_after_ns = 0;
     slabs_reclaim(heap);
-    spares_trim(heap, 0, IDLE_SPARE_NS);
+    spares_free(heap, IDLE_SPARE_NS);
     index_tidy(heap);
 }
 
@@ -91,6 +92,8 @@ uint64_t heap_reap(server_resource *resource, const client_info *client) {
     uint64_t pins = 0;
     for (const server_segment *each = resource->segments; each; each = each->next)
         pins += hazard_table_has(client->hazards, PIN_HAZARD, each->record->id);
+    if (resource->running)
+        slabs_note_reads(resource->running, client);
     heap_tidy(resource);
     return pins;
 }
@@ -126,10 +129,13 @@ yield_result heap_yield(server_resource *resource) {
     bool is_worth_waiting = false;
     if (heap_of(resource, &heap) != RLSHM_OK)
         return YIELDED_NOTHING;
-    if (spares_trim(heap, 0, 0))
+    if (spares_free(heap, 0))
         return YIELDED;
     if (heap->has_spill_task || !spill_is_possible())
         return heap->has_spill_task ? YIELDS_SOON : YIELDED_NOTHING;
+    const client_info *client;
+    for (size_t cursor = 0; (client = resource_next_client(resource, &cursor));)
+        slabs_note_reads(heap, client);
     slab *victim = choose_victim(heap, &is_worth_waiting);
     if (victim && victim->objects && (!victim->on_disk || clock_ns() - victim->checked_ns > TRUSTED_NS))
         return clock_ns() >= heap->retry_after_ns && spill_write(heap, victim) == RLSHM_OK ? YIELDS_SOON
@@ -137,7 +143,7 @@ yield_result heap_yield(server_resource *resource) {
     if (victim && slab_vacate(heap, victim)) {
         victim->is_wanted = false;
         heap->reclaim_after_ns = 0;
-        spares_trim(heap, 0, 0);
+        spares_free(heap, 0);
         return YIELDED;
     }
     if (!victim && !is_worth_waiting)

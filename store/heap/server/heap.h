@@ -14,31 +14,6 @@
 #include "store/heap/protocol.h"
 #include "supervisor/kind.h"
 
-/* Where an object is. Offsets are multiples of SLAB_REF_UNIT. */
-typedef union {
-    struct {
-        uint64_t slab_id; /* 0 for no object */
-        uint64_t extent;  /* the offset in units of SLAB_REF_UNIT, above SLAB_REF_SIZE_BITS of size */
-    };
-    __uint128_t whole;
-} slab_ref;
-
-#define SLAB_REF_UNIT 64
-#define SLAB_REF_SIZE_BITS 42
-#define MAX_SLAB_BYTES (256 * MIB) /* of a slab that several objects share */
-
-static inline slab_ref slab_ref_of(uint64_t slab_id, uint64_t offset, uint64_t bytes) {
-    return (slab_ref){.slab_id = slab_id, .extent = offset / SLAB_REF_UNIT << SLAB_REF_SIZE_BITS | bytes};
-}
-
-static inline uint64_t slab_ref_offset(slab_ref object) {
-    return (object.extent >> SLAB_REF_SIZE_BITS) * SLAB_REF_UNIT;
-}
-
-static inline uint64_t slab_ref_bytes(slab_ref object) {
-    return object.extent & (((uint64_t)1 << SLAB_REF_SIZE_BITS) - 1);
-}
-
 /* An entry of the index. The key is followed by zeros, and the entry ends with its words, whose meaning is up
  * to the resource kind. */
 typedef struct {
@@ -61,9 +36,9 @@ static inline _Atomic uint64_t *entry_words(const entry *entry) {
     return (_Atomic uint64_t *)((char *)entry + entry->size) - entry->word_count;
 }
 
-/* A segment's slot says whether it is a page of the index or memory for a slab. A slab segment with no slab
+/* A segment's slot says whether it is a page of the index, memory for a slab or the lookup table. A slab segment with no slab
  * id is a spare. A frozen slab takes no more objects, because a copy of it may be on disk. */
-enum { SLOT_INDEX = 1, SLOT_SLAB };
+enum { SLOT_INDEX = 1, SLOT_SLAB, SLOT_LOOKUP };
 enum { ATTRIBUTE_USED, ATTRIBUTE_SLAB_ID, ATTRIBUTE_FROZEN, ATTRIBUTE_SPARE_SINCE };
 
 typedef struct slab {
@@ -74,6 +49,7 @@ typedef struct slab {
     int64_t evacuate_after_ns;    /* until then, its objects get a chance to be deleted first */
     uint64_t closed_as;           /* the heap's `slabs_closed` when this slab was filled */
     int64_t touched_ns;           /* when it last gave out space or an object */
+    int64_t promised_ns;          /* when it last promised space, unless that has been used since */
     uint32_t writers;             /* clients that have reserved space and not yet sent their OP_PUT */
     int64_t checked_ns;           /* when its file was last written or read whole */
     bool on_disk;                 /* it has a file in the spill directory */
@@ -83,6 +59,19 @@ typedef struct slab {
     uint64_t hold_number; /* of the last hold that took it */
     struct slab *next;
 } slab;
+
+/* A place in a walk over the index. The walk starts at the resource's first segment, and ends with no page. */
+typedef struct {
+    const server_segment *page;
+    uint64_t at;
+} index_position;
+
+/* Clients can write to any segment that they get, so what the table's head says is kept here too. */
+typedef struct {
+    server_segment *segment; /* NULL if the heap has no lookup table */
+    uint64_t capacity, filled, seed, generation;
+    index_position built; /* the entries before this are in the table */
+} lookup_state;
 
 typedef struct heap {
     _Atomic unsigned references;
@@ -96,6 +85,7 @@ typedef struct heap {
     uint64_t entries, entry_bytes;
     server_segment *page;                    /* the page of the index that entries are appended to */
     entry *vacant[MAX_ENTRY_BYTES / 16 + 1]; /* free lists, by size / 16 */
+    lookup_state lookup;
 
     void *by_id;     /* a search tree of the slabs */
     slab *slabs;     /* a list of them all */
@@ -150,6 +140,9 @@ entry *index_find(const heap *heap, const char *key);
 entry *index_after(const heap *heap, const char *key, bool or_equal);
 /* Visits each live entry, in no particular order. `visit` may change or remove the entry that it gets. */
 void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *context);
+/* The same for the next `limit` places from `from` on. Returns where to go on. */
+index_position index_each_from(index_position from, size_t limit,
+                               void (*visit)(void *context, entry *entry), void *context);
 
 /* Adds an entry with `count` words, after index_prepare(). The key must be new. */
 rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_t count, slab_ref object,
@@ -159,7 +152,24 @@ void index_set_word(heap *heap, entry *changed, size_t word, uint64_t value);
 /* Points an entry at another object, or at a copy of the same one. The journal is not told. */
 void index_set_object(heap *heap, entry *changed, slab_ref object);
 
+/* ---- lookup.c ---- */
+
+/* Builds a part of the table. Gives the id of its segment once it is whole, and RESULT_AGAIN until then. */
+rlshm_result lookup_advance(heap *heap, uint64_t *segment_id);
+/* These three do nothing while there is no table. */
+void lookup_set(heap *heap, const entry *live);
+void lookup_remove(heap *heap, const char *key);
+/* Sends the key's readers to the supervisor until its next lookup_set(). */
+void lookup_unsettle(heap *heap, const char *key);
+/* Frees the table. True if there was one. The heap need not have been built. */
+bool lookup_drop(server_resource *resource);
+/* Frees a table that is far larger than the heap needs. */
+void lookup_tidy(heap *heap);
+
 /* ---- slabs.c ---- */
+
+#define MIN_SLAB_BYTES (256 * KIB)
+#define RECLAIM_AGAIN_NS (2 * MILLISECOND_NS)
 
 rlshm_result slabs_rebuild(heap *heap);
 void slabs_free(heap *heap);
@@ -169,22 +179,40 @@ rlshm_result slab_find_or_add(heap *heap, uint64_t id, slab **out);
 /* Updates the counts of the object's slab when an entry starts or stops pointing at the object. */
 void slab_count(heap *heap, slab_ref object, bool is_added);
 
-/* Allocates space for an object. `*in` gets its slab. May return RESULT_AGAIN. */
+/* Allocates space for an object. `*in` gets its slab. May return RESULT_AGAIN. A `client` whose id is 0 is the
+ * heap itself. With no `client`, only memory that the heap already has is used. */
 rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes, slab **in, slab_ref *out);
 /* Gives a spare segment of between `least` and about `wanted` bytes, or else a new one of `wanted` bytes. */
 rlshm_result slab_get_spare(heap *heap, const client_info *client, uint64_t least, uint64_t wanted,
                             server_segment **out);
+/* The size of a new shared slab. It grows with the heap, so that there are few slabs and little unused room. */
+uint64_t slab_usual_size(const heap *heap);
+bool slab_is_sparse(const slab *slab);
 void slab_freeze(heap *heap, slab *slab);
+/* Unlinks the slab at `*link`, which has no segment, and frees it. */
+void slab_forget(heap *heap, slab **link);
+/* Brings each slab's `touched_ns` up to the last time that the client has read it by itself. */
+void slabs_note_reads(heap *heap, const client_info *client);
+/* True if a client may be about to put an object that is in the slab. */
+bool slab_may_be_written(const heap *heap, const slab *slab);
 /* Writes the slab's id into its segment, where clients check it. */
 void slab_publish_id(const slab *slab);
 /* True if a client or a thread may be using the slab's segment. */
 bool slab_is_pinned(const heap *heap, const slab *slab);
 /* Turns the slab's segment into a spare. Returns false, and changes nothing, if the slab is pinned. */
 bool slab_vacate(heap *heap, slab *slab);
-/* Frees the spares beyond the first `keep` that have been idle for `idle_ns`. True if it freed any. */
-bool spares_trim(heap *heap, int keep, int64_t idle_ns);
+/* Frees the spares that have been idle for `idle_ns`. True if it freed any. */
+bool spares_free(heap *heap, int64_t idle_ns);
+/* Frees the spares beyond those that are worth keeping. */
+void spares_trim(heap *heap);
+
+/* ---- compaction.c ---- */
+
 /* Frees empty slabs, evacuates sparse ones and reads wanted ones back, as far as that needs no waiting. */
 void slabs_reclaim(heap *heap);
+/* Where nothing can spill, evacuates slabs until the budget has `bytes` free, or no slab has much dead space.
+ * May return RESULT_AGAIN. */
+rlshm_result slabs_compact(heap *heap, uint64_t bytes);
 
 /* ---- spill.c ---- */
 
@@ -234,6 +262,8 @@ rlshm_result serve_reserve(server_resource *resource, const server_call *call);
 rlshm_result receive_object(heap *heap, const server_call *call, slab_ref *out);
 /* Gives up the reserved space of an OP_PUT that adds nothing. */
 void decline_object(heap *heap, const server_call *call);
+/* Ends any successful request. After an OP_PUT, it promises space for the next, if that is wanted. */
+void heap_end_request(server_resource *resource, const server_call *call);
 /* A validated copy of the list of an OP_PUT_MANY. Its objects are in slabs already. */
 typedef struct {
     heap *heap;
@@ -264,7 +294,7 @@ static inline slab_ref batch_object(const received_batch *batch, size_t item) {
 }
 
 /* Answers OP_GET_MANY. `find` gives an object's entry, or NULL. */
-rlshm_result send_small_objects(heap *heap, const server_call *call,
+rlshm_result send_objects(heap *heap, const server_call *call,
                                 const entry *(*find)(struct heap *heap, const server_call *call,
                                                      const char *key, uint64_t number));
 /* Answers OP_GET with the entry's object, or with its location. */

@@ -94,15 +94,22 @@ rlshm_result index_rebuild(heap *heap) {
     return RLSHM_OK;
 }
 
-void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *context) {
-    for (const server_segment *page = heap->resource->segments; page; page = page->next)
-        for (uint64_t at = 0;
-             page->record->slot == SLOT_INDEX && at < page->record->attributes[ATTRIBUTE_USED];) {
-            entry *each = (entry *)(page->segment.base + PAGE_START + at);
-            at += each->size;
+index_position index_each_from(index_position from, size_t limit,
+                               void (*visit)(void *context, entry *entry), void *context) {
+    for (; from.page; from = (index_position){.page = from.page->next})
+        while (from.page->record->slot == SLOT_INDEX && from.at < from.page->record->attributes[ATTRIBUTE_USED]) {
+            if (limit-- == 0)
+                return from;
+            entry *each = (entry *)(from.page->segment.base + PAGE_START + from.at);
+            from.at += each->size;
             if (each->is_live)
                 visit(context, each);
         }
+    return from;
+}
+
+void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *context) {
+    index_each_from((index_position){.page = heap->resource->segments}, SIZE_MAX, visit, context);
 }
 
 static void free_nothing(void *key) {
@@ -114,6 +121,7 @@ void index_close(heap *heap) {
 }
 
 void index_tidy(heap *heap) {
+    lookup_tidy(heap);
     if (heap->entries)
         return;
     for (server_segment *each = heap->resource->segments, *next; each; each = next) {
@@ -182,6 +190,7 @@ rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_
     fault_point("index.adding");
     atomic_store(&made->is_live, true);
     fault_point("index.added");
+    lookup_set(heap, made);
     tell_journal(heap, made, true);
     *out = made;
     return RLSHM_OK;
@@ -190,6 +199,7 @@ rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_
 void index_remove(heap *heap, entry *gone) {
     atomic_store(&gone->is_live, false);
     fault_point("index.removed");
+    lookup_remove(heap, gone->key);
     tell_journal(heap, gone, false);
     tdelete(gone->key, &heap->keys, compare_keys);
     heap->entries--;
@@ -208,6 +218,7 @@ void index_set_object(heap *heap, entry *changed, slab_ref object) {
     slab_ref before = changed->object;
     __sync_bool_compare_and_swap(&changed->object.whole, before.whole, object.whole); /* as one store */
     fault_point("index.pointed");
+    lookup_set(heap, changed);
     slab_count(heap, object, true);
     slab_count(heap, before, false);
 }

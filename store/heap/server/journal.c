@@ -1,17 +1,17 @@
 /* A heap's journal, with group commit: whatever changes while one batch is being written forms the next
  * batch.
  *
- * After a restart or a failure, or once most of the file is outdated, the batch is the whole heap, written to
- * a new file. So no state here needs to outlive the supervisor.
+ * After a restart or a failure, the batch is the whole heap, written to a new file. So no state here needs to
+ * outlive the supervisor.
+ *
+ * Once most of the file is outdated, it is compacted while clients go on. Each batch then also copies a slice of
+ * the heap, in the order of the keys, to a second file, along with its changes to the keys that were copied
+ * before. After the last slice, that file replaces the first. If it fails, the first just stays in use.
  *
  * A change is admitted only while the journal works and has room set aside for it, so a full disk refuses the
  * change before it is made. If its batch fails all the same, the client waits while new files are tried.
  */
-#include <search.h>
-
-#include "disk/journal.h"
-#include "store/heap/server/heap.h"
-#include "store/heap/spilled.h"
+#include "store/heap/server/journal_batch.h"
 
 /* A file is replaced when it has twice the bytes that a new one would have, plus this many. */
 #define SLACK_BYTES (32 * MIB)
@@ -23,37 +23,26 @@
 /* For this long after a failure, requests get that failure, and the disk is not tried again. */
 #define RETRY_NS (200 * MILLISECOND_NS)
 
-/* A key whose entry has changed since the last batch began. */
-typedef struct {
-    bool with_object;
-    char key[];
-} change;
-
-/* A record of the batch under way. */
-typedef struct {
-    entry *entry;     /* a copy, which is not live if it is to be erased */
-    const char *data; /* its object, unless that is on disk or not wanted */
-} item;
+typedef enum { NO_SLICE, EARLY_SLICE, LAST_SLICE, FAILED_SLICE } slice_kind;
 
 struct journal {
     task task;
     heap *heap;           /* NULL once the journal is stopped */
     struct journal *next; /* in `running` */
     directory directory;
-    journal_writer writer;
+    journal_writer writer, compacted;
     pthread_mutex_t install_lock; /* keeps a new file from being installed after journal_stop() */
     char name[RLSHM_MAX_NAME + 1];
     char spec[MAX_JOURNAL_SPEC];
     size_t spec_bytes;
 
-    void *changes; /* a search tree */
-    size_t change_count;
-    uint64_t pending_bytes; /* an upper bound on the file space for `changes` and the batch under way */
+    journal_changes changes;
     bool must_rewrite;      /* the next batch is the whole heap, in a new file */
     bool is_busy;           /* a batch is under way */
     int64_t durable_ns;     /* the `cut_ns` of the last batch that succeeded */
     int64_t failed_ns;      /* when the last failed batch ended */
     uint64_t compact_after; /* after a failed compaction: the file size at which to try again */
+    char compacted_key[MAX_ENTRY_KEY + 1]; /* the last key that a compaction under way has copied, or "" */
     /* The writer's state after the last batch. The loop reads these, since the thread may be using the
      * writer. */
     uint64_t file_id, committed, reserved;
@@ -62,11 +51,10 @@ struct journal {
     /* The batch under way. */
     int64_t cut_ns;     /* it has every change made before this time */
     bool is_whole;      /* it is the whole heap */
-    bool is_compaction; /* it only shrinks the file, so a failure leaves the old file in use */
+    slice_kind slice;   /* what it does for a compaction */
     uint64_t batch_bytes, needed_end;
-    slab_hold hold;
-    item *items;
-    size_t count;
+    journal_batch batch;
+    bool has_changes;
     rlshm_result result;
     char error[ERROR_BYTES];
     bool lacks_room;      /* the batch is durable, but the room that was wanted is not there */
@@ -76,62 +64,9 @@ struct journal {
 
 static journal *running; /* all that have not been stopped */
 
-static int compare_changes(const void *a, const void *b) {
-    return strcmp(((const change *)a)->key, ((const change *)b)->key);
-}
-
-static uint64_t bytes_in_file(const entry *changed, bool with_object) {
-    return changed->size + 2 * sizeof(record_head) + (with_object ? slab_ref_bytes(changed->object) : 0);
-}
-
 void journal_add_change(journal *journal, const entry *changed, bool with_object) {
-    const char *key = changed->key;
-    change *made = malloc(sizeof *made + strlen(key) + 1);
-    if (made) {
-        made->with_object = with_object;
-        memcpy(made->key, key, strlen(key) + 1);
-    }
-    change **kept = made ? tsearch(made, &journal->changes, compare_changes) : NULL;
-    if (kept)
-        (*kept)->with_object |= with_object;
-    else
+    if (!changes_add(&journal->changes, changed, with_object))
         journal->must_rewrite = true;
-    if (with_object || (kept && *kept == made))
-        journal->pending_bytes += bytes_in_file(changed, with_object);
-    if (kept && *kept == made)
-        journal->change_count++;
-    else
-        free(made);
-}
-
-static rlshm_result add_item(journal *journal, size_t size, item **out) {
-    *out = &journal->items[journal->count];
-    (*out)->entry = calloc(1, size);
-    if (!(*out)->entry)
-        return fail_memory();
-    (*out)->entry->size = (uint16_t)size;
-    journal->count++;
-    return RLSHM_OK;
-}
-
-static rlshm_result add_erasure(journal *journal, const char *key) {
-    item *added;
-    TRY(add_item(journal, entry_size(key, 0), &added));
-    memcpy(added->entry->key, key, strlen(key) + 1);
-    return RLSHM_OK;
-}
-
-static rlshm_result add_entry(journal *journal, const entry *live, bool with_object) {
-    item *added;
-    TRY(add_item(journal, live->size, &added));
-    memcpy(added->entry, live, live->size);
-    slab *slab = with_object ? slab_find(journal->heap, live->object.slab_id) : NULL;
-    if (!slab || slab_ref_offset(live->object) + slab_ref_bytes(live->object) > slab->used) {
-        added->entry->object = (slab_ref){0};
-        return RLSHM_OK;
-    }
-    added->data = slab->segment ? slab->segment->segment.base + slab_ref_offset(live->object) : NULL;
-    return hold_slab(&journal->hold, slab);
 }
 
 static void keep_result(journal *journal, rlshm_result result) {
@@ -140,58 +75,47 @@ static void keep_result(journal *journal, rlshm_result result) {
         snprintf(journal->error, sizeof journal->error, "%s", rlshm_last_error());
 }
 
-static void collect_entry(void *context, entry *live) {
-    journal *journal = context;
-    if (journal->result == RLSHM_OK)
-        keep_result(journal, add_entry(journal, live, true));
+static rlshm_result begin_file(journal *journal, journal_writer *out) {
+    return journal_begin(&journal->directory, journal->name, journal->spec, journal->spec_bytes, out);
 }
 
-static void collect_change(const void *node, VISIT visit, void *context) {
-    journal *journal = context;
-    const change *each = *(change *const *)node;
-    if ((visit != postorder && visit != leaf) || journal->result != RLSHM_OK)
-        return;
-    const entry *live = index_find(journal->heap, each->key);
-    keep_result(journal,
-                live ? add_entry(journal, live, each->with_object) : add_erasure(journal, each->key));
-}
-
-static rlshm_result write_item(journal *journal, journal_writer *writer, const item *item) {
-    const entry *entry = item->entry;
-    location object = {.slab_id = entry->object.slab_id,
-                       .offset = slab_ref_offset(entry->object),
-                       .bytes = slab_ref_bytes(entry->object)};
-    journal_record record = {.change = entry->is_live ? JOURNAL_SET : JOURNAL_ERASE,
-                             .key = entry->key,
-                             .value = (void *)entry_words(entry),
-                             .value_bytes = entry->word_count * sizeof(uint64_t),
-                             .object_bytes = object.bytes};
-    char *to;
-    TRY(journal_add(writer, &record, &to));
-    if (item->data)
-        memcpy(to, item->data, object.bytes);
-    return item->data || !object.bytes ? RLSHM_OK : spilled_read(&journal->hold.heap->directory, &object, to);
-}
-
-static rlshm_result write_items(journal *journal, journal_writer *writer) {
-    for (size_t i = 0; i < journal->count; i++)
-        TRY(write_item(journal, writer, &journal->items[i]));
-    return journal_commit(writer);
+/* Makes a committed file the journal, and takes it over. */
+static rlshm_result switch_to(journal *journal, journal_writer *fresh) {
+    pthread_mutex_lock(&journal->install_lock);
+    rlshm_result result = journal->heap ? journal_install(fresh) : RLSHM_OK;
+    pthread_mutex_unlock(&journal->install_lock);
+    TRY(result);
+    journal_writer_close_soon(&journal->writer);
+    journal->writer = *fresh;
+    *fresh = JOURNAL_WRITER_NONE;
+    return RLSHM_OK;
 }
 
 static rlshm_result write_new_file(journal *journal) {
     AUTO(journal_writer_close) journal_writer fresh = JOURNAL_WRITER_NONE;
-    TRY(journal_begin(&journal->directory, journal->name, journal->spec, journal->spec_bytes, &fresh));
-    TRY(write_items(journal, &fresh));
-    journal->is_compaction = false; /* from here on, the old file may have lost its name */
-    pthread_mutex_lock(&journal->install_lock);
-    rlshm_result result = journal->heap ? journal_install(&fresh) : RLSHM_OK;
-    pthread_mutex_unlock(&journal->install_lock);
-    TRY(result);
-    journal_writer_close(&journal->writer);
-    journal->writer = fresh;
-    fresh = JOURNAL_WRITER_NONE;
-    return RLSHM_OK;
+    TRY(begin_file(journal, &fresh));
+    TRY(batch_write(&journal->batch, TO_JOURNAL, &fresh));
+    TRY(journal_commit(&fresh));
+    return switch_to(journal, &fresh);
+}
+
+static void abandon_compaction(journal *journal) {
+    journal_writer_close(&journal->compacted);
+    if (journal->slice != NO_SLICE)
+        journal->slice = FAILED_SLICE;
+}
+
+/* Changes have been admitted against the room in the old file, so the new one must have as much. */
+static rlshm_result write_slice(journal *journal) {
+    journal_writer *fresh = &journal->compacted;
+    const journal_writer *old = &journal->writer;
+    if (fresh->fd < 0)
+        TRY(begin_file(journal, fresh));
+    TRY(batch_write(&journal->batch, TO_COMPACTED, fresh));
+    if (journal->slice != LAST_SLICE)
+        return journal_write_out(fresh);
+    TRY(journal_commit(fresh));
+    return journal_reserve(fresh, fresh->committed + MAX(old->reserved, old->committed) - old->committed);
 }
 
 static rlshm_result set_room_aside(journal *journal, uint64_t needed_end) {
@@ -201,44 +125,50 @@ static rlshm_result set_room_aside(journal *journal, uint64_t needed_end) {
         journal_reserve(writer, MAX(needed_end, writer->committed) + ahead) == RLSHM_OK ||
         journal_reserve(writer, needed_end) == RLSHM_OK)
         return RLSHM_OK;
+    abandon_compaction(journal);
     supervisor_make_disk_room(needed_end - writer->committed + ahead);
     return journal_reserve(writer, needed_end);
 }
 
 static rlshm_result journal_write_batch(journal *journal) {
-    if (journal->is_whole)
+    if (journal->is_whole) {
         TRY(write_new_file(journal));
-    else if (journal->count)
-        TRY(write_items(journal, &journal->writer));
+    } else if (journal->has_changes) {
+        TRY(batch_write(&journal->batch, TO_JOURNAL, &journal->writer));
+        TRY(journal_commit(&journal->writer));
+    }
     rlshm_result result = set_room_aside(journal, journal->needed_end);
     journal->lacks_room = result != RLSHM_OK;
-    return result;
+    TRY(result);
+    if (journal->slice == FAILED_SLICE || (journal->slice != NO_SLICE && write_slice(journal) != RLSHM_OK))
+        abandon_compaction(journal);
+    return journal->slice == LAST_SLICE ? switch_to(journal, &journal->compacted) : RLSHM_OK;
 }
 
 static void journal_task_run(task *task) {
     journal *self = (journal *)task;
     keep_result(self, journal_write_batch(self));
-    if (self->result == RLSHM_E_NO_SPACE && !self->lacks_room && !self->is_compaction)
+    if (self->result != RLSHM_OK)
+        abandon_compaction(self);
+    if (self->result == RLSHM_E_NO_SPACE && !self->lacks_room)
         supervisor_make_disk_room(self->batch_bytes + AHEAD_BYTES);
 }
 
 static void journal_free(journal *journal) {
     journal_writer_close(&journal->writer);
+    journal_writer_close(&journal->compacted);
     directory_close(&journal->directory);
-    tdestroy(journal->changes, free);
+    changes_clear(&journal->changes);
     free(journal);
 }
 
 /* A failed sync is never tried again on the same file: the kernel reports the loss only once. */
 static void journal_end_batch(journal *journal) {
     ASSERT(journal->is_busy);
-    while (journal->count > 0)
-        free(journal->items[--journal->count].entry);
-    free(TAKE(journal->items));
-    hold_release(&journal->hold);
+    batch_release(&journal->batch);
     journal->is_busy = false;
-    journal->pending_bytes -= MIN(journal->pending_bytes, journal->is_whole ? 0 : journal->batch_bytes);
-    bool has_failed = journal->result != RLSHM_OK && !journal->is_compaction;
+    journal->batch_bytes = 0;
+    bool has_failed = journal->result != RLSHM_OK;
     if (has_failed && journal->result != journal->failure)
         log_line("queue \"%s\": %s", journal->name, journal->error);
     if (has_failed) {
@@ -256,8 +186,12 @@ static void journal_end_batch(journal *journal) {
         journal->committed = journal->writer.committed;
         journal->reserved = journal->writer.reserved;
     }
-    if (journal->is_whole)
-        journal->compact_after = journal->is_compaction ? journal->committed + SLACK_BYTES : 0;
+    if (journal->slice != EARLY_SLICE || has_failed)
+        journal->compacted_key[0] = '\0';
+    if (journal->slice == FAILED_SLICE)
+        journal->compact_after = journal->committed + MAX(SLACK_BYTES, journal->committed / 8);
+    if (journal->is_whole || journal->slice == LAST_SLICE)
+        journal->compact_after = journal->wanted_end = 0;
     clients_wake();
 }
 
@@ -272,9 +206,9 @@ static void journal_task_done(task *task) {
     journal_kick(self);
 }
 
-static bool is_outdated(const journal *journal) {
+static bool needs_compaction(const journal *journal) {
     const heap *heap = journal->heap;
-    return journal->committed >
+    return journal->compacted_key[0] || journal->committed >
            MAX(2 * (heap->live_bytes + 2 * heap->entry_bytes) + SLACK_BYTES, journal->compact_after);
 }
 
@@ -284,32 +218,40 @@ static rlshm_result reopen_directory(journal *journal) {
     return resource_job_directory(journal->heap->resource, &journal->directory);
 }
 
-/* Collects a batch and starts its thread. A compaction starts only when no change is waiting, so nothing is
- * lost if it fails. */
+static rlshm_result collect(journal *journal) {
+    journal_batch *batch = &journal->batch;
+    journal->slice = NO_SLICE;
+    if (journal->is_whole) {
+        journal_writer_close_soon(&journal->compacted);
+        TRY(reopen_directory(journal));
+        return batch_add_heap(batch);
+    }
+    TRY(batch_add_changes(batch, &journal->changes, journal->compacted_key));
+    if (!needs_compaction(journal))
+        return RLSHM_OK;
+    bool is_last;
+    if (batch_add_slice(batch, &journal->changes, journal->compacted_key, &is_last) != RLSHM_OK)
+        journal->slice = FAILED_SLICE;
+    else
+        journal->slice = is_last ? LAST_SLICE : EARLY_SLICE;
+    return RLSHM_OK;
+}
+
+/* Collects a batch and starts its thread. */
 static void journal_begin_batch(journal *journal) {
     ASSERT(!journal->is_busy);
     heap *heap = journal->heap;
-    journal->is_compaction = !journal->must_rewrite && !journal->changes && is_outdated(journal);
-    journal->is_whole = journal->must_rewrite || journal->is_compaction;
-    journal->batch_bytes =
-        journal->is_whole ? heap->live_bytes + 2 * heap->entry_bytes : journal->pending_bytes;
-    journal->pending_bytes = journal->is_whole ? 0 : journal->pending_bytes;
+    journal->is_whole = journal->must_rewrite;
+    journal->has_changes = journal->changes.count > 0;
+    journal->batch_bytes = journal->is_whole ? heap->live_bytes + 2 * heap->entry_bytes : journal->changes.bytes;
     journal->needed_end = journal->is_whole ? 0 : journal->wanted_end;
     journal->wanted_end = 0;
     journal->cut_ns = clock_ns();
     journal->is_busy = true;
     journal->must_rewrite = journal->lacks_room = false;
-    hold_begin(heap, &journal->hold);
-    journal->items = calloc((journal->is_whole ? heap->entries : journal->change_count) + 1, sizeof(item));
-    keep_result(journal, journal->items ? RLSHM_OK : fail_memory());
-    if (journal->result == RLSHM_OK && journal->is_whole && !journal->is_compaction)
-        keep_result(journal, reopen_directory(journal));
-    if (journal->is_whole)
-        index_each(heap, collect_entry, journal);
-    else
-        twalk_r(journal->changes, collect_change, journal);
-    tdestroy(TAKE(journal->changes), free);
-    journal->change_count = 0;
+    batch_begin(&journal->batch, heap);
+    keep_result(journal, collect(journal));
+    changes_clear(&journal->changes);
     if (journal->result == RLSHM_OK) {
         rlshm_result started = task_start(&journal->task);
         if (started == RLSHM_OK)
@@ -320,7 +262,7 @@ static void journal_begin_batch(journal *journal) {
 }
 
 static bool has_work(const journal *journal) {
-    return journal->changes || journal->must_rewrite || is_outdated(journal);
+    return journal->changes.count || journal->must_rewrite || needs_compaction(journal);
 }
 
 /* After a failure, a new file is tried only for a client that waits: see journal_try_batch(). */
@@ -343,10 +285,10 @@ static rlshm_result await_disk(const journal *journal) {
 }
 
 rlshm_result journal_admit(journal *journal, uint64_t object_bytes) {
-    uint64_t end = journal->committed + journal->pending_bytes + MARGIN_BYTES +
+    uint64_t end = journal->committed + journal->batch_bytes + journal->changes.bytes + MARGIN_BYTES +
                    (object_bytes ? object_bytes + MARGIN_BYTES : 0);
     bool needs_new_file =
-        journal->must_rewrite || (journal->is_busy && journal->is_whole) || is_outdated(journal);
+        journal->must_rewrite || (journal->is_busy && journal->is_whole);
     if (LIKELY(!needs_new_file && end <= journal->reserved))
         return RLSHM_OK;
     journal->wanted_end = MAX(journal->wanted_end, needs_new_file ? 0 : end);
@@ -358,7 +300,7 @@ rlshm_result journal_admit(journal *journal, uint64_t object_bytes) {
 }
 
 static bool is_durable(const journal *journal, int64_t until_ns) {
-    bool is_clean = !journal->is_busy && !journal->changes && !journal->must_rewrite;
+    bool is_clean = !journal->is_busy && !journal->changes.count && !journal->must_rewrite;
     return is_clean || journal->durable_ns >= until_ns;
 }
 
@@ -405,7 +347,7 @@ rlshm_result journal_start(heap *heap) {
     made->directory = DIRECTORY_NONE;
     made->task = (task){.run = journal_task_run, .done = journal_task_done, .delays_stop = true};
     made->heap = heap;
-    made->writer = JOURNAL_WRITER_NONE;
+    made->writer = made->compacted = JOURNAL_WRITER_NONE;
     pthread_mutex_init(&made->install_lock, NULL);
     memcpy(made->name, heap->resource->record->name, sizeof made->name);
     made->spec_bytes = heap->resource->record->spec_bytes;

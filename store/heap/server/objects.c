@@ -20,16 +20,12 @@ static rlshm_result split_payload(const server_call *call, const char **key, con
     return RLSHM_OK;
 }
 
-static void reply_with_location(const heap *heap, const slab *slab, slab_ref object,
-                                const server_call *call) {
-    location found = {.slab_id = slab->id,
-                      .offset = slab_ref_offset(object),
-                      .bytes = slab_ref_bytes(object),
-                      .segment_id = slab->segment ? slab->segment->record->id : 0};
+/* The slab's id is written again, in case a stray write has changed it. */
+static location locate(const heap *heap, const slab *slab, slab_ref object, const server_call *call) {
     if (slab->segment)
         slab_publish_id(slab);
-    *(location *)call->reply->fields = found;
     call->reply->subject = heap->resource_id;
+    return location_of(object, slab->segment ? slab->segment->record->id : 0);
 }
 
 rlshm_result serve_reserve(server_resource *resource, const server_call *call) {
@@ -41,7 +37,7 @@ rlshm_result serve_reserve(server_resource *resource, const server_call *call) {
         return fail(RLSHM_E_NO_SPACE, "an object has less than 4 TiB");
     TRY(slab_reserve(heap, call->client, bytes, &slab, &object));
     slab->writers++;
-    reply_with_location(heap, slab, object, call);
+    *(location *)call->reply->fields = locate(heap, slab, object, call);
     return RLSHM_OK;
 }
 
@@ -65,9 +61,26 @@ rlshm_result object_size(const server_call *call, uint64_t *bytes) {
 
 static slab *end_writing(heap *heap, uint64_t slab_id) {
     slab *slab = slab_find(heap, slab_id);
-    if (slab && slab->writers)
-        slab->writers--;
+    if (slab) {
+        slab->writers -= slab->writers > 0;
+        slab->promised_ns = 0;
+    }
     return slab;
+}
+
+void heap_end_request(server_resource *resource, const server_call *call) {
+    heap *heap = resource->running;
+    const heap_put_request *put = call->fields;
+    slab *slab;
+    slab_ref next;
+    slabs_reclaim(heap);
+    if (call->op != OP_PUT || !put->wants_promise || put->object.bytes >> SLAB_REF_SIZE_BITS ||
+        slab_reserve(heap, NULL, put->object.bytes, &slab, &next) != RLSHM_OK)
+        return;
+    slab->promised_ns = clock_ns();
+    heap->reclaim_after_ns = MIN(heap->reclaim_after_ns, slab->promised_ns + SECOND_NS);
+    *(location *)call->reply->payload = locate(heap, slab, next, call);
+    call->reply->payload_bytes = sizeof(location);
 }
 
 void decline_object(heap *heap, const server_call *call) {
@@ -140,7 +153,7 @@ void batch_end(const received_batch *batch) {
     batch->heap->reclaim_after_ns = MIN(batch->heap->reclaim_after_ns, clock_ns() + MILLISECOND_NS);
 }
 
-rlshm_result send_small_objects(heap *heap, const server_call *call,
+rlshm_result send_objects(heap *heap, const server_call *call,
                                 const entry *(*find)(struct heap *heap, const server_call *call,
                                                      const char *key, uint64_t number)) {
     const char *key, *rest;
@@ -157,12 +170,15 @@ rlshm_result send_small_objects(heap *heap, const server_call *call,
         if (!slab || !slab->segment)
             break;
         uint64_t offset = slab_ref_offset(found->object), bytes = slab_ref_bytes(found->object);
-        if (offset + bytes > slab->used || bytes > INLINE_BYTES || *used + sizeof bytes + bytes > MAX_PAYLOAD)
+        if (offset + bytes > slab->used || *used + sizeof bytes + listed_bytes(bytes) > MAX_PAYLOAD)
             break;
         slab->touched_ns = now_ns;
-        memcpy(call->reply->payload + *used, &bytes, sizeof bytes);
-        memcpy(call->reply->payload + *used + sizeof bytes, slab->segment->segment.base + offset, bytes);
-        *used += sizeof bytes + round_up(bytes, 8);
+        char *to = mempcpy(call->reply->payload + *used, &bytes, sizeof bytes);
+        if (bytes > INLINE_BYTES)
+            *(location *)to = locate(heap, slab, found->object, call);
+        else
+            memcpy(to, slab->segment->segment.base + offset, bytes);
+        *used += sizeof bytes + listed_bytes(bytes);
         rest = key + key_field(key);
         left -= key_field(key);
     }
@@ -180,7 +196,7 @@ rlshm_result send_object(heap *heap, const entry *entry, const server_call *call
         call->reply->payload_bytes = bytes;
         return RLSHM_OK;
     }
-    reply_with_location(heap, slab, entry->object, call);
+    *(location *)call->reply->fields = locate(heap, slab, entry->object, call);
     if (slab->segment)
         return RLSHM_OK;
     if (!slab->is_wanted)

@@ -183,6 +183,7 @@ static void apply_outcome(heap *heap, const spill_task *work) {
         slab->segment->record->attributes[ATTRIBUTE_USED] = slab->used;
         slab_freeze(heap, slab);
         atomic_store(&slab->segment->record->attributes[ATTRIBUTE_SLAB_ID], slab->id);
+        slab_publish_id(slab);
     } else {
         slab->is_damaged = true; /* its undamaged objects can still be read from the file */
     }

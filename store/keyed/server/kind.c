@@ -47,6 +47,8 @@ static rlshm_result serve_put_many(server_resource *resource, const server_call 
     for (size_t i = 0; i < batch.count; i++)
         entry_bytes += index_find(heap, batch_key(&batch, i)) ? 0 : entry_size(batch_key(&batch, i), 0);
     TRY(index_prepare_bytes(heap, call->client, entry_bytes));
+    for (size_t i = 0; i < batch.count; i++) /* so that no reader sees only a part of the batch */
+        lookup_unsettle(heap, batch_key(&batch, i));
     for (size_t i = 0; i < batch.count; i++) {
         entry *old = index_find(heap, batch_key(&batch, i));
         if (old)
@@ -65,7 +67,7 @@ static const entry *find_key(heap *heap, const server_call *call, const char *ke
 }
 
 static rlshm_result serve_get_many(server_resource *resource, const server_call *call) {
-    return send_small_objects(resource->running, call, find_key);
+    return send_objects(resource->running, call, find_key);
 }
 
 static rlshm_result serve_get(server_resource *resource, const server_call *call) {
@@ -74,10 +76,12 @@ static rlshm_result serve_get(server_resource *resource, const server_call *call
     const char *key;
     TRY(request_key(call, &key));
     const entry *found = index_find(heap, key);
-    if (found)
+    if (found) {
+        lookup_set(heap, found); /* its slab may have spilled, or come back */
         return send_object(heap, found, call);
+    }
     if (!request->waits)
-        return fail(RLSHM_E_NOT_FOUND, "nothing is stored under it");
+        return fail_absent();
     heap->has_waiters = true;
     return fail(RESULT_AGAIN, "key \"%s\" to be put", key);
 }
@@ -90,12 +94,20 @@ static rlshm_result serve_has(server_resource *resource, const server_call *call
     return RLSHM_OK;
 }
 
+/* The asker does not wait for the table, since its own request can be answered without. */
+static rlshm_result serve_lookup(server_resource *resource, const server_call *call) {
+    store_lookup_reply *answer = call->reply->fields;
+    answer->is_coming = lookup_advance(resource->running, &answer->segment_id) == RESULT_AGAIN;
+    call->reply->subject = resource->record->id;
+    return RLSHM_OK;
+}
+
 static rlshm_result serve_delete(server_resource *resource, const server_call *call) {
     const char *key;
     TRY(request_key(call, &key));
     entry *found = index_find(resource->running, key);
     if (!found && !call->intent[INTENT_BEGUN])
-        return fail(RLSHM_E_NOT_FOUND, "nothing is stored under it");
+        return fail_absent();
     call->intent[INTENT_BEGUN] = true;
     if (found)
         index_remove(resource->running, found);
@@ -112,13 +124,9 @@ static rlshm_result begin_request(server_resource *resource, const server_call *
     return heap_of(resource, &(heap *){NULL});
 }
 
-static void end_request(server_resource *resource, const server_call *call) {
-    (void)call;
-    slabs_reclaim(resource->running);
-}
-
 /* The heap is not tidied here, since no object may move before an interrupted put is served again. */
 static void store_recover(server_resource *resource) {
+    lookup_drop(resource); /* it may lack the last change */
     heap_of(resource, &(heap *){NULL});
 }
 
@@ -126,6 +134,17 @@ static void store_describe(server_resource *resource, json_t *into) {
     heap_describe(resource, into);
     const heap *heap = resource->running;
     json_object_set_new(into, "keys", json_integer(heap ? (json_int_t)heap->entries : 0));
+}
+
+static uint64_t store_yieldable(server_resource *resource) {
+    const server_segment *lookup = resource_segment_at(resource, SLOT_LOOKUP);
+    return heap_yieldable(resource) + (lookup ? lookup->segment.bytes : 0);
+}
+
+/* The lookup table goes last, and only so that no data is refused for its sake. */
+static yield_result store_yield(server_resource *resource) {
+    yield_result how = heap_yield(resource);
+    return how == YIELDED_NOTHING && lookup_drop(resource) ? YIELDED : how;
 }
 
 static const request_handler handlers[] = {
@@ -137,6 +156,7 @@ static const request_handler handlers[] = {
     {HEAP_RULE(OP_KEYS), serve_all_keys},
     {HEAP_RULE(OP_DELETE, .writes = true), serve_delete},
     {HEAP_RULE(OP_HAS, .reply_bytes = sizeof(store_has_reply)), serve_has},
+    {HEAP_RULE(OP_LOOKUP, .reply_bytes = sizeof(store_lookup_reply)), serve_lookup},
     {{0}}};
 
 const resource_kind store_kind = {.number = KIND_STORE,
@@ -145,7 +165,7 @@ const resource_kind store_kind = {.number = KIND_STORE,
                                   .amount_key = "keys",
                                   .handlers = handlers,
                                   .begin_request = begin_request,
-                                  .end_request = end_request,
+                                  .end_request = heap_end_request,
                                   .reap = heap_reap,
                                   .tidy = heap_tidy,
                                   .recover = store_recover,
@@ -153,5 +173,5 @@ const resource_kind store_kind = {.number = KIND_STORE,
                                   .snapshot = heap_snapshot,
                                   .load = heap_load,
                                   .describe = store_describe,
-                                  .yieldable = heap_yieldable,
-                                  .yield = heap_yield};
+                                  .yieldable = store_yieldable,
+                                  .yield = store_yield};

@@ -25,7 +25,9 @@ rlshm_result queue_of(server_resource *resource, queue **out) {
     AUTO_FREE queue *made = calloc(1, sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (queue){.heap = heap, .own_entry = index_find(heap, OWN_KEY), .forwarded_ns = clock_ns()};
+    made->heap = heap;
+    made->own_entry = index_find(heap, OWN_KEY);
+    made->forwarded_ns = clock_ns();
     if (!made->own_entry || made->own_entry->word_count != QUEUE_WORDS)
         return fail(RLSHM_E_CORRUPT, "its own entry is missing");
     copy_spec(made);

@@ -1,12 +1,8 @@
 /* Leasing a queue's groups, showing them to their taker, and ending the lease. */
 #include "store/queue/server/server.h"
 
-rollout_group *leased_after(const queue *queue, const rollout_group *group, uint64_t ticket) {
-    rollout_group *next = group ? group->next : queue->lists[LEASED].first;
-    while (next && word_of(next, TICKET) != ticket)
-        next = next->next;
-    return next;
-}
+/* A sweep takes a few nanoseconds for each leased group, and the next follows this long after for each. */
+#define SWEEP_INTERVAL_NS (2 * MICROSECOND_NS)
 
 static bool is_leased(const rollout_group *group, uint64_t ticket) {
     return group && word_of(group, STATE) == LEASED && word_of(group, TICKET) == ticket;
@@ -123,14 +119,19 @@ rlshm_result queue_serve_take(server_resource *resource, const server_call *call
     const queue_take_request *request = call->fields;
     queue_take_reply *taken = call->reply->fields;
     queue *queue = queue_in(resource);
-    if (!hazard_table_has(call->client->hazards, LEASE_HAZARD, request->ticket))
+    if (!holds_lease(call->client->hazards, request->ticket))
         return fail(RESULT_STALE, "the taker has given up");
     if (queue->spec.capacity && request->least > queue->spec.capacity)
         return fail(RLSHM_E_SCHEMA, "its capacity of %" PRIu64 " groups is less than the %" PRIu64 " to take",
                     queue->spec.capacity, request->least);
-    queue_return_leases(queue, 0, true);
+    bool has_names = call->payload_bytes > key_field("");
+    /* A taker nearly always says that it lets a lease go, so with many leases this is done only now and then. */
+    if (has_names || queue->lists[READY].count < MAX(request->least, 1) || clock_ns() >= queue->sweep_after_ns) {
+        queue_return_leases(queue, 0, true);
+        queue->sweep_after_ns = clock_ns() + (int64_t)queue->lists[LEASED].count * SWEEP_INTERVAL_NS;
+    }
     taken->group_size = queue->spec.group_size;
-    return (call->payload_bytes > key_field("") ? take_named : take_oldest)(queue, call, &taken->group_count);
+    return (has_names ? take_named : take_oldest)(queue, call, &taken->group_count);
 }
 
 static void describe_group(const queue *queue, const rollout_group *group, uint64_t samples, char *out) {
@@ -187,7 +188,7 @@ rlshm_result queue_serve_get(server_resource *resource, const server_call *call)
 }
 
 rlshm_result queue_serve_get_many(server_resource *resource, const server_call *call) {
-    return send_small_objects(resource->running, call, leased_sample);
+    return send_objects(resource->running, call, leased_sample);
 }
 
 /* The key names one of the lease's groups. That group's state tells a repeated acknowledgement from one whose

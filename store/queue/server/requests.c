@@ -173,7 +173,7 @@ void queue_finish_request(server_resource *resource, const server_call *call) {
         ((queue_change_reply *)call->reply->fields)->flush_until_ns = (uint64_t)clock_ns();
     if (heap->journal)
         journal_kick(heap->journal);
-    slabs_reclaim(heap);
+    heap_end_request(resource, call);
 }
 
 #define CHANGE_RULE(op, request_bytes)                                                                       \

@@ -55,7 +55,31 @@ static uint64_t sort_key_of(const rollout_group *group) {
     return word_of(group, state == RETAINED || state == FINISHED ? ENDED : ARRIVED);
 }
 
+static void bucket_insert(queue *queue, rollout_group *group) {
+    lease_bucket *bucket = group->bucket = &queue->buckets[word_of(group, TICKET) % LEASE_BUCKETS];
+    group->previous_in_bucket = bucket->last;
+    group->next_in_bucket = NULL;
+    *(bucket->last ? &bucket->last->next_in_bucket : &bucket->first) = group;
+    bucket->last = group;
+}
+
+static void bucket_remove(rollout_group *group) {
+    lease_bucket *bucket = TAKE(group->bucket);
+    rollout_group *previous = group->previous_in_bucket, *next = group->next_in_bucket;
+    *(previous ? &previous->next_in_bucket : &bucket->first) = next;
+    *(next ? &next->previous_in_bucket : &bucket->last) = previous;
+}
+
+rollout_group *leased_after(const queue *queue, const rollout_group *group, uint64_t ticket) {
+    rollout_group *next = group ? group->next_in_bucket : queue->buckets[ticket % LEASE_BUCKETS].first;
+    while (next && word_of(next, TICKET) != ticket)
+        next = next->next_in_bucket;
+    return next;
+}
+
 static void list_insert(queue *queue, rollout_group *group) {
+    if (word_of(group, STATE) == LEASED)
+        bucket_insert(queue, group);
     typeof(&queue->lists[0]) list = &queue->lists[word_of(group, STATE)];
     bool is_last =
         !list->last || word_of(group, STATE) == LEASED || sort_key_of(list->last) <= sort_key_of(group);
@@ -68,7 +92,9 @@ static void list_insert(queue *queue, rollout_group *group) {
     list->count++;
 }
 
-static void list_remove(queue *queue, const rollout_group *group) {
+static void list_remove(queue *queue, rollout_group *group) {
+    if (group->bucket)
+        bucket_remove(group);
     typeof(&queue->lists[0]) list = &queue->lists[word_of(group, STATE)];
     ASSERT(list->count > 0);
     *(group->previous ? &group->previous->next : &list->first) = group->next;
@@ -193,11 +219,8 @@ rlshm_result rollout_group_add_sample(queue *queue, const char *name, sample_lab
 
 /* The live client whose hazard table has the ticket, or NULL. */
 static const client_info *leaseholder_of(const queue *queue, uint64_t ticket) {
-    const client_info *client;
-    for (size_t cursor = 0; (client = resource_next_client(queue->heap->resource, &cursor));)
-        if (hazard_table_has(client->hazards, LEASE_HAZARD, ticket))
-            return client;
-    return NULL;
+    const client_info *client = resource_next_client(queue->heap->resource, &(size_t){ticket_client(ticket)});
+    return client && holds_lease(client->hazards, ticket) ? client : NULL;
 }
 
 static const server_resource *weights_of(const queue *queue) {
@@ -280,16 +303,21 @@ static bool is_forwarded(const queue *queue, const rollout_group *group) {
     return word_of(group, ENDED) == queue->heap->resource_id;
 }
 
+/* The first group of a lease or, if `ticket` is 0, of any. */
+static const rollout_group *first_leased(const queue *queue, uint64_t ticket) {
+    return ticket ? leased_after(queue, NULL, ticket) : queue->lists[LEASED].first;
+}
+
 /* Acknowledges the leases that were forwarded and then let go, once the groups are safe in their next queue.
  */
 static void acknowledge_forwarded(queue *queue, uint64_t ticket) {
-    for (const rollout_group *each = queue->lists[LEASED].first; each;) {
+    for (const rollout_group *each = first_leased(queue, ticket); each;) {
         uint64_t own = word_of(each, TICKET);
-        if (!is_forwarded(queue, each) || (own != ticket && leaseholder_of(queue, own))) {
-            each = each->next;
+        if (!is_forwarded(queue, each) || (!ticket && leaseholder_of(queue, own))) {
+            each = ticket ? leased_after(queue, each, ticket) : each->next;
         } else if (journals_are_durable(queue->forwarded_ns)) {
             queue_acknowledge(queue, own);
-            each = queue->lists[LEASED].first;
+            each = first_leased(queue, ticket);
         } else {
             return;
         }
@@ -297,16 +325,13 @@ static void acknowledge_forwarded(queue *queue, uint64_t ticket) {
 }
 
 uint64_t queue_return_leases(queue *queue, uint64_t ticket, bool is_failure) {
-    uint64_t count = 0, held = 0, behind = 0;
+    uint64_t count = 0, behind = 0;
     acknowledge_forwarded(queue, ticket);
-    for (rollout_group *each = queue->lists[LEASED].last, *next; each; each = next) {
-        next = each->previous;
+    rollout_group *last = ticket ? queue->buckets[ticket % LEASE_BUCKETS].last : queue->lists[LEASED].last;
+    for (rollout_group *each = last, *next; each; each = next) {
+        next = ticket ? each->previous_in_bucket : each->previous;
         uint64_t own = word_of(each, TICKET);
-        if (ticket ? own != ticket : own && (own == held || leaseholder_of(queue, own))) {
-            held = own;
-            continue;
-        }
-        if (is_forwarded(queue, each))
+        if ((ticket ? own != ticket : own && leaseholder_of(queue, own)) || is_forwarded(queue, each))
             continue;
         if (!is_failure)
             refund_attempt(queue, each);
@@ -361,10 +386,7 @@ void mark_release(queue *queue, entry *mark) {
 
 void queue_acknowledge(queue *queue, uint64_t ticket) {
     index_set_word(queue->heap, queue->own_entry, PENDING_TICKET, ticket);
-    for (rollout_group *each = queue->lists[LEASED].first, *next; each; each = next) {
-        next = each->next;
-        if (word_of(each, TICKET) != ticket)
-            continue;
+    for (rollout_group *each; (each = leased_after(queue, NULL, ticket));) {
         set_word(queue, each, ENDED, queue_add_to_word(queue, CLOCK, 1));
         set_word(queue, each, ATTEMPTS, 0);
         rollout_group_move(queue, each, RETAINED);

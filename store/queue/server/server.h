@@ -73,7 +73,16 @@ typedef struct rollout_group {
     uint64_t members, oldest_version;      /* the number of its samples, and their lowest version */
     uint64_t cost;                         /* of all its samples, or UINT64_MAX if one has none */
     struct rollout_group *previous, *next; /* in the list of its state */
+    /* While it is leased, it is also in the list of the groups whose tickets have the same remainder. */
+    struct lease_bucket *bucket;
+    struct rollout_group *previous_in_bucket, *next_in_bucket;
 } rollout_group;
+
+#define LEASE_BUCKETS 4093
+
+typedef struct lease_bucket {
+    rollout_group *first, *last;
+} lease_bucket;
 
 typedef struct queue {
     heap *heap;
@@ -84,6 +93,8 @@ typedef struct queue {
         rollout_group *first, *last;
         uint64_t count;
     } lists[STATES];
+    lease_bucket buckets[LEASE_BUCKETS];
+    int64_t sweep_after_ns;   /* until then, a take that has groups does not look for leases that were let go */
     uint64_t weights_version; /* the weights' newest version at the last queue_enforce_limits() */
     uint64_t weights_id;      /* their resource id then, or 1 if there were none; 0 before the first call */
     int64_t forwarded_ns;     /* no lease was forwarded after this time */
@@ -128,6 +139,9 @@ uint64_t queue_weights_version(const queue *queue);
 void rollout_group_move(queue *queue, rollout_group *group, rollout_group_state state);
 /* Moves a group to FINISHED, and drops its samples. */
 void rollout_group_finish(queue *queue, rollout_group *group);
+
+/* The lease's next group after `group`, or its first if `group` is NULL. */
+rollout_group *leased_after(const queue *queue, const rollout_group *group, uint64_t ticket);
 
 /* Drops the groups that exceed max_lag, and sets aside those that have expired. */
 void queue_enforce_limits(queue *queue);
@@ -191,9 +205,6 @@ rlshm_result queue_serve_leased(server_resource *resource, const server_call *ca
 rlshm_result queue_serve_get(server_resource *resource, const server_call *call);
 rlshm_result queue_serve_get_many(server_resource *resource, const server_call *call);
 rlshm_result queue_serve_settle(server_resource *resource, const server_call *call);
-
-/* The lease's next group after `group`, or its first if `group` is NULL. */
-rollout_group *leased_after(const queue *queue, const rollout_group *group, uint64_t ticket);
 
 static inline rlshm_result fail_lease(void) {
     return fail(RLSHM_E_NOT_FOUND,

@@ -1,0 +1,14 @@
+/* Reading the keyed store without the supervisor, through its lookup table (store/heap/lookup.h). Each call
+ * gives RESULT_STALE if only the supervisor can answer. */
+#pragma once
+
+#include "store/heap/client.h"
+
+/* Some key has no value. */
+#define RESULT_ABSENT ((rlshm_result)104)
+
+rlshm_result direct_contains(rlshm_job *job, const char *key, waiter *wait, bool *found);
+/* Gives the values that the keys had at one instant, or RESULT_ABSENT. After a failure, no view
+ * is left. */
+rlshm_result direct_get(rlshm_job *job, const char *const *keys, size_t count, read_style style, waiter *wait,
+                        rlshm_view **values);
