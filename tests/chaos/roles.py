@@ -156,9 +156,15 @@ def check_object(job, board, key, read):
         assert is_blob(found, found["number"])
 
 
+def get_if_there(job, key):
+    assert key in job, "an acknowledged object is missing"
+    return job.get_many([key, key])[1]
+
+
 def getter(job, board, _, chance):
+    reads = [rlshm.Job.get, rlshm.Job.view, get_if_there]
     while True:
-        check_object(job, board, int(chance.integers(KEYS)), chance.choice([rlshm.Job.get, rlshm.Job.view]))
+        check_object(job, board, int(chance.integers(KEYS)), chance.choice(reads))
         yield
 
 

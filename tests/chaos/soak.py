@@ -1,6 +1,7 @@
 """The campaign's clients and many visitors, with no faults. Memory, descriptors and disk must stay flat."""
 
 import argparse
+import collections
 import contextlib
 import os
 import random
@@ -11,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import audit
-import dreaming
 import roles
 from board import Board
 from crew import Crew
@@ -33,13 +33,16 @@ def private_mib(pid):
 
 
 def disk_mib(state):
-    """Of the largest journal, and of all else. Checkpoints share files by hard links."""
-    journal, others = {}, {}
+    """Of the largest journal with its successor, and of all else. Checkpoints share files by hard links."""
+    journal, others = collections.Counter(), {}
     for folder, _, names in os.walk(state):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 found = os.stat(os.path.join(folder, name))
-                (journal if "journal-" in folder + name else others)[found.st_ino] = found.st_blocks * 512
+                if name.startswith("journal-"):
+                    journal[name.partition(".")[0]] += found.st_blocks * 512
+                else:
+                    others[found.st_ino] = found.st_blocks * 512
     return max(journal.values(), default=0) / MIB, sum(others.values()) / MIB
 
 
@@ -84,10 +87,7 @@ def soak(service, directory, clients, seconds):
     roles.create(rlshm.attach(roles.JOB))
     if seconds >= SETTLED_S:
         age("rollouts")
-    # With these clients, the number of files varies by more than a short run allows.
-    unsettled = () if seconds >= SETTLED_S else (dreaming.dream_writer, dreaming.resizer, roles.dreamer)
-    busy = {role: count for role, count in roles.CAST.items() if role not in unsettled}
-    cast = busy | {roles.visitor: clients - sum(busy.values())}
+    cast = roles.CAST | {roles.visitor: clients - sum(roles.CAST.values())}
     crew = Crew(cast, board, directory, random.Random(1), 0.02)
     try:
         crew.await_steps(crew.workers)

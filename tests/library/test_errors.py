@@ -85,7 +85,7 @@ def test_a_refused_first_write_does_not_fix_the_fields(job):
         (lambda: table.extend({"a": [np.zeros(2)] * 2}), "field a is a list"),
         (lambda: table.extend([{"a": np.zeros(2)}] * 2), "the top level is a list"),
         (lambda: table.extend({"a": 1.0}), "field a lacks a leading axis"),
-        (lambda: table.append({"a": 1, "info": {"name": None}}), "field info.name is"),
+        (lambda: table.append({"a": 1, "info": {"name": None}}), "field info.name is of type NoneType"),
         (lambda: table.append({1.5: 1}), "has the key 1.5"),
         (lambda: table.append(np.zeros(3)), "a row is a dict, list or tuple"),
         (lambda: table.append({}), "1 to 256 fields, not 0"),

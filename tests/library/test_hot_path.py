@@ -19,6 +19,8 @@ table.extend(rows(1, 0, 100_000))
 weights.publish(state)
 out = table.sample(256)
 tuned = job.table("tuned", 5000, alpha=0.6, frame_stack={{"payload": 2}}, min_size=10)
+job.put_many({{"small": one, "large": rows(1, 0, 1000)}})
+target = job.get("large")
 
 def steps(count):
     for _ in range(count):
@@ -27,6 +29,8 @@ def steps(count):
         table.sample(256, out=out), table.sample_slices(4, 4), len(table)
         tuned.extend(many), tuned.update_priorities(tuned.sample(256).ids, 2.0)
         weights.version, weights.pull(state, newer_than=1)
+        job.get("small"), job.get("large", into=target), job.get_many(["small"] * 3), "small" in job, "no" in job
+        table.read(batch.ids[:4])
 
 steps(1000)
 os.access("BEGIN", 0)

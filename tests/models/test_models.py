@@ -22,7 +22,7 @@ def search(model, where, *definitions):
     return subprocess.run(["./pan", "-w22"], cwd=where, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.mark.parametrize("model", ["table", "cut", "pin", "cells"])
+@pytest.mark.parametrize("model", ["table", "cut", "pin", "cells", "lookup"])
 def test_the_protocol_holds_in_every_interleaving(tmp_path, model):
     found = search(model, tmp_path)
     assert "errors: 0" in found and "not completed" not in found and "too small" not in found, found
@@ -36,6 +36,7 @@ def test_the_protocol_holds_in_every_interleaving(tmp_path, model):
         *[("cut", each) for each in ("HOLD_CHECK", "CLOSED_CHECK", "REVOCATION")],
         *[("pin", each) for each in ("RECHECK", "HAZARD_TABLES", "RECOVERY")],
         *[("cells", each) for each in ("RECHECK", "COUNT", "HELP")],
+        *[("lookup", each) for each in ("GENERATION", "HEAD", "PIN", "RECHECK")],
     ],
 )
 def test_it_fails_without_a_safeguard(tmp_path, model, safeguard):

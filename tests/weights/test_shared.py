@@ -59,7 +59,7 @@ def test_opening_again_keeps_the_values_and_checks_the_options(job):
         ({"backing": "file"}, "backing="),
         ({"like": like() | {"a": np.zeros((2, 3))}}, "float64"),
         ({"like": {"a": np.zeros(1)}}, "field a"),
-        ({"like": {"a": "text"}}, "a is a str"),
+        ({"like": {"a": "text"}}, "a is a str, and a shared tree is .* of arrays"),
     ):
         with pytest.raises(rlshm.SchemaError, match=words):
             job.shared("tree", **options)

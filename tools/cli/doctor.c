@@ -73,10 +73,11 @@ static bool collapses(void) {
     int fd = memfd_create("rlshm-doctor", MFD_CLOEXEC);
     char *room = mmap(NULL, 2 * HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     char *page = room + -(uintptr_t)room % HUGE_PAGE;
-    bool works = room != MAP_FAILED && ftruncate(fd, HUGE_PAGE) == 0 && write(fd, "", 1) == 1 &&
-                 mmap(page, HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == page &&
-                 madvise(page, HUGE_PAGE, COLLAPSE) == 0;
-    munmap(room, 2 * HUGE_PAGE);
+    bool is_mapped = room != MAP_FAILED && ftruncate(fd, HUGE_PAGE) == 0 && write(fd, "", 1) == 1 &&
+                     mmap(page, HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == page;
+    bool works = is_mapped && madvise(page, HUGE_PAGE, COLLAPSE) == 0;
+    if (is_mapped) /* a failure may leave a hole, which is no longer ours to unmap */
+        munmap(room, 2 * HUGE_PAGE);
     close(fd);
     return works;
 }

@@ -1,0 +1,118 @@
+"""Compaction of slabs and journals, promised space, and many open leases."""
+
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+from processes import command, eventually
+from rows import blob, is_blob
+
+import rlshm
+
+
+@pytest.mark.parametrize(("seed", "largest"), [(0, 1_000_000), (1, 300_000), (2, 3000)])
+def test_a_store_with_no_disk_takes_data_up_to_most_of_its_budget(start_service, seed, largest):
+    budget = (128 if largest > 3000 else 16) << 20
+    start_service("--memory", str(budget))
+    job, chance, sizes, total = rlshm.attach("test"), random.Random(seed), {}, 0
+    for number in range(1500 if largest > 3000 else 10_000):
+        size = int(largest ** chance.uniform(0.4, 1))
+        while 8 * (total + size) > 0.7 * budget:
+            gone = chance.choice(list(sizes))
+            job.delete(str(gone))
+            total -= sizes.pop(gone)
+        job.put(str(number), blob(number, size))
+        sizes[number], total = size, total + size
+    assert all(is_blob(job.get(str(number)), number) for number in sizes)
+
+
+@pytest.mark.parametrize("event", ["checkpoint", "restart", "restore", "status", "fork"])
+@pytest.mark.parametrize("size", [4000, 200_000])
+def test_promised_space_is_used_once_and_may_lapse(boot, event, size):
+    service = boot()
+    job = rlshm.attach("test")
+    for number in range(4):
+        job.put("first", blob(number, size))
+    saved = job.checkpoint() if event == "restore" else None
+    for number in range(4):
+        job.put("first", blob(3, size))
+    if event == "fork":
+        if not (pid := os.fork()):
+            job.put("child", blob(7, size))
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+    else:
+        {"restart": service.crash, "restore": lambda: job.restore(saved)}.get(event, getattr(job, event, None))()
+    job.put("second", blob(5, size)), job.put("third", blob(6, size))
+    expected = {"first": 3, "second": 5, "third": 6} | ({"child": 7} if event == "fork" else {})
+    job.restore(job.checkpoint())
+    assert all(is_blob(job.get(key), number) for key, number in expected.items())
+
+
+def test_a_steady_large_put_is_one_request(start_service):
+    service = start_service(faults=True)
+    job = rlshm.attach("test")
+    for number in range(8):
+        job.put("key", blob(number, 300_000))
+    service.faults.arm("supervisor.claimed", signal.SIGKILL, 10)
+    for number in range(10):
+        job.put("key", blob(number, 300_000))
+    assert not service.faults.fired()
+
+
+def journals(state):
+    return list(state.glob("jobs/*/journal-*"))
+
+
+@pytest.mark.parametrize("fate", ["ends", "crash", "power cut", "io.write", "io.sync"])
+def test_a_queue_works_while_its_journal_is_compacted(boot, state, fate):
+    service = boot(faults=True)
+    queue, chance, waiting = rlshm.attach("test").queue("rollouts", durable=True), random.Random(1), {}
+
+    def put():
+        name = f"{chance.getrandbits(64):x}"  # both before and after the keys that have been copied
+        waiting[name] = chance.randrange(1000)
+        queue.put(blob(waiting[name], 60_000), name)
+
+    def step():
+        put()
+        with queue.take() as lease:
+            (group,) = lease.groups
+            assert is_blob(group.samples[0], waiting.pop(group.name))
+
+    for _ in range(150):
+        put()
+    (journal,) = journals(state)
+    first = journal.stat().st_ino
+    while len(journals(state)) == 1 and journal.stat().st_ino == first:
+        step()
+    if fate == "crash":
+        service.crash()
+    elif fate.startswith("io."):
+        service.faults.arm(fate, 5, 1)
+    step()
+    while fate != "power cut" and journal.stat().st_ino == first:
+        step()
+    service.kill()
+    assert command("verify", state).returncode == 0
+    boot()
+    with queue.take(len(waiting), timeout=20) as lease:
+        assert all(is_blob(group.samples[0], waiting.pop(group.name)) for group in lease.groups)
+    assert not waiting and not queue.take(at_least=0)
+    eventually(lambda: journals(state) == [journal])
+
+
+def test_thousands_of_leases_end_each_in_its_own_way(start_service):
+    service = start_service()
+    queue = rlshm.attach("test").queue("rollouts")
+    queue.put_many([np.array(number) for number in range(6000)])
+    leases = [queue.take(2) for _ in range(3000)]
+    service.crash()
+    random.Random(1).shuffle(leases)
+    returned = [int(group.samples[0]) for lease in leases[::3] for group in lease.groups]
+    for number, lease in enumerate(leases):
+        lease.acknowledge() if number % 3 else lease.give_back()
+    assert [int(group.samples[0]) for group in queue.take(2000).groups] == sorted(returned)
+    assert queue.stats()["acknowledged"] == 4000
