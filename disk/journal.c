@@ -161,8 +161,9 @@ rlshm_result journal_add(journal_writer *writer, const journal_record *record, c
 
 rlshm_result journal_write_out(journal_writer *writer) {
     TRY(write_buffer(writer));
-    return fdatasync(writer->fd) == 0 ? RLSHM_OK
-                                      : fail_errno("cannot sync %s/%s", writer->directory->path, writer->name.text);
+    return fdatasync(writer->fd) == 0
+               ? RLSHM_OK
+               : fail_errno("cannot sync %s/%s", writer->directory->path, writer->name.text);
 }
 
 rlshm_result journal_commit(journal_writer *writer) {

@@ -102,7 +102,8 @@ rlshm_result journal_reserve(journal_writer *writer, uint64_t end);
 /* Adds a record to the current batch. The caller copies the record's object to `*object` before its next
  * call. */
 rlshm_result journal_add(journal_writer *writer, const journal_record *record, char **object);
-/* Writes what the current batch has so far to the disk, so that the commit of a long batch has little to do. */
+/* Writes what the current batch has so far to the disk, so that the commit of a long batch has little to do.
+ */
 rlshm_result journal_write_out(journal_writer *writer);
 /* Ends the current batch and makes it durable. Fails if the file has been deleted or replaced meanwhile. */
 rlshm_result journal_commit(journal_writer *writer);

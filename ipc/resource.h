@@ -40,9 +40,9 @@ rlshm_result resource_init(resource *resource, rlshm_job *job, uint32_t kind, co
                            const char *name);
 void resource_deinit(resource *resource);
 
-/* True if a segment that was mapped under `area` can be used. The supervisor may be down, provided that its memory is kept for a
- * successor. The segment's state is read last, because job_memory_is_kept() invalidates the mappings of an
- * attachment that turns out to be lost. */
+/* True if a segment that was mapped under `area` can be used. The supervisor may be down, provided that its
+ * memory is kept for a successor. The segment's state is read last, because job_memory_is_kept() invalidates
+ * the mappings of an attachment that turns out to be lost. */
 static inline bool segment_is_usable(rlshm_job *job, const mapping *area, const mapping *segment) {
     return (LIKELY(area_has_supervisor((client_area *)area->base)) ||
             (segment_is_live(segment->base) && job_memory_is_kept(job))) &&

@@ -137,7 +137,7 @@ static rlshm_result view_of_copy(const char *object, uint64_t bytes, rlshm_view 
 /* Asks for the objects from `*next` on, and advances that past those that come. A reply has room for a few
  * hundred, so more keys than that would only be sent again. */
 static rlshm_result fetch_listed(const heap_request *ask, const wanted_objects *wanted, size_t *next,
-                                waiter *wait, rlshm_view **views) {
+                                 waiter *wait, rlshm_view **views) {
     _Alignas(8) char keys[16 * KIB];
     AUTO(reply_deinit) reply answer = {0};
     size_t size = key_write(keys, ""), end = *next;

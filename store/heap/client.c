@@ -66,7 +66,8 @@ static promise no_promise(const heap_request *put, uint64_t bytes) {
 }
 
 /* Pins the space that was promised for an object of this size, or else reserves some. */
-static rlshm_result pin_space(const heap_request *ask, heap_put_request *put, rlshm_view *pinned, waiter *wait) {
+static rlshm_result pin_space(const heap_request *ask, heap_put_request *put, rlshm_view *pinned,
+                              waiter *wait) {
     heap_cache *cache;
     TRY(heap_cache_of(ask->job, &cache));
     promise kept = cache_swap_promise(cache, no_promise(ask, put->object.bytes));

@@ -47,8 +47,8 @@ rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *whe
 
 /* ---- pins.c. These give RESULT_STALE if a slab is not where it was. ---- */
 
-rlshm_result heap_map(rlshm_job *job, heap_origin origin, uint64_t segment_id, mapping_mode mode, waiter *wait,
-                      mapping **out);
+rlshm_result heap_map(rlshm_job *job, heap_origin origin, uint64_t segment_id, mapping_mode mode,
+                      waiter *wait, mapping **out);
 /* Pins a slab in a zeroed view. Call heap_unpin() whatever the result. */
 rlshm_result pin_slab(rlshm_job *job, heap_origin origin, location where, bool as_view, waiter *wait,
                       rlshm_view *view);

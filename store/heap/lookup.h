@@ -4,12 +4,12 @@
  * It is a hash table with linear probing, in which a 128-bit hash with a random seed stands for the key. The
  * supervisor changes one slot at a time, and the table is valid after each such change. It first posts the
  * slot's new contents in the head and makes the generation odd, then writes the slot, and then makes the
- * generation even. A reader that finds an odd generation takes that slot from the head, so it never waits for a
- * supervisor that is stopped half-way. It keeps what it has read, a miss too, only if the generation is still
- * the same.
+ * generation even. A reader that finds an odd generation takes that slot from the head, so it never waits for
+ * a supervisor that is stopped half-way. It keeps what it has read, a miss too, only if the generation is
+ * still the same.
  *
- * Objects never change and a slab's id is never reused, so a location stays right however old it is. The reader
- * pins the slab as protocol.h says, and looks again if the slab has left that segment.
+ * Objects never change and a slab's id is never reused, so a location stays right however old it is. The
+ * reader pins the slab as protocol.h says, and looks again if the slab has left that segment.
  *
  * The table is only a cache. The supervisor builds it when a client asks, and drops it when it is too full,
  * when memory is short and at a restart. Readers then ask the supervisor itself.
@@ -59,7 +59,8 @@ static inline uint64_t lookup_next(uint64_t at, uint64_t capacity) {
     return at + 1 < capacity ? at + 1 : 0;
 }
 
-/* Each load pairs with a store in shared_slot_write(), so a reader that sees a new word sees a new generation. */
+/* Each load pairs with a store in shared_slot_write(), so a reader that sees a new word sees a new
+ * generation. */
 static inline lookup_slot shared_slot_read(const shared_slot *from) {
     lookup_slot slot;
     for (size_t i = 0; i < COUNT_OF(slot.words); i++)
@@ -81,7 +82,8 @@ static inline uint64_t lookup_probe(const lookup_shared *table, uint64_t capacit
     uint64_t at = lookup_home(wanted, capacity), left = capacity;
     do {
         *found = shared_slot_read(at == changing_at ? &table->changing : &table->slots[at]);
-        if (!found->hash_low || (found->hash_low == wanted->hash_low && found->hash_high == wanted->hash_high))
+        if (!found->hash_low ||
+            (found->hash_low == wanted->hash_low && found->hash_high == wanted->hash_high))
             return at;
         at = lookup_next(at, capacity);
     } while (--left);

@@ -22,8 +22,8 @@ static rlshm_result map_slab(rlshm_job *job, heap_origin origin, location where,
     return RLSHM_OK;
 }
 
-rlshm_result heap_map(rlshm_job *job, heap_origin origin, uint64_t segment_id, mapping_mode mode, waiter *wait,
-                      mapping **out) {
+rlshm_result heap_map(rlshm_job *job, heap_origin origin, uint64_t segment_id, mapping_mode mode,
+                      waiter *wait, mapping **out) {
     map_request wanted = {.segment_id = segment_id, .as_view = mode == MAPPING_VIEW};
     request map = {.op = OP_MAP,
                    .subject = origin.resource_id,

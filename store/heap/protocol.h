@@ -1,10 +1,11 @@
 /* The layout and messages of a heap of objects. The keyed store and each queue have a heap.
  *
  * Objects are appended to slabs, and never change there. Only the supervisor has the index, though the
- * keyed store shows a copy of it (lookup.h). A small object travels in the request or the reply. For a larger one, the client gets a location in a slab and pins the
- * slab: it records the slab's segment in its hazard table, fences, and checks that the segment's `slab_id` is
- * still that slab's. The supervisor clears `slab_id`, fences, and reads the hazard tables before it reuses
- * the segment. A view needs no hazard slot, because its mapping pins the slab.
+ * keyed store shows a copy of it (lookup.h). A small object travels in the request or the reply. For a larger
+ * one, the client gets a location in a slab and pins the slab: it records the slab's segment in its hazard
+ * table, fences, and checks that the segment's `slab_id` is still that slab's. The supervisor clears
+ * `slab_id`, fences, and reads the hazard tables before it reuses the segment. A view needs no hazard slot,
+ * because its mapping pins the slab.
  *
  * A slab that has spilled is a chunk file named by the slab's id. Clients read that file themselves.
  */
@@ -87,7 +88,8 @@ static inline size_t key_write(char *to, const char *key) {
  * that are missing here. */
 enum {
     OP_RESERVE = OP_KIND, /* heap_reserve_request -> location, for an object that is too large to send */
-    /* The request struct starts with a heap_put_request. An object with no slab follows the key. Reply payload: nothing, or the location of the promised space. */
+    /* The request struct starts with a heap_put_request. An object with no slab follows the key. Reply
+       payload: nothing, or the location of the promised space. */
     OP_PUT,
     OP_GET, /* -> location */
     /* The key is a prefix, and is followed by the last key listed so far. Reply payload: the next keys. */

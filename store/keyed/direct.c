@@ -41,8 +41,11 @@ static rlshm_result map_table(rlshm_job *job, heap_cache *cache, waiter *wait) {
     AUTO(reply_deinit) reply answer = {0};
     store_lookup_reply offered;
     mapping *table;
-    heap_request ask = {
-        .job = job, .kind = KIND_STORE, .op = OP_LOOKUP, .reply_fields = STRUCT_AT(&offered), .is_query = true};
+    heap_request ask = {.job = job,
+                        .kind = KIND_STORE,
+                        .op = OP_LOOKUP,
+                        .reply_fields = STRUCT_AT(&offered),
+                        .is_query = true};
     if (clock_ns() - cache->lookup_refused_ns < ASK_AGAIN_NS)
         return RESULT_STALE;
     TRY(heap_call(&ask, &answer, wait));
@@ -79,7 +82,8 @@ static rlshm_result hold_table(rlshm_job *job, waiter *wait, held_lookup *out) {
 }
 
 /* Reads each key's slot, as all of them were at one instant. */
-static rlshm_result find_slots(const mapping *mapped, const char *const *keys, size_t count, lookup_slot *found) {
+static rlshm_result find_slots(const mapping *mapped, const char *const *keys, size_t count,
+                               lookup_slot *found) {
     const lookup_shared *table = (const lookup_shared *)mapped->base;
     uint64_t capacity = lookup_capacity(mapped->bytes);
     for (int tries = 0; tries < TRIES; tries++) {

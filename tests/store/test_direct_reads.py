@@ -51,7 +51,9 @@ def test_warm_reads_answer_while_the_supervisor_cannot(start_service, remote, re
     table = job.table("replay", 10)
     table.append({"a": 5})
     reader = remote()
-    reader.run(f"job = rlshm.attach('test', read_only={read_only}); table = job.table('replay'); into = blob(0, 10)")
+    reader.run(
+        f"job = rlshm.attach('test', read_only={read_only}); table = job.table('replay'); into = blob(0, 10)"
+    )
     reads = """(job.get("small"), job.get_many(["large", "small"]), job.get("small", into=into), "large" in job,
         "other" in job, table.read([0])["a"].tolist())"""
     reader.run(reads)

@@ -44,7 +44,9 @@ def test_promised_space_is_used_once_and_may_lapse(boot, event, size):
             os._exit(0)
         assert os.waitpid(pid, 0)[1] == 0
     else:
-        {"restart": service.crash, "restore": lambda: job.restore(saved)}.get(event, getattr(job, event, None))()
+        {"restart": service.crash, "restore": lambda: job.restore(saved)}.get(
+            event, getattr(job, event, None)
+        )()
     job.put("second", blob(5, size)), job.put("third", blob(6, size))
     expected = {"first": 3, "second": 5, "third": 6} | ({"child": 7} if event == "fork" else {})
     job.restore(job.checkpoint())

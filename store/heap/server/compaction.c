@@ -90,8 +90,8 @@ static bool free_empty_slabs(heap *heap, int64_t now_ns) {
     size_t promised = 0;
     for (slab **link = &heap->slabs, *each; (each = *link);) {
         bool is_unused = !each->objects && each != heap->open_slab;
-        bool is_promised =
-            is_unused && each->segment && now_ns - each->promised_ns < PROMISE_NS && promised++ < PROMISED_SLABS;
+        bool is_promised = is_unused && each->segment && now_ns - each->promised_ns < PROMISE_NS &&
+                           promised++ < PROMISED_SLABS;
         if (!is_unused || is_promised || each->is_busy || (each->segment && !slab_vacate(heap, each))) {
             is_done &= !is_unused;
             link = &each->next;

@@ -36,8 +36,9 @@ static inline _Atomic uint64_t *entry_words(const entry *entry) {
     return (_Atomic uint64_t *)((char *)entry + entry->size) - entry->word_count;
 }
 
-/* A segment's slot says whether it is a page of the index, memory for a slab or the lookup table. A slab segment with no slab
- * id is a spare. A frozen slab takes no more objects, because a copy of it may be on disk. */
+/* A segment's slot says whether it is a page of the index, memory for a slab or the lookup table. A slab
+ * segment with no slab id is a spare. A frozen slab takes no more objects, because a copy of it may be on
+ * disk. */
 enum { SLOT_INDEX = 1, SLOT_SLAB, SLOT_LOOKUP };
 enum { ATTRIBUTE_USED, ATTRIBUTE_SLAB_ID, ATTRIBUTE_FROZEN, ATTRIBUTE_SPARE_SINCE };
 
@@ -60,7 +61,8 @@ typedef struct slab {
     struct slab *next;
 } slab;
 
-/* A place in a walk over the index. The walk starts at the resource's first segment, and ends with no page. */
+/* A place in a walk over the index. The walk starts at the resource's first segment, and ends with no page.
+ */
 typedef struct {
     const server_segment *page;
     uint64_t at;
@@ -141,8 +143,8 @@ entry *index_after(const heap *heap, const char *key, bool or_equal);
 /* Visits each live entry, in no particular order. `visit` may change or remove the entry that it gets. */
 void index_each(heap *heap, void (*visit)(void *context, entry *entry), void *context);
 /* The same for the next `limit` places from `from` on. Returns where to go on. */
-index_position index_each_from(index_position from, size_t limit,
-                               void (*visit)(void *context, entry *entry), void *context);
+index_position index_each_from(index_position from, size_t limit, void (*visit)(void *context, entry *entry),
+                               void *context);
 
 /* Adds an entry with `count` words, after index_prepare(). The key must be new. */
 rlshm_result index_add(heap *heap, const char *key, const uint64_t *words, size_t count, slab_ref object,
@@ -179,13 +181,14 @@ rlshm_result slab_find_or_add(heap *heap, uint64_t id, slab **out);
 /* Updates the counts of the object's slab when an entry starts or stops pointing at the object. */
 void slab_count(heap *heap, slab_ref object, bool is_added);
 
-/* Allocates space for an object. `*in` gets its slab. May return RESULT_AGAIN. A `client` whose id is 0 is the
- * heap itself. With no `client`, only memory that the heap already has is used. */
+/* Allocates space for an object. `*in` gets its slab. May return RESULT_AGAIN. A `client` whose id is 0 is
+ * the heap itself. With no `client`, only memory that the heap already has is used. */
 rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes, slab **in, slab_ref *out);
 /* Gives a spare segment of between `least` and about `wanted` bytes, or else a new one of `wanted` bytes. */
 rlshm_result slab_get_spare(heap *heap, const client_info *client, uint64_t least, uint64_t wanted,
                             server_segment **out);
-/* The size of a new shared slab. It grows with the heap, so that there are few slabs and little unused room. */
+/* The size of a new shared slab. It grows with the heap, so that there are few slabs and little unused room.
+ */
 uint64_t slab_usual_size(const heap *heap);
 bool slab_is_sparse(const slab *slab);
 void slab_freeze(heap *heap, slab *slab);
@@ -295,8 +298,8 @@ static inline slab_ref batch_object(const received_batch *batch, size_t item) {
 
 /* Answers OP_GET_MANY. `find` gives an object's entry, or NULL. */
 rlshm_result send_objects(heap *heap, const server_call *call,
-                                const entry *(*find)(struct heap *heap, const server_call *call,
-                                                     const char *key, uint64_t number));
+                          const entry *(*find)(struct heap *heap, const server_call *call, const char *key,
+                                               uint64_t number));
 /* Answers OP_GET with the entry's object, or with its location. */
 rlshm_result send_object(heap *heap, const entry *entry, const server_call *call);
 /* Answers OP_KEYS. Lists only keys that start with `tag`, and strips the tag. `filter` may be NULL. */

@@ -94,10 +94,11 @@ rlshm_result index_rebuild(heap *heap) {
     return RLSHM_OK;
 }
 
-index_position index_each_from(index_position from, size_t limit,
-                               void (*visit)(void *context, entry *entry), void *context) {
+index_position index_each_from(index_position from, size_t limit, void (*visit)(void *context, entry *entry),
+                               void *context) {
     for (; from.page; from = (index_position){.page = from.page->next})
-        while (from.page->record->slot == SLOT_INDEX && from.at < from.page->record->attributes[ATTRIBUTE_USED]) {
+        while (from.page->record->slot == SLOT_INDEX &&
+               from.at < from.page->record->attributes[ATTRIBUTE_USED]) {
             if (limit-- == 0)
                 return from;
             entry *each = (entry *)(from.page->segment.base + PAGE_START + from.at);

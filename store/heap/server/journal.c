@@ -4,9 +4,10 @@
  * After a restart or a failure, the batch is the whole heap, written to a new file. So no state here needs to
  * outlive the supervisor.
  *
- * Once most of the file is outdated, it is compacted while clients go on. Each batch then also copies a slice of
- * the heap, in the order of the keys, to a second file, along with its changes to the keys that were copied
- * before. After the last slice, that file replaces the first. If it fails, the first just stays in use.
+ * Once most of the file is outdated, it is compacted while clients go on. Each batch then also copies a slice
+ * of the heap, in the order of the keys, to a second file, along with its changes to the keys that were
+ * copied before. After the last slice, that file replaces the first. If it fails, the first just stays in
+ * use.
  *
  * A change is admitted only while the journal works and has room set aside for it, so a full disk refuses the
  * change before it is made. If its batch fails all the same, the client waits while new files are tried.
@@ -49,9 +50,9 @@ struct journal {
     uint64_t wanted_end; /* the offset up to which a waiting change needs room set aside */
 
     /* The batch under way. */
-    int64_t cut_ns;     /* it has every change made before this time */
-    bool is_whole;      /* it is the whole heap */
-    slice_kind slice;   /* what it does for a compaction */
+    int64_t cut_ns;   /* it has every change made before this time */
+    bool is_whole;    /* it is the whole heap */
+    slice_kind slice; /* what it does for a compaction */
     uint64_t batch_bytes, needed_end;
     journal_batch batch;
     bool has_changes;
@@ -208,8 +209,9 @@ static void journal_task_done(task *task) {
 
 static bool needs_compaction(const journal *journal) {
     const heap *heap = journal->heap;
-    return journal->compacted_key[0] || journal->committed >
-           MAX(2 * (heap->live_bytes + 2 * heap->entry_bytes) + SLACK_BYTES, journal->compact_after);
+    return journal->compacted_key[0] ||
+           journal->committed >
+               MAX(2 * (heap->live_bytes + 2 * heap->entry_bytes) + SLACK_BYTES, journal->compact_after);
 }
 
 /* The directory may have been deleted or replaced since the last file was begun. */
@@ -243,7 +245,8 @@ static void journal_begin_batch(journal *journal) {
     heap *heap = journal->heap;
     journal->is_whole = journal->must_rewrite;
     journal->has_changes = journal->changes.count > 0;
-    journal->batch_bytes = journal->is_whole ? heap->live_bytes + 2 * heap->entry_bytes : journal->changes.bytes;
+    journal->batch_bytes =
+        journal->is_whole ? heap->live_bytes + 2 * heap->entry_bytes : journal->changes.bytes;
     journal->needed_end = journal->is_whole ? 0 : journal->wanted_end;
     journal->wanted_end = 0;
     journal->cut_ns = clock_ns();
@@ -287,8 +290,7 @@ static rlshm_result await_disk(const journal *journal) {
 rlshm_result journal_admit(journal *journal, uint64_t object_bytes) {
     uint64_t end = journal->committed + journal->batch_bytes + journal->changes.bytes + MARGIN_BYTES +
                    (object_bytes ? object_bytes + MARGIN_BYTES : 0);
-    bool needs_new_file =
-        journal->must_rewrite || (journal->is_busy && journal->is_whole);
+    bool needs_new_file = journal->must_rewrite || (journal->is_busy && journal->is_whole);
     if (LIKELY(!needs_new_file && end <= journal->reserved))
         return RLSHM_OK;
     journal->wanted_end = MAX(journal->wanted_end, needs_new_file ? 0 : end);

@@ -87,7 +87,8 @@ static rlshm_result add_erasure(journal_batch *batch, const char *key, batch_tar
     return RLSHM_OK;
 }
 
-static rlshm_result add_entry(journal_batch *batch, const entry *live, bool with_object, batch_targets targets) {
+static rlshm_result add_entry(journal_batch *batch, const entry *live, bool with_object,
+                              batch_targets targets) {
     batch_record *added;
     TRY(add_record(batch, live->size, targets, &added));
     memcpy(added->entry, live, live->size);
@@ -129,7 +130,8 @@ static void collect_change(const void *node, VISIT visit, void *context) {
                         : add_erasure(self->batch, each->key, targets);
 }
 
-rlshm_result batch_add_changes(journal_batch *batch, const journal_changes *changes, const char *compacted_key) {
+rlshm_result batch_add_changes(journal_batch *batch, const journal_changes *changes,
+                               const char *compacted_key) {
     collection self = {.batch = batch, .compacted_key = compacted_key};
     twalk_r(changes->keys, collect_change, &self);
     return self.result;
@@ -148,7 +150,8 @@ rlshm_result batch_add_slice(journal_batch *batch, const journal_changes *change
     return RLSHM_OK;
 }
 
-static rlshm_result write_record(const journal_batch *batch, const batch_record *each, journal_writer *writer) {
+static rlshm_result write_record(const journal_batch *batch, const batch_record *each,
+                                 journal_writer *writer) {
     const entry *entry = each->entry;
     location object = location_of(entry->object, 0);
     journal_record record = {.change = entry->is_live ? JOURNAL_SET : JOURNAL_ERASE,

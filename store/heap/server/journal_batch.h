@@ -29,9 +29,10 @@ void batch_begin(journal_batch *batch, heap *heap);
 void batch_release(journal_batch *batch);
 rlshm_result batch_add_heap(journal_batch *batch);
 /* The changes of keys up to `compacted_key` also go to the compacted file. "" is below all keys. */
-rlshm_result batch_add_changes(journal_batch *batch, const journal_changes *changes, const char *compacted_key);
-/* Adds the entries after `compacted_key` for the compacted file, and advances that key. The slice is a good deal
- * larger than `changes`, so that a compaction overtakes any writer. */
+rlshm_result batch_add_changes(journal_batch *batch, const journal_changes *changes,
+                               const char *compacted_key);
+/* Adds the entries after `compacted_key` for the compacted file, and advances that key. The slice is a good
+ * deal larger than `changes`, so that a compaction overtakes any writer. */
 rlshm_result batch_add_slice(journal_batch *batch, const journal_changes *changes,
                              char compacted_key[MAX_ENTRY_KEY + 1], bool *is_last);
 

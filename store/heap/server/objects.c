@@ -154,8 +154,8 @@ void batch_end(const received_batch *batch) {
 }
 
 rlshm_result send_objects(heap *heap, const server_call *call,
-                                const entry *(*find)(struct heap *heap, const server_call *call,
-                                                     const char *key, uint64_t number)) {
+                          const entry *(*find)(struct heap *heap, const server_call *call, const char *key,
+                                               uint64_t number)) {
     const char *key, *rest;
     size_t left, *used = &call->reply->payload_bytes;
     int64_t now_ns = clock_ns();

@@ -250,7 +250,8 @@ bool slab_may_be_written(const heap *heap, const slab *slab) {
 void slabs_note_reads(heap *heap, const client_info *client) {
     int64_t now_ns = clock_ns();
     for (slab *each = heap->slabs; each; each = each->next) {
-        int64_t read_ns = each->segment ? client->hazards->read_ns[each->segment->record->id % READ_TIMES] : 0;
+        int64_t read_ns =
+            each->segment ? client->hazards->read_ns[each->segment->record->id % READ_TIMES] : 0;
         if (read_ns <= now_ns)
             each->touched_ns = MAX(each->touched_ns, read_ns);
     }

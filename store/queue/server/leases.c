@@ -125,8 +125,10 @@ rlshm_result queue_serve_take(server_resource *resource, const server_call *call
         return fail(RLSHM_E_SCHEMA, "its capacity of %" PRIu64 " groups is less than the %" PRIu64 " to take",
                     queue->spec.capacity, request->least);
     bool has_names = call->payload_bytes > key_field("");
-    /* A taker nearly always says that it lets a lease go, so with many leases this is done only now and then. */
-    if (has_names || queue->lists[READY].count < MAX(request->least, 1) || clock_ns() >= queue->sweep_after_ns) {
+    /* A taker nearly always says that it lets a lease go, so with many leases this is done only now and then.
+     */
+    if (has_names || queue->lists[READY].count < MAX(request->least, 1) ||
+        clock_ns() >= queue->sweep_after_ns) {
         queue_return_leases(queue, 0, true);
         queue->sweep_after_ns = clock_ns() + (int64_t)queue->lists[LEASED].count * SWEEP_INTERVAL_NS;
     }

@@ -94,7 +94,7 @@ typedef struct queue {
         uint64_t count;
     } lists[STATES];
     lease_bucket buckets[LEASE_BUCKETS];
-    int64_t sweep_after_ns;   /* until then, a take that has groups does not look for leases that were let go */
+    int64_t sweep_after_ns; /* until then, a take that has groups does not look for leases that were let go */
     uint64_t weights_version; /* the weights' newest version at the last queue_enforce_limits() */
     uint64_t weights_id;      /* their resource id then, or 1 if there were none; 0 before the first call */
     int64_t forwarded_ns;     /* no lease was forwarded after this time */
