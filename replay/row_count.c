@@ -133,6 +133,7 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
             rows[(*count)++] = (int64_t)id;
         }
     }
+    fault_point("table.listed");
     *ids = TAKE(rows);
     *episodes = TAKE(firsts);
     return RLSHM_OK;

@@ -14,7 +14,6 @@ from tensordict import TensorDict
 from torchrl import data as trl
 
 import rlshm
-import rlshm.datasets
 import rlshm.torchrl
 
 
@@ -321,13 +320,9 @@ def test_an_outline_that_is_stale_is_ignored_and_a_damaged_one_refused(job, tmp_
         assert "is damaged" in refusal("import", "test", "copy", tmp_path / "edited")
 
 
-def test_compressed_and_mutable_fields_are_exported_and_variable_ones_refused(job, tmp_path):
+def test_compressed_and_mutable_fields_are_exported(job, tmp_path):
     table = job.table("replay", 9, compress="x", mutable="y")
     table.update(table.extend({"x": np.ones((3, 99)), "y": np.zeros(3)}), {"y": [1, 2, 3]})
     run("export", "test", "replay", tmp_path / "out")
     run("import", "test", "copy", tmp_path / "out")
     assert everything(job, "copy")["y"].tolist() == [1, 2, 3] and everything(job, "copy")["x"].sum() == 297
-    job.table("chats", 9).append({"prompt": "hello"})
-    assert "field prompt is text" in refusal("export", "test", "chats", tmp_path / "chats")
-    with pytest.raises(rlshm.SchemaError, match="prompt has no fixed size"):
-        rlshm.datasets.save(job.table("chats"), tmp_path / "chats.npz")

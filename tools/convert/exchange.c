@@ -121,7 +121,8 @@ size_t node_at(const rlshm_tree *tree, const char *path) {
 
 size_t trajectory_node(const rlshm_tree *tree) {
     size_t node = node_at(tree, "collector.traj_ids");
-    return node ? node : node_at(tree, "episode");
+    node = node ? node : node_at(tree, "episode");
+    return RLSHM_IS_VARIABLE(&tree->nodes[node]) ? 0 : node;
 }
 
 size_t row_bytes(const rlshm_array *of_rows) {
@@ -133,7 +134,9 @@ size_t piece_new(const rlshm_tree *row, rlshm_array **arrays) {
     size_t *nodes = array_nodes(row), bytes = 1;
     *arrays = allocate(row->count, sizeof **arrays);
     for (size_t f = 0; nodes[f]; f++) {
-        const rlshm_array *like = &row->nodes[nodes[f]].array;
+        const rlshm_array value = {NULL, RLSHM_INT64, 1, (int64_t[]){sizeof(rlshm_value) / sizeof(int64_t)}};
+        const rlshm_array *like =
+            RLSHM_IS_VARIABLE(&row->nodes[nodes[f]]) ? &value : &row->nodes[nodes[f]].array;
         int64_t *shape = allocate((size_t)like->ndim, sizeof *shape);
         for (int axis = 0; axis < like->ndim; axis++)
             shape[axis + 1] = like->shape[axis];

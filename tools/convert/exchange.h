@@ -60,8 +60,8 @@ size_t *array_nodes(const rlshm_tree *tree);
 size_t node_at(const rlshm_tree *tree, const char *path);
 /* The index of the array node that tells trajectories apart for TorchRL, or 0. */
 size_t trajectory_node(const rlshm_tree *tree);
-/* Allocates an array for each field, together about PIECE_BYTES. Returns how many rows they can hold.
- * piece_resize() sets their leading extent. */
+/* Allocates an array for each field, together about PIECE_BYTES. A variable field's has rlshm_values. Returns
+ * how many rows they can hold. piece_resize() sets their leading extent. */
 size_t piece_new(const rlshm_tree *row, rlshm_array **arrays);
 void piece_resize(rlshm_array *arrays, size_t fields, size_t rows);
 size_t row_bytes(const rlshm_array *of_rows);
@@ -91,16 +91,40 @@ typedef struct {
     rlshm_tree tree; /* its arrays are the mapped files */
     int batch_axes;
     int64_t batch[2];
+    const int64_t **lengths; /* for each node that is a variable field, whose array is padded */
 } folder;
 
 /* Reads a JSON list of extents. `what` and `meta_path` are for the error. */
 rlshm_array read_shape(const json_t *listed, const char *what, const char *meta_path);
 folder folder_read(const char *path);
-/* Makes the directories, and returns the file of each node that is an array. */
+/* Makes the directories, and returns the file of each node that is an array, or for a variable field its
+ * directory. */
 char **folder_plan(const char *path, const rlshm_tree *row);
-/* Writes each meta.json. `extra`, if not NULL, names one more field at the top, of one int64. `alpha` is
- * recorded unless it is negative. */
+/* Writes each meta.json. A variable field's first extent is that of its padded values. `extra`, if not NULL,
+ * names one more field at the top, of one int64. `alpha` is recorded unless it is negative. */
 void folder_describe(const char *path, const rlshm_tree *row, int64_t rows, const char *extra, double alpha);
+
+/* ---- variable_fields.c ---- */
+
+/* The keys of a variable field's two tensors, and the key that marks the field in its parent's meta.json. */
+#define VALUES_KEY "values"
+#define LENGTHS_KEY "lengths"
+#define FORM_KEY "rlshm_form"
+
+/* The value for FORM_KEY, or NULL if the node is no variable field. */
+const char *variable_form_name(const rlshm_node *node);
+
+/* Keeps a field's values on disk until the longest is known. */
+typedef struct value_spool value_spool;
+
+value_spool *value_spool_new(const char *directory, const rlshm_node *field, size_t most_rows);
+/* Returns the size of the values. */
+size_t value_spool_add(value_spool *spool, const rlshm_value *values, size_t count);
+/* Writes the two tensors with so many rows, and returns the length to which the values are padded. */
+int64_t value_spool_finish(value_spool *spool, size_t rows);
+
+/* Checks the TensorDict at `node`, which is the last that was read, and makes it one variable field. */
+void variable_field_join(folder *whole, size_t node, const char *form, const char *directory);
 
 /* ---- datasets.c ---- */
 

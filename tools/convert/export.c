@@ -4,6 +4,10 @@
 #include "tools/convert/exchange.h"
 
 #define DEFAULT_SHARD_BYTES ((uint64_t)5 << 30)
+/* How often the rows are listed, if writers overwrite them all before one is read. */
+#define ATTEMPTS 3
+/* The sizes of variable values show only once they are read, so few are read at a time. */
+#define MOST_VARIABLE_ROWS 256
 
 typedef struct {
     rlshm_table *table;
@@ -11,7 +15,9 @@ typedef struct {
     size_t *nodes, fields;
     char **files;
     rlshm_array *piece;
-    size_t done_field; /* next.done, or SIZE_MAX */
+    value_spool **spools; /* for each field; NULL unless it is variable */
+    size_t value_bytes;   /* of the variable values in the latest piece */
+    size_t done_field;    /* next.done, or SIZE_MAX */
     /* One element for each row to write. Rows that turn out to be overwritten are removed. */
     int64_t *ids, *episodes;
     bool *is_done;
@@ -22,13 +28,19 @@ typedef struct {
 
 /* False if writers have overwritten one of the rows. */
 static bool copy_rows(table_export *state, size_t first, size_t count) {
+    rlshm_values_release();
     piece_resize(state->piece, state->fields, count);
     rlshm_result result =
         rlshm_table_read(state->table, state->ids + first, (int64_t)count, state->piece, RLSHM_FOREVER);
     if (result == RLSHM_E_NOT_FOUND)
         return false;
     must(result);
+    state->value_bytes = 0;
     for (size_t f = 0; f < state->fields; f++) {
+        if (state->spools[f]) {
+            state->value_bytes += value_spool_add(state->spools[f], state->piece[f].data, count);
+            continue;
+        }
         size_t width = row_bytes(&state->piece[f]);
         write_at(state->files[state->nodes[f]], state->piece[f].data, count * width, state->written * width,
                  0);
@@ -44,14 +56,16 @@ static bool copy_rows(table_export *state, size_t first, size_t count) {
 
 /* Copies the rows a piece at a time. A piece with a lost row is halved until that row is found and
  * skipped. */
-static void copy_all(table_export *state, size_t piece_rows) {
+static void copy_all(table_export *state, size_t piece_rows, bool is_variable) {
     size_t each_bytes = PIECE_BYTES / piece_rows;
+    piece_rows = is_variable && piece_rows > MOST_VARIABLE_ROWS ? MOST_VARIABLE_ROWS : piece_rows;
     bool skipped = false;
-    for (size_t first = 0, count = piece_rows; first < state->count;) {
+    for (size_t first = 0, count = is_variable ? 1 : piece_rows; first < state->count;) {
         count = count < state->count - first ? count : state->count - first;
         if (copy_rows(state, first, count)) {
             first += count;
-            count = 2 * count < piece_rows ? 2 * count : piece_rows;
+            count = state->value_bytes > PIECE_BYTES ? (count + 1) / 2 : 2 * count;
+            count = count < piece_rows ? count : piece_rows;
             skipped = false;
         } else if (count > 1) {
             count /= 2;
@@ -72,34 +86,78 @@ static int64_t *permuted(const int64_t *values, const int64_t *order, size_t cou
     return made;
 }
 
+static void list_rows(table_export *state, bool by_episode) {
+    int64_t count;
+    must(rlshm_table_episodes(state->table, &state->ids, &state->episodes, &count, RLSHM_FOREVER));
+    state->count = (size_t)count;
+    state->is_done = allocate(state->count, sizeof *state->is_done);
+    if (by_episode) {
+        int64_t *order = order_by_episode(state->episodes, state->count);
+        state->ids = permuted(state->ids, order, state->count);
+        state->episodes = permuted(state->episodes, order, state->count);
+    }
+}
+
+/* Lists the table's rows, and writes those that are still there when they are read. */
+static void copy_table(table_export *state, bool by_episode) {
+    size_t piece_rows = piece_new(state->row, &state->piece);
+    state->spools = allocate(state->fields, sizeof(value_spool *));
+    for (int attempt = 0; attempt < ATTEMPTS && state->written == 0; attempt++) {
+        bool is_variable = false;
+        list_rows(state, by_episode);
+        for (size_t f = 0; f < state->fields; f++) {
+            const rlshm_node *field = &state->row->nodes[state->nodes[f]];
+            is_variable |= RLSHM_IS_VARIABLE(field);
+            if (RLSHM_IS_VARIABLE(field))
+                state->spools[f] = value_spool_new(state->files[state->nodes[f]], field, state->count);
+        }
+        copy_all(state, piece_rows, is_variable);
+    }
+    const char *name = rlshm_table_name(state->table);
+    if (state->count > 0 && state->written == 0)
+        die("writers overwrote all rows of table \"%s\" before one was read: pause them, or export from a "
+            "checkpoint",
+            name);
+    if (state->written < state->count)
+        print_error("table \"%s\": %zu of %zu rows were overwritten before they were exported", name,
+                    state->count - state->written, state->count);
+}
+
 static table_export rows_to_records(rlshm_table *table, const char *path, bool by_episode) {
     table_export state = {table};
     bool defined;
-    int64_t count;
     must(rlshm_table_defined(table, &defined, RLSHM_FOREVER));
     if (!defined)
         die("table \"%s\" has no rows yet", rlshm_table_name(table));
     must(rlshm_table_schema(table, &state.row, RLSHM_FOREVER));
-    for (size_t node = 0; node < state.row->count; node++)
-        if (RLSHM_IS_VARIABLE(&state.row->nodes[node]))
-            die("field %s is text, bytes or ragged, and an exported folder holds only arrays of one shape",
-                rlshm_tree_path(state.row, node, (char[256]){0}, 256));
     state.files = folder_plan(path, state.row);
     state.nodes = array_nodes(state.row);
     state.done_field = SIZE_MAX;
     for (size_t done = node_at(state.row, "next.done"); state.nodes[state.fields]; state.fields++)
         state.done_field = state.nodes[state.fields] == done ? state.fields : state.done_field;
-    must(rlshm_table_episodes(table, &state.ids, &state.episodes, &count, RLSHM_FOREVER));
-    state.count = (size_t)count;
     state.episode_offset_step = (int64_t)rlshm_table_capacity(table);
-    state.is_done = allocate(state.count, sizeof *state.is_done);
-    if (by_episode) {
-        int64_t *order = order_by_episode(state.episodes, state.count);
-        state.ids = permuted(state.ids, order, state.count);
-        state.episodes = permuted(state.episodes, order, state.count);
-    }
-    copy_all(&state, piece_new(state.row, &state.piece));
+    copy_table(&state, by_episode);
     return state;
+}
+
+/* Gives every field's files so many rows. Returns the row as the folder has it, with variable fields padded.
+ */
+static const rlshm_tree *finish_files(const table_export *state, size_t rows) {
+    rlshm_tree *padded = allocate(1, sizeof *padded);
+    rlshm_node *nodes = allocate(state->row->count, sizeof *nodes);
+    *padded =
+        (rlshm_tree){memcpy(nodes, state->row->nodes, state->row->count * sizeof *nodes), state->row->count};
+    for (size_t f = 0; f < state->fields; f++) {
+        if (!state->spools[f]) {
+            write_at(state->files[state->nodes[f]], "", 0, 0, rows * row_bytes(&state->piece[f]));
+            continue;
+        }
+        rlshm_array *like = &nodes[state->nodes[f]].array;
+        int64_t *shape = allocate((size_t)like->ndim, sizeof *shape);
+        like->shape = memcpy(shape, like->shape, (size_t)like->ndim * sizeof *shape);
+        shape[0] = value_spool_finish(state->spools[f], rows);
+    }
+    return padded;
 }
 
 /* Returns the priorities of the written rows, in an array with `room` elements. A row that has been
@@ -127,7 +185,7 @@ static size_t export_tensordict(rlshm_table *table, const char *path) {
     if (alpha >= 0)
         write_at(text_of("%s/" PRIORITIES_FILE, path), priorities_of(&state, state.written, &(size_t){0}),
                  state.written * sizeof(double), 0, 0);
-    folder_describe(path, state.row, (int64_t)state.written, NULL, alpha);
+    folder_describe(path, finish_files(&state, state.written), (int64_t)state.written, NULL, alpha);
     return state.written;
 }
 
@@ -193,8 +251,7 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
     make_directory(sampler);
     make_directory(writer);
     table_export state = rows_to_records(table, storage, true);
-    for (size_t f = 0; f < state.fields; f++)
-        write_at(state.files[state.nodes[f]], "", 0, 0, capacity * row_bytes(&state.piece[f]));
+    const rlshm_tree *padded = finish_files(&state, capacity);
     separate_trajectories(&state);
     bool adds_field = needs_episode_field(&state);
     if (adds_field)
@@ -202,7 +259,7 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
                  state.written * sizeof *state.episodes, 0, capacity * sizeof *state.episodes);
     write_at(text_of("%s/" EPISODES_FILE, storage), state.episodes, state.written * sizeof *state.episodes, 0,
              0);
-    folder_describe(storage, state.row, (int64_t)capacity, adds_field ? "episode" : NULL, -1);
+    folder_describe(storage, padded, (int64_t)capacity, adds_field ? "episode" : NULL, -1);
     if (rlshm_table_alpha(table) >= 0)
         write_priorities(&state, sampler, capacity);
     json_int_t rows = (json_int_t)state.written;

@@ -1,4 +1,5 @@
 /* `rlshm import`. All files are checked before anything is made or written. */
+#include <limits.h>
 #include <sys/stat.h>
 
 #include "tools/cli/progress.h"
@@ -8,7 +9,9 @@ typedef struct {
     folder folder;
     rlshm_tree row;
     const char **columns; /* for each node of `row` */
-    size_t slots;         /* rows in the files */
+    const int64_t *
+        *lengths; /* likewise, if it is a variable field; the first extent in `row` is the padded one */
+    size_t slots; /* rows in the files */
     size_t steps, oldest; /* along the first axis: how many are filled, and which came first */
     size_t count;
     /* The episodes file is valid. Its presence is no proof: TorchRL may have saved other rows over an
@@ -28,6 +31,7 @@ static void take_row(source *from, const char *const *left_out, size_t left_out_
     for (size_t i = 0; i < left_out_count; i++)
         unwanted[i] = node_at(all, left_out[i]);
     from->columns = allocate(all->count, sizeof *from->columns);
+    from->lengths = allocate(all->count, sizeof *from->lengths);
     from->row.nodes = nodes;
     for (size_t i = 0; i < all->count; i++) {
         if (i && (i == unwanted[0] || i == unwanted[1])) {
@@ -36,6 +40,7 @@ static void take_row(source *from, const char *const *left_out, size_t left_out_
         }
         rlshm_node *own = &nodes[from->row.count];
         *own = all->nodes[i];
+        from->lengths[from->row.count] = from->folder.lengths[i];
         from->columns[from->row.count++] = own->kind == RLSHM_ARRAY ? own->array.data : NULL;
         if (own->kind == RLSHM_ARRAY) {
             own->array.ndim -= from->folder.batch_axes;
@@ -162,9 +167,30 @@ static uint64_t parse_capacity(const char *text) {
     return (uint64_t)rows;
 }
 
+/* Returns the row as a table's schema has it, where a variable field's first extent is 0. */
+static rlshm_tree schema_of(const rlshm_tree *row) {
+    rlshm_node *nodes = memcpy(allocate(row->count, sizeof *nodes), row->nodes, row->count * sizeof *nodes);
+    for (rlshm_node *node = nodes; node < nodes + row->count; node++)
+        if (RLSHM_IS_VARIABLE(node)) {
+            int64_t *shape = allocate((size_t)node->array.ndim, sizeof *shape);
+            node->array.shape = memcpy(shape, node->array.shape, (size_t)node->array.ndim * sizeof *shape);
+            shape[0] = 0;
+        }
+    return (rlshm_tree){nodes, row->count};
+}
+
+static const char *const *ragged_paths(const rlshm_tree *row) {
+    const char **paths = allocate(row->count, sizeof *paths), **next = paths;
+    for (size_t i = 0; i < row->count; i++)
+        if (row->nodes[i].form == RLSHM_FORM_RAGGED)
+            *next++ = rlshm_tree_path(row, i, allocate(PATH_MAX, 1), PATH_MAX);
+    return *paths ? paths : NULL;
+}
+
 static rlshm_table *open_table(const target *into, const source *from, const arguments *given) {
     static const char *const endless[] = {NULL};
-    rlshm_table_options options = {.like = &from->row};
+    rlshm_tree schema = schema_of(&from->row);
+    rlshm_table_options options = RLSHM_OPTIONS(rlshm_table_options, .like = &schema);
     rlshm_table *table = into->found.table;
     if (given->capacity || !table)
         options.capacity = given->capacity ? parse_capacity(given->capacity) : from->slots + !from->slots;
@@ -176,11 +202,24 @@ static rlshm_table *open_table(const target *into, const source *from, const arg
     if (!table) {
         options.prioritized = from->priorities != NULL;
         options.alpha = from->alpha;
+        options.ragged_fields = ragged_paths(&schema);
         options.episode_end = rlshm_row_has_end_field(&from->row) ? NULL : endless;
     }
     options.is_preloading = true;
     must(rlshm_table_open(into->job, into->name, &options, &table, RLSHM_FOREVER));
     return table;
+}
+
+/* Fills one field of a piece. A variable field's values stay in the mapped file. */
+static void copy_column(const source *from, size_t node, const int64_t *slots, size_t count, char *to) {
+    size_t width = bytes_of(&from->row.nodes[node].array);
+    for (size_t i = 0; i < count; i++) {
+        const char *stored = from->columns[node] + (size_t)slots[i] * width;
+        if (from->lengths[node])
+            ((rlshm_value *)to)[i] = (rlshm_value){stored, from->lengths[node][slots[i]]};
+        else
+            memcpy(to + i * width, stored, width);
+    }
 }
 
 static void write_rows(rlshm_table *table, const source *from) {
@@ -196,9 +235,7 @@ static void write_rows(rlshm_table *table, const source *from) {
             count++;
         piece_resize(piece, fields, count);
         for (size_t f = 0; f < fields; f++)
-            for (size_t i = 0, width = row_bytes(&piece[f]); i < count; i++)
-                memcpy((char *)piece[f].data + i * width,
-                       from->columns[nodes[f]] + (size_t)from->order[first + i] * width, width);
+            copy_column(from, nodes[f], from->order + first, count, piece[f].data);
         for (size_t i = 0; priorities && i < count; i++)
             priorities[i] = from->priorities[from->order[first + i]];
         rlshm_array given = {priorities, RLSHM_FLOAT64, 1, piece[0].shape};

@@ -74,16 +74,22 @@ static void read_level(folder *whole, const char *directory, const char *own_key
         if (whole->tree.count >= MAX_FOLDER_NODES || depth == RLSHM_MAX_DEPTH)
             die("%s has more fields or levels than a row can", directory);
         own->children++;
-        if (json_object_get(entry, "type"))
-            read_level(whole, entry_path(directory, key, ""), key, depth + 1);
-        else
+        size_t child = whole->tree.count;
+        if (!json_object_get(entry, "type")) {
             nodes[whole->tree.count++] =
                 (rlshm_node){.key = key, .array = read_tensor(whole, directory, key, entry, meta_path)};
+            continue;
+        }
+        const char *below = entry_path(directory, key, "");
+        read_level(whole, below, key, depth + 1);
+        if (json_object_get(entry, FORM_KEY))
+            variable_field_join(whole, child, json_text(entry, FORM_KEY), below);
     }
 }
 
 folder folder_read(const char *path) {
-    folder made = {{allocate(MAX_FOLDER_NODES, sizeof(rlshm_node))}};
+    folder made = {{allocate(MAX_FOLDER_NODES, sizeof(rlshm_node))},
+                   .lengths = allocate(MAX_FOLDER_NODES, sizeof *made.lengths)};
     read_level(&made, path, NULL, 0);
     return made;
 }
@@ -118,10 +124,15 @@ static size_t plan_level(const char *directory, const rlshm_tree *row, size_t no
         if (!key || is_reserved(key))
             die("field %s has a key that a tensordict folder cannot",
                 rlshm_tree_path(row, child, path, sizeof path));
-        if (row->nodes[child].kind == RLSHM_ARRAY)
-            files[child++] = text_of("%s/%s.memmap", directory, name_of(key));
-        else
-            child = plan_level(text_of("%s/%s", directory, name_of(key)), row, child, files);
+        char *below = text_of("%s/%s", directory, name_of(key));
+        if (RLSHM_IS_VARIABLE(&row->nodes[child])) {
+            make_directory(below);
+            files[child++] = below;
+        } else if (row->nodes[child].kind == RLSHM_ARRAY) {
+            files[child++] = text_of("%s.memmap", below);
+        } else {
+            child = plan_level(below, row, child, files);
+        }
     }
     return child;
 }
@@ -146,14 +157,19 @@ static size_t describe_level(const char *directory, const rlshm_tree *row, size_
     size_t child = node + 1;
     for (uint32_t i = 0; i < row->nodes[node].children; i++) {
         const rlshm_node *own = &row->nodes[child];
+        const char *below = text_of("%s/%s", directory, name_of(own->key)), *form = variable_form_name(own);
         bool is_array = own->kind == RLSHM_ARRAY;
         if (json_object_set_new(meta, own->key,
-                                is_array ? describe_tensor(&own->array, rows)
-                                         : json_pack("{ss}", "type", "TensorDict")) < 0)
+                                is_array && !form
+                                    ? describe_tensor(&own->array, rows)
+                                    : json_pack("{ss ss*}", "type", "TensorDict", FORM_KEY, form)) < 0)
             die("a field's key is not UTF-8");
-        child = is_array
-                    ? child + 1
-                    : describe_level(text_of("%s/%s", directory, name_of(own->key)), row, child, rows, NULL);
+        const rlshm_node parts[] = {{.kind = RLSHM_DICT, .children = 2},
+                                    {.key = VALUES_KEY, .array = own->array},
+                                    {.key = LENGTHS_KEY, .array = {.dtype = RLSHM_INT64}}};
+        if (form)
+            describe_level(below, &(rlshm_tree){parts, 1 + parts[0].children}, 0, rows, NULL);
+        child = is_array ? child + 1 : describe_level(below, row, child, rows, NULL);
     }
     if (more)
         json_object_update_new(meta, more);

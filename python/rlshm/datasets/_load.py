@@ -17,7 +17,7 @@ from .._options import FieldName
 from .._results import map_tree
 from .._table import Table
 from ._formats import open_source
-from ._source import Column, Run, Source, as_fields, as_path, pieces, progress_bar
+from ._source import Column, Run, Source, as_fields, as_path, leaves, pieces, progress_bar
 from ._staging import sole_loader, staged
 
 _Opener = Callable[[], contextlib.AbstractContextManager[Source]]
@@ -98,8 +98,10 @@ def _create(
         if not source.rows and capacity is None:
             raise SchemaError("the file has no rows: give capacity= for an empty table with its fields")
         _require_room(source, capacity or source.rows)
-        like = map_tree(lambda column: np.zeros(column.shape[1:], column.dtype), source.columns)
+        like = map_tree(lambda column: column.example(), source.columns)
         options = {"capacity": capacity or source.rows, "like": like, **source.options, **options}
+        if ragged := [column.ragged_path for column in leaves(source.columns) if column.ragged_path]:
+            options.setdefault("ragged", ragged)
         has_end_field = _core.row_has_end_field(like)
         if not has_end_field and not (options.get("terminated") or options.get("truncated")):
             options.setdefault("episode_end", ())  # The loader then ends the episodes itself.

@@ -25,6 +25,9 @@ _LARGEST_PIECE_BYTES = 256 << 20
 class Column:
     """An array whose first axis is the rows. `array` is anything that can be sliced, such as h5py's."""
 
+    ragged_path: str | None = None
+    """The field's path, if it is ragged."""
+
     def __init__(self, name: str, array: Any) -> None:
         self.name = name
         self.shape: tuple[int, ...] = array.shape
@@ -39,6 +42,14 @@ class Column:
     @property
     def row_bytes(self) -> int:
         return int(math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    def example(self) -> Any:
+        """Returns a value for the `like=` of a table."""
+        return np.zeros(self.shape[1:], self.dtype)
+
+    def stop_within(self, first: int, most_bytes: int) -> int:
+        """Returns where a piece must end, if its rows take more than `row_bytes` says."""
+        return self.rows
 
     def read(self, first: int, stop: int) -> Any:
         """Returns those rows, in the column's present type and shape."""
@@ -163,8 +174,11 @@ def pieces(run: Run) -> Iterator[tuple[int, int]]:
     row_bytes = sum(column.row_bytes for column in columns) + 8  # A write also returns an id for each row.
     chunk_rows = min(max(column.chunk_rows for column in columns), _LARGEST_PIECE_BYTES // row_bytes) or 1
     step = max(PIECE_BYTES // row_bytes // chunk_rows, 1) * chunk_rows
-    for first in range(0, run.rows, step):
-        yield first, min(first + step, run.rows)
+    first = 0
+    while first < run.rows:
+        stop = min(first + step, run.rows, *(column.stop_within(first, PIECE_BYTES) for column in columns))
+        yield first, stop
+        first = stop
 
 
 def progress_bar(label: str, total: int, progress: bool | None, unit: str = "rows") -> Any:

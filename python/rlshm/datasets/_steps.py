@@ -9,6 +9,7 @@ from .._errors import SchemaError
 from .._results import map_tree
 from ._outline import without_names
 from ._source import Column, Run, Source, common_rows, leaves, selected
+from ._variable import VariableColumn
 
 
 @dataclass
@@ -65,6 +66,8 @@ def _add_next_observations(steps: Steps) -> Any:
     """Returns which rows to keep. A row that is cut off by a time limit has no next observation."""
     option = "add_next=True"
     observations, terminals = _named(steps, "observations", option), _flags(steps, "terminals", option)
+    if any(isinstance(column, VariableColumn) for column in leaves(observations)):
+        raise SchemaError(f"{option} needs observations of one shape")
     if "timeouts" not in steps.columns:
         raise SchemaError(f"{option} needs to know the time limits: give max_episode_steps=")
     common_rows([steps.columns["terminals"], *leaves([steps.columns["timeouts"], observations])])
