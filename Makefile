@@ -135,6 +135,7 @@ fuzz-%: build-fuzzers
 	cd build/fuzz/$* && ASAN_OPTIONS=allocator_may_return_null=1 ../tests/fuzz/fuzz_$* \
 		-max_total_time=$(FUZZ_SECONDS) -timeout=60 -max_len=16384 -detect_leaks=0 -entropic=0 corpus 2>log; s=$$?; tail -n 1 log; exit $$s
 
+# ARGS names rows, suites or patterns; ARGS=--list shows them.
 bench: build
 	@tools/install-packages fio ibverbs-providers
 	@$(call environment,$(PEERS),requirements-peers.txt)

@@ -61,9 +61,9 @@ def test_includes_point_down():
 
 def test_calls_point_down():
     symbols = symbols_by_source()
-    assert {path for path in sources_in(*HEIGHT) if path.suffix == ".c" and "cuda" not in path.parts} <= set(
-        symbols
-    )
+    # The benchmark compiles its C itself.
+    built = {path for path in sources_in(*HEIGHT) if not {"cuda", "bench"} & set(path.parts)}
+    assert {path for path in built if path.suffix == ".c"} <= set(symbols)
     home = {name: source for source, (defined, _) in symbols.items() for name in defined}
     calls = [(source, name) for source, (_, needed) in symbols.items() for name in needed if name in home]
     assert len(calls) > 1000

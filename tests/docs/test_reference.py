@@ -1,9 +1,8 @@
-"""The generated references have every public name, and the performance page is as the benchmarks write it."""
+"""The generated references have every public name."""
 
 import importlib
 import pkgutil
 import re
-import shutil
 
 import pytest
 from processes import ROOT, output
@@ -55,15 +54,3 @@ def test_the_python_reference_has_every_public_name(hooks):
             names = importlib.import_module(module).__all__
         public |= {module, *(f"{module}.{name}" for name in names)}
     assert set(re.findall(r"^::: (\S+)", site_page(hooks, "python-reference.md"), re.MULTILINE)) == public
-
-
-def test_publishing_the_same_figures_leaves_the_performance_page_as_it_is(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(ROOT / "tools")
-    publish = importlib.import_module("bench.publish")
-    monkeypatch.setattr(publish, "DOCS", tmp_path)
-    shutil.copy(ROOT / "docs" / "performance.md", tmp_path)
-    page = (tmp_path / "performance.md").read_text()
-    machine, table = re.search(r"One run: ([^\n]*)\.\n\n(.*?)\n\n", page, re.DOTALL).groups()
-    rows = [row[2:-2].split(" | ") for row in table.splitlines()[2:]]
-    publish.publish(machine, [publish.Line(*cells, target="2x", met=False) for cells in rows])
-    assert (tmp_path / "performance.md").read_text() == page

@@ -1,82 +1,79 @@
-"""Timing contenders against each other, and the lines of the result table."""
+"""Timing sides against each other: in a tight loop, one call every 2 ms, or with every core busy."""
 
+import math
+import os
 import statistics
+import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Literal
 
-ROUNDS = 15
-ROUND_S = 0.05
-PACED_ROUNDS = 300
-PACE_S = 0.002
+Pace = Literal["tight", "paced", "busy"]
+PACES: tuple[Pace, ...] = ("tight", "paced", "busy")
 
-HEADER = "| Operation | rlshm | Compared with | Result | Target |\n|---|---|---|---|---|"
+ROUNDS, ROUND_S = 9, 0.025
+LEAST_ROUNDS, SLOW_SIDE_S = 3, 1.0  # A slow call gets the rounds that fit, but never fewer than these.
+SETTLE_S = 0.01
+PACED_ROUNDS, PACED_CALLS, PACE_S = 4, 25, 0.002
 
-Contenders = Mapping[str, Callable[[], object]]
+Figure = float | str
+"""A measurement, or the reason why there is none."""
 
 
 @dataclass
-class Line:
-    """One row of the result table."""
+class Call:
+    """A call for the harness to time. Its figure is the seconds of one call, times `weight`."""
 
-    operation: str
-    ours: str
-    compared_with: str = ""
-    result: str = ""
-    target: str = ""
-    met: bool | None = None
-    ratio: float | None = None  # how many times faster
+    action: Callable[[], object]
+    prepare: Callable[[int], object] = lambda calls: None  # Runs, untimed, before that many calls.
+    most_calls: int = 10**6  # after one `prepare`
+    weight: float = 1
 
-    def __str__(self) -> str:
-        verdict = {True: ": met", False: ": MISSED", None: ""}[self.met]
-        cells = [self.operation, self.ours, self.compared_with, self.result, self.target + verdict]
-        return f"| {' | '.join(cells)} |"
+    def seconds(self, calls: int) -> float:
+        action, began = self.action, time.perf_counter()
+        for _ in range(calls):
+            action()
+        return time.perf_counter() - began
 
 
-def _per_call(action: Callable[[], object], calls: int) -> float:
-    began = time.perf_counter()
-    for _ in range(calls):
-        action()
-    return (time.perf_counter() - began) / calls
+@dataclass
+class Trial:
+    """A measurement that makes its own figure, and is repeated a few times."""
+
+    figure: Callable[[], float]
 
 
-def race(contenders: Contenders) -> dict[str, float]:
-    """Returns each contender's seconds per call, as the median of several rounds.
+@dataclass
+class BestOf:
+    """A peer or a floor with several settings. Each round tries them all, and counts the quickest."""
 
-    The contenders alternate within each round, so that noise hits them alike.
-    """
-    calls = {}
-    for name, action in contenders.items():
-        _per_call(action, 3)
-        calls[name] = max(2, int(ROUND_S / _per_call(action, 3)))
-
-    def warmed(name: str) -> float:
-        time.sleep(0.02)  # the last contender's threads stop spinning
-        contenders[name]()
-        return _per_call(contenders[name], calls[name])
-
-    return medians([{name: warmed(name) for name in contenders} for _ in range(ROUNDS)])
+    calls: Sequence[Call]
 
 
-def paced(contenders: Contenders, between: Callable[[], object] = lambda: None) -> dict[str, float]:
-    """Returns each contender's median seconds per call, when a program makes one call every 2 ms.
-
-    `between` runs, untimed, after each round.
-    """
-    rounds = []
-    for _ in range(PACED_ROUNDS):
-        rounds.append({name: _after_pause(action) for name, action in contenders.items()})
-        between()
-    return medians(rounds)
+Action = Callable[[], object]
+Side = Action | Call | BestOf | Trial | float
 
 
-def _after_pause(action: Callable[[], object]) -> float:
-    time.sleep(PACE_S)
-    return _per_call(action, 1)
+def seconds(action: Action) -> float:
+    return Call(action).seconds(1)
 
 
-def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
-    return {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
+def threads() -> int:
+    """Returns how many threads rlshm uses for a large copy. Every floor gets as many."""
+    return int(os.environ.get("RLSHM_THREADS") or min(len(os.sched_getaffinity(0)), 8))
+
+
+def with_best_threads(action: Action) -> BestOf:
+    """Gives a call into torch as many threads as rlshm has, or one, which is quicker on busy cores."""
+    import torch
+
+    def setting(count: int) -> Call:
+        return Call(action, lambda _: torch.set_num_threads(count))
+
+    return BestOf([setting(count) for count in sorted({1, threads()})])
 
 
 def duration(seconds: float) -> str:
@@ -85,35 +82,75 @@ def duration(seconds: float) -> str:
     return f"{value:.3g} {unit}" if value < 999 else f"{value:.0f} {unit}"
 
 
-def faster(operation: str, ours: float, peer: str, theirs: float, target: float | None = None) -> Line:
-    """Makes a line that says how many times faster than a peer rlshm is."""
-    ratio = theirs / ours
-    line = Line(
-        operation, duration(ours), f"{peer}, {duration(theirs)}", f"{ratio:,.1f}x faster", ratio=ratio
-    )
-    if ratio < 1:
-        line.result = f"{1 / ratio:.2f}x the time"
-    if target is not None:
-        line.target, line.met = f"{target:g}x", ratio >= target
-    return line
+def _loop(call: Call, calls: int) -> float:
+    call.prepare(calls)
+    return call.seconds(calls) / calls
 
 
-def within(operation: str, ours: float, floor: str, theirs: float, target: float) -> Line:
-    """Makes a line that says how close rlshm comes to a lower bound, such as a plain copy."""
-    ratio = ours / theirs
-    compared_with = f"{floor}, {duration(theirs)}"
-    return Line(
-        operation,
-        duration(ours),
-        compared_with,
-        f"{ratio:.2f}x the time",
-        f"within {target:g}x",
-        ratio <= target,
-    )
+def _tight_rounds(call: Call) -> Iterator[float]:
+    each_s = _loop(call, 1)
+    if each_s < SLOW_SIDE_S / ROUNDS:
+        _loop(call, 1)  # Weights and batches alternate between two buffers.
+        each_s = _loop(call, 1)
+    if each_s < ROUND_S / 20:
+        each_s = _loop(call, min(10, call.most_calls))
+    calls = max(1, min(int(ROUND_S / each_s), call.most_calls))
+    for _ in range(max(LEAST_ROUNDS, min(int(SLOW_SIDE_S / each_s), ROUNDS))):
+        time.sleep(SETTLE_S)  # The last side's threads stop spinning.
+        if each_s < ROUND_S:
+            _loop(call, 1)
+        yield _loop(call, calls) * call.weight
 
 
-def against_all(operation: str, times: Mapping[str, float], targets: Mapping[str, float]) -> Iterator[Line]:
-    """Yields a line for each peer in `times`, compared with the entry "rlshm"."""
-    for peer, theirs in times.items():
-        if not peer.startswith("rlshm"):
-            yield faster(operation, times["rlshm"], peer, theirs, targets.get(peer))
+def _paced_rounds(call: Call) -> Iterator[float]:
+    for _ in range(PACED_ROUNDS):
+        _loop(call, 1)
+        call.prepare(PACED_CALLS)
+        times = []
+        for _ in range(PACED_CALLS):
+            time.sleep(PACE_S)
+            times.append(call.seconds(1))
+        yield statistics.median(times) * call.weight
+
+
+def _rounds(side: Side, pace: Pace) -> Iterator[float]:
+    if isinstance(side, float | int):
+        yield side
+    elif isinstance(side, Trial):
+        yield from (side.figure() for _ in range(LEAST_ROUNDS))
+    elif isinstance(side, BestOf):
+        for figures in zip_longest(*(_rounds(call, pace) for call in side.calls), fillvalue=math.inf):
+            yield min(figures)
+    else:
+        call = side if isinstance(side, Call) else Call(side)
+        yield from _paced_rounds(call) if pace == "paced" else _tight_rounds(call)
+
+
+@contextmanager
+def _busy_cores() -> Iterator[None]:
+    with ExitStack() as stack:
+        for core in os.sched_getaffinity(0):
+            # The spinner ends by itself if this process is killed. Both commands are built into the shell.
+            spinner = stack.enter_context(subprocess.Popen(["sh", "-c", "while kill -0 $PPID; do :; done"]))
+            stack.callback(spinner.kill)
+            os.sched_setaffinity(spinner.pid, {core})
+        yield
+
+
+def race(
+    sides: Mapping[str, Side], pace: Pace = "tight", on_turn: Callable[[str], object] = lambda name: None
+) -> dict[str, float]:
+    """Returns each side's figure, as its median round. The sides take turns, so noise hits them alike."""
+    running = {name: _rounds(side, pace) for name, side in sides.items()}
+    figures: dict[str, list[float]] = {name: [] for name in sides}
+    with ExitStack() as stack:
+        if pace == "busy":
+            stack.enter_context(_busy_cores())
+        while running:
+            for name in list(running):
+                on_turn(name)
+                if (figure := next(running[name], None)) is None:
+                    del running[name]
+                else:
+                    figures[name].append(figure)
+    return {name: float(statistics.median(rounds)) for name, rounds in figures.items()}

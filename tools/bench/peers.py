@@ -1,20 +1,11 @@
 """The replay buffers that rlshm is compared with, each filled to its capacity."""
 
 import logging
-import multiprocessing
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import cpprb
 import numpy as np
-from torch.distributed import rpc
-from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
 
-from .rows import Rows, as_tensordict, flattened, small_rows
-
-logging.getLogger("torchrl").setLevel(logging.WARNING)
+from .data import Rows, as_tensordict, flattened
 
 
 class NumpyBuffer:
@@ -46,6 +37,8 @@ class NumpyBuffer:
 
 
 def cpprb_buffer(rows: Rows, capacity: int, prioritized: bool = False) -> Any:
+    import cpprb
+
     flat = flattened(rows)
     buffer = (cpprb.PrioritizedReplayBuffer if prioritized else cpprb.ReplayBuffer)(
         capacity, {k: {"shape": v.shape[1:] or 1, "dtype": v.dtype} for k, v in flat.items()}
@@ -57,6 +50,9 @@ def cpprb_buffer(rows: Rows, capacity: int, prioritized: bool = False) -> Any:
 
 def torchrl_buffer(rows: Rows, capacity: int, slices: int | None = None, prioritized: bool = False) -> Any:
     """The plain ReplayBuffer, which is faster than TensorDictReplayBuffer."""
+    from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
+
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     sampler = SliceSampler(num_slices=slices, end_key=("next", "done")) if slices else None
     sampler = PrioritizedSampler(capacity, alpha=0.6, beta=0.4) if prioritized else sampler
     buffer = ReplayBuffer(storage=LazyTensorStorage(capacity), sampler=sampler)
@@ -64,55 +60,3 @@ def torchrl_buffer(rows: Rows, capacity: int, slices: int | None = None, priorit
     for _ in range(capacity // len(batch)):
         buffer.extend(batch)
     return buffer
-
-
-_served: dict[str, Any] = {}
-
-
-def _extend(name: str, batch: Any) -> None:
-    _served[name].extend(batch)
-
-
-def _sample(name: str, count: int) -> Any:
-    return _served[name].sample(count)
-
-
-def join_rpc(name: str, rank: int, directory: str) -> None:
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{directory}/store", num_worker_threads=2)
-    rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)
-
-
-def _serve(directory: str, capacity: int) -> None:
-    rows = small_rows(capacity)
-    _served.update(rows=torchrl_buffer(rows, capacity), slices=torchrl_buffer(rows, capacity, slices=4))
-    join_rpc("buffer", 1, directory)
-    rpc.shutdown()
-
-
-class RemoteBuffer:
-    """A TorchRL buffer of small rows in another process, reached over torch RPC."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def extend(self, batch: Any) -> None:
-        rpc.rpc_sync("buffer", _extend, (self.name, batch))
-
-    def sample(self, count: int) -> Any:
-        return rpc.rpc_sync("buffer", _sample, (self.name, count))
-
-
-@contextmanager
-def remote_buffers(capacity: int) -> Iterator[tuple[RemoteBuffer, RemoteBuffer]]:
-    """Yields two remote buffers: one that samples rows, and one that samples four slices."""
-    with tempfile.TemporaryDirectory() as directory:
-        server = multiprocessing.get_context("spawn").Process(
-            target=_serve, args=(directory, capacity), daemon=True
-        )
-        server.start()
-        join_rpc("trainer", 0, directory)
-        try:
-            yield RemoteBuffer("rows"), RemoteBuffer("slices")
-        finally:
-            rpc.shutdown()
-            server.join()

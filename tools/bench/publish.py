@@ -1,26 +1,31 @@
-"""Putting a run into the documentation: its table, and the README's chart."""
+"""Putting a run into the documentation: its tables, and the README's chart."""
 
 import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from .measure import Line
+from .measure import PACES
+from .report import PACE_WORDS, amount, compared_with, ratio
+from .row import Result
 
 DOCS = Path(__file__).parents[2] / "docs"
+DIFFERS = 1.25  # A pace is published if it changes rlshm's time, or the ratio, by more than this.
 
-# Each bar's label, and its line's operation and peer.
+# Each bar's row, label and peer.
 BARS = [
-    ("sample 256 rows", "small: sample 256", "NumPy"),
-    ("sample 256 rows", "small: sample 256", "TorchRL"),
-    ("sample 256 rows", "small: sample 256", "TorchRL over RPC"),
-    ("write 128 rows, sample slices", "small: extend 128, then 4 slices of 8", "TorchRL"),
-    ("prioritized sample and update", "small: prioritized 256 and update", "cpprb"),
-    ("sample 256 Atari rows", "pixel: sample 256", "TorchRL"),
-    ("196 MB of weights to 3 readers", "Linear: to 3 readers, with `bind`", "gloo"),
-    ("put 1 KB", "store: put 1 KB", "Mooncake"),
-    ("put 1 KB", "store: put 1 KB", "torchstore"),
-    ("sum 100 MB over 2 ranks", "2 ranks: sum of 100 MB", "gloo"),
+    ("program.trainer.rpc", "pixel collectors and a trainer", "TorchRL over RPC"),
+    ("program.collector.shared", "TorchRL's collector, pixel rows", "its shared buffer"),
+    ("small.sample.numpy", "sample 256 rows", "NumPy"),
+    ("small.sample.torchrl", "sample 256 rows", "TorchRL"),
+    ("small.sample.rpc", "sample 256 rows", "TorchRL over RPC"),
+    ("small.slices.torchrl", "write 128 rows, sample slices", "TorchRL"),
+    ("small.prioritized.cpprb", "prioritized sample and update", "cpprb"),
+    ("pixel.sample.torchrl", "sample 256 Atari rows", "TorchRL"),
+    ("readers.broadcast.gloo", "196 MB of weights to 3 readers", "gloo"),
+    ("store.put-1kb.mooncake", "put 1 KB", "Mooncake"),
+    ("store.put-1kb.torchstore", "put 1 KB", "torchstore"),
+    ("ranks.sum-100mb.gloo", "sum 100 MB over 2 ranks", "gloo"),
 ]
 LEFT, DECADE, ROW, TOP, WIDTH = 370, 100, 26, 44, 800
 
@@ -29,11 +34,9 @@ def _text(x: float, y: float, words: str, more: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {more}>{words}</text>'
 
 
-def chart(lines: Sequence[Line]) -> str:
-    ratios = {(line.operation, line.compared_with.rpartition(", ")[0]): line.ratio for line in lines}
-    bars = [
-        (label, peer, ratio) for label, operation, peer in BARS if (ratio := ratios.get((operation, peer)))
-    ]
+def chart(results: Sequence[Result]) -> str:
+    costs = {result.row.name: result.cost for result in results}
+    bars = [(label, peer, 1 / cost) for name, label, peer in BARS if (cost := costs.get(name))]
     bottom = TOP + ROW * len(bars)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 30}" '
@@ -45,29 +48,60 @@ def chart(lines: Sequence[Line]) -> str:
         x = LEFT + power * DECADE
         parts.append(f'<path d="M{x} {TOP - 4}V{bottom}" stroke="#ccc"/>')
         parts.append(_text(x, bottom + 18, f"{10**power:,}x", 'text-anchor="middle" fill="#666"'))
-    for index, (label, peer, ratio) in enumerate(bars):
-        y, length = TOP + index * ROW, max(math.log10(ratio), 0) * DECADE
+    for index, (label, peer, times) in enumerate(bars):
+        y, length = TOP + index * ROW, max(math.log10(times), 0) * DECADE
         parts += [
             _text(12, y + 14, label),
             _text(LEFT - 8, y + 14, f"than {peer}", 'text-anchor="end" fill="#666"'),
             f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="19" fill="#2b6cb0"/>',
-            _text(LEFT + length + 6, y + 14, f"{ratio:,.{int(ratio < 20)}f}x", 'font-weight="bold"'),
+            _text(LEFT + length + 6, y + 14, f"{times:,.{int(times < 20)}f}x", 'font-weight="bold"'),
         ]
     return "\n".join([*parts, "</svg>\n"])
 
 
-def table(lines: Sequence[Line]) -> str:
+def _table(title: str, header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    rows = [f"| {' | '.join(cells)} |" for cells in (header, *lines)]
+    return "\n".join([f"### {title}\n", rows[0], "|" + "---|" * len(header), *rows[1:], "\n"])
+
+
+def _differs(one: Result, other: Result) -> bool:
+    return any(
+        max(a / b, b / a) > DIFFERS
+        for a, b in ((one.ours, other.ours), (one.cost, other.cost))
+        if isinstance(a, float) and isinstance(b, float)
+    )
+
+
+def tables(results: Sequence[Result]) -> str:
     """The figures alone. Targets are for those who run the benchmarks, and stay on the console."""
-    rows = [f"| {line.operation} | {line.ours} | {line.compared_with} | {line.result} |" for line in lines]
-    return "\n".join(["| Operation | rlshm | Compared with | Result |", "|---|---|---|---|", *rows])
+    by_name = {result.row.name: result for result in results}
+    sections: dict[str, list[list[str]]] = {}
+    paced = []
+    for result in results:
+        row = result.row
+        if row.pace != "tight" and row.name.removesuffix(f".{row.pace}") in by_name:
+            continue
+        cells = [row.operation + PACE_WORDS[row.pace], amount(result.ours, row.unit)]
+        sections.setdefault(row.section, []).append([*cells, compared_with(result), ratio(result)])
+        others = [by_name[name] for pace in PACES[1:] if (name := f"{row.name}.{pace}") in by_name]
+        if any(_differs(result, other) for other in others):
+            figures = [[amount(each.ours, row.unit), ratio(each)] for each in (result, *others)]
+            paced.append([row.operation, row.label, *(", ".join(filter(None, pair)) for pair in figures)])
+    header = ["Operation", "rlshm", "Compared with", "Result"]
+    parts = [_table(title, header, lines) for title, lines in sections.items()]
+    if paced:
+        header = ["Operation", "Compared with", "In a tight loop", "One every 2 ms", "Every core busy"]
+        parts.append(_table("Small calls at a program's pace", header, paced))
+    return "".join(parts)
 
 
-def publish(machine: str, lines: Sequence[Line]) -> None:
+def publish(machine: str, runs: int, results: Sequence[Result]) -> None:
     page = DOCS / "performance.md"
-    results = f"## Results\n\nOne run: {machine}.\n\n{table(lines)}\n\n"
+    source = "One run" if runs == 1 else f"Each row is the median of {runs} runs"
+    section = f"## Results\n\n{source}: {machine}.\n\n{tables(results)}"
     page.write_text(
         re.sub(
-            r"## Results\n.*?(?=^## )", lambda _: results, page.read_text(), flags=re.DOTALL | re.MULTILINE
+            r"## Results\n.*?(?=^## )", lambda _: section, page.read_text(), flags=re.DOTALL | re.MULTILINE
         )
     )
-    (DOCS / "speed.svg").write_text(chart(lines))
+    (DOCS / "speed.svg").write_text(chart(results))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .measure import race
+from .measure import PACES, race
 
 SIZES = 1000, 100_000_000
 Calls = Iterator[dict[str, Callable[[], object]]]
@@ -61,8 +61,9 @@ def mooncake() -> Calls:
 if __name__ == "__main__":
     peer = {"torchstore": torchstore, "Mooncake": mooncake}[sys.argv[1]]
     times = {
-        f"{call} {size}": seconds
+        f"{call} {size} {pace}": seconds
         for calls, size in zip(peer(), SIZES, strict=True)
-        for call, seconds in race(calls).items()
+        for pace in (PACES if size == SIZES[0] else PACES[:1])
+        for call, seconds in race(calls, pace).items()
     }
     print(json.dumps(times))

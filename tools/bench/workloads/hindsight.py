@@ -1,9 +1,7 @@
 """Hindsight samples from a million steps shaped like Fetch's, at rest and beside a writer."""
 
-import multiprocessing
 import time
-from collections.abc import Iterator
-from multiprocessing.synchronize import Event
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +9,9 @@ import numpy as np
 
 import rlshm
 
-from .measure import Line, faster, race
-from .rows import Rows
+from ..data import Rows
+from ..measure import Side
+from ..workload import Workload, once
 
 CAPACITY, BATCH, ENVS, EPISODE = 1_000_000, 256, 16, 50
 WIDTHS = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
@@ -38,7 +37,6 @@ def reward_of(achieved: Any, goal: Any) -> Any:
 
 
 def sb3_buffer(rows: Rows) -> Any:
-    # The writer's process imports this module too, and needs neither of these.
     from gymnasium import spaces
     from stable_baselines3 import HerReplayBuffer
 
@@ -54,45 +52,52 @@ def sb3_buffer(rows: Rows) -> Any:
     return buffer
 
 
-def keep_writing(table: rlshm.Table, stop: Event) -> None:
+def keep_writing(table: rlshm.Table) -> None:
     """Writes about 100,000 rows a second."""
     writer, rows = table.writer(ENVS), episodes()
-    while not stop.wait(ENVS * EPISODE / 100_000):
+    while True:
+        time.sleep(ENVS * EPISODE / 100_000)
         writer.extend(rows)
 
 
-def run() -> Iterator[Line]:
-    rows, table = episodes(), rlshm.attach("hindsight").table("replay", CAPACITY)
-    writer, theirs = table.writer(ENVS), sb3_buffer(rows)
-    while table.rows_written < CAPACITY:
-        writer.extend(rows)
+class Hindsight(Workload):
+    writer: Any = None
 
-    def sample() -> Any:
-        return table.sample(BATCH, future={"goal": "next_obs.achieved_goal"})
+    @once
+    def _table(self) -> rlshm.Table:
+        rows, table = episodes(), self.job.table("replay", CAPACITY)
+        writer = table.writer(ENVS)
+        while table.rows_written < CAPACITY:
+            writer.extend(rows)
+        return table
 
-    def relabel() -> None:
-        batch = sample()
-        goal, after = batch["goal"][:RELABELLED], batch["next_obs"]
-        batch["obs"]["desired_goal"][:RELABELLED] = after["desired_goal"][:RELABELLED] = goal
-        batch["reward"][:RELABELLED] = reward_of(after["achieved_goal"][:RELABELLED], goal)
+    def _start_writer(self) -> None:
+        if self.writer and self.writer.is_alive():
+            return
+        table = self._table()
+        written, self.writer = table.rows_written, self.start(self.during_race, keep_writing, table)
+        while table.rows_written == written:
+            assert self.writer.is_alive(), "the writer failed"
+            time.sleep(0.01)
 
-    def lines(state: str) -> Iterator[Line]:
-        times = race({"sample": sample, "relabel": relabel, "theirs": lambda: theirs.sample(BATCH)})
-        for name, operation in (
-            ("sample", f"hindsight: sample 256{state}"),
-            ("relabel", "the same, with new rewards"),
-        ):
-            yield faster(operation, times[name], "Stable-Baselines3's `HerReplayBuffer`", times["theirs"], 10)
+    def sample(self, state: str) -> Callable[[], Any]:
+        table = self._table()
+        if state == "written":
+            self._start_writer()
+        return lambda: table.sample(BATCH, future={"goal": "next_obs.achieved_goal"})
 
-    yield from lines("")
-    context = multiprocessing.get_context("spawn")
-    stop, written = context.Event(), table.rows_written
-    process = context.Process(target=keep_writing, args=(table, stop), daemon=True)
-    process.start()
-    while table.rows_written == written and process.is_alive():
-        time.sleep(0.01)
-    yield from lines(", beside a writer")
-    stop.set()
-    process.join()
-    if process.exitcode:
-        raise RuntimeError("the writer failed")
+    def relabel(self, state: str) -> Side:
+        sample = self.sample(state)
+
+        def relabel() -> None:
+            batch = sample()
+            goal, after = batch["goal"][:RELABELLED], batch["next_obs"]
+            batch["obs"]["desired_goal"][:RELABELLED] = after["desired_goal"][:RELABELLED] = goal
+            batch["reward"][:RELABELLED] = reward_of(after["achieved_goal"][:RELABELLED], goal)
+
+        return relabel
+
+    @once
+    def sb3(self) -> Side:
+        buffer = sb3_buffer(episodes())
+        return lambda: buffer.sample(BATCH)

@@ -1,10 +1,9 @@
 """The rows that the benchmarks store, in the form that each library likes best."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from tensordict import TensorDict
 
 EPISODE = 128
 
@@ -53,9 +52,49 @@ def flattened(rows: Rows) -> Rows:
     return flat | {f"next_{key}": value for key, value in rows["next"].items()}
 
 
-def as_tensors(rows: Rows) -> Rows:
-    return {k: as_tensors(v) if isinstance(v, dict) else torch.as_tensor(v) for k, v in rows.items()}
+def row_bytes(rows: Rows) -> int:
+    return sum(value.nbytes for value in flattened(first_row(rows)).values())
 
 
-def as_tensordict(rows: Rows) -> Any:
-    return TensorDict(as_tensors(rows), batch_size=[len(rows["action"])])
+def _mapped(convert: Callable[[Any], Any], tree: Rows) -> Rows:
+    return {k: _mapped(convert, v) if isinstance(v, dict) else convert(v) for k, v in tree.items()}
+
+
+def as_tensors(tree: Rows) -> Rows:
+    import torch
+
+    return _mapped(torch.as_tensor, tree)
+
+
+def as_tensordict(tree: Rows) -> Any:
+    """Rows, which have an action, get their batch axis. Any other tree gets none."""
+    from tensordict import TensorDict
+
+    return TensorDict(as_tensors(tree), batch_size=[len(tree["action"])] if "action" in tree else [])
+
+
+def as_jax(tree: Rows) -> Rows:
+    """Keeps the 64-bit types, so that JAX moves as many bytes as the others do."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return _mapped(jax.numpy.asarray, tree)
+
+
+def in_framework(framework: str, tree: Rows) -> Any:
+    converters: dict[str, Callable[[Rows], Any]] = {
+        "torch": as_tensors,
+        "tensordict": as_tensordict,
+        "jax": as_jax,
+    }
+    return tree if framework == "numpy" else converters[framework](tree)
+
+
+def finished(framework: str, action: Callable[[], object]) -> Callable[[], object]:
+    """JAX may return arrays before it has filled them, so its calls wait for their results."""
+    if framework != "jax":
+        return action
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return lambda: jax.block_until_ready(action())
