@@ -29,6 +29,9 @@ from ._ring import RingView
 from ._rows import rewrite
 from ._streams import LateFlags, Streams
 
+_BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
+_TIME_LIMIT = "TimeLimit.truncated"
+
 
 def _calling_algorithm() -> Any:
     """Returns the algorithm that is making or loading a buffer, or None.
@@ -47,6 +50,17 @@ def _leaves(observation: Any) -> list[Any]:
     return (
         [observation[key] for key in sorted(observation)] if isinstance(observation, dict) else [observation]
     )
+
+
+def _converted(value: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """Converts a value as an assignment to one step of an array would."""
+    array = np.asarray(value, dtype)
+    if array.shape == shape:
+        return array
+    try:
+        return array.reshape(shape)
+    except ValueError:
+        return np.broadcast_to(array, shape)
 
 
 class ReplayBuffer(RingView, buffers.ReplayBuffer):  # type: ignore[misc]
@@ -133,7 +147,15 @@ class ReplayBuffer(RingView, buffers.ReplayBuffer):  # type: ignore[misc]
         self._notes: dict[str, Any] = {}
         self._first_place = 0
         self._never = np.zeros(self.n_envs, bool)
-        self._action_dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        self._action_dtype = np.dtype(self._maybe_cast_dtype(self.action_space.dtype))
+        # The types and shapes of one step of every environment.
+        envs, space = self.n_envs, self.observation_space
+        self._flag_shape, self._action_shape = (envs,), (envs, self.action_dim)
+        self._obs_form: Any = (
+            {key: (space[key].dtype, (envs, *shape)) for key, shape in self.obs_shape.items()}
+            if isinstance(self.obs_shape, dict)
+            else (space.dtype, (envs, *self.obs_shape))
+        )
 
     def _notes_of(self, name: str, dtype: Any) -> Any:
         """Returns an array of this object's own, with an entry for each id modulo the capacity."""
@@ -171,30 +193,20 @@ class ReplayBuffer(RingView, buffers.ReplayBuffer):  # type: ignore[misc]
     def _successors(self) -> Successors:
         return Successors(self.table)
 
-    def _per_env(self, value: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Any:
-        """Converts a value as an assignment to one step of an array would."""
-        array, shape = np.asarray(value, dtype), (self.n_envs, *shape)
-        if array.shape == shape:
-            return array
-        try:
-            return array.reshape(shape)
-        except ValueError:
-            return np.broadcast_to(array, shape)
-
     def _observation(self, obs: Any) -> Any:
-        space = self.observation_space
-        if isinstance(self.obs_shape, dict):
-            return {k: self._per_env(obs[k], space[k].dtype, shape) for k, shape in self.obs_shape.items()}
-        return self._per_env(obs, space.dtype, self.obs_shape)
+        form = self._obs_form
+        if type(form) is dict:
+            return {key: _converted(obs[key], dtype, shape) for key, (dtype, shape) in form.items()}
+        return _converted(obs, form[0], form[1])
 
     def _step(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, timed_out: Any) -> Any:
         return {
             "observation": obs,
-            "action": self._per_env(action, self._action_dtype, (self.action_dim,)),
+            "action": _converted(action, self._action_dtype, self._action_shape),
             "stream": self._streams.numbers,
             "next": {
                 "observation": next_obs,
-                "reward": self._per_env(reward, np.float32)[:, None],
+                "reward": _converted(reward, _FLOAT32, self._flag_shape)[:, None],
                 "terminated": done if timed_out is self._never else done > timed_out,
                 "truncated": timed_out,
             },
@@ -211,12 +223,15 @@ class ReplayBuffer(RingView, buffers.ReplayBuffer):  # type: ignore[misc]
             raise SchemaError(
                 "infos is one dict for each environment, unless handle_timeout_termination=False"
             )
-        flags = [info.get("TimeLimit.truncated", False) for info in infos]
-        return self._per_env(flags, bool) if any(flags) else self._never
+        for info in infos:
+            if info.get(_TIME_LIMIT):
+                return _converted([each.get(_TIME_LIMIT, False) for each in infos], _BOOL, self._flag_shape)
+        return self._never
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Stores one step of every environment."""
-        obs, done, timed_out = self._observation(obs), self._per_env(done, bool), self._timed_out(infos)
+        obs, timed_out = self._observation(obs), self._timed_out(infos)
+        done = _converted(done, _BOOL, self._flag_shape)
         if self._streams.pid != os.getpid():
             self._streams = Streams(self.n_envs, self.n_steps)
         algorithm = self._algorithm()
