@@ -14,7 +14,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 add_library(core MODULE binding/arrays.c binding/call.c binding/groups.c binding/jobs.c binding/leaf.c
   binding/datasets.c binding/descriptions.c binding/mirrors.c binding/module.c binding/modules.c
   binding/publishing.c binding/queues.c binding/recycler.c binding/rows.c binding/samples.c binding/store.c
-  binding/cursors.c binding/variable.c
+  binding/cursors.c binding/tensordicts.c binding/variable.c
   binding/selections.c binding/tables.c binding/trees.c binding/values.c binding/views.c binding/weights.c)
 target_link_libraries(core PRIVATE rlshm_library Python::Module Python::NumPy)
 target_compile_definitions(core PRIVATE Py_LIMITED_API=0x030b0000)

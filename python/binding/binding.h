@@ -345,7 +345,7 @@ bool batches_init(void);
 extern PyMethodDef job_functions[], table_functions[], sample_functions[], cursor_functions[],
     weights_functions[], publish_functions[], loop_functions[], store_functions[], queue_functions[],
     group_functions[], mirror_functions[], module_functions[], dataset_functions[], selection_functions[],
-    description_functions[];
+    description_functions[], tensordict_functions[];
 
 typedef struct {
     rlshm_table *table;

@@ -31,11 +31,23 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddIntConstant(module, "MAX_DIMS", RLSHM_MAX_DIMS) < 0 ||
         PyModule_AddStringConstant(module, "VERSION", RLSHM_VERSION) < 0)
         return NULL;
-    PyMethodDef *const lists[] = {
-        job_functions,     table_functions,     sample_functions,      cursor_functions,
-        weights_functions, publish_functions,   loop_functions,        store_functions,
-        queue_functions,   group_functions,     mirror_functions,      module_functions,
-        dataset_functions, selection_functions, description_functions, NULL};
+    PyMethodDef *const lists[] = {job_functions,
+                                  table_functions,
+                                  sample_functions,
+                                  cursor_functions,
+                                  weights_functions,
+                                  publish_functions,
+                                  loop_functions,
+                                  store_functions,
+                                  queue_functions,
+                                  group_functions,
+                                  mirror_functions,
+                                  module_functions,
+                                  dataset_functions,
+                                  selection_functions,
+                                  description_functions,
+                                  tensordict_functions,
+                                  NULL};
     for (PyMethodDef *const *each = lists; *each; each++)
         if (PyModule_AddFunctions(module, *each) < 0)
             return NULL;

@@ -120,6 +120,17 @@ def torch_exchange_api() -> tuple[type, type, object] | None:
     return None if exchange is None else (torch.Tensor, torch.nn.Parameter, exchange)
 
 
+def tensordict_types(entries: str, *others: str) -> tuple[type, type] | None:
+    """Returns (TensorDict, Tensor) if a new TensorDict has just these attributes, the first being a dict."""
+    import torch
+    from tensordict import TensorDict
+
+    state = vars(TensorDict({}, [1]))
+    own = {name for name, value in state.items() if getattr(TensorDict, name, ...) is not value}
+    is_known = {entries} <= own <= {entries, *others} <= state.keys() | vars(TensorDict).keys()
+    return (TensorDict, torch.Tensor) if is_known and type(state[entries]) is dict else None
+
+
 def torch_to_capsule(tensor: Any, in_place: bool) -> Any:
     """Exports a tensor if torch has no exchange API.
 

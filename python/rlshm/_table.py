@@ -170,11 +170,12 @@ class Table(Openable):
             options = row_options(beta, n_step, gamma, reward)
         if fields is not None or future is not None:
             options = extended(options, self._select(fields, future, timeout))
-        if device is not None or self._is_tensordict:
+        if device is not None:
             return self._draw(batch_size, None, options, out, device, timeout)
-        return _core.table_sample(
+        batch = _core.table_sample(
             self._capsule, batch_size, None, out, options, self._is_torch, HOST, timeout
         )
+        return batch_as_tensordict(batch, options is None) if self._is_tensordict and out is None else batch
 
     def sample_slices(
         self,

@@ -35,7 +35,7 @@ INHERITED = """
 
 def test_every_public_name_of_the_original_is_overridden_or_known_to_hold():
     public = {name for name in dir(trl.TensorDictReplayBuffer) if not name.startswith("_")}
-    overridden = vars(ReplayBuffer).keys() | vars(ReplayBuffer.__base__).keys()
+    overridden = {name for kind in ReplayBuffer.__mro__ if "rlshm" in kind.__module__ for name in vars(kind)}
     assert public - overridden == set(INHERITED.split())
     for name in public & overridden:
         ours, theirs = (

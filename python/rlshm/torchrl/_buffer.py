@@ -25,7 +25,7 @@ from ._nesting import spread
 from ._priorities import is_prioritized
 from ._ranked import RankedWriter
 from ._sampler import TableSampler
-from ._saving import SavedBuffer
+from ._shortcuts import ShortcutBuffer, unchanged
 from ._storage import TableStorage
 from ._writer import TableWriter
 
@@ -44,10 +44,6 @@ _REFUSED = {
 }
 
 
-def _unchanged(data: Any) -> Any:
-    return data
-
-
 def _table_writer(writer: Any) -> TableWriter:
     writer = writer() if callable(writer) and not isinstance(writer, writers.Writer) else writer
     if writer is None or type(writer) in (writers.RoundRobinWriter, writers.TensorDictRoundRobinWriter):
@@ -59,7 +55,7 @@ def _table_writer(writer: Any) -> TableWriter:
     )
 
 
-class ReplayBuffer(SavedBuffer):
+class ReplayBuffer(ShortcutBuffer):
     """A TorchRL `TensorDictReplayBuffer` that keeps its rows in a table, so any process can use it.
 
     The table takes the place of `storage`, and `ndim` and `device` are the storage's keywords. Without
@@ -114,7 +110,7 @@ class ReplayBuffer(SavedBuffer):
             storage=storage,
             sampler=writer.sampler,
             writer=writer,
-            collate_fn=collate_fn or _unchanged,
+            collate_fn=collate_fn or unchanged,
             priority_key=priority_key,
             **options,
         )
@@ -377,6 +373,8 @@ class ReplayBuffer(SavedBuffer):
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:
         """Stores several steps, and returns their ids."""
+        if (index := self._extend_plainly(tensordicts)) is not None:
+            return index
         data, storage = self._as_tensordict(tensordicts, "extend()"), self.storage
         if data.ndim < max(storage.ndim, self._dim_extend + 1):
             raise SchemaError(
@@ -409,6 +407,11 @@ class ReplayBuffer(SavedBuffer):
         If there is nothing to draw, the call waits, or with `wait=False` raises TorchRL's RuntimeError.
         """
         wait = self._waits if wait is None else wait
+        is_usual = (
+            include_info is None and cancel_event is None and type(self)._sample is ReplayBuffer._sample
+        )
+        if is_usual and (drawn := self._sample_plainly(batch_size, timeout, wait)) is not None:
+            return drawn if return_info else drawn[0]
         self._call.waiting = timeout, wait
         polls = wait and cancel_event is not None
         options = {"wait": polls, "timeout": timeout, "cancel_event": cancel_event}
@@ -424,7 +427,7 @@ class ReplayBuffer(SavedBuffer):
     def _may_reshape_batches(self) -> bool:
         """Whether a batch may be anything but the flat rows on the host that a usual sampler draws."""
         storage = self.storage
-        is_plain = self._collate_fn is _unchanged and not len(self._transform) and self._sample_unit is None
+        is_plain = self._collate_fn is unchanged and not len(self._transform) and self._sample_unit is None
         is_flat = storage.axes is None and storage.tensorclass is None and storage.sample_device is None
         return not (is_plain and is_flat and self._sampler.gives_fitting_info)
 

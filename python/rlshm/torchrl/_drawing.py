@@ -19,7 +19,7 @@ from .._epoch import Epoch
 from .._errors import NotFound, SchemaError, Timeout
 from .._options import DEFAULT_GAMMA, sample_options
 from . import _slices
-from ._nesting import MARKER, as_tensordict
+from ._nesting import MARKER
 from ._outline import Outline
 from ._priorities import fill_trees, is_prioritized
 from ._storage import EmptyStorage, TableStorage
@@ -46,6 +46,7 @@ class Drawing(samplers.Sampler):  # type: ignore[misc]
     has_hidden_ends: bool  # Whether the table ends episodes that the source would not.
     _storage: TableStorage
     _made_in: int
+    _is_uniform: bool  # Whether the table draws single steps for a RandomSampler.
 
     def _start(self) -> None:
         """Sets up what no other process shares."""
@@ -122,9 +123,8 @@ class Drawing(samplers.Sampler):  # type: ignore[misc]
             try:
                 return self._draw_in_table(size, timeout if waits else 0)
             except Timeout:
-                if waits or self._is_limited():
-                    raise
-                raise self._nothing_to_draw() from None
+                self._explain_timeout(waits)
+                raise
         table = self._storage.table
         limits = self._storage.limits()
         least = max(limits["min_size"] or 0, 1)
@@ -135,6 +135,31 @@ class Drawing(samplers.Sampler):  # type: ignore[misc]
             if self.is_slicing and waits:
                 self._wait_for(lambda: self._has_slices(size), timeout, waits)
             return self._draw_by_source(size, unit)
+
+    def draw_plainly(self, size: int, timeout: float | None, waits: bool) -> Any:
+        """Returns what `draw` would, if that is uniform rows as they are stored, and otherwise None."""
+        storage = self._storage
+        if (
+            not self._is_uniform
+            or storage.layout() is None
+            or not storage.is_unmarked
+            or storage.ndim != 1
+            or storage.tensorclass is not None
+            or storage.sample_device is not None
+        ):
+            return None
+        self._seed_table()
+        try:
+            batch = storage.table.sample(size, timeout=timeout if waits else 0)
+        except Timeout:
+            self._explain_timeout(waits)
+            raise
+        return storage.as_rows(batch), {"index": batch["index"]}
+
+    def _explain_timeout(self, waits: bool) -> None:
+        """Raises TorchRL's error in place of a Timeout, if the caller would not wait for rows."""
+        if not waits and not self._is_limited():
+            raise self._nothing_to_draw() from None
 
     def _is_limited(self) -> bool:
         limits = self._storage.table.limits()
@@ -163,7 +188,9 @@ class Drawing(samplers.Sampler):  # type: ignore[misc]
     def _seed_table(self) -> None:
         """Seeds the table from torch, so that a generator and its state hold. A child gets other seeds."""
         rng = self._rng
-        if rng is None or rng.device.type == "cpu":
+        if rng is None:
+            seed = self._seed.random_().item()
+        elif rng.device.type == "cpu":
             seed = self._seed.random_(generator=rng).item()
         else:
             seed = torch.randint(2**62, (), generator=rng, device=rng.device).item()
@@ -197,8 +224,7 @@ class Drawing(samplers.Sampler):  # type: ignore[misc]
             info["priority_weight"] = batch.weights
         if hasattr(batch, "discounts"):
             info |= self._horizons(batch.discounts)
-        data = as_tensordict(batch, batch.ids.shape, self._storage.sample_device)
-        return self._storage.labelled(data, batch.ids), info
+        return self._storage.as_rows(batch, self._storage.sample_device), info
 
     def _horizons(self, discounts: Any) -> dict[str, Any]:
         """Returns the entries from which TorchRL's value estimators discount an n-step return.

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 MARKER = "_batch_size"
 # With ndim=2, the shape of this marker has the number of environments.
 WIDTH_MARKER = "_envs"
-_HOST = torch.device("cpu")
+HOST = torch.device("cpu")
 
 
 def marker(*shape: int) -> Any:
@@ -27,6 +27,12 @@ def markers(data: Any, axes: int, path: tuple[str, ...] = ()) -> dict[Any, Any]:
     return found
 
 
+def has_markers(layout: Any) -> bool:
+    """Whether a table's fields include a marker, at any level."""
+    names = (key if isinstance(key, str) else key[-1] for key in layout.keys(True, True))
+    return not {MARKER, WIDTH_MARKER}.isdisjoint(names)
+
+
 def as_tensordict(rows: Any, shape: Any, device: Any = None) -> Any:
     """Makes a TensorDict of rows, with the batch sizes that their markers give."""
     shape = rows[MARKER].shape[:-1] if MARKER in rows else shape
@@ -38,8 +44,8 @@ def as_tensordict(rows: Any, shape: Any, device: Any = None) -> Any:
             entries[key] = entry
             is_checked = is_checked and type(entry) is torch.Tensor
     if not is_checked:
-        return TensorDict(entries, shape, device=device or _HOST)
-    return TensorDict._new_unsafe(entries, shape, _HOST, nested=False)  # The table has checked the shapes.
+        return TensorDict(entries, shape, device=device or HOST)
+    return TensorDict._new_unsafe(entries, shape, HOST, nested=False)  # The table has checked the shapes.
 
 
 def spread(values: Any, data: Any) -> Any:

@@ -70,6 +70,9 @@ class RankedWriter(TableWriter):
         self._ranked_rows = table.rows_written
         return torch.full((len(data),), -1).index_put((numbers,), places)
 
+    def write_plainly(self, data: Any) -> None:
+        """Returns None, since every row must be ranked."""
+
     def _replace(self, places: Any, rows: Any, priority: Any) -> None:
         storage, table = self._storage, self._storage.table
         written = table.rows_written

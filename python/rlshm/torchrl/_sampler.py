@@ -43,7 +43,7 @@ class TableSampler(Drawing):
     """Stands for a TorchRL sampler, its `source`, whose settings are this object's attributes too."""
 
     # The attributes that a pickle keeps, and all that are not the source's.
-    _KEPT = ("returns", "has_hidden_ends", "_storage", "_is_default", "_made_in")
+    _KEPT = ("returns", "has_hidden_ends", "_storage", "_is_default", "_is_uniform", "_made_in")
     _OWN = frozenset(
         (
             *_KEPT,
@@ -73,6 +73,8 @@ class TableSampler(Drawing):
         self.returns = returns
         self.has_hidden_ends = False
         self._made_in = os.getpid()
+        is_random = type(source) is samplers.RandomSampler
+        self._is_uniform = is_random and storage.table.alpha is None and returns["n_step"] is None
         self._start()
         if returns["n_step"] is None:
             sample_options(None, **returns)  # This refuses gamma= and reward= alone.

@@ -15,6 +15,7 @@ import torch
 from tensordict import TensorDict, unravel_key
 from torchrl.data.replay_buffers import storages
 
+from .. import _core
 from .._description import table_options
 from .._devices import on_host
 from .._errors import Error, NotFound, SchemaError
@@ -29,7 +30,7 @@ from ._changes import (
     read_fields,
     refuse_change,
 )
-from ._nesting import WIDTH_MARKER, as_tensordict, spread
+from ._nesting import HOST, WIDTH_MARKER, as_tensordict, has_markers, spread
 
 # An index that a sample gave has this attribute, which tells the ids of the ring's first lap from places.
 _IS_IDS = "_rlshm_is_ids"
@@ -73,6 +74,7 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         self.tensorclass: Any = None  # the class that was written, in which rows come back
         self.gives_ids = True
         self.boundary_keys: list[Any] = []  # those at which the writer has cut episodes for the sampler
+        self.is_unmarked = False  # Whether the fields are known, and none of them is a marker.
         self._layout: Any = None
         self._limits: dict[str, Any] = {}
         self._limits_read_at = -math.inf
@@ -87,6 +89,7 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
                 self._layout = TensorDict(dict(self.table.read([])))
             except NotFound:
                 return None
+            self.is_unmarked = not has_markers(self._layout)
         return self._layout
 
     def written_layout(self) -> Any:
@@ -164,6 +167,8 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         places, newest = self.places, self.table.rows_written - 1
         if newest < places:
             return numbers
+        if type(numbers) is int:
+            return newest - (newest - numbers) % places if 0 <= numbers < places else numbers
         return np.where((numbers >= 0) & (numbers < places), newest - (newest - numbers) % places, numbers)
 
     def ids_in_order(self, positions: Any) -> Any:
@@ -201,8 +206,17 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
     def read(self, ids: Any) -> Any:
         """Returns rows as a TensorDict of the ids' shape, with their "index"."""
         batch = self.table.read(ids if ids.ndim <= 2 else ids.reshape(-1))
-        data = self.labelled(as_tensordict(batch, batch.ids.shape), batch.ids)
+        data = self.as_rows(batch)
         return data if ids.ndim <= 2 else data.unflatten(0, ids.shape)
+
+    def as_rows(self, batch: Any, device: Any = None) -> Any:
+        """Returns a batch of the table as a TensorDict, with its "index"."""
+        ids = batch.ids
+        if self.is_unmarked and device is None and self.ndim == 1:
+            batch["index"] = self.index_of(ids)
+            if (data := _core.tensordict_wrap(batch, ids.shape, HOST)) is not None:
+                return data
+        return self.labelled(as_tensordict(batch, ids.shape, device), ids)
 
     def labelled(self, data: Any, ids: Any) -> Any:
         """Adds the "index" that TorchRL stores in each row, which transforms and views see."""
@@ -220,8 +234,8 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         )
 
     def _ids_selected(self, index: Any) -> Any:
-        if type(index) is int and self.ndim == 1 and -len(self) <= index < 0:
-            return self.ids_in_order(np.asarray(index + len(self)))
+        if type(index) is int and self.ndim == 1 and -(rows := len(self)) <= index < rows:
+            return self.ids_in_order(index + rows) if index < 0 else self.ids_at(index)
         parts = index if isinstance(index, tuple) else (index,)
         numbers = [_as_numbers(part) for part in parts]
         if len(parts) == self.ndim and all(each is not None for each in numbers):

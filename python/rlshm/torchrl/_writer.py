@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data.replay_buffers import writers
+from torchrl.data.replay_buffers import samplers, writers
 
-from .. import _job
+from .. import _core, _job
 from .._devices import on_host
 from .._errors import SchemaError
 from .._writer import Writer
@@ -21,6 +21,7 @@ from ._sampler import TableSampler
 from ._storage import TableStorage
 
 _DONE = ("next", "done")
+_UNIFORM = samplers.RandomSampler, samplers.SamplerWithoutReplacement
 
 
 def _end_episodes(writer: Writer, where: Any) -> None:
@@ -50,11 +51,12 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         self._fields: set[Any] = set()
         self._is_endless: bool | None = None
         self._writer: Writer | None = None
+        self._plain_for: Any = None  # the sampler for which the last write needed no change and no cut
         self._last: tuple[Any, Any] | None = None  # each environment's last trajectory id and done flag
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(super().__getstate__()) | {"_locks": {}, "_writer": None}
+        return dict(super().__getstate__()) | {"_locks": {}, "_writer": None, "_plain_for": None}
 
     @property
     def _write_count(self) -> int:
@@ -225,6 +227,20 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         written = torch.cat(ids, -1) if len(ids) > 1 else ids[0]
         return written.reshape(shape) if axes > 2 else written
 
+    def write_plainly(self, data: Any) -> Any:
+        """Stores steps of [time] that need no change, as the last ones did. Returns their ids, or None."""
+        if self._plain_for is not self.sampler or (entries := _core.tensordict_unwrap(data, 1)) is None:
+            return None
+        for label in LABELS:
+            entries.pop(label, None)
+        with self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.Lock()):
+            if (writer := self._writer) is None or writer.envs is not None:
+                return None
+            try:
+                return writer.extend(entries)
+            except SchemaError:  # `write` adapts the rows, or raises this again.
+                return None
+
     def _write_episodes(self, rows: Any, axes: int, priority: Any, ids: list[Any]) -> None:
         """Writes in pieces, cut wherever an episode starts, and appends each piece's ids to `ids`."""
         data, envs, steps = (
@@ -237,8 +253,11 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         if self._writer is None or self._writer.envs != envs:
             self._writer, self._last = self._storage.table.writer(envs), None
         writer, (starts, last) = self._writer, self._starts(data, (envs or 1, steps))
+        entries = _core.tensordict_unwrap(data, axes)
+        is_plain = starts is None and envs is None and entries is not None and self._takes_plain_rows()
+        self._plain_for = self.sampler if is_plain else None
         if starts is None or not starts.any():
-            ids.append(writer.extend(data, priority=priority))
+            ids.append(writer.extend(entries or data, priority=priority))
         else:
             cuts = [0, *(np.flatnonzero(starts[:, 1:-1].any(0)) + 1).tolist(), steps]
             for first, end in itertools.pairwise(cuts):
@@ -249,6 +268,11 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
                 )
             _end_episodes(writer, starts[:, steps])
         self._last = last
+
+    def _takes_plain_rows(self) -> bool:
+        """Whether rows that have just the table's fields need no priority and no marker."""
+        storage = self._storage
+        return storage.is_unmarked and type(self.sampler.source) in _UNIFORM and storage.table.alpha is None
 
     def _check_interleaving(self) -> None:
         sampler = self.sampler
