@@ -5,6 +5,7 @@ import inspect
 import pickle
 import warnings
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pytest
@@ -134,6 +135,21 @@ def test_the_newest_rows_of_n_step_returns_come_up_as_often_as_the_others(job):
     assert_follows(buffer.sample(20_000).observations[:, 0].long(), Counter(range(12)))
 
 
+def assert_same_seeded_sample(ours: Any, theirs: Any, seed: int) -> None:
+    """Compares the batches that one seed gives, and the state in which they leave NumPy's generator."""
+    found = []
+    for buffer in ours, theirs:
+        np.random.seed(seed)
+        found.append((*buffer.sample(20), np.random.random()))
+    torch.testing.assert_close(*found)
+
+
+def test_making_a_hindsight_buffer_takes_no_random_number(job: rlshm.Job) -> None:
+    np.random.seed(0)
+    rlshm.sb3.HerReplayBuffer(14, GOALS, BOX, GoalEnv(), "cpu", job=job)
+    assert np.random.random() == np.random.RandomState(0).random()
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 def test_random_calls_with_hindsight(job, strategy, seed):
@@ -161,6 +177,8 @@ def test_random_calls_with_hindsight(job, strategy, seed):
             ours = pickle.loads(pickle.dumps(ours))
             ours.set_env(GoalEnv())
         assert_same_contents(ours, theirs, (*ARRAYS, "ep_start", "ep_length", "infos"))
+        if theirs.ep_length.any():
+            assert_same_seeded_sample(ours, theirs, serial)
     got, wanted = ours.sample(10_000), theirs.sample(200_000)
 
     def pairs(samples):

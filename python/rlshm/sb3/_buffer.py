@@ -168,10 +168,14 @@ class ReplayBuffer(RingView, buffers.ReplayBuffer):  # type: ignore[misc]
         """The table that holds the steps."""
         found = self._find_table() if self._given_table is None else self._given_table
         table: Table = _job.open(found if isinstance(found, str) else found.handle)
-        table.seed(int(np.random.randint(2**31)))  # so the algorithm's seed holds here too
+        self._seed(table)
         self._capacity = table.capacity
         self.buffer_size = max(self._capacity // self.n_envs, 1)
         return table
+
+    def _seed(self, table: Table) -> None:
+        """Seeds the table from NumPy, so that the algorithm's seed holds for its draws too."""
+        table.seed(int(np.random.randint(2**31)))
 
     def _find_table(self) -> Table:
         job = _job.attach(self._job) if isinstance(self._job, str) else self._job

@@ -9,7 +9,7 @@ from ._rows import ends_episode
 
 
 class Episodes(RowIndex):
-    """The rows of the episodes that have ended and are still whole, one episode after another.
+    """The rows of the episodes that have ended, one episode after another.
 
     A position is an index into `ids`. The episode at a position takes the positions from `starts` there to
     before `ends` there.
@@ -22,9 +22,12 @@ class Episodes(RowIndex):
     def _start(self) -> None:
         super()._start()
         self.ids, self.starts, self.ends = np.zeros((3, 0), np.int64)
-        self._first = self._end = 0  # The positions in use.
+        self._end = 0  # The next free position.
+        # The ids of the whole episodes' rows in ascending order, above their positions. The columns from
+        # `_first` to `_sorted_end` are in use, and `_sort` adds those up to `_end`.
+        self._by_id = np.zeros((2, 0), np.int64)
+        self._first = self._sorted_end = 0
         self._open: dict[int, list[int]] = {}
-        self._oldest = 0
 
     def _note(self, batch: Any) -> None:
         capacity = self._table.capacity
@@ -53,16 +56,36 @@ class Episodes(RowIndex):
 
     def _make_room(self, rows: int) -> None:
         self._drop_before(self._table.rows_written - self._table.capacity)
-        used, count = slice(self._first, self._end), self._end - self._first
-        moved = np.zeros((3, 2 * (count + rows)), np.int64)
-        moved[:, :count] = self.ids[used], self.starts[used] - self._first, self.ends[used] - self._first
-        self.ids, self.starts, self.ends = moved
-        self._first, self._end = 0, count
+        kept = np.sort(self._by_id[1, self._first : self._end])
+        starts, ends = kept.searchsorted(self.starts[kept]), kept.searchsorted(self.ends[kept])
+        moved = np.zeros((5, 2 * (len(kept) + rows)), np.int64)
+        moved[:3, : len(kept)] = self.ids[kept], starts, ends
+        self.ids, self.starts, self.ends, self._by_id = *moved[:3], moved[3:]
+        self._first, self._sorted_end, self._end = 0, 0, len(kept)
+
+    def _sort(self) -> None:
+        """Merges the rows of newly finished episodes into `_by_id`. Only its newest entries move."""
+        new = slice(self._sorted_end, self._end)
+        if new.start == new.stop:
+            return
+        first = self._first + self._by_id[0, self._first : new.start].searchsorted(self.ids[new].min())
+        self._by_id[:, new] = self.ids[new], np.arange(new.start, new.stop)
+        tail = self._by_id[:, first : self._end]
+        tail[:] = tail[:, tail[0].argsort(kind="stable")]
+        self._sorted_end = self._end
 
     def _drop_before(self, oldest: int) -> None:
-        self._oldest = max(self._oldest, oldest)
-        while self._first < self._end and self.ids[self._first] < self._oldest:
-            self._first = int(self.ends[self._first])
+        """Drops from `_by_id` every episode that starts before an id. Only its oldest entries move."""
+        self._sort()
+        if self._first == self._end or self._by_id[0, self._first] >= oldest:
+            return
+        ids, positions = self._by_id[:, self._first : self._end]
+        last_dropped = self.ids[self.ends[positions[: ids.searchsorted(oldest)]] - 1].max()
+        end = self._first + int(ids.searchsorted(last_dropped, "right"))
+        head = self._by_id[:, self._first : end]
+        kept = head[:, self.ids[self.starts[head[1]]] >= oldest]
+        self._first = end - kept.shape[1]
+        self._by_id[:, self._first : end] = kept
 
     def update(self, oldest: int) -> bool:
         """Takes in new rows, drops episodes that start before `oldest`, and returns whether any is left."""
@@ -70,27 +93,20 @@ class Episodes(RowIndex):
         self._drop_before(oldest)
         return self._first < self._end
 
-    def _is_whole(self, positions: Any) -> Any:
-        return self.ids.take(self.starts.take(positions)) >= self._oldest
+    def draw(self, count: int, first_place: int, places: int) -> Any:
+        """Returns the positions of rows that are drawn uniformly.
 
-    def draw(self, count: int) -> Any:
-        """Returns the positions of rows that are drawn uniformly."""
-
-        def uniform(size: int) -> Any:
-            return (np.random.random(size) * (self._end - self._first)).astype(np.int64) + self._first
-
-        positions = uniform(count)
-        # Episodes are listed as they end, so one that has lost its start may lie behind a whole one.
-        while self._oldest and len(lost := (~self._is_whole(positions)).nonzero()[0]):
-            positions[lost] = uniform(len(lost))
-        return positions
+        The rows are numbered in the order of a ring that has id 0 at `first_place`. Stable-Baselines3 does
+        the same, so NumPy's seed gives the same rows.
+        """
+        ids, positions = self._by_id[:, self._first : self._end]
+        lap_start = ids.searchsorted(ids[-1] - (ids[-1] + first_place) % places)
+        return positions.take(np.random.randint(0, len(ids), count) + lap_start, mode="wrap")
 
     def lengths(self, ids: Any) -> Any:
         """Returns the length of each row's episode, or 0 if that is not finished and whole."""
-        positions = np.arange(self._first, self._end)
-        positions = positions[self._is_whole(positions)]
-        if not len(positions):
+        whole, positions = self._by_id[:, self._first : self._end]
+        if not len(whole):
             return np.zeros(len(ids), np.int64)
-        positions = positions[self.ids[positions].argsort()]
-        found = positions.take(self.ids[positions].searchsorted(ids), mode="clip")
+        found = positions.take(whole.searchsorted(ids), mode="clip")
         return np.where(self.ids[found] == ids, self.ends[found] - self.starts[found], 0)

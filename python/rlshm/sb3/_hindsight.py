@@ -11,6 +11,7 @@ from stable_baselines3 import her
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
 from .._errors import Error, NotFound, SchemaError
+from .._table import Table
 from ._buffer import DictReplayBuffer
 from ._episodes import Episodes
 
@@ -27,7 +28,7 @@ def _goal_ids(episodes: Episodes, positions: Any, strategy: Any) -> Any:
     if strategy is GoalSelectionStrategy.FINAL:
         return episodes.ids.take(ends - 1)
     earliest = positions if strategy is GoalSelectionStrategy.FUTURE else episodes.starts.take(positions)
-    return episodes.ids.take(earliest + (np.random.random(len(ends)) * (ends - earliest)).astype(np.int64))
+    return episodes.ids.take(np.random.randint(earliest, ends))
 
 
 class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
@@ -99,6 +100,9 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):  # type: ignore[mi
             raise SchemaError("HerReplayBuffer cannot follow a table's alpha= or its rate limits")
         return Episodes(self.table)
 
+    def _seed(self, table: Table) -> None:
+        """Does nothing. NumPy draws the rows, and taking a seed from it would change which."""
+
     def _update_episodes(self) -> bool:
         return self._episodes.update(self.table.rows_written - min(len(self.table), self._places))
 
@@ -139,7 +143,8 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):  # type: ignore[mi
 
         Raises RuntimeError if no episode has finished.
         """
-        first_new = batch_size - int(self.her_ratio * batch_size)
+        relabelled = int(self.her_ratio * batch_size)
+        first_new = batch_size - relabelled
         while True:
             if not self._update_episodes():
                 raise _NoEpisode(
@@ -147,7 +152,8 @@ class HerReplayBuffer(DictReplayBuffer, her.HerReplayBuffer):  # type: ignore[mi
                     "episode's length"
                 )
             episodes = self._episodes
-            positions = episodes.draw(batch_size)
+            drawn = episodes.draw(batch_size, self._first_place, self._places)
+            positions = np.concatenate([drawn[relabelled:], drawn[:relabelled]])  # the original's order
             goal_ids = _goal_ids(episodes, positions[first_new:], self.goal_selection_strategy)
             with contextlib.suppress(NotFound):  # Other writers have overwritten a row that was chosen.
                 batch = self._read(episodes.ids.take(positions))
