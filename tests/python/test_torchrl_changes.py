@@ -107,6 +107,19 @@ def test_a_refused_change_changes_nothing(job):
     assert_equal(buffer[:], before)
 
 
+def test_the_revision_moves_with_each_change_and_with_others_writes(job: rlshm.Job) -> None:
+    buffer, steps = changeable(job), Steps(random.Random(0), 1)
+    calls = [
+        lambda: buffer.extend(steps(4)),
+        lambda: buffer.set_at_("td_error", 2.0, 0),
+        lambda: ReplayBuffer(buffer.table).extend(steps(4)),
+        lambda: (buffer.empty(), buffer.extend(steps(8))),
+    ]
+    for revision, call in enumerate(calls, 1):
+        call()
+        assert [buffer.storage._mutation_revision for _ in range(2)] == [revision] * 2
+
+
 def test_a_late_change_skips_rows_that_are_gone(job):
     buffer, steps = changeable(job), Steps(random.Random(0), 1)
     index = buffer.extend(steps(4))

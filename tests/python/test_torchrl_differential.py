@@ -242,6 +242,18 @@ def test_an_epoch_starts_again_when_rows_are_added(job, n_step):
     assert sorted(buffer.sample(20)["x"].tolist()) == list(range(20))
 
 
+@pytest.mark.parametrize("kind", DRAWN_BY_THE_TABLE)
+def test_a_subclass_of_a_sampler_gives_torchrls_batch_for_a_seed(job: rlshm.Job, kind: str) -> None:
+    sampler, data = DRAWN_BY_THE_TABLE[kind](), Steps(random.Random(0), 1)(20)
+    sampler.__class__ = type("Own", (type(sampler),), {})
+    batches = []
+    for buffer in ours_for(job, sampler, ndim=1), theirs_for(DRAWN_BY_THE_TABLE[kind]()):
+        buffer.extend(data.clone())
+        buffer.set_rng(torch.Generator().manual_seed(0))
+        batches.append(buffer.sample(12))
+    assert_equal(*batches)
+
+
 def test_a_sampler_of_the_users_sees_every_field_and_others_rows(job):
     class Widest(samplers.RandomSampler):
         def sample(self, storage, batch_size):

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import random
+import warnings
 
 import pytest
 import torch
@@ -132,6 +133,11 @@ def test_the_inherited_calls(job, tmp_path):
         (lambda buffer: buffer.register_save_hook(print), "register_save_hook"),
         (lambda buffer: buffer.register_load_hook(print), "register_load_hook"),
         (lambda buffer: buffer.storage.state_dict(), "state_dict"),
+        (lambda buffer: buffer.storage._storage, "_storage is refused"),
+        (
+            lambda buffer: (buffer.set_sampler(trl.SliceSampler(slice_len=2)), buffer.sampler._cache),
+            "_cache is refused",
+        ),
         (lambda buffer: buffer.add(buffer[:].refine_names("time")), "extend"),
         (lambda buffer: (buffer.extend(buffer[:4].view(2, 2)), buffer.query()), "ndim=2"),
         (
@@ -151,6 +157,28 @@ def test_what_cannot_be_followed_is_refused(job, call, words):
     buffer.extend(Steps(random.Random(0), 1)(5))
     with pytest.raises(rlshm.SchemaError, match=words):
         call(buffer)
+
+
+def test_a_prioritized_buffer_has_the_names_of_torchrls(job: rlshm.Job) -> None:
+    buffer = ours_for(job, trl.PrioritizedSampler(PLACES, 0.7, 0.5))
+    assert [
+        name
+        for name in dir(trl.TensorDictPrioritizedReplayBuffer)
+        if name not in dir(buffer) and name[0] != "_"
+    ] == []
+    buffer.update_priority(buffer.extend(Steps(random.Random(0), 1)(5))[2], 7)
+    assert [round(float(each)) for each in buffer.prioritized_sampler._max_priority] == [7, 2]
+    assert not hasattr(ours_for(job), "prioritized_sampler")
+
+
+def test_rows_lose_their_gradients_with_a_warning(job: rlshm.Job) -> None:
+    buffer, data = ours_for(job), TensorDict({"next": {"x": torch.ones(3, requires_grad=True)}}, [3])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        buffer.extend(data.detach()), buffer.extend(data.detach())
+    with pytest.warns(UserWarning, match="without their gradients"):
+        buffer.extend(data)
+    assert len(buffer) == 9 and not buffer.sample(2).requires_grad
 
 
 def test_compiled_code_writes_and_samples(job):

@@ -157,6 +157,18 @@ class ReplayBuffer(ShortcutBuffer):
     def priority_key(self, key: Any) -> None:
         self._table_writer.priority_key = unravel_key(key)
 
+    @property
+    def prioritized_sampler(self) -> Any:
+        """The sampler, as in a `TensorDictPrioritizedReplayBuffer`. Other buffers lack this attribute."""
+        if not is_prioritized(self.sampler.source):
+            raise AttributeError("prioritized_sampler needs a prioritized sampler=, or a table with alpha=")
+        return self.sampler
+
+    @property
+    def _prioritized_sampler_write_count(self) -> int:
+        """The number of writes that the priorities account for: all, since a row is stored with its own."""
+        return int(self.write_count)
+
     def _initialize_prioritized_sampler(self) -> None:
         """Does nothing, since rows that the table has already keep their priorities."""
 

@@ -13,7 +13,7 @@ from .._options import DEFAULT_BETA, sample_options
 from ._drawing import Drawing, is_same_alpha
 from ._priorities import REDIRECTED, detached, fill_trees, is_prioritized, priorities_of_leaves
 from ._slices import boundary_keys
-from ._storage import TableStorage
+from ._storage import PrivateState, TableStorage
 
 
 def _default_sampler(alpha: float | None) -> Any:
@@ -90,8 +90,12 @@ class TableSampler(Drawing):
     def __getattr__(self, name: str) -> Any:
         if name in self._OWN or name.startswith("__"):
             raise AttributeError(name)
-        if name in ("_sum_tree", "_min_tree", "max_size") and is_prioritized(self.source):
+        if name in ("_sum_tree", "_min_tree", "max_size", "_max_priority") and is_prioritized(self.source):
             fill_trees(self.source, self._priorities_by_place())
+        if name == "_cache" and self.is_slicing and self._outline is None and self._table_can_draw():
+            raise PrivateState(
+                "a slice sampler's _cache is refused: the table draws the slices, from its own episode index"
+            )
         return getattr(self.source, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -41,6 +41,10 @@ class EmptyStorage(Error, RuntimeError):
     """What TorchRL reports as a RuntimeError: there is nothing to read or to draw."""
 
 
+class PrivateState(SchemaError, AttributeError):
+    """A private attribute of TorchRL's has no counterpart. TorchRL probes for some with getattr()."""
+
+
 def _refuse_saving(call: str) -> NoReturn:
     raise SchemaError(f"a table is saved with its priorities and episodes: call {call} of its own buffer")
 
@@ -78,6 +82,7 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         self._layout: Any = None
         self._limits: dict[str, Any] = {}
         self._limits_read_at = -math.inf
+        self._revised_at = 0  # The table's rows_written as of the last revision, or -1 after an empty().
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(storages.Storage.__getstate__(self))
@@ -160,7 +165,15 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
 
     @property
     def _mutation_revision(self) -> int:
-        return int(super()._mutation_revision) + self.table.rows_written
+        """The key of TorchRL's caches. Any process's writes since the last look count as one change."""
+        if (written := self.table.rows_written) != self._revised_at:
+            self._revised_at = written
+            self._bump_mutation_revision()
+        return int(super()._mutation_revision)
+
+    @property
+    def _storage(self) -> NoReturn:
+        raise PrivateState("a storage's _storage is refused: no tensor holds the rows, so use buffer[:]")
 
     def ids_at(self, numbers: Any) -> Any:
         """Returns the id of the row at each place. Numbers that are no places stay as they are."""
@@ -346,7 +359,7 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         return (item >= -self.shape[0]) & (item < self.shape[0])
 
     def _empty(self) -> None:
-        self._mutation_revision_value += self.table.rows_written + 1
+        self._revised_at = -1
         self.table.clear()
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
+import warnings
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ from ._sampler import TableSampler
 from ._storage import TableStorage
 
 _DONE = ("next", "done")
+_NO_GRADIENTS = (
+    "rlshm.torchrl stores rows without their gradients, so nothing flows back from a sample as it would in "
+    "TorchRL: detach() the rows, or make them under torch.no_grad()"
+)
 _UNIFORM = samplers.RandomSampler, samplers.SamplerWithoutReplacement
 
 
@@ -254,6 +259,8 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
             self._writer, self._last = self._storage.table.writer(envs), None
         writer, (starts, last) = self._writer, self._starts(data, (envs or 1, steps))
         entries = _core.tensordict_unwrap(data, axes)
+        if entries is None and data.requires_grad:
+            warnings.warn(_NO_GRADIENTS, stacklevel=1)
         is_plain = starts is None and envs is None and entries is not None and self._takes_plain_rows()
         self._plain_for = self.sampler if is_plain else None
         if starts is None or not starts.any():
