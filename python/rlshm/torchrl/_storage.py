@@ -82,6 +82,7 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         self._layout: Any = None
         self._limits: dict[str, Any] = {}
         self._limits_read_at = -math.inf
+        self._revision = 0
         self._revised_at = 0  # The table's rows_written as of the last revision, or -1 after an empty().
 
     def __getstate__(self) -> dict[str, Any]:
@@ -169,7 +170,10 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
         if (written := self.table.rows_written) != self._revised_at:
             self._revised_at = written
             self._bump_mutation_revision()
-        return int(super()._mutation_revision)
+        return self._revision
+
+    def _bump_mutation_revision(self) -> None:
+        self._revision += 1
 
     @property
     def _storage(self) -> NoReturn:
