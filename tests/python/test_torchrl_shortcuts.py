@@ -80,6 +80,23 @@ def test_the_results_are_those_of_the_general_ways(job: rlshm.Job, change: str, 
     assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("ends_without_done", [0, 0.1])
+def test_episodes_end_where_the_trajectory_id_changes(job: rlshm.Job, ends_without_done: float) -> None:
+    torch.manual_seed(0)
+    done = torch.rand(300) < 0.2
+    ends = done | (torch.rand(300) < ends_without_done)
+    data = steps(0, 300).set(("next", "done"), done[:, None])
+    data["collector", "traj_ids"] = ends.cumsum(0) - ends.long()
+    buffer, taken = ReplayBuffer(job.table("replay", 300)), 0
+    for part in data.split(3):
+        if buffer._extend_plainly(part) is None:
+            buffer.extend(part)
+        else:
+            taken += 1
+    starts = buffer.table.sample_slices(20_000, 2)["x"][:, 0]
+    assert starts.unique().tolist() == (~ends[:-1]).nonzero()[:, 0].tolist() and taken > 50
+
+
 def test_the_shortcuts_are_taken_and_keep_the_errors(job: rlshm.Job) -> None:
     buffer = ReplayBuffer(job.table("replay", PLACES), wait=False)
     buffer.extend(steps(0, 5)), buffer.extend(steps(5, 5))

@@ -56,7 +56,8 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         self._fields: set[Any] = set()
         self._is_endless: bool | None = None
         self._writer: Writer | None = None
-        self._plain_for: Any = None  # the sampler for which the last write needed no change and no cut
+        self._plain_for: Any = None  # the sampler for which the last write's rows needed no change
+        self._trajectory_key: Any = None  # that of the last write's trajectory ids, if it had any
         self._last: tuple[Any, Any] | None = None  # each environment's last trajectory id and done flag
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
@@ -171,8 +172,9 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
             return None if values is None else on_host(values).reshape(*shape, -1)
 
         trajectory_keys, end_keys = _slices.boundary_keys(self.sampler.source)
-        trajectory_keys = [key for key in trajectory_keys if key in self._fields or not self._fields]
-        trajectories = next((ids for ids in map(column, trajectory_keys) if ids is not None), None)
+        present = (key for key in trajectory_keys if key in (self._fields or data.keys(True)))
+        self._trajectory_key = next(present, None)
+        trajectories = None if self._trajectory_key is None else column(self._trajectory_key)
         if trajectories is None and end_keys == [_DONE] and self._ends_at_done():
             return None, None
         starts, seen = np.zeros((2, shape[0], shape[1] + 1), bool)
@@ -241,10 +243,30 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         with self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.Lock()):
             if (writer := self._writer) is None or writer.envs is not None:
                 return None
+            last = None
+            if self._trajectory_key is not None and (last := self._last_if_no_cut(data)) is None:
+                return None
             try:
-                return writer.extend(entries)
+                ids = writer.extend(entries)
             except SchemaError:  # `write` adapts the rows, or raises this again.
                 return None
+            self._last = last
+            return ids
+
+    def _last_if_no_cut(self, data: Any) -> tuple[Any, Any] | None:
+        """Returns the next `_last` if the trajectory id changes only where `next.done` ends an episode."""
+        try:
+            trajectories, done = data.get(self._trajectory_key).numpy(), data.get(_DONE).numpy().ravel()
+        except (AttributeError, KeyError, TypeError):  # An entry is missing, or is on a GPU.
+            return None
+        if self._last is None or trajectories.shape != done.shape or not len(done) or done.dtype != bool:
+            return None
+        starts_first = trajectories.item(0) != self._last[0].item(0)
+        if starts_first and not self._last[1].item(0):
+            return None
+        if np.count_nonzero((trajectories[1:] != trajectories[:-1]) > done[:-1]):
+            return None
+        return trajectories[None, -1:, None].copy(), done[-1:].copy()
 
     def _write_episodes(self, rows: Any, axes: int, priority: Any, ids: list[Any]) -> None:
         """Writes in pieces, cut wherever an episode starts, and appends each piece's ids to `ids`."""
@@ -261,7 +283,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         entries = _core.tensordict_unwrap(data, axes)
         if entries is None and data.requires_grad:
             warnings.warn(_NO_GRADIENTS, stacklevel=1)
-        is_plain = starts is None and envs is None and entries is not None and self._takes_plain_rows()
+        is_plain = envs is None and entries is not None and self._takes_plain_rows()
         self._plain_for = self.sampler if is_plain else None
         if starts is None or not starts.any():
             ids.append(writer.extend(entries or data, priority=priority))
@@ -279,7 +301,8 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
     def _takes_plain_rows(self) -> bool:
         """Whether rows that have just the table's fields need no priority and no marker."""
         storage = self._storage
-        return storage.is_unmarked and type(self.sampler.source) in _UNIFORM and storage.table.alpha is None
+        is_uniform = type(self.sampler.source) in _UNIFORM and storage.table.alpha is None
+        return storage.is_unmarked and is_uniform and self._ends_at_done()
 
     def _check_interleaving(self) -> None:
         sampler = self.sampler
