@@ -1,7 +1,8 @@
 add_client_code(replay calls.c columns.c fetch.c fields/cells.c fields/ends.c fields/frame_layout.c
   fields/frame_writer.c fields/packed_reader.c fields/packed_writer.c fields/roles.c fields/room.c
   fields/spilled_blocks.c fields/update.c fields/variable.c gather.c gpu_write.c hand_over.c layout.c limits.c
-  mirror/draw.c mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/row_layout.c mix.c
+  mirror/draw.c
+  mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/row_layout.c mix.c
   priority/priorities.c priority/priority_tree.c
   read.c resize.c row_count.c sample/cursor.c
   sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
@@ -12,4 +13,4 @@ add_kernels(mirror/refresh.cu)
 add_kernels(mirror/pick.cu)
 add_kernels(mirror/gather.cu)
 add_server_code(replay_server server/records.c server/kind.c server/load.c server/options.c server/snapshot.c
-  server/cursors.c server/lost_frames.c server/resize.c server/spiller.c)
+  server/cursors.c server/lost_frames.c server/resize.c server/spilled_records.c server/spiller.c)

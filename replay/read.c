@@ -116,9 +116,9 @@ rlshm_result rlshm_table_end_ids(rlshm_table *table, bool newest, int64_t most, 
         return resource_add_context(&table->resource,
                                     fail(RLSHM_E_SCHEMA, "cannot list %" PRId64 " rows", most));
     ENTER_TABLE(table);
-    window whole;
-    TRY(table_current_window(table, timeout_s, &whole));
-    for (uint64_t span = (uint64_t)most;; span *= 2) {
+    for (uint64_t span = (uint64_t)most;;) {
+        window whole;
+        TRY(table_current_window(table, timeout_s, &whole));
         window part = window_end(&whole, newest, span);
         int64_t found = 0;
         AUTO_FREE int64_t *list = malloc((part.count + 1) * sizeof *list);
@@ -126,8 +126,12 @@ rlshm_result rlshm_table_end_ids(rlshm_table *table, bool newest, int64_t most, 
             return fail_memory();
         if (part.count > 0)
             TRY(window_count(table, &part, list, &found));
-        if (found < most && part.count < whole.count)
+        if (whole.binding && !binding_is_live(&whole.binding->binding)) /* its rows may have read as gaps */
             continue;
+        if (found < most && part.count < whole.count) {
+            span *= 2;
+            continue;
+        }
         *count = MIN(found, most);
         memmove(list, list + (newest ? found - *count : 0), (size_t)*count * sizeof *list);
         given_ids_add(&table->given, whole.first + whole.count, 1);

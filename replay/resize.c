@@ -2,8 +2,7 @@
 
 #include "base/random.h"
 
-rlshm_result ring_resize(rlshm_table *table, uint64_t capacity, bool only_grows, waiter *wait) {
-    resize_request wanted = {.capacity = capacity, .only_grows = only_grows};
+rlshm_result ring_resize(rlshm_table *table, resize_request wanted, waiter *wait) {
     request ask = {.op = OP_RESIZE,
                    .kind = table->resource.kind,
                    .name = table->resource.name,
@@ -29,22 +28,23 @@ rlshm_result resize_check_missed(rlshm_table *table, const table_binding *bindin
 }
 
 /* Whole frames have a ring that is sized by the table's. It grows first and shrinks last, so that no row is
- * ever without its frames. Packed frames have one that grows by itself. */
+ * ever without its frames. Packed frames have one that grows by itself. With memory=, either kind gets
+ * what the rows leave. */
 rlshm_result rlshm_table_resize(rlshm_table *table, uint64_t capacity, double timeout_s) {
     ENTER_TABLE(table);
     waiter wait = waiter_start(timeout_s);
     table_binding *binding;
     TRY(job_require_writable(table->resource.job));
     TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
-    bool has_whole_frames = binding && binding->layout.frames.stacks && !binding->layout.frames.is_packed &&
-                            capacity > 0 && capacity <= MAX_CAPACITY;
-    uint64_t frames = has_whole_frames ? frames_capacity_for(&binding->layout.frames, capacity) : 0;
-    if (frames)
-        TRY(ring_resize(table->frames, frames, true, &wait));
-    TRY(ring_resize(table, capacity, false, &wait));
+    bool has_frames = binding && binding->layout.frames.stacks;
+    resize_request frames = {.capacity = capacity, .only_grows = true, .is_of_parent = true};
+    if (has_frames)
+        TRY(ring_resize(table->frames, frames, &wait));
+    TRY(ring_resize(table, (resize_request){.capacity = capacity}, &wait));
     wait = waiter_committed();
-    if (frames)
-        TRY(ring_resize(table->frames, frames, false, &wait));
+    frames.only_grows = false;
+    if (has_frames)
+        TRY(ring_resize(table->frames, frames, &wait));
     resources_unmap_retired(table->resource.job);
     return table_acquire(table, UNDEFINED_PEEK, &wait, &binding);
 }

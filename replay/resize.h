@@ -3,8 +3,8 @@
 
 #include "replay/table.h"
 
-/* Resizes the ring of a table, or of a frames table. With `only_grows`, a larger one stays as it is. */
-rlshm_result ring_resize(rlshm_table *table, uint64_t capacity, bool only_grows, waiter *wait);
+/* Resizes the ring of a table, or of a frames table. */
+rlshm_result ring_resize(rlshm_table *table, resize_request wanted, waiter *wait);
 
 /* Call this after a change to rows in place. If a resize may have copied them too early, it waits for the
  * resize, and gives RESULT_STALE for the caller to make the change again. */

@@ -67,6 +67,7 @@ static rlshm_result count_block(rlshm_table *table, const window *window, uint64
 
 rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids, int64_t *count) {
     *count = 0;
+    fault_point("table.counting");
     if (ids && window->count > 16 * ROW_COUNT_BLOCK)
         will_block();
     for (uint64_t block = window->first / ROW_COUNT_BLOCK;
@@ -79,11 +80,19 @@ rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids
     return RLSHM_OK;
 }
 
+/* A resize deletes the old ring's files and may unmap the ring, whose rows then read as gaps. */
+static rlshm_result stale_if_replaced(const window *window) {
+    return !window->binding || binding_is_live(&window->binding->binding) ? RLSHM_OK : RESULT_STALE;
+}
+
 rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s) {
     ENTER_TABLE(table);
     window window;
-    TRY(table_current_window(table, timeout_s, &window));
-    return window_count(table, &window, NULL, size);
+    do {
+        TRY(table_current_window(table, timeout_s, &window));
+        TRY(window_count(table, &window, NULL, size));
+    } while (stale_if_replaced(&window) == RESULT_STALE);
+    return RLSHM_OK;
 }
 
 rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s) {
@@ -94,7 +103,7 @@ rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double ti
     return RLSHM_OK;
 }
 
-rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
+static rlshm_result list_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
     ENTER_TABLE(table);
     window window;
     TRY(table_current_window(table, timeout_s, &window));
@@ -102,12 +111,20 @@ rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, 
     if (!list)
         return fail_memory();
     TRY(window_count(table, &window, list, count));
+    TRY(stale_if_replaced(&window));
     given_ids_add(&table->given, window.first + window.count, 1);
     *ids = TAKE(list);
     return RLSHM_OK;
 }
 
-rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
+rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
+    rlshm_result result = RESULT_STALE;
+    while (result == RESULT_STALE)
+        result = list_ids(table, ids, count, timeout_s);
+    return result;
+}
+
+static rlshm_result list_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
                                   double timeout_s) {
     ENTER_TABLE(table);
     window window;
@@ -133,8 +150,17 @@ rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **e
             rows[(*count)++] = (int64_t)id;
         }
     }
+    TRY(stale_if_replaced(&window));
     fault_point("table.listed");
     *ids = TAKE(rows);
     *episodes = TAKE(firsts);
     return RLSHM_OK;
+}
+
+rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,
+                                  double timeout_s) {
+    rlshm_result result = RESULT_STALE;
+    while (result == RESULT_STALE)
+        result = list_episodes(table, ids, episodes, count, timeout_s);
+    return result;
 }

@@ -75,7 +75,8 @@ enum {
 
 typedef struct {
     uint64_t capacity;
-    uint64_t only_grows; /* if not 0, a larger table stays as it is */
+    uint64_t only_grows;   /* if not 0, a larger table stays as it is */
+    uint64_t is_of_parent; /* if not 0, a frames table is to suit a main table of that capacity */
 } resize_request;
 
 typedef struct {

@@ -300,7 +300,8 @@ typedef struct {
     size_t spec_bytes;
     uint64_t bytes; /* what the successor takes of the budget */
     const char *advice;
-    /* Takes a snapshot that has the new spec and keeps no chunk. Clients make no change until its release. */
+    /* Takes a snapshot that has the new spec. Its `copy` also gives the records of any chunks that it keeps,
+     * which must be among those that the image keeps. Clients make no change until its release. */
     rlshm_result (*snapshot)(server_resource *resource, const char *spec, size_t spec_bytes, snapshot **out);
     /* Copies to the finished image whatever a checkpoint does not hold. Runs on a thread. */
     void (*carry_over)(snapshot *snapshot, image *image);

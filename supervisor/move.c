@@ -1,6 +1,7 @@
 /* Moving a resource to new memory under a new spec, as for a resize. This is a checkpoint and a restore with
- * no disk between them: the records of the resource's snapshot go straight into an image. The successor is
- * made under a generation that no job has, and replaces the resource by one store. */
+ * no disk between them: the records of the resource's snapshot go straight into an image. Only the chunks
+ * that the image keeps are written or linked, into the successor's spill directory. The successor is made
+ * under a generation that no job has, and replaces the resource by one store. */
 #include "base/random.h"
 #include "supervisor/disk_task.h"
 #include "supervisor/image.h"
@@ -9,7 +10,7 @@
 
 typedef struct {
     disk_task disk_task;
-    uint64_t resource_id, reserved_bytes;
+    uint64_t resource_id, successor_id, reserved_bytes;
     snapshot *snapshot;
     image *image;
     move_plan plan;
@@ -29,19 +30,49 @@ static rlshm_result take_snapshot(disk_task *disk_task) {
     return result;
 }
 
+static rlshm_result copy_and_store(void *context, uint64_t first, uint64_t count, char *records) {
+    move *self = context;
+    TRY(self->snapshot->copy(self->snapshot, first, count, records));
+    return self->image->store(self->image, first, count, records);
+}
+
+static rlshm_result move_chunk(move *self, const chunk *chunk) {
+    uint64_t piece = PIECE_BYTES / chunk->record_bytes + 1, end = chunk->first + chunk->count;
+    AUTO_FREE char *records = malloc(piece * chunk->record_bytes);
+    if (!records)
+        return fail_memory();
+    for (uint64_t first = chunk->first; first < end; first += piece)
+        TRY(copy_and_store(self, first, MIN(piece, end - first), records));
+    return RLSHM_OK;
+}
+
+/* The files are synced, as a spiller's are, so that a checkpoint need only link them. */
+static rlshm_result move_spilled(move *self) {
+    const snapshot *from = self->snapshot;
+    const chunk *chunks = from->entry.chunks;
+    const directory *root;
+    AUTO_DIRECTORY spilled = DIRECTORY_NONE;
+    AUTO(chunk_writer_free_at) chunk_writer *writer = NULL;
+    TRY(supervisor_spill_root(&root));
+    TRY(directory_make(root, SPILL_NAME(self->successor_id), &spilled));
+    for (size_t i = 0; i < from->kept; i++) {
+        TRY(chunk_link(from->kept_directory, &spilled, chunks[i].id));
+        TRY(move_chunk(self, &chunks[i]));
+    }
+    TRY(chunk_writer_new(&spilled, PIECE_BYTES, chunks[0].record_bytes, &writer));
+    for (size_t i = from->kept; i < self->image->kept; i++)
+        TRY(chunk_writer_add(writer, &chunks[i], copy_and_store, self));
+    return chunk_writer_sync(writer);
+}
+
 static rlshm_result move_records(void *context, image *image) {
     move *self = context;
     const manifest_entry *entry = &self->snapshot->entry;
-    for (const chunk *each = entry->chunks; each < entry->chunks + entry->head.chunk_count; each++) {
-        uint64_t piece = PIECE_BYTES / each->record_bytes + 1, end = each->first + each->count;
-        AUTO_FREE char *records = malloc(piece * each->record_bytes);
-        if (!records)
-            return fail_memory();
-        for (uint64_t first = each->first; first < end; first += piece) {
-            TRY(self->snapshot->copy(self->snapshot, first, MIN(piece, end - first), records));
-            TRY(image->store(image, first, MIN(piece, end - first), records));
-        }
-    }
+    ASSERT(self->snapshot->kept <= image->kept);
+    if (image->kept)
+        TRY(move_spilled(self));
+    for (size_t i = image->kept; i < entry->head.chunk_count; i++)
+        TRY(move_chunk(self, &entry->chunks[i]));
     return RLSHM_OK;
 }
 
@@ -63,7 +94,7 @@ static rlshm_result replace(disk_task *disk_task) {
     if (!old)
         return fail(RESULT_STALE, "the resource is gone");
     TRY(image_install(self->image, disk_task->job, random_entropy(), &self->snapshot->entry,
-                      catalogue_next_id(), &successor));
+                      self->successor_id, &successor));
     successor->record->replaces = self->resource_id;
     /* If this supervisor dies, clients must not go on with the old memory before the next one has chosen. */
     segment_mark(&resource_segment_at(old, 0)->segment, SEGMENT_PAUSED);
@@ -80,6 +111,10 @@ static rlshm_result replace(disk_task *disk_task) {
 
 static void clean_up(disk_task *disk_task) {
     move *self = (move *)disk_task;
+    const directory *root;
+    if (disk_task->result != RLSHM_OK && self->image && self->image->kept &&
+        supervisor_spill_root(&root) == RLSHM_OK)
+        directory_remove(root, SPILL_NAME(self->successor_id));
     snapshot_free(self->snapshot);
     image_free(self->image);
 }
@@ -109,6 +144,7 @@ rlshm_result resource_move(server_resource *resource, const server_call *call, c
     TRY(memory_reserve(plan->bytes, plan->advice));
     self->disk_task.client_id = call->client->id;
     self->resource_id = resource->record->id;
+    self->successor_id = catalogue_next_id();
     self->reserved_bytes = plan->bytes;
     self->plan = *plan;
     memcpy(self->spec, plan->spec, plan->spec_bytes);

@@ -1,5 +1,5 @@
-/* A resource's records may name records of its part, as a table's rows name their frames. This finds those
- * that are of no use after a salvage of the part, and marks them as lost too. */
+/* A resource's records may refer to records of its part. This finds those that are of no use after a salvage
+ * of the part, and marks them as lost too. */
 #include <fcntl.h>
 
 #include "disk/chunk_reader.h"

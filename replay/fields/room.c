@@ -100,9 +100,11 @@ static rlshm_result grow(rlshm_table *table, const window *rows, uint64_t used, 
            least = MAX(capacity, (double)used) * LEAST_GROWTH;
     double expected = (double)used / (double)MAX(rows->count, 1) * (double)rows->binding->layout.capacity;
     double wanted = MAX(least, MIN(expected * HEADROOM, MIN(capacity * MOST_GROWTH, MAX_CAPACITY)));
-    rlshm_result result = ring_resize(table->frames, (uint64_t)wanted, true, wait);
+    rlshm_result result =
+        ring_resize(table->frames, (resize_request){.capacity = (uint64_t)wanted, .only_grows = true}, wait);
     if (result == RLSHM_E_NO_SPACE && wanted > least)
-        result = ring_resize(table->frames, (uint64_t)least, true, wait);
+        result = ring_resize(table->frames, (resize_request){.capacity = (uint64_t)least, .only_grows = true},
+                             wait);
     return stale_if_cleared(rows->binding->shared, result);
 }
 

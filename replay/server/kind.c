@@ -67,7 +67,7 @@ static rlshm_result prepare_index(server_resource *table, const client_info *cli
         return RLSHM_OK;
     /* How many blocks a table will need is not known beforehand. */
     if (!((const table_options *)table->record->spec)->holds_blocks)
-        TRY(spiller_check_disk(layout));
+        TRY(spiller_check_disk(layout, 0));
     segment_spec wanted = index_spec(layout);
     return resource_grow(table, client, SLOT_INDEX, &wanted, ADVICE);
 }

@@ -208,8 +208,7 @@ static bool chunks_fit(const table_image *table, const manifest_entry *entry, ch
     /* The spiller drops chunks by a head that includes ids which were only reserved, so the chunks of a table
      * that spills may cover less than its capacity. */
     return table->head <= MAX_ROW_ID && (!layout->cell_bytes || next_cell <= table->first) &&
-           next <= (rows ? oldest_id(0, table->head, layout->slots / 2) : table->first) &&
-           !(rows && entry->head.values[VALUE_FIRST_ID]);
+           next <= (rows ? oldest_id(table->first, table->head, layout->slots / 2) : table->first);
 }
 
 rlshm_result table_load(const manifest_entry *entry, image **out) {

@@ -73,7 +73,7 @@ bool rows_to_records(ring_reader *source, uint64_t first, uint64_t count, char *
         if (LIKELY(copy_if_committed(row, id, layout->stride, records)))
             continue;
         intact &= stamp_id(atomic_load(&row->stamp)) <= id;
-        ((row_header *)memset(records, 0, layout->stride))->previous_id = GAP_LINK;
+        record_make_gap(records, layout->stride);
     }
     return intact;
 }

@@ -5,6 +5,7 @@
  *   resize.c     moves a table to a ring of another size
  *   cursors.c    keeps the named cursors
  *   records.c    copies rows from the ring into disk records, for both of the next two
+ *   spilled_records.c  reads spilled rows back, for a resize
  *   spiller.c    writes each full chunk of rows to the table's spill directory
  *   snapshot.c   puts a table into a checkpoint
  *   load.c       makes a table from a checkpoint
@@ -74,10 +75,29 @@ void hold_advance(const ring_reader *source, _Atomic uint64_t *hold, uint64_t id
 /* Writes a row's record if the ring still has the row. This needs no hold. */
 bool row_to_record_if_resident(const ring_reader *source, uint64_t id, char *record);
 
+static inline void record_make_gap(char *record, uint64_t stride) {
+    ((row_header *)memset(record, 0, stride))->previous_id = GAP_LINK;
+}
+
 /* A lost record is a gap too, since all its bits are set. */
 static inline bool record_is_gap(const char *record) {
     return ((const uint64_t *)record)[1] == GAP_LINK;
 }
+
+/* ---- spilled_records.c ---- */
+
+/* A table's pinned spill files. It starts zeroed. */
+typedef struct {
+    const directory *directory;
+    chunk *chunks;
+    uint64_t end; /* the id after their last row */
+    struct chunk_reader *reader;
+} spilled_rows;
+
+/* The files must have these ids. A damaged file is reported to the spiller, and fails the call. */
+rlshm_result spilled_to_records(spilled_rows *rows, const ring_reader *source, uint64_t first, uint64_t count,
+                                char *records);
+void spilled_rows_deinit(spilled_rows *rows);
 
 /* ---- lost_frames.c ---- */
 

@@ -8,6 +8,9 @@
  * moves `checkpoint_hold`, so writers wait only if they catch up with the copy. load.c is the reverse.
  *
  * The cells of mutable fields, the cursors and the priorities are written anew each time.
+ *
+ * A resize takes a snapshot too, whose chunks are planned for the new layout. It also reads spilled rows
+ * back.
  */
 #include "base/random.h"
 #include "replay/server/spiller.h"
@@ -30,6 +33,7 @@ typedef struct {
     uint64_t first_unwritten, cut;         /* the ids in [first_unwritten, cut) are still to be copied */
     uint64_t oldest, first_unwritten_cell; /* the table's oldest id at the cut, and the same for cells */
     bool is_for_move;                      /* writers wait until the release */
+    spilled_rows spilled;                  /* only for a move */
     cursor_record *cursors;
     char *priorities; /* the records of the priority chunk */
 } table_at_cut;
@@ -51,6 +55,20 @@ static void after_cut(snapshot *snapshot) {
     set_hold((table_at_cut *)snapshot);
 }
 
+/* A chunk of the new layout may begin below the oldest row, and have rows from both the files and the ring.
+ */
+static rlshm_result copy_older_rows(table_at_cut *table, uint64_t *first, uint64_t end, char **records) {
+    uint64_t stride = table->source.layout.stride;
+    for (; *first < MIN(table->oldest, end); ++*first, *records += stride)
+        record_make_gap(*records, stride);
+    uint64_t count = CLAMP(table->spilled.end, *first, end) - *first;
+    if (count)
+        TRY(spilled_to_records(&table->spilled, &table->source, *first, count, *records));
+    *first += count;
+    *records += count * stride;
+    return RLSHM_OK;
+}
+
 static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, char *records) {
     table_at_cut *table = context;
     if (first >= PRIORITY_RECORDS) {
@@ -69,10 +87,13 @@ static rlshm_result copy_rows(void *context, uint64_t first, uint64_t count, cha
         set_hold(table);
         return RLSHM_OK;
     }
-    if (!rows_to_records(&table->source, first, count, records))
+    uint64_t end = first + count;
+    if (table->is_for_move)
+        TRY(copy_older_rows(table, &first, end, &records));
+    if (!rows_to_records(&table->source, first, end - first, records))
         return fail(RLSHM_E_SYSTEM, "rows of table \"%s\" were overwritten before they were saved: try again",
                     table->snapshot.entry.head.name);
-    table->first_unwritten = first + count;
+    table->first_unwritten = end;
     set_hold(table);
     return RLSHM_OK;
 }
@@ -102,7 +123,8 @@ static void unpin_and_copy_priorities(snapshot *snapshot) {
     table_at_cut *table = (table_at_cut *)snapshot;
     const table_layout *layout = &table->source.layout;
     uint64_t rows = table->cut - table->oldest;
-    unpin(snapshot);
+    if (!table->is_for_move) /* a move reads the files until its release */
+        unpin(snapshot);
     for (uint64_t i = 0; i < rows; i++) {
         float *values =
             (float *)(table->priorities + i / PRIORITIES_PER_RECORD * PRIORITY_RECORD_BYTES + CHECKSUM_BYTES);
@@ -137,6 +159,7 @@ static void release(snapshot *snapshot) {
     if (table->source.presence_fd >= 0)
         set_hold(table);
     ring_reader_deinit(&table->source);
+    spilled_rows_deinit(&table->spilled);
     free(table->cursors);
     free(table->priorities);
 }
@@ -175,32 +198,58 @@ static void plan_chunks(table_at_cut *table, uint64_t chunk_rows) {
     }
 }
 
-/* Sets the cut of a table that spills. The checkpoint uses the spiller's chunks, so that a restored table can
- * go on with them. */
-static void plan_spilled(table_at_cut *table, spiller *spiller) {
+/* Sets the cut of a table that spills, and pins its files. Lists those in `chunks`, and returns their number.
+ */
+static size_t cut_spilled(table_at_cut *table, spiller *spiller, chunk *chunks, uint64_t *spilled) {
     const table_layout *layout = &table->source.layout;
     ASSERT(spiller && !table->pinned);
     table->pinned = spiller;
     table->snapshot.kept_directory = spiller_directory(spiller);
-    uint64_t spilled;
-    size_t known = spiller_pin(spiller, table->snapshot.entry.chunks, &spilled);
+    size_t known = spiller_pin(spiller, chunks, spilled);
     /* Read the head after the pin, so that the cut is not before the end of the chunks. Ids beyond the
      * spill's hold have no rows. */
     uint64_t head = atomic_load(&table->source.shared->head);
-    table->cut = CLAMP(head, spilled, spilled + layout->slots);
-    table->oldest = oldest_id(0, table->cut, layout->capacity);
+    table->cut = CLAMP(head, *spilled, *spilled + layout->slots);
+    table->oldest = oldest_id(table->source.shared->first_id, table->cut, layout->capacity);
+    return known;
+}
+
+/* The checkpoint uses the spiller's chunks, so that a restored table can go on with them. */
+static void plan_spilled(table_at_cut *table, spiller *spiller) {
+    chunk *chunks = table->snapshot.entry.chunks;
+    uint64_t spilled;
+    size_t known = cut_spilled(table, spiller, chunks, &spilled);
     table->first_unwritten = MIN(table->oldest, spilled);
     if (known > 0)
-        table->first_unwritten = MAX(table->first_unwritten, table->snapshot.entry.chunks[0].first);
-    keep_chunks(table, table->snapshot.entry.chunks, known);
+        table->first_unwritten = MAX(table->first_unwritten, chunks[0].first);
+    keep_chunks(table, chunks, known);
+}
+
+/* Sets the cut for a move to `target`. Spill files are kept if their size stays the same. */
+static void plan_move(table_at_cut *table, spiller *spiller, const table_layout *target) {
+    const table_layout *layout = &table->source.layout;
+    spilled_rows *files = &table->spilled;
+    uint64_t first = table->source.shared->first_id, chunk_rows = target->spill.chunk_rows;
+    size_t known = 0;
+    if (layout_spills(layout)) {
+        known = cut_spilled(table, spiller, files->chunks, &files->end);
+        files->directory = table->snapshot.kept_directory;
+        first = MAX(first, known ? files->chunks[0].first : files->end);
+    } else {
+        table->cut = atomic_load(&table->source.shared->head) & MAX_ROW_ID;
+    }
+    table->oldest = oldest_id(first, table->cut, MIN(layout->capacity, target->capacity));
+    table->first_unwritten = table->oldest - (chunk_rows ? table->oldest % chunk_rows : 0);
+    if (chunk_rows == layout->spill.chunk_rows)
+        keep_chunks(table, files->chunks, known);
 }
 
 /* Sets the cut of a table that does not spill, and keeps what it can of the base checkpoint's chunks. */
-static void plan_resident(table_at_cut *table, const manifest_entry *base, uint64_t capacity) {
+static void plan_resident(table_at_cut *table, const manifest_entry *base) {
     const table_layout *layout = &table->source.layout;
     table->cut = atomic_load(&table->source.shared->head) & MAX_ROW_ID;
     table->first_unwritten = table->oldest =
-        oldest_id(table->source.shared->first_id, table->cut, MIN(capacity, layout->capacity));
+        oldest_id(table->source.shared->first_id, table->cut, layout->capacity);
     size_t known = base ? base->head.chunk_count : 0;
     while (known && record_class(base->chunks[known - 1].first))
         known--;
@@ -235,31 +284,35 @@ static uint64_t rows_per_chunk(const table_layout *layout) {
                : CLAMP(CHUNK_BYTES / bytes, 1, MAX(layout->capacity / MIN_CHUNKS, MIB / bytes + 1));
 }
 
-/* Cuts a table that has fields, once `made->source` is set. */
-static rlshm_result plan_cut(table_at_cut *made, server_resource *table, const manifest_entry *base) {
+/* Cuts a table that has fields, once `made->source` is set. `target` is NULL unless it is for a move. */
+static rlshm_result plan_cut(table_at_cut *made, server_resource *table, const manifest_entry *base,
+                             const table_layout *target) {
     manifest_entry *entry = &made->snapshot.entry;
     const table_layout *layout = &made->source.layout;
     if (layout_spills(layout))
         TRY(spiller_start(table));
-    uint64_t chunk_rows = rows_per_chunk(layout), cursor_count;
+    uint64_t chunk_rows = rows_per_chunk(target ? target : layout), cursor_count;
+    uint64_t most_rows = MIN(layout->capacity, target ? target->capacity : layout->slots);
     size_t known = base ? base->head.chunk_count : 0;
     if (layout_spills(layout))
         known = layout->spill.entries;
     /* Rows and cells may each have a partly filled chunk at either end. Cursors and priorities have one each.
      */
-    entry->chunks = calloc(known + 2 * (MIN(layout->capacity, layout->slots) / chunk_rows + 2) + 2,
-                           sizeof *entry->chunks);
-    if (!entry->chunks)
+    entry->chunks = calloc(known + 2 * (most_rows / chunk_rows + 2) + 2, sizeof *entry->chunks);
+    made->spilled.chunks = target ? calloc(known + 1, sizeof(chunk)) : NULL;
+    if (!entry->chunks || (target && !made->spilled.chunks))
         return fail_memory();
     TRY(cursors_to_records(table, &made->cursors, &cursor_count));
 
     /* No writer gets past its reservation until relax(), so the cuts of all tables are one instant. */
     atomic_store(&made->source.shared->checkpoint_hold, hold_at(0));
     fault_point("checkpoint.frozen");
-    if (layout_spills(layout))
+    if (target)
+        plan_move(made, table->running, target);
+    else if (layout_spills(layout))
         plan_spilled(made, table->running);
     else
-        plan_resident(made, base, ((const table_options *)entry->spec)->capacity);
+        plan_resident(made, base);
     plan_chunks(made, chunk_rows);
     if (cursor_count)
         add_chunk(made, CURSOR_RECORDS, cursor_count, sizeof(cursor_record));
@@ -269,7 +322,7 @@ static rlshm_result plan_cut(table_at_cut *made, server_resource *table, const m
     memcpy(&entry->head.values[VALUE_CREDIT], &(double){credit_now(made->source.shared)}, sizeof(double));
     made->source.wait_until_ns = clock_ns() + WRITER_GRACE_NS;
     made->snapshot.after_cut = after_cut;
-    made->snapshot.after_linking = unpin;
+    made->snapshot.after_linking = target ? NULL : unpin;
     made->snapshot.copy = copy_rows;
     made->snapshot.refill = refill;
     made->snapshot.after_repair = repaired;
@@ -283,18 +336,25 @@ rlshm_result table_snapshot(server_resource *table, const manifest_entry *base, 
     if (!ring_of(table))
         return RLSHM_OK;
     TRY(ring_reader_init(&((table_at_cut *)*out)->source, table));
-    return plan_cut((table_at_cut *)*out, table, base);
+    return plan_cut((table_at_cut *)*out, table, base, NULL);
 }
 
 rlshm_result table_snapshot_to_move(server_resource *table, const char *spec, size_t spec_bytes,
                                     snapshot **out) {
+    table_spec parsed;
+    table_layout target;
+    TRY(spec_parse(spec, spec_bytes, &parsed));
+    TRY(layout_measure(&parsed, &target));
     TRY(snapshot_new(spec, spec_bytes, out));
     table_at_cut *made = (table_at_cut *)*out;
     TRY(ring_reader_init(&made->source, table));
     made->is_for_move = true;
     /* Pairs with resize_check_missed(): the copy has an update, or its client makes it again. */
     atomic_store(&made->source.shared->is_moving, true);
-    return plan_cut(made, table, NULL);
+    TRY(plan_cut(made, table, NULL, &target));
+    /* How many blocks a table will need is not known beforehand. */
+    bool checks_disk = layout_spills(&target) && !parsed.options.holds_blocks;
+    return checks_disk ? spiller_check_disk(&target, made->snapshot.kept) : RLSHM_OK;
 }
 
 void table_carry_over(snapshot *snapshot, image *image) {

@@ -26,11 +26,11 @@ struct spiller {
     char error[ERROR_BYTES]; /* of the last write, or empty */
 };
 
-rlshm_result spiller_check_disk(const table_layout *layout) {
+rlshm_result spiller_check_disk(const table_layout *layout, uint64_t existing) {
     const directory *root;
     TRY(supervisor_spill_root(&root));
-    uint64_t needed =
-        layout->spill.entries * round_up(layout->spill.chunk_rows * layout->stride, BLOCK_BYTES);
+    uint64_t needed = (layout->spill.entries - MIN(existing, layout->spill.entries)) *
+                      round_up(layout->spill.chunk_rows * layout->stride, BLOCK_BYTES);
     uint64_t room = supervisor_disk_room();
     if (needed > room)
         return fail(RLSHM_E_NO_SPACE,

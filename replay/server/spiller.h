@@ -14,8 +14,8 @@
 
 typedef struct spiller spiller;
 
-/* Fails unless the disk has room for the whole table now. */
-rlshm_result spiller_check_disk(const table_layout *layout);
+/* Fails unless the disk has room for the whole table now, of which `existing` chunks are there already. */
+rlshm_result spiller_check_disk(const table_layout *layout, uint64_t existing);
 
 /* Starts the table's spiller and stores it in `table->running`, unless one is running already. */
 rlshm_result spiller_start(server_resource *table);

@@ -73,8 +73,6 @@ def test_what_cannot_be_resized_is_refused_and_stays(job):
         with pytest.raises(rlshm.Error, match=error):
             table.resize(capacity)
     assert (len(table), table.capacity) == (60, 100)
-    with pytest.raises(rlshm.SchemaError, match="does not go with memory="):
-        job.table("spills", 100, memory="1M").resize(200)
 
 
 def test_busy_writers_and_updaters_lose_nothing(job, remote):
