@@ -788,13 +788,14 @@ typedef struct rlshm_mirror rlshm_mirror;
 
 /* How to make a mirror. */
 typedef struct {
-    int device;                /* an RLSHM_CUDA(n) */
-    const char *const *fields; /* the paths of the fields or branches to mirror, then NULL; NULL for all */
-    size_t struct_bytes;       /* see RLSHM_OPTIONS() */
+    int device; /* an RLSHM_CUDA(n) */
+    const char *const
+        *fields; /* the paths of the fields or branches to mirror, then NULL; NULL for all of a fixed size */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_mirror_options;
 
 /* Makes a mirror with room for the table's capacity, and refreshes it. Waits for the table's fields. Gives
- * RLSHM_E_NO_SPACE at once if the mirror does not fit, and RLSHM_E_SCHEMA for a table that spills. */
+ * RLSHM_E_NO_SPACE at once if the mirror does not fit, and RLSHM_E_SCHEMA for a mutable or variable field. */
 rlshm_result rlshm_table_mirror(rlshm_table *table, const rlshm_mirror_options *options,
                                 rlshm_mirror **mirror, double timeout_s);
 /* Waits for the GPU and frees the mirror. No graph that has captured it may be launched afterwards. */

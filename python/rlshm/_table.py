@@ -291,8 +291,8 @@ class Table(Openable):
         """Returns a copy of the table in the memory of a GPU, which gives batches at that memory's speed.
 
         The mirror has room for the table's capacity, and NoSpace is raised at once if that does not fit.
-        `fields` lists the fields or branches to mirror, which are then all that a batch has. Waits for the
-        table's fields.
+        `fields` lists the fields or branches to mirror, which are then all that a batch has. By default
+        those are all but text, bytes and ragged fields. Waits for the table's fields.
         """
         return Mirror(self, self._default_beta, device, fields, timeout)
 

@@ -194,9 +194,11 @@ static rlshm_result check_batch(const rlshm_mirror *mirror, const sample *sample
     for (size_t f = 0; f < outputs->field_count; f++) {
         const rlshm_array *output = &batch->fields[f];
         size_t source = sample->selection->sources[f];
-        if (mirror->rows.offsets[source] == NOT_MIRRORED)
+        if (mirror->rows.offsets[source] == NOT_MIRRORED) {
+            TRY(field_require_mirrorable(layout, &layout->fields[source]));
             return fail(RLSHM_E_SCHEMA, "this mirror lacks field %s: add it to the fields= of mirror()",
                         PATH_TEXT(layout->schema, layout->fields[source].node));
+        }
         if (output->device != mirror->device || (uintptr_t)output->data % rlshm_dtype_size(output->dtype))
             return fail(RLSHM_E_SCHEMA,
                         "the output for field %s must be on cuda:%d, as the mirror is, and aligned",

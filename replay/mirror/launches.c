@@ -53,6 +53,8 @@ rlshm_result launch_admission(const rlshm_mirror *mirror, const mirror_ring *rin
         .arguments = {
             .rows = rows->copied, .stride = layout->stride, .to_stride = to->stride, .count = rows->count}};
     TRY(gpu_launch(&admit_kernel, mirror->device, blocks_for(rows->count, KERNEL_THREADS), rows));
+    if (mirror->is_fetched)
+        return RLSHM_OK;
     for (size_t f = 0; f < layout->field_count; f++) {
         const field *each = &layout->fields[f];
         if (ring->offsets[f] == NOT_MIRRORED || each->stored_bytes == 0)
@@ -115,17 +117,18 @@ static void add_returns(const rlshm_mirror *mirror, const sample *sample, const 
 static gather_field output_field(const rlshm_mirror *mirror, const sample *sample, size_t index, char *to) {
     const field *own = &sample->selection->outputs.fields[index];
     size_t f = sample->selection->sources[index];
-    uint64_t run_bytes = own->frames ? own->bytes / own->frames / own->outer : own->bytes;
+    uint16_t frames = mirror->is_fetched ? 0 : own->frames;
+    uint64_t run_bytes = frames ? own->bytes / frames / own->outer : own->bytes;
     uint8_t unit = unit_for(run_bytes | (uintptr_t)to);
-    bool joins_words = !own->frames && (unit == 4 || unit == 8) && own->bytes > sizeof(wide) &&
-                       (uintptr_t)to % sizeof(wide) == 0;
+    bool joins_words =
+        !frames && (unit == 4 || unit == 8) && own->bytes > sizeof(wide) && (uintptr_t)to % sizeof(wide) == 0;
     unit = joins_words ? 4 : unit;
     return (gather_field){.to = to,
                           .offset = mirror->rows.offsets[f],
                           .units = (uint32_t)(own->bytes / unit),
-                          .frame_offset = own->frames ? mirror->frames.offsets[own->stack] : 0,
+                          .frame_offset = frames ? mirror->frames.offsets[own->stack] : 0,
                           .inner_units = (uint32_t)(run_bytes / unit),
-                          .frames = own->frames,
+                          .frames = frames,
                           .unit_bytes = unit,
                           .joins_words = joins_words,
                           .step = sample->reward && sample->roles->of[f] & ROLE_NEXT};

@@ -58,8 +58,9 @@ rlshm_result mirror_add_captured(rlshm_mirror *mirror, uint64_t rows) {
         return fail_memory();
     TRY(GPU(background_stream, mirror->device, false, &stream));
     TRY(GPU(allocate, mirror->device, GPU_ALIGNMENT + MIN(rows, MAX_PICKS) * sizeof(picked_row), &memory));
-    *made = (captured_sample){
-        .replays = memory, .picked = (picked_row *)((char *)memory + GPU_ALIGNMENT), .next = mirror->captured};
+    *made = (captured_sample){.replays = memory,
+                              .picked = (picked_row *)((char *)memory + GPU_ALIGNMENT),
+                              .next = mirror->captured};
     mirror->captured = TAKE(made);
     TRY(GPU(zero, mirror->device, memory, sizeof(uint64_t), stream));
     return GPU(await_stream, mirror->device, stream);
@@ -110,6 +111,20 @@ static rlshm_result allocate(rlshm_mirror *mirror, waiter *wait) {
     return mirror->open_streams ? mirror_load_kernels(mirror->device) : fail_memory();
 }
 
+/* Without `paths`, it selects all the fields that have a fixed size. */
+static rlshm_result select_mirrored(const rlshm_table *table, const table_layout *layout,
+                                    const char *const *paths, rlshm_selection **out) {
+    rlshm_selection fixed = {0};
+    for (size_t f = 0; f < layout->field_count; f++)
+        if (!RLSHM_IS_VARIABLE(&layout->schema->nodes[layout->fields[f].node]))
+            fixed.sources[fixed.own_count++] = (uint16_t)f;
+    TRY(selection_new(table, layout, &(rlshm_selection_options){.fields = paths},
+                      fixed.own_count ? &fixed : NULL, out));
+    for (size_t i = 0; i < (*out)->own_count; i++)
+        TRY(field_require_mirrorable(layout, &layout->fields[(*out)->sources[i]]));
+    return RLSHM_OK;
+}
+
 static rlshm_result select_fields(rlshm_mirror *mirror, const char *const *paths, waiter *wait) {
     rlshm_table *table = mirror->table;
     table_binding *binding;
@@ -120,24 +135,8 @@ static rlshm_result select_fields(rlshm_mirror *mirror, const char *const *paths
     TRY(window_open(table, binding, wait, &window));
     TRY(table_roles(table, binding, wait, &roles));
     const table_layout *frames = window.frames ? &window.frames->layout : NULL;
-    if (layout_spills(&binding->layout) || (frames && layout_spills(frames)))
-        return resource_add_context(
-            &table->resource,
-            fail(RLSHM_E_SCHEMA, "it keeps rows on disk, and a mirror copies from memory: make the table "
-                                 "without memory=, or call sample(device=)"));
-    rlshm_selection_options options = {.fields = paths};
     TRY(resource_add_context(&table->resource,
-                             selection_new(table, &binding->layout, &options, NULL, &mirror->selection)));
-    const table_layout *chosen = &mirror->selection->outputs;
-    for (const field *each = chosen->fields; each < chosen->fields + chosen->field_count; each++)
-        if (!field_can_be_mirrored(&binding->layout, each))
-            return resource_add_context(
-                &table->resource,
-                fail(RLSHM_E_SCHEMA,
-                     "field %s is %s, and a mirror holds no such field: leave it out with fields=, or call "
-                     "sample(device=)",
-                     PATH_TEXT(chosen->schema, each->node),
-                     each->is_mutable ? "in mutable=" : "packed, as with compress=, ragged= or text"));
+                             select_mirrored(table, &binding->layout, paths, &mirror->selection)));
     return resource_add_context(&table->resource, mirror_lay_out(mirror, &binding->layout, frames, &roles));
 }
 

@@ -7,6 +7,7 @@
  *   mirror.c      making and closing a mirror, and the order of calls on different streams
  *   row_layout.c  where its fields lie in its rows
  *   refresh.c     copying the table's new rows, by the reader's rule of rows.h
+ *   fetched_rows.c  reading on the host those rows that are compressed or on disk
  *   draw.c        a sample: who chooses the rows, and what the host waits for
  *   launches.c    filling in the kernels' arguments
  *   kernels.h     the layout on the GPU; the kernels are in refresh.cu, pick.cu and gather.cu
@@ -67,7 +68,10 @@ struct rlshm_mirror {
     int device;
 
     rlshm_selection *selection; /* the mirrored fields, which a batch has unless its sample selects others */
-    uint32_t frame_id_count;    /* 0 if no mirrored field shares frames; `frames` is then unused */
+    /* The host reads the rows, and the mirror has every field whole. Frames are not shared, since a table
+     * with packed frames holds any number of them, and a mirror's memory cannot grow under a graph. */
+    bool is_fetched;
+    uint32_t frame_id_count; /* 0 if no mirrored field shares frames; `frames` is then unused */
 
     /* One allocation has the rings, `copied` and `picked`. */
     char *memory;
@@ -131,10 +135,18 @@ bool ring_has(const mirror_ring *ring, uint64_t id);
 /* Lets go of the table's memory. No copy may be in any stream. */
 void ring_detach(mirror_ring *ring);
 
+/* ---- fetched_rows.c ---- */
+
+/* Fills `rows` with consecutive rows in the mirror's layout, and `headers` with theirs. A stamp says
+ * ROW_CLAIMED if the row may come later, and ROW_VOID if it never will. */
+rlshm_result mirror_fetch_rows(const rlshm_mirror *mirror, const window *range, uint64_t first, size_t count,
+                               row_header *headers, char *rows, waiter *wait);
+
 /* ---- launches.c ---- */
 
 rlshm_result mirror_load_kernels(int device);
-/* Queues the kernels that move rows from `mirror->copied` into a ring. */
+/* Queues the kernels that move rows from `mirror->copied` into a ring. Of fetched rows, only the headers
+ * are there. */
 rlshm_result launch_admission(const rlshm_mirror *mirror, const mirror_ring *ring, const table_layout *layout,
                               const admit_arguments *rows);
 rlshm_result launch_marks(const rlshm_mirror *mirror, const mark_arguments *marks);
@@ -154,5 +166,25 @@ rlshm_result launch_future(const rlshm_mirror *mirror, sample *sample, const tab
                            const rlshm_batch *batch);
 
 static inline bool field_can_be_mirrored(const table_layout *layout, const field *field) {
-    return !field->is_mutable && !(field->frames && layout->frames.is_packed);
+    return !field->is_mutable && !RLSHM_IS_VARIABLE(&layout->schema->nodes[field->node]);
+}
+
+/* Fails, and says why, unless a mirror can hold the field. It is in row_layout.c. */
+rlshm_result field_require_mirrorable(const table_layout *layout, const field *field);
+
+static inline bool field_is_packed(const table_layout *layout, const field *field) {
+    return field->frames && layout->frames.is_packed;
+}
+
+static inline bool binding_stores(const table_binding *binding, uint64_t id) {
+    const table_layout *layout = &binding->layout;
+    return binding->index ? spill_stores(binding, id)
+                          : row_is_committed(layout_row(layout, binding->shared, id % layout->slots), id);
+}
+
+/* False if an id that had no row a moment ago will never have one. A row may be spilled between the two. */
+static inline bool binding_may_yet_store(const table_binding *binding, uint64_t id) {
+    const table_layout *layout = &binding->layout;
+    return row_may_yet_commit(layout_row(layout, binding->shared, id % layout->slots), id) ||
+           binding_stores(binding, id);
 }

@@ -2,12 +2,16 @@
  *
  * For each piece of new rows, the host notes which are committed, and queues a copy of the rows and then a
  * copy of the table's head. The kernel behind those keeps the noted rows that the head has not lapped. A row
- * that was unfinished is pending, and once it is committed, a refresh starts again from there. */
+ * that was unfinished is pending, and once it is committed, a refresh starts again from there.
+ *
+ * Rows that the host fetches (fetched_rows.c) are checked by then, so no head is copied and none is lapped.
+ */
 #include "replay/mirror/mirror.h"
 
 /* The first piece is small, so that the GPU starts while the host notes the next. */
 #define FIRST_PIECE_BYTES (2 * MIB)
 #define PIECE_GROWTH 4
+#define FETCHED_PIECE_BYTES (4 * MIB)
 #define HEADERS_AHEAD 16
 
 static_assert(sizeof(copied_header) == sizeof(row_header) &&
@@ -40,7 +44,8 @@ static bool has_same_frames(const rlshm_mirror *mirror, const table_layout *layo
         const field *own = &mirror->selection->outputs.fields[i],
                     *now = &layout->fields[mirror->selection->sources[i]];
         is_same &= own->frames == now->frames && own->stack == now->stack && own->outer == now->outer &&
-                   field_can_be_mirrored(layout, now);
+                   field_can_be_mirrored(layout, now) &&
+                   (mirror->is_fetched || !field_is_packed(layout, now));
     }
     return is_same;
 }
@@ -55,10 +60,12 @@ static rlshm_result ring_attach(const rlshm_mirror *mirror, mirror_ring *ring, c
     if (!binding)
         return RLSHM_OK;
     if (binding->layout.capacity != on_gpu->capacity || binding->layout.stride != ring->table_stride ||
-        layout_spills(&binding->layout))
+        (layout_spills(&binding->layout) && !mirror->is_fetched))
         return fail_made_anew();
-    ring->segment = mapping_ref(binding->binding.segment);
-    TRY(registration_acquire(mirror->device, ring->segment, false, &ring->registration));
+    if (!mirror->is_fetched) {
+        ring->segment = mapping_ref(binding->binding.segment);
+        TRY(registration_acquire(mirror->device, ring->segment, false, &ring->registration));
+    }
     ring->binding_number = binding->number;
     return RLSHM_OK;
 }
@@ -95,9 +102,9 @@ static uint64_t find_start(mirror_ring *ring, const window *window) {
     size_t kept = 0;
     for (size_t i = 0; i < ring->pending_count && ring->pending[i] < start; i++) {
         uint64_t id = ring->pending[i];
-        if (window_stores(window, id))
+        if (window_has(window, id) && binding_stores(window->binding, id))
             start = id;
-        else if (window_has(window, id) && row_may_yet_commit(window_row(window, id), id))
+        else if (window_has(window, id) && binding_may_yet_store(window->binding, id))
             ring->pending[kept++] = id;
     }
     ring->pending_count = kept;
@@ -180,13 +187,52 @@ static rlshm_result copy_piece(const rlshm_mirror *mirror, mirror_ring *ring, co
     return RLSHM_OK;
 }
 
-static rlshm_result ring_refresh(mirror_call *call, mirror_ring *ring, const table_binding *binding) {
+/* The same for rows that the host fetches. They go straight to their slots, and their headers to the kernel.
+ */
+static rlshm_result fetch_piece(const rlshm_mirror *mirror, mirror_ring *ring, const window *window,
+                                waiter *wait) {
+    const table_layout *layout = &window->binding->layout;
+    uint64_t id = ring->end, capacity = layout->capacity, stride = ring->device.stride;
+    uint64_t count = MIN(window->first + window->count - id, capacity - id % capacity);
+    count = MIN(count, FETCHED_PIECE_BYTES / (stride + sizeof(row_header)) + 1);
+    ASSERT(count * sizeof(row_header) <= mirror->copied_bytes);
+    int64_t sizes[] = {(int64_t)(count * sizeof(row_header)), (int64_t)(count * stride)};
+    rlshm_array outputs[] = {
+        {mirror->copied, RLSHM_UINT8, 1, &sizes[0], .device = mirror->device},
+        {ring->device.rows + id % capacity * stride, RLSHM_UINT8, 1, &sizes[1], .device = mirror->device}};
+    AUTO(upload_deinit) upload upload = {0};
+    TRY(upload_open(outputs, COUNT_OF(outputs), wait, &upload));
+    TRY(mirror_fetch_rows(mirror, window, id, count, upload.on_host[0].data, upload.on_host[1].data, wait));
+    admit_arguments piece = {.ring = ring->device,
+                             .window = {window->first, window->count, window->first % capacity},
+                             .copied = mirror->copied,
+                             .copied_stride = sizeof(row_header),
+                             .table_slots = layout->slots,
+                             .first_id = id,
+                             .lapped_below = ring->lapped_below,
+                             .count = (uint32_t)count};
+    TRY(note_rows(ring, upload.on_host[0].data, layout->has_episodes ? mirror->open_streams : NULL, &piece));
+    TRY(upload_send(&upload));
+    TRY(launch_admission(mirror, ring, layout, &piece));
+    ring->end += piece.count;
+    return RLSHM_OK;
+}
+
+static rlshm_result ring_refresh(mirror_call *call, mirror_ring *ring, const table_binding *binding,
+                                 waiter *wait) {
     window window = window_now(binding);
     uint64_t end = window.first + window.count;
     if (end < ring->end)
         return fail(RLSHM_E_CORRUPT, "its head has moved back");
     ring->end = find_start(ring, &window);
     ring->first = window.first;
+    while (call->mirror->is_fetched && ring->end < end) {
+        call->has_queued = true;
+        TRY(fetch_piece(call->mirror, ring, &window, wait));
+        if (ring->end < end)
+            TRY(waiter_tick(wait, "the rows of table \"%s\" to be read for its mirror",
+                            call->mirror->table->resource.name));
+    }
     for (uint64_t bytes = FIRST_PIECE_BYTES; ring->end < end; bytes *= PIECE_GROWTH) {
         bytes = MIN(bytes, call->mirror->copied_bytes);
         call->has_queued = true;
@@ -221,12 +267,13 @@ static rlshm_result copy_end_marks(mirror_call *call, const table_binding *bindi
 }
 
 /* The frames come second: a row's frames are committed before the row is. */
-static rlshm_result copy_changes(mirror_call *call, const table_binding *rows, const table_binding *frames) {
+static rlshm_result copy_changes(mirror_call *call, const table_binding *rows, const table_binding *frames,
+                                 waiter *wait) {
     rlshm_mirror *mirror = call->mirror;
     uint64_t end_episode_calls = atomic_load(&rows->shared->end_episode_calls);
-    TRY(ring_refresh(call, &mirror->rows, rows));
+    TRY(ring_refresh(call, &mirror->rows, rows, wait));
     if (frames)
-        TRY(ring_refresh(call, &mirror->frames, frames));
+        TRY(ring_refresh(call, &mirror->frames, frames, wait));
     if (end_episode_calls != mirror->end_episode_calls)
         TRY(copy_end_marks(call, rows));
     mirror->end_episode_calls = end_episode_calls;
@@ -246,7 +293,7 @@ rlshm_result mirror_refresh(mirror_call *call, const table_binding *binding, wai
         (window.frames && mirror->frames.binding_number != window.frames->number))
         result = start_over(call, binding, window.frames, wait);
     if (result == RLSHM_OK && binding)
-        result = copy_changes(call, binding, window.frames);
+        result = copy_changes(call, binding, window.frames, wait);
     /* If a mapping was invalidated meanwhile, zeros may have been copied. */
     bool is_stale = binding && (!binding_is_live(&binding->binding) ||
                                 (window.frames && !binding_is_live(&window.frames->binding)));

@@ -214,7 +214,6 @@ def refusals(job, gpu):
         "there is no cuda:9": lambda: table.mirror("cuda:9"),
         "names action, which is not a field": lambda: table.mirror(0, fields=["obs", "action"]),
         "names no field": lambda: table.mirror(0, fields=[]),
-        "keeps rows on disk": lambda: job.table("large", 3000, memory="144K", like=row(1, 0)).mirror(0),
         "attach with framework": lambda: mirror.sample(4),
         "must be on cuda:0": lambda: mirror.sample(4, out=on_host),
         "pass an earlier batch of the mirror": lambda: mirror.sample(

@@ -112,11 +112,11 @@ def test_a_mix_goes_to_the_gpu_or_is_of_mirrors(inside):
     inside(mixes)
 
 
-def test_a_mirror_refuses_mutable_and_packed_fields_and_a_resize(client):
+def test_a_mirror_refuses_mutable_fields_and_a_resize(client):
     user = client()
     user.run("table = job.table('t', 9, mutable='a', compress='b', like=dict.fromkeys('abc', np.ones(3)))")
-    for name, cause in ("a", "mutable="), ("b", "compress="):
-        with pytest.raises(rlshm.SchemaError, match=f"field {name} .*{cause}"):
-            user.run(f"table.mirror(0, fields=['{name}'])")
+    for fields in None, ["a"]:
+        with pytest.raises(rlshm.SchemaError, match="field a is in mutable="):
+            user.run("table.mirror(0, fields=fields)", fields=fields)
     with pytest.raises(rlshm.SchemaError, match="resized"):
         user.run("mirror = table.mirror(0, fields=['c']); table.resize(20); mirror.refresh()")

@@ -50,9 +50,10 @@ def test_ragged_tensors_from_and_to_the_gpu(job, gpus):
 def test_a_mirror_holds_the_plain_fields_of_a_resized_table(hardware, job, gpus):
     table = job.table("t", 100, mutable="latent", compress="image")
     table.extend(steps(250, gpus[0]))
-    for name, cause in ("latent", "mutable="), ("image", "compress="):
-        with pytest.raises(rlshm.SchemaError, match=f"field {name} .*{cause}"):
-            table.mirror(gpus[0], fields=[name])
+    with pytest.raises(rlshm.SchemaError, match="field latent is in mutable="):
+        table.mirror(gpus[0], fields=["latent"])
+    decoded = table.mirror(gpus[0], fields=["image"]).sample(50)
+    assert torch.equal(decoded["image"].cpu(), table.read(decoded.ids.cpu())["image"])
     early = table.mirror(gpus[0], fields=["n"])
     table.resize(1000)
     with pytest.raises(rlshm.SchemaError, match="resized"):

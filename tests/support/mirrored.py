@@ -42,7 +42,7 @@ def leaves(tree, prefix=""):
 
 
 class RandomTable:
-    def __init__(self, job, seed):
+    def __init__(self, job, seed, **more_options):
         chance = self.chance = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
         self.flags, options, later = ENDINGS[seed % len(ENDINGS)]
@@ -59,7 +59,9 @@ class RandomTable:
             }
         self.alpha = chance.choice([None, None, 0.7])
         name = f"random-{seed}"
-        self.table = job.table(name, chance.choice([23, 64, 150]), alpha=self.alpha, **options)
+        self.table = job.table(
+            name, chance.choice([23, 64, 150]), alpha=self.alpha, **options, **more_options
+        )
         self.writers = [self.table.writer(chance.randint(1, 4)) for _ in range(chance.randint(1, 2))]
         self.stacks = {writer: self.random("uint8", (writer.envs, 3, *self.frame)) for writer in self.writers}
         self.write(5)
@@ -138,8 +140,8 @@ def compare(random_table, mirror, to_cpu):
         assert sorted(np.concatenate(parts).tolist()) == sorted(everything.ids.tolist())
 
 
-def check_random_table(job, seed, to_cpu):
-    random_table = RandomTable(job, seed)
+def check_random_table(job, seed, to_cpu, **options):
+    random_table = RandomTable(job, seed, **options)
     table, chance = random_table.table, random_table.chance
     fields = ["f1", "reward", "next"] if seed % 5 == 4 and random_table.axis is None else None
     with table.mirror("cuda:0", fields=fields) as mirror:
