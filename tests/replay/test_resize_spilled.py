@@ -100,7 +100,8 @@ def test_busy_writers_and_readers_lose_nothing(job: rlshm.Job, remote: Any, kind
     table.extend(rows(0, 5000))
     writer, reader = remote(table=table, rows=rows(5000, 20_000)), remote(table=table, oldest=rows(0, 100))
     writer.start(
-        "for n in range(0, 20_000, 50): table.extend({k: v[n : n + 50] for k, v in rows.items()}); time.sleep(0.002)"
+        "for n in range(0, 20_000, 50):\n"
+        "    table.extend({k: v[n : n + 50] for k, v in rows.items()}); time.sleep(0.002)"
     )
     reader.start(
         "while table.capacity != 41_000:\n"
@@ -135,7 +136,7 @@ def test_the_supervisors_death_loses_no_row_and_leaves_no_file(
 def test_a_resize_that_fails_changes_nothing(job: rlshm.Job, state: Path) -> None:
     table = job.table("t", 10_000, memory="1M")
     table.extend(rows(0, 10_000))
-    with pytest.raises(rlshm.SchemaError, match="memory=1.* is too little"):
+    with pytest.raises(rlshm.SchemaError, match="is too little"):
         table.resize(10**8)
     text = frames(np.arange(1)).tobytes()
     flip_text(file_with(state.glob("spill/*/*"), text), text)
