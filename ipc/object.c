@@ -230,16 +230,18 @@ rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlsh
     const uint8_t *copied = choice.copied;
     const rlshm_shard *shards = choice.shards;
     AUTO_FREE uint32_t *first_tied = malloc(model->count * sizeof *first_tied);
-    AUTO_FREE rlshm_node *whole = malloc(model->count * sizeof *whole);
+    AUTO_FREE rlshm_node *widened = shards ? malloc(model->count * sizeof *widened) : NULL;
+    const rlshm_node *whole = shards ? widened : model->nodes;
     uint32_t *partner = plan->partner = malloc(model->count * sizeof *partner);
     array_pair *pairs = plan->pairs = malloc(model->count * sizeof *pairs);
-    int64_t *strides = plan->strides = malloc((shards ? model->count : 1) * RLSHM_MAX_DIMS * sizeof *strides);
-    if (!first_tied || !whole || !partner || !pairs || !strides)
+    int64_t *strides = plan->strides = shards ? malloc(model->count * RLSHM_MAX_DIMS * sizeof *strides) : NULL;
+    if (!first_tied || !whole || !partner || !pairs || (shards && !strides))
         return fail_memory();
-    TRY(copy_with_whole_shapes(model, shards, whole));
+    if (shards)
+        TRY(copy_with_whole_shapes(model, shards, widened));
     for (size_t i = 0; shards && i < model->count; i++)
         if (whole[i].kind == RLSHM_ARRAY && is_shard(shards, i) && whole[i].array.ndim == 1)
-            whole[i].form = FORM_FLATTENED;
+            widened[i].form = FORM_FLATTENED;
     TRY(find_partners(&(rlshm_tree){whole, model->count}, stored, choice, partner));
     TRY(find_ties(model, shards, first_tied));
     bool may_convert = binds_any(model, stored, copied, partner);

@@ -105,9 +105,14 @@ static void copy_plan_init(copy_plan *plan, const rlshm_array *to, const rlshm_a
 
 bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t first, uint64_t end,
                       bool bypasses_cache) {
+    int64_t size = (int64_t)rlshm_dtype_size(to->dtype);
+    if (first < end && to->dtype == from->dtype && !to->strides && !from->strides) {
+        copy_either_way((char *)to->data + first * (uint64_t)size, (char *)from->data + first * (uint64_t)size,
+                        (end - first) * (uint64_t)size, bypasses_cache);
+        return true;
+    }
     copy_plan plan;
     copy_plan_init(&plan, to, from);
-    int64_t size = (int64_t)rlshm_dtype_size(to->dtype);
     bool fits = true, plain = to->dtype == from->dtype && plan.to[0] == size && plan.from[0] == size;
     while (first < end) {
         strided_run target = {.data = to->data, .stride = plan.to[0], .dtype = to->dtype};
@@ -129,52 +134,65 @@ bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t f
     return fits;
 }
 
+/* Where a piece starts. It ends where the next starts, so it is a part of a large array or several small ones. */
+typedef struct {
+    size_t pair;
+    uint64_t element;
+} piece_start;
+
 typedef struct {
     const array_pair *pairs;
-    size_t count;
-    uint64_t *pieces_before; /* for each pair, how many pieces the earlier pairs have */
-    uint64_t piece_bytes;
+    piece_start *starts;
     bool bypasses_cache;
     piece_visitor *visit;
     void *context;
 } piecewise_work;
 
+/* Stores that bypass the cache need a fence, which costs more than they save on a small array. */
+#define LEAST_NONTEMPORAL_BYTES (4 * KIB)
+
 static void visit_piece(void *context, size_t piece) {
     const piecewise_work *work = context;
-    size_t low = 0;
-    for (size_t high = work->count; high - low > 1;) {
-        size_t middle = (low + high) / 2;
-        if (work->pieces_before[middle] <= piece)
-            low = middle;
-        else
-            high = middle;
+    piece_start end = work->starts[piece + 1];
+    for (piece_start at = work->starts[piece]; at.pair < end.pair || at.element < end.element;
+         at = (piece_start){.pair = at.pair + 1}) {
+        const rlshm_array *to = &work->pairs[at.pair].to;
+        uint64_t last = at.pair == end.pair ? end.element : array_elements(to);
+        if (at.element < last)
+            work->visit(work->context, at.pair, at.element, last,
+                        work->bypasses_cache && array_bytes(to) >= LEAST_NONTEMPORAL_BYTES);
+        if (at.pair == end.pair)
+            return;
     }
-    const array_pair *pair = &work->pairs[low];
-    uint64_t each = work->piece_bytes / rlshm_dtype_size(pair->to.dtype);
-    uint64_t first = (piece - work->pieces_before[low]) * each;
-    work->visit(work->context, low, first, MIN(first + each, array_elements(&pair->to)),
-                work->bypasses_cache);
 }
 
 rlshm_result array_each_piece(const array_pair *pairs, size_t count, piece_visitor *visit, void *context) {
-    AUTO_FREE uint64_t *pieces_before = malloc((count + 1) * sizeof *pieces_before);
-    if (!pieces_before)
-        return fail_memory();
-    uint64_t pieces = 0, bytes = 0;
+    uint64_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         bytes += array_bytes(&pairs[i].to);
     uint64_t piece_bytes =
         pool_in_series && bytes < POOL_WORTH_BYTES ? POOL_SERIES_PIECE_BYTES : POOL_PIECE_BYTES;
-    for (size_t i = 0; i < count; i++) {
-        pieces_before[i] = pieces;
-        pieces += round_up(array_bytes(&pairs[i].to), piece_bytes) / piece_bytes;
+    piece_start few[16];
+    size_t most = 3 * (bytes / piece_bytes) + 2, pieces = 0;
+    AUTO_FREE piece_start *many = most > COUNT_OF(few) ? malloc(most * sizeof *many) : NULL;
+    piece_start *starts = most > COUNT_OF(few) ? many : few;
+    if (!starts)
+        return fail_memory();
+    for (uint64_t i = 0, filled = piece_bytes; i < count; i++) {
+        uint64_t size = array_bytes(&pairs[i].to);
+        if (size < piece_bytes && filled < piece_bytes) {
+            filled += size;
+            continue;
+        }
+        for (uint64_t at = 0; at == 0 || at < size; at += piece_bytes)
+            starts[pieces++] = (piece_start){.pair = i, .element = at / rlshm_dtype_size(pairs[i].to.dtype)};
+        filled = size;
     }
+    starts[pieces] = (piece_start){.pair = count};
     if (bytes >= LONG_COPY_BYTES)
         will_block();
     piecewise_work work = {.pairs = pairs,
-                           .count = count,
-                           .pieces_before = pieces_before,
-                           .piece_bytes = piece_bytes,
+                           .starts = starts,
                            .bypasses_cache = pool_in_series || bytes >= NONTEMPORAL_COPY_BYTES,
                            .visit = visit,
                            .context = context};

@@ -1,6 +1,8 @@
 #include "tensor/tree.h"
 
+#include "base/checksum.h"
 #include "base/error.h"
+#include "base/random.h"
 
 const char *kind_name(rlshm_kind kind) {
     static const char *const names[] = {"an array", "a dict", "a list",  "a tuple", "None",
@@ -129,13 +131,55 @@ static rlshm_result check_structure(const rlshm_tree *tree) {
                      : fail(RLSHM_E_SCHEMA, "the tree has fewer nodes than its containers have children");
 }
 
+/* A hash set of nodes, which finds equal ones in linear time. A small one needs no allocation. */
+typedef struct {
+    uint32_t *slots; /* a node plus 1, or 0 */
+    size_t mask;
+    uint32_t few[64];
+} node_set;
+
+static rlshm_result node_set_init(node_set *set, size_t count) {
+    size_t size = COUNT_OF(set->few);
+    while (size < 2 * count)
+        size *= 2;
+    set->mask = size - 1;
+    set->slots = size > COUNT_OF(set->few) ? calloc(size, sizeof *set->slots) : memset(set->few, 0, sizeof set->few);
+    return set->slots ? RLSHM_OK : fail_memory();
+}
+
+static void node_set_deinit(node_set *set) {
+    if (set->slots != set->few)
+        free(set->slots);
+}
+
+/* Returns an earlier node that compares equal, or else adds this one and returns it. */
+ALWAYS_INLINE uint32_t node_set_add(node_set *set, const rlshm_node *nodes, uint32_t node, uint64_t hash,
+                                    int (*compare)(const rlshm_node *a, const rlshm_node *b)) {
+    for (;; hash++) {
+        uint32_t *slot = &set->slots[hash & set->mask];
+        if (!*slot)
+            *slot = node + 1;
+        if (*slot == node + 1 || compare(&nodes[*slot - 1], &nodes[node]) == 0)
+            return *slot - 1;
+    }
+}
+
+static uint64_t hash_number(uint64_t number) {
+    return random_next(&(rng){number});
+}
+
 static rlshm_result check_keys(const rlshm_tree *tree, size_t dict) {
-    AUTO_FREE uint32_t *children = list_children(tree, dict, true);
-    if (!children)
-        return fail_memory();
-    for (size_t i = 1; i < tree->nodes[dict].children; i++)
-        if (node_compare_keys(&tree->nodes[children[i - 1]], &tree->nodes[children[i]]) == 0)
-            return fail(RLSHM_E_SCHEMA, "%s is given twice", PATH_TEXT(tree, children[i]));
+    uint32_t count = tree->nodes[dict].children;
+    if (count < 2)
+        return RLSHM_OK;
+    AUTO(node_set_deinit) node_set seen;
+    TRY(node_set_init(&seen, count));
+    for (uint32_t i = 0, child = (uint32_t)dict + 1; i < count; i++, child = (uint32_t)tree_skip(tree, child)) {
+        const rlshm_node *node = &tree->nodes[child];
+        uint64_t hash = node->key ? checksum(node->key, strlen(node->key), 0) : hash_number((uint64_t)node->index);
+        if (node_set_add(&seen, tree->nodes, child, hash, node_compare_keys) != child)
+            return fail(RLSHM_E_SCHEMA, "%s is given twice", PATH_TEXT(tree, child));
+    }
     return RLSHM_OK;
 }
 
@@ -167,10 +211,31 @@ static rlshm_kind family_of(rlshm_kind kind) {
 
 static rlshm_result match_node(const matching *match, size_t given, size_t stored);
 
+/* True if the stored container has the given one's keys in their order, and after them only hidden arrays. */
+static bool has_same_order(const matching *match, size_t given, size_t stored) {
+    uint32_t count = match->given->nodes[given].children, stored_count = match->stored->nodes[stored].children;
+    size_t b = stored + 1;
+    if (count > stored_count)
+        return false;
+    for (size_t i = 0, a = given + 1; i < count; i++, a = tree_skip(match->given, a), b = tree_skip(match->stored, b))
+        if (node_compare_keys(&match->given->nodes[a], &match->stored->nodes[b]) != 0)
+            return false;
+    return count == stored_count || match->stored->nodes[b].form == RLSHM_FORM_HIDDEN;
+}
+
+static rlshm_result match_in_order(const matching *match, size_t given, size_t stored) {
+    for (size_t i = 0, a = given + 1, b = stored + 1; i < match->given->nodes[given].children;
+         i++, a = tree_skip(match->given, a), b = tree_skip(match->stored, b))
+        TRY(match_node(match, a, b));
+    return RLSHM_OK;
+}
+
 static rlshm_result match_children(const matching *match, size_t given, size_t stored) {
     const rlshm_node *given_nodes = match->given->nodes, *stored_nodes = match->stored->nodes;
     bool by_key = given_nodes[given].kind == RLSHM_DICT ||
                   (node_is_named_tuple(&given_nodes[given]) && node_is_named_tuple(&stored_nodes[stored]));
+    if (has_same_order(match, given, stored))
+        return match_in_order(match, given, stored);
     AUTO_FREE uint32_t *a = list_children(match->given, given, by_key);
     AUTO_FREE uint32_t *b = list_children(match->stored, stored, by_key);
     if (!a || !b)
@@ -230,25 +295,26 @@ rlshm_result tree_match_common(const rlshm_tree *given, const rlshm_tree *stored
     return match_node(&match, 0, 0);
 }
 
-static int compare_memory_at(const void *a, const void *b, void *nodes) {
-    uint32_t i = *(const uint32_t *)a, j = *(const uint32_t *)b;
-    int order = array_compare_memory(&((rlshm_node *)nodes)[i].array, &((rlshm_node *)nodes)[j].array);
-    return order ? order : COMPARE(i, j);
+static int compare_memory(const rlshm_node *a, const rlshm_node *b) {
+    return array_compare_memory(&a->array, &b->array);
+}
+
+/* Empty arrays and views of one array may share an address in their thousands, so the shape counts too. */
+static uint64_t hash_memory(const rlshm_array *array) {
+    uint64_t hash = (uintptr_t)array->data;
+    for (int axis = 0; axis < array->ndim; axis++)
+        hash = hash * 31 + (uint64_t)array->shape[axis];
+    return hash_number(hash);
 }
 
 rlshm_result tree_find_ties(const rlshm_tree *tree, uint32_t *first) {
-    AUTO_FREE uint32_t *arrays = malloc(tree->count * sizeof *arrays);
-    if (!arrays)
-        return fail_memory();
-    size_t count = 0;
+    AUTO(node_set_deinit) node_set seen;
+    TRY(node_set_init(&seen, tree->count));
     for (uint32_t i = 0; i < tree->count; i++) {
-        first[i] = i;
-        if (tree->nodes[i].kind == RLSHM_ARRAY && tree->nodes[i].array.data)
-            arrays[count++] = i;
+        const rlshm_node *node = &tree->nodes[i];
+        first[i] = node->kind == RLSHM_ARRAY && node->array.data
+                       ? node_set_add(&seen, tree->nodes, i, hash_memory(&node->array), compare_memory)
+                       : i;
     }
-    qsort_r(arrays, count, sizeof *arrays, compare_memory_at, (void *)tree->nodes);
-    for (size_t i = 1; i < count; i++)
-        if (array_compare_memory(&tree->nodes[arrays[i - 1]].array, &tree->nodes[arrays[i]].array) == 0)
-            first[arrays[i]] = first[arrays[i - 1]];
     return RLSHM_OK;
 }

@@ -135,6 +135,8 @@ typedef enum {
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
 /* Tells autograd that the tensors among the leaves were written in place, as torch's own operations do. */
 bool leaves_changed(const leaf *leaves, size_t count);
+/* True if `object` is exactly a Parameter. */
+bool is_plain_parameter(PyObject *object);
 /* Returns the dict, list or tuple that `object` is or stands for, or else None, as a new reference. */
 PyObject *container_of(PyObject *object, use use);
 /* True if `object` is exactly an ndarray, a Tensor, a Parameter or a JAX array, and so no container or shard.
@@ -281,8 +283,9 @@ PyObject *view_trees(rlshm_view **views, size_t count, framework framework, arra
 /* As view_tree(), but returns (version, tree). */
 PyObject *view_result(rlshm_view *view, framework framework, array_access access);
 /* As view_result(), for a view that `target` is to be bound to. An array that `target` has already is None,
- * and so is the whole tree if it has nothing else. */
-PyObject *view_bound(rlshm_view *view, const flat_tree *target);
+ * and so is the whole tree if it has nothing else. If `state`, the dict that `target` describes, has only plain
+ * parameters to point at arrays of their own type, that is done here. */
+PyObject *view_bound(rlshm_view *view, const flat_tree *target, PyObject *state, const uint8_t *copied);
 /* Takes over a view that was loaded into `target`, and gives its plain values with None for each array. */
 PyObject *view_values(rlshm_view *view, const flat_tree *target);
 /* Takes over a view of weights, and gives (version, tree, how many of its last entries are hidden). Arrays

@@ -19,6 +19,7 @@ const dl_exchange *torch_exchange;
 /* Only these exact types are read directly: a subclass may mean something else by its data. */
 static PyObject *tensor_type, *parameter_type;
 static PyObject *is_negated; /* Tensor.is_neg */
+static PyObject *increment_version;
 static PyObject *jax_type;   /* NULL until a JAX array has been read */
 
 /* Imports torch and, the first time, looks for its DLPack exchange API. */
@@ -30,8 +31,8 @@ static bool load_torch(void) {
     if (!api)
         return false;
     if (api != Py_None) {
-        PyObject *tensor, *parameter, *capsule;
-        if (!PyArg_ParseTuple(api, "OOO", &tensor, &parameter, &capsule))
+        PyObject *tensor, *parameter, *capsule, *increment;
+        if (!PyArg_ParseTuple(api, "OOOO", &tensor, &parameter, &capsule, &increment))
             return false;
         const dl_exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
         if (!exchange)
@@ -41,6 +42,7 @@ static bool load_torch(void) {
             is_negated = PyObject_GetAttrString(tensor, "is_neg");
             if (!is_negated)
                 return false;
+            increment_version = Py_NewRef(increment);
             tensor_type = Py_NewRef(tensor);
             parameter_type = Py_NewRef(parameter);
             torch_exchange = exchange;
@@ -114,15 +116,18 @@ static bool read_dlpack(const dl_tensor *tensor, leaf *leaf, rlshm_array *out) {
         return raise_error(RLSHM_E_SCHEMA, "has an element type that rlshm does not store");
     if (!check_axes(tensor->ndim))
         return false;
-    bool empty = false;
-    for (int axis = 0; axis < tensor->ndim; axis++) {
+    bool empty = false, is_dense = true;
+    int64_t dense_stride = 1;
+    for (int axis = tensor->ndim - 1; axis >= 0; axis--) {
+        is_dense &= !tensor->strides || tensor->shape[axis] == 1 || tensor->strides[axis] == dense_stride;
+        is_dense &= !__builtin_mul_overflow(dense_stride, tensor->shape[axis], &dense_stride) || !tensor->strides;
         leaf->shape[axis] = tensor->shape[axis];
         leaf->strides[axis] = tensor->strides ? tensor->strides[axis] * (int64_t)size : 0;
         empty |= tensor->shape[axis] == 0;
     }
     out->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : (char *)&leaf->scalar;
     out->ndim = tensor->ndim;
-    out->strides = tensor->strides ? leaf->strides : NULL;
+    out->strides = is_dense ? NULL : leaf->strides;
     return tensor->data || empty || raise_error(RLSHM_E_SCHEMA, "has no data");
 }
 
@@ -264,10 +269,12 @@ bool leaves_changed(const leaf *leaves, size_t count) {
         if (!tensors || PyList_Append(tensors, leaves[i].owner) < 0)
             return false;
     }
-    if (!tensors)
-        return true;
-    OWNED *result = helper("tensors_changed", "(O)", tensors);
-    return result != NULL;
+    OWNED *result = tensors ? PyObject_CallFunctionObjArgs(increment_version, tensors, NULL) : NULL;
+    return result || !tensors;
+}
+
+bool is_plain_parameter(PyObject *object) {
+    return (PyObject *)Py_TYPE(object) == parameter_type;
 }
 
 bool is_plain_array(PyObject *object) {

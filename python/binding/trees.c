@@ -106,16 +106,40 @@ static bool is_list_of_numbers(PyObject *list) {
 
 static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth);
 
+/* Returns a list of a dict's keys and values in turn. A pair for each would keep the garbage collector busy. */
+static PyObject *keys_and_values(PyObject *dict) {
+    OWNED *pairs = PyDict_CheckExact(dict) ? NULL : PyMapping_Items(dict);
+    if (!pairs && !PyDict_CheckExact(dict))
+        return NULL;
+    Py_ssize_t count = pairs ? PyList_Size(pairs) : PyDict_Size(dict);
+    OWNED *items = PyList_New(2 * count);
+    for (Py_ssize_t i = 0, at = 0; items && i < count; i++) {
+        PyObject *key, *value, *pair = pairs ? PyList_GetItem(pairs, i) : NULL;
+        if (pair && PyTuple_Check(pair) && PyTuple_Size(pair) == 2) {
+            key = PyTuple_GetItem(pair, 0);
+            value = PyTuple_GetItem(pair, 1);
+        } else if (pair || !PyDict_Next(dict, &at, &key, &value)) {
+            raise_error(RLSHM_E_SCHEMA, "is a dict whose items() are not pairs");
+            return NULL;
+        }
+        PyList_SetItem(items, 2 * i, Py_NewRef(key));
+        PyList_SetItem(items, 2 * i + 1, Py_NewRef(value));
+    }
+    return Py_XNewRef(items);
+}
+
 static bool add_children(flat_tree *flat, PyObject *container, size_t parent, int depth) {
     bool is_dict = PyDict_Check(container);
     /* The items are copied, since converting a child runs Python code that could change the container. */
-    OWNED *items = is_dict ? PyMapping_Items(container) : PySequence_List(container);
-    OWNED *names = items ? field_names(container) : NULL;
-    if (!items || PyList_Append(flat->held, items) < 0 || (names && PyList_Append(flat->held, names) < 0))
+    OWNED *items = is_dict ? keys_and_values(container) : PySequence_List(container);
+    if (!items)
+        return add_context("", &flat->tree, parent);
+    OWNED *names = is_dict ? NULL : field_names(container);
+    if (PyList_Append(flat->held, items) < 0 || (names && PyList_Append(flat->held, names) < 0))
         return false;
     if (names)
         flat->nodes[parent].form = RLSHM_FORM_NAMED;
-    Py_ssize_t count = PyList_Size(items);
+    Py_ssize_t count = PyList_Size(items) / (is_dict ? 2 : 1);
     if (count > 0 && depth == RLSHM_MAX_DEPTH)
         raise_error(RLSHM_E_SCHEMA, "is nested deeper than %d levels", RLSHM_MAX_DEPTH);
     else if ((size_t)count + flat->tree.count > RLSHM_MAX_NODES)
@@ -125,18 +149,13 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
     else
         flat->nodes[parent].kind = PyList_Check(container) ? RLSHM_LIST : RLSHM_TUPLE;
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
-        PyObject *item = PyList_GetItem(items, i);
         rlshm_node keyed = {0};
-        if (is_dict && !(PyTuple_Check(item) && PyTuple_Size(item) == 2)) {
-            raise_error(RLSHM_E_SCHEMA, "is a dict whose items() are not pairs");
-            break;
-        }
-        if (is_dict && !key_read(PyTuple_GetItem(item, 0), flat->held, &keyed))
+        if (is_dict && !key_read(PyList_GetItem(items, 2 * i), flat->held, &keyed))
             break;
         if (names && !key_read(PyTuple_GetItem(names, i), flat->held, &keyed))
             break;
         flat->nodes[parent].children++;
-        if (!add_node(flat, is_dict ? PyTuple_GetItem(item, 1) : item, keyed, depth + 1))
+        if (!add_node(flat, PyList_GetItem(items, is_dict ? 2 * i + 1 : i), keyed, depth + 1))
             return false;
     }
     return !PyErr_Occurred() || add_context("", &flat->tree, parent);

@@ -45,17 +45,22 @@ static PyObject *view_array(builder *builder, const rlshm_node *node) {
     return converted;
 }
 
-static PyObject *build_view(rlshm_view *view, view_builder state) {
+/* Takes over the view. */
+static block *own_view(rlshm_view *view) {
     view_block *owner = malloc(sizeof *owner);
     if (!owner) {
         rlshm_view_discard(view);
-        return PyErr_NoMemory();
+        return (block *)PyErr_NoMemory();
     }
     *owner = (view_block){.block = {.references = 1, .release = release_view}, .view = view};
+    return &owner->block;
+}
+
+static PyObject *build_view(rlshm_view *view, view_builder state) {
     state.builder.make_array = view_array;
-    state.owner = &owner->block;
-    PyObject *tree = tree_build(&state.builder);
-    block_unref(&owner->block);
+    state.owner = own_view(view);
+    PyObject *tree = state.owner ? tree_build(&state.builder) : NULL;
+    block_unref(state.owner);
     return tree;
 }
 
@@ -84,7 +89,56 @@ PyObject *view_trees(rlshm_view **views, size_t count, framework framework, arra
     return list;
 }
 
-PyObject *view_bound(rlshm_view *view, const flat_tree *target) {
+/* A version with more arrays than this that lie before their predecessors is left to Python. */
+#define MOST_TIES 16
+
+/* True if each array that is not copied can become a parameter's data as it is. That is not so if it has another
+ * type, or is tied in the version and not in the model. */
+static bool binds_plainly(const rlshm_tree *tree, const flat_tree *target, PyObject *state, const uint8_t *copied) {
+    const char *highest = NULL;
+    PyObject *value;
+    size_t ties = 0, node = 1;
+    if (target->has_values || !PyDict_CheckExact(state) || tree->count != (size_t)PyDict_Size(state) + 1)
+        return false;
+    for (Py_ssize_t at = 0; PyDict_Next(state, &at, NULL, &value); node++) {
+        const rlshm_array *array = &tree->nodes[node].array, *own = &target->nodes[node].array;
+        if (copied[node] || !array->data)
+            continue;
+        if (!is_plain_parameter(value) || array->dtype != own->dtype || tree->nodes[node].form == RLSHM_FORM_SCALAR)
+            return false;
+        bool may_be_tied = (char *)array->data <= highest;
+        if (may_be_tied && ++ties > MOST_TIES)
+            return false;
+        for (size_t other = 1; may_be_tied && other < node; other++)
+            if (tree->nodes[other].array.data == array->data && target->nodes[other].array.data != own->data)
+                return false;
+        highest = may_be_tied ? highest : array->data;
+    }
+    return true;
+}
+
+static PyObject *point_parameters(view_builder *view, PyObject *state, const uint8_t *copied) {
+    OWNED *data_name = PyUnicode_InternFromString("data");
+    OWNED *is_inference = NULL;
+    OWNED *made_in_inference = NULL;
+    OWNED *parameters = data_name ? PyDict_Values(state) : NULL;
+    for (size_t node = 1; parameters && node < view->builder.tree->count; node++) {
+        const rlshm_node *stored = &view->builder.tree->nodes[node];
+        if (copied[node] || is_in_place(stored, &view->target->nodes[node]))
+            continue;
+        PyObject *parameter = PyList_GetItem(parameters, (Py_ssize_t)node - 1);
+        OWNED *data = parameter ? array_wrap(AS_TORCH, &stored->array, view->owner, false) : NULL;
+        if (data && !is_inference && (is_inference = PyObject_GetAttrString((PyObject *)Py_TYPE(data), "is_inference")))
+            made_in_inference = PyObject_CallFunctionObjArgs(is_inference, data, NULL);
+        OWNED *mode = data && made_in_inference ? PyObject_CallFunctionObjArgs(is_inference, parameter, NULL) : NULL;
+        OWNED *pointed = mode && mode != made_in_inference ? helper("point_at", "(OO)", parameter, data) : NULL;
+        if (!mode || (mode == made_in_inference ? PyObject_SetAttr(parameter, data_name, data) < 0 : !pointed))
+            return NULL;
+    }
+    return parameters ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject *view_bound(rlshm_view *view, const flat_tree *target, PyObject *state, const uint8_t *copied) {
     unsigned long long version = rlshm_view_version(view);
     const rlshm_tree *tree = rlshm_view_tree(view);
     bool has_news = target->has_values;
@@ -94,8 +148,13 @@ PyObject *view_bound(rlshm_view *view, const flat_tree *target) {
         rlshm_view_discard(view);
         return Py_BuildValue("KO", version, Py_None);
     }
-    view_builder state = {.builder.tree = tree, .framework = AS_TORCH, .target = target};
-    return Py_BuildValue("KN", version, build_view(view, state));
+    view_builder bound = {.builder.tree = tree, .framework = AS_TORCH, .target = target};
+    if (!binds_plainly(tree, target, state, copied))
+        return Py_BuildValue("KN", version, build_view(view, bound));
+    bound.owner = own_view(view);
+    PyObject *none = bound.owner ? point_parameters(&bound, state, copied) : NULL;
+    block_unref(bound.owner);
+    return Py_BuildValue("KN", version, none);
 }
 
 PyObject *view_whole(rlshm_view *view) {

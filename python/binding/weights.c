@@ -131,15 +131,14 @@ static FUNCTION(weights_bind) {
         !flat_tree_changed(&flat))
         return NULL;
     OWNED *loaded = new_loaded(&flat.tree, &options);
-    uint8_t *copied = loaded ? spread_over_nodes(&flat.tree, args[2]) : NULL;
+    FREED uint8_t *copied = loaded ? spread_over_nodes(&flat.tree, args[2]) : NULL;
     if (!copied)
         return NULL;
     for (size_t node = 1; node < flat.tree.count; node++)
         if (!copied[node])
             flat.nodes[node].form = RLSHM_FORM_CONVERTIBLE;
     bool bound = CALL(rlshm_weights_bind_with(weights, &flat.tree, copied, &options, &view, timeout_s));
-    free(copied);
-    return bound ? Py_BuildValue("NO", view_bound(view, &flat), loaded_entries(&flat.tree, loaded)) : NULL;
+    return bound ? Py_BuildValue("NO", view_bound(view, &flat, args[1], copied), loaded_entries(&flat.tree, loaded)) : NULL;
 }
 
 /* (weights, the caller's version, rank group or None, timeout) -> 0 if there is a version to pull, else the

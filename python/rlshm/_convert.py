@@ -112,12 +112,14 @@ def decode_integer(text: bytes) -> int:
     return int(text, 16)
 
 
-def torch_exchange_api() -> tuple[type, type, object] | None:
-    """Imports torch, and returns (Tensor, Parameter, DLPack's C exchange API). None if torch lacks that."""
+def torch_exchange_api() -> tuple[type, type, object, object] | None:
+    """Imports torch, and returns what the extension needs of it. None if it lacks DLPack's C exchange API."""
     import torch
 
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    return None if exchange is None else (torch.Tensor, torch.nn.Parameter, exchange)
+    if exchange is None:
+        return None
+    return torch.Tensor, torch.nn.Parameter, exchange, torch.autograd.graph.increment_version
 
 
 def tensordict_types(entries: str, *others: str) -> tuple[type, type] | None:
@@ -138,7 +140,7 @@ def torch_to_capsule(tensor: Any, in_place: bool) -> Any:
     """
     torch = sys.modules["torch"]
     if in_place:  # The extension cannot see the tensor behind a capsule, so autograd is told here.
-        tensors_changed([tensor])
+        torch.autograd.graph.increment_version([tensor])
     if tensor.is_floating_point() and tensor.element_size() == 1:
         tensor = tensor.view(torch.uint8)
     # Unlike __dlpack__(), to_dlpack() takes a tensor on a GPU that is not the current one.
@@ -153,9 +155,19 @@ def torch_from_capsule(capsule: Any, dtype: str | None) -> Any:
     return tensor if dtype is None else tensor.view(getattr(torch, dtype))
 
 
-def tensors_changed(tensors: list[Any]) -> None:
-    """Tells autograd that the tensors were written in place."""
-    sys.modules["torch"].autograd.graph.increment_version(tensors)
+def point_at(parameter: Any, data: Any) -> None:
+    """Makes a parameter use the memory of `data`.
+
+    A tensor made under inference mode has no version counter, so a parameter's data must have been made in
+    the same mode as the parameter. If it was not, an alias is made in that mode.
+    """
+    torch = sys.modules["torch"]
+    if parameter.is_inference() == data.is_inference():
+        parameter.data = data
+        return
+    with torch.inference_mode(parameter.is_inference()):
+        alias = torch.empty(0, dtype=data.dtype, device=data.device)
+        parameter.data = alias.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
 
 
 def dtype_name(dtype: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ._convert import point_at
 from ._errors import SchemaError
 from ._models import as_real, modules_in, unsaved_buffers
 from ._plans import Plan, plain_key, planned, state_of
@@ -51,21 +52,6 @@ def renamed_keys(state: Any, rename: Rename) -> dict[str, Any]:
         if new is not None and state[own_keys.setdefault(new, key)] is not state[key]:
             raise SchemaError(f"rename= gives both {own_keys[new]} and {key} the name {new}")
     return own_keys
-
-
-def _point_at(parameter: Any, data: Any) -> None:
-    """Makes a parameter use the memory of `data`.
-
-    A tensor made under inference mode has no version counter, so a parameter's data must have been made in
-    the same mode as the parameter. If it was not, an alias is made in that mode.
-    """
-    torch = sys.modules["torch"]
-    if parameter.is_inference() == data.is_inference():
-        parameter.data = data
-        return
-    with torch.inference_mode(parameter.is_inference()):
-        alias = torch.empty(0, dtype=data.dtype, device=data.device)
-        parameter.data = alias.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
 
 
 class ModuleLoad:
@@ -190,7 +176,7 @@ class ModuleLoad:
                 chosen[tie] = data.to(parameter.dtype, copy=True) if is_copied else data
                 if not is_copied:
                     taken.add(address)
-            _point_at(parameter, chosen[tie])
+            point_at(parameter, chosen[tie])
 
     def _install_stand_ins(self) -> None:
         """Gives the module the stand-ins, except those of entries that were not loaded."""

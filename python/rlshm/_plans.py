@@ -17,7 +17,7 @@ _KINDS = ("_parameters", "_buffers", "_modules")
 # A module with any of these attributes, or any of these methods of its own, makes its state some other way.
 _HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "state_dict")
 _METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
-_WATCHED = (*_HOOKS, *KEPT_IN_FLOAT32, "_non_persistent_buffers_set")
+_WATCHED = (*_KINDS, *_HOOKS, *KEPT_IN_FLOAT32, "_non_persistent_buffers_set")
 # The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -38,11 +38,12 @@ class Plan:
     """The classes of its modules, and a class with the `KEPT_IN_FLOAT32` of each module that has its own."""
 
     def state(self, tensors: list[Any]) -> dict[str, Any]:
-        return dict(zip(self.keys, map(tensors.__getitem__, self.places), strict=True))
+        return _core.state_from(self.keys, self.places, tensors)
 
 
 # By the id of the module: its structure, and its plan or None if it can have none.
 _plans: dict[int, tuple[list[Any], Plan | None]] = {}
+_UNKNOWN: tuple[list[Any], None] = [], None
 
 
 def plain_key(key: str) -> str:
@@ -107,13 +108,26 @@ def _make_plan(module: Any, tensors: list[Any]) -> Plan | None:
 
 def planned(module: Any) -> tuple[Plan, list[Any]] | None:
     """Returns a module's plan and its tensors, or None if it has hooks, extra state or meta tensors."""
-    if (walked := _core.walk_module(module, _KINDS, _WATCHED)) is None:
-        return None
-    tensors, structure = walked
     known = _plans.get(id(module))
-    if known is None:
-        weakref.finalize(module, _plans.pop, id(module), None).atexit = False
-    if known is None or known[0] != structure:
+    if known is None or (tensors := _core.walk_module(module, _WATCHED, known[0])) is None:
+        structure: list[Any] = []
+        if (tensors := _core.walk_module(module, _WATCHED, structure)) is None:
+            return None
+        if known is None:
+            weakref.finalize(module, _plans.pop, id(module), None).atexit = False
         known = _plans[id(module)] = structure, _make_plan(module, tensors)
     plan = known[1]
     return None if plan is None or any(map(attrgetter("is_meta"), tensors)) else (plan, tensors)
+
+
+def known_state(model: Any) -> dict[str, Any] | None:
+    """Returns the state of a module whose plan still holds, and None for anything else.
+
+    The state's tensors are not looked at, so some may be on the meta device.
+    """
+    structure, plan = _plans.get(id(model), _UNKNOWN)
+    if plan is None or (tensors := _core.walk_module(model, _WATCHED, structure)) is None:
+        return None
+    if plan.unsaved and any(tensors[at].is_meta for at in plan.unsaved.values()):
+        return None
+    return _core.state_from(plan.keys, plan.places, tensors)

@@ -22,10 +22,12 @@ from ._lora import Merge
 from ._meshes import MeshGroups, is_one_of_several_ranks
 from ._models import State, as_module, state_to_publish
 from ._optimizers import is_optimizer, state_like
+from ._plans import known_state
 from ._results import View, labelled
 
 _DIGESTS = {None: 0, True: 1, False: 2}
 _Choice = tuple[int, bytes | None, bool]
+_NEWEST: _Choice = 0, None, False
 
 
 def _dtype_code(dtype: Any) -> int:
@@ -245,6 +247,12 @@ class Weights(Openable):
         """
         if newer_than is not None and (newest := self._up_to_date(newer_than, version, group, timeout)):
             return newest
+        if group is None and rename is None and strict and (state := known_state(model)):
+            try:
+                choice = _NEWEST if version is None else _choice(version)
+                return _core.weights_pull(self._capsule, state, choice, bool(check), None, timeout)[0]
+            except SchemaError:
+                pass  # The general way takes meta tensors and a checkpoint's names, or fails again.
         if is_optimizer(model):
             return self._pull_optimizer(model, version, group, check, timeout)
         return call_with_group(group, "group=", timeout, self._pull, model, version, strict, rename, check)
