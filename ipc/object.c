@@ -234,7 +234,8 @@ rlshm_result load_plan_init(load_plan *plan, const rlshm_tree *model, const rlsh
     const rlshm_node *whole = shards ? widened : model->nodes;
     uint32_t *partner = plan->partner = malloc(model->count * sizeof *partner);
     array_pair *pairs = plan->pairs = malloc(model->count * sizeof *pairs);
-    int64_t *strides = plan->strides = shards ? malloc(model->count * RLSHM_MAX_DIMS * sizeof *strides) : NULL;
+    int64_t *strides = plan->strides =
+        shards ? malloc(model->count * RLSHM_MAX_DIMS * sizeof *strides) : NULL;
     if (!first_tied || !whole || !partner || !pairs || (shards && !strides))
         return fail_memory();
     if (shards)

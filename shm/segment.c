@@ -8,6 +8,7 @@
 #include <sys/vfs.h>
 
 #include "base/error.h"
+#include "base/pool.h"
 #include "base/text.h"
 #include "shm/headroom.h"
 #include "shm/mapping.h"
@@ -18,12 +19,15 @@
 
 /* Free memory is checked again after each step, since other processes allocate too. */
 #define FILL_STEP (64 * MIB)
+/* Threads share the filling in pieces of this size. */
+#define SHARED_STEP (8 * MIB)
 
 typedef enum { PAGE_ABSENT, PAGE_FILLING, PAGE_PRESENT } page_state;
 
 struct filling {
     placement where;
     _Atomic uint64_t filled_bytes, huge_bytes;
+    _Atomic bool has_failed;
     _Atomic uint8_t pages[]; /* a page_state for each huge page */
 };
 
@@ -95,7 +99,7 @@ static rlshm_result fill_page(segment *segment, uint64_t offset) {
     struct filling *filling = segment->filling;
     uint64_t length = MIN(HUGE_PAGE, segment->bytes - offset);
     uint64_t filled = atomic_fetch_add(&filling->filled_bytes, length);
-    if (filled > 0 && filled < segment->bytes && filled % FILL_STEP == 0)
+    if (filled > 0 && filled < segment->bytes && (filled % FILL_STEP < length || filling->has_failed))
         TRY(check_room(&filling->where, segment->bytes, filled));
     if (length == HUGE_PAGE && fill_huge_page(&filling->where, segment, offset))
         filling->huge_bytes += HUGE_PAGE;
@@ -121,7 +125,18 @@ rlshm_result segment_fill(segment *segment, uint64_t offset, uint64_t bytes) {
     return RLSHM_OK;
 }
 
+/* A failure shows again when the caller fills the whole. */
+static void fill_step(void *context, size_t step) {
+    segment *self = context;
+    uint64_t offset = step * SHARED_STEP;
+    if (!self->filling->has_failed &&
+        segment_fill(self, offset, MIN(SHARED_STEP, self->bytes - offset)) != RLSHM_OK)
+        self->filling->has_failed = true;
+}
+
 rlshm_result segment_finish(segment *segment) {
+    if (segment->filling)
+        pool_run(fill_step, segment, round_up(segment->bytes, SHARED_STEP) / SHARED_STEP, segment->bytes);
     TRY(segment_fill(segment, 0, segment->bytes));
     if (segment->filling)
         segment->huge_bytes = segment->filling->huge_bytes;

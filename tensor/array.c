@@ -107,8 +107,9 @@ bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t f
                       bool bypasses_cache) {
     int64_t size = (int64_t)rlshm_dtype_size(to->dtype);
     if (first < end && to->dtype == from->dtype && !to->strides && !from->strides) {
-        copy_either_way((char *)to->data + first * (uint64_t)size, (char *)from->data + first * (uint64_t)size,
-                        (end - first) * (uint64_t)size, bypasses_cache);
+        copy_either_way((char *)to->data + first * (uint64_t)size,
+                        (char *)from->data + first * (uint64_t)size, (end - first) * (uint64_t)size,
+                        bypasses_cache);
         return true;
     }
     copy_plan plan;
@@ -134,7 +135,8 @@ bool array_copy_range(const rlshm_array *to, const rlshm_array *from, uint64_t f
     return fits;
 }
 
-/* Where a piece starts. It ends where the next starts, so it is a part of a large array or several small ones. */
+/* Where a piece starts. It ends where the next starts, so it is a part of a large array or several small
+ * ones. */
 typedef struct {
     size_t pair;
     uint64_t element;

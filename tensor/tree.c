@@ -143,7 +143,8 @@ static rlshm_result node_set_init(node_set *set, size_t count) {
     while (size < 2 * count)
         size *= 2;
     set->mask = size - 1;
-    set->slots = size > COUNT_OF(set->few) ? calloc(size, sizeof *set->slots) : memset(set->few, 0, sizeof set->few);
+    set->slots =
+        size > COUNT_OF(set->few) ? calloc(size, sizeof *set->slots) : memset(set->few, 0, sizeof set->few);
     return set->slots ? RLSHM_OK : fail_memory();
 }
 
@@ -174,9 +175,11 @@ static rlshm_result check_keys(const rlshm_tree *tree, size_t dict) {
         return RLSHM_OK;
     AUTO(node_set_deinit) node_set seen;
     TRY(node_set_init(&seen, count));
-    for (uint32_t i = 0, child = (uint32_t)dict + 1; i < count; i++, child = (uint32_t)tree_skip(tree, child)) {
+    for (uint32_t i = 0, child = (uint32_t)dict + 1; i < count;
+         i++, child = (uint32_t)tree_skip(tree, child)) {
         const rlshm_node *node = &tree->nodes[child];
-        uint64_t hash = node->key ? checksum(node->key, strlen(node->key), 0) : hash_number((uint64_t)node->index);
+        uint64_t hash =
+            node->key ? checksum(node->key, strlen(node->key), 0) : hash_number((uint64_t)node->index);
         if (node_set_add(&seen, tree->nodes, child, hash, node_compare_keys) != child)
             return fail(RLSHM_E_SCHEMA, "%s is given twice", PATH_TEXT(tree, child));
     }
@@ -213,11 +216,13 @@ static rlshm_result match_node(const matching *match, size_t given, size_t store
 
 /* True if the stored container has the given one's keys in their order, and after them only hidden arrays. */
 static bool has_same_order(const matching *match, size_t given, size_t stored) {
-    uint32_t count = match->given->nodes[given].children, stored_count = match->stored->nodes[stored].children;
+    uint32_t count = match->given->nodes[given].children,
+             stored_count = match->stored->nodes[stored].children;
     size_t b = stored + 1;
     if (count > stored_count)
         return false;
-    for (size_t i = 0, a = given + 1; i < count; i++, a = tree_skip(match->given, a), b = tree_skip(match->stored, b))
+    for (size_t i = 0, a = given + 1; i < count;
+         i++, a = tree_skip(match->given, a), b = tree_skip(match->stored, b))
         if (node_compare_keys(&match->given->nodes[a], &match->stored->nodes[b]) != 0)
             return false;
     return count == stored_count || match->stored->nodes[b].form == RLSHM_FORM_HIDDEN;

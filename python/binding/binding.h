@@ -237,7 +237,7 @@ typedef struct {
 
 /* Flattens a Python tree. `out` starts zeroed, except for the members that the caller sets. */
 bool flat_tree_read(PyObject *object, use use, flat_tree *out);
-/* Calls leaves_changed() for all the tree's leaves. */
+/* Calls leaves_changed() for a target's last leaves. flat_tree_read() has done so for the others. */
 bool flat_tree_changed(const flat_tree *flat);
 /* Given a byte for each entry of the root, returns a byte for each node: that of the entry which the node
  * is in. Release the result with free(). */
@@ -283,8 +283,8 @@ PyObject *view_trees(rlshm_view **views, size_t count, framework framework, arra
 /* As view_tree(), but returns (version, tree). */
 PyObject *view_result(rlshm_view *view, framework framework, array_access access);
 /* As view_result(), for a view that `target` is to be bound to. An array that `target` has already is None,
- * and so is the whole tree if it has nothing else. If `state`, the dict that `target` describes, has only plain
- * parameters to point at arrays of their own type, that is done here. */
+ * and so is the whole tree if it has nothing else. If `state`, the dict that `target` describes, has only
+ * plain parameters to point at arrays of their own type, that is done here. */
 PyObject *view_bound(rlshm_view *view, const flat_tree *target, PyObject *state, const uint8_t *copied);
 /* Takes over a view that was loaded into `target`, and gives its plain values with None for each array. */
 PyObject *view_values(rlshm_view *view, const flat_tree *target);

@@ -20,7 +20,7 @@ const dl_exchange *torch_exchange;
 static PyObject *tensor_type, *parameter_type;
 static PyObject *is_negated; /* Tensor.is_neg */
 static PyObject *increment_version;
-static PyObject *jax_type;   /* NULL until a JAX array has been read */
+static PyObject *jax_type; /* NULL until a JAX array has been read */
 
 /* Imports torch and, the first time, looks for its DLPack exchange API. */
 static bool load_torch(void) {
@@ -120,7 +120,8 @@ static bool read_dlpack(const dl_tensor *tensor, leaf *leaf, rlshm_array *out) {
     int64_t dense_stride = 1;
     for (int axis = tensor->ndim - 1; axis >= 0; axis--) {
         is_dense &= !tensor->strides || tensor->shape[axis] == 1 || tensor->strides[axis] == dense_stride;
-        is_dense &= !__builtin_mul_overflow(dense_stride, tensor->shape[axis], &dense_stride) || !tensor->strides;
+        is_dense &=
+            !__builtin_mul_overflow(dense_stride, tensor->shape[axis], &dense_stride) || !tensor->strides;
         leaf->shape[axis] = tensor->shape[axis];
         leaf->strides[axis] = tensor->strides ? tensor->strides[axis] * (int64_t)size : 0;
         empty |= tensor->shape[axis] == 0;

@@ -8,13 +8,13 @@
 
 typedef struct {
     PyObject *modules, *tensors, *structure; /* lists */
-    Py_ssize_t checked;                      /* how much of a known structure has matched, or -1 to record it */
+    Py_ssize_t checked; /* how much of a known structure has matched, or -1 to record it */
     PyObject *names[MOST_ATTRIBUTES];
     Py_ssize_t name_count;
 } module_walk;
 
-/* These return 1, or 0 for a module that is not made of plain dicts or differs from the known structure, or -1
- * with an error set. */
+/* These return 1, or 0 for a module that is not made of plain dicts or differs from the known structure, or
+ * -1 with an error set. */
 
 static int add_mark(module_walk *walk, PyObject *mark) {
     if (walk->checked < 0)
@@ -29,7 +29,8 @@ static int add_entries(module_walk *walk, PyObject *dict, PyObject *into) {
     PyObject *name, *value;
     if (!dict || !PyDict_Check(dict))
         return 0;
-    for (Py_ssize_t at = 0, left = PyDict_Size(dict); left > 0 && PyDict_Next(dict, &at, &name, &value); left--) {
+    for (Py_ssize_t at = 0, left = PyDict_Size(dict); left > 0 && PyDict_Next(dict, &at, &name, &value);
+         left--) {
         int added = value == Py_None ? 1 : add_mark(walk, name);
         if (added != 1 || (value != Py_None && PyList_Append(into, value) < 0))
             return added == 1 ? -1 : added;
@@ -58,7 +59,9 @@ static int add_block(module_walk *walk, Py_ssize_t first, Py_ssize_t count) {
     PyObject *attributes[BLOCK] = {0}, *values[BLOCK][MOST_ATTRIBUTES] = {0};
     int added = 1;
     for (Py_ssize_t i = 0; added == 1 && i < count; i++)
-        added = (attributes[i] = PyObject_GenericGetDict(PyList_GetItem(walk->modules, first + i), NULL)) ? 1 : -1;
+        added = (attributes[i] = PyObject_GenericGetDict(PyList_GetItem(walk->modules, first + i), NULL))
+                    ? 1
+                    : -1;
     for (Py_ssize_t i = 0; added == 1 && i < count; i++)
         for (Py_ssize_t name = 0; name < walk->name_count; name++) {
             values[i][name] = PyDict_GetItemWithError(attributes[i], walk->names[name]);
@@ -67,9 +70,16 @@ static int add_block(module_walk *walk, Py_ssize_t first, Py_ssize_t count) {
     for (Py_ssize_t i = 0; i < count; i++)
         for (Py_ssize_t name = 0; name < walk->name_count; name++)
             Py_XINCREF(values[i][name]);
+    /* A dict's entries are a second miss. The word that points to them is only prefetched, so it may be
+     * another. */
+    for (Py_ssize_t i = 0; i < count; i++)
+        for (Py_ssize_t kind = 0; kind < KINDS; kind++)
+            if (values[i][kind] && PyDict_Check(values[i][kind]))
+                __builtin_prefetch((char *)((void **)values[i][kind])[4] + 32);
     for (Py_ssize_t i = 0; i < count; i++) {
         if (added == 1)
-            added = PyErr_Occurred() ? -1 : add_module(walk, PyList_GetItem(walk->modules, first + i), values[i]);
+            added =
+                PyErr_Occurred() ? -1 : add_module(walk, PyList_GetItem(walk->modules, first + i), values[i]);
         for (Py_ssize_t name = 0; name < walk->name_count; name++)
             Py_XDECREF(values[i][name]);
         Py_XDECREF(attributes[i]);
@@ -96,8 +106,8 @@ static PyObject *walk_from(PyObject *module, PyObject *names, PyObject *structur
 }
 
 /* (module, the names of its three dicts and then of other attributes to watch, a list) -> the parameters and
- * buffers of each module, breadth first, or None. An empty list gets the module's structure, which refers to no
- * module and no tensor. Any other is the structure that the module must have. */
+ * buffers of each module, breadth first, or None. An empty list gets the module's structure, which refers to
+ * no module and no tensor. Any other is the structure that the module must have. */
 static FUNCTION(walk_module) {
     return expect_arguments(count, 3) ? walk_from(args[0], args[1], args[2], PyList_Size(args[2]) > 0) : NULL;
 }

@@ -25,14 +25,13 @@ void flat_tree_deinit(flat_tree *flat) {
 }
 
 bool flat_tree_changed(const flat_tree *flat) {
-    for (const struct leaf_page *page = flat->leaves; page; page = page->older)
-        if (!leaves_changed(page->leaves, page->used))
-            return false;
-    return true;
+    return !flat->leaves || leaves_changed(flat->leaves->leaves, flat->leaves->used);
 }
 
 static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *node) {
     if (!flat->leaves || flat->leaves->used == flat->leaves->room) {
+        if (flat->use == USE_TARGET && !flat_tree_changed(flat)) /* while its tensors are in the cache */
+            return false;
         size_t room = flat->leaves || flat->use == USE_TARGET ? LEAVES_PER_PAGE : FIRST_PAGE_LEAVES;
         struct leaf_page *page = malloc(sizeof *page + room * sizeof(leaf));
         if (!page)
@@ -106,7 +105,8 @@ static bool is_list_of_numbers(PyObject *list) {
 
 static bool add_node(flat_tree *flat, PyObject *object, rlshm_node keyed, int depth);
 
-/* Returns a list of a dict's keys and values in turn. A pair for each would keep the garbage collector busy. */
+/* Returns a list of a dict's keys and values in turn. A pair for each would keep the garbage collector busy.
+ */
 static PyObject *keys_and_values(PyObject *dict) {
     OWNED *pairs = PyDict_CheckExact(dict) ? NULL : PyMapping_Items(dict);
     if (!pairs && !PyDict_CheckExact(dict))

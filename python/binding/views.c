@@ -92,9 +92,10 @@ PyObject *view_trees(rlshm_view **views, size_t count, framework framework, arra
 /* A version with more arrays than this that lie before their predecessors is left to Python. */
 #define MOST_TIES 16
 
-/* True if each array that is not copied can become a parameter's data as it is. That is not so if it has another
- * type, or is tied in the version and not in the model. */
-static bool binds_plainly(const rlshm_tree *tree, const flat_tree *target, PyObject *state, const uint8_t *copied) {
+/* True if each array that is not copied can become a parameter's data as it is. That is not so if it has
+ * another type, or is tied in the version and not in the model. */
+static bool binds_plainly(const rlshm_tree *tree, const flat_tree *target, PyObject *state,
+                          const uint8_t *copied) {
     const char *highest = NULL;
     PyObject *value;
     size_t ties = 0, node = 1;
@@ -104,7 +105,8 @@ static bool binds_plainly(const rlshm_tree *tree, const flat_tree *target, PyObj
         const rlshm_array *array = &tree->nodes[node].array, *own = &target->nodes[node].array;
         if (copied[node] || !array->data)
             continue;
-        if (!is_plain_parameter(value) || array->dtype != own->dtype || tree->nodes[node].form == RLSHM_FORM_SCALAR)
+        if (!is_plain_parameter(value) || array->dtype != own->dtype ||
+            tree->nodes[node].form == RLSHM_FORM_SCALAR)
             return false;
         bool may_be_tied = (char *)array->data <= highest;
         if (may_be_tied && ++ties > MOST_TIES)
@@ -128,11 +130,15 @@ static PyObject *point_parameters(view_builder *view, PyObject *state, const uin
             continue;
         PyObject *parameter = PyList_GetItem(parameters, (Py_ssize_t)node - 1);
         OWNED *data = parameter ? array_wrap(AS_TORCH, &stored->array, view->owner, false) : NULL;
-        if (data && !is_inference && (is_inference = PyObject_GetAttrString((PyObject *)Py_TYPE(data), "is_inference")))
+        if (data && !is_inference &&
+            (is_inference = PyObject_GetAttrString((PyObject *)Py_TYPE(data), "is_inference")))
             made_in_inference = PyObject_CallFunctionObjArgs(is_inference, data, NULL);
-        OWNED *mode = data && made_in_inference ? PyObject_CallFunctionObjArgs(is_inference, parameter, NULL) : NULL;
-        OWNED *pointed = mode && mode != made_in_inference ? helper("point_at", "(OO)", parameter, data) : NULL;
-        if (!mode || (mode == made_in_inference ? PyObject_SetAttr(parameter, data_name, data) < 0 : !pointed))
+        OWNED *mode =
+            data && made_in_inference ? PyObject_CallFunctionObjArgs(is_inference, parameter, NULL) : NULL;
+        OWNED *pointed =
+            mode && mode != made_in_inference ? helper("point_at", "(OO)", parameter, data) : NULL;
+        if (!mode ||
+            (mode == made_in_inference ? PyObject_SetAttr(parameter, data_name, data) < 0 : !pointed))
             return NULL;
     }
     return parameters ? Py_NewRef(Py_None) : NULL;

@@ -138,7 +138,9 @@ static FUNCTION(weights_bind) {
         if (!copied[node])
             flat.nodes[node].form = RLSHM_FORM_CONVERTIBLE;
     bool bound = CALL(rlshm_weights_bind_with(weights, &flat.tree, copied, &options, &view, timeout_s));
-    return bound ? Py_BuildValue("NO", view_bound(view, &flat, args[1], copied), loaded_entries(&flat.tree, loaded)) : NULL;
+    return bound ? Py_BuildValue("NO", view_bound(view, &flat, args[1], copied),
+                                 loaded_entries(&flat.tree, loaded))
+                 : NULL;
 }
 
 /* (weights, the caller's version, rank group or None, timeout) -> 0 if there is a version to pull, else the

@@ -17,6 +17,10 @@ def checked_by(check: Callable[[], None]) -> Iterator[None]:
         del _thread.check
 
 
+def can_be_cancelled() -> bool:
+    return hasattr(_thread, "check")
+
+
 def check_cancelled() -> None:
     """Raises if this thread works for a task that has been cancelled."""
     if check := getattr(_thread, "check", None):

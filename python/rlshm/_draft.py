@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from . import _core
-from ._cancelling import check_cancelled
+from ._cancelling import can_be_cancelled, check_cancelled
 from ._convert import dtype_name, error_text
 from ._errors import Error, SchemaError
 
@@ -42,12 +42,16 @@ class Draft:
 
     def update(self, entries: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
         """Copies each entry of a mapping, or each pair of a name and a tensor."""
+        is_plain, write = not self._untyped and not can_be_cancelled(), _core.draft_write
         for entry in entries.items() if isinstance(entries, Mapping) else entries:
             if not isinstance(entry, _PAIRS) or len(entry) != 2 or not isinstance(entry[0], _KEYS):
                 raise SchemaError(
                     f"a stream yields pairs of a name and a tensor, not a {type(entry).__name__}"
                 )
-            self[entry[0]] = entry[1]  # type: ignore[index]
+            if is_plain:
+                write(self._capsule, {entry[0]: entry[1]}, self._timeout)
+            else:
+                self[entry[0]] = entry[1]  # type: ignore[index]
             del entry  # The tensor is freed before the next one is made.
         check_cancelled()
 

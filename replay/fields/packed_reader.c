@@ -72,14 +72,15 @@ typedef struct {
     size_t frames;    /* in each of those */
     size_t field_count;
     value_buffer own, of_key;
-    char *key;
+    const char *key; /* in `key_room`, or among the frames that were returned */
+    char *key_room;
     uint64_t key_reference;
 } decoder;
 
 static void decoder_deinit(decoder *self) {
     free(self->own.value);
     free(self->of_key.value);
-    free(self->key);
+    free(self->key_room);
 }
 
 /* Copies a block, and gives the id of the one that follows it in its value. False if the block is gone. */
@@ -122,15 +123,23 @@ static rlshm_result read_frame(decoder *self, uint64_t reference, char *frame) {
     TRY(read_value(self, reference, &self->own));
     ASSERT(self->own.value);
     uint64_t key = self->own.value->key - 1;
-    if (key != NO_REFERENCE && key != self->key_reference) {
-        if (!self->key && !(self->key = malloc(self->frame_bytes)))
+    if (key == NO_REFERENCE) {
+        self->key_reference = NO_REFERENCE;
+        TRY(packed_decode(self->own.value, NULL, frame, self->frame_bytes));
+        self->key = frame; /* the next frames are likely to need it */
+        self->key_reference = reference;
+        return RLSHM_OK;
+    }
+    if (key != self->key_reference) {
+        if (!self->key_room && !(self->key_room = malloc(self->frame_bytes)))
             return RLSHM_E_NO_SPACE;
         self->key_reference = NO_REFERENCE;
         TRY(read_value(self, key, &self->of_key));
-        TRY(packed_decode(self->of_key.value, NULL, self->key, self->frame_bytes));
+        TRY(packed_decode(self->of_key.value, NULL, self->key_room, self->frame_bytes));
+        self->key = self->key_room;
         self->key_reference = key;
     }
-    return packed_decode(self->own.value, key == NO_REFERENCE ? NULL : self->key, frame, self->frame_bytes);
+    return packed_decode(self->own.value, self->key, frame, self->frame_bytes);
 }
 
 static rlshm_result read_variable(decoder *self, uint64_t reference, char *out) {

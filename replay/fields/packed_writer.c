@@ -1,17 +1,24 @@
 /* Compresses frames, and writes them to the ring of blocks. packed.h has the overview. */
+#define ZSTD_STATIC_LINKING_ONLY /* only for the number of one parameter */
 #include <zstd.h>
 
 #include "replay/fields/packed.h"
 
-/* Frames drift away from their key, and a key is several times as large as they are. */
-#define FRAMES_PER_KEY 32
-#define ZSTD_LEVEL 1
+/* Frames drift away from their key. Within these bounds, a new key follows once a frame is larger than the
+ * average since the last one. */
+#define LEAST_FRAMES_PER_KEY 8
+#define MOST_FRAMES_PER_KEY 32
+/* Frames that shrink to less than this share are tuned for decoding, which their size can afford. */
+#define SMALL_SHARE 6
+/* Releases of zstd have different names for this value. */
+#define RAW_LITERALS 2
 /* A larger buffer is freed after each use. */
 #define KEPT_BLOCKS 65536
 
 typedef struct {
     uint64_t reference;
-    uint32_t uses_left; /* 0 if there is no key */
+    uint64_t frames, stored_bytes; /* of the key and the frames since; 0 if there is no key */
+    bool are_small;
 } key_state;
 
 struct packer {
@@ -56,15 +63,29 @@ rlshm_result packer_new(rlshm_table *table, const table_layout *layout, size_t e
     return writer_new(table->frames, RLSHM_PLAIN_ROWS, &self->writer);
 }
 
+/* Returns the compressed size, or an error code of zstd. Fewer and longer matches, and literals with no
+ * Huffman table to build, halve the time to decode a game's screen. */
+static size_t compress(ZSTD_CCtx *context, void *to, const char *bytes, size_t size, const char *key_frame,
+                       bool favours_decoding) {
+    ZSTD_CCtx_reset(context, ZSTD_reset_session_and_parameters);
+    ZSTD_CCtx_setParameter(context, ZSTD_c_compressionLevel, favours_decoding ? 5 : 1);
+    if (favours_decoding) {
+        ZSTD_CCtx_setParameter(context, ZSTD_c_minMatch, 6);
+        ZSTD_CCtx_setParameter(context, ZSTD_c_literalCompressionMode, RAW_LITERALS);
+    }
+    if (key_frame)
+        ZSTD_CCtx_refPrefix(context, key_frame, size);
+    return ZSTD_compress2(context, to, size - 1, bytes, size);
+}
+
 /* Fills the buffer, but for the end of its head. Bytes that do not get fewer are stored as they are. */
 static rlshm_result encode(packer *self, const char *bytes, size_t size, bool compresses,
-                           const char *key_frame) {
+                           const char *key_frame, bool favours_decoding) {
     if (!value_buffer_fit(&self->buffer, packed_blocks(size)))
         return fail_memory();
     packed_head *value = self->buffer.value;
     size_t stored = compresses && size > 0
-                        ? ZSTD_compress_usingDict(self->context, value + 1, size - 1, bytes, size, key_frame,
-                                                  key_frame ? size : 0, ZSTD_LEVEL)
+                        ? compress(self->context, value + 1, bytes, size, key_frame, favours_decoding)
                         : size;
     stored = ZSTD_isError(stored) ? size : stored;
     if (stored == size && size > 0)
@@ -118,31 +139,44 @@ static bool looks_like_dictionary(const char *frame, size_t bytes) {
            memcmp(frame, &(uint32_t){ZSTD_MAGIC_DICTIONARY}, sizeof(uint32_t)) == 0;
 }
 
+static void count_frame(key_state *key, uint64_t stored_bytes, size_t frame_bytes) {
+    key->frames++;
+    key->stored_bytes += stored_bytes;
+    uint64_t average = key->stored_bytes / key->frames;
+    if (key->frames < MOST_FRAMES_PER_KEY && (key->frames < LEAST_FRAMES_PER_KEY || stored_bytes <= average))
+        return;
+    key->are_small = average < frame_bytes / SMALL_SHARE;
+    key->frames = 0;
+}
+
 rlshm_result packer_write(packer *self, const table_binding *binding, size_t stack, size_t env,
                           const char *frame, uint64_t oldest_usable, waiter *wait, int64_t *reference) {
     const frames_layout *layout = &binding->layout.frames;
     if (layout->item_bytes[stack]) {
         const rlshm_value *given = (const rlshm_value *)frame;
         size_t size = (size_t)given->length * layout->item_bytes[stack];
-        TRY(encode(self, given->data, size, layout->is_compressed[stack], NULL));
+        TRY(encode(self, given->data, size, layout->is_compressed[stack], NULL, false));
         self->buffer.value->bytes = size;
         return write_value(self, binding, UINT64_MAX, oldest_usable, wait, reference);
     }
     size_t bytes = layout->frame_bytes[stack];
     key_state *key = self->keys[stack] ? &self->keys[stack][env] : NULL;
     char *key_frame = key ? self->key_frames[stack] + env * bytes : NULL;
-    bool has_key = key && key->uses_left > 0 && reference_oldest(key->reference) >= oldest_usable;
-    TRY(encode(self, frame, bytes, key != NULL, has_key ? key_frame : NULL));
-    bool needs_key = has_key && self->buffer.value->stored_bytes < bytes;
+    bool has_key = key && key->frames > 0 && reference_oldest(key->reference) >= oldest_usable;
+    TRY(encode(self, frame, bytes, key != NULL, has_key ? key_frame : NULL, key && key->are_small));
+    uint64_t stored = self->buffer.value->stored_bytes;
+    bool needs_key = has_key && stored < bytes;
     self->buffer.value->key = needs_key ? key->reference + 1 : 0;
     TRY(write_value(self, binding, needs_key ? reference_oldest(key->reference) : UINT64_MAX, oldest_usable,
                     wait, reference));
     if (has_key) {
-        key->uses_left--;
+        count_frame(key, stored, bytes);
     } else if (key) {
         memcpy(key_frame, frame, bytes);
-        *key =
-            (key_state){(uint64_t)*reference, looks_like_dictionary(frame, bytes) ? 0 : FRAMES_PER_KEY - 1};
+        *key = (key_state){.reference = (uint64_t)*reference,
+                           .frames = !looks_like_dictionary(frame, bytes),
+                           .stored_bytes = stored,
+                           .are_small = key->are_small};
     }
     return RLSHM_OK;
 }

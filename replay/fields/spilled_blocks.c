@@ -15,8 +15,9 @@ static void wish_list_deinit(wish_list *list) {
 }
 
 const cached_block *block_cache_find(const block_cache *cache, uint64_t id) {
-    return cache->count ? bsearch(&id, cache->blocks, cache->count, sizeof *cache->blocks, compare_leading_uint64)
-                        : NULL;
+    return cache->count
+               ? bsearch(&id, cache->blocks, cache->count, sizeof *cache->blocks, compare_leading_uint64)
+               : NULL;
 }
 
 static rlshm_result wish_for(const block_cache *cache, uint64_t last, uint64_t count, wish_list *list) {

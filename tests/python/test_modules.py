@@ -207,3 +207,25 @@ def test_a_plan_saves_the_state_dict_and_keeps_nothing_alive(job, monkeypatch):
     gone = weakref.ref(model)
     del model
     assert gone() is None
+
+
+def test_a_known_module_is_still_checked_at_each_pull(job):
+    def make():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        model.register_buffer("angles", torch.rand(3), persistent=False)
+        return model
+
+    source, target, weights = make(), make(), job.weights("policy")
+    weights.publish(source), weights.pull(target)
+    for change in (
+        lambda: target[0].to("meta"),
+        lambda: setattr(target, "angles", target.angles.to("meta")),
+        lambda: setattr(target[1], "bias", torch.nn.Parameter(torch.zeros(3))),
+        lambda: target.__setitem__(1, torch.nn.Linear(3, 3)),
+    ):
+        change()
+        weights.pull(target)
+        assert all(map(torch.equal, source.parameters(), target.parameters())) and not target.angles.is_meta
+    target.append(torch.nn.Linear(3, 3))
+    with pytest.raises(rlshm.SchemaError, match="no field 2"):
+        weights.pull(target)

@@ -121,7 +121,7 @@ def test_dtype_casts_floating_point_entries_only(weights):
 @pytest.mark.parametrize(
     ("last", "words"),
     [
-        (lambda: [nn.Linear(3, 5)], r"field 1.bias is float32\[4\], but this model has float32\[5\]"),
+        (lambda: [nn.Linear(3, 5)], r"field 1.weight is float32\[4, 3\], but this model has float32\[5, 3\]"),
         (lambda: [nn.Linear(3, 4, bias=False)], "field 1.bias is missing from this model"),
         (lambda: [nn.Linear(3, 4), nn.PReLU()], "there is no field 2.weight"),
     ],
@@ -320,3 +320,30 @@ def test_autograd_notices_a_write_in_place(weights):
             loss.backward()
     with torch.inference_mode():
         assert weights.pull(nn.Linear(2, 2)) == weights.bind(nn.Linear(2, 2)) == 1
+
+
+def buffers(job):
+    return next(each["buffers"] for each in job.status()["things"] if each["name"] == "policy")
+
+
+def test_the_second_buffer_is_made_ahead_and_gives_way(job, remote):
+    state, weights = {"a": np.ones(40 << 20, np.uint8)}, job.weights("policy")
+    weights.publish(state)
+    eventually(lambda: buffers(job) == 2)
+    weights.publish(state)
+    assert buffers(job) == 2
+    job.remove("policy")
+
+    publisher = remote()
+    publisher.run(
+        "job = rlshm.attach('test'); job.weights('policy').publish({'a': np.ones(40 << 20, np.uint8)})"
+    )
+    job.table("large", 960).append({"a": np.zeros(1 << 20, np.uint8)})
+    assert buffers(job) == 1
+    job.remove("large"), job.remove("policy")
+
+    publisher.run("job.weights('policy').publish({'a': np.ones(40 << 20, np.uint8)})")
+    eventually(lambda: buffers(job) == 2)
+    publisher.kill()
+    eventually(lambda: buffers(job) == 1)
+    assert job.weights("policy").view()["a"].all()

@@ -39,7 +39,8 @@ static _Noreturn void die_without_weights(const char *path) {
  * it may be a link, as in the hub's cache. */
 static json_t *read_weight_map(const char *index_path) {
     const char *name;
-    json_t *file, *map = json_object_get(json_of_file(index_path), "weight_map");
+    json_t *file, *index = json_of_file(index_path), *map = json_incref(json_object_get(index, "weight_map"));
+    json_decref(index);
     if (json_object_size(map) == 0)
         die("%s has no weight_map that lists the arrays", index_path);
     json_object_foreach(map, name, file) {
@@ -82,6 +83,9 @@ static named_arrays read_shards(const char *path) {
         if (!json_object_get(found, name))
             die("%s/%s lacks %s, which " INDEX_FILE " says is there", path, json_string_value(file), name);
     }
+    json_decref(files_read);
+    json_decref(found);
+    json_decref(map);
     return all;
 }
 

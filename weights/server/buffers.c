@@ -81,3 +81,36 @@ rlshm_result add_buffer(server_resource *weights, const client_info *client, buf
     *out = usage->buffers[slot];
     return RLSHM_OK;
 }
+
+/* A buffer is made ahead only if it is slow to make, and a small share of the free memory. */
+#define LEAST_PREPARED_BYTES (32 * MIB)
+#define PREPARED_SHARE 8
+
+void prepare_second_buffer(server_resource *weights) {
+    const server_segment *first = resource_segment_at(weights, 1);
+    if (weights->record->kind != KIND_WEIGHTS || gpu_options_of(weights) || !first ||
+        weights->segments->next->next || first->segment.bytes < LEAST_PREPARED_BYTES ||
+        first->segment.bytes > supervisor_free_memory() / PREPARED_SHARE)
+        return;
+    segment_spec spec = {.bytes = first->segment.bytes, .backing = BACKING_MEMORY};
+    resource_grow(weights, &(client_info){0}, 2, &spec, "");
+}
+
+static server_segment *prepared_buffer(const server_resource *weights) {
+    server_segment *second = gpu_options_of(weights) ? NULL : resource_segment_at(weights, 2);
+    const _Atomic uint64_t *attributes = second ? second->record->attributes : NULL;
+    return second && !attributes[ATTRIBUTE_CLIENT] && !attributes[ATTRIBUTE_VERSION] ? second : NULL;
+}
+
+uint64_t prepared_bytes(server_resource *weights) {
+    const server_segment *first = resource_segment_at(weights, 1);
+    bool is_coming = weights->growing && first && !gpu_options_of(weights) && !weights->segments->next->next;
+    return first && (is_coming || prepared_buffer(weights)) ? first->segment.bytes : 0;
+}
+
+bool drop_prepared_buffer(server_resource *weights) {
+    server_segment *prepared = prepared_buffer(weights);
+    if (prepared)
+        resource_discard_segment(weights, prepared);
+    return prepared != NULL;
+}

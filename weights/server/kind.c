@@ -199,7 +199,9 @@ static rlshm_result serve_grant(server_resource *weights, const server_call *cal
 }
 
 static rlshm_result serve_commit(server_resource *weights, const server_call *call) {
-    return serve_change(weights, call, commit);
+    TRY(serve_change(weights, call, commit));
+    prepare_second_buffer(weights);
+    return RLSHM_OK;
 }
 
 static rlshm_result serve_replica(server_resource *weights, const server_call *call) {
@@ -294,9 +296,19 @@ static rlshm_result serve_open(server_resource *weights, const server_call *call
     return RLSHM_OK;
 }
 
+static bool has_publisher(const server_resource *weights) {
+    const client_info *client;
+    for (size_t cursor = 0; shared_of(weights) && (client = resource_next_client(weights, &cursor));)
+        if (atomic_load(&shared_of(weights)->published_by[client->slot]))
+            return true;
+    return false;
+}
+
 static void weights_tidy(server_resource *weights) {
     buffer_usage usage;
     drop_lost(weights);
+    if (!has_publisher(weights))
+        drop_prepared_buffer(weights);
     find_busy_buffers(weights, &usage);
     retire_unused_buffers(weights, &usage, NULL,
                           weights->record->kind == KIND_SHARED && newest_recorded(weights) ? 0
@@ -308,6 +320,13 @@ static rlshm_result serve_release(server_resource *weights, const server_call *c
     TRY(kept_serve_release(weights, call));
     weights_tidy(weights);
     return RLSHM_OK;
+}
+
+static yield_result weights_yield(server_resource *weights) {
+    if (!drop_prepared_buffer(weights))
+        return prepared_bytes(weights) ? YIELDS_SOON : YIELDED_NOTHING;
+    update_control_segment(weights);
+    return YIELDED;
 }
 
 /* The dead client's pins and grants have ended already, since resource_next_client() now skips it. */
@@ -381,6 +400,8 @@ const resource_kind weights_kind = {.number = KIND_WEIGHTS,
                                     .name = WEIGHTS_KIND_NAME,
                                     .amount_key = "version",
                                     .describe = weights_describe,
+                                    .yieldable = prepared_bytes,
+                                    .yield = weights_yield,
                                     OPERATIONS_OF_BOTH_KINDS};
 
 const resource_kind shared_tree_kind = {

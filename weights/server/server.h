@@ -72,6 +72,11 @@ void find_busy_buffers(const server_resource *weights, buffer_usage *usage);
 /* Adds a buffer in a free slot, and records it in `usage`. For host memory, `gpu->bytes` is 0. */
 rlshm_result add_buffer(server_resource *weights, const client_info *client, buffer_usage *usage,
                         uint64_t bytes, const gpu_handle *gpu, server_segment **out);
+/* After a first version in host memory, begins to make the buffer that a second will need. Until it is used,
+ * that buffer goes when memory is short or the publishers have left. */
+void prepare_second_buffer(server_resource *weights);
+uint64_t prepared_bytes(server_resource *weights);
+bool drop_prepared_buffer(server_resource *weights);
 
 /* ---- kept.c: versions that are kept under names ---- */
 
