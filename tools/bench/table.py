@@ -522,7 +522,7 @@ def scale() -> None:
     million = 1_000_000
     for workload, item, usual, calls in (
         ("PlainRows", "row", million, ["write", "list", "checkpoint"]),
-        ("Keys", "key", million, ["put", "get", "list"]),
+        ("Keys", "key", million, ["fill", "put", "get", "list"]),
     ):
         for call in calls:
             tenfold(workload, f"{item}s-{call}", f"{call}, for each {item} of {{}}", call, usual)

@@ -8,7 +8,6 @@ import itertools
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -67,23 +66,29 @@ class PlainRows(Scale):
 class Keys(Scale):
     has_state_dir = True
 
-    def _each_key(self, count: int, call: Callable[..., object], *arguments: object) -> float:
-        def each() -> None:
-            for number in range(count):
-                call(f"rollout/{number}", *arguments)
-
-        return seconds(each) / count
-
     @once
-    def put(self, count: int) -> Side:
-        return self._each_key(count, self._job(count).put, 0.5)
+    def fill(self, count: int) -> Side:
+        """Puts every key, so the figure includes each growth of the index."""
+        job = self._job(count)
+
+        def put_all() -> None:
+            for first in range(0, count, 1000):
+                job.put_many({f"rollout/{number}": 0.5 for number in range(first, first + 1000)})
+
+        return seconds(put_all) / count
 
     def _filled(self, count: int) -> rlshm.Job:
-        self.put(count)
+        self.fill(count)
         return self._job(count)
 
+    def put(self, count: int) -> Side:
+        """Each key is new. The rounds add too few to matter to the other rows."""
+        job, numbers = self._filled(count), itertools.count(count)
+        return Call(lambda: job.put(f"rollout/{next(numbers)}", 0.5), most_calls=2000)
+
     def get(self, count: int) -> Side:
-        return self._each_key(count, self._filled(count).get)
+        job, numbers = self._filled(count), itertools.count()
+        return lambda: job.get(f"rollout/{next(numbers) % count}")
 
     def list(self, count: int) -> Side:
         return Call(self._filled(count).keys, weight=1 / count)
