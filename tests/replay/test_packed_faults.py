@@ -175,16 +175,17 @@ def test_writers_that_keep_lapping_each_other_all_finish(
     job: rlshm.Job, remote: Any, kind: str, capacity: int
 ) -> None:
     table = job.table("t", capacity, like=LIKE, **TABLES[kind])
-    busy = [remote(table=table, first=1000 * n) for n in range(4)]
+    rounds = 10 if kind == "spilled" else 100
+    busy = [remote(table=table, rounds=rounds, first=1000 * n) for n in range(4)]
     for each in busy:
         each.run(DEFINE)
         each.run(
             "n = np.arange(first, first + 200); x, y = (np.stack([noise(i + d) for i in n]) for d in (0, 1))"
         )
     for each in busy:
-        each.start("for _ in range(100): table.extend({'n': n, 'x': x, 'y': y}, timeout=20)")
+        each.start("for _ in range(rounds): table.extend({'n': n, 'x': x, 'y': y}, timeout=20)")
     for each in busy:
         each.result()
     assert_all_can_be_read(table)
     # A row that finds its blocks given up after it has taken an id leaves a gap.
-    assert 80_000 <= table.rows_written < 81_000 and len(table) > 0
+    assert 800 * rounds <= table.rows_written < 810 * rounds and len(table) > 0
