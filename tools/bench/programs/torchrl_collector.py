@@ -51,17 +51,18 @@ def frames_a_second(buffer: Any, seconds: float) -> float:
     )
     try:
         batches = iter(collector)
-        while buffer.write_count < CAPACITY:  # Both sides are timed with a full buffer.
+        while len(buffer) < CAPACITY:  # Both sides are timed with a full buffer.
             next(batches)
 
         def rate_in(seconds: float) -> float:
-            written, began = int(buffer.write_count), time.monotonic()
+            frames, began = 0, time.monotonic()
             while time.monotonic() - began < seconds:
                 next(batches)
+                frames += FRAMES_PER_BATCH
                 for _ in range(FRAMES_PER_BATCH * REPLAY_RATIO // BATCH):
                     batch = buffer.sample(BATCH)
             assert batch["next", "pixels"].shape == (BATCH, 4, 84, 84)
-            return (int(buffer.write_count) - written) / (time.monotonic() - began)
+            return frames / (time.monotonic() - began)
 
         return at_best_threads(rate_in, seconds)
     finally:
