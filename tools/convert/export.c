@@ -115,8 +115,7 @@ static void copy_table(table_export *state, bool by_episode) {
     }
     const char *name = rlshm_table_name(state->table);
     if (state->count > 0 && state->written == 0)
-        die("writers overwrote all rows of table \"%s\" before one was read: pause them, or export from a "
-            "checkpoint",
+        die("writers overwrote all rows of table \"%s\" before one was read: pause them, and try again",
             name);
     if (state->written < state->count)
         print_error("table \"%s\": %zu of %zu rows were overwritten before they were exported", name,

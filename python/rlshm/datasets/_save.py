@@ -155,7 +155,7 @@ def _read_some_rows(
     else:
         raise NotFound(
             f'table "{table.name}" has no row to save: writers overwrote them all before one was read, or '
-            "they are lost. Pause the writers, or save from a checkpoint"
+            "they are lost. Pause the writers, and try again"
         )
     if saved < listed:
         logging.getLogger("rlshm").warning(
