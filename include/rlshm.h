@@ -1143,7 +1143,8 @@ void rlshm_weights_adopt(rlshm_weights *weights, uint64_t version);
 /* ---- The keyed store ----
  *
  * Each job has a store of objects by key. An object is any tree. Objects spill to disk when memory is short,
- * and are never evicted. Each call is a round trip to the supervisor. */
+ * and are never evicted. Getting a value and checking for a key read shared memory, once this attachment has
+ * mapped that; the other calls are round trips to the supervisor. */
 
 /* Stores a copy of `value` under `key`, and atomically replaces any value that the key had. */
 rlshm_result rlshm_job_put(rlshm_job *job, const char *key, const rlshm_tree *value, double timeout_s);
@@ -1155,7 +1156,7 @@ rlshm_result rlshm_job_add(rlshm_job *job, const char *key, const rlshm_tree *va
  * at once. */
 rlshm_result rlshm_job_put_many(rlshm_job *job, const char *const *keys, const rlshm_tree *values,
                                 size_t count, double timeout_s);
-/* Gives a copy of each key's value, as rlshm_job_get() does, with one round trip for many small ones. */
+/* Gives a copy of each key's value, as rlshm_job_get() does. */
 rlshm_result rlshm_job_get_many(rlshm_job *job, const char *const *keys, size_t count, rlshm_view **values,
                                 double timeout_s);
 

@@ -1,6 +1,7 @@
 #include "ipc/connection.h"
 
 #include <poll.h>
+#include <sched.h>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -328,7 +329,8 @@ rlshm_result connection_check(connection *self, int64_t wait_ns) {
 static void await_reply(connection *self) {
     client_area *area = area_of(self);
     int64_t since_ns = clock_ns();
-    while (!mailbox_has_message(&area->replies) && atomic_load(&area->sent_by_socket) != self->unanswered &&
+    while (!atomic_load_explicit(&area->shares_cpu, memory_order_relaxed) &&
+           !mailbox_has_message(&area->replies) && atomic_load(&area->sent_by_socket) != self->unanswered &&
            clock_ns() - since_ns < SPIN_NS)
         cpu_relax();
     /* Pairs with send_reply() in supervisor/peers.c: this thread sees the reply, or the supervisor sees this
@@ -367,7 +369,10 @@ static void submit_request(connection *self, exchange *own) {
         atomic_store(&area->client_sleeps, false);
     mailbox_send(&area->requests, &self->buffer, message_size(&self->buffer));
     fault_point("request.pushed");
-    if (!atomic_load(&area->supervisor_listens) && !channel_ring(self->fd))
+    if (atomic_load(&area->supervisor_listens))
+        return;
+    atomic_store_explicit(&area->client_cpu, (uint32_t)sched_getcpu(), memory_order_relaxed);
+    if (!channel_ring(self->fd))
         disconnect(self, RLSHM_OK);
 }
 

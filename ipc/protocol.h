@@ -197,7 +197,11 @@ typedef struct {
     /* These two flags tell a sender whether the other side is polling its mailbox. If it is not, the sender
      * also rings a doorbell on the socket. */
     _Alignas(CACHE_LINE) _Atomic uint32_t client_sleeps;
+    _Atomic uint32_t client_cpu; /* where the client ran when it last rang */
     _Alignas(CACHE_LINE) _Atomic uint32_t supervisor_listens;
+    /* The last doorbell woke the supervisor on that same CPU, where polling would only keep the other side
+     * out. */
+    _Atomic uint32_t shares_cpu;
     _Atomic uint64_t sent_by_socket; /* the number of the last reply on the socket; ends the client's spin */
     _Atomic uint64_t wakeup_count;   /* grows when a request that got RESULT_AGAIN may now succeed */
     event wakeup;

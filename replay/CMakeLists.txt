@@ -3,7 +3,7 @@ add_client_code(replay calls.c columns.c fetch.c fields/cells.c fields/ends.c fi
   fields/spilled_blocks.c fields/update.c fields/variable.c gather.c gpu_write.c hand_over.c layout.c limits.c
   mirror/draw.c mirror/fetched_rows.c
   mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/row_layout.c mix.c
-  priority/priorities.c priority/priority_tree.c
+  priority/nodes.c priority/powers.c priority/priorities.c priority/priority_tree.c
   read.c resize.c row_count.c sample/cursor.c
   sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
   sample/future.c sample/returns.c sample/sampler.c sample/selection.c sample/slice_sampler.c
@@ -14,3 +14,5 @@ add_kernels(mirror/pick.cu)
 add_kernels(mirror/gather.cu)
 add_server_code(replay_server server/records.c server/kind.c server/load.c server/options.c server/snapshot.c
   server/cursors.c server/lost_frames.c server/resize.c server/spilled_records.c server/spiller.c)
+# The compiler vectorises a comparison of floats only if it may not trap.
+set_source_files_properties(priority/powers.c PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -6,7 +6,7 @@
 
 /* Rows are copied in blocks of this many. A block's cache misses overlap, and its rows stay in the
  * first-level cache while each field is copied. */
-#define BLOCK 64
+#define BLOCK 128
 #define PREFETCH_BYTES (4 * CACHE_LINE)
 
 typedef struct {

@@ -1,4 +1,6 @@
 /* Which rows a table has: counting and listing them. */
+#include <sys/mman.h>
+
 #include "replay/fetch.h"
 #include "replay/sample/episode_index.h"
 
@@ -107,9 +109,12 @@ static rlshm_result list_ids(rlshm_table *table, int64_t **ids, int64_t *count, 
     ENTER_TABLE(table);
     window window;
     TRY(table_current_window(table, timeout_s, &window));
-    AUTO_FREE int64_t *list = malloc((window.count + 1) * sizeof *list);
+    size_t bytes = (window.count + 1) * sizeof(int64_t);
+    AUTO_FREE int64_t *list = malloc(bytes);
     if (!list)
         return fail_memory();
+    if (bytes >= 8 * HUGE_PAGE) /* so much is new memory each time, whose faults cost more than the listing */
+        madvise((char *)list + -(uintptr_t)list % HUGE_PAGE, bytes - HUGE_PAGE, MADV_HUGEPAGE);
     TRY(window_count(table, &window, list, count));
     TRY(stale_if_replaced(&window));
     given_ids_add(&table->given, window.first + window.count, 1);

@@ -2,6 +2,7 @@
  * Every request is copied out of shared memory before it is checked. A peer that breaks the protocol only
  * loses its socket. */
 #include <fcntl.h>
+#include <sched.h>
 
 #include "ipc/channel.h"
 #include "supervisor/state.h"
@@ -116,8 +117,11 @@ void peers_finish_interrupted(void) {
 static bool serve_mailbox(client *client) {
     client_area *area = client->area;
     bool sound = true, served = true;
-    atomic_store(&area->supervisor_listens, true);
-    for (int burst = 0; sound && served && burst < MAX_BURST; burst++) {
+    bool shares_cpu =
+        atomic_load_explicit(&area->client_cpu, memory_order_relaxed) == (uint32_t)sched_getcpu();
+    atomic_store_explicit(&area->shares_cpu, shares_cpu, memory_order_relaxed);
+    atomic_store(&area->supervisor_listens, !shares_cpu);
+    for (int burst = 0; !shares_cpu && sound && served && burst < MAX_BURST; burst++) {
         for (int64_t since_ns = clock_ns();
              !mailbox_has_message(&area->requests) && clock_ns() - since_ns < LINGER_NS;)
             cpu_relax();

@@ -111,8 +111,8 @@ static bool convert_to_floats(strided_run to, strided_run from, size_t count) {
     return fits;
 }
 
-/* Vector kernels for the casts that are applied to whole models. Those that return a bool return false on
- * overflow. */
+/* Vector kernels for the casts that are applied to whole models and batches. Those that return a bool return
+ * false on overflow. */
 
 VECTORISED static bool bfloat16_from_float32(char *restrict to, const char *from, size_t count) {
     uint32_t overflowed = 0;
@@ -133,6 +133,26 @@ VECTORISED static void float32_from_bfloat16(char *restrict to, const char *from
         uint32_t bits = (uint32_t)half << 16;
         memcpy(to + 4 * i, &bits, 4);
     }
+}
+
+VECTORISED static void float64_from_float32(char *restrict to, const char *from, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        float value;
+        memcpy(&value, from + 4 * i, 4);
+        memcpy(to + 8 * i, &(double){value}, 8);
+    }
+}
+
+VECTORISED static bool float32_from_float64(char *restrict to, const char *from, size_t count) {
+    uint32_t overflowed = 0;
+    for (size_t i = 0; i < count; i++) {
+        word64 wide;
+        memcpy(&wide, from + 8 * i, 8);
+        word32 narrow = {(float)wide.real};
+        overflowed |= (narrow.bits << 1 == 0xff000000) & (wide.bits << 1 != 0xffe0000000000000);
+        memcpy(to + 4 * i, &narrow, 4);
+    }
+    return !overflowed;
 }
 
 #if defined(__x86_64__)
@@ -167,6 +187,14 @@ static size_t convert_dense(strided_run to, strided_run from, size_t count, bool
     }
     if (to.dtype == RLSHM_FLOAT32 && from.dtype == RLSHM_BFLOAT16) {
         float32_from_bfloat16(to.data, from.data, count);
+        return count;
+    }
+    if (to.dtype == RLSHM_FLOAT64 && from.dtype == RLSHM_FLOAT32) {
+        float64_from_float32(to.data, from.data, count);
+        return count;
+    }
+    if (to.dtype == RLSHM_FLOAT32 && from.dtype == RLSHM_FLOAT64) {
+        *fits = float32_from_float64(to.data, from.data, count);
         return count;
     }
 #if defined(__x86_64__)

@@ -11,7 +11,7 @@ endforeach()
 
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
 add_executable(c_tests support/support.c base/options.c base/text.c tensor/copy.c tensor/tree.c shm/segment.c
-  ipc/protocol.c store/rollouts.c replay/fields.c replay/priorities.c library/api.c
+  ipc/protocol.c store/rollouts.c replay/fields.c replay/priorities.c replay/priority_kernels.c library/api.c
   $<TARGET_OBJECTS:rlshm_shm_server>)
 target_link_libraries(c_tests PRIVATE rlshm_client PkgConfig::CRITERION PkgConfig::HOST m)
 target_compile_definitions(c_tests PRIVATE

@@ -41,6 +41,24 @@ MUTATIONS = {
         "LIKELY(newest)",
         "weights/test_weights_faults.py::test_a_reader_resumed_after_its_buffer_could_be_reused_gets_a_whole_version",
     ),
+    "the recheck of the lookup table's generation": (
+        "store/keyed/direct.c",
+        "if (atomic_load(&table->generation) == generation)",
+        "if (atomic_load(&table->generation) + 1)",
+        "store/test_direct_reads.py -k stopped_reader",
+    ),
+    "the lookup table's half-made change": (
+        "store/keyed/direct.c",
+        "generation & 1 ? atomic_load(&table->changing_at) : NO_SLOT",
+        "NO_SLOT",
+        "store/test_direct_reads.py -k half_made",
+    ),
+    "a batch's one step": (
+        "store/keyed/server/kind.c",
+        "lookup_unsettle(heap, batch_key(&batch, i));",
+        "(void)i;",
+        "store/test_direct_reads.py -k part_of_a_batch",
+    ),
     "the manifest's sync": (
         "disk/files.c",
         'return fsync(fd) < 0 ? fail_errno("cannot sync %s/%s"',

@@ -4,10 +4,12 @@
 
 #include "gpu/transfer.h"
 #include "replay/fetch.h"
+#include "replay/priority/powers.h"
 #include "replay/resize.h"
 #include "tensor/copy.h"
 
 #define HEADERS_AT_ONCE 256
+#define WEIGHTS_AT_ONCE 256
 
 rlshm_result require_prioritized(const table_layout *layout, const char *what) {
     return layout_is_prioritized(layout)
@@ -49,17 +51,24 @@ static uint64_t spread_of(const rlshm_array *priorities, const rlshm_array *like
     return MAX(spread, 1);
 }
 
+static uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
 void weights_of(float *leaves, size_t count, float least, float beta) {
+    /* Positive floats are ordered as their bits are. 0 wraps around, and negative ones are above the rest. */
+    uint32_t lowest = bits_of(least) - 1;
     for (size_t i = 0; i < count; i++)
-        least = leaves[i] > 0 && (leaves[i] < least || !(least > 0)) ? leaves[i] : least;
-    for (size_t i = 0; i < count; i++) {
-        float ratio = least / leaves[i];
-        if (!(leaves[i] > 0))
-            leaves[i] = 1;
-        else if (isnormal(ratio))
-            leaves[i] = powf(ratio, beta);
-        else
-            leaves[i] = (float)pow((double)least / leaves[i], beta);
+        lowest = MIN(lowest, bits_of(leaves[i]) - 1);
+    memcpy(&least, &(uint32_t){lowest + 1}, sizeof least);
+    for (size_t at = 0; at < count; at += WEIGHTS_AT_ONCE) {
+        double ratios[WEIGHTS_AT_ONCE];
+        size_t size = MIN(WEIGHTS_AT_ONCE, count - at);
+        for (size_t i = 0; i < size; i++)
+            ratios[i] = leaves[at + i] > 0 ? (double)least / leaves[at + i] : 1;
+        powers_of(ratios, 0, beta, size, leaves + at);
     }
 }
 
@@ -85,8 +94,7 @@ rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities
     if (!leaves)
         return fail_memory();
     uint64_t given = count / spread;
-    for (uint64_t i = 0; i < given; i++)
-        leaves[i] = powf((float)(values[i] + PRIORITY_EPSILON), (float)layout->alpha);
+    powers_of(values, PRIORITY_EPSILON, layout->alpha, given, leaves);
     for (uint64_t i = 0; i < given; i++)
         if (UNLIKELY(!(values[i] >= 0 && values[i] <= FLT_MAX && leaves[i] <= MAX_LEAF)) &&
             (!mask || spread > 1 || mask[i]))

@@ -1,37 +1,11 @@
 #include "replay/priority/priority_tree.h"
 
-#ifdef __SSE__
-#include <xmmintrin.h>
-#endif
+#include "replay/priority/nodes.h"
 
 /* Ids are handled in blocks of this many. A block's cache misses overlap, and its common ancestors are
  * refreshed once. */
 #define BLOCK 256
 #define NODES_AT_ONCE 32
-
-typedef float floats __attribute__((vector_size(16), may_alias));
-typedef int32_t words __attribute__((vector_size(16), may_alias));
-
-/* The lanes of a node. The least value is stored as MIRROR minus its bits. A maximum then finds it, and 0
- * means none, so zeroed memory is an empty tree. */
-enum { SUM, MOST, MIRRORED_LEAST, COUNTER };
-#define MIRROR 0x7f7fffff
-
-typedef union {
-    floats lanes;
-    words bits;
-    __uint128_t whole;
-} node;
-
-#define IS_DEFAULT 1
-
-typedef union {
-    struct {
-        float value;
-        uint32_t lap; /* in steps of 2, from 2, plus IS_DEFAULT */
-    };
-    uint64_t whole;
-} leaf;
 
 tree_layout priority_tree_layout_for(uint64_t capacity) {
     tree_layout made = {.capacity = capacity,
@@ -53,9 +27,11 @@ static node *node_at(priority_tree tree, int level, uint64_t index) {
     return (node *)(tree.base + tree.layout->offsets[level]) + index;
 }
 
-static const floats *children_of(priority_tree tree, int level, uint64_t index) {
-    return level == 0 ? (floats *)leaf_at(tree, index * FAN_OUT)
-                      : (floats *)node_at(tree, level - 1, index * FAN_OUT);
+/* Below the leaves, a level has no base. */
+static child_level children_of(priority_tree tree, int level) {
+    if (level <= 0)
+        return (child_level){.base = level == 0 ? tree.base : NULL, .are_leaves = true};
+    return (child_level){.base = (const char *)node_at(tree, level - 1, 0)};
 }
 
 static uint32_t lap_in(leaf leaf) {
@@ -66,79 +42,34 @@ static uint32_t lap_of(priority_tree tree, uint64_t id) {
     return 2 * (uint32_t)(id / tree.layout->capacity + 1);
 }
 
-ALWAYS_INLINE floats larger(floats a, floats b) {
-#ifdef __SSE__
-    return _mm_max_ps(a, b);
-#else
-    return (floats)(((words)a & (a > b)) | ((words)b & ~(a > b)));
-#endif
-}
-
-ALWAYS_INLINE floats evens(floats a, floats b) {
-    return (floats){a[0], a[2], b[0], b[2]};
-}
-
-ALWAYS_INLINE float largest(floats lanes) {
-    lanes = larger(lanes, (floats){lanes[2], lanes[3], lanes[0], lanes[1]});
-    return larger(lanes, (floats){lanes[1], lanes[0], lanes[3], lanes[2]})[0];
-}
-
-ALWAYS_INLINE floats total_of_leaves(const floats *leaves) {
-    floats sum = {0}, most = {0}, mirrored = {0};
-    for (int i = 0; i < FAN_OUT / 2; i += 2) {
-        floats values = evens(leaves[i], leaves[i + 1]);
-        sum += values;
-        words laps = (words)(floats){leaves[i][1], leaves[i][3], leaves[i + 1][1], leaves[i + 1][3]};
-        most = larger(most, (floats)((words)values & ((laps & IS_DEFAULT) - 1)));
-        mirrored = larger(mirrored, (floats)((MIRROR - ((words)values & INT32_MAX)) & (values > 0)));
-    }
-    return (floats){(sum[0] + sum[2]) + (sum[1] + sum[3]), largest(most), largest(mirrored)};
-}
-
-ALWAYS_INLINE floats total_of_nodes(const floats *nodes) {
-    floats sums[4] = {0}, most[4] = {0};
-    for (int i = 0; i < FAN_OUT; i++) {
-        sums[i % 4] += nodes[i];
-        most[i % 4] = larger(most[i % 4], nodes[i]);
-    }
-    floats total = larger(larger(most[0], most[1]), larger(most[2], most[3]));
-    total[SUM] = ((sums[0] + sums[1]) + (sums[2] + sums[3]))[SUM];
-    return total;
-}
-
-typedef struct {
-    node seen, fresh;
-} attempt;
-
-ALWAYS_INLINE attempt attempt_prepare(priority_tree tree, int level, uint64_t index) {
-    const floats *children = children_of(tree, level, index);
-    attempt made = {{.bits = *(volatile words *)node_at(tree, level, index)}};
+/* Recomputes some nodes. Returns how many another client had changed meanwhile, and lists those in `lost`. A
+ * CAS stalls the core, so all are computed before the first. */
+static size_t try_refresh(priority_tree tree, int level, const uint32_t *indexes, size_t count,
+                          uint32_t *lost) {
+    node seen[NODES_AT_ONCE], fresh[NODES_AT_ONCE], *nodes = node_at(tree, level, 0);
+    size_t lost_count = 0;
+    for (size_t i = 0; i < count; i++)
+        seen[i].bits = *(volatile words *)&nodes[indexes[i]];
     atomic_thread_fence(memory_order_acquire); /* the children are read after the node */
-    made.fresh.lanes = level == 0 ? total_of_leaves(children) : total_of_nodes(children);
-    /* The counter passes through the vector sums as a float, so its bits are kept those of a normal
-     * number. */
-    made.fresh.bits[COUNTER] = (int32_t)(((uint32_t)made.seen.bits[COUNTER] + 1) % (1U << 29) | 1U << 29);
-    return made;
+    nodes_total(children_of(tree, level), indexes, count, fresh);
+    /* The counter passes through the vector sums as a float, so its bits are kept those of a normal number.
+     */
+    for (size_t i = 0; i < count; i++)
+        fresh[i].bits[COUNTER] = (int32_t)(((uint32_t)seen[i].bits[COUNTER] + 1) % (1U << 29) | 1U << 29);
+    for (size_t i = 0; i < count; i++) {
+        fault_point("priorities.summed");
+        if (UNLIKELY(!__sync_bool_compare_and_swap(&nodes[indexes[i]].whole, seen[i].whole, fresh[i].whole)))
+            lost[lost_count++] = indexes[i];
+    }
+    return lost_count;
 }
 
-ALWAYS_INLINE bool attempt_make(priority_tree tree, int level, uint64_t index, const attempt *prepared) {
-    fault_point("priorities.summed");
-    return __sync_bool_compare_and_swap(&node_at(tree, level, index)->whole, prepared->seen.whole,
-                                        prepared->fresh.whole);
-}
-
-/* A CAS stalls the core, so several nodes are computed before the first CAS. */
-VECTORISED static void refresh(priority_tree tree, int level, const uint32_t *indexes, size_t count) {
-    attempt attempts[NODES_AT_ONCE];
+static void refresh(priority_tree tree, int level, const uint32_t *indexes, size_t count) {
+    uint32_t lost[NODES_AT_ONCE];
     for (size_t at = 0; at < count; at += NODES_AT_ONCE) {
-        size_t size = MIN(NODES_AT_ONCE, count - at);
-        for (size_t i = 0; i < size; i++)
-            attempts[i] = attempt_prepare(tree, level, indexes[at + i]);
-        for (size_t i = 0; i < size; i++)
-            if (UNLIKELY(!attempt_make(tree, level, indexes[at + i], &attempts[i]))) {
-                attempts[i] = attempt_prepare(tree, level, indexes[at + i]);
-                attempt_make(tree, level, indexes[at + i], &attempts[i]);
-            }
+        size_t lost_count = try_refresh(tree, level, indexes + at, MIN(NODES_AT_ONCE, count - at), lost);
+        if (UNLIKELY(lost_count))
+            try_refresh(tree, level, lost, lost_count, lost);
     }
 }
 
@@ -232,91 +163,21 @@ void priority_tree_refresh_run(priority_tree tree, uint64_t first, uint64_t coun
         refresh_between(tree, 0, end - capacity - 1);
 }
 
-/* The running sums of a node's children, as a 4 x 4 matrix whose sums run down each column in turn. */
-typedef struct {
-    floats up_to[4];
-} prefix_sums;
-
-ALWAYS_INLINE prefix_sums prefix_sums_of(const floats *children, bool are_leaves) {
-    floats down[4];
-    for (int i = 0; i < 4; i++) {
-        down[i] = are_leaves ? evens(children[2 * i], children[2 * i + 1])
-                             : evens(evens(children[4 * i], children[4 * i + 1]),
-                                     evens(children[4 * i + 2], children[4 * i + 3]));
-        if (i > 0)
-            down[i] += down[i - 1];
-    }
-    float one = down[3][0], two = one + down[3][1], three = two + down[3][2];
-    floats before = {0, one, two, three};
-    return (prefix_sums){{before + down[0], before + down[1], before + down[2], before + down[3]}};
-}
-
-/* Picks a child in proportion to its weight, or returns FAN_OUT if none has any. Each level uses new random
- * bits, because what is left of one number after a few levels has too few digits. */
-ALWAYS_INLINE uint32_t choose(const prefix_sums *steps, float fraction) {
-    float point = fraction * steps->up_to[3][3];
-    words passed = (steps->up_to[0] <= point) + (steps->up_to[1] <= point) + (steps->up_to[2] <= point) +
-                   (steps->up_to[3] <= point);
-    passed += (words){passed[2], passed[3], passed[0], passed[1]};
-    passed += (words){passed[1], passed[0], passed[3], passed[2]};
-    static const uint8_t children[] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15, FAN_OUT};
-    return children[-passed[0]];
-}
-
-/* A block of draws. They go down one level at a time, so that their cache misses overlap. */
-typedef struct {
-    size_t count;
-    uint32_t indexes[BLOCK];
-    bool lost[BLOCK];
+/* Draws go down one level at a time, so that their cache misses overlap. Each level uses new random bits,
+ * because what is left of one number after a few levels has too few digits. */
+static void descend(priority_tree tree, rng *random, size_t count, uint32_t *indexes) {
     float fractions[BLOCK];
-} descent;
-
-ALWAYS_INLINE void draw_fractions(descent *draws, rng *random) {
-    for (size_t i = 0; i < draws->count; i += 2) {
-        uint64_t bits = random_next(random);
-        draws->fractions[i] = (float)(int32_t)(bits >> 40) * 0x1p-24F;
-        draws->fractions[i + 1] = (float)(int32_t)(bits & 0xffffff) * 0x1p-24F;
-    }
-}
-
-/* Moves each draw down one level. `known` has the prefix sums of every node of this level, or is NULL. */
-ALWAYS_INLINE void descend(priority_tree tree, int level, bool are_leaves, const prefix_sums *known,
-                           descent *draws) {
-    uint64_t limit = are_leaves ? tree.layout->capacity : tree.layout->nodes[level - 1];
-    const char *here = (const char *)children_of(tree, level, 0),
-               *next = are_leaves ? NULL : (const char *)children_of(tree, level - 1, 0);
-    size_t here_bytes = FAN_OUT * (are_leaves ? sizeof(leaf) : sizeof(node)),
-           next_bytes = FAN_OUT * (level == 1 ? sizeof(leaf) : sizeof(node));
-    for (size_t i = 0; i < draws->count; i++) {
-        prefix_sums steps =
-            known ? known[draws->indexes[i]]
-                  : prefix_sums_of((const floats *)(here + draws->indexes[i] * here_bytes), are_leaves);
-        uint32_t child = choose(&steps, draws->fractions[i]);
-        uint64_t below = (uint64_t)draws->indexes[i] * FAN_OUT + child;
-        if (UNLIKELY(child == FAN_OUT || below >= limit)) {
-            draws->lost[i] = true;
-            below = 0;
+    for (int level = tree.layout->levels - 1; level >= 0; level--) {
+        uint64_t limit = level ? tree.layout->nodes[level - 1] : tree.layout->capacity;
+        for (size_t i = 0; i < count; i += 2) {
+            uint64_t bits = random_next(random);
+            fractions[i] = (float)(int32_t)(bits >> 40) * 0x1p-24F;
+            fractions[i + 1] = (float)(int32_t)(bits & 0xffffff) * 0x1p-24F;
         }
-        draws->indexes[i] = (uint32_t)below;
-        for (size_t offset = 0; !known && !are_leaves && offset < next_bytes; offset += CACHE_LINE)
-            __builtin_prefetch(next + below * next_bytes + offset, 0, 2);
+        nodes_choose(children_of(tree, level), children_of(tree, level - 1), fractions, count, indexes);
+        for (size_t i = 0; i < count; i++)
+            indexes[i] = indexes[i] < (uint32_t)MIN(limit, NO_CHILD) ? indexes[i] : NO_CHILD;
     }
-}
-
-VECTORISED static void descend_all(priority_tree tree, rng *random, descent *draws) {
-    for (int level = tree.layout->levels - 1; level > 0; level--) {
-        prefix_sums known[FAN_OUT];
-        bool few = tree.layout->nodes[level] <= MIN(FAN_OUT, draws->count);
-        for (uint64_t i = 0; few && i < tree.layout->nodes[level]; i++)
-            known[i] = prefix_sums_of(children_of(tree, level, i), false);
-        draw_fractions(draws, random);
-        if (few)
-            descend(tree, level, false, known, draws);
-        else
-            descend(tree, level, false, NULL, draws);
-    }
-    draw_fractions(draws, random);
-    descend(tree, 0, true, NULL, draws);
 }
 
 void priority_tree_draw(priority_tree tree, uint64_t head, rng *random, size_t count, int64_t *ids,
@@ -324,17 +185,17 @@ void priority_tree_draw(priority_tree tree, uint64_t head, rng *random, size_t c
     uint64_t capacity = tree.layout->capacity, lap = head / capacity;
     rng own = *random;
     for (size_t at = 0; at < count; at += BLOCK) {
-        descent draws = {MIN(BLOCK, count - at)};
-        descend_all(tree, &own, &draws);
-        for (size_t i = 0; i < draws.count; i++) {
-            leaf found = {.whole =
-                              atomic_load_explicit(leaf_at(tree, draws.indexes[i]), memory_order_relaxed)};
-            int64_t id =
-                (int64_t)((lap + (uint64_t)((int32_t)(lap_in(found) - 2 * (uint32_t)(lap + 1)) / 2)) *
-                              capacity +
-                          draws.indexes[i]);
+        uint32_t indexes[BLOCK] = {0};
+        size_t size = MIN(BLOCK, count - at);
+        descend(tree, &own, size, indexes);
+        for (size_t i = 0; i < size; i++) {
+            leaf found = {.whole = indexes[i] == NO_CHILD ? 0
+                                                          : atomic_load_explicit(leaf_at(tree, indexes[i]),
+                                                                                 memory_order_relaxed)};
+            int64_t laps_ahead = (int32_t)(lap_in(found) - 2 * (uint32_t)(lap + 1)) / 2;
+            int64_t id = (int64_t)((lap + (uint64_t)laps_ahead) * capacity + indexes[i]);
             values[at + i] = found.value;
-            ids[at + i] = !draws.lost[i] && found.value > 0 && id >= 0 ? id : -1;
+            ids[at + i] = found.value > 0 && id >= 0 ? id : -1;
         }
     }
     *random = own;

@@ -5,7 +5,9 @@
 #include "replay/sample/sample.h"
 
 /* Candidates are drawn this many at a time, so that their cache misses overlap. */
-#define CANDIDATES 32
+#define CANDIDATES 288
+/* A small sample draws only this many more than it needs. */
+#define FEW_MISSES 16
 
 typedef struct {
     uint64_t id;
@@ -86,10 +88,11 @@ static void propose_rows(chooser *chooser) {
     const episode_index *episode_index = chooser->episode_index;
     rng *random = &chooser->sample->random;
     int64_t *ids = chooser->candidates;
+    size_t count = MIN(CANDIDATES, chooser->sample->slices + FEW_MISSES);
     if (chooser->by_priority)
-        priority_tree_draw(binding_tree(episode_index->binding), episode_index->end, random, CANDIDATES, ids,
+        priority_tree_draw(binding_tree(episode_index->binding), episode_index->end, random, count, ids,
                            (float[CANDIDATES]){0});
-    for (size_t i = 0; i < CANDIDATES; i++) {
+    for (size_t i = 0; i < count; i++) {
         if (!chooser->by_priority)
             ids[i] = (int64_t)(episode_index->first +
                                random_below(random, episode_index->end - episode_index->first));
@@ -97,13 +100,13 @@ static void propose_rows(chooser *chooser) {
             &episode_index->positions[(uint64_t)ids[i] % episode_index->binding->layout.capacity]);
     }
     for (int level = 0; level < 2; level++)
-        for (size_t i = 0; i < CANDIDATES; i++) {
+        for (size_t i = 0; i < count; i++) {
             const episode_position *found = episode_index_find(episode_index, (uint64_t)ids[i]);
             if (found)
                 __builtin_prefetch(level == 0 ? (void *)found->episode
                                               : &found->episode->ids[found->position & found->episode->mask]);
         }
-    chooser->candidates_left = CANDIDATES;
+    chooser->candidates_left = count;
 }
 
 static int64_t propose(chooser *chooser) {

@@ -18,12 +18,8 @@
  * as a queue's are, so while memory is plentiful such a slab is left alone for this long. */
 #define EVACUATION_DELAY_NS (50 * MILLISECOND_NS)
 
-static int compare_ids(const void *a, const void *b) {
-    return COMPARE(*(const uint64_t *)a, *(const uint64_t *)b);
-}
-
 slab *slab_find(const heap *heap, uint64_t id) {
-    slab **found = tfind(&id, &heap->by_id, compare_ids);
+    slab **found = tfind(&id, &heap->by_id, compare_leading_uint64);
     return found ? *found : NULL;
 }
 
@@ -34,7 +30,7 @@ rlshm_result slab_find_or_add(heap *heap, uint64_t id, slab **out) {
     AUTO_FREE slab *made = malloc(sizeof *made);
     if (made)
         *made = (slab){.id = id, .on_disk = true, .next = heap->slabs};
-    if (!made || !tsearch(made, &heap->by_id, compare_ids))
+    if (!made || !tsearch(made, &heap->by_id, compare_leading_uint64))
         return fail_memory();
     heap->slabs = TAKE(made);
     *out = heap->slabs;
@@ -280,7 +276,7 @@ bool slab_vacate(heap *heap, slab *slab) {
 void slab_forget(heap *heap, slab **link) {
     slab *gone = *link;
     *link = gone->next;
-    tdelete(gone, &heap->by_id, compare_ids);
+    tdelete(gone, &heap->by_id, compare_leading_uint64);
     free(gone);
 }
 
