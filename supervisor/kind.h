@@ -356,6 +356,18 @@ typedef struct task {
 
 /* The task must stay valid until done() runs. After a failure, neither function runs. */
 rlshm_result task_start(task *task);
+
+/* Long work that must run on the loop. step() does a few microseconds of it between other events, until the
+ * chore is stopped. */
+typedef struct chore {
+    void (*step)(struct chore *chore);
+    struct chore *next;
+} chore;
+
+/* Both do nothing if the chore is started, or stopped, already. */
+void chore_start(chore *chore);
+void chore_stop(chore *chore);
+
 /* Tells the clients that got RESULT_AGAIN to repeat their requests. */
 void clients_wake(void);
 /* The same in a few milliseconds, for a change that nothing announces. */

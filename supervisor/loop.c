@@ -45,6 +45,27 @@ static void finish_task(watch *finished) {
     ((task *)pointer)->done(pointer);
 }
 
+static chore *chores;
+
+static chore **link_to(const chore *wanted) {
+    chore **link = &chores;
+    while (*link && *link != wanted)
+        link = &(*link)->next;
+    return link;
+}
+
+void chore_start(chore *chore) {
+    if (*link_to(chore))
+        return;
+    chore->next = NULL;
+    *link_to(chore) = chore;
+}
+
+void chore_stop(chore *chore) {
+    if (*link_to(chore))
+        *link_to(chore) = chore->next;
+}
+
 static char *const *own_argv;
 
 static void take_signal(watch *signals) {
@@ -102,6 +123,8 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     service_manager_replace_fd_holder(own_argv); /* the fd holder may have died before PR_SET_PDEATHSIG */
 
     for (rlshm_result result;;) {
+        if (chores)
+            chores->step(chores);
         int64_t jobs_due_ns = jobs_tick();
         int64_t service_manager_due_ns = service_manager_tick();
         int64_t wakeup_due_ns = clients_tick();
@@ -113,7 +136,7 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
         int timeout_ms = due_ns == INT64_MAX ? -1 : (int)CLAMP(wait_ms, 0, INT32_MAX);
         /* One event at a time, since handling one may free the watch of another. */
         struct epoll_event event;
-        if (epoll_wait(epoll_fd, &event, 1, timeout_ms) == 1)
+        if (epoll_wait(epoll_fd, &event, 1, chores ? 0 : timeout_ms) == 1)
             ((watch *)event.data.ptr)->ready(event.data.ptr);
     }
 }

@@ -28,7 +28,7 @@ typedef struct heap_cache {
     lock lock;
     mapping *lookup; /* the keyed store's lookup table, or NULL */
     heap_origin lookup_origin;
-    _Atomic int64_t lookup_refused_ns; /* when the supervisor last had no memory for a table */
+    _Atomic int64_t lookup_after_ns; /* the supervisor is not asked for a table before this time */
     promise promises[CACHED_PROMISES];
     size_t next_promise, next_victim, next_checked;
     struct cached_slab {

@@ -6,7 +6,9 @@
 
 /* A table that changes under so many reads in a row has a supervisor that is awake. */
 #define TRIES 32
-#define ASK_AGAIN_NS (100 * MILLISECOND_NS)
+/* The pauses after the supervisor had no table: because it is being made, or for lack of memory. */
+#define COMING_NS MILLISECOND_NS
+#define REFUSED_NS (100 * MILLISECOND_NS)
 
 typedef struct {
     mapping *table;
@@ -46,13 +48,13 @@ static rlshm_result map_table(rlshm_job *job, heap_cache *cache, waiter *wait) {
                         .op = OP_LOOKUP,
                         .reply_fields = STRUCT_AT(&offered),
                         .is_query = true};
-    if (clock_ns() - cache->lookup_refused_ns < ASK_AGAIN_NS)
+    if (clock_ns() < cache->lookup_after_ns)
         return RESULT_STALE;
     TRY(heap_call(&ask, &answer, wait));
-    if (!offered.segment_id && !offered.is_coming)
-        cache->lookup_refused_ns = clock_ns();
-    if (!offered.segment_id)
+    if (!offered.segment_id) {
+        cache->lookup_after_ns = clock_ns() + (offered.is_coming ? COMING_NS : REFUSED_NS);
         return RESULT_STALE;
+    }
     TRY(heap_map(job, origin_of(&answer), offered.segment_id, MAPPING_READ_ONLY, wait, &table));
     mapping_prefault(table);
     mapping_ref(answer.area);

@@ -29,8 +29,8 @@ def steps(count):
         table.sample(256, out=out), table.sample_slices(4, 4), len(table)
         tuned.extend(many), tuned.update_priorities(tuned.sample(256).ids, 2.0)
         weights.version, weights.pull(state, newer_than=1)
-        job.get("small"), job.get("large", into=target), job.get_many(["small"] * 3), "small" in job, "no" in job
-        table.read(batch.ids[:4])
+        job.get("small"), job.get("large", into=target), job.get_many(["small"] * 3)
+        "small" in job, "no" in job, table.read(batch.ids[:4])
 
 steps(1000)
 os.access("BEGIN", 0)

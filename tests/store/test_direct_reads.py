@@ -54,8 +54,8 @@ def test_warm_reads_answer_while_the_supervisor_cannot(start_service, remote, re
     reader.run(
         f"job = rlshm.attach('test', read_only={read_only}); table = job.table('replay'); into = blob(0, 10)"
     )
-    reads = """(job.get("small"), job.get_many(["large", "small"]), job.get("small", into=into), "large" in job,
-        "other" in job, table.read([0])["a"].tolist())"""
+    reads = """(job.get("small"), job.get_many(["large", "small"]), job.get("small", into=into),
+        "large" in job, "other" in job, table.read([0])["a"].tolist())"""
     reader.run(reads)
     if fate == "down":
         service.go_down()
@@ -76,7 +76,7 @@ def test_a_reader_does_not_wait_for_a_half_made_change(start_service, remote, ch
     writer.run(ATTACH), reader.run(ATTACH), reader.run(look)
     with stopped_at(service, "lookup.changing", writer, change):
         during = reader.run(look)
-    assert during == {key: job.get(key) for key in job.keys()}
+    assert during == {key: job.get(key) for key in job.keys("")}
 
 
 @pytest.mark.parametrize("skip", range(4))

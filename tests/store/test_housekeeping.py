@@ -36,7 +36,7 @@ def test_promised_space_is_used_once_and_may_lapse(boot, event, size):
     for number in range(4):
         job.put("first", blob(number, size))
     saved = job.checkpoint() if event == "restore" else None
-    for number in range(4):
+    for _ in range(4):
         job.put("first", blob(3, size))
     if event == "fork":
         if not (pid := os.fork()):

@@ -67,7 +67,9 @@ def test_a_module_and_its_optimizer_go_in_and_come_back_in_place(job):
     restored.load_state_dict(rlshm.attach("test", framework="torch").get("optimizer"))
     assert torch.equal(restored.state[other.bias]["exp_avg"], optimizer.state[model.bias]["exp_avg"])
     assert rlshm.attach("test", framework="tensordict").get("model").flatten_keys()["bias"].shape == (100,)
-    with pytest.raises(rlshm.SchemaError, match="bias"):
+    with pytest.raises(
+        rlshm.SchemaError, match=r"weight is float32\[100, 200\], but this model has float32\[99, 200\]"
+    ):
         job.get("model", into=torch.nn.Linear(200, 99))
 
 

@@ -99,7 +99,7 @@ uint64_t heap_reap(server_resource *resource, const client_info *client) {
 }
 
 uint64_t heap_yieldable(server_resource *resource) {
-    uint64_t bytes = 0;
+    uint64_t bytes = resource->growing && resource->running ? slab_usual_size(resource->running) : 0;
     bool spills = spill_is_possible();
     for (const server_segment *each = resource->segments; each; each = each->next)
         if (each->record->slot == SLOT_SLAB && (spills || !each->record->attributes[ATTRIBUTE_SLAB_ID]))
@@ -131,6 +131,8 @@ yield_result heap_yield(server_resource *resource) {
         return YIELDED_NOTHING;
     if (spares_free(heap, 0))
         return YIELDED;
+    if (resource->growing) /* what is being made may be only a spare */
+        return YIELDS_SOON;
     if (heap->has_spill_task || !spill_is_possible())
         return heap->has_spill_task ? YIELDS_SOON : YIELDED_NOTHING;
     const client_info *client;

@@ -73,6 +73,7 @@ typedef struct {
     server_segment *segment; /* NULL if the heap has no lookup table */
     uint64_t capacity, filled, seed, generation;
     index_position built; /* the entries before this are in the table */
+    chore building;
 } lookup_state;
 
 typedef struct heap {
@@ -156,8 +157,9 @@ void index_set_object(heap *heap, entry *changed, slab_ref object);
 
 /* ---- lookup.c ---- */
 
-/* Builds a part of the table. Gives the id of its segment once it is whole, and RESULT_AGAIN until then. */
-rlshm_result lookup_advance(heap *heap, uint64_t *segment_id);
+/* Begins the table if there is none. Gives the id of its segment once it is whole, and RESULT_AGAIN until
+ * then. */
+rlshm_result lookup_offer(heap *heap, uint64_t *segment_id);
 /* These three do nothing while there is no table. */
 void lookup_set(heap *heap, const entry *live);
 void lookup_remove(heap *heap, const char *key);

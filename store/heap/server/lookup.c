@@ -5,8 +5,9 @@
 #include "store/heap/server/heap.h"
 
 #define LEAST_BYTES (16 * KIB)
-/* The entries that one request adds to a new table, so that no client waits long for the building. */
-#define BUILD_STEP 2048
+/* The request for a table adds this many entries to it. The rest follow in steps, between other requests. */
+#define FIRST_STEP 4096
+#define LATER_STEP 128
 
 /* A new table has room for twice the entries. */
 static uint64_t bytes_for(uint64_t entries) {
@@ -24,8 +25,10 @@ static lookup_shared *table_of(const server_segment *segment) {
 bool lookup_drop(server_resource *resource) {
     server_segment *segment = resource_segment_at(resource, SLOT_LOOKUP);
     heap *heap = resource->running;
-    if (heap)
+    if (heap) {
+        chore_stop(&heap->lookup.building);
         heap->lookup = (lookup_state){0};
+    }
     if (!segment)
         return false;
     atomic_store(&table_of(segment)->generation, 0); /* before the slots turn into zeros */
@@ -63,15 +66,18 @@ static void put_slot(heap *heap, lookup_slot slot) {
         change_slot(lookup, at, slot);
 }
 
-void lookup_set(heap *heap, const entry *live) {
-    if (!heap->lookup.segment)
-        return;
+static lookup_slot slot_for(const heap *heap, const entry *live) {
     const slab *slab = slab_find(heap, live->object.slab_id);
     lookup_slot slot = lookup_slot_of(live->key, heap->lookup.seed);
     slot.slab_id = live->object.slab_id;
     slot.extent = live->object.extent;
     slot.segment_id = slab && slab->segment ? slab->segment->record->id : 0;
-    put_slot(heap, slot);
+    return slot;
+}
+
+void lookup_set(heap *heap, const entry *live) {
+    if (heap->lookup.segment)
+        put_slot(heap, slot_for(heap, live));
 }
 
 void lookup_unsettle(heap *heap, const char *key) {
@@ -121,22 +127,47 @@ static rlshm_result begin_table(heap *heap) {
     return RLSHM_OK;
 }
 
-static void add_entry(void *heap, entry *live) {
-    lookup_set(heap, live);
+typedef struct {
+    heap *heap;
+    size_t count;
+    lookup_slot slots[LATER_STEP];
+} new_slots;
+
+/* The slots are fetched first and written afterwards, so that their cache misses overlap. */
+static void prepare_slot(void *context, entry *live) {
+    new_slots *step = context;
+    const lookup_state *lookup = &step->heap->lookup;
+    lookup_slot *slot = &step->slots[step->count++];
+    *slot = slot_for(step->heap, live);
+    prefetch_for_write(&table_of(lookup->segment)->slots[lookup_home(slot, lookup->capacity)]);
 }
 
-rlshm_result lookup_advance(heap *heap, uint64_t *segment_id) {
-    lookup_state *lookup = &heap->lookup;
-    if (!lookup->segment)
-        TRY(begin_table(heap));
-    index_position built = index_each_from(lookup->built, BUILD_STEP, add_entry, heap);
-    if (!lookup->segment) /* the heap has outgrown it already */
-        return RESULT_AGAIN;
-    lookup->built = built;
-    if (built.page)
-        return RESULT_AGAIN;
-    lookup->generation = MAX(lookup->generation, 2);
+static void build_step(chore *building) {
+    new_slots step;
+    step.heap = (heap *)((char *)building - offsetof(heap, lookup.building));
+    step.count = 0;
+    lookup_state *lookup = &step.heap->lookup;
+    lookup->built = index_each_from(lookup->built, LATER_STEP, prepare_slot, &step);
+    for (size_t i = 0; i < step.count && lookup->segment; i++)
+        put_slot(step.heap, step.slots[i]);
+    if (!lookup->segment || lookup->built.page)
+        return;
+    chore_stop(building);
+    lookup->generation = 2;
     atomic_store(&table_of(lookup->segment)->generation, lookup->generation);
+}
+
+rlshm_result lookup_offer(heap *heap, uint64_t *segment_id) {
+    lookup_state *lookup = &heap->lookup;
+    if (!lookup->segment) {
+        TRY(begin_table(heap));
+        lookup->building.step = build_step;
+        chore_start(&lookup->building);
+        for (int added = 0; added < FIRST_STEP && lookup->built.page; added += LATER_STEP)
+            build_step(&lookup->building);
+    }
+    if (!lookup->generation)
+        return RESULT_AGAIN;
     *segment_id = lookup->segment->record->id;
     return RLSHM_OK;
 }

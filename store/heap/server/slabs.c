@@ -12,6 +12,8 @@
  * while all of them have at most SPARE_BYTES. */
 #define SPARES 2
 #define SPARE_BYTES (256 * MIB)
+/* A smaller slab is made when it is needed. */
+#define LEAST_PREPARED_BYTES (8 * MIB)
 /* A writer has this long to pin the space that it has reserved. After that it may have to ask again. */
 #define PIN_WITHIN_NS SECOND_NS
 /* An evacuation reads the whole index. The last objects in a slab that has just filled are often about to go,
@@ -190,6 +192,14 @@ static void close_open_slab(heap *heap) {
     heap->reclaim_after_ns = 0;
 }
 
+/* Begins to make the segment for the next shared slab, so that no put waits for its pages. */
+static void prepare_next_slab(heap *heap, uint64_t usual) {
+    segment_spec spec = slab_spec(usual);
+    if (usual >= LEAST_PREPARED_BYTES && supervisor_free_memory() > supervisor_memory_budget() / 2 &&
+        !find_spare(heap, usual / 2, usual))
+        resource_grow(heap->resource, &(client_info){0}, SLOT_SLAB, &spec, "");
+}
+
 static bool has_room(const slab *open, uint64_t size) {
     return open && open->used + SLAB_START + size <= MIN(open->segment->segment.bytes, MAX_SLAB_BYTES);
 }
@@ -217,6 +227,9 @@ rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes,
     (*in)->used = offset + size;
     atomic_store(&(*in)->segment->record->attributes[ATTRIBUTE_USED], offset + size);
     (*in)->touched_ns = clock_ns();
+    uint64_t quarter = (*in)->segment->segment.bytes / 4;
+    if (*in == heap->open_slab && offset < quarter && offset + size >= quarter)
+        prepare_next_slab(heap, usual);
     *out = slab_ref_of((*in)->id, offset, bytes);
     return RLSHM_OK;
 }

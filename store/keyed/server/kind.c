@@ -97,7 +97,7 @@ static rlshm_result serve_has(server_resource *resource, const server_call *call
 /* The asker does not wait for the table, since its own request can be answered without. */
 static rlshm_result serve_lookup(server_resource *resource, const server_call *call) {
     store_lookup_reply *answer = call->reply->fields;
-    answer->is_coming = lookup_advance(resource->running, &answer->segment_id) == RESULT_AGAIN;
+    answer->is_coming = lookup_offer(resource->running, &answer->segment_id) == RESULT_AGAIN;
     call->reply->subject = resource->record->id;
     return RLSHM_OK;
 }

@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import time
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,11 @@ class Keys(Scale):
         return Call(lambda: job.put(f"rollout/{next(numbers)}", 0.5), most_calls=2000)
 
     def get(self, count: int) -> Side:
+        """The first read has the supervisor make its lookup table, which is given time."""
         job, numbers = self._filled(count), itertools.count()
+        for _ in range(30):
+            job.get("rollout/0")
+            time.sleep(0.1)
         return lambda: job.get(f"rollout/{next(numbers) % count}")
 
     def list(self, count: int) -> Side:
