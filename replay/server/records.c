@@ -61,6 +61,13 @@ bool row_to_record_if_resident(const ring_reader *source, uint64_t id, char *rec
                              record);
 }
 
+/* A later id that the head has not reached is a stray write. That costs one row, and must not fail every
+ * checkpoint from now on. */
+static bool was_overwritten(const ring_reader *source, const row_header *row, uint64_t id) {
+    return stamp_id(atomic_load(&row->stamp)) > id &&
+           (atomic_load(&source->shared->head) & MAX_ROW_ID) > id + source->layout.slots;
+}
+
 bool rows_to_records(ring_reader *source, uint64_t first, uint64_t count, char *records) {
     const table_layout *layout = &source->layout;
     bool intact = true;
@@ -72,7 +79,7 @@ bool rows_to_records(ring_reader *source, uint64_t first, uint64_t count, char *
             await_or_revoke(source, row, id);
         if (LIKELY(copy_if_committed(row, id, layout->stride, records)))
             continue;
-        intact &= stamp_id(atomic_load(&row->stamp)) <= id;
+        intact &= !was_overwritten(source, row, id);
         record_make_gap(records, layout->stride);
     }
     return intact;

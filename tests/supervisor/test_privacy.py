@@ -7,13 +7,16 @@ import socket
 import stat
 from pathlib import Path
 
+import numpy as np
 import pytest
 from processes import eventually, open_files
 from rows import model, rows, stored, value_of
+from scribble import shared_words
 
 import rlshm
 
 NOBODY = 65534
+MARK = 0x1234_5678_9ABC_0000
 
 
 @pytest.mark.root("to become another user")
@@ -38,6 +41,19 @@ def test_the_supervisor_has_only_unix_sockets(service, job):
 
     pids = service.pid, service.fd_holder.pid
     assert eventually(lambda: all(map(has_only_unix_sockets, pids)))
+
+
+def test_a_stray_write_over_a_row_does_not_stop_checkpoints(boot):
+    boot()
+    job = rlshm.attach("test")
+    table = job.table("replay", capacity=100)
+    table.extend({"mark": np.arange(100, dtype=np.uint64) + MARK})
+    marks = [words for words in shared_words() if MARK + 7 in words]
+    (at,) = np.flatnonzero(marks[0] == MARK + 7)
+    (before,) = np.flatnonzero(marks[0] == MARK + 6)
+    marks[0][before + 1 : at] = 1 << 50  # the row's header
+    job.restore(job.checkpoint("after"))
+    assert sorted(table.read(table.ids())["mark"] - MARK) == [each for each in range(100) if each != 7]
 
 
 @pytest.mark.parametrize("share", [0.001, 0.05, 1.0])

@@ -34,15 +34,23 @@ def open_everything(job, is_tuned):
     return calls
 
 
-def scribble(chance, share):
+def shared_words():
+    """Each mapping that this process shares and can write, as an array."""
     with open("/proc/self/maps") as maps:
         lines = [line for line in maps if "memfd:rlshm" in line and " rw-s " in line]
-    for line in lines:
-        first, end = (int(address, 16) for address in line.split()[0].split("-"))
-        words = np.ctypeslib.as_array((ctypes.c_uint64 * ((end - first) // 8)).from_address(first))
+    spans = [[int(address, 16) for address in line.split()[0].split("-")] for line in lines]
+    return [
+        np.ctypeslib.as_array((ctypes.c_uint64 * ((end - first) // 8)).from_address(first))
+        for first, end in spans
+    ]
+
+
+def scribble(chance, share):
+    mappings = shared_words()
+    for words in mappings:
         noise, shift = (chance.integers(end, size=len(words), dtype=np.uint64) for end in (2**64, 64))
         np.copyto(words, noise >> shift, where=chance.random(len(words)) < share)
-    return len(lines)
+    return len(mappings)
 
 
 def carry_on(calls):
