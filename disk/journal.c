@@ -216,6 +216,7 @@ static void *close_file(void *fd) {
 void journal_writer_close_soon(journal_writer *writer) {
     int fd = writer->written > LARGE_FILE_BYTES ? fcntl(writer->fd, F_DUPFD_CLOEXEC, 0) : -1;
     journal_writer_close(writer);
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): never followed */
     if (fd >= 0 && thread_start(close_file, (void *)(intptr_t)fd) != RLSHM_OK)
         close(fd);
 }

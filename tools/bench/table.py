@@ -290,14 +290,9 @@ def weights() -> None:
     add("experts.bind", f"{what}: bind a module", "bind experts", *floor, at_most(0.038))
     add("experts.pull-dict", f"{what}: pull into a dict", "pull experts torch", *floor, FLOOR)
     add("experts.publish", f"{what}: publish a module", "publish experts module", *floor, FLOOR)
-    add(
-        "first-publishes",
-        "256 MiB: the slower of the first two publishes",
-        "first_publishes",
-        "a later one",
-        "later_publish",
-        within(3),
-    )
+    first = "256 MiB: the slower of the first two publishes", "first_publishes"
+    add("first-publishes.later", *first, "a later one", "later_publish", within(3))
+    add("first-publishes.floor", *first, "a copy into new memory", "fresh_memory", FLOOR)
 
     add = Suite("stream", "weights.Streams", "Weights").add
     add(

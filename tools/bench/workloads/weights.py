@@ -5,13 +5,14 @@ import itertools
 import resource
 from typing import Any
 
+import numpy as np
 import torch
 
 import rlshm
 
 from .. import model
 from ..data import finished, in_framework
-from ..measure import Call, Side, Trial, seconds, with_best_threads
+from ..measure import Call, Side, Trial, seconds, threads, with_best_threads
 from ..native import CCall
 from ..workload import Workload, once, socket_of
 
@@ -104,6 +105,16 @@ class Weights(Workload):
             return max(seconds(lambda: weights.publish(state)) for _ in range(2))
 
         return Trial(slower)
+
+    def fresh_memory(self) -> Side:
+        """A copy of those bytes into huge pages that nothing has touched. Like a version, each is kept."""
+        source, kept = torch.ones(64 << 20), []
+
+        def copy() -> None:
+            kept.append(torch.from_numpy(np.empty(len(source), np.float32)).copy_(source))
+
+        torch.set_num_threads(threads())
+        return Trial(lambda: max(seconds(copy) for _ in range(2)))
 
     def later_publish(self) -> Side:
         state, weights = {"weight": torch.ones(64 << 20)}, self.job.weights("later")
