@@ -425,8 +425,8 @@ rlshm_result rlshm_verify(const char *path, const rlshm_verify_hooks *hooks);
 
 /* ---- Replay tables ----
  *
- * A table is a ring of rows of one shape, which many processes write and sample at once. A row is a tree, and
- * its arrays are the table's fields. Each row has an id, and ids count up. */
+ * A table is a ring of rows, which many processes write and sample at once. A row is a tree, and its arrays
+ * are the table's fields. Each row has an id, and ids count up. */
 
 /* An open table. The rows that are written through one object form one stream of episodes. */
 typedef struct rlshm_table rlshm_table;
@@ -526,7 +526,8 @@ uint64_t rlshm_table_capacity(const rlshm_table *table);
 double rlshm_table_alpha(const rlshm_table *table);
 
 /* Changes the table's capacity, for all its clients. The newest rows stay, with their ids. Writers wait while
- * the rows are copied, and the old and the new memory must fit together. */
+ * the rows are copied, and the old and the new memory must fit together. A table with `memory_bytes` stays
+ * within that, and starts or stops spilling as the capacity requires. Its mirrors must be made anew. */
 rlshm_result rlshm_table_resize(rlshm_table *table, uint64_t capacity, double timeout_s);
 
 /* Changes mutable fields of the rows with these ids, and skips rows that are gone. `values` has some of those
@@ -570,7 +571,8 @@ rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, d
  * `priority` has one number. If `priority` is NULL, a row of a prioritized table gets the largest priority
  * that any of the table's rows was given, or 1.
  *
- * A write waits only for the table's rate limits, and for the disk if it would overwrite an unsaved row. */
+ * A write waits only for the table's rate limits, for the disk if it would overwrite an unsaved row, and
+ * while the table is resized or the memory of its compressed or variable fields grows. */
 rlshm_result rlshm_table_append(rlshm_table *table, const rlshm_array *fields, const rlshm_array *priority,
                                 int64_t *id, double timeout_s);
 /* Writes `steps` consecutive rows, as rlshm_table_append() writes one. Each array has one more, leading axis:
@@ -789,13 +791,14 @@ typedef struct rlshm_mirror rlshm_mirror;
 /* How to make a mirror. */
 typedef struct {
     int device; /* an RLSHM_CUDA(n) */
-    const char *const
-        *fields; /* the paths of the fields or branches to mirror, then NULL; NULL for all of a fixed size */
+    /* The paths of the fields or branches to mirror, then NULL. NULL means all but the variable ones. */
+    const char *const *fields;
     size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_mirror_options;
 
 /* Makes a mirror with room for the table's capacity, and refreshes it. Waits for the table's fields. Gives
- * RLSHM_E_NO_SPACE at once if the mirror does not fit, and RLSHM_E_SCHEMA for a mutable or variable field. */
+ * RLSHM_E_NO_SPACE at once if the mirror does not fit, and RLSHM_E_SCHEMA if it would have a mutable or
+ * variable field. Compressed fields are held decoded. */
 rlshm_result rlshm_table_mirror(rlshm_table *table, const rlshm_mirror_options *options,
                                 rlshm_mirror **mirror, double timeout_s);
 /* Waits for the GPU and frees the mirror. No graph that has captured it may be launched afterwards. */
@@ -815,7 +818,8 @@ uint64_t rlshm_mirror_bytes(const rlshm_mirror *mirror);
 
 /* Queues the rows that are new since the last refresh on the thread's stream. Waits for that stream once for
  * each quarter of the table that is written, so that writers do not overwrite rows whose copy is still
- * queued. Launch a graph that samples the mirror on the stream that refreshes it. */
+ * queued. Launch a graph that samples the mirror on the stream that refreshes it. Rows that are compressed or
+ * can spill are first read on the host, during the call. */
 rlshm_result rlshm_mirror_refresh(rlshm_mirror *mirror, double timeout_s);
 /* Refreshes the mirror, and queues a sample as rlshm_table_draw() would draw it. All of the batch is on the
  * mirror's GPU, also `ids`, which must not be NULL.
@@ -1143,8 +1147,8 @@ void rlshm_weights_adopt(rlshm_weights *weights, uint64_t version);
 /* ---- The keyed store ----
  *
  * Each job has a store of objects by key. An object is any tree. Objects spill to disk when memory is short,
- * and are never evicted. Getting a value and checking for a key read shared memory, once this attachment has
- * mapped that; the other calls are round trips to the supervisor. */
+ * and are never evicted. Getting a copy and checking for a key read shared memory, once this attachment has
+ * mapped that; the other calls, rlshm_job_view() too, are round trips to the supervisor. */
 
 /* Stores a copy of `value` under `key`, and atomically replaces any value that the key had. */
 rlshm_result rlshm_job_put(rlshm_job *job, const char *key, const rlshm_tree *value, double timeout_s);

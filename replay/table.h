@@ -21,7 +21,8 @@
  * limits, mirror/ for a copy of the table on a GPU, mix.c for batches from several tables, and fields/ for
  * episode ends, n-step roles, mutable fields, shared frames and packed values. Shared frames and the blocks
  * of packed values are the rows of a second, hidden table: the frames table, which the supervisor treats as a
- * "part" of the main one.
+ * "part" of the main one. read.c reads rows by id, row_count.c counts and lists them, and resize.h changes
+ * the capacity. spec.h has the options and the messages.
  *
  * A client has an rlshm_table, the "table object", which lasts until it is closed. The object's binding is
  * its mapping of one particular ring. After clear(), a resize, a restore or a fork the binding is no longer

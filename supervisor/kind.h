@@ -17,7 +17,7 @@
  *
  * - A kind's functions run on the event loop, unless their comments say otherwise, and never wait. A handler
  *   that cannot finish yet returns fail(RESULT_AGAIN, "what it waits for"), and the client repeats the
- *   request after the next clients_wake(). Slow work goes to task_start().
+ *   request after the next clients_wake(). Slow work goes to task_start() or chore_start().
  * - The supervisor may die between any two instructions, and its successor then serves the interrupted
  *   request again (the once-only rule in ipc/protocol.h, and `intent` below).
  * - State that must outlive the supervisor goes in the resource's spec, in segment attributes or in segments.
@@ -147,9 +147,9 @@ typedef struct {
 /* A resource at the instant of a checkpoint. The kind allocates the snapshot with calloc(), and may extend it
  * by making it the first member of a larger struct. The supervisor frees it.
  *
- * The loop takes all of a job's snapshots in one go, and then calls relax() on each. Between the two, the
- * kind keeps its clients from making further changes. The other functions run on the checkpoint's thread. A
- * resource whose state fits in the entry's spec and values needs no chunks, and none of the members after
+ * The loop takes all of a job's snapshots in one go, and then calls after_cut() on each. Between the two,
+ * the kind keeps its clients from making further changes. The other functions run on the checkpoint's thread.
+ * A resource whose state fits in the entry's spec and values needs no chunks, and none of the members after
  * `entry`.
  */
 typedef struct snapshot {

@@ -21,7 +21,8 @@ from ._selection import DrawOptions, Fields, Future, Selections, extended
 class Mirror(Closing):
     """This process's copy of a table in the memory of a GPU, from which kernels draw batches.
 
-    `Table.mirror` returns one. Its calls only queue work on the current stream.
+    `Table.mirror` returns one. Its calls queue work on the current stream. New rows that are compressed or
+    can spill are first read on the host.
     """
 
     table: Any

@@ -4,13 +4,13 @@
  * mirror. Only its owner changes it, in the caller's stream, so no kernel waits for another thread or
  * process.
  *
- *   mirror.c      making and closing a mirror, and the order of calls on different streams
- *   row_layout.c  where its fields lie in its rows
- *   refresh.c     copying the table's new rows, by the reader's rule of rows.h
+ *   mirror.c        making and closing a mirror, and the order of calls on different streams
+ *   row_layout.c    where its fields lie in its rows
+ *   refresh.c       copying the table's new rows, by the reader's rule of rows.h
  *   fetched_rows.c  reading on the host those rows that are compressed or on disk
- *   draw.c        a sample: who chooses the rows, and what the host waits for
- *   launches.c    filling in the kernels' arguments
- *   kernels.h     the layout on the GPU; the kernels are in refresh.cu, pick.cu and gather.cu
+ *   draw.c          a sample: who chooses the rows, and what the host waits for
+ *   launches.c      filling in the kernels' arguments
+ *   kernels.h       the layout on the GPU; the kernels are in refresh.cu, pick.cu and gather.cu
  *
  * The host keeps its own account of what the mirror holds, so that it need not ask the GPU. The account is
  * wrong only about rows that writers lapped while their copy waited in the stream. The GPU reports those

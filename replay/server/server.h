@@ -1,15 +1,15 @@
 /* The server side of a table, which runs in the supervisor. replay/table.h has the overview.
  *
- *   kind.c       creates tables, serves their requests, and repairs the ring after a client's death
- *   options.c    changes the limits and the named fields of an existing table
- *   resize.c     moves a table to a ring of another size
- *   cursors.c    keeps the named cursors
- *   records.c    copies rows from the ring into disk records, for both of the next two
+ *   kind.c             creates tables, serves their requests, and repairs the ring after a client's death
+ *   options.c          changes the limits and the named fields of an existing table
+ *   resize.c           moves a table to a ring of another size
+ *   cursors.c          keeps the named cursors
+ *   records.c          copies rows from the ring into disk records, for both of the next two
+ *   spiller.c          writes each full chunk of rows to the table's spill directory
+ *   snapshot.c         puts a table into a checkpoint
  *   spilled_records.c  reads spilled rows back, for a resize
- *   spiller.c    writes each full chunk of rows to the table's spill directory
- *   snapshot.c   puts a table into a checkpoint
- *   load.c       makes a table from a checkpoint
- *   lost_frames.c  finds the rows whose frames a salvage has lost
+ *   load.c             makes a table from a checkpoint
+ *   lost_frames.c      finds the rows whose frames a salvage has lost
  *
  * A row has one form on disk: a record in a chunk file (disk/chunk.h), numbered by the row's id. So a
  * checkpoint takes a spill file as it is, by a hard link, and a restored table spills on from those files.

@@ -304,7 +304,7 @@ static rlshm_result plan_cut(table_at_cut *made, server_resource *table, const m
         return fail_memory();
     TRY(cursors_to_records(table, &made->cursors, &cursor_count));
 
-    /* No writer gets past its reservation until relax(), so the cuts of all tables are one instant. */
+    /* No writer gets past its reservation until after_cut(), so the cuts of all tables are one instant. */
     atomic_store(&made->source.shared->checkpoint_hold, hold_at(0));
     fault_point("checkpoint.frozen");
     if (target)

@@ -2,10 +2,10 @@
  *
  * Objects are appended to slabs, and never change there. Only the supervisor has the index, though the
  * keyed store shows a copy of it (lookup.h). A small object travels in the request or the reply. For a larger
- * one, the client gets a location in a slab and pins the slab: it records the slab's segment in its hazard
- * table, fences, and checks that the segment's `slab_id` is still that slab's. The supervisor clears
- * `slab_id`, fences, and reads the hazard tables before it reuses the segment. A view needs no hazard slot,
- * because its mapping pins the slab.
+ * one, and for any that it finds in that copy, the client gets a location in a slab and pins the slab: it
+ * records the slab's segment in its hazard table, fences, and checks that the segment's `slab_id` is still
+ * that slab's. The supervisor clears `slab_id`, fences, and reads the hazard tables before it reuses the
+ * segment. A view needs no hazard slot, because its mapping pins the slab.
  *
  * A slab that has spilled is a chunk file named by the slab's id. Clients read that file themselves.
  */

@@ -293,7 +293,7 @@ bool queue_is_leased_to(const queue *queue, const client_info *client) {
 }
 
 /* Takes back the attempt of a lease that ends with no failure. The ticket is cleared first, because a group
- * with a ticket and no attempts looks acknowledged to serve_settle(). */
+ * with a ticket and no attempts looks acknowledged to queue_serve_settle(). */
 static void refund_attempt(queue *queue, const rollout_group *group) {
     set_word(queue, group, TICKET, 0);
     set_word(queue, group, ATTEMPTS, word_of(group, ATTEMPTS) - (word_of(group, ATTEMPTS) > 0));
