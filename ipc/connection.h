@@ -14,8 +14,6 @@
 #include "shm/mapping.h"
 
 #define STEP_NS (50 * MILLISECOND_NS)
-/* The step ended with no answer yet. */
-#define RESULT_PENDING ((rlshm_result)102)
 
 /* An operation's struct in the caller's memory. */
 typedef struct {

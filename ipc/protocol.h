@@ -34,8 +34,11 @@
 #define MAX_CLIENTS 1024
 
 /* Results that never reach a user. */
-#define RESULT_AGAIN ((rlshm_result)100) /* the text says what the request waits for */
-#define RESULT_STALE ((rlshm_result)101) /* the subject is gone: open it again by name */
+#define RESULT_AGAIN ((rlshm_result)100)   /* the text says what the request waits for */
+#define RESULT_STALE ((rlshm_result)101)   /* the subject is gone: open it again by name */
+#define RESULT_PENDING ((rlshm_result)102) /* a step of waiting ended with no answer yet */
+#define RESULT_DONE ((rlshm_result)103)    /* a disk task skips its remaining steps, and succeeds */
+#define RESULT_ABSENT ((rlshm_result)104)  /* some key has no value */
 
 /* Each kind of resource has a number below this, and a name. The kind's own header declares both. Manifests
  * store the number, and docs/format.md lists those in use. */

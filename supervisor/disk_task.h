@@ -45,9 +45,6 @@ struct disk_task {
     char error[ERROR_BYTES];
 };
 
-/* A step returns this to skip the remaining steps and succeed. */
-#define RESULT_DONE ((rlshm_result)103)
-
 /* A step for the loop. Claims the caller's ticket, after which the caller cannot give up. Fails if the caller
  * has given up already. */
 rlshm_result disk_task_claim_ticket(disk_task *disk_task);

@@ -69,7 +69,7 @@ PyObject *view_tree(rlshm_view *view, framework framework, array_access access) 
     state.builder.make_typed = "from_stored";
     if (framework == AS_TENSORDICT) {
         state.framework = AS_TORCH;
-        state.builder.make_batch = "batch_as_tensordict";
+        state.builder.make_batch = "tensordict_of_entries";
     }
     return build_view(view, state);
 }

@@ -214,7 +214,7 @@ def batch_as_dict(entries: dict[Any, Any], batch_size: bytes) -> BatchedDict:
     return BatchedDict(entries, np.frombuffer(batch_size, np.int64).tolist())
 
 
-def batch_as_tensordict(entries: dict[str, Any], batch_size: bytes) -> Any:
+def tensordict_of_entries(entries: dict[str, Any], batch_size: bytes) -> Any:
     """Makes a TensorDict from its entries and its int64 batch size: the reverse of `as_dict`."""
     import torch
     from tensordict import NonTensorData, NonTensorStack, TensorDict

@@ -3,9 +3,9 @@
 from typing import Any
 
 from . import _core
+from ._batches import batch_as_tensordict, first_rows
 from ._common import encode, whole_number
 from ._devices import HOST, device_code
-from ._epoch import batch_as_tensordict, first_rows
 from ._options import sample_options
 from ._selection import Fields, extended
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from . import _core
+from ._batches import batch_as_tensordict
 from ._common import Closing, Openable, whole_number
 from ._devices import device_code
-from ._epoch import Epoch, batch_as_tensordict
+from ._epoch import Epoch
 from ._options import (
     FieldName,
     Weighting,

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _core
+from ._batches import batch_as_tensordict
 from ._devices import HOST, device_code
-from ._epoch import batch_as_tensordict
 from ._errors import SchemaError
 from ._jax import jax_device
 from ._jax_table import batch_as_jax

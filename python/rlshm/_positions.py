@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _core
-from ._epoch import first_rows
+from ._batches import first_rows
 from ._errors import SchemaError
 
 _LARGEST = 2**62

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from . import _core
+from ._batches import batch_as_tensordict
 from ._common import Framework, Openable, encode, encode_as_text, encode_optional, whole_number
 from ._cursor import Cursor
 from ._description import Field, table_fields, table_options
 from ._devices import HOST, device_code, on_host
-from ._epoch import Draw, Epoch, batch_as_tensordict
+from ._epoch import Draw, Epoch
 from ._errors import Error, SchemaError
 from ._mirror import Mirror
 from ._options import (

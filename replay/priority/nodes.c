@@ -22,15 +22,15 @@ ALWAYS_INLINE float largest(floats lanes) {
 }
 
 ALWAYS_INLINE floats total_of_leaves(const floats *leaves) {
-    floats sum = {0}, most = {0}, mirrored = {0};
+    floats sum = {0}, most = {0}, flipped = {0};
     for (int i = 0; i < FAN_OUT / 2; i += 2) {
         floats values = evens(leaves[i], leaves[i + 1]);
         sum += values;
         words laps = (words)(floats){leaves[i][1], leaves[i][3], leaves[i + 1][1], leaves[i + 1][3]};
         most = larger(most, (floats)((words)values & ((laps & IS_DEFAULT) - 1)));
-        mirrored = larger(mirrored, (floats)((MIRROR - ((words)values & INT32_MAX)) & (values > 0)));
+        flipped = larger(flipped, (floats)((LARGEST_BITS - ((words)values & INT32_MAX)) & (values > 0)));
     }
-    return (floats){(sum[0] + sum[2]) + (sum[1] + sum[3]), largest(most), largest(mirrored)};
+    return (floats){(sum[0] + sum[2]) + (sum[1] + sum[3]), largest(most), largest(flipped)};
 }
 
 ALWAYS_INLINE floats total_of_nodes(const floats *nodes) {
@@ -109,13 +109,13 @@ WIDE static inline floats wide_total_of_leaves(const float *leaves) {
            values = alternate(low, high, 0);
     __mmask16 is_given =
         _mm512_testn_epi32_mask(_mm512_castps_si512(alternate(low, high, 1)), _mm512_set1_epi32(IS_DEFAULT));
-    __m512i mirrored = _mm512_maskz_sub_epi32(_mm512_cmp_ps_mask(values, _mm512_setzero_ps(), _CMP_GT_OQ),
-                                              _mm512_set1_epi32(MIRROR), _mm512_castps_si512(values));
+    __m512i flipped = _mm512_maskz_sub_epi32(_mm512_cmp_ps_mask(values, _mm512_setzero_ps(), _CMP_GT_OQ),
+                                             _mm512_set1_epi32(LARGEST_BITS), _mm512_castps_si512(values));
     floats sum = _mm512_castps512_ps128(values) + _mm512_extractf32x4_ps(values, 1) +
                  _mm512_extractf32x4_ps(values, 2) + _mm512_extractf32x4_ps(values, 3);
     return (floats){(sum[0] + sum[2]) + (sum[1] + sum[3]),
                     largest(quarter_maximum(_mm512_maskz_max_ps(is_given, values, _mm512_setzero_ps()))),
-                    largest(quarter_maximum(_mm512_castsi512_ps(mirrored)))};
+                    largest(quarter_maximum(_mm512_castsi512_ps(flipped)))};
 }
 
 WIDE static inline floats wide_total_of_nodes(const float *nodes) {

@@ -8,10 +8,10 @@
 typedef float floats __attribute__((vector_size(16), may_alias));
 typedef int32_t words __attribute__((vector_size(16), may_alias));
 
-/* The lanes of a node. The least value is stored as MIRROR minus its bits. A maximum then finds it, and 0
- * means none, so zeroed memory is an empty tree. */
-enum { SUM, MOST, MIRRORED_LEAST, COUNTER };
-#define MIRROR 0x7f7fffff
+/* The lanes of a node. The least value is stored as LARGEST_BITS minus its bits. A maximum then finds it, and
+ * 0 means none, so zeroed memory is an empty tree. */
+enum { SUM, MOST, FLIPPED_LEAST, COUNTER };
+#define LARGEST_BITS 0x7f7fffff
 
 typedef union {
     floats lanes;

@@ -75,8 +75,8 @@ static void refresh(priority_tree tree, int level, const uint32_t *indexes, size
 
 tree_totals priority_tree_root(priority_tree tree) {
     node root = {.bits = *(volatile words *)node_at(tree, tree.layout->levels - 1, 0)};
-    root.bits[MIRRORED_LEAST] = root.bits[MIRRORED_LEAST] > 0 ? MIRROR - root.bits[MIRRORED_LEAST] : 0;
-    return (tree_totals){root.lanes[SUM], root.lanes[MOST], root.lanes[MIRRORED_LEAST]};
+    root.bits[FLIPPED_LEAST] = root.bits[FLIPPED_LEAST] > 0 ? LARGEST_BITS - root.bits[FLIPPED_LEAST] : 0;
+    return (tree_totals){root.lanes[SUM], root.lanes[MOST], root.lanes[FLIPPED_LEAST]};
 }
 
 float priority_tree_leaf(priority_tree tree, uint64_t id) {

@@ -4,9 +4,6 @@
 
 #include "store/heap/client.h"
 
-/* Some key has no value. */
-#define RESULT_ABSENT ((rlshm_result)104)
-
 rlshm_result direct_contains(rlshm_job *job, const char *key, waiter *wait, bool *found);
 /* Gives the values that the keys had at one instant, or RESULT_ABSENT. After a failure, no view
  * is left. */

@@ -117,6 +117,11 @@ rlshm_result rlshm_job_get_many(rlshm_job *job, const char *const *keys, size_t 
     rlshm_result result = count ? direct_get(job, keys, count, (read_style){0}, &wait, values) : RLSHM_OK;
     if (result != RESULT_STALE && result != RESULT_ABSENT)
         return result;
+    for (size_t i = 0; result == RESULT_ABSENT && !gets.waits && i < count; i++) {
+        bool found;
+        if (direct_contains(job, keys[i], &wait, &found) == RLSHM_OK && !found)
+            return add_context(keys[i], fail_absent());
+    }
     return heap_fetch_many(
         &ask, &(wanted_objects){.count = count, .keys = keys, .fetch_one = get_one, .context = &gets}, &wait,
         values);

@@ -63,8 +63,9 @@ def test_warm_reads_answer_while_the_supervisor_cannot(start_service, remote, re
         small, many, into, *rest = reader.run(reads)
         assert all(is_blob(each, 1) for each in (small, many[1], into)) and is_blob(many[0], 2)
         assert rest == [True, False, [5]]
-        with pytest.raises(rlshm.NotFound, match='key "other": nothing is stored'):
-            reader.run("job.get('other')")
+        for call in "job.get('other')", "job.get_many(['small', 'other'])":
+            with pytest.raises(rlshm.NotFound, match='key "other": nothing is stored'):
+                reader.run(call)
 
 
 @pytest.mark.parametrize("change", ["job.put('0', -1)", "job.delete('0')", "job.put('new', 1)"])
