@@ -334,6 +334,9 @@ void resource_discard_segment(server_resource *resource, server_segment *segment
 /* The whole budget, and the part of it that is free, in bytes. */
 uint64_t supervisor_memory_budget(void);
 uint64_t supervisor_free_memory(void);
+/* Takes bytes out of the budget until memory_unreserve(). May give RESULT_AGAIN. */
+rlshm_result memory_reserve(uint64_t bytes, const char *advice);
+void memory_unreserve(uint64_t bytes);
 
 /* Finds another resource of the same job, or returns NULL. */
 server_resource *resource_sibling(const server_resource *resource, uint32_t kind, const char *name);

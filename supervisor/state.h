@@ -46,10 +46,6 @@ void memory_init(const serve_settings *settings);
 usage memory_usage(uint64_t job_id);
 /* Takes over the stored segments, and gives each to its resource or retires it. */
 void memory_recover(void);
-/* For segments that a restore makes: takes their bytes out of the budget until memory_unreserve(). May give
- * RESULT_AGAIN. */
-rlshm_result memory_reserve(uint64_t bytes, const char *advice);
-void memory_unreserve(uint64_t bytes);
 /* True if memory is being freed, so that it is worth waiting for a wake-up before asking for more. */
 bool memory_is_being_freed(void);
 /* Stores a segment's fd, records the segment and gives it to the resource. Closes the segment on failure.

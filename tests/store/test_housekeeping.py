@@ -1,5 +1,6 @@
 """Compaction of slabs and journals, promised space, and many open leases."""
 
+import itertools
 import os
 import random
 import signal
@@ -26,6 +27,25 @@ def test_a_store_with_no_disk_takes_data_up_to_most_of_its_budget(start_service,
         job.put(str(number), blob(number, size))
         sizes[number], total = size, total + size
     assert all(is_blob(job.get(str(number)), number) for number in sizes)
+
+
+@pytest.mark.parametrize("sizes", [[1000], [4000], [50_000], [8, 1000]], ids=str)
+def test_a_full_store_refuses_and_takes_data_again_after_deletes(start_service, sizes):
+    start_service("--memory", "32M")
+    job, values = rlshm.attach("test"), [np.ones(size, np.uint8) for size in sizes]
+
+    def fill(prefix):
+        with pytest.raises(rlshm.NoSpace, match="delete some objects"):
+            for count in itertools.count():
+                job.put(f"{prefix}{count}", values[count % len(values)], timeout=20)
+        return count
+
+    count = fill("old")
+    assert count * np.mean(sizes) > 0.5 * (32 << 20)
+    for number in range(count):
+        if number % 4 < 2:
+            job.delete(f"old{number}")
+    assert fill("new") > 0.4 * count
 
 
 @pytest.mark.parametrize("event", ["checkpoint", "restart", "restore", "status", "fork"])

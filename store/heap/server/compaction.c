@@ -49,7 +49,8 @@ static bool evacuate(heap *heap, slab *slab) {
 }
 
 static double dead_share(const slab *slab) {
-    return (double)(slab->used - MIN(slab->used, slab->live_bytes)) / (double)slab->segment->segment.bytes;
+    uint64_t dead = slab->used - MIN(slab->used, slab->live_bytes + slab->padding + SLAB_START);
+    return (double)dead / (double)slab->segment->segment.bytes;
 }
 
 static slab *find_deadest(const heap *heap) {
@@ -61,14 +62,18 @@ static slab *find_deadest(const heap *heap) {
     return best;
 }
 
+uint64_t compaction_needs(const heap *heap) {
+    uint64_t most = 0;
+    for (const slab *each = heap->slabs; each && !spill_is_possible(); each = each->next)
+        if (each->segment && each->objects > 1)
+            most = MAX(most, each->segment->segment.bytes);
+    return most;
+}
+
 rlshm_result slabs_compact(heap *heap, uint64_t bytes) {
     if (spill_is_possible())
         return RLSHM_OK;
-    /* Small objects leave some dead space wherever they go, so the rounds are counted. */
-    uint64_t rounds = 0;
-    for (const slab *each = heap->slabs; each; each = each->next)
-        rounds++;
-    for (slab *deadest; rounds-- && supervisor_free_memory() < bytes && (deadest = find_deadest(heap));) {
+    for (slab *deadest; supervisor_free_memory() < bytes && (deadest = find_deadest(heap));) {
         slab_freeze(heap, deadest);
         rlshm_result result = move_objects(heap, deadest);
         if (result != RLSHM_OK || !slab_vacate(heap, deadest))

@@ -47,6 +47,7 @@ typedef struct slab {
     server_segment *segment;      /* NULL if the slab is only on disk */
     uint64_t used;                /* the offset of its free space */
     uint64_t live_bytes, objects; /* of the objects that entries point to */
+    uint64_t padding;             /* between its objects, which a move would not save; 0 after a restart */
     int64_t evacuate_after_ns;    /* until then, its objects get a chance to be deleted first */
     uint64_t closed_as;           /* the heap's `slabs_closed` when this slab was filled */
     int64_t touched_ns;           /* when it last gave out space or an object */
@@ -218,6 +219,8 @@ void slabs_reclaim(heap *heap);
 /* Where nothing can spill, evacuates slabs until the budget has `bytes` free, or no slab has much dead space.
  * May return RESULT_AGAIN. */
 rlshm_result slabs_compact(heap *heap, uint64_t bytes);
+/* The free memory with which slabs_compact() can evacuate any slab. */
+uint64_t compaction_needs(const heap *heap);
 
 /* ---- spill.c ---- */
 

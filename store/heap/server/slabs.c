@@ -162,7 +162,7 @@ rlshm_result slab_get_spare(heap *heap, const client_info *client, uint64_t leas
 
 uint64_t slab_usual_size(const heap *heap) {
     uint64_t size = MIN_SLAB_BYTES;
-    while (2 * size <= MIN(MIN(heap->live_bytes / 8, supervisor_memory_budget() / 16), MAX_SLAB_BYTES))
+    while (2 * size <= MIN(MIN(heap->live_bytes / 8, supervisor_memory_budget() / 32), MAX_SLAB_BYTES))
         size *= 2;
     return size;
 }
@@ -204,26 +204,37 @@ static bool has_room(const slab *open, uint64_t size) {
     return open && open->used + SLAB_START + size <= MIN(open->segment->segment.bytes, MAX_SLAB_BYTES);
 }
 
+static rlshm_result begin_shared_slab(heap *heap, const client_info *client, uint64_t size, slab **out) {
+    uint64_t usual = slab_usual_size(heap);
+    /* With nowhere to spill to, settle for a smaller slab that the free memory allows. */
+    while (!spill_is_possible() && usual / 2 >= 2 * (SLAB_START + size) && usual > supervisor_free_memory() &&
+           !heap->resource->growing && !find_spare(heap, usual, usual))
+        usual /= 2;
+    close_open_slab(heap);
+    TRY(begin_slab(heap, client, MAX(usual / 2, 2 * SLAB_START + size), usual, out));
+    heap->open_slab = *out;
+    return RLSHM_OK;
+}
+
 rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes, slab **in, slab_ref *out) {
     uint64_t size = round_up(bytes, bytes < KIB ? SLAB_REF_UNIT : SLAB_START), usual = slab_usual_size(heap);
     bool is_large = size > usual / 4; /* it gets a slab to itself */
-    /* Compaction needs some free memory itself, so it starts before the last is gone. */
-    if (client && client->id && (is_large || !has_room(heap->open_slab, size)))
+    uint64_t kept = 0;
+    /* Compaction needs free memory itself, so it starts early, and clients cannot take the last. */
+    if (client && client->id && (is_large || !has_room(heap->open_slab, size))) {
         TRY(slabs_compact(heap, (is_large ? size : usual) + 2 * usual));
+        kept = MIN(compaction_needs(heap), supervisor_free_memory());
+    }
     *in = heap->open_slab;
-    if (is_large) {
-        TRY(begin_slab(heap, client, SLAB_START + size, SLAB_START + size, in));
-    } else if (!has_room(*in, size)) {
-        /* With nowhere to spill to, settle for a smaller slab that the free memory allows. */
-        while (!spill_is_possible() && usual / 2 >= 2 * (SLAB_START + size) &&
-               usual > supervisor_free_memory() && !heap->resource->growing &&
-               !find_spare(heap, usual, usual))
-            usual /= 2;
-        close_open_slab(heap);
-        TRY(begin_slab(heap, client, MAX(usual / 2, 2 * SLAB_START + size), usual, in));
-        heap->open_slab = *in;
+    if (is_large || !has_room(*in, size)) {
+        TRY(memory_reserve(kept, ""));
+        rlshm_result result = is_large ? begin_slab(heap, client, SLAB_START + size, SLAB_START + size, in)
+                                       : begin_shared_slab(heap, client, size, in);
+        memory_unreserve(kept);
+        TRY(result);
     }
     uint64_t offset = round_up((*in)->used, bytes < KIB ? SLAB_REF_UNIT : SLAB_START);
+    (*in)->padding += offset + size - (*in)->used - round_up(bytes, SLAB_REF_UNIT);
     (*in)->used = offset + size;
     atomic_store(&(*in)->segment->record->attributes[ATTRIBUTE_USED], offset + size);
     (*in)->touched_ns = clock_ns();
