@@ -133,6 +133,8 @@ typedef enum {
 /* Describes `object` in `out`, which points into `leaf`. The caller then owns leaf->owner. If the object
  * does not fit, the SchemaError lacks only the path at its start: see add_context(). */
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
+/* Refuses a target whose elements share memory, as an expanded tensor's do. The same holds for the error. */
+bool check_not_expanded(const rlshm_array *target);
 /* Tells autograd that the tensors among the leaves were written in place, as torch's own operations do. */
 bool leaves_changed(const leaf *leaves, size_t count);
 /* True if `object` is exactly a Parameter. */
@@ -230,6 +232,7 @@ typedef struct {
     bool takes_ranges; /* likewise: a shard may be a range of an array's elements */
     /* Set by a caller that replaces a target's plain values. A NumPy scalar is then loaded into a copy. */
     bool replaces_values;
+    bool binds;          /* set by the caller: a target may be a stand-in with no memory of its own */
     rlshm_shard *shards; /* one for each node; NULL unless some leaf is a shard */
 } flat_tree;
 

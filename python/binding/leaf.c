@@ -259,6 +259,16 @@ bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     return known == 1;
 }
 
+bool check_not_expanded(const rlshm_array *target) {
+    bool repeats = false, is_empty = false;
+    for (int axis = 0; target->strides && axis < target->ndim; axis++) {
+        repeats |= target->strides[axis] == 0 && target->shape[axis] > 1;
+        is_empty |= target->shape[axis] == 0;
+    }
+    return !repeats || is_empty ||
+           raise_error(RLSHM_E_SCHEMA, "is expanded, so its elements share memory: clone it first");
+}
+
 bool leaves_changed(const leaf *leaves, size_t count) {
     OWNED *tensors = NULL;
     for (size_t i = 0; i < count; i++) {

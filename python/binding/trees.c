@@ -43,7 +43,7 @@ static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *no
     }
     bool read = leaf_read(object, use, &flat->leaves->leaves[flat->leaves->used], &node->array);
     flat->leaves->used += read;
-    return read;
+    return read && (use != USE_TARGET || flat->binds || check_not_expanded(&node->array));
 }
 
 /* as_shard() returns None for an ordinary array. For a shard it returns the local array, and an int64

@@ -10,7 +10,7 @@ import numpy as np
 from ._convert import point_at
 from ._errors import SchemaError
 from ._models import as_real, modules_in, unsaved_buffers
-from ._plans import Plan, plain_key, planned, state_of
+from ._plans import Plan, edits_loaded_state, has_load_hook, plain_key, planned, state_of, with_prefixes
 from ._types import is_packed, registration_of
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None]
@@ -202,10 +202,22 @@ class ModuleLoad:
         if self._stand_ins:
             self._install_stand_ins()
         # Extra state and the results of state-dict hooks are not the module's own memory.
-        if others := {key: value for key, value in self.state.items() if id(value) not in self._tensors}:
-            if values is not None:
-                merge_values(others, {key: values[key] for key in others})
+        others = {key: value for key, value in self.state.items() if id(value) not in self._tensors}
+        if others and values is not None:
+            merge_values(others, {key: values[key] for key in others})
+        others = {self._own_keys.get(key, key): value for key, value in others.items()}
+        if any(map(has_load_hook, self._modules)):
+            others = self._state_for_hooks() | others
+        if others:
             keys = {plain_key(key): key for key in self._module.state_dict(keep_vars=True)}
-            self._module.load_state_dict(
-                {keys[self._own_keys.get(key, key)]: value for key, value in others.items()}, strict=False
-            )
+            self._module.load_state_dict({keys[key]: value for key, value in others.items()}, strict=False)
+
+    def _state_for_hooks(self) -> dict[str, Any]:
+        """Returns the loaded tensors, which load onto themselves for free, or copies for a hook to edit."""
+        edited = tuple(prefix for prefix, each in with_prefixes(self._module) if edits_loaded_state(each))
+        state = {self._own_keys.get(key, key): value for key, value in self.state.items()}
+        return {
+            key: value.detach().clone() if key.startswith(edited) else value
+            for key, value in state.items()
+            if id(value) in self._tensors and key not in self._unsaved
+        }

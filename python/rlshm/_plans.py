@@ -15,9 +15,10 @@ from . import _core
 KEPT_IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 _KINDS = ("_parameters", "_buffers", "_modules")
 # A module with any of these attributes, or any of these methods of its own, makes its state some other way.
-_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "state_dict")
-_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
-_WATCHED = (*_KINDS, *_HOOKS, *KEPT_IN_FLOAT32, "_non_persistent_buffers_set")
+_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "state_dict", "_save_to_state_dict")
+_methods_of = attrgetter("state_dict", "_save_to_state_dict", "get_extra_state")
+_LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_WATCHED = (*_KINDS, *_HOOKS, *_LOAD_HOOKS, *KEPT_IN_FLOAT32, "_non_persistent_buffers_set")
 # The children through which torch.compile, activation checkpointing and FSDP1 hold the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -36,6 +37,12 @@ class Plan:
     """The places of the non-persistent buffers."""
     declaring: list[Any]
     """The classes of its modules, and a class with the `KEPT_IN_FLOAT32` of each module that has its own."""
+    classes: list[type]
+    methods: list[Any]
+    """Those with which each of `classes` made its state when the plan was made."""
+
+    def has_patched_class(self) -> bool:
+        return list(map(_methods_of, self.classes)) != self.methods
 
     def state(self, tensors: list[Any]) -> dict[str, Any]:
         return _core.state_from(self.keys, self.places, tensors)
@@ -74,14 +81,29 @@ def declaring(modules: list[Any]) -> list[Any]:
     return [*set(map(type, modules)), *copies]
 
 
+def _is_users(function: Any) -> bool:
+    function = getattr(function, "hook", function)  # torch wraps the hooks that run before a load
+    return not str(getattr(function, "__module__", "")).startswith("torch.")
+
+
+def edits_loaded_state(module: Any) -> bool:
+    """Tells whether code from outside torch sees this module's entries before they are loaded."""
+    return any(map(_is_users, [module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]))
+
+
+def has_load_hook(module: Any) -> bool:
+    """Tells whether code from outside torch runs in a load. Its own hooks only serve older checkpoints."""
+    return edits_loaded_state(module) or any(map(_is_users, module._load_state_dict_post_hooks.values()))
+
+
 def _make_plan(module: Any, tensors: list[Any]) -> Plan | None:
     base, prefixed = sys.modules["torch"].nn.Module, with_prefixes(module)
     modules = [each for _, each in prefixed]
-    if any(
-        getattr(cls, name) is not getattr(base, name) for cls in set(map(type, modules)) for name in _METHODS
-    ):
+    classes = list(set(map(type, modules)))
+    methods = list(map(_methods_of, classes))
+    if any(each != _methods_of(base) for each in methods):
         return None
-    if any(vars(each).get(name) for each in modules for name in _HOOKS):
+    if any(vars(each).get(name) for each in modules for name in _HOOKS) or any(map(has_load_hook, modules)):
         return None
     entries = [
         (prefix + name, tensor, kind == "_buffers", name in each._non_persistent_buffers_set)
@@ -102,7 +124,14 @@ def _make_plan(module: Any, tensors: list[Any]) -> Plan | None:
     places = [saved[key] for key in state]
     is_buffer = bytes(entries[at][2] for at in places)
     return Plan(
-        list(state), places, is_buffer, bytes(not each for each in is_buffer), unsaved, declaring(modules)
+        list(state),
+        places,
+        is_buffer,
+        bytes(not each for each in is_buffer),
+        unsaved,
+        declaring(modules),
+        classes,
+        methods,
     )
 
 
@@ -117,7 +146,9 @@ def planned(module: Any) -> tuple[Plan, list[Any]] | None:
             weakref.finalize(module, _plans.pop, id(module), None).atexit = False
         known = _plans[id(module)] = structure, _make_plan(module, tensors)
     plan = known[1]
-    return None if plan is None or any(map(attrgetter("is_meta"), tensors)) else (plan, tensors)
+    if plan is None or plan.has_patched_class() or any(map(attrgetter("is_meta"), tensors)):
+        return None
+    return plan, tensors
 
 
 def known_state(model: Any) -> dict[str, Any] | None:
@@ -126,7 +157,9 @@ def known_state(model: Any) -> dict[str, Any] | None:
     The state's tensors are not looked at, so some may be on the meta device.
     """
     structure, plan = _plans.get(id(model), _UNKNOWN)
-    if plan is None or (tensors := _core.walk_module(model, _WATCHED, structure)) is None:
+    if plan is None or plan.has_patched_class():
+        return None
+    if (tensors := _core.walk_module(model, _WATCHED, structure)) is None:
         return None
     if plan.unsaved and any(tensors[at].is_meta for at in plan.unsaved.values()):
         return None

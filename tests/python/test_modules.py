@@ -201,7 +201,9 @@ def test_a_plan_saves_the_state_dict_and_keeps_nothing_alive(job, monkeypatch):
     weights.publish(model)
     old = weakref.ref(model.weight)
     model.weight = torch.nn.Parameter(torch.zeros(2, 2))
-    monkeypatch.delattr(torch.nn.Module, "state_dict")
+    monkeypatch.setattr(
+        torch.nn.Linear, "_state_dict_hooks", property(pytest.fail), raising=False
+    )  # state_dict() reads it
     weights.pull(model)
     assert old() is None and model.weight.all()
     gone = weakref.ref(model)
@@ -229,3 +231,47 @@ def test_a_known_module_is_still_checked_at_each_pull(job):
     target.append(torch.nn.Linear(3, 3))
     with pytest.raises(rlshm.SchemaError, match="no field 2"):
         weights.pull(target)
+
+
+@LOADS
+@pytest.mark.parametrize("hook", ["pre", "post"])
+def test_load_hooks_run_as_in_load_state_dict(weights, load, hook):
+    def transpose(module, state, prefix, *_):
+        state[prefix + "weight"] = state[prefix + "weight"].t()
+
+    def cache(module, _):
+        module.doubled = 2 * module.weight.detach()
+
+    source, ours, theirs = (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)) for _ in range(3))
+    weights.publish(source)
+    getattr(weights, load)(ours)  # so that its walk is remembered
+    for layer, _ in ours, theirs:
+        layer.doubled = torch.zeros(3, 3)
+        getattr(layer, f"register_load_state_dict_{hook}_hook")(transpose if hook == "pre" else cache)
+    for _ in range(2):
+        theirs.load_state_dict(source.state_dict())
+        getattr(weights, load)(ours)
+        assert torch.equal(ours[0].weight, theirs[0].weight) and torch.equal(
+            ours[0].doubled, theirs[0].doubled
+        )
+        assert torch.equal(weights.view()["0.weight"], source[0].weight)
+
+
+@pytest.mark.parametrize("owner", ["instance", "class"])
+def test_a_method_that_is_patched_between_publishes_counts(weights, owner):
+    module = type("Layer", (nn.Linear,), {})(2, 2)
+    weights.publish(module)
+
+    def save(*arguments):
+        arguments[-3].update(weight=torch.zeros(2, 2), bias=torch.ones(2))
+
+    (module if owner == "instance" else type(module))._save_to_state_dict = save
+    weights.publish(module)
+    assert not weights.view()["weight"].any()
+
+
+def test_an_expanded_parameter_is_refused_as_a_target(weights):
+    weights.publish(module := nn.Linear(2, 2))
+    module.weight.data = torch.zeros(2).expand(2, 2)
+    with pytest.raises(rlshm.SchemaError, match="weight is expanded"):
+        weights.pull(module)
