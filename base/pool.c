@@ -27,7 +27,7 @@ static struct pool {
     pthread_cond_t offered;
     parallel_run *open;      /* the run that helpers may join, or NULL */
     _Atomic uint64_t offers; /* counts runs, so that a helper joins each only once */
-    size_t threads;          /* 0 until the helpers have started */
+    bool started;
 } pool;
 
 static void pool_reset(void) {
@@ -81,26 +81,17 @@ static void start_helpers(void) {
     cpu_set_t allowed;
     if (threads < 1 && sched_getaffinity(0, sizeof allowed, &allowed) == 0)
         threads = MIN(CPU_COUNT(&allowed), DEFAULT_THREADS);
-    pool.threads = (size_t)CLAMP(threads, 1, MAX_THREADS);
     /* A helper that cannot start only costs speed. */
-    for (size_t i = 1; i < pool.threads; i++)
+    for (long i = 1; i < MIN(threads, MAX_THREADS); i++)
         thread_start(helper_main, NULL);
-}
-
-size_t pool_threads(void) {
-    pool_lock();
-    if (!pool.threads)
-        start_helpers();
-    size_t threads = pool.threads;
-    pthread_mutex_unlock(&pool.mutex);
-    return threads;
+    pool.started = true;
 }
 
 /* Returns false if another run has the helpers. */
 static bool offer_to_helpers(parallel_run *run) {
     pool_lock();
     bool idle = !pool.open;
-    if (!pool.threads)
+    if (!pool.started)
         start_helpers();
     if (idle) {
         pool.open = run;

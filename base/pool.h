@@ -14,9 +14,6 @@
  * The helpers then stay awake for a moment after each, so that small copies can be shared too. */
 extern _Thread_local bool pool_in_series;
 
-/* How many threads share a run, the caller's among them. */
-size_t pool_threads(void);
-
 /* Calls work(context, i) for each i below `pieces`, and returns when all are done. The calling thread works
  * too. It works alone if `bytes`, the size of all pieces, is small or if the helpers are busy. */
 void pool_run(void (*work)(void *context, size_t piece), void *context, size_t pieces, uint64_t bytes);

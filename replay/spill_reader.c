@@ -2,7 +2,6 @@
 
 #include <sys/stat.h>
 
-#include "base/pool.h"
 #include "tensor/copy.h"
 
 #define MAX_READS_IN_FLIGHT 64
@@ -11,20 +10,14 @@
 #define BUFFER_BYTES (4 * MIB)
 #define REQUEST_TIMEOUT_S 10
 
-/* One thread's part of a fetch. */
 typedef struct {
-    rlshm_table *table;
-    const window *window;
     const table_binding *binding;
     wanted_row *rows;
-    size_t count;
     char *const *columns;
     bool bypasses_cache;
     chunk_read chunk_read;
-    chunk_reader *reader, *_Atomic *idle_reader;
+    chunk_reader *reader;
     span pending;
-    bool is_on_caller, is_done;
-    uint64_t failed_at;
 } fetch_task;
 
 static row_header *slot_of(const table_binding *binding, uint64_t id) {
@@ -85,13 +78,12 @@ static bool was_dropped(void *context, const span *span) {
 }
 
 /* Submits the pending span of rows to the chunk reader. */
-static rlshm_result flush(fetch_task *task) {
+static rlshm_result flush(rlshm_table *table, fetch_task *task) {
     if (task->pending.count == 0)
         return RLSHM_OK;
     if (!task->reader) {
-        if (task->is_on_caller)
-            will_block();
-        task->reader = atomic_exchange(task->idle_reader, NULL);
+        will_block();
+        task->reader = atomic_exchange(&table->idle_reader, NULL);
         if (task->reader && chunk_reader_is_inherited(task->reader))
             chunk_reader_free(TAKE(task->reader));
     }
@@ -106,7 +98,7 @@ static rlshm_result flush(fetch_task *task) {
 }
 
 /* Adds row `i` to the pending span if it follows on from that span, and otherwise starts a new span. */
-static rlshm_result queue_disk_read(fetch_task *task, size_t i) {
+static rlshm_result queue_disk_read(rlshm_table *table, fetch_task *task, size_t i) {
     const table_binding *binding = task->binding;
     const spill_layout *spill = &binding->layout.spill;
     uint64_t id = task->rows[i].id;
@@ -121,61 +113,35 @@ static rlshm_result queue_disk_read(fetch_task *task, size_t i) {
         pending->count++;
         return RLSHM_OK;
     }
-    TRY(flush(task));
+    TRY(flush(table, task));
     *pending = (span){home, id, 1, i};
     return RLSHM_OK;
 }
 
-static rlshm_result fetch_part(fetch_task *task) {
-    task->chunk_read = (chunk_read){&task->table->spill_directory, take_records, was_dropped, task};
-    task->pending.count = 0;
-    rlshm_result result = RLSHM_OK;
-    for (size_t i = 0; i < task->count && result == RLSHM_OK; i++) {
-        task->rows[i].stored = false;
-        if (window_has(task->window, task->rows[i].id) && !take_from_ring(task, &task->rows[i]))
-            result = queue_disk_read(task, i);
-    }
-    if (result == RLSHM_OK)
-        result = flush(task);
-    if (!task->reader)
-        return result;
-    result = chunk_reader_finish(task->reader, &task->chunk_read);
-    task->failed_at = chunk_reader_failed_at(task->reader);
-    chunk_reader_free(atomic_exchange(task->idle_reader, TAKE(task->reader)));
-    return result;
-}
-
-static void try_part(void *context, size_t index) {
-    fetch_task *task = (fetch_task *)context + index;
-    task->is_done = fetch_part(task) == RLSHM_OK;
-}
-
-/* One core cannot check and copy rows as fast as a disk delivers them, so a large fetch is shared. A part
- * that fails there runs again on this thread, which then has its error. */
 static rlshm_result fetch_once(rlshm_table *table, const window *window, wanted_row *rows, size_t count,
                                char *const *columns, uint64_t *failed_at) {
-    uint64_t bytes = columns ? count * window->binding->layout.stride : 0;
+    const table_binding *binding = window->binding;
+    uint64_t bytes = columns ? count * binding->layout.stride : 0;
+    fetch_task task = {.binding = binding,
+                       .rows = rows,
+                       .columns = columns,
+                       .bypasses_cache = bytes >= NONTEMPORAL_COPY_BYTES,
+                       .chunk_read = {&table->spill_directory, take_records, was_dropped, &task}};
     if (bytes >= LONG_COPY_BYTES)
         will_block();
-    size_t parts = bytes < POOL_WORTH_BYTES ? 1 : MIN(pool_threads(), SPILL_READERS);
-    fetch_task tasks[SPILL_READERS];
-    for (size_t i = 0; i < parts; i++)
-        tasks[i] = (fetch_task){.table = table,
-                                .window = window,
-                                .binding = window->binding,
-                                .rows = rows + count * i / parts,
-                                .count = count * (i + 1) / parts - count * i / parts,
-                                .columns = columns,
-                                .bypasses_cache = bytes >= NONTEMPORAL_COPY_BYTES,
-                                .idle_reader = &table->idle_readers[i]};
-    if (parts > 1)
-        pool_run(try_part, tasks, parts, bytes);
     rlshm_result result = RLSHM_OK;
-    for (fetch_task *task = tasks; task < tasks + parts && result == RLSHM_OK; task++) {
-        task->is_on_caller = true;
-        result = task->is_done ? RLSHM_OK : fetch_part(task);
-        *failed_at = task->failed_at;
+    for (size_t i = 0; i < count && result == RLSHM_OK; i++) {
+        rows[i].stored = false;
+        if (window_has(window, rows[i].id) && !take_from_ring(&task, &rows[i]))
+            result = queue_disk_read(table, &task, i);
     }
+    if (result == RLSHM_OK)
+        result = flush(table, &task);
+    if (!task.reader)
+        return result;
+    result = chunk_reader_finish(task.reader, &task.chunk_read);
+    *failed_at = chunk_reader_failed_at(task.reader);
+    chunk_reader_free(atomic_exchange(&table->idle_reader, task.reader));
     return result;
 }
 

@@ -294,8 +294,7 @@ void rlshm_table_close(rlshm_table *table) {
     rlshm_table_close(table->frames);
     episode_index_free(table->episode_index);
     episode_index_free(table->stream_index);
-    for (size_t i = 0; i < SPILL_READERS; i++)
-        chunk_reader_free(table->idle_readers[i]);
+    chunk_reader_free(table->idle_reader);
     directory_close(&table->spill_directory);
     free(table->schema);
     free(table);

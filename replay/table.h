@@ -39,8 +39,6 @@
 
 /* Rows are counted in blocks of this many ids. */
 #define ROW_COUNT_BLOCK 1024
-/* The most threads that read spilled rows for one call. */
-#define SPILL_READERS 4
 
 /* A cached result of row_count.c: a block in which every id has a row. */
 typedef struct {
@@ -88,8 +86,8 @@ struct rlshm_table {
     lock episode_index_lock;
     struct episode_index *episode_index, *stream_index;
 
-    directory spill_directory; /* the newest binding's; older ones find their files gone */
-    chunk_reader *_Atomic idle_readers[SPILL_READERS]; /* for spilled rows, kept from call to call */
+    directory spill_directory;         /* the newest binding's; older ones find their files gone */
+    chunk_reader *_Atomic idle_reader; /* for spilled rows, kept from call to call */
 
     _Atomic uint64_t seed, draws;
     _Atomic uint32_t seeded_in; /* the process generation that set the seed */

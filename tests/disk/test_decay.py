@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -380,7 +381,9 @@ def test_a_state_directory_that_vanishes_is_written_again_from_memory(boot, stat
     if how == "moved":
         state.rename(state.with_name("elsewhere"))
     else:
-        shutil.rmtree(state if how == "deleted" else next(state.glob("jobs/*")))
+        doomed = state if how == "deleted" else next(state.glob("jobs/*"))
+        # A pass fails if the spiller adds a file meanwhile.
+        eventually(lambda: subprocess.run(["rm", "-r", doomed], check=False).returncode == 0)
     assert queue.put("acknowledged")
     assert ("deleted or replaced" in command("doctor").stdout) == (how != "job deleted")
     table.extend(rows(1, 20_000, 20_000))

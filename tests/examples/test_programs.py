@@ -23,7 +23,9 @@ def test_linear():
 
 def test_collectors():
     text = output(sys.executable, ROOT / "examples" / "collectors.py")
-    assert text == "3 collectors took version 11; the buffer has 10000 rows\n"
+    found = re.fullmatch(r"3 collectors took version 11; the buffer has (\d+) rows\n", text)
+    # The ring skips the slots of a collector that was preempted in the middle of an episode.
+    assert found and 10_000 - 2 * 128 <= int(found[1]) <= 10_000, text
 
 
 def example(name, *arguments):
