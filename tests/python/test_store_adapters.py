@@ -1,6 +1,7 @@
 """rlshm.torchstore and rlshm.mooncake."""
 
 import asyncio
+import ctypes
 import json
 import os
 from types import SimpleNamespace
@@ -200,6 +201,8 @@ def test_mooncake_touches_only_registered_memory_and_gives_no_tensor_as_bytes(se
         == store.batch_upsert_from(["a"], [address], [1])
         == [0]
     )
+    handle = store.get_buffer("b")
+    assert handle and bytes(memoryview(handle)) == ctypes.string_at(handle.ptr(), len(handle)) == b"\0001"
     assert (store.get_batch(["a", "b"]), store.get_buffer("b").size()) == ([b"\0", b"\0001"], 2)
     assert (store.unregister_buffer(address), store.put_from("c", address, 1)) == (0, -600)
     assert (store.put_tensor("t", torch.ones(2)), store.get("t"), store.get_size("t")) == (0, b"", -600)

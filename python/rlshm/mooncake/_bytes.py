@@ -10,16 +10,27 @@ from .._errors import SchemaError
 from ._client import BAD_ARGUMENT, Client, code, for_each, or_code
 
 
-class BufferHandle(bytearray):
-    """A private copy of a value's bytes, which `get_buffer` returns."""
+class BufferHandle(np.ndarray[Any, Any]):
+    """A private copy of a value's bytes, which `get_buffer` returns. Read it through `memoryview` or `bytes`.
+
+    It is an array because that alone can lend out the recycled memory of a `get` as a buffer.
+    """
 
     def ptr(self) -> int:
         """Returns the address of the bytes."""
-        return int(np.frombuffer(self, np.uint8).ctypes.data)
+        return int(self.ctypes.data)
 
-    def size(self) -> int:
+    def size(self) -> int:  # type: ignore[override]
         """Returns the number of bytes."""
         return len(self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<BufferHandle of {len(self)} bytes>"
+
+    __str__ = __repr__
 
 
 def _as_array(value: Any) -> Any:
@@ -69,8 +80,8 @@ class ByteCalls(Client):
         """Calls `upsert` for each key, and returns the first code that is not 0, or else 0."""
         return _first_failure(for_each(self.upsert, keys, values, config=config))
 
-    def _bytes(self, key: str) -> Any:
-        value = self.job.view(key)
+    def _bytes(self, key: str, copies: bool = False) -> Any:
+        value = self.job.get(key) if copies else self.job.view(key)
         if not isinstance(value, np.ndarray) or value.dtype != np.uint8 or value.ndim != 1:
             raise SchemaError(f'key "{key}" has a tensor or a tree, so use get_tensor()')
         return value
@@ -86,7 +97,7 @@ class ByteCalls(Client):
 
     def get_buffer(self, key: str) -> BufferHandle | None:
         """Returns a key's bytes, or None if the key is missing or after an error."""
-        found = or_code(lambda: BufferHandle(self._bytes(key).data))
+        found = or_code(lambda: self._bytes(key, copies=True).view(BufferHandle))
         return found if isinstance(found, BufferHandle) else None
 
     def batch_get_buffer(self, keys: Sequence[str]) -> list[BufferHandle | None]:
