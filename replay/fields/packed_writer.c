@@ -70,7 +70,7 @@ static size_t compress(ZSTD_CCtx *context, void *to, const char *bytes, size_t s
     ZSTD_CCtx_reset(context, ZSTD_reset_session_and_parameters);
     ZSTD_CCtx_setParameter(context, ZSTD_c_compressionLevel, favours_decoding ? 5 : 1);
     if (favours_decoding) {
-        ZSTD_CCtx_setParameter(context, ZSTD_c_minMatch, 6);
+        ZSTD_CCtx_setParameter(context, ZSTD_c_minMatch, 7);
         ZSTD_CCtx_setParameter(context, ZSTD_c_literalCompressionMode, RAW_LITERALS);
     }
     if (key_frame)
