@@ -12,12 +12,37 @@ struct leaf_page {
     leaf leaves[];
 };
 
+/* Full-sized pages that are kept for the next tree, under the GIL. The C library would give their memory
+ * back, and faulting it in again costs as much as reading the leaves. */
+#define MOST_SPARE_PAGES 512
+static struct leaf_page *spare_pages;
+static size_t spare_page_count;
+
+static struct leaf_page *leaf_page_new(size_t room) {
+    struct leaf_page *page = spare_pages;
+    if (!page || room != LEAVES_PER_PAGE)
+        return malloc(sizeof *page + room * sizeof(leaf));
+    spare_pages = page->older;
+    spare_page_count--;
+    return page;
+}
+
+static void leaf_page_free(struct leaf_page *page) {
+    if (page->room != LEAVES_PER_PAGE || spare_page_count == MOST_SPARE_PAGES) {
+        free(page);
+        return;
+    }
+    page->older = spare_pages;
+    spare_pages = page;
+    spare_page_count++;
+}
+
 void flat_tree_deinit(flat_tree *flat) {
     for (struct leaf_page *page = flat->leaves, *older; page; page = older) {
         older = page->older;
         for (size_t i = 0; i < page->used; i++)
             Py_DECREF(page->leaves[i].owner);
-        free(page);
+        leaf_page_free(page);
     }
     Py_XDECREF(flat->held);
     free(flat->nodes);
@@ -33,7 +58,7 @@ static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *no
         if (flat->use == USE_TARGET && !flat_tree_changed(flat)) /* while its tensors are in the cache */
             return false;
         size_t room = flat->leaves || flat->use == USE_TARGET ? LEAVES_PER_PAGE : FIRST_PAGE_LEAVES;
-        struct leaf_page *page = malloc(sizeof *page + room * sizeof(leaf));
+        struct leaf_page *page = leaf_page_new(room);
         if (!page)
             return PyErr_NoMemory();
         page->older = flat->leaves;
