@@ -69,7 +69,7 @@ test-models: environment
 	$(VENV)/bin/python -m pytest -v $(call by_themselves,tests/models) $(ARGS)
 
 test-mutations: environment
-	$(VENV)/bin/python tests/mutations.py
+	$(VENV)/bin/python tests/mutations.py $(ARGS)
 
 # With the oldest releases that pyproject.toml admits.
 test-minimum: build

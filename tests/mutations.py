@@ -1,4 +1,7 @@
-"""Takes one safeguard at a time out of a copy of the source, and sees that a test then fails."""
+"""Takes one safeguard at a time out of a copy of the source, and sees that a test then fails.
+
+An argument limits the run to the safeguards whose names contain it.
+"""
 
 import os
 import shutil
@@ -117,6 +120,8 @@ def main():
             ["cmake", "-G", "Ninja", "--log-level=WARNING", "-B", "build", *options], cwd=copy, check=True
         )
         for name, (file, text, replacement, tests) in MUTATIONS.items():
+            if sys.argv[1:] and not any(part in name for part in sys.argv[1:]):
+                continue
             source = (copy / file).read_text()
             assert source.count(text) == 1, f"{file} no longer has {name} as it is listed here"
             assert exit_status(copy, tests) == 0, f"{tests} fails even with {name}"
