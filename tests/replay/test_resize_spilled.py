@@ -139,11 +139,13 @@ def test_a_resize_that_fails_changes_nothing(job: rlshm.Job, state: Path) -> Non
     with pytest.raises(rlshm.SchemaError, match="is too little"):
         table.resize(10**8)
     text = frames(np.arange(1)).tobytes()
-    flip_text(file_with(state.glob("spill/*/*"), text), text)
+    flip_text(damaged := file_with(state.glob("spill/*/*"), text), text)
+    inode = damaged.stat().st_ino
     with pytest.raises(rlshm.Corrupt):
         table.resize(200_000)
     assert table.capacity == 10_000 and spill_folders(state) == 1
-    eventually(lambda: len(table) == 9999)
+    eventually(lambda: damaged.stat().st_ino != inode)  # The row is given up before the file is replaced.
+    assert len(table) == 9999
     table.resize(200_000)
     assert_has(table, 1, 10_000)
 
