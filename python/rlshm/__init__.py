@@ -1,6 +1,7 @@
 """Shared-memory replay tables, weights and rollouts for reinforcement learning on one machine."""
 
-from . import _core
+# Only the binding uses `_variable`. Were it imported on first use, a fork meanwhile would hang the child.
+from . import _core, _variable  # noqa: F401
 from ._convert import DeviceArray
 from ._cursor import Cursor
 from ._description import Field

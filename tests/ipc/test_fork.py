@@ -105,3 +105,9 @@ def test_a_client_that_closes_its_descriptors_is_not_taken_for_dead(job, remote)
     for value in range(2, 8):
         weights.publish(model(value))
     assert client.run("value_of(view)") == 1 and len(job.status()["clients"]) == 2
+
+
+def test_a_first_write_imports_nothing_that_a_fork_could_interrupt(job, remote):
+    writer = remote(table=job.table("replay", capacity=50))
+    writer.run("import sys; before = set(sys.modules); table.extend(rows(1, 0, 5))")
+    assert writer.run("[name for name in set(sys.modules) - before if name.startswith('rlshm')]") == []
