@@ -302,7 +302,7 @@ def test_torchrls_own_samplers_and_dumps_work_beside_a_writer_that_laps(job, tmp
 
     def write():
         table = job.table("replay")
-        while not stops.wait(0.001):
+        while not stops.wait(0.001) and table.rows_written < 7000:  # so that the dump keeps some rows
             table.extend({"id": table.rows_written + np.arange(50)})
 
     with ThreadPoolExecutor(1) as thread:
@@ -318,6 +318,17 @@ def test_torchrls_own_samplers_and_dumps_work_beside_a_writer_that_laps(job, tmp
     theirs = trl.TensorDictReplayBuffer(storage=trl.LazyTensorStorage(2000))
     theirs.loads(tmp_path)
     assert len(theirs) and (theirs["id"].roll(-theirs.writer._cursor).diff() > 0).all()
+
+
+def test_a_dump_whose_rows_were_all_overwritten_is_refused(job, tmp_path, monkeypatch):
+    buffer = ReplayBuffer(table := job.table("replay", 10), ndim=1)
+    table.extend(values := {"id": np.arange(10)})
+    read_stored = rlshm.torchrl._dumps.read_stored
+    monkeypatch.setattr(
+        rlshm.torchrl._dumps, "read_stored", lambda *given: (table.extend(values), read_stored(*given))[1]
+    )
+    with pytest.raises(rlshm.Error, match="replaced every row"):
+        buffer.dumps(tmp_path)
 
 
 def test_a_table_without_a_field_for_priorities_takes_rows_that_have_one(job):

@@ -133,6 +133,8 @@ def _save_ring(writer: TableWriter, path: Path) -> None:
             priorities[at] = table.priorities(batch.ids).double().nan_to_num(1)
     cursor, kept = written % places, (ids % places)[: len(ids) - len(ids) % width].reshape(-1, width)
     kept = torch.from_numpy(kept[is_saved[kept].all(1)].ravel())
+    if len(ids) and not len(kept):
+        raise Error(f'writers replaced every row of table "{table.name}" during the dump: pause them for it')
     if len(kept) < len(ids):  # Other writers have overwritten some rows, so the rest close up.
         flat[: len(kept)], cursor = flat[kept], len(kept)
         priorities = torch.nn.functional.pad(priorities[kept], (0, places - len(kept)), value=math.nan)
