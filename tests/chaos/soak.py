@@ -25,7 +25,8 @@ REMEMBERED_GROUPS = 65_536
 SLACK = {"MiB": 4, "files": 6, "threads": 4}  # what is in use comes and goes
 SETTLED_S = 300  # in a shorter run, heaps and tables are still filling
 # A journal is written anew at 32 MiB more than twice its contents, and the old one lasts until then.
-MAX_JOURNAL_MIB = 64
+# The fullest queue here has 20 MiB.
+MAX_JOURNAL_MIB = 96
 
 
 def private_mib(pid):
