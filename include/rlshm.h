@@ -725,6 +725,10 @@ rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_
 rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double timeout_s);
 /* Lists the ids of the stored rows, oldest first. Release `*ids` with free(). */
 rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s);
+/* The same into the caller's memory. With `ids` NULL, this sets `*count` to the room that the rows need now.
+ * Otherwise `*count` comes in as that room, and goes out as the number of ids. Rows written between the two
+ * calls may be left out. */
+rlshm_result rlshm_table_ids_into(rlshm_table *table, int64_t *ids, int64_t *count, double timeout_s);
 /* Lists the ids as rlshm_table_ids() does, and each row's episode. An episode is named by the id of its first
  * stored row. A row that threads left in an unknown order has its own id. Release both arrays with free(). */
 rlshm_result rlshm_table_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,

@@ -1,8 +1,7 @@
 /* Which rows a table has: counting and listing them. */
-#include <sys/mman.h>
-
 #include "replay/fetch.h"
 #include "replay/sample/episode_index.h"
+#include "tensor/copy.h"
 
 /* What was found in a block of ids. */
 typedef struct {
@@ -68,6 +67,7 @@ static rlshm_result count_block(rlshm_table *table, const window *window, uint64
 }
 
 rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids, int64_t *count) {
+    bool bypasses_cache = ids && window->count * sizeof *ids >= NONTEMPORAL_COPY_BYTES;
     *count = 0;
     fault_point("table.counting");
     if (ids && window->count > 16 * ROW_COUNT_BLOCK)
@@ -75,8 +75,11 @@ rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids
     for (uint64_t block = window->first / ROW_COUNT_BLOCK;
          block * ROW_COUNT_BLOCK < window->first + window->count; block++) {
         block_count found = {0};
+        int64_t staged[ROW_COUNT_BLOCK], *place = ids ? ids + *count : NULL;
         TRY(resource_add_context(&table->resource,
-                                 count_block(table, window, block, ids ? ids + *count : NULL, &found)));
+                                 count_block(table, window, block, bypasses_cache ? staged : place, &found)));
+        if (bypasses_cache)
+            copy_nontemporal(place, staged, found.stored * sizeof *ids);
         *count += (int64_t)found.stored;
     }
     return RLSHM_OK;
@@ -105,28 +108,38 @@ rlshm_result rlshm_table_written(rlshm_table *table, int64_t *written, double ti
     return RLSHM_OK;
 }
 
-static rlshm_result list_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
+static rlshm_result list_ids(rlshm_table *table, int64_t *ids, int64_t room, int64_t *count,
+                             double timeout_s) {
     ENTER_TABLE(table);
     window window;
     TRY(table_current_window(table, timeout_s, &window));
-    size_t bytes = (window.count + 1) * sizeof(int64_t);
-    AUTO_FREE int64_t *list = malloc(bytes);
-    if (!list)
-        return fail_memory();
-    if (bytes >= 8 * HUGE_PAGE) /* so much is new memory each time, whose faults cost more than the listing */
-        madvise((char *)list + -(uintptr_t)list % HUGE_PAGE, bytes - HUGE_PAGE, MADV_HUGEPAGE);
-    TRY(window_count(table, &window, list, count));
+    if (!ids) {
+        *count = (int64_t)window.count;
+        return RLSHM_OK;
+    }
+    window.count = MIN(window.count, (uint64_t)MAX(room, 0));
+    TRY(window_count(table, &window, ids, count));
     TRY(stale_if_replaced(&window));
     given_ids_add(&table->given, window.first + window.count, 1);
-    *ids = TAKE(list);
     return RLSHM_OK;
 }
 
-rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
+rlshm_result rlshm_table_ids_into(rlshm_table *table, int64_t *ids, int64_t *count, double timeout_s) {
     rlshm_result result = RESULT_STALE;
-    while (result == RESULT_STALE)
-        result = list_ids(table, ids, count, timeout_s);
+    for (int64_t room = ids ? *count : 0; result == RESULT_STALE;)
+        result = list_ids(table, ids, room, count, timeout_s);
     return result;
+}
+
+rlshm_result rlshm_table_ids(rlshm_table *table, int64_t **ids, int64_t *count, double timeout_s) {
+    waiter wait = waiter_start(timeout_s);
+    TRY(rlshm_table_ids_into(table, NULL, count, timeout_s));
+    AUTO_FREE int64_t *list = malloc(((size_t)*count + 1) * sizeof *list);
+    if (!list)
+        return fail_memory();
+    TRY(rlshm_table_ids_into(table, list, count, waiter_left_s(&wait)));
+    *ids = TAKE(list);
+    return RLSHM_OK;
 }
 
 static rlshm_result list_episodes(rlshm_table *table, int64_t **ids, int64_t **episodes, int64_t *count,

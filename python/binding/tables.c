@@ -400,24 +400,18 @@ static FUNCTION(end_episode) {
     Py_RETURN_NONE;
 }
 
-/* Takes over a list of ids from the library. */
-static PyObject *ids_result(framework framework, int64_t *stored, int64_t count) {
-    int64_t *data;
-    PyObject *ids = ids_new(framework, &(axes){1, {count}}, NULL, &data);
-    if (ids)
-        memcpy(data, stored, (size_t)count * sizeof *data);
-    free(stored);
-    return ids;
-}
-
 /* (table, is_torch, timeout) -> ids */
 static FUNCTION(table_ids) {
     double timeout_s;
-    int64_t *stored, found;
+    int64_t *data, room;
     table_state *state = table_begin(args, count, 3, &timeout_s);
-    if (!state || !CALL(rlshm_table_ids(state->table, &stored, &found, timeout_s)))
+    if (!state || !CALL(rlshm_table_ids_into(state->table, NULL, &room, timeout_s)))
         return NULL;
-    return ids_result(framework_of(args[1]), stored, found);
+    int64_t found = room;
+    OWNED *ids = ids_new(framework_of(args[1]), &(axes){1, {room}}, NULL, &data);
+    if (!ids || (room > 0 && !CALL(rlshm_table_ids_into(state->table, data, &found, timeout_s))))
+        return NULL;
+    return found == room ? Py_NewRef(ids) : PySequence_GetSlice(ids, 0, found);
 }
 
 /* (table, whether the newest or the oldest, most, timeout) -> ids, as a NumPy array */
@@ -428,7 +422,12 @@ static FUNCTION(table_end_ids) {
     if (!state || !read_integer(args[2], &most) ||
         !CALL(rlshm_table_end_ids(state->table, args[1] == Py_True, most, &stored, &found, timeout_s)))
         return NULL;
-    return ids_result(AS_NUMPY, stored, found);
+    int64_t *data;
+    PyObject *ids = ids_new(AS_NUMPY, &(axes){1, {found}}, NULL, &data);
+    if (ids)
+        memcpy(data, stored, (size_t)found * sizeof *data);
+    free(stored);
+    return ids;
 }
 
 /* (table, timeout) -> rows */
