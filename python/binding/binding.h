@@ -128,13 +128,12 @@ typedef enum {
     USE_ROW,    /* read; numbers and lists of numbers count as arrays */
     USE_SOURCE, /* read */
     USE_TARGET, /* written in place */
+    USE_BOUND,  /* for leaf_read(): a target that may be expanded, since a bind replaces its memory */
 } use;
 
 /* Describes `object` in `out`, which points into `leaf`. The caller then owns leaf->owner. If the object
  * does not fit, the SchemaError lacks only the path at its start: see add_context(). */
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
-/* Refuses a target whose elements share memory, as an expanded tensor's do. The same holds for the error. */
-bool check_not_expanded(const rlshm_array *target);
 /* Tells autograd that the tensors among the leaves were written in place, as torch's own operations do. */
 bool leaves_changed(const leaf *leaves, size_t count);
 /* True if `object` is exactly a Parameter. */

@@ -244,7 +244,18 @@ static bool take_jax_buffer(leaf *leaf) {
     return true;
 }
 
+static bool is_expanded(const rlshm_array *array) {
+    bool repeats = false, is_empty = false;
+    for (int axis = 0; array->strides && axis < array->ndim; axis++) {
+        repeats |= array->strides[axis] == 0 && array->shape[axis] > 1;
+        is_empty |= array->shape[axis] == 0;
+    }
+    return repeats && !is_empty;
+}
+
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
+    bool is_written = use == USE_TARGET;
+    use = use == USE_BOUND ? USE_TARGET : use;
     leaf->owner = Py_NewRef(object);
     int known = read_known(object, use, leaf, out);
     if (known == 0 && use != USE_TARGET && take_jax_buffer(leaf))
@@ -254,19 +265,13 @@ bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
             !PyErr_Occurred() && convert_owner("as_array", use, leaf) ? read_converted(use, leaf, out) : -1;
     if (known == 0)
         raise_error(RLSHM_E_SCHEMA, "cannot be read as a dense array of a type that rlshm stores");
+    if (known == 1 && is_written && is_expanded(out)) {
+        raise_error(RLSHM_E_SCHEMA, "is expanded, so its elements share memory: clone it first");
+        known = -1;
+    }
     if (known != 1)
         Py_CLEAR(leaf->owner);
     return known == 1;
-}
-
-bool check_not_expanded(const rlshm_array *target) {
-    bool repeats = false, is_empty = false;
-    for (int axis = 0; target->strides && axis < target->ndim; axis++) {
-        repeats |= target->strides[axis] == 0 && target->shape[axis] > 1;
-        is_empty |= target->shape[axis] == 0;
-    }
-    return !repeats || is_empty ||
-           raise_error(RLSHM_E_SCHEMA, "is expanded, so its elements share memory: clone it first");
 }
 
 bool leaves_changed(const leaf *leaves, size_t count) {

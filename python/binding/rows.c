@@ -72,8 +72,6 @@ static bool read_field(row_walk *walk, PyObject *object, size_t node) {
                     : !leaf_read(object, walk->use, leaf, array))
         return add_node_context(walk, node);
     walk->out->count++;
-    if (walk->use == USE_TARGET && !check_not_expanded(array))
-        return add_node_context(walk, node);
     /* A number may stand for a field whose extents are all 1. */
     if (walk->lead_ndim == 0 && array->ndim == 0) {
         array->strides = NULL;

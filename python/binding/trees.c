@@ -12,37 +12,29 @@ struct leaf_page {
     leaf leaves[];
 };
 
-/* Full-sized pages that are kept for the next tree, under the GIL. The C library would give their memory
- * back, and faulting it in again costs as much as reading the leaves. */
-#define MOST_SPARE_PAGES 512
-static struct leaf_page *spare_pages;
-static size_t spare_page_count;
+/* About what a call allocates for each node, here and in the library. */
+#define CALL_BYTES_PER_NODE 1024
+#define MOST_KEPT_HEAP_BYTES ((size_t)31 << 20)
 
-static struct leaf_page *leaf_page_new(size_t room) {
-    struct leaf_page *page = spare_pages;
-    if (!page || room != LEAVES_PER_PAGE)
-        return malloc(sizeof *page + room * sizeof(leaf));
-    spare_pages = page->older;
-    spare_page_count--;
-    return page;
-}
-
-static void leaf_page_free(struct leaf_page *page) {
-    if (page->room != LEAVES_PER_PAGE || spare_page_count == MOST_SPARE_PAGES) {
-        free(page);
+/* glibc gives the top of its heap back after each call, and faulting that in again would double the time for
+ * a large tree. But it keeps twice as much as the largest block, below 32 MiB, that it has seen freed. */
+static void keep_heap_for(size_t nodes) {
+    static size_t kept = (size_t)128 << 10; /* under the GIL */
+    size_t wanted = Py_MIN(nodes * CALL_BYTES_PER_NODE, MOST_KEPT_HEAP_BYTES);
+    if (wanted <= kept)
         return;
-    }
-    page->older = spare_pages;
-    spare_pages = page;
-    spare_page_count++;
+    kept = wanted;
+    void *volatile block = malloc(wanted);
+    free(block);
 }
 
 void flat_tree_deinit(flat_tree *flat) {
+    keep_heap_for(flat->tree.count);
     for (struct leaf_page *page = flat->leaves, *older; page; page = older) {
         older = page->older;
         for (size_t i = 0; i < page->used; i++)
             Py_DECREF(page->leaves[i].owner);
-        leaf_page_free(page);
+        free(page);
     }
     Py_XDECREF(flat->held);
     free(flat->nodes);
@@ -58,7 +50,7 @@ static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *no
         if (flat->use == USE_TARGET && !flat_tree_changed(flat)) /* while its tensors are in the cache */
             return false;
         size_t room = flat->leaves || flat->use == USE_TARGET ? LEAVES_PER_PAGE : FIRST_PAGE_LEAVES;
-        struct leaf_page *page = leaf_page_new(room);
+        struct leaf_page *page = malloc(sizeof *page + room * sizeof(leaf));
         if (!page)
             return PyErr_NoMemory();
         page->older = flat->leaves;
@@ -66,9 +58,10 @@ static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *no
         page->room = room;
         flat->leaves = page;
     }
-    bool read = leaf_read(object, use, &flat->leaves->leaves[flat->leaves->used], &node->array);
+    bool read = leaf_read(object, use == USE_TARGET && flat->binds ? USE_BOUND : use,
+                          &flat->leaves->leaves[flat->leaves->used], &node->array);
     flat->leaves->used += read;
-    return read && (use != USE_TARGET || flat->binds || check_not_expanded(&node->array));
+    return read;
 }
 
 /* as_shard() returns None for an ordinary array. For a shard it returns the local array, and an int64
