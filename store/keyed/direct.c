@@ -124,7 +124,7 @@ static rlshm_result read_slot(rlshm_job *job, heap_origin origin, const lookup_s
 }
 
 static rlshm_result try_get(rlshm_job *job, const char *const *keys, size_t count, read_style style,
-                            waiter *wait, rlshm_view **values, bool *has_moved) {
+                            waiter *wait, rlshm_view **values, size_t *failed, bool *has_moved) {
     AUTO(held_lookup_release) held_lookup held = {0};
     AUTO_FREE lookup_slot *many = count > 1 ? malloc(count * sizeof *many) : NULL;
     lookup_slot one, *slots = count > 1 ? many : &one;
@@ -138,6 +138,7 @@ static rlshm_result try_get(rlshm_job *job, const char *const *keys, size_t coun
         rlshm_result result = read_slot(job, held.origin, &slots[i], style, wait, &values[i]);
         if (result == RLSHM_OK)
             continue;
+        *failed = i;
         while (i-- > 0)
             rlshm_view_close(TAKE(values[i]));
         *has_moved = result == RESULT_STALE && atomic_load(&table->generation) != generation;
@@ -148,8 +149,8 @@ static rlshm_result try_get(rlshm_job *job, const char *const *keys, size_t coun
 
 /* An object may have been replaced since its slot was read, so that a second look finds it. */
 rlshm_result direct_get(rlshm_job *job, const char *const *keys, size_t count, read_style style, waiter *wait,
-                        rlshm_view **values) {
+                        rlshm_view **values, size_t *failed) {
     bool has_moved = false;
-    rlshm_result result = try_get(job, keys, count, style, wait, values, &has_moved);
-    return has_moved ? try_get(job, keys, count, style, wait, values, &has_moved) : result;
+    rlshm_result result = try_get(job, keys, count, style, wait, values, failed, &has_moved);
+    return has_moved ? try_get(job, keys, count, style, wait, values, failed, &has_moved) : result;
 }

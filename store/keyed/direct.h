@@ -6,6 +6,6 @@
 
 rlshm_result direct_contains(rlshm_job *job, const char *key, waiter *wait, bool *found);
 /* Gives the values that the keys had at one instant, or RESULT_ABSENT. After a failure, no view
- * is left. */
+ * is left, and `*failed` is the index of the key that failed, if one did. */
 rlshm_result direct_get(rlshm_job *job, const char *const *keys, size_t count, read_style style, waiter *wait,
-                        rlshm_view **values);
+                        rlshm_view **values, size_t *failed);

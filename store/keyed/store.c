@@ -56,7 +56,8 @@ static rlshm_result fetch(rlshm_job *job, const char *key, bool as_view, const r
         TRY(add_context(key, gpu_await_tree(into, &wait)));
     }
     read_style style = {.as_view = as_view, .into = into};
-    rlshm_result result = as_view ? RESULT_STALE : direct_get(job, &key, 1, style, &wait, value);
+    rlshm_result result =
+        as_view ? RESULT_STALE : direct_get(job, &key, 1, style, &wait, value, &(size_t){0});
     if (result == RESULT_STALE || (result == RESULT_ABSENT && how.waits))
         result = heap_fetch(&ask, style, &wait, value);
     else if (result == RESULT_ABSENT)
@@ -114,14 +115,13 @@ rlshm_result rlshm_job_get_many(rlshm_job *job, const char *const *keys, size_t 
     heap_request ask = store_request(job, OP_GET_MANY, NULL);
     many_gets gets = {.job = job, .waits = timeout_s > 0};
     TRY(check_keys(keys, count));
-    rlshm_result result = count ? direct_get(job, keys, count, (read_style){0}, &wait, values) : RLSHM_OK;
+    size_t failed = 0;
+    rlshm_result result =
+        count ? direct_get(job, keys, count, (read_style){0}, &wait, values, &failed) : RLSHM_OK;
     if (result != RESULT_STALE && result != RESULT_ABSENT)
         return result;
-    for (size_t i = 0; result == RESULT_ABSENT && !gets.waits && i < count; i++) {
-        bool found;
-        if (direct_contains(job, keys[i], &wait, &found) == RLSHM_OK && !found)
-            return add_context(keys[i], fail_absent());
-    }
+    if (result == RESULT_ABSENT && !gets.waits)
+        return add_context(keys[failed], fail_absent());
     return heap_fetch_many(
         &ask, &(wanted_objects){.count = count, .keys = keys, .fetch_one = get_one, .context = &gets}, &wait,
         values);
