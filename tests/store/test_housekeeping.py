@@ -48,6 +48,27 @@ def test_a_full_store_refuses_and_takes_data_again_after_deletes(start_service, 
     assert fill("new") > 0.4 * count
 
 
+@pytest.mark.parametrize("event", ["nothing", "restart", "restore", "emptying"])
+def test_sparse_slabs_are_evacuated_in_steps_among_many_keys(boot, event):
+    service = boot()
+    job, small = rlshm.attach("test"), {f"small/{number}": number for number in range(60_000)}
+    job.put_many(small)
+    saved, before = job.checkpoint(), job.status()["memory_bytes"]
+    for number in range(4000):
+        if number == 2000 and event == "emptying":
+            for key in job.keys(""):
+                job.delete(key)
+            job.status()
+            job.put_many(small)
+        elif number == 2000 and event != "nothing":
+            service.crash() if event == "restart" else job.restore(saved)
+        job.put(f"changing/{number % 10}" if number % 20 else f"kept/{number}", blob(number, 10_000))
+    eventually(lambda: job.status()["memory_bytes"] < before + (100 << 20))  # of 320 MB that were put
+    first = 0 if event in ("nothing", "restart") else 2000
+    assert all(is_blob(job.get(f"kept/{number}"), number) for number in range(first, 4000, 20))
+    assert list(job.get_many(small)) == list(small.values())
+
+
 @pytest.mark.parametrize("event", ["checkpoint", "restart", "restore", "status", "fork"])
 @pytest.mark.parametrize("size", [4000, 200_000])
 def test_promised_space_is_used_once_and_may_lapse(boot, event, size):

@@ -8,44 +8,104 @@
 /* When memory is short, a slab is evacuated even if only 1/DEAD_SHARE of it is dead. */
 #define DEAD_SHARE 16
 
+/* One step of an evacuation reads this many entries of the index, in runs. */
+#define STEP_ENTRIES 8192
+#define RUN_ENTRIES 16
+
 typedef struct {
     heap *heap;
-    slab *from;
+    slab *from; /* the slab of the last entry */
+    uint64_t bytes;
     rlshm_result result;
-} evacuation;
+} moves;
 
-static void move_out(void *context, entry *entry) {
-    evacuation *move = context;
+static void move_object(moves *move, entry *entry) {
     slab_ref old = entry->object, fresh;
-    slab *to;
-    if (old.slab_id != move->from->id || move->result != RLSHM_OK)
-        return;
-    if (slab_ref_offset(old) + slab_ref_bytes(old) > move->from->segment->segment.bytes)
+    slab *to, *from = move->from;
+    from->is_busy = true;
+    if (slab_ref_offset(old) + slab_ref_bytes(old) > from->segment->segment.bytes)
         move->result = RLSHM_E_CORRUPT;
     else
         move->result = slab_reserve(move->heap, &(client_info){0}, slab_ref_bytes(old), &to, &fresh);
+    from->is_busy = false;
     if (move->result != RLSHM_OK)
         return;
     memcpy(to->segment->segment.base + slab_ref_offset(fresh),
-           move->from->segment->segment.base + slab_ref_offset(old), slab_ref_bytes(old));
+           from->segment->segment.base + slab_ref_offset(old), slab_ref_bytes(old));
     index_set_object(move->heap, entry, fresh);
+    move->bytes += slab_ref_bytes(old);
+}
+
+/* ---- Evacuating sparse slabs, between requests ---- */
+
+static bool can_be_left(const slab *slab) {
+    return slab && slab->is_leaving && slab->objects && slab->segment && !slab->is_busy;
+}
+
+static void move_if_leaving(void *context, entry *entry) {
+    moves *move = context;
+    if (!move->from || move->from->id != entry->object.slab_id)
+        move->from = entry->object.slab_id ? slab_find(move->heap, entry->object.slab_id) : NULL;
+    if (move->result == RLSHM_OK && can_be_left(move->from))
+        move_object(move, entry);
+}
+
+void evacuation_stop(heap *heap) {
+    chore_stop(&heap->evacuating);
+    heap->evacuated = (index_position){0};
+    for (slab *each = heap->slabs; each; each = each->next)
+        each->is_leaving = false;
+}
+
+/* Objects that a failure leaves behind wait for the next evacuation. */
+static void evacuate_some(heap *heap) {
+    moves move = {.heap = heap};
+    for (size_t read = 0; heap->evacuated.page && move.result == RLSHM_OK && read < STEP_ENTRIES &&
+                          move.bytes < slab_usual_size(heap) / 2;
+         read += RUN_ENTRIES)
+        heap->evacuated = index_each_from(heap->evacuated, RUN_ENTRIES, move_if_leaving, &move);
+    const slab *left = heap->slabs;
+    while (left && !can_be_left(left))
+        left = left->next;
+    if (!left || !heap->evacuated.page || move.result != RLSHM_OK)
+        evacuation_stop(heap);
+}
+
+static bool free_empty_slabs(heap *heap, int64_t now_ns);
+
+static void evacuation_step(chore *evacuating) {
+    heap *heap = (struct heap *)((char *)evacuating - offsetof(struct heap, evacuating));
+    evacuate_some(heap);
+    if (heap->evacuated.page)
+        return;
+    free_empty_slabs(heap, clock_ns());
+    spares_trim(heap);
+    heap->reclaim_after_ns = MIN(heap->reclaim_after_ns, clock_ns() + RECLAIM_AGAIN_NS);
+    clients_wake();
+}
+
+/* One walk over the index serves all the slabs that are leaving. That of a small heap ends in this call. */
+static void evacuation_start(heap *heap) {
+    heap->evacuated = (index_position){.page = heap->resource->segments};
+    heap->evacuating.step = evacuation_step;
+    chore_start(&heap->evacuating);
+    evacuate_some(heap);
+}
+
+/* ---- Evacuating at once, when memory is short ---- */
+
+static void move_if_from(void *context, entry *entry) {
+    moves *move = context;
+    if (entry->object.slab_id == move->from->id && move->result == RLSHM_OK)
+        move_object(move, entry);
 }
 
 static rlshm_result move_objects(heap *heap, slab *slab) {
-    evacuation move = {.heap = heap, .from = slab};
-    slab->is_busy = true;
-    if (slab->objects)
-        index_each(heap, move_out, &move);
-    slab->is_busy = false;
+    moves move = {.heap = heap, .from = slab};
+    for (index_position at = {.page = heap->resource->segments};
+         at.page && slab->objects && move.result == RLSHM_OK;)
+        at = index_each_from(at, STEP_ENTRIES, move_if_from, &move);
     return move.result;
-}
-
-/* Moves a sparse slab's objects to other slabs, or starts reading it back if it is only on disk. Returns
- * false if that must be tried again later. */
-static bool evacuate(heap *heap, slab *slab) {
-    if (!slab->segment)
-        return slab->is_damaged || (spill_read_back(heap, slab) == RLSHM_OK);
-    return !slab_may_be_written(heap, slab) && move_objects(heap, slab) == RLSHM_OK;
 }
 
 static double dead_share(const slab *slab) {
@@ -84,6 +144,8 @@ rlshm_result slabs_compact(heap *heap, uint64_t bytes) {
     return RLSHM_OK;
 }
 
+/* ---- Reclaiming ---- */
+
 /* Only the newest few slabs get the delay, or a fast writer would pile up sparse ones. */
 static bool is_given_time(const heap *heap, const slab *slab, int64_t now_ns) {
     return now_ns < slab->evacuate_after_ns && heap->slabs_closed - slab->closed_as < DELAYED_SLABS;
@@ -110,27 +172,36 @@ static bool free_empty_slabs(heap *heap, int64_t now_ns) {
 }
 
 void slabs_reclaim(heap *heap) {
+    if (heap->evacuated.page) /* so that a fast writer cannot outrun it */
+        evacuation_step(&heap->evacuating);
     if (LIKELY(heap->reclaim_after_ns == INT64_MAX) || clock_ns() < heap->reclaim_after_ns)
         return;
     int64_t began_ns = clock_ns();
-    bool is_done = true, has_moved = false;
+    bool is_done = true, starts = false;
+    slab *sparse_on_disk = NULL;
     if (heap->open_slab && slab_is_sparse(heap->open_slab) &&
         heap->open_slab->segment->segment.bytes > 4 * slab_usual_size(heap))
         heap->open_slab = NULL;
     for (slab *each = heap->slabs; each; each = each->next) {
         if (each == heap->open_slab || !each->objects || each->is_busy)
             continue;
-        /* Only one slab is evacuated in a call, since requests are waiting. */
-        if (slab_is_sparse(each) && !has_moved && !is_given_time(heap, each, began_ns)) {
-            has_moved = evacuate(heap, each);
-            is_done &= has_moved;
-        } else if (slab_is_sparse(each)) {
-            is_done = false;
+        if (slab_is_sparse(each)) {
+            bool is_due = !heap->evacuated.page && !is_given_time(heap, each, began_ns);
+            if (is_due && each->segment && !slab_may_be_written(heap, each))
+                starts = each->is_leaving = true;
+            else if (is_due && !each->segment && !each->is_damaged)
+                sparse_on_disk = each;
+            is_done &= !each->segment && each->is_damaged;
         } else if (each->is_wanted && !each->segment &&
                    supervisor_free_memory() > 2 * each->used + supervisor_memory_budget() / 16) {
             is_done &= spill_read_back(heap, each) == RLSHM_OK;
         }
     }
+    /* Reading a slab back may push out one that came back for the same reason, so that one goes first. */
+    if (starts)
+        evacuation_start(heap);
+    else if (sparse_on_disk)
+        spill_read_back(heap, sparse_on_disk);
     is_done &= free_empty_slabs(heap, began_ns);
     spares_trim(heap);
     spill_delete_unused(heap);

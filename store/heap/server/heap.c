@@ -64,6 +64,7 @@ void heap_close(server_resource *resource) {
     if (!heap)
         return;
     journal_stop(heap);
+    evacuation_stop(heap);
     index_close(heap);
     for (slab *each = heap->slabs; each; each = each->next)
         if (each->segment) /* a pinned segment stays until it is unmapped */

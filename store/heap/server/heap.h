@@ -56,6 +56,7 @@ typedef struct slab {
     int64_t checked_ns;           /* when its file was last written or read whole */
     bool on_disk;                 /* it has a file in the spill directory */
     bool is_busy;                 /* it is being written, read back or evacuated */
+    bool is_leaving;              /* the running evacuation moves its objects */
     bool is_wanted;       /* a client has read it from disk, so it should come back when memory allows */
     bool is_damaged;      /* reading it back has failed */
     uint64_t hold_number; /* of the last hold that took it */
@@ -97,6 +98,8 @@ typedef struct heap {
     uint64_t live_bytes;
     int64_t reclaim_after_ns; /* when slabs_reclaim() next has work; INT64_MAX for never */
     uint64_t slabs_closed;
+    index_position evacuated; /* how far the running evacuation has come; it has no page if none runs */
+    chore evacuating;
 
     directory directory;                /* the spill directory, opened when it is first needed */
     bool has_spill_task;                /* a slab is on its way to or from the disk */
@@ -216,6 +219,8 @@ void spares_trim(heap *heap);
 
 /* Frees empty slabs, evacuates sparse ones and reads wanted ones back, as far as that needs no waiting. */
 void slabs_reclaim(heap *heap);
+/* Must be called before a page of the index goes. */
+void evacuation_stop(heap *heap);
 /* Where nothing can spill, evacuates slabs until the budget has `bytes` free, or no slab has much dead space.
  * May return RESULT_AGAIN. */
 rlshm_result slabs_compact(heap *heap, uint64_t bytes);

@@ -125,6 +125,7 @@ void index_tidy(heap *heap) {
     lookup_tidy(heap);
     if (heap->entries)
         return;
+    evacuation_stop(heap);
     for (server_segment *each = heap->resource->segments, *next; each; each = next) {
         next = each->next;
         if (each->record->slot == SLOT_INDEX)

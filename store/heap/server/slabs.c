@@ -16,7 +16,7 @@
 #define LEAST_PREPARED_BYTES (8 * MIB)
 /* A writer has this long to pin the space that it has reserved. After that it may have to ask again. */
 #define PIN_WITHIN_NS SECOND_NS
-/* An evacuation reads the whole index. The last objects in a slab that has just filled are often about to go,
+/* An evacuation reads the index. The last objects in a slab that has just filled are often about to go,
  * as a queue's are, so while memory is plentiful such a slab is left alone for this long. */
 #define EVACUATION_DELAY_NS (50 * MILLISECOND_NS)
 
