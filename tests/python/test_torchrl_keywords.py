@@ -74,6 +74,14 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(
+    ("options", "name"), [({"storage": trl.LazyTensorStorage(3)}, "storage="), ({}, "ListStorage")]
+)
+def test_a_call_that_was_written_for_torchrl_is_refused_by_name(options, name):
+    with pytest.raises(rlshm.SchemaError, match=f"{name} is refused: pass a table"):
+        rlshm.torchrl.ReplayBuffer(batch_size=2, **options)
+
+
+@pytest.mark.parametrize(
     "keyword", sorted(inspect.signature(trl.ReplayBuffer.__init__).parameters.keys() - {"self"})
 )
 def test_each_keyword_is_followed_or_refused(job, keyword):

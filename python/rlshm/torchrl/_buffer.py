@@ -38,7 +38,7 @@ _REDUCTIONS = {
 }
 # TorchRL's keywords that cannot be followed, each with the reason.
 _REFUSED = {
-    "storage": "the table holds the rows, and the storage's ndim= and device= are the buffer's keywords",
+    "storage": "pass a table first, to hold the rows, and the storage's ndim= and device= as keywords",
     "checkpointer": "a dump has the table's rows as they are",
     "consume_after_n_samples": "a table's rows leave only by being overwritten",
 }
@@ -70,7 +70,7 @@ class ReplayBuffer(ShortcutBuffer):
 
     def __init__(
         self,
-        table: Table,
+        table: Table | None = None,
         *,
         sampler: Any = None,
         writer: Any = None,
@@ -85,13 +85,15 @@ class ReplayBuffer(ShortcutBuffer):
         collate_fn: Any = None,
         **options: Any,
     ) -> None:
+        for keyword, reason in _REFUSED.items():
+            if options.pop(keyword, None) is not None:
+                raise SchemaError(f"{keyword}= is refused: {reason}")
+        if table is None:
+            raise SchemaError("the default ListStorage is refused: pass a table, from job.table(), first")
         if not isinstance(table, Table):
             raise SchemaError(
                 f"the first argument is a table, from job.table(), not a {type(table).__name__}"
             )
-        for keyword, reason in _REFUSED.items():
-            if options.pop(keyword, None) is not None:
-                raise SchemaError(f"{keyword}= is refused: {reason}")
         if ndim not in (None, 1, 2):
             raise SchemaError(f"ndim= is 1, 2 or None, not {ndim!r}")
         if options.get("dim_extend") not in {None: (None,), 1: (None, 0, 1), 2: (None, 0, 1)}[ndim]:
