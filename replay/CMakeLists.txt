@@ -7,7 +7,8 @@ add_client_code(replay calls.c columns.c fetch.c fields/cells.c fields/ends.c fi
   read.c resize.c row_count.c sample/cursor.c
   sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
   sample/future.c sample/returns.c sample/sampler.c sample/selection.c sample/slice_sampler.c
-  slow_path_write.c spec.c spill_reader.c stored_options.c table.c
+  slow_path_write.c spec.c spec_agreement.c spec_options.c
+  spill_reader.c stored_options.c table.c
   writer.c)
 add_kernels(mirror/refresh.cu)
 add_kernels(mirror/pick.cu)

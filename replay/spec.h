@@ -107,6 +107,10 @@ typedef struct {
 
 /* Returns the text after `text`, or the first if `text` is NULL. Returns NULL at the end of the list. */
 const char *texts_next(texts list, const char *text);
+/* False if the text does not fit in `room` bytes. */
+bool texts_append(char *list, size_t *used, size_t room, const char *text);
+/* Appends an EXTRA_ key with its value, to a list that has room for MAX_EXTRAS_BYTES. */
+rlshm_result texts_append_extra(char *list, size_t *used, const char *key, const char *value);
 
 /* A parsed spec. */
 typedef struct {
@@ -127,6 +131,9 @@ rlshm_result spec_encode_options(const rlshm_table_options *options, char *out, 
 rlshm_result spec_encode(const table_spec *spec, char *out, size_t *size);
 /* Validates and parses an encoded spec. The result points into `bytes`. */
 rlshm_result spec_parse(const char *bytes, size_t size, table_spec *out);
+rlshm_result spec_check_numbers(const table_options *options);
+/* Returns the rlshm_table_option bits of the options that are set. */
+unsigned spec_options_present(const rlshm_limits *limits, bool prioritized);
 rlshm_result limits_check(const rlshm_limits *limits, uint64_t capacity);
 bool limits_equal(const rlshm_limits *a, const rlshm_limits *b);
 /* Fails unless each option in `given` equals the one in `stored`, or is one that spec_add_names() would
