@@ -174,8 +174,7 @@ static rlshm_result draw_part(const mix_part *part, rlshm_sample_options options
     }
     options.count = end - first;
     options.selection = part->selection;
-    return part->mirror ? mirror_draw(part->mirror, &options, &own, wait, receipt)
-                        : table_draw(part->table, &options, &own, wait, receipt);
+    return table_draw(part->table, part->mirror, &options, &own, wait, receipt);
 }
 
 rlshm_result rlshm_mix_draw(rlshm_mix *mix, const rlshm_sample_options *options, rlshm_batch *batch,

@@ -211,7 +211,7 @@ static rlshm_result check_batch(const rlshm_mirror *mirror, const sample *sample
     return sample->reward ? mirror_check_returns(mirror, sample, layout) : RLSHM_OK;
 }
 
-static rlshm_result try_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
+rlshm_result mirror_try_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
                              waiter *wait, sample_receipt *receipt) {
     rlshm_table *table = mirror->table;
     table_binding *binding;
@@ -243,19 +243,6 @@ static rlshm_result try_draw(rlshm_mirror *mirror, const rlshm_sample_options *o
     return result;
 }
 
-rlshm_result mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
-                         waiter *wait, sample_receipt *receipt) {
-    ENTER_TABLE(mirror->table);
-    *receipt = (sample_receipt){0};
-    for (int64_t epoch_next = options->epoch ? options->epoch->next : 0;;) {
-        rlshm_result result = try_draw(mirror, options, batch, wait, receipt);
-        if (result != RLSHM_OK && options->epoch)
-            options->epoch->next = epoch_next;
-        if (LIKELY(result != RESULT_STALE))
-            return result;
-    }
-}
-
 rlshm_result rlshm_mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
                                double timeout_s) {
     rlshm_sample_options chosen;
@@ -264,7 +251,7 @@ rlshm_result rlshm_mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options 
     if (chosen.fresh)
         return fail(RLSHM_E_SCHEMA, "fresh= does not go with a mirror: sample the table with device=");
     waiter wait = waiter_start(timeout_s);
-    return mirror_draw(mirror, &chosen, batch, &wait, &receipt);
+    return table_draw(mirror->table, mirror, &chosen, batch, &wait, &receipt);
 }
 
 rlshm_result rlshm_mirror_select(rlshm_mirror *mirror, const rlshm_selection_options *options,

@@ -110,12 +110,6 @@ rlshm_result mirror_await(mirror_call *call, waiter *wait);
 /* Adds the memory for a sample of `rows` to the front of `mirror->captured`. */
 rlshm_result mirror_add_captured(rlshm_mirror *mirror, uint64_t rows);
 
-/* ---- draw.c ---- */
-
-/* rlshm_mirror_draw(), for options that have been read. */
-rlshm_result mirror_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
-                         waiter *wait, sample_receipt *receipt);
-
 /* ---- row_layout.c ---- */
 
 /* Lays out the rings' rows for `mirror->selection`. `frames` is the layout of the frames table, or NULL. */

@@ -56,9 +56,13 @@ typedef struct {
 
 /* ---- sampler.c: a whole sample, and its steps, which a mirror takes too ---- */
 
-/* rlshm_table_draw(), for options that have been read. */
-rlshm_result table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
-                        waiter *wait, sample_receipt *receipt);
+/* One attempt at a sample from a mirror, in mirror/draw.c. */
+rlshm_result mirror_try_draw(rlshm_mirror *mirror, const rlshm_sample_options *options, rlshm_batch *batch,
+                             waiter *wait, sample_receipt *receipt);
+/* rlshm_table_draw(), or with a `mirror` of the table rlshm_mirror_draw(), for options that have been read.
+ */
+rlshm_result table_draw(rlshm_table *table, rlshm_mirror *mirror, const rlshm_sample_options *options,
+                        rlshm_batch *batch, waiter *wait, sample_receipt *receipt);
 /* Takes back the charge for a sample that the caller will not get. */
 void sample_refund(rlshm_table *table, const sample_receipt *receipt);
 /* Returns the random numbers for one sampling call. Seeds the table object first if this process has not. */

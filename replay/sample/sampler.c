@@ -323,12 +323,13 @@ static rlshm_result try_draw(rlshm_table *table, const rlshm_sample_options *opt
 
 /* If the binding goes stale, the whole sample starts again, so it never mixes rows from before and after a
  * clear() or a restore. */
-rlshm_result table_draw(rlshm_table *table, const rlshm_sample_options *options, rlshm_batch *batch,
-                        waiter *wait, sample_receipt *receipt) {
+rlshm_result table_draw(rlshm_table *table, rlshm_mirror *mirror, const rlshm_sample_options *options,
+                        rlshm_batch *batch, waiter *wait, sample_receipt *receipt) {
     ENTER_TABLE(table);
     *receipt = (sample_receipt){0};
     for (int64_t epoch_next = options->epoch ? options->epoch->next : 0;;) {
-        rlshm_result result = try_draw(table, options, batch, wait, receipt);
+        rlshm_result result = mirror ? mirror_try_draw(mirror, options, batch, wait, receipt)
+                                     : try_draw(table, options, batch, wait, receipt);
         if (result != RLSHM_OK && options->epoch)
             options->epoch->next = epoch_next;
         if (LIKELY(result != RESULT_STALE))
@@ -343,7 +344,7 @@ rlshm_result rlshm_table_draw(rlshm_table *table, const rlshm_sample_options *op
     TRY(OPTIONS_READ(&chosen, options));
     chosen.cross_episodes |= chosen.fresh != NULL;
     waiter wait = waiter_start(timeout_s);
-    return table_draw(table, &chosen, batch, &wait, &receipt);
+    return table_draw(table, NULL, &chosen, batch, &wait, &receipt);
 }
 
 rlshm_result rlshm_table_sample(rlshm_table *table, int64_t count, const rlshm_array *fields, int64_t *ids,

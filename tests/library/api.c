@@ -112,6 +112,12 @@ Test(api, threads_share_one_table_object) {
     int64_t count;
     OK(rlshm_table_ids(table, &ids, &count, 10));
     cr_assert(count == 50 && ids[49] == THREADS * ROUNDS - 1);
+    int64_t oldest[4] = {-1, -1, -1, -1};
+    OK(rlshm_table_ids_into(table, NULL, &count, 10));
+    cr_assert_eq(count, 50);
+    count = 3;
+    OK(rlshm_table_ids_into(table, oldest, &count, 10));
+    cr_assert(count == 3 && oldest[0] == ids[0] && oldest[2] == ids[2] && oldest[3] == -1);
     rlshm_table_close(table);
 }
 
