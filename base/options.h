@@ -5,7 +5,7 @@
 #include "base/base.h"
 
 /* The slow path of OPTIONS_READ, for a struct whose size differs from this release's. `first_bytes` is the
- * size that the struct has in release 0.2, the smallest that is valid. */
+ * smallest valid size: that of the members up to and including `struct_bytes`. */
 rlshm_result options_read_resized(void *own, size_t own_bytes, const void *given, size_t given_bytes,
                                   size_t first_bytes);
 

@@ -9,7 +9,6 @@
 #include "disk/chunk_reader.h"
 #include "disk/chunk_repair.h"
 
-#define NAME_FILE "name"
 #define RUN_FILE "run"
 #define NEWEST_PREFIX "newest-"
 /* An empty file in an automatic checkpoint, which identifies it as such even if its manifest is damaged. */

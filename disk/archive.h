@@ -24,6 +24,7 @@
 
 #define CHECKPOINT_PREFIX "checkpoint-"
 #define PARTIAL_PREFIX "partial-"
+#define NAME_FILE "name"
 
 /* One numbered item of an archive: a checkpoint, or a resume marker. */
 typedef struct {

@@ -127,8 +127,14 @@ static void verify_journal(verification *all, const directory *job, const char *
     report_verdict(all, result, verdict);
 }
 
+static bool is_in_jobs(const directory *directory) {
+    const char *own = basename(directory->path),
+               *parent = own - MIN(strlen("jobs/"), (size_t)(own - directory->path));
+    return strncmp(parent, "jobs/", strlen("jobs/")) == 0 && (parent == directory->path || parent[-1] == '/');
+}
+
 /* Reports what would stop a job from loading even if each checkpoint is whole: its directory or an entry is
- * misnamed, or its newest checkpoint is missing. */
+ * misnamed, or its newest checkpoint is missing. A copy outside a state directory may have any name. */
 static void verify_job_directory(verification *all, const directory *job) {
     AUTO_ARCHIVE listed = {.directory = *job};
     rlshm_result result = archive_list(&listed);
@@ -136,7 +142,7 @@ static void verify_job_directory(verification *all, const directory *job) {
     if (newest && newest->damage && faccessat(job->fd, newest->head.name, F_OK, AT_SYMLINK_NOFOLLOW) < 0)
         result = fail(RLSHM_E_CORRUPT, "%s", newest->damage);
     listed.directory.fd = -1;
-    if (result == RLSHM_OK && archive_resumes(&listed))
+    if (result == RLSHM_OK && archive_resumes(&listed) && is_in_jobs(job))
         result = archive_find_name(job, (char[NAME_FIELD]){0});
     if (result != RLSHM_OK)
         report_verdict(all, result, (rlshm_verdict){.path = job->path, .job = "", .name = ""});
@@ -164,12 +170,12 @@ static rlshm_result search_entry(void *context, const char *name) {
         return RLSHM_OK;
     }
     TRY(result);
-    if (strcmp(basename(from->directory->path), "jobs") == 0)
-        verify_job_directory(from->all, &inside);
     return search(from->all, &inside, from->depth + 1);
 }
 
 static rlshm_result search(verification *all, const directory *directory, int depth) {
+    if (is_in_jobs(directory) || faccessat(directory->fd, NAME_FILE, F_OK, 0) == 0)
+        verify_job_directory(all, directory);
     if (strncmp(basename(directory->path), CHECKPOINT_PREFIX, strlen(CHECKPOINT_PREFIX)) == 0 ||
         faccessat(directory->fd, MANIFEST_NAME, F_OK, 0) == 0)
         verify_checkpoint(all, directory);

@@ -483,12 +483,12 @@ typedef struct {
     const char *const *next_fields;
     /* Needed if a field that ends episodes has several elements, which can differ. */
     rlshm_end_rule end_rule;
-    unsigned absent;     /* rlshm_table_option bits: options that an existing table must not have */
-    size_t struct_bytes; /* see RLSHM_OPTIONS() */
+    unsigned absent; /* rlshm_table_option bits: options that an existing table must not have */
     /* Three lists of the paths of fields or branches, each NULL or ending with NULL: those that
      * rlshm_table_update() can change, those that are stored compressed, and arrays whose first extent
      * varies. */
     const char *const *mutable_fields, *const *compressed_fields, *const *ragged_fields;
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_table_options;
 
 /* One row's value of a variable field: one that is ragged, or that `like` has as text or bytes. In place of
@@ -683,12 +683,12 @@ typedef struct {
      * values come from the last step. A row is drawn only once all its steps are written. */
     int64_t n_step;
     double gamma;
-    const char *reward;  /* the field's path; default: "next.reward", else "reward" or "rewards" */
-    rlshm_epoch *epoch;  /* take this epoch's next rows, skipping any that are gone or cannot be drawn */
-    size_t struct_bytes; /* see RLSHM_OPTIONS() */
+    const char *reward; /* the field's path; default: "next.reward", else "reward" or "rewards" */
+    rlshm_epoch *epoch; /* take this epoch's next rows, skipping any that are gone or cannot be drawn */
     const rlshm_selection *selection; /* the batch's arrays; NULL for all the fields */
     bool cross_episodes;              /* a slice follows its stream over the ends of episodes */
     const char *fresh; /* the name of a cursor, whose ready slices come first. It implies `cross_episodes` */
+    size_t struct_bytes; /* see RLSHM_OPTIONS() */
 } rlshm_sample_options;
 
 /* The caller's arrays that rlshm_table_draw() fills. Every pointer but `fields` may be NULL. */

@@ -5,7 +5,7 @@ add_client_code(replay calls.c columns.c fetch.c fields/cells.c fields/ends.c fi
   mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/row_layout.c mix.c
   priority/nodes.c priority/powers.c priority/priorities.c priority/priority_tree.c
   read.c resize.c row_count.c sample/cursor.c
-  sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c
+  sample/draw_episodes.c sample/draw_linked.c sample/draw_rows.c sample/episode_index.c sample/epoch.c
   sample/future.c sample/returns.c sample/sampler.c sample/selection.c sample/slice_sampler.c
   slow_path_write.c spec.c spec_agreement.c spec_options.c
   spill_reader.c stored_options.c table.c

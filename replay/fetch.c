@@ -21,6 +21,23 @@ rlshm_result table_read_headers(rlshm_table *table, const window *window, wanted
     return RLSHM_OK;
 }
 
+rlshm_result table_drop_missing(rlshm_table *table, const window *window, int64_t *ids, size_t count,
+                                row_filter *keeps, const void *context, bool *whole) {
+    for (size_t at = 0; at < count; at += HEADERS_AT_ONCE) {
+        wanted_row rows[HEADERS_AT_ONCE];
+        size_t piece = MIN(count - at, HEADERS_AT_ONCE);
+        for (size_t i = 0; i < piece; i++)
+            rows[i] = (wanted_row){.id = (uint64_t)ids[at + i]};
+        TRY(table_read_headers(table, window, rows, piece));
+        for (size_t i = 0; i < piece; i++)
+            if (!row_is_readable(window, &rows[i]) || (keeps && !keeps(context, &rows[i]))) {
+                ids[at + i] = NO_ROW;
+                *whole = false;
+            }
+    }
+    return RLSHM_OK;
+}
+
 static rlshm_result fetch_spilled(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                                   char *const *columns, bool *whole) {
     AUTO_FREE wanted_row *rows = malloc(count * sizeof *rows);

@@ -27,6 +27,23 @@ rlshm_result resize_check_missed(rlshm_table *table, const table_binding *bindin
     return RESULT_STALE;
 }
 
+/* Returns `failure`, with its message. A resize that was only given up on may yet finish, and need the
+ * frames. */
+static rlshm_result shrink_frames_back(rlshm_table *table, rlshm_result failure) {
+    if (failure != RLSHM_E_NO_SPACE && failure != RLSHM_E_SCHEMA && failure != RLSHM_E_CORRUPT &&
+        failure != RLSHM_E_SYSTEM)
+        return failure;
+    char reason[ERROR_BYTES];
+    snprintf(reason, sizeof reason, "%s", rlshm_last_error());
+    waiter wait = waiter_committed();
+    table_binding *binding;
+    if (table_acquire(table, UNDEFINED_PEEK, &wait, &binding) == RLSHM_OK && binding)
+        ring_resize(table->frames,
+                    (resize_request){.capacity = binding->layout.capacity, .is_of_parent = true}, &wait);
+    resources_unmap_retired(table->resource.job);
+    return fail(failure, "%s", reason);
+}
+
 /* Whole frames have a ring that is sized by the table's. It grows first and shrinks last, so that no row is
  * ever without its frames. Packed frames have one that grows by itself. With memory=, either kind gets
  * what the rows leave. */
@@ -40,7 +57,9 @@ rlshm_result rlshm_table_resize(rlshm_table *table, uint64_t capacity, double ti
     resize_request frames = {.capacity = capacity, .only_grows = true, .is_of_parent = true};
     if (has_frames)
         TRY(ring_resize(table->frames, frames, &wait));
-    TRY(ring_resize(table, (resize_request){.capacity = capacity}, &wait));
+    rlshm_result result = ring_resize(table, (resize_request){.capacity = capacity}, &wait);
+    if (result != RLSHM_OK)
+        return has_frames ? shrink_frames_back(table, result) : result;
     wait = waiter_committed();
     frames.only_grows = false;
     if (has_frames)

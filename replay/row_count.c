@@ -30,7 +30,7 @@ static rlshm_result count_shared(rlshm_table *table, const window *window, uint6
         if (ids)
             ids[out->stored] = (int64_t)row->id;
         out->rows += row->stored;
-        out->stored += row->stored && row->oldest_frame >= window->first_frame;
+        out->stored += row_is_readable(window, row);
         out->least_frame = MIN(out->least_frame, row->oldest_frame);
         out->most_frame = MAX(out->most_frame, row->oldest_frame);
     }

@@ -30,6 +30,7 @@
 #include "base/error.h"
 #include "ipc/protocol.h"
 #include "replay/fields/flags.h"
+#include "replay/late_marks.h"
 #include "replay/rate.h"
 
 /* A stamp is a row id and a state. The id in a slot never decreases.
@@ -96,6 +97,7 @@ typedef struct {
     struct {
         _Alignas(CACHE_LINE) _Atomic uint64_t rows;
     } drawn[DRAWN_COUNTERS];
+    late_marks late_marks;
 } table_shared;
 
 static inline uint64_t hold_at(uint64_t first_waiting_id) {

@@ -67,7 +67,7 @@ typedef struct {
 
 struct rlshm_table {
     resource resource;
-    _Atomic unsigned references; /* one for the user, and one for each open rlshm_writer */
+    _Atomic unsigned references; /* one for the user, and one for each open writer, mix and mirror */
     _Atomic uint64_t capacity;
     rlshm_tree *_Atomic schema; /* set once */
     _Atomic double alpha;

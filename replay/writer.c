@@ -4,6 +4,7 @@
 #include "base/pool.h"
 #include "gpu/transfer.h"
 #include "replay/fields/cells.h"
+#include "replay/resize.h"
 #include "tensor/copy.h"
 
 #define MAX_ENVS (1 << 20)
@@ -518,10 +519,30 @@ static void end_episode_of_stream(const table_binding *binding, stream *own) {
     uint32_t mark = atomic_load(&row->end_mark);
     while (own->has_previous && row_is_committed(row, own->previous_id)) {
         fault_point("table.ending");
-        if (atomic_compare_exchange_strong(&row->end_mark, &mark, end_mark_of(own->previous_id)))
+        if (atomic_compare_exchange_strong(&row->end_mark, &mark, end_mark_of(own->previous_id))) {
+            late_marks_note(&binding->shared->late_marks, own->previous_id);
             break;
+        }
     }
     own->step = 0;
+}
+
+static rlshm_result try_end_episodes(rlshm_writer *writer, int64_t env, waiter *wait) {
+    table_binding *binding;
+    TRY(table_acquire(writer->table, UNDEFINED_PEEK, wait, &binding));
+    if (!binding)
+        return RLSHM_OK;
+    TRY(table_require_episodes(writer->table, binding));
+    bool all = env == RLSHM_ALL_ENVS;
+    lock_acquire(&writer->lock);
+    bool has_streams =
+        writer->binding_number == binding->number || follow_binding(writer, binding) == RLSHM_OK;
+    for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
+        end_episode_of_stream(binding, &writer->streams[each]);
+    lock_release(&writer->lock);
+    atomic_fetch_add(&binding->shared->end_episode_calls, 1);
+    event_signal(&binding->shared->committed);
+    return resize_check_missed(writer->table, binding, wait);
 }
 
 rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double timeout_s) {
@@ -534,22 +555,11 @@ rlshm_result rlshm_writer_end_episode(rlshm_writer *writer, int64_t env, double 
     if (env < RLSHM_ALL_ENVS || env >= writer->envs)
         return fail(RLSHM_E_SCHEMA, "env=%" PRId64 " is not one of this writer's %" PRId64, env,
                     writer->envs);
-    table_binding *binding;
-    TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
-    if (binding)
-        TRY(table_require_episodes(table, binding));
-    bool all = env == RLSHM_ALL_ENVS;
-    lock_acquire(&writer->lock);
-    bool has_streams =
-        binding && (writer->binding_number == binding->number || follow_binding(writer, binding) == RLSHM_OK);
-    for (int64_t each = all ? 0 : env; has_streams && each < (all ? writer->envs : env + 1); each++)
-        end_episode_of_stream(binding, &writer->streams[each]);
-    lock_release(&writer->lock);
-    if (binding) {
-        atomic_fetch_add(&binding->shared->end_episode_calls, 1);
-        event_signal(&binding->shared->committed);
-    }
-    return RLSHM_OK;
+    rlshm_result result;
+    do
+        result = try_end_episodes(writer, env, &wait);
+    while (result == RESULT_STALE);
+    return result;
 }
 
 rlshm_result rlshm_table_end_episode(rlshm_table *table, double timeout_s) {

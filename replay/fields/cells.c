@@ -23,7 +23,7 @@ rlshm_result cells_plan(const table_spec *spec, table_layout *layout) {
         if (each->is_mutable) {
             each->stored_bytes = 0;
             each->cell_offset = end;
-            end += round_up(each->bytes, sizeof(uint64_t));
+            end += round_up(MAX(each->bytes, 1), sizeof(uint64_t)); /* so that there are cells */
         }
     layout->cell_bytes = end >= KIB ? round_up(end, CACHE_LINE) : end;
     if (end && spec->options.capacity > MAX_CAPACITY / 2)

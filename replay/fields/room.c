@@ -18,7 +18,7 @@
 #include "replay/fields/packed.h"
 #include "replay/resize.h"
 
-#define HEADERS_AT_ONCE 512
+#define SCANNED_AT_ONCE 512
 /* Slots that stopped writers hold use up ids too. */
 #define SKIPPED_BLOCKS (4 * MAX_RUN)
 /* With less than this share of the ring free, it grows. That also bounds how often the rows are read. */
@@ -47,9 +47,9 @@ typedef struct {
 
 static rlshm_result scan_rows(rlshm_table *table, const window *rows, row_scan *scan) {
     uint64_t first = MAX(scan->first, rows->first), end = rows->first + rows->count;
-    for (scan->first = end; first < end; first += HEADERS_AT_ONCE) {
-        wanted_row headers[HEADERS_AT_ONCE];
-        size_t count = MIN(HEADERS_AT_ONCE, end - first);
+    for (scan->first = end; first < end; first += SCANNED_AT_ONCE) {
+        wanted_row headers[SCANNED_AT_ONCE];
+        size_t count = MIN(SCANNED_AT_ONCE, end - first);
         /* The unfinished rows come first, so that a row which is committed meanwhile is seen once at least.
          */
         for (size_t i = 0; i < count; i++) {

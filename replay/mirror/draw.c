@@ -10,8 +10,6 @@
 #include "base/options.h"
 #include "replay/mirror/mirror.h"
 
-#define HEADERS_AT_ONCE 256
-
 static bool is_chosen_by_host(const rlshm_sample_options *options, const rlshm_batch *batch,
                               const table_layout *layout) {
     return options->slice_len || options->pad || options->by_episode || options->epoch || batch->mask ||
@@ -23,7 +21,8 @@ static bool has_frames_from(const rlshm_mirror *mirror, uint64_t oldest_frame) {
            (oldest_frame >= mirror->frames.first && oldest_frame >= *mirror->frames.lapped_below);
 }
 
-static bool has_row(const rlshm_mirror *mirror, const wanted_row *row) {
+static bool has_row(const void *context, const wanted_row *row) {
+    const rlshm_mirror *mirror = context;
     return row->stored && ring_has(&mirror->rows, row->id) && has_frames_from(mirror, row->oldest_frame);
 }
 
@@ -31,19 +30,7 @@ static bool has_row(const rlshm_mirror *mirror, const wanted_row *row) {
  * than the refresh. */
 static rlshm_result accept_mirrored(const sample *sample, const window *window, int64_t *ids, size_t count,
                                     bool *whole) {
-    for (size_t at = 0; at < count; at += HEADERS_AT_ONCE) {
-        wanted_row rows[HEADERS_AT_ONCE];
-        size_t piece = MIN(count - at, HEADERS_AT_ONCE);
-        for (size_t i = 0; i < piece; i++)
-            rows[i] = (wanted_row){.id = (uint64_t)ids[at + i]};
-        TRY(table_read_headers(sample->table, window, rows, piece));
-        for (size_t i = 0; i < piece; i++)
-            if (!has_row(sample->mirror, &rows[i]) || rows[i].oldest_frame < window->first_frame) {
-                ids[at + i] = NO_ROW;
-                *whole = false;
-            }
-    }
-    return RLSHM_OK;
+    return table_drop_missing(sample->table, window, ids, count, has_row, sample->mirror, whole);
 }
 
 /* Sets `known` if a return can end in this row: the row ends its episode, or has enough steps before it. */

@@ -169,16 +169,3 @@ rlshm_result field_require_mirrorable(const table_layout *layout, const field *f
 static inline bool field_is_packed(const table_layout *layout, const field *field) {
     return field->frames && layout->frames.is_packed;
 }
-
-static inline bool binding_stores(const table_binding *binding, uint64_t id) {
-    const table_layout *layout = &binding->layout;
-    return binding->index ? spill_stores(binding, id)
-                          : row_is_committed(layout_row(layout, binding->shared, id % layout->slots), id);
-}
-
-/* False if an id that had no row a moment ago will never have one. A row may be spilled between the two. */
-static inline bool binding_may_yet_store(const table_binding *binding, uint64_t id) {
-    const table_layout *layout = &binding->layout;
-    return row_may_yet_commit(layout_row(layout, binding->shared, id % layout->slots), id) ||
-           binding_stores(binding, id);
-}

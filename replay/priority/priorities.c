@@ -8,7 +8,6 @@
 #include "replay/resize.h"
 #include "tensor/copy.h"
 
-#define HEADERS_AT_ONCE 256
 #define WEIGHTS_AT_ONCE 256
 
 rlshm_result require_prioritized(const table_layout *layout, const char *what) {
@@ -123,10 +122,6 @@ void leaf_drop(const rlshm_table *table, const table_binding *binding, int64_t i
         change_leaves(binding, &id, &(float){0}, 1); /* on failure, the next sampler of this id tries */
 }
 
-static bool has_its_frames(const window *window, const wanted_row *row) {
-    return row->stored && row->oldest_frame >= window->first_frame;
-}
-
 rlshm_result leaves_sweep(rlshm_table *table, const window *window) {
     table_binding *binding = (table_binding *)window->binding;
     uint64_t next = MAX(binding->swept, window->first), end = window->first + window->count;
@@ -139,7 +134,7 @@ rlshm_result leaves_sweep(rlshm_table *table, const window *window) {
         for (size_t i = 0; i < count; i++)
             rows[i] = (wanted_row){.id = next + i};
         TRY(resource_add_context(&table->resource, table_read_headers(table, window, rows, count)));
-        for (; passed < count && !has_its_frames(window, &rows[passed]); passed++)
+        for (; passed < count && !row_is_readable(window, &rows[passed]); passed++)
             if (rows[passed].stored)
                 gone[dropped++] = (int64_t)rows[passed].id;
         if (dropped)
@@ -215,7 +210,7 @@ rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int6
                alpha = table->alpha;
         if (leaf > 0 && window.frames)
             TRY(resource_add_context(&table->resource, table_read_headers(table, &window, &row, 1)));
-        if (!(leaf > 0) || (window.frames && !has_its_frames(&window, &row)))
+        if (!(leaf > 0) || (window.frames && !row_is_readable(&window, &row)))
             priorities[i] = NAN;
         else
             priorities[i] = alpha == 0 ? 1 : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);

@@ -79,9 +79,18 @@ tree_totals priority_tree_root(priority_tree tree) {
     return (tree_totals){root.lanes[SUM], root.lanes[MOST], root.lanes[FLIPPED_LEAST]};
 }
 
-float priority_tree_leaf(priority_tree tree, uint64_t id) {
+static leaf leaf_of(priority_tree tree, uint64_t id) {
     leaf found = {.whole = atomic_load(leaf_at(tree, id % tree.layout->capacity))};
-    return lap_in(found) == lap_of(tree, id) ? found.value : 0;
+    return lap_in(found) == lap_of(tree, id) ? found : (leaf){.whole = 0};
+}
+
+float priority_tree_leaf(priority_tree tree, uint64_t id) {
+    return leaf_of(tree, id).value;
+}
+
+float priority_tree_signed_leaf(priority_tree tree, uint64_t id) {
+    leaf found = leaf_of(tree, id);
+    return found.lap & IS_DEFAULT ? -found.value : found.value;
 }
 
 void priority_tree_claim(priority_tree tree, uint64_t id, float value, bool is_default) {

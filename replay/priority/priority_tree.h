@@ -45,6 +45,8 @@ tree_totals priority_tree_root(priority_tree tree);
 
 /* The value of an id's leaf, or 0 if the leaf belongs to another id. */
 float priority_tree_leaf(priority_tree tree, uint64_t id);
+/* The same, but negative if the row got its value by default. */
+float priority_tree_signed_leaf(priority_tree tree, uint64_t id);
 
 /* Gives the leaf to the id, unless a newer id has it. The caller then refreshes the nodes above. */
 void priority_tree_claim(priority_tree tree, uint64_t id, float value, bool is_default);

@@ -14,7 +14,6 @@
 #include "replay/fetch.h"
 #include "replay/sample/sample.h"
 
-#define HEADERS_AT_ONCE 256
 #define MAX_MARKS RLSHM_MAX_STREAMS
 /* Twice a power of two above MAX_MARKS. */
 #define BUCKETS 16384
@@ -166,16 +165,12 @@ static rlshm_result state_set(take *self, waiter *wait) {
 
 /* ---- Finding slices ---- */
 
-static bool is_there(const window *window, const wanted_row *row) {
-    return row->stored && row->oldest_frame >= window->first_frame;
-}
-
 /* Adds the slice that ends at `last`. If its first rows are gone, the others start the stream's next slice.
  */
 static rlshm_result add_slice(take *self, wanted_row last) {
     uint64_t length = self->stored.slice_len, found = 0;
     int64_t *ids = self->ids + self->taken * length;
-    for (wanted_row row = last; is_there(&self->window, &row);) {
+    for (wanted_row row = last; row_is_readable(&self->window, &row);) {
         ids[length - ++found] = (int64_t)row.id;
         if (found == length || row.previous_id >= row.id)
             break;
@@ -187,26 +182,21 @@ static rlshm_result add_slice(take *self, wanted_row last) {
     return found == length ? RLSHM_OK : mark_add(self, last.id, (uint32_t)found);
 }
 
-/* The header was read a moment ago, so the row may have been committed since. */
-static bool may_yet_be_stored(const window *window, uint64_t id) {
-    const table_layout *layout = &window->binding->layout;
-    return row_may_yet_commit(layout_row(layout, window->binding->shared, id % layout->slots), id);
-}
-
 static rlshm_result visit(take *self, const wanted_row *row) {
     if (!row->stored && row->id < window_now(self->window.binding).first) {
         self->missed++;
         return RLSHM_OK;
     }
     if (!row->stored)
-        return may_yet_be_stored(&self->window, row->id) ? mark_add(self, row->id, HOLE) : RLSHM_OK;
+        return binding_may_yet_store(self->window.binding, row->id) ? mark_add(self, row->id, HOLE)
+                                                                    : RLSHM_OK;
     mark *before = row->previous_id < row->id ? mark_find(self, row->previous_id) : NULL;
     if (before)
         self->evictions = 0;
     if (before && before->rows == HOLE)
         return mark_add(self, row->id, HOLE);
     uint32_t rows = (before ? mark_remove(self, before) : 0) + 1;
-    if (!is_there(&self->window, row)) {
+    if (!row_is_readable(&self->window, row)) {
         self->missed += rows;
         return RLSHM_OK;
     }
@@ -344,11 +334,16 @@ static rlshm_result try_take(take *self, const rlshm_cursor_options *options, co
 rlshm_result cursor_take_fresh(sample *sample, const table_binding *binding, waiter *wait) {
     AUTO_FREE take *self = NULL;
     TRY(take_new(sample->table, sample->options->fresh, &self));
+    /* A slice that turns out not to be whole leaves ids behind, so the take has its own. */
+    AUTO_FREE int64_t *ids = malloc(sample->slices * sample->length * sizeof *ids);
+    if (!ids)
+        return fail_memory();
     self->window.binding = binding;
-    self->ids = sample->ids;
+    self->ids = ids;
     self->wanted = sample->slices;
     rlshm_cursor_options options = {.slice_len = sample->options->slice_len, .selection = sample->selection};
     TRY(try_take(self, &options, sample->batch_fields, wait));
+    memcpy(sample->ids, ids, self->taken * sample->length * sizeof *ids);
     memset(sample->ids + self->taken * sample->length, NO_ROW,
            (self->touched - self->taken) * sample->length * sizeof *sample->ids);
     sample->complete = self->touched == self->taken;

@@ -2,7 +2,7 @@
 
 #include "replay/fetch.h"
 
-#define HEADERS_AT_ONCE 1024
+#define INDEXED_AT_ONCE 1024
 /* One call of advance() indexes at most this many rows, and reads at most this many bytes from disk. */
 #define ADVANCE_ROWS (256 * KIB)
 #define ADVANCE_BYTES (64 * MIB)
@@ -106,22 +106,13 @@ static void forget_below(episode_index *episode_index, uint64_t first) {
     }
 }
 
-static bool may_yet_be_stored(const window *window, uint64_t id) {
-    const table_binding *binding = window->binding;
-    if (row_may_yet_commit(layout_row(&binding->layout, binding->shared, id % binding->layout.slots), id))
-        return true;
-    return binding->index &&
-           /* The row may have been committed and spilled since its header was read. */
-           spill_stores(binding, id);
-}
-
 /* Adds a row to its episode. If the row's predecessor is still pending, the row is pending too. */
 static rlshm_result add_row(episode_index *episode_index, const window *window, const wanted_row *row) {
     episode_position *own = position_of(episode_index, row->id);
     bool linked = row->stored && row->previous_id >= episode_index->first && row->previous_id < row->id;
     const episode_position *before =
         linked ? position_of(episode_index, row->previous_id) : &(episode_position){0};
-    own->pending = row->stored ? before->pending : may_yet_be_stored(window, row->id);
+    own->pending = row->stored ? before->pending : binding_may_yet_store(window->binding, row->id);
     if (own->pending) {
         TRY(make_room(&episode_index->pending, episode_index->pending_count, &episode_index->pending_room));
         episode_index->pending[episode_index->pending_count++] = row->id;
@@ -159,7 +150,7 @@ static rlshm_result add_pending(rlshm_table *table, episode_index *episode_index
     episode_index->pending_count = 0;
     for (size_t next = 0; next < listed;) {
         size_t count = 0;
-        for (; next < listed && count < HEADERS_AT_ONCE; next++)
+        for (; next < listed && count < INDEXED_AT_ONCE; next++)
             if (episode_index->pending[next] >= episode_index->first)
                 rows[count++] = (wanted_row){.id = episode_index->pending[next]};
         TRY(add_rows(table, episode_index, window, rows, count));
@@ -179,13 +170,13 @@ static rlshm_result advance(rlshm_table *table, episode_index **kept, const wind
                         ? CLAMP(ADVANCE_BYTES / window->binding->layout.stride, 1, ADVANCE_ROWS)
                         : ADVANCE_ROWS;
     uint64_t end = MIN(window->first + window->count, episode_index->end + most);
-    wanted_row rows[HEADERS_AT_ONCE];
-    if (end > episode_index->end + 4 * HEADERS_AT_ONCE)
+    wanted_row rows[INDEXED_AT_ONCE];
+    if (end > episode_index->end + 4 * INDEXED_AT_ONCE)
         will_block();
     forget_below(episode_index, window->first);
     TRY(add_pending(table, episode_index, window, rows));
     while (episode_index->end < end) {
-        size_t count = MIN(end - episode_index->end, HEADERS_AT_ONCE);
+        size_t count = MIN(end - episode_index->end, INDEXED_AT_ONCE);
         for (size_t i = 0; i < count; i++)
             rows[i] = (wanted_row){.id = episode_index->end++};
         TRY(add_rows(table, episode_index, window, rows, count));

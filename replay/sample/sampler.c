@@ -58,8 +58,9 @@ static rlshm_result draw_once(sample *sample, const window *window, unsigned rou
         return draw_epoch(sample, window, wait);
     if (!looks_ahead && sample->length == 1 && round < (has_links_alone ? 1 : BLIND_ROUNDS))
         return draw_rows(sample, window);
-    return !looks_ahead && has_links_alone ? draw_linked(sample, window)
-                                           : draw_from_episodes(sample, window, wait);
+    /* draw_linked() reads spilled rows straight into the outputs, which a mirror does not have. */
+    bool follows_links = !looks_ahead && has_links_alone && !(sample->accept && window->binding->index);
+    return follows_links ? draw_linked(sample, window) : draw_from_episodes(sample, window, wait);
 }
 
 rlshm_result table_require_order(const rlshm_table *table, const table_binding *binding, uint64_t first_id) {
@@ -359,45 +360,4 @@ rlshm_result rlshm_table_sample_slices(rlshm_table *table, int64_t slices, int64
         return resource_add_context(&table->resource, fail(RLSHM_E_SCHEMA, "a slice has at least one row"));
     return rlshm_table_draw(table, &RLSHM_OPTIONS(rlshm_sample_options, .count = slices, .slice_len = length),
                             &(rlshm_batch){fields, ids}, timeout_s);
-}
-
-rlshm_result rlshm_table_epoch(rlshm_table *table, rlshm_epoch **epoch, double timeout_s) {
-    ENTER_TABLE(table);
-    waiter wait = waiter_start(timeout_s);
-    AUTO_FREE rlshm_epoch *made = calloc(1, sizeof *made);
-    table_binding *binding;
-    rlshm_result result;
-    if (!made)
-        return fail_memory();
-    do {
-        TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
-        if (!binding && table->min_size > 0)
-            TRY(table_acquire(table, UNDEFINED_AWAIT, &wait, &binding));
-        result = binding ? limits_admit_sample(table, binding, 0, &wait, &(uint64_t){0}) : RLSHM_OK;
-    } while (result == RESULT_STALE);
-    TRY(result);
-    if (binding)
-        TRY(rlshm_table_ids(table, &made->ids, &made->count, waiter_left_s(&wait)));
-    rng random = table_next_rng(table);
-    for (int64_t i = 1; i < made->count; i++) {
-        int64_t *other = &made->ids[random_below(&random, (uint64_t)i + 1)], id = *other;
-        *other = made->ids[i];
-        made->ids[i] = id;
-    }
-    made->resource_id = binding ? binding->binding.resource_id : 0;
-    made->lineage = binding ? binding->lineage : 0;
-    made->origin = binding ? binding->origin : 0;
-    made->kept_end = INT64_MAX;
-    *epoch = TAKE(made);
-    return RLSHM_OK;
-}
-
-int64_t rlshm_epoch_left(const rlshm_epoch *epoch) {
-    return epoch->count - epoch->next;
-}
-
-void rlshm_epoch_close(rlshm_epoch *epoch) {
-    if (epoch)
-        free(epoch->ids);
-    free(epoch);
 }

@@ -5,8 +5,6 @@
 #include "replay/fields/variable.h"
 #include "tensor/codec.h"
 
-#define HEADERS_AT_ONCE 256
-
 /* A selection's tree while it is built. Its nodes point into the table's schema and the caller's names. */
 typedef struct {
     const table_layout *layout;
@@ -162,29 +160,12 @@ void rlshm_selection_close(rlshm_selection *selection) {
     free(selection);
 }
 
-static rlshm_result drop_rows_without_frames(rlshm_table *table, const window *window, int64_t *ids,
-                                             size_t count, bool *whole) {
-    for (size_t at = 0; at < count; at += HEADERS_AT_ONCE) {
-        wanted_row rows[HEADERS_AT_ONCE];
-        size_t piece = MIN(count - at, HEADERS_AT_ONCE);
-        for (size_t i = 0; i < piece; i++)
-            rows[i] = (wanted_row){.id = (uint64_t)ids[at + i]};
-        TRY(table_read_headers(table, window, rows, piece));
-        for (size_t i = 0; i < piece; i++)
-            if (!rows[i].stored || rows[i].oldest_frame < window->first_frame) {
-                ids[at + i] = NO_ROW;
-                *whole = false;
-            }
-    }
-    return RLSHM_OK;
-}
-
 rlshm_result table_fetch_selected(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                                   char *const *columns, bool *whole) {
     const table_layout *layout = &window->binding->layout;
     TRY(table_fetch(table, window, ids, count, columns, whole));
     for (size_t f = 0; UNLIKELY(window->frames) && f < layout->field_count; f++)
         if (layout->fields[f].frames && !columns[f])
-            return drop_rows_without_frames(table, window, ids, count, whole);
+            return table_drop_missing(table, window, ids, count, NULL, NULL, whole);
     return RLSHM_OK;
 }

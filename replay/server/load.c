@@ -8,31 +8,31 @@ typedef struct {
     uint64_t head;
     uint64_t first, first_resident, spilled;
     rlshm_limits limits;
-    /* If the table is prioritized, the bits of the leaf of each id from `first` on. A leaf and its row are
-     * loaded in any order, so the sign bit (HAS_ROW) records that the row exists. */
-    _Atomic uint32_t priorities[];
+    /* If the table is prioritized, for each id from `first` on. A leaf and its row are loaded in any order.
+     */
+    struct __attribute__((packed)) {
+        float signed_leaf;
+        bool has_row;
+    } priorities[];
 } table_image;
-
-#define HAS_ROW (1U << 31)
 
 static rlshm_result store_priorities(image *image, uint64_t first, uint64_t count, const char *records) {
     table_image *table = (table_image *)image;
     for (uint64_t i = 0, at = first * PRIORITIES_PER_RECORD;
          i < count * PRIORITIES_PER_RECORD && at + i < table->head - table->first; i++) {
         const char *record = records + i / PRIORITIES_PER_RECORD * PRIORITY_RECORD_BYTES;
-        table->priorities[at + i] |=
-            ((const uint32_t *)(record + CHECKSUM_BYTES))[i % PRIORITIES_PER_RECORD] & ~HAS_ROW;
+        table->priorities[at + i].signed_leaf =
+            ((const float *)(record + CHECKSUM_BYTES))[i % PRIORITIES_PER_RECORD];
     }
     return RLSHM_OK;
 }
 
 static float priority_at(const table_image *table, uint64_t id) {
-    float value;
-    memcpy(&value, &(uint32_t){table->priorities[id - table->first] & ~HAS_ROW}, sizeof value);
-    return value <= MAX_LEAF ? value : 0;
+    float value = table->priorities[id - table->first].signed_leaf;
+    return fabsf(value) <= MAX_LEAF ? value : 0;
 }
 
-/* A row that was overwritten before the checkpoint copied its leaf gets the largest value, as a new row
+/* A row that was overwritten before the checkpoint copied its leaf gets the largest given value, as a new row
  * does. */
 static void build_tree(const table_image *table, priority_tree tree) {
     float most = 0;
@@ -40,11 +40,10 @@ static void build_tree(const table_image *table, priority_tree tree) {
         most = fmaxf(most, priority_at(table, id));
     float usual = most > 0 ? most : 1;
     for (uint64_t id = table->first; id < table->head; id++) {
-        if (!(table->priorities[id - table->first] & HAS_ROW))
+        if (!table->priorities[id - table->first].has_row)
             continue;
         float saved = priority_at(table, id);
-        bool is_default = !(saved > 0);
-        priority_tree_claim(tree, id, is_default ? usual : saved, is_default);
+        priority_tree_claim(tree, id, saved == 0 ? usual : fabsf(saved), saved <= 0);
     }
     priority_tree_refresh_run(tree, 0, table->layout.capacity);
 }
@@ -77,7 +76,7 @@ static void void_rows_without_cells(table_image *table, table_shared *shared) {
             continue;
         layout_row(layout, shared, id % layout->slots)->stamp = stamp_of(id, ROW_VOID);
         if (layout_is_prioritized(layout))
-            table->priorities[id - table->first] = 0;
+            memset(&table->priorities[id - table->first], 0, sizeof *table->priorities);
     }
 }
 
@@ -97,7 +96,7 @@ static rlshm_result store_rows(image *image, uint64_t first, uint64_t count, con
         slot = slot + 1 == layout->slots ? 0 : slot + 1;
         ready -= ready > 0;
         if (layout_is_prioritized(layout) && id >= table->first && !record_is_gap(records))
-            table->priorities[id - table->first] |= HAS_ROW;
+            table->priorities[id - table->first].has_row = true;
         if (id < table->spilled)
             spill_mark_gap((spill_index *)index->base, &layout->spill, id, record_is_gap(records));
         if (id >= table->first_resident && !record_is_gap(records)) {
@@ -130,6 +129,7 @@ static void finish(image *image, const manifest_entry *entry) {
     atomic_store(&shared->head, table->head);
     atomic_store(&shared->first_id, MIN(entry->head.values[VALUE_FIRST_ID], table->head));
     atomic_store(&shared->loaded_head, table->head);
+    atomic_store(&shared->late_marks.last_cut, table->head);
     atomic_store(&shared->unordered_end, MIN(entry->head.values[VALUE_UNORDERED_END], table->head));
     if (!limits_equal(&table->limits, &(rlshm_limits){0}))
         rate_set(&shared->rate, &table->limits, table->head, credit);

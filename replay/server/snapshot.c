@@ -2,7 +2,8 @@
  *
  * table_snapshot() stops writers for a moment, and reads the head. That is the cut: the checkpoint has the
  * table's rows below it. Rows that are in chunk files already, either the spiller's or those of the previous
- * checkpoint, are kept by hard links. The rest are planned as new chunks.
+ * checkpoint, are kept by hard links, but for those that late_marks.h rules out. The rest are planned as new
+ * chunks.
  *
  * The supervisor's checkpoint thread then calls copy_rows() for the new chunks, oldest rows first. Each call
  * moves `checkpoint_hold`, so writers wait only if they catch up with the copy. load.c is the reverse.
@@ -129,7 +130,7 @@ static void unpin_and_copy_priorities(snapshot *snapshot) {
         float *values =
             (float *)(table->priorities + i / PRIORITIES_PER_RECORD * PRIORITY_RECORD_BYTES + CHECKSUM_BYTES);
         values[i % PRIORITIES_PER_RECORD] =
-            priority_tree_leaf(layout_tree(layout, table->source.shared), table->cut - rows + i);
+            priority_tree_signed_leaf(layout_tree(layout, table->source.shared), table->cut - rows + i);
     }
 }
 
@@ -222,6 +223,7 @@ static void plan_spilled(table_at_cut *table, spiller *spiller) {
     table->first_unwritten = MIN(table->oldest, spilled);
     if (known > 0)
         table->first_unwritten = MAX(table->first_unwritten, chunks[0].first);
+    atomic_store(&table->source.shared->late_marks.last_cut, table->cut);
     keep_chunks(table, chunks, known);
 }
 
@@ -251,7 +253,11 @@ static void plan_resident(table_at_cut *table, const manifest_entry *base) {
     table->first_unwritten = table->oldest =
         oldest_id(table->source.shared->first_id, table->cut, layout->capacity);
     size_t known = base ? base->head.chunk_count : 0;
-    while (known && record_class(base->chunks[known - 1].first))
+    late_marks *marks = &table->source.shared->late_marks;
+    atomic_store(&marks->last_cut, table->cut);
+    uint64_t saved_end = base ? late_marks_saved_end(marks, base->head.values[VALUE_HEAD]) : 0;
+    /* The numbers of all other records are above those of rows. */
+    while (known && base->chunks[known - 1].first + base->chunks[known - 1].count > saved_end)
         known--;
     if (known && base->head.values[VALUE_HEAD] != table->cut &&
         base->chunks[known - 1].count < layout->capacity / SMALL_SHARE)
@@ -362,6 +368,7 @@ void table_carry_over(snapshot *snapshot, image *image) {
     table_shared *shared = (table_shared *)image->parts[SLOT_RING].segment.base;
     shared->origin = old->origin;
     shared->loaded_head = old->loaded_head;
+    shared->late_marks = old->late_marks;
     for (size_t i = 0; i < DRAWN_COUNTERS; i++)
         shared->drawn[i].rows = old->drawn[i].rows;
 }

@@ -138,7 +138,7 @@ def test_a_spilled_file_comes_back_from_a_checkpoint(boot, state):
     assert job.status()["things"][0]["lost_rows"] == 0
 
 
-def test_a_newest_checkpoint_that_is_missing_is_not_passed_over(boot, state):
+def test_a_newest_checkpoint_that_is_missing_is_not_passed_over(boot, state, tmp_path):
     service, job = boot(), rlshm.attach("test")
     for name in "earlier", "deleted on purpose":
         job.put(name, 1)
@@ -147,7 +147,8 @@ def test_a_newest_checkpoint_that_is_missing_is_not_passed_over(boot, state):
     assert is_whole(state)
     service.stop()
     shutil.rmtree(missing := newest_checkpoint(state))
-    assert f"{missing.name} is missing" in command("verify", state).stdout
+    for path in state, missing.parent, shutil.copytree(missing.parent, tmp_path / "copy"):
+        assert f"{missing.name} is missing" in command("verify", path).stdout
     boot()
     with pytest.raises(rlshm.Corrupt, match=f"{missing.name} is missing"):
         rlshm.attach("test")

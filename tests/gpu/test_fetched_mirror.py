@@ -142,3 +142,16 @@ def spilled_slices(job: rlshm.Job, gpu: Any) -> None:
 
 def test_the_host_chooses_among_spilled_rows_and_frames(inside: Any) -> None:
     inside(spilled_slices)
+
+
+def plain_spilled_slices(job: rlshm.Job, gpu: Any) -> None:
+    gpu.allocate_like_torch()
+    table = rlshm.attach("plain", framework="torch").table("t", 20_000, memory="200K", episode_end=())
+    table.extend({"n": np.arange(20_000)})
+    batch = table.mirror(0).sample_slices(50, 3)
+    ids = gpu.to_host(batch.ids)
+    assert ids.min() < 10_000 and (np.diff(ids) == 1).all() and np.array_equal(gpu.to_host(batch["n"]), ids)
+
+
+def test_slices_of_a_plain_table_that_spills(inside: Any) -> None:
+    inside(plain_spilled_slices)

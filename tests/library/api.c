@@ -48,7 +48,7 @@ Test(api, a_selection_serves_draws_and_reads_of_its_own_table_object) {
     int64_t ids[2];
     rlshm_batch batch = {(rlshm_array[]){{own, RLSHM_INT32, 1, SHAPE(2)}, {goal, RLSHM_INT32, 1, SHAPE(2)}},
                          ids};
-    rlshm_sample_options options = RLSHM_OPTIONS(rlshm_sample_options, .count = 2, .selection = with_goal);
+    rlshm_sample_options options = {.count = 2, .selection = with_goal};
     OK(rlshm_table_draw(table, &options, &batch, 10));
     cr_assert(own[1] == 2 && goal[1] == 1);
     FAILS(rlshm_table_draw(other, &options, &batch, 10), RLSHM_E_SCHEMA, "another table object");

@@ -156,3 +156,13 @@ def test_the_supervisors_death_in_a_take_repeats_and_loses_nothing(start_service
     service.faults.arm(point, signal.SIGKILL, skip=1)
     assert [slices_in(cursor.take(1)) for _ in range(3)] == [[(0, 0)], [(0, 4)], [(0, 8)]]
     assert service.status()["restarts"] == 1
+
+
+def test_a_fresh_slice_whose_first_row_is_gone_leaves_the_batch_as_it_was(job):
+    table = job.table("t", 100, episode_end=(), like={"id": 0})
+    slow, fast, cursor, head = table.writer(), table.writer(), table.cursor("c", slice_len=4), 0
+    for writer, count in (slow, 1), (fast, 60), (slow, 2), (fast, 60), (slow, 1):
+        cursor.take(20, at_least=0)
+        writer.extend({"id": np.arange(head, head := head + count)})
+    batch = table.sample_slices(2, 4, fresh=cursor)
+    assert np.array_equal(batch.ids, batch["id"])

@@ -186,3 +186,14 @@ def test_a_salvage_drops_rows_whose_cells_are_lost(state, job, table):
     [loss] = job.restore("saved", salvage=True)
     assert loss["lost"] == "rows" and len(table) == 50 - loss["count"] < 50
     assert (latents(table[:]) == table.ids()).all() and set(table.sample(2000).ids) <= set(table.ids())
+
+
+def test_mutable_fields_may_all_be_empty(job):
+    table, ids = job.table("empty", 1000, mutable=["h"], alpha=1.0), np.arange(1000)
+    table.extend({"id": ids, "h": np.zeros((1000, 0), "f4")})
+    assert table.update(ids, {"h": np.zeros((1000, 0), "f4")}, timeout=5) == 1000
+    with pytest.raises(rlshm.SchemaError):
+        job.table("plain", 9, like={"id": 0}).update([0], {"h": {}})
+    job.checkpoint("saved")
+    job.restore("saved")
+    assert np.array_equal(table[:]["id"], ids) and np.allclose(table.priorities(ids), 1)

@@ -123,3 +123,56 @@ def test_streams_start_again_after_a_restore_to_before_the_first_write(job):
     second.extend(rows(100, 2))
     first.extend(rows(2, 2))
     assert {tuple(each) for each in table.sample_slices(200, 2)["n"].tolist()} == {(100, 101), (2, 3)}
+
+
+@pytest.mark.parametrize("how", ["resized", "restored"])
+def test_a_default_priority_stays_one(job, how):
+    table = job.table("t", 100, alpha=1.0)
+    table.extend(rows(0, 1), priority=1000)
+    table.extend(rows(1, 1))
+    table.update_priorities([0], 2)
+    job.checkpoint("saved")
+    table.resize(200) if how == "resized" else job.restore("saved")
+    table.extend(rows(2, 1))
+    assert np.allclose(table.priorities([0, 1, 2]), [2, 1000, 2])
+
+
+@pytest.mark.parametrize("later_rows", [0, 60_000])
+@pytest.mark.parametrize("meanwhile", ["nothing", "a resize", "a deleted checkpoint"])
+def test_a_checkpoint_has_the_end_of_an_episode_that_was_saved_before(job, later_rows, meanwhile):
+    table = job.table("t", 100_000, truncated=None)
+    other, steps = table.writer(), {"reward": np.ones(5), "terminated": np.zeros(5, bool)}
+    table.extend(steps)
+    other.extend({"reward": np.ones(later_rows), "terminated": np.ones(later_rows, bool)})
+    job.checkpoint("open")
+    table.end_episode()
+    if meanwhile == "a resize":
+        table.resize(200_000)
+    elif meanwhile == "a deleted checkpoint":
+        other.extend(steps)
+        job.checkpoint("deleted")
+        job.delete_checkpoint("deleted")
+    job.checkpoint("ended")
+    job.restore("ended")
+    assert any(4 in batch.ids for batch in table.epoch(10_000, n_step=3))
+
+
+def test_an_episode_that_ends_during_a_resize_stays_ended(job, remote):
+    table = job.table("t", 100, truncated=None)
+    table.extend({"reward": np.ones(5), "terminated": np.zeros(5, bool)})
+    writer = remote(faults=True, job=job)
+    writer.run("table = job.table('t'); table.append({'reward': 1.0, 'terminated': False})")
+    writer.stop_at("table.ending", "table.end_episode()")
+    table.resize(200)
+    writer.resume()
+    writer.result()
+    assert 5 in table.sample(500, n_step=3).ids
+
+
+def test_a_resize_that_fails_gives_back_what_the_frames_took(job):
+    table = job.table("t", 100, frame_stack={"obs": 4})
+    table.extend(rows(0, 50) | {"wide": np.zeros((50, 1 << 14))})
+    before = job.status()["things"][0]["bytes"]
+    with pytest.raises(rlshm.NoSpace, match="--memory"):
+        table.resize(1_000_000)
+    assert job.status()["things"][0]["bytes"] == before and table[:]["obs"][:, 0].tolist() == list(range(50))
