@@ -110,17 +110,29 @@ def init_logging() -> None:
     logging.basicConfig(level=os.environ.get("TORCHSTORE_LOG_LEVEL", "INFO").upper())
 
 
-async def put(key: str, value: Any, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
-    """Stores a tensor, a DTensor or any tree under a key, in place of any value that the key has."""
-    store = store_named(store_name)
-    if isinstance(key, str) and "/" in key:
-        _entries.release(store, [key])
+async def _put(store: Store, key: str, value: Any) -> None:
+    # An entry is put and released with no await between, or the release could undo another task's put.
+    owners = _entries.owners_of(store, [key]) if isinstance(key, str) and "/" in key else None
     if _is_small_tensor(value):
         store.put_whole(key, value)
     elif mesh_ranks(value) and mesh_ranks(value := _map_tensors(_local_if_whole, value)):
-        await asyncio.wrap_future(_in_order.submit(store.put_sharded, key, value))
+        putting = _in_order.submit(store.put_sharded, key, value)
+        if owners:
+            putting.result()
+        else:
+            await asyncio.wrap_future(putting)
+    elif owners:
+        store.put_whole(key, value)
     else:
         await asyncio.to_thread(store.put_whole, key, value)
+    if owners:
+        _entries.release(store, [key], owners)
+
+
+async def put(key: str, value: Any, store_name: str = DEFAULT_TORCHSTORE_NAME) -> None:
+    """Stores a tensor, a DTensor or any tree under a key, in place of any value that the key has."""
+    await _put(store := store_named(store_name), key, value)
+    _entries.unmark(store, key)
 
 
 async def get(
@@ -225,8 +237,8 @@ async def put_state_dict(
         state_dict = _map_tensors(
             lambda each: each.to(transfer_dtype) if each.is_floating_point() else each, state_dict
         )
-    await put(key, state_dict, store_name)
-    _entries.mark_state_dict(store_named(store_name), key)
+    await _put(store := store_named(store_name), key, state_dict)
+    _entries.mark_state_dict(store, key)
 
 
 async def get_state_dict(

@@ -10,11 +10,12 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._errors import NotFound
+from .._errors import NotFound, SchemaError
 from ._stores import Store
 
 _MAPPING = "MAPPING"
 _MARK = {"rlshm.torchstore.state_dict": None}
+Owners = dict[str, dict[str, Any]]  # the entries of state dicts, by each one's name
 
 
 def is_mark(value: Any) -> bool:
@@ -73,27 +74,35 @@ def mark_state_dict(store: Store, name: str) -> None:
 
 
 def unmark(store: Store, name: str) -> None:
-    with contextlib.suppress(NotFound):
-        if is_mark(store.job.view(f"{name}/{_MAPPING}")):
-            store.job.delete(f"{name}/{_MAPPING}")
+    key = f"{name}/{_MAPPING}"
+    try:
+        if key in store.job and is_mark(store.job.view(key)):
+            store.job.delete(key)
+    except (NotFound, SchemaError):  # A name can be too long to have a mark.
+        pass
 
 
-def release(store: Store, keys: Iterable[str]) -> set[str]:
+def owners_of(store: Store, keys: Iterable[str]) -> Owners:
+    """Returns the state dicts that are stored whole and have an entry among `keys`."""
+    wanted = set(keys)
+    names = {name for key in wanted for name in _possible_owners(key)}
+    return {name: entries for name in names if wanted & (entries := _entries_of(store, name)).keys()}
+
+
+def release(store: Store, keys: Iterable[str], owners: Owners | None = None) -> set[str]:
     """Removes the entries among `keys` from their state dicts, whose other entries get keys of their own.
 
-    Returns the keys that were entries.
+    Returns the keys that were entries. `owners` is what `owners_of` gave before those keys were written.
     """
     wanted, removed = set(keys), set[str]()
-    for name in {name for key in wanted for name in _possible_owners(key)}:
-        entries = _entries_of(store, name)
-        if found := wanted & entries.keys():
-            for key, value in entries.items():
-                if key not in found:
-                    store.put_whole(key, value)
-            unmark(store, name)
-            with contextlib.suppress(NotFound):
-                store.delete(name)
-            removed |= found
+    for name, entries in (owners or owners_of(store, wanted)).items():
+        for key, value in entries.items():
+            if key not in wanted:
+                store.put_whole(key, value)
+        unmark(store, name)
+        with contextlib.suppress(NotFound):
+            store.delete(name)
+        removed |= wanted & entries.keys()
     return removed
 
 
