@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Protocol, Self, overload
 
 from . import _core
 from ._common import (
@@ -443,3 +443,13 @@ def open(
     """Opens the Job, Table, Weights, SharedTree or Queue that a handle names. Creates nothing."""
     table = JaxTable if framework == "jax" else Table
     return open_as([Job, table, Weights, SharedTree, Queue], handle, framework, bool(read_only), timeout)
+
+
+class _Reference(Protocol):
+    handle: str
+    read_only: bool
+
+
+def reopen(opened: _Reference, framework: Framework = "numpy") -> Any:
+    """Opens an object anew for a framework. What was read-only stays so."""
+    return open(opened.handle, framework=framework, read_only=opened.read_only)

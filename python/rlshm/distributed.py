@@ -129,7 +129,7 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
     try:
         own |= {"identity": _identity_of(weights), "version": weights.version}
         if channel.rank == src:
-            reader = _job.open(weights.handle, framework="torch")
+            reader = _job.reopen(weights, "torch")
             version, tree, hidden = _core.weights_view_whole(reader._capsule, timeout)
             own |= {"version": version, "tree": _describe(tree, tensors, {}), "hidden": hidden}
             own["tensors"] = [[str(each.dtype).removeprefix("torch."), each.shape] for each in tensors]

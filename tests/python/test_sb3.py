@@ -274,3 +274,9 @@ def test_hindsight_draws_from_other_writers_also_after_they_empty_the_table(job)
 def test_hindsight_refuses_what_it_cannot_follow(job, option):
     with pytest.raises(rlshm.SchemaError, match=f"{min(option)}="):
         hindsight(job, **option)
+
+
+def test_a_read_only_table_stays_so(job):
+    assert ReplayBuffer(
+        10, BOX, BOX, table=rlshm.open(job.table("t", 10).handle, read_only=True)
+    ).table.read_only

@@ -206,3 +206,23 @@ def test_mooncake_touches_only_registered_memory_and_gives_no_tensor_as_bytes(se
     assert (store.get_batch(["a", "b"]), store.get_buffer("b").size()) == ([b"\0", b"\0001"], 2)
     assert (store.unregister_buffer(address), store.put_from("c", address, 1)) == (0, -600)
     assert (store.put_tensor("t", torch.ones(2)), store.get("t"), store.get_size("t")) == (0, b"", -600)
+
+
+def test_a_put_changes_a_state_dict_only_as_asked(service):
+    async def main():
+        await ts.put_state_dict({"a": 1, "b": 2, "c": 3}, "net")
+        with pytest.raises(rlshm.SchemaError):
+            await ts.put("net/a", object())
+        assert await ts.get("net") == {"a": 1, "b": 2, "c": 3}
+        await asyncio.gather(ts.put("net/a", 4), ts.put("net/b", 5))
+        assert await ts.get_state_dict("net") == {"a": 4, "b": 5, "c": 3}
+        await ts.put_state_dict({"a": 1, "b": 2, "c": 3}, "net")
+        await ts.put("net", torch.ones(1))
+        assert await ts.keys() == ["net"]
+        await ts.shutdown()
+
+    asyncio.run(main())
+
+
+def test_mooncake_keeps_a_job_read_only(job):
+    assert MooncakeDistributedStore(rlshm.open(job.handle, read_only=True)).job.read_only

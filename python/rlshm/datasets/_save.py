@@ -15,8 +15,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from .. import _core
-from .._common import open_as
 from .._errors import NotFound, SchemaError
+from .._job import reopen
 from .._options import FieldName
 from .._results import map_tree
 from .._table import Table
@@ -76,7 +76,7 @@ def save(
     """
     target, chosen = as_path(path), as_fields(fields)
     with contextlib.ExitStack() as closing:
-        table = closing.enter_context(open_as([Table], table.handle, "numpy", table.read_only, None))
+        table = closing.enter_context(reopen(table))
         if not table.rows_written:
             raise SchemaError(f'table "{table.name}" has no rows yet')
         like, names = table.read([], fields=chosen), list[str]()

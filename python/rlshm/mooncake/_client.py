@@ -70,7 +70,7 @@ class Client:
         """The job that holds the values. It is attached on first use."""
         if self._attached is None:
             wanted = self._wanted
-            self._attached = _job.attach(wanted) if isinstance(wanted, str) else _job.open(wanted.handle)
+            self._attached = _job.attach(wanted) if isinstance(wanted, str) else _job.reopen(wanted)
         return self._attached
 
     def _store(self, key: str, value: Any, config: Any, replace: bool) -> None:

@@ -167,7 +167,7 @@ class ReplayBuffer(RingView, buffers.ReplayBuffer):  # type: ignore[misc]
     def table(self) -> Table:
         """The table that holds the steps."""
         found = self._find_table() if self._given_table is None else self._given_table
-        table: Table = _job.open(found if isinstance(found, str) else found.handle)
+        table: Table = _job.open(found) if isinstance(found, str) else _job.reopen(found)
         self._seed(table)
         self._capacity = table.capacity
         self.buffer_size = max(self._capacity // self.n_envs, 1)

@@ -98,7 +98,7 @@ class ReplayBuffer(ShortcutBuffer):
             raise SchemaError(f"ndim= is 1, 2 or None, not {ndim!r}")
         if options.get("dim_extend") not in {None: (None,), 1: (None, 0, 1), 2: (None, 0, 1)}[ndim]:
             raise SchemaError("dim_extend= is 0 or 1, and needs ndim=")
-        self.table = _job.open(table.handle, framework="torch", read_only=table.read_only)
+        self.table = _job.reopen(table, "torch")
         self._waits, self._call = wait, threading.local()
         storage = TableStorage(self.table, ndim, device)
         writer = _table_writer(writer)

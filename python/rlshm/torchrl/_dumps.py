@@ -18,7 +18,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.data.replay_buffers import samplers, writers
 
-from .._errors import Error, SchemaError
+from .._errors import Denied, Error, SchemaError
 from .._following import read_stored
 from .._supervisor import EXECUTABLE
 from ._nesting import MARKER, WIDTH_MARKER, as_tensordict
@@ -92,6 +92,8 @@ def _export(writer: TableWriter, path: Path) -> None:
 
 def _import(writer: TableWriter, path: Path, time_axis: int | None) -> None:
     storage = writer._storage
+    if storage.table.read_only:  # The command opens the handle for itself.
+        raise Denied(f'table "{storage.table.name}" is opened read-only')
     axis = () if time_axis is None else (f"--time-axis={time_axis}",)
     rows = path / "storage"
     levels = _levels_with_own_axes(rows) if (rows / "meta.json").exists() else []

@@ -14,8 +14,8 @@ from .._weights import Weights
 class _Transport:
     """One process's access to the weights. A version never changes, so no worker gets a mix of two."""
 
-    def __init__(self, handle: str) -> None:
-        self.weights: Weights = _job.open(handle, framework="torch")
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
         self.version = 0
 
     def send_weights(self, weights: Any) -> None:
@@ -44,17 +44,19 @@ class WeightSyncScheme(weight_update.WeightSyncScheme):  # type: ignore[misc]
 
     handle: str
     """The handle of the weights, by which each worker opens them."""
+    read_only: bool
+    """Whether the weights were opened read-only, so that a send is Denied."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__("tensordict")
         if not isinstance(weights, Weights):
             raise SchemaError(f"the argument is from job.weights(), not a {type(weights).__name__}")
-        self.handle = weights.handle
+        self.handle, self.read_only = weights.handle, weights.read_only
         self._hook: Any = None
 
     def create_transport(self, **_: Any) -> _Transport:
         """Opens the weights in this process, and returns the transport that TorchRL sends and receives by."""
-        return _Transport(self.handle)
+        return _Transport(_job.reopen(self, "torch"))
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(super().__getstate__()) | {"_shared_transport": None, "_hook": None}

@@ -63,9 +63,7 @@ class Exchange:
 
     def __init__(self, job: _job.Job | str, name: str, device: Any = None) -> None:
         self.job: _job.Job = (
-            _job.attach(job, framework="torch")
-            if isinstance(job, str)
-            else _job.open(job.handle, framework="torch", read_only=job.read_only)
+            _job.attach(job, framework="torch") if isinstance(job, str) else _job.reopen(job, "torch")
         )
         self.name = name
         self.weights = self.job.weights(f"{name}.policy", device=device)
