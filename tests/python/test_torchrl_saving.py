@@ -1,5 +1,7 @@
 """Saving and loading rlshm.torchrl's buffer."""
 
+import itertools
+import os
 import random
 
 import pytest
@@ -8,6 +10,7 @@ from torchrl import data as trl
 from torchrl_pairs import PLACES, Steps, ours_for, theirs_for
 
 import rlshm
+from rlshm.torchrl import ReplayBuffer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -37,3 +40,30 @@ def test_a_dump_that_lacks_a_file_is_not_loaded(job, tmp_path):
     with pytest.raises(rlshm.Error, match="next lacks a file"):
         ours.loads(tmp_path)
     assert len(ours) == 0
+
+
+@pytest.mark.parametrize("failing", range(6))
+def test_an_interrupted_dump_leaves_the_earlier_one(job, tmp_path, monkeypatch, failing):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.glob("*dump*/**/*") if path.is_file()}
+
+    def rename(path, target):
+        os.rename(path, target)
+        if next(calls) == failing:
+            raise KeyboardInterrupt
+
+    ours, steps, calls = ours_for(job, ndim=1), Steps(random.Random(0), 1), itertools.count()
+    ours.extend(steps(3)), ours.dumps(tmp_path / "dump"), ours.extend(steps(3))
+    before = files()
+    monkeypatch.setattr(type(tmp_path), "rename", rename)
+    with pytest.raises(KeyboardInterrupt):
+        ours.dumps(tmp_path / "dump")
+    assert files() == before
+
+
+def test_a_read_only_buffer_loads_no_dump(job, tmp_path):
+    theirs, table = theirs_for(), ours_for(job, ndim=1).table
+    theirs.extend(Steps(random.Random(0), 1)(5)), theirs.dumps(tmp_path)
+    with pytest.raises(rlshm.Denied):
+        ReplayBuffer(rlshm.open(table.handle, read_only=True), ndim=1).loads(tmp_path)
+    assert len(table) == 0

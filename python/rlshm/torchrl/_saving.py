@@ -1,7 +1,7 @@
 """Saving and loading a whole buffer: its rows, and its settings beside them."""
 
-import contextlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,26 @@ from . import _dumps, _state
 
 _METADATA_FILE, _TRANSFORM_FILE, _RNG_FOLDER = "buffer_metadata.json", "transform.t", "rng_state"
 _COUNTERS = {"sample_calls": "_sample_call_count_value", "sampled_items": "_sampled_item_count_value"}
+
+
+def _replace_entries(target: Path, new: Path) -> None:
+    """Moves a dump's entries from `new` into `target`, in place of those of an earlier one, or else none."""
+    names = os.listdir(new)
+    # This is kept if even the rollback fails.
+    earlier = Path(tempfile.mkdtemp(dir=target.parent, prefix=f"{target.name}.earlier-"))
+    try:
+        for name in {_TRANSFORM_FILE, _RNG_FOLDER, "prefetch.pkl", *names} & {*os.listdir(target)}:
+            (target / name).rename(earlier / name)
+        for name in names:
+            (new / name).rename(target / name)
+    except BaseException:
+        for name in {*names} - {*os.listdir(new)}:
+            (target / name).rename(new / name)
+        for name in os.listdir(earlier):
+            (earlier / name).rename(target / name)
+        earlier.rmdir()
+        raise
+    shutil.rmtree(earlier)
 
 
 class SavedBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
@@ -82,11 +102,7 @@ class SavedBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
             if self._rng is not None:
                 TensorDict(rng_state=self._rng.get_state(), device=self._rng.device).memmap(new / _RNG_FOLDER)
             target.mkdir(exist_ok=True)
-            for name in {_TRANSFORM_FILE, _RNG_FOLDER, "prefetch.pkl", *os.listdir(new)}:
-                with contextlib.suppress(FileNotFoundError):
-                    (target / name).rename(Path(scratch, name))
-                if (new / name).exists():
-                    (new / name).rename(target / name)
+            _replace_entries(target, new)
 
     def loads(self, path: str | os.PathLike[str], *, time_axis: int | None = None) -> None:
         """Fills the table, which must be empty, from a dump.
