@@ -21,15 +21,23 @@ def _is_untied(module: Any) -> bool:
         return False
 
 
-def _model_config(module: Any, dtype: Any) -> dict[str, Any]:
-    """Returns the config with what `save_pretrained` adds to it."""
-    config: dict[str, Any] = json.loads(module.config.to_json_string())
-    config["architectures"] = [type(module).__name__.removeprefix("FSDP")]
+def _overrides(module: Any, dtype: Any) -> dict[str, Any]:
+    """Returns what `save_pretrained` adds to the model's config."""
+    added: dict[str, Any] = {"architectures": [type(module).__name__.removeprefix("FSDP")]}
     if dtype := dtype or getattr(module, "dtype", None):
-        config["dtype"] = dtype_name(dtype)
+        added["dtype"] = dtype_name(dtype)
     if getattr(module.config, "tie_word_embeddings", False) and _is_untied(module):
-        config["tie_word_embeddings"] = False
-    return config
+        added["tie_word_embeddings"] = False
+    return added
+
+
+def _snapshot(value: Any) -> Any:
+    """Copies a config's values, down through its containers and the configs within it."""
+    if isinstance(value, list | tuple):
+        return [_snapshot(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _snapshot(each) for key, each in value.items()}
+    return _snapshot(vars(value)) if hasattr(value, "to_json_string") else value
 
 
 def config_files(module: Any, dtype: Any) -> dict[str, Any]:
@@ -41,11 +49,11 @@ def config_files(module: Any, dtype: Any) -> dict[str, Any]:
     if not hasattr(own.get("config"), "to_json_string"):
         return {}
     configs = {name: own[name] for name in _CONFIGS if hasattr(own.get(name), "to_json_string")}
-    # The values are compared by identity first, so this costs microseconds where the text costs milliseconds.
-    source = [dtype, *(dict(vars(each)) for each in configs.values())]
+    added = _overrides(module, dtype)
+    source = added, _snapshot(configs)  # This costs microseconds where the text costs milliseconds.
     if module not in _made or _made[module][0] != source:
-        texts = {name: each.to_json_string() for name, each in configs.items() if name != "config"}
-        texts["config"] = json.dumps(_model_config(module, dtype), indent=2, sort_keys=True) + "\n"
+        texts = {name: each.to_json_string() for name, each in configs.items()}
+        texts["config"] = json.dumps(json.loads(texts["config"]) | added, indent=2, sort_keys=True) + "\n"
         files = {
             f"huggingface/{name}.json": np.frombuffer(texts[name].encode(), np.uint8) for name in configs
         }

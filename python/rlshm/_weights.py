@@ -245,6 +245,8 @@ class Weights(Openable):
         first verifies the version's digest. A transformers model also takes a version that has the names of
         its checkpoints, in which experts may lie apart.
         """
+        if (rename is not None or not strict) and is_optimizer(model):
+            raise SchemaError("an optimizer is pulled whole, so it takes neither rename= nor strict=False")
         if newer_than is not None and (newest := self._up_to_date(newer_than, version, group, timeout)):
             return newest
         if group is None and rename is None and strict and (state := known_state(model)):

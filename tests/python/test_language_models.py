@@ -1,6 +1,7 @@
 """What language models need of weights: casts by pattern, partial loads, LoRA, packed tensors, optimizers."""
 
 import copy
+import json
 import warnings
 
 import peft
@@ -10,6 +11,7 @@ from torchao.quantization import Int8WeightOnlyConfig, PerGroup, quantize_
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import rlshm
+from rlshm._huggingface import config_files
 
 
 @pytest.fixture
@@ -225,3 +227,24 @@ def test_a_fresh_optimizer_goes_on_as_the_stored_one(weights, kind):
     assert_same(twin.state_dict(), model.state_dict())
     with pytest.raises(rlshm.SchemaError, match=r"groups of \[2\] parameters, but this one has \[1\]"):
         weights.pull(kind([twin.bias], lr=1.0))
+
+
+@pytest.mark.parametrize("option", [{"rename": {}}, {"strict": False}])
+def test_an_optimizer_is_not_pulled_in_part(weights, option):
+    with pytest.raises(rlshm.SchemaError, match=f"{next(iter(option))}="):
+        weights.pull(torch.optim.Adam(torch.nn.Linear(2, 2).parameters()), **option, timeout=0)
+
+
+def test_the_config_follows_each_change_to_its_model():
+    def config():
+        return json.loads(bytes(config_files(model, None)["huggingface/config.json"]))
+
+    model = llama(tied=True)
+    model.config.inner = GPT2Config(sizes=[1])
+    assert config()["dtype"] == "float32"
+    model.to(torch.bfloat16)
+    assert config()["dtype"] == "bfloat16"
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    assert config()["tie_word_embeddings"] is False
+    model.config.inner.sizes.append(2)
+    assert config()["inner"]["sizes"] == [1, 2]
