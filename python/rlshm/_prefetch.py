@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _core
+from ._cancelling import check_cancelled
 from ._common import whole_number
 from ._convert import log
 from ._devices import HOST, device_code
@@ -101,6 +102,7 @@ class Batches(Iterator[Any]):
         began = supervisor_seen = time.monotonic()
         waited, has_logged = 0.0, False
         while not self._prefetcher.closed.is_set():
+            check_cancelled()
             with contextlib.suppress(queue.Empty):
                 return self._prefetcher.ready.get(timeout=min(max(self._timeout - waited, 0.001), _POLL_S))
             now = time.monotonic()

@@ -24,9 +24,13 @@ def _optional(value: Any, what: str) -> int:
     return -1 if value is None else whole_number(value, what, 0)
 
 
+def _is_one_value(value: Any) -> bool:
+    return isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
+
+
 def _for_each(value: Any, count: int, what: str, convert: Callable[[Any], Any]) -> list[Any]:
     """Converts one value for all samples, or a sequence with a value for each."""
-    if isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+    if _is_one_value(value):
         return [convert(value)] * count
     if len(values := list(map(convert, value))) != count:
         raise SchemaError(f"{what} has {len(values)} values for {count} samples")
@@ -93,11 +97,12 @@ class Queue(Openable):
         count = len(samples := list(samples))
         groups = _for_each(group, count, "group=", lambda each: None if each is None else _group_name(each))
         indexes = _for_each(0 if index is None else index, count, "index=", lambda each: each)
-        if not isinstance(index, Iterable):
+        if _is_one_value(index):
             before: dict[bytes, int] = {}
             for position, name in enumerate(groups):
                 if name is not None:
-                    indexes[position] += (number := before.get(name, 0))
+                    number = before.get(name, 0)
+                    indexes[position] = whole_number(indexes[position], "index=", 0) + number
                     before[name] = number + 1
             if index is None:
                 self._require_whole_groups(before, timeout)

@@ -21,6 +21,7 @@ from . import _cursor, _draft, _group, _jax_table, _job, _lease, _queue, _table,
 from ._loop import Undo, run, run_blocking, run_to_the_end
 
 __all__ = [
+    "Cursor",
     "Draft",
     "Group",
     "Job",

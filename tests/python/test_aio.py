@@ -204,3 +204,26 @@ def test_a_cursor_is_awaited(service):
         assert (await table.sample_slices(1, 3, fresh=cursor))["n"].tolist() == [[3, 4, 5]]
 
     run(test)
+
+
+def test_a_wait_for_a_prefetched_batch_is_cancelled(service):
+    async def test(job):
+        table = await job.table("t", 10, like={"n": 0})
+        batches = await table.batches(2, timeout=5)
+        began = time.monotonic()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(batches), 0.05)
+        assert time.monotonic() - began < 4
+        await table.append({"n": 7})
+        assert (await anext(batches))["n"].tolist() == [7, 7]
+
+    run(test)
+
+
+def test_an_array_with_no_axes_is_one_index_for_all_samples(service):
+    async def test(job):
+        queue, first = await job.queue("q", group_size=2), np.array(0)
+        assert await queue.put_many([1, 2], "g", first) == [True, True] and first == 0
+        assert (await queue.stats())["ready"] == 1
+
+    run(test)
