@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from . import _core
+from ._convert import as_dict, batch_size_of, tensordict_of_entries
 from ._errors import SchemaError
 from ._jax import jax_arrays, narrowing
 from ._named import is_named_tuple, sequence_like
@@ -82,7 +83,7 @@ class NewTree:
         elif not isinstance(like, dict) and (entries := node_entries(like)) is not None:
             is_pytree = True
         elif isinstance(like, Mapping):
-            entries = like
+            entries = as_dict(like, False)
         else:
             raise SchemaError(
                 f"{_name(path)} is of type {type(like).__name__}, and get() makes only trees of arrays and "
@@ -179,6 +180,8 @@ def _finished(plan: Any, values: Any) -> Any:
         return node_like(like, entries.values())
     if isinstance(like, list | tuple):
         return like._make(entries.values()) if is_named_tuple(like) else sequence_like(like, entries.values())  # type: ignore[union-attr]
+    if type(like) is not dict and (batch_size := batch_size_of(like)) is not None:
+        return like.empty().update(tensordict_of_entries(entries, batch_size.tobytes()))
     if type(like) is dict or not isinstance(like, dict):
         return entries
     made = copy.copy(like)

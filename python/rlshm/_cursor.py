@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import _core
-from ._batches import batch_as_tensordict, first_rows
+from ._batches import first_rows
 from ._common import encode, whole_number
 from ._devices import HOST, device_code
 from ._options import sample_options
@@ -57,25 +57,26 @@ class Cursor:
         least = count if at_least is None else min(whole_number(at_least, "at_least=", 0), 2**62)
         table = self.table
         code = HOST if device is None or table.framework == "jax" else device_code(device)
-        if table.framework == "jax":
-            table._require_convertible(fields, timeout)
         options = extended(sample_options(None, None, None, None), table._select(fields, None, timeout))
-        batch, taken = _core.cursor_take(
-            table._capsule,
-            count,
-            self.slice_len,
-            None,
-            options,
-            table._is_torch,
-            code,
-            self._name,
-            least,
-            timeout,
-        )
-        batch = batch if taken == count else first_rows(batch, taken)
-        if table.framework == "jax":
-            return table._converted(batch, device)
-        return batch_as_tensordict(batch) if table._is_tensordict else batch
+
+        def take(count: int, least: int) -> Any:
+            batch, taken = _core.cursor_take(
+                table._capsule,
+                count,
+                self.slice_len,
+                None,
+                options,
+                table._is_torch,
+                code,
+                self._name,
+                least,
+                timeout,
+            )
+            return table._converted(batch if taken == count else first_rows(batch, taken), device)
+
+        if table._may_refuse_batches:
+            take(0, 0)
+        return take(count, least)
 
     def remove(self, *, timeout: float | None = None) -> None:
         """Forgets the place. The next take of this name starts again from the oldest row."""

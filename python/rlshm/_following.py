@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import NotFound
 from ._results import map_tree
 from ._table import Table
 
@@ -15,13 +14,8 @@ _PIECE_ROWS = 1024
 def read_stored(table: Table, ids: Any) -> Iterator[Any]:
     """Yields the rows with these ids in batches, and leaves out those that are not stored."""
     for first in range(0, len(ids), _PIECE_ROWS):
-        piece = ids[first : first + _PIECE_ROWS]
-        try:
-            yield table.read(piece)
-        except NotFound:
-            if len(piece) > 1:
-                for half in np.array_split(piece, 2):
-                    yield from read_stored(table, half)
+        if len((batch := table._read_stored(ids[first : first + _PIECE_ROWS])).ids):
+            yield batch
 
 
 class RowIndex:

@@ -55,11 +55,6 @@ class JaxTable(Table):
     def _converted(self, batch: Any, device: Any) -> Any:
         return batch_as_jax(batch, self._place(device), has_steady_size=False)
 
-    def _require_convertible(self, fields: Any, timeout: float | None) -> None:
-        """Raises what converting a batch would, before a cursor gives out slices that would then be lost."""
-        Table.sample(self, 0, timeout=timeout)  # This waits for the table's fields.
-        batch_as_jax(Table.read(self, [], fields=fields, timeout=timeout), has_steady_size=False)
-
     def sample(self, *given: Any, out: Any = None, device: Any = None, **options: Any) -> Any:
         place = self._place(device)
         batch = super().sample(*given, out=out, **options)
@@ -67,8 +62,6 @@ class JaxTable(Table):
 
     def sample_slices(self, *given: Any, out: Any = None, device: Any = None, **options: Any) -> Any:
         place = self._place(device)
-        if options.get("fresh") is not None:
-            self._require_convertible(options.get("fields"), options.get("timeout"))
         batch = super().sample_slices(*given, out=out, **options)
         return batch_as_jax(batch, place) if out is None else batch
 

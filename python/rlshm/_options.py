@@ -47,12 +47,22 @@ def field_path(name: Any, what: str) -> bytes:
         raise SchemaError(f'{what} names a field as "next.obs" or ("next", "obs"), not as {name!r}') from None
 
 
-def field_paths(names: EpisodeEnd | None, what: str) -> tuple[bytes, ...] | None:
+def listed_paths(names: EpisodeEnd | None, what: str) -> tuple[bytes, ...] | None:
     if names is None:
         return None
     if not isinstance(names, Iterable):
         raise SchemaError(f"{what} is a field's name or a list of them, not {names!r}")
     return tuple(field_path(name, what) for name in ([names] if isinstance(names, str) else names))
+
+
+def field_paths(names: EpisodeEnd | None, what: str) -> tuple[bytes, ...] | None:
+    """As `listed_paths`, for an option that takes branches too, so that "next" could be a name of its own."""
+    paths = listed_paths(names, what)
+    if isinstance(names, tuple) and names[1:] and names[0] == "next" and isinstance(names[1], str):
+        raise SchemaError(
+            f"{what}{names!r} could be one path or several: write a list, [{names!r}] or {list(names)!r}"
+        )
+    return paths
 
 
 def end_rule(episode_end: EpisodeEnd | None) -> int:
@@ -126,7 +136,6 @@ def sample_options(
     reward: FieldName | None,
     pad: bool = False,
     weighting: Weighting = "slice",
-    epoch: object = None,
 ) -> SampleOptions:
     if weighting not in ("slice", "episode"):
         raise SchemaError(f'weighting={weighting!r} is not "slice" or "episode"')
@@ -139,7 +148,7 @@ def sample_options(
         None if reward is None else field_path(reward, "reward="),
         bool(pad),
         weighting == "episode",
-        epoch,
+        None,
     )
 
 

@@ -24,6 +24,12 @@ def _ids_in(capsule: object, part: slice) -> Any:
     return np.ascontiguousarray(_core.table_end_ids(capsule, is_newest, min(most, _LARGEST), None)[part])
 
 
+def read_stored(capsule: object, ids: Any, selection: object, is_torch: bool) -> Any:
+    """Returns a batch of those of the ids that have a row."""
+    batch, count = _core.table_read(capsule, ids, selection, True, is_torch, None)
+    return batch if count == len(ids) else first_rows(batch, count)
+
+
 def read_at(capsule: object, is_torch: bool, key: Any) -> Any:
     """Returns a batch for a slice of positions, or one row for a single position."""
     try:
@@ -34,9 +40,7 @@ def read_at(capsule: object, is_torch: bool, key: Any) -> Any:
             f"a table is indexed by a position or a slice, not {key!r}: read() takes ids and fields="
         ) from None
     if isinstance(key, slice):
-        ids = _ids_in(capsule, slice(*numbers))
-        batch, count = _core.table_read(capsule, ids, None, True, is_torch, None)
-        return batch if count == len(ids) else first_rows(batch, count)
+        return read_stored(capsule, _ids_in(capsule, slice(*numbers)), None, is_torch)
     position = numbers[0]
     while len(ids := _ids_in(capsule, slice(position, position + 1 or None))):
         row, count = _core.table_read(capsule, ids.reshape(()), None, True, is_torch, None)

@@ -25,6 +25,7 @@ from ._options import (
     field_paths,
     flag_path,
     frame_stacks,
+    listed_paths,
     number,
     option_bits,
     rate_limits,
@@ -32,7 +33,7 @@ from ._options import (
     sample_options,
     slice_options,
 )
-from ._positions import read_at
+from ._positions import read_at, read_stored
 from ._prefetch import Batches, prefetched
 from ._selection import DrawOptions, Fields, Future, Selections, extended
 from ._writer import Writer
@@ -58,6 +59,8 @@ class Table(Openable):
         name, handle, _, alpha = _core.table_describe(capsule)
         super().__init__(capsule, name, handle, framework, read_only)
         self._is_tensordict = framework == "tensordict"
+        # Whether `_converted` can fail. It is then tried on no slices first, so that a cursor loses none.
+        self._may_refuse_batches = framework in ("tensordict", "jax")
         self._default_beta = DEFAULT_BETA if alpha >= 0 else None
         self._selections = Selections()
 
@@ -213,7 +216,16 @@ class Table(Openable):
             if not isinstance(fresh, Cursor) or fresh.table.handle != self.handle:
                 raise SchemaError(f"fresh= is a cursor of this table, not {fresh!r} or one of another table")
             options = (*extended(options and options[:7], self._select(fields, future, timeout)), fresh._name)
+            if self._may_refuse_batches and out is None:
+                empty = _core.table_sample(
+                    self._capsule, 0, slice_len, None, options, self._is_torch, HOST, timeout
+                )
+                self._converted(empty, None)
         return self._draw(num_slices, slice_len, options, out, device, timeout)
+
+    def _converted(self, batch: Any, device: Any) -> Any:
+        """Returns a batch from the extension as this table's framework has it."""
+        return batch_as_tensordict(batch) if self._is_tensordict else batch
 
     def _select(self, fields: Fields | None, future: Future | None, timeout: float | None) -> object:
         if fields is None and future is None:
@@ -369,6 +381,11 @@ class Table(Openable):
         batch = _core.table_read(self._capsule, as_ids(ids), selection, False, self._is_torch, timeout)
         return batch_as_tensordict(batch) if self._is_tensordict else batch
 
+    def _read_stored(self, ids: Any, fields: Fields | None = None) -> Any:
+        """As `read` for ids with one axis, but leaves out the rows that are not stored."""
+        selection = self._select(fields, None, None)
+        return self._converted(read_stored(self._capsule, as_ids(ids), selection, self._is_torch), None)
+
     def clear(self, *, timeout: float | None = None) -> None:
         """Drops all the table's rows, for all clients. The options stay, and ids start from 0 again."""
         _core.table_clear(self._capsule, timeout)
@@ -414,7 +431,7 @@ def open_table(
         encode_optional(backing, "backing="),
         encode_as_text(numa, "numa="),
         (
-            field_paths(episode_end, "episode_end="),
+            listed_paths(episode_end, "episode_end="),
             end_rule(episode_end),
             flag_path(terminated, "terminated="),
             flag_path(truncated, "truncated="),

@@ -269,6 +269,8 @@ def test_a_cursor_gives_jax_arrays_and_a_refused_take_takes_nothing(job):
     for call in lambda: cursor.take(1), lambda: table.sample_slices(1, 2, fresh=cursor):
         with pytest.raises(rlshm.SchemaError, match="wide"):
             call()
+    with pytest.raises(rlshm.SchemaError, match="device="):
+        cursor.take(1, fields=["tokens"], device="cpu:99")
     batch = cursor.take(1, fields=["tokens", "text"])
     assert isinstance(batch["tokens"], jax.Array) and batch.ids.tolist() == [[0, 1]]
     assert batch["text"] == [["a", "a"]] and batch.lengths["tokens"].tolist() == [[0, 1]]

@@ -336,3 +336,42 @@ def test_a_table_without_a_field_for_priorities_takes_rows_that_have_one(job):
     buffer = ReplayBuffer(job.table("replay"))
     buffer.add(TensorDict({"x": 1, "td_error": 5.0}))
     assert buffer.table.priorities([0, 1]).round().tolist() == [1, 5] and "td_error" not in buffer[1]
+
+
+def test_a_cursor_keeps_the_slices_that_no_tensordict_can_hold(job):
+    job.table("t", 10, episode_end=()).extend({"n": torch.arange(4), "pair": (torch.ones(4), torch.ones(4))})
+    table = rlshm.open(job.table("t").handle, framework="tensordict")
+    cursor = table.cursor("c", slice_len=2)
+    for call in lambda: cursor.take(1), lambda: table.sample_slices(1, 2, fresh=cursor):
+        with pytest.raises(rlshm.SchemaError, match="TensorDict"):
+            call()
+    assert cursor.take(1, fields=["n"])["n"].tolist() == [[0, 1]]
+    assert table.sample_slices(1, 2, fields=["n"], fresh=cursor)["n"].tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensordict"])
+def test_get_gives_a_tensordict_like_the_given_one(job, framework):
+    weights = rlshm.open(job.weights("w").handle, framework=framework)
+    like = TensorDict({"inner": TensorDict({"a": torch.ones(3, 2)}, [3, 2]), "note": "text"}, [3])
+    weights.publish(like)
+    for got, _ in [weights.get(like)] + [weights.get()] * (framework == "tensordict"):
+        assert type(got) is TensorDict and (got.shape, got["inner"].shape) == ((3,), (3, 2))
+        assert got["inner", "a"].eq(1).all() and got["note"] == like["note"]
+
+
+def test_a_bare_tuple_that_may_be_a_nested_key_is_refused(job):
+    table = job.table("t", 10, episode_end=("next", "done"))
+    table.append({"obs": 1, "action": 2, "next": {"obs": 3, "done": False}})
+    assert list(table.sample(1, fields=("obs", "action"))) == ["obs", "action"]
+    assert list(table.sample(1, fields=[("next", "obs")])) == ["next"]
+    for call in (
+        lambda: table.sample(1, fields=("next", "obs")),
+        lambda: job.table("u", 9, mutable=("next", "obs")),
+    ):
+        with pytest.raises(rlshm.SchemaError, match="one path or several"):
+            call()
+
+
+def test_a_scheme_keeps_its_weights_read_only(job):
+    scheme = WeightSyncScheme(rlshm.open(job.weights("w").handle, read_only=True))
+    assert scheme.create_transport().weights.read_only

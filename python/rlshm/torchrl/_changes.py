@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensorclass, unravel_key
 
-from .._errors import NotFound, SchemaError
+from .._errors import SchemaError
 from .._table import Table
 
 # The entries that sampling adds, which are not stored when a sample is written back.
@@ -60,14 +60,9 @@ def field_like(layout: Any, key: Any, call: str) -> Any:
 
 def read_fields(table: Table, ids: Any, keys: Any) -> tuple[Any, Any]:
     """Returns which of the ids still have rows, and some fields of those rows."""
-    is_stored = np.ones(len(ids), bool)
-    while True:
-        try:
-            return is_stored, TensorDict(dict(table.read(ids[is_stored], fields=list(keys))))
-        except NotFound:
-            if not is_stored.any():
-                raise
-            is_stored = np.isin(ids, table.ids())
+    batch = table._read_stored(ids, list(keys))
+    is_stored = np.ones(len(ids), bool) if len(batch.ids) == len(ids) else np.isin(ids, batch.ids)
+    return is_stored, TensorDict(dict(batch))
 
 
 def differing_rows(one: Any, other: Any) -> Any:
