@@ -1,4 +1,4 @@
-"""Workers change their tensors in location, and the main process sees them stacked, with no transfer."""
+"""Workers change their tensors in place, and the main process sees them stacked, with no transfer."""
 
 import argparse
 import multiprocessing

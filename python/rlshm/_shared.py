@@ -96,7 +96,7 @@ class SharedTree(Openable, Mapping[Any, Any]):
     def __init__(self, capsule: Any, framework: Framework, read_only: bool) -> None:
         name, handle, _ = _core.shared_describe(capsule)
         super().__init__(capsule, name, handle, framework, read_only)
-        self._mapped: list[Any] = [0, None]  # [generation, arrays], shared with the tree's subtrees
+        self._mapped: list[Any] = [0, None]  # [edition, arrays], shared with the tree's subtrees
         self._member: int | None = None
         self._path: tuple[Any, ...] = ()
         self._root: SharedTree | None = None
@@ -107,7 +107,7 @@ class SharedTree(Openable, Mapping[Any, Any]):
         return None if self._member is not None else _core.shared_describe(self._capsule)[2] or None
 
     def _node(self, path: tuple[Any, ...]) -> Any:
-        """Returns the node at `path`, and first maps the arrays again if they are of an older generation."""
+        """Returns the node at `path`, and first maps the arrays again if they are of an older edition."""
         if mapped := _core.shared_map(
             self._capsule, self._mapped[0], self._is_torch, not self.read_only, None
         ):

@@ -9,7 +9,7 @@ from .._errors import SchemaError
 from .._results import Batch, map_tree
 from .._table import Table
 
-_DONE = ("next", "done")
+DONE = ("next", "done")
 _USUAL_TRAJECTORY_KEYS = [("collector", "traj_ids"), "episode"]
 
 
@@ -19,7 +19,7 @@ class _Indivisible(SchemaError, RuntimeError):
 
 def boundary_keys(sampler: Any) -> tuple[list[Any], list[Any]]:
     """Returns the keys of the trajectory ids that a sampler looks for, and of the flags it uses otherwise."""
-    ends = getattr(sampler, "end_keys", None) or [getattr(sampler, "end_key", None) or _DONE]
+    ends = getattr(sampler, "end_keys", None) or [getattr(sampler, "end_key", None) or DONE]
     if not getattr(sampler, "_fetch_traj", True):
         return [], list(ends)
     key = getattr(sampler, "traj_key", None)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torchrl.data.replay_buffers import samplers, writers
 
-from .. import _core, _job
+from .. import _core
 from .._devices import on_host
 from .._errors import SchemaError
 from .._writer import Writer
@@ -21,7 +21,6 @@ from ._nesting import WIDTH_MARKER, marker, markers
 from ._sampler import TableSampler
 from ._storage import TableStorage
 
-_DONE = ("next", "done")
 _NO_GRADIENTS = (
     "rlshm.torchrl stores rows without their gradients, so nothing flows back from a sample as it would in "
     "TorchRL: detach() the rows, or make them under torch.no_grad()"
@@ -156,12 +155,7 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
     def _ends_at_done(self) -> bool:
         """Whether the table itself ends an episode at a done flag."""
         if self._is_endless is None:
-            table = self._storage.table
-            try:
-                _job.open(table.handle.removesuffix(f"/{table.name}")).table(table.name, episode_end=())
-                self._is_endless = True
-            except SchemaError:
-                self._is_endless = False
+            self._is_endless = self._storage.table.options.get("episode_end") in ([], {})
         return not self._is_endless
 
     def _starts(self, data: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
@@ -175,10 +169,10 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
         present = (key for key in trajectory_keys if key in (self._fields or data.keys(True)))
         self._trajectory_key = next(present, None)
         trajectories = None if self._trajectory_key is None else column(self._trajectory_key)
-        if trajectories is None and end_keys == [_DONE] and self._ends_at_done():
+        if trajectories is None and end_keys == [_slices.DONE] and self._ends_at_done():
             return None, None
         starts, seen = np.zeros((2, shape[0], shape[1] + 1), bool)
-        if (done := column(_DONE)) is not None and self._ends_at_done():
+        if (done := column(_slices.DONE)) is not None and self._ends_at_done():
             seen[:, 1:] = done.any(-1)
         last = None
         if trajectories is None:
@@ -256,7 +250,10 @@ class TableWriter(writers.Writer):  # type: ignore[misc]
     def _last_if_no_cut(self, data: Any) -> tuple[Any, Any] | None:
         """Returns the next `_last` if the trajectory id changes only where `next.done` ends an episode."""
         try:
-            trajectories, done = data.get(self._trajectory_key).numpy(), data.get(_DONE).numpy().ravel()
+            trajectories, done = (
+                data.get(self._trajectory_key).numpy(),
+                data.get(_slices.DONE).numpy().ravel(),
+            )
         except (AttributeError, KeyError, TypeError):  # An entry is missing, or is on a GPU.
             return None
         if self._last is None or trajectories.shape != done.shape or not len(done) or done.dtype != bool:
