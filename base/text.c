@@ -40,8 +40,10 @@ static size_t printable_length(const char *text) {
 
 const char *rlshm_escape(const char *text, char *out, size_t size) {
     size_t used = 0;
-    while (*text && used + 5 <= size) {
+    while (*text) {
         size_t length = printable_length(text);
+        if (used + (length ? length : strlen("\\x00")) >= size)
+            break;
         if (length == 0) {
             used += (size_t)snprintf(out + used, 5, "\\x%02x", (uint8_t)*text++);
         } else {

@@ -51,6 +51,8 @@ Test(text, only_printable_text_passes_unescaped) {
     char out[64];
     rlshm_escape("é\x1b[2J\xff\xc2\x9b\xc0\x80日", out, sizeof out);
     cr_assert_str_eq(out, "é\\x1b[2J\\xff\\xc2\\x9b\\xc0\\x80日");
+    cr_assert_str_eq(rlshm_escape("abcdefgh", out, 8), "abcdefg");
+    cr_assert_str_eq(rlshm_escape("abcd\n", out, 8), "abcd");
 }
 
 Test(text, handles_come_apart_at_the_last_hash) {
