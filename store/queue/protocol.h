@@ -92,6 +92,13 @@ typedef struct {
 #define REUSE_MARK "\x1f"
 #define FORWARD_MARK "\x1e"
 
+static inline size_t group_name_length(const char *key, bool names_are_reused) {
+    size_t length = strlen(key);
+    const char *mark = length > SUFFIX_BYTES ? key + length - SUFFIX_BYTES : "";
+    bool has_suffix = *mark == FORWARD_MARK[0] || (*mark == REUSE_MARK[0] && names_are_reused);
+    return has_suffix ? length - SUFFIX_BYTES : length;
+}
+
 typedef struct {
     heap_batch_request batch;
     uint64_t ticket, group_count; /* of the lease */

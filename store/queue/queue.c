@@ -262,10 +262,8 @@ rlshm_result rlshm_queue_aside(rlshm_queue *queue, rlshm_names *groups, double t
     TRY(heap_list(&ask, &wait, groups));
     char *to = groups->text;
     const char *key = groups->text;
-    for (size_t i = 0; i < groups->count; i++) { /* a forwarded group is known by its name */
-        size_t length = strlen(key), kept = length;
-        if (length > SUFFIX_BYTES && key[length - SUFFIX_BYTES] == FORWARD_MARK[0])
-            kept -= SUFFIX_BYTES;
+    for (size_t i = 0; i < groups->count; i++) {
+        size_t length = strlen(key), kept = group_name_length(key, true);
         memmove(to, key, kept);
         to[kept] = '\0';
         to += kept + 1;

@@ -1,6 +1,7 @@
 """Repeats, failing groups, closed queues and versions that were lost."""
 
 import pytest
+from processes import eventually
 from rows import blob, is_blob, model
 
 import rlshm
@@ -115,3 +116,10 @@ def test_groups_of_versions_that_a_power_cut_took_are_set_aside(boot):
     assert queue.aside() == ["half", "mixed"] and queue.stats()["ready"] == 1
     queue.requeue("mixed")
     assert all(is_blob(group.samples[1], 1) for group in queue.take(2).groups)
+
+
+def test_groups_that_share_a_name_are_listed_aside_by_it(job):
+    queue = job.queue("rollouts", repeats="new", group_size=2, expire=0.05)
+    for sample in 1, 2:
+        queue.put(sample, "prompt", 0)
+    eventually(lambda: queue.aside() == ["prompt", "prompt"])

@@ -44,11 +44,7 @@ void repeats_forget(queue *queue, const char *group) {
 }
 
 size_t repeats_name_length(const queue *queue, const char *group) {
-    size_t length = strlen(group);
-    const char *mark = length > SUFFIX_BYTES ? group + length - SUFFIX_BYTES : "";
-    bool has_suffix =
-        *mark == FORWARD_MARK[0] || (*mark == REUSE_MARK[0] && queue->spec.repeats == RLSHM_REPEATS_NEW);
-    return has_suffix ? length - SUFFIX_BYTES : length;
+    return group_name_length(group, queue->spec.repeats == RLSHM_REPEATS_NEW);
 }
 
 /* The next group after `group` that has `name` and a suffix with this mark. If `group` is NULL, the first
