@@ -326,3 +326,13 @@ def test_compressed_and_mutable_fields_are_exported(job, tmp_path):
     run("export", "test", "replay", tmp_path / "out")
     run("import", "test", "copy", tmp_path / "out")
     assert everything(job, "copy")["y"].tolist() == [1, 2, 3] and everything(job, "copy")["x"].sum() == 297
+
+
+def test_fields_with_the_names_that_torchrl_uses_are_not_lost(job, tmp_path):
+    job.table("indexed", 10).extend({"index": np.arange(6) * 7})
+    run("export", job.name, "indexed", tmp_path / "indexed", "--format", "torchrl")
+    run("import", job.name, "back", tmp_path / "indexed")
+    assert everything(job, "back")["index"].tolist() == [0, 7, 14, 21, 28, 35]
+    job.table("named", 10).extend({"episode": list("aabb"), "done": np.arange(4) % 2 == 1})
+    assert "field episode" in refusal("export", job.name, "named", tmp_path / "named", "--format", "torchrl")
+    assert not (tmp_path / "named").exists()

@@ -253,6 +253,9 @@ static size_t export_torchrl(rlshm_table *table, const char *path) {
     const rlshm_tree *padded = finish_files(&state, capacity);
     separate_trajectories(&state);
     bool adds_field = needs_episode_field(&state);
+    if (adds_field && node_at(state.row, "episode"))
+        die("TorchRL needs numbers in the field episode, to tell episodes apart: export with --format "
+            "tensordict");
     if (adds_field)
         write_at(text_of("%s/episode.memmap", storage), state.episodes,
                  state.written * sizeof *state.episodes, 0, capacity * sizeof *state.episodes);

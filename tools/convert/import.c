@@ -24,17 +24,15 @@ typedef struct {
 
 /* Derives the schema of one row from the folder, without the fields in `left_out`, which TorchRL keeps for
  * itself. */
-static void take_row(source *from, const char *const *left_out, size_t left_out_count) {
+static void take_row(source *from, const char *left_out) {
     const rlshm_tree *all = &from->folder.tree;
     rlshm_node *nodes = allocate(all->count, sizeof *nodes);
-    size_t unwanted[2] = {0};
-    for (size_t i = 0; i < left_out_count; i++)
-        unwanted[i] = node_at(all, left_out[i]);
+    size_t unwanted = left_out ? node_at(all, left_out) : 0;
     from->columns = allocate(all->count, sizeof *from->columns);
     from->lengths = allocate(all->count, sizeof *from->lengths);
     from->row.nodes = nodes;
     for (size_t i = 0; i < all->count; i++) {
-        if (i && (i == unwanted[0] || i == unwanted[1])) {
+        if (i && i == unwanted) {
             nodes[0].children--;
             continue;
         }
@@ -104,9 +102,9 @@ static const char *read_dumps(source *from, const char *path, const char *time_a
     if (json_is_true(json_object_get(meta, "is_pytree")))
         die("%s holds plain tensors, and only a storage of TensorDicts can be imported", storage);
     from->folder = folder_read(storage);
-    take_row(from, (const char *[]){"index", "episode"},
-             json_is_true(json_object_get(meta, ADDED_KEY)) ? 2 : 1);
-    from->is_as_exported = json_object_get(meta, ADDED_KEY) != NULL;
+    const json_t *has_added_field = json_object_get(meta, ADDED_KEY);
+    from->is_as_exported = has_added_field != NULL;
+    take_row(from, !from->is_as_exported ? "index" : json_is_true(has_added_field) ? "episode" : NULL);
     size_t room = from->steps, next = (size_t)json_integer_value(cursor);
     bool counts_both_axes = time_is_first(from, time_axis) && from->slots > room;
     from->steps = (size_t)json_integer_value(length) / (counts_both_axes ? from->slots / room : 1);
@@ -260,7 +258,7 @@ static size_t import_table(const arguments *given, const char *path) {
         die("%s is only the storage of a TorchRL buffer: give the folder above it", path);
     } else {
         from.folder = folder_read(path);
-        take_row(&from, NULL, 0);
+        take_row(&from, NULL);
         const json_t *meta = json_of_file(text_of("%s/meta.json", path));
         from.is_as_exported = json_object_get(meta, EPISODES_FILE) != NULL;
         if (json_object_get(meta, ALPHA_KEY))
