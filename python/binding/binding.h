@@ -125,10 +125,10 @@ typedef struct {
 
 /* What a call does with the values that it is given. */
 typedef enum {
-    USE_ROW,    /* read; numbers and lists of numbers count as arrays */
-    USE_SOURCE, /* read */
-    USE_TARGET, /* written in place */
-    USE_BOUND,  /* for leaf_read(): a target that may be expanded, since a bind replaces its memory */
+    USE_ROW,       /* read; numbers and lists of numbers count as arrays */
+    USE_SOURCE,    /* read */
+    USE_TARGET,    /* written in place */
+    USE_UNWRITTEN, /* for leaf_read(): a target that may be expanded, as its memory is not written */
 } use;
 
 /* Describes `object` in `out`, which points into `leaf`. The caller then owns leaf->owner. If the object
@@ -231,8 +231,8 @@ typedef struct {
     bool takes_ranges; /* likewise: a shard may be a range of an array's elements */
     /* Set by a caller that replaces a target's plain values. A NumPy scalar is then loaded into a copy. */
     bool replaces_values;
-    bool binds;          /* set by the caller: a target may be a stand-in with no memory of its own */
-    rlshm_shard *shards; /* one for each node; NULL unless some leaf is a shard */
+    bool may_be_expanded; /* set by the caller: a target's own memory is not written */
+    rlshm_shard *shards;  /* one for each node; NULL unless some leaf is a shard */
 } flat_tree;
 
 #define FLAT_TREE __attribute__((cleanup(flat_tree_deinit))) flat_tree

@@ -36,7 +36,7 @@ static FUNCTION(group_barrier) {
     return group && CALL(rlshm_group_barrier(group, timeout_s)) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* (group) -> op_or_root many steps this rank has taken */
+/* (group) -> how many steps this rank has taken */
 static FUNCTION(group_steps) {
     rlshm_group *group = count == 1 ? read_capsule(args[0], "group") : NULL;
     return group ? PyLong_FromUnsignedLongLong(rlshm_group_steps(group)) : NULL;
@@ -59,8 +59,10 @@ static PyObject *reduce_or_broadcast(PyObject *const *args, Py_ssize_t count, bo
     int64_t op_or_root;
     FLAT_TREE flat = {0};
     rlshm_group *group = begin(args, count, 4, &timeout_s);
-    if (!group || !read_integer(args[2], &op_or_root) || !flat_tree_read(args[1], USE_TARGET, &flat) ||
-        !flat_tree_changed(&flat))
+    if (!group || !read_integer(args[2], &op_or_root))
+        return NULL;
+    flat.may_be_expanded = !reduces && op_or_root == rlshm_group_rank(group);
+    if (!flat_tree_read(args[1], USE_TARGET, &flat) || !flat_tree_changed(&flat))
         return NULL;
     op_or_root = op_or_root == (int)op_or_root ? op_or_root : -1;
     return CALL(reduces ? rlshm_group_all_reduce(group, &flat.tree, (rlshm_reduction)op_or_root, timeout_s)

@@ -255,7 +255,7 @@ static bool is_expanded(const rlshm_array *array) {
 
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     bool is_written = use == USE_TARGET;
-    use = use == USE_BOUND ? USE_TARGET : use;
+    use = use == USE_UNWRITTEN ? USE_TARGET : use;
     leaf->owner = Py_NewRef(object);
     int known = read_known(object, use, leaf, out);
     if (known == 0 && use != USE_TARGET && take_jax_buffer(leaf))

@@ -120,18 +120,17 @@ static FUNCTION(shared_describe) {
                   : NULL;
 }
 
-/* (shared, the generation that the caller has, is_torch, writable, timeout) -> None if that is current, else
- * (generation, tree) */
+/* (shared, the edition that the caller has, is_torch, writable, timeout) -> None if that is current, else
+ * (edition, tree) */
 static FUNCTION(shared_map) {
     double timeout_s;
     int64_t had;
-    uint64_t generation;
+    uint64_t edition;
     rlshm_view *view;
     rlshm_shared *shared = begin_timed(args, count, 5, "shared", &timeout_s);
-    if (!shared || !read_integer(args[1], &had) ||
-        !CALL(rlshm_shared_edition(shared, &generation, timeout_s)))
+    if (!shared || !read_integer(args[1], &had) || !CALL(rlshm_shared_edition(shared, &edition, timeout_s)))
         return NULL;
-    if (generation == (uint64_t)had)
+    if (edition == (uint64_t)had)
         Py_RETURN_NONE;
     return CALL(rlshm_shared_map(shared, &view, timeout_s))
                ? view_result(view, framework_of(args[2]),

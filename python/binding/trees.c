@@ -58,7 +58,7 @@ static bool add_array(flat_tree *flat, PyObject *object, use use, rlshm_node *no
         page->room = room;
         flat->leaves = page;
     }
-    bool read = leaf_read(object, use == USE_TARGET && flat->binds ? USE_BOUND : use,
+    bool read = leaf_read(object, use == USE_TARGET && flat->may_be_expanded ? USE_UNWRITTEN : use,
                           &flat->leaves->leaves[flat->leaves->used], &node->array);
     flat->leaves->used += read;
     return read;

@@ -124,7 +124,7 @@ static FUNCTION(weights_view_whole) {
 static FUNCTION(weights_bind) {
     double timeout_s;
     rlshm_view *view;
-    FLAT_TREE flat = {.replaces_values = true, .binds = true};
+    FLAT_TREE flat = {.replaces_values = true, .may_be_expanded = true};
     rlshm_weights *weights = weights_begin_call(args, count, 5, &timeout_s);
     rlshm_pull_options options = {0};
     if (!weights || !read_choice(args[3], &options) || !flat_tree_read(args[1], USE_TARGET, &flat) ||

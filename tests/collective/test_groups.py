@@ -241,3 +241,12 @@ def test_a_rank_that_fails_in_a_lease_reaches_the_others_in_any_call(job):
     first, second = on_ranks(2, call)
     assert isinstance(first, ZeroDivisionError) and isinstance(second, rlshm.StageError)
     assert "division by zero" in str(second) and queue.take().groups[0].name == "3"
+
+
+def test_only_the_root_of_a_broadcast_may_have_an_expanded_tensor(service):
+    def call(group):
+        return group.broadcast(torch.zeros(3) if group.rank else torch.ones(1).expand(3)).tolist()
+
+    assert on_ranks(2, call) == [[1, 1, 1]] * 2
+    (error,) = on_ranks(1, lambda group: group.all_reduce(torch.ones(1).expand(3)), "alone")
+    assert "is expanded" in str(error)
