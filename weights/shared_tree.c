@@ -115,18 +115,18 @@ rlshm_result rlshm_shared_map(rlshm_shared *shared, rlshm_view **view, double ti
     return map(shared, &wait, view);
 }
 
-static rlshm_result await_values(rlshm_shared *shared, waiter *wait, uint64_t *generation) {
+static rlshm_result await_values(rlshm_shared *shared, waiter *wait, uint64_t *edition) {
     binding *binding;
     uint64_t newest;
     TRY(weights_await(&shared->weights, 1, wait, &binding, &newest));
     shared->count = (int64_t)weights_shared_of(binding)->options.count;
-    *generation = atomic_load(&weights_shared_of(binding)->segment_ids[newest_slot(newest)]);
+    *edition = atomic_load(&weights_shared_of(binding)->segment_ids[newest_slot(newest)]);
     return RLSHM_OK;
 }
 
-rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *generation, double timeout_s) {
+rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *edition, double timeout_s) {
     waiter wait = waiter_start(timeout_s);
-    return await_values(shared, &wait, generation);
+    return await_values(shared, &wait, edition);
 }
 
 static rlshm_result check_like(rlshm_shared *shared, const rlshm_tree *like, waiter *wait) {

@@ -284,7 +284,7 @@ def weights() -> None:
     for call in "publish", "pull":
         add(f"gpt2.{call}", f"GPT-2: {call}", f"{call} gpt2 module", "`copy_`", "copy gpt2", within(1.15))
 
-    # The two targets are a tenth of the 200 and 380 ms that these calls once took.
+    # The two targets are a tenth of what these calls take in release 0.1.
     what, floor = "18,432 tensors", (foreach, "foreach_copy experts")
     add("experts.pull", f"{what}: pull into a module", "pull experts module", *floor, at_most(0.020))
     add("experts.bind", f"{what}: bind a module", "bind experts", *floor, at_most(0.038))

@@ -21,7 +21,7 @@ static void mark_held(buffer_usage *usage, const server_segment *buffer, const c
     else if (!usage->busy[slot])
         snprintf(usage->holders + used, sizeof usage->holders - used, "%s is publishing, ", who);
     usage->busy[slot] = true;
-    usage->has_publisher |= !version;
+    usage->is_being_filled |= !version;
 }
 
 void find_busy_buffers(const server_resource *weights, buffer_usage *usage) {

@@ -111,7 +111,7 @@ static rlshm_result check_version(const server_resource *weights, uint64_t wante
  * only until ATTRIBUTE_FILLED_BY_NS, in case that one is slow. */
 static rlshm_result await_filler(const server_resource *shared, const buffer_usage *usage) {
     const segment_record *control = resource_segment_at(shared, 0)->record;
-    if (shared->record->kind != KIND_SHARED || !usage->has_publisher ||
+    if (shared->record->kind != KIND_SHARED || !usage->is_being_filled ||
         (uint64_t)clock_ns() > control->attributes[ATTRIBUTE_FILLED_BY_NS])
         return RLSHM_OK;
     clients_wake_soon();

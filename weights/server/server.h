@@ -59,7 +59,7 @@ static inline bool size_suits(uint64_t size, uint64_t bytes, uint64_t unit) {
 typedef struct {
     server_segment *buffers[MAX_SLOTS]; /* by slot; NULL for an empty one */
     bool busy[MAX_SLOTS];               /* the buffer must not be reused or retired */
-    bool has_publisher;                 /* a busy buffer has no version yet */
+    bool is_being_filled;               /* a busy buffer has no version yet */
     bool has_kept;                      /* keep() holds a buffer */
     char holders[512];                  /* who keeps the buffers busy, for error messages */
 } buffer_usage;

@@ -142,7 +142,7 @@ class Tensors(Scale):
 
 
 class Features(Scale):
-    """Tables with the newer kinds of field, and the newer ways to sample."""
+    """Tables with compressed, text or mutable fields, and hindsight and cursors."""
 
     @once
     def _table(self, feature: str, count: int) -> tuple[rlshm.Table, Rows]:
