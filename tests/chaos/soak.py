@@ -69,15 +69,18 @@ def measure(service, crew, state):
     }
 
 
-def age(queue):
-    """Fills its memory of finished groups, which would otherwise grow for much of the run."""
+def age():
+    """Fills the queues' memories of finished groups, which would otherwise grow for much of the run."""
 
     def finish(first):
-        own = rlshm.attach(roles.JOB).queue(queue)
+        job = rlshm.attach(roles.JOB)
+        rollouts, raw, scored = map(job.queue, ("rollouts", "raw", "scored"))
         for number in range(first, REMEMBERED_GROUPS, 32):
-            for index in range(roles.GROUP_SIZE):
-                own.put(0, f"old {number}", index)
-            own.take().acknowledge()
+            rollouts.put_many([0] * roles.GROUP_SIZE, f"- {number}")
+            rollouts.take().acknowledge()
+            raw.put_many([0, 0], f"-{number}")
+            raw.take().forward(scored)
+            scored.take().acknowledge()
 
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(finish, range(32)))
@@ -87,7 +90,7 @@ def soak(service, directory, clients, seconds):
     empty, board, samples = audit.footprint(service), Board(), []
     roles.create(rlshm.attach(roles.JOB))
     if seconds >= SETTLED_S:
-        age("rollouts")
+        age()
     cast = roles.CAST | {roles.visitor: clients - sum(roles.CAST.values())}
     crew = Crew(cast, board, directory, random.Random(1), 0.02)
     try:
