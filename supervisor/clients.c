@@ -72,6 +72,7 @@ static void wake_client(client *client) {
 }
 
 void clients_wake(void) {
+    chores_resume();
     CATALOGUE_EACH(record, clients) {
         if (client_at(record)->wants_wakeup)
             wake_client(client_at(record));

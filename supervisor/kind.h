@@ -281,11 +281,16 @@ typedef struct {
     uint64_t (*yieldable)(server_resource *resource);
     /* Frees some of that memory. Required if there is a yieldable(). */
     yield_result (*yield)(server_resource *resource);
+    /* How much of the budget must stay free, for the resource to be able to compact itself. */
+    uint64_t (*kept_free)(const server_resource *resource);
     /* True if the supervisor may remove this resource now, and give its name to another. */
     bool (*is_spent)(const server_resource *resource);
 } resource_kind;
 
 /* ---- Provided by the supervisor ---- */
+
+/* Set while a resource compacts itself. At other times, the largest kept_free() does not count as free. */
+extern bool memory_may_take_kept;
 
 /* Call this for each kind before the supervisor starts. */
 void supervisor_register_kind(const resource_kind *kind);
@@ -360,10 +365,11 @@ typedef struct task {
 /* The task must stay valid until done() runs. After a failure, neither function runs. */
 rlshm_result task_start(task *task);
 
-/* Long work that must run on the loop. step() does a few microseconds of it between other events, until the
- * chore is stopped. */
+/* Long work that must run on the loop. step() does a little of it between other events, until the chore is
+ * stopped. */
 typedef struct chore {
     void (*step)(struct chore *chore);
+    bool is_paused; /* until the next clients_wake(), as a request is after RESULT_AGAIN */
     struct chore *next;
 } chore;
 
@@ -396,6 +402,7 @@ rlshm_result supervisor_gpu_broadcast(const gpu_memory *buffers, size_t count, u
 /* The directory that has a subdirectory for each resource that spills (see SPILL_NAME). Fails if the
  * supervisor has no state directory. */
 rlshm_result supervisor_spill_root(const directory **out);
+bool spill_is_possible(void);
 
 /* For any thread: makes a resource's spill directory again if it has been deleted. The descriptor keeps its
  * number. */

@@ -66,6 +66,18 @@ void chore_stop(chore *chore) {
         *link_to(chore) = chore->next;
 }
 
+void chores_resume(void) {
+    for (chore *each = chores; each; each = each->next)
+        each->is_paused = false;
+}
+
+static chore *next_chore(void) {
+    chore *found = chores;
+    while (found && found->is_paused)
+        found = found->next;
+    return found;
+}
+
 static char *const *own_argv;
 
 static void take_signal(watch *signals) {
@@ -123,8 +135,9 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
     service_manager_replace_fd_holder(own_argv); /* the fd holder may have died before PR_SET_PDEATHSIG */
 
     for (rlshm_result result;;) {
-        if (chores)
-            chores->step(chores);
+        chore *due = next_chore();
+        if (due)
+            due->step(due);
         int64_t jobs_due_ns = jobs_tick();
         int64_t service_manager_due_ns = service_manager_tick();
         int64_t wakeup_due_ns = clients_tick();
@@ -136,7 +149,7 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd) {
         int timeout_ms = due_ns == INT64_MAX ? -1 : (int)CLAMP(wait_ms, 0, INT32_MAX);
         /* One event at a time, since handling one may free the watch of another. */
         struct epoll_event event;
-        if (epoll_wait(epoll_fd, &event, 1, chores ? 0 : timeout_ms) == 1)
+        if (epoll_wait(epoll_fd, &event, 1, next_chore() ? 0 : timeout_ms) == 1)
             ((watch *)event.data.ptr)->ready(event.data.ptr);
     }
 }

@@ -280,8 +280,11 @@ static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char
                 SIZE_TEXT(free_bytes), SIZE_TEXT(budget), remark, advice);
 }
 
+bool memory_may_take_kept;
+
 uint64_t supervisor_free_memory(void) {
-    uint64_t used = memory_usage(0).memory_bytes + reserved;
+    uint64_t used =
+        memory_usage(0).memory_bytes + reserved + (memory_may_take_kept ? 0 : resources_kept_free());
     for (const pending_segment *each = pending_segments; each; each = each->next)
         if (!each->failed && each->spec.backing != BACKING_FILE)
             used += segment_size_of(&each->spec);

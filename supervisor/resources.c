@@ -196,6 +196,15 @@ void resources_tidy(const server_resource *spared) {
     is_under_way = false;
 }
 
+uint64_t resources_kept_free(void) {
+    uint64_t most = 0;
+    CATALOGUE_EACH(record, resources) {
+        uint64_t bytes = kind_of(record)->kept_free ? kind_of(record)->kept_free(resource_at(record)) : 0;
+        most = MAX(most, bytes);
+    }
+    return most;
+}
+
 uint64_t resources_yieldable(void) {
     uint64_t bytes = 0;
     CATALOGUE_EACH(record, resources) {

@@ -33,6 +33,7 @@ rlshm_result supervisor_run(const serve_settings *settings, int signal_fd);
 rlshm_result loop_watch(watch *watch);
 /* Closes the watch's descriptor. The watch gets no more calls, and may be freed. */
 void loop_close(watch *watch);
+void chores_resume(void);
 
 /* ---- memory.c: segments and the budget ---- */
 
@@ -160,6 +161,7 @@ void resource_remove(server_resource *resource);
 /* Removes spent resources and tidies the others, before memory is reported or refused. `spared` is left
  * alone, and may be NULL. */
 void resources_tidy(const server_resource *spared);
+uint64_t resources_kept_free(void);
 uint64_t resources_yieldable(void);
 yield_result resources_yield(void);
 /* After a restart: finishes interrupted removals, and has each kind recover its resources. */

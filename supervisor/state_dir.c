@@ -236,6 +236,10 @@ rlshm_result supervisor_spill_root(const directory **out) {
     return require_state_dir();
 }
 
+bool spill_is_possible(void) {
+    return own.top.fd >= 0;
+}
+
 const char *state_dir_for_files(void) {
     return own.top.fd < 0 ? "/var/tmp" : own.top.path;
 }

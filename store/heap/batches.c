@@ -43,16 +43,24 @@ static void batch_deinit(batch *self) {
     free(self->parts);
 }
 
+/* Returns the end of the parts from `first` on that fit in `room`, and their size. The first always does. */
+static batch_part *fit_parts(const batch *self, batch_part *first, uint64_t room, uint64_t *bytes) {
+    batch_part *end = first;
+    for (*bytes = 0; end <= self->parts + self->count && (end == first || *bytes + end->bytes <= room); end++)
+        *bytes += round_up(end->bytes, OBJECT_ALIGNMENT);
+    return end;
+}
+
 static rlshm_result reserve_parts(const batch *self, waiter *wait) {
     for (batch_part *first = self->parts, *end; first <= self->parts + self->count; first = end) {
-        uint64_t bytes = 0;
+        heap_reserve_request size = {.first_bytes = round_up(first->bytes, OBJECT_ALIGNMENT)};
         location where;
-        for (end = first;
-             end <= self->parts + self->count && (end == first || bytes + end->bytes <= RESERVATION_BYTES);
-             end++)
-            bytes += round_up(end->bytes, OBJECT_ALIGNMENT);
-        TRY(view_new(&end[-1].pin));
-        TRY(heap_reserve(self->ask, bytes, &where, end[-1].pin, wait));
+        fit_parts(self, first, RESERVATION_BYTES, &size.bytes);
+        TRY(view_new(&first->pin));
+        TRY(heap_reserve(self->ask, size, &where, first->pin, wait));
+        end = fit_parts(self, first, where.bytes, &size.bytes);
+        rlshm_view *pin = TAKE(first->pin);
+        end[-1].pin = pin;
         for (batch_part *each = first; each < end; each++) {
             where.bytes = each->bytes;
             each->where = where;

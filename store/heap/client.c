@@ -45,10 +45,9 @@ rlshm_result heap_call(const heap_request *ask, reply *out, waiter *wait) {
     return send_request(ask, &key, out, wait);
 }
 
-rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
-                          waiter *wait) {
+rlshm_result heap_reserve(const heap_request *put, heap_reserve_request size, location *where,
+                          rlshm_view *pinned, waiter *wait) {
     AUTO(reply_deinit) reply reserved = {0};
-    heap_reserve_request size = {.bytes = bytes};
     heap_request ask = {.job = put->job,
                         .kind = put->kind,
                         .name = put->name,
@@ -74,7 +73,8 @@ static rlshm_result pin_space(const heap_request *ask, heap_put_request *put, rl
     AUTO(mapping_unref_at) mapping *area = kept.origin.area;
     put->wants_promise = kept.space.bytes == put->object.bytes;
     if (!area || !put->wants_promise)
-        return heap_reserve(ask, put->object.bytes, &put->object, pinned, wait);
+        return heap_reserve(ask, (heap_reserve_request){.bytes = put->object.bytes}, &put->object, pinned,
+                            wait);
     put->object = kept.space;
     return pin_slab(ask->job, kept.origin, put->object, false, wait, pinned);
 }

@@ -42,8 +42,8 @@ rlshm_result heap_fetch(const heap_request *ask, read_style style, waiter *wait,
 rlshm_result heap_list(const heap_request *ask, waiter *wait, rlshm_names *out);
 
 /* Reserves space in a slab, and pins that slab in a zeroed view. Call heap_unpin() whatever the result. */
-rlshm_result heap_reserve(const heap_request *put, uint64_t bytes, location *where, rlshm_view *pinned,
-                          waiter *wait);
+rlshm_result heap_reserve(const heap_request *put, heap_reserve_request size, location *where,
+                          rlshm_view *pinned, waiter *wait);
 
 /* ---- pins.c. These give RESULT_STALE if a slab is not where it was. ---- */
 

@@ -110,6 +110,7 @@ static inline uint64_t listed_bytes(uint64_t object_bytes) {
 
 typedef struct {
     uint64_t bytes;
+    uint64_t first_bytes; /* if not 0, the space is for several objects, and any multiple of this will do */
 } heap_reserve_request;
 
 typedef struct {

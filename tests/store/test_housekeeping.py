@@ -48,6 +48,38 @@ def test_a_full_store_refuses_and_takes_data_again_after_deletes(start_service, 
     assert fill("new") > 0.4 * count
 
 
+@pytest.mark.parametrize("filler", ["keys", "tables"])
+def test_nothing_takes_the_memory_that_compaction_needs(start_service, filler):
+    start_service("--memory", "24M")
+    job, value = rlshm.attach("test"), bytes(1000)
+    job.put_many({str(number): value for number in range(15_000)})
+    for size in 100, 1:
+        with pytest.raises(rlshm.NoSpace):
+            for number in itertools.count():
+                if filler == "keys":
+                    job.put_many({f"{size}/{number}/{each}": value for each in range(size)})
+                else:
+                    job.table(f"{size}/{number}", 5 * size, like={"obs": np.zeros(1000, np.uint8)})
+    for number in range(0, 15_000, 2):
+        job.delete(str(number))
+    job.put_many({f"new/{number}": value for number in range(2000)})
+
+
+@pytest.mark.parametrize(("size", "batch"), [(100, 100), (1000, 100), (1000, 5000), (50_000, 20)])
+def test_a_store_that_batches_have_filled_takes_data_after_a_few_deletes(start_service, size, batch):
+    start_service("--memory", "24M")
+    job, value, count = rlshm.attach("test"), bytes(size), 0
+    for step in batch, 1:
+        with pytest.raises(rlshm.NoSpace):
+            while True:
+                job.put_many(dict.fromkeys(map(str, range(count, count + step)), value))
+                count += step
+    for number in range(0, count, 5):
+        job.delete(str(number))
+    for number in range(count // 10):
+        job.put(f"new/{number}", value)
+
+
 @pytest.mark.parametrize("event", ["nothing", "restart", "restore", "emptying"])
 def test_sparse_slabs_are_evacuated_in_steps_among_many_keys(boot, event):
     service = boot()
@@ -67,6 +99,19 @@ def test_sparse_slabs_are_evacuated_in_steps_among_many_keys(boot, event):
     first = 0 if event in ("nothing", "restart") else 2000
     assert all(is_blob(job.get(f"kept/{number}"), number) for number in range(first, 4000, 20))
     assert list(job.get_many(small)) == list(small.values())
+
+
+def test_a_table_waits_for_the_memory_of_a_mostly_dead_store(start_service):
+    start_service("--memory", "400M")
+    job = rlshm.attach("test")
+    for first in range(0, 60_000, 1000):
+        job.put_many({str(number): bytes(4000) for number in range(first, first + 1000)})
+    job.put_many({str(number): 1 for number in range(60_000) if number % 4})
+    like = {"obs": np.zeros(1000, np.uint8)}
+    job.table("replay", 220_000, like=like)
+    with pytest.raises(rlshm.NoSpace):
+        job.table("second", 220_000, like=like, timeout=20)
+    assert set(job.get_many([str(number) for number in range(0, 60_000, 4)])) == {bytes(4000)}
 
 
 @pytest.mark.parametrize("event", ["checkpoint", "restart", "restore", "status", "fork"])

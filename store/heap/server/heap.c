@@ -102,6 +102,7 @@ uint64_t heap_reap(server_resource *resource, const client_info *client) {
 uint64_t heap_yieldable(server_resource *resource) {
     uint64_t bytes = resource->growing && resource->running ? slab_usual_size(resource->running) : 0;
     bool spills = spill_is_possible();
+    bytes += resource->running && !spills ? evacuation_gain(resource->running) : 0;
     for (const server_segment *each = resource->segments; each; each = each->next)
         if (each->record->slot == SLOT_SLAB && (spills || !each->record->attributes[ATTRIBUTE_SLAB_ID]))
             bytes += each->record->bytes;
@@ -130,6 +131,8 @@ yield_result heap_yield(server_resource *resource) {
     bool is_worth_waiting = false;
     if (heap_of(resource, &heap) != RLSHM_OK)
         return YIELDED_NOTHING;
+    if (evacuation_is_active(heap)) /* which may be about to use a spare */
+        return YIELDS_SOON;
     if (spares_free(heap, 0))
         return YIELDED;
     if (resource->growing) /* what is being made may be only a spare */
@@ -145,6 +148,8 @@ yield_result heap_yield(server_resource *resource) {
                                                                                            : YIELDED_NOTHING;
     if (victim && slab_vacate(heap, victim)) {
         victim->is_wanted = false;
+        if (victim->objects && slab_is_sparse(victim))
+            slabs_pause_reading_back();
         heap->reclaim_after_ns = 0;
         spares_free(heap, 0);
         return YIELDED;

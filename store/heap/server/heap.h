@@ -47,10 +47,10 @@ typedef struct slab {
     server_segment *segment;      /* NULL if the slab is only on disk */
     uint64_t used;                /* the offset of its free space */
     uint64_t live_bytes, objects; /* of the objects that entries point to */
-    uint64_t padding;             /* between its objects, which a move would not save; 0 after a restart */
     int64_t evacuate_after_ns;    /* until then, its objects get a chance to be deleted first */
     uint64_t closed_as;           /* the heap's `slabs_closed` when this slab was filled */
     int64_t touched_ns;           /* when it last gave out space or an object */
+    int64_t reserved_ns;          /* when it last gave out space */
     int64_t promised_ns;          /* when it last promised space, unless that has been used since */
     uint32_t writers;             /* clients that have reserved space and not yet sent their OP_PUT */
     int64_t checked_ns;           /* when its file was last written or read whole */
@@ -78,6 +78,15 @@ typedef struct {
     chore building;
 } lookup_state;
 
+typedef struct {
+    chore chore;          /* has no step if no evacuation runs */
+    index_position next;  /* the entries before this point into no slab that is leaving */
+    bool is_for_budget;   /* the emptied slabs are not kept as spares */
+    bool is_behind;       /* an object has been added since the last step */
+    bool has_taken_steps; /* more than one, so that clients may be waiting for its end */
+    int64_t retry_after_ns;
+} evacuation_state;
+
 typedef struct heap {
     _Atomic unsigned references;
     server_resource *resource; /* NULL once the heap is closed */
@@ -98,8 +107,7 @@ typedef struct heap {
     uint64_t live_bytes;
     int64_t reclaim_after_ns; /* when slabs_reclaim() next has work; INT64_MAX for never */
     uint64_t slabs_closed;
-    index_position evacuated; /* how far the running evacuation has come; it has no page if none runs */
-    chore evacuating;
+    evacuation_state evacuation;
 
     directory directory;                /* the spill directory, opened when it is first needed */
     bool has_spill_task;                /* a slab is on its way to or from the disk */
@@ -196,6 +204,7 @@ rlshm_result slab_get_spare(heap *heap, const client_info *client, uint64_t leas
 /* The size of a new shared slab. It grows with the heap, so that there are few slabs and little unused room.
  */
 uint64_t slab_usual_size(const heap *heap);
+uint64_t slab_largest_shared(void);
 bool slab_is_sparse(const slab *slab);
 void slab_freeze(heap *heap, slab *slab);
 /* Unlinks the slab at `*link`, which has no segment, and frees it. */
@@ -219,13 +228,39 @@ void spares_trim(heap *heap);
 
 /* Frees empty slabs, evacuates sparse ones and reads wanted ones back, as far as that needs no waiting. */
 void slabs_reclaim(heap *heap);
-/* Must be called before a page of the index goes. */
-void evacuation_stop(heap *heap);
+void slabs_pause_reading_back(void);
+/* Returns false if some empty slab has to stay for now. */
+bool slabs_free_empty(heap *heap);
 /* Where nothing can spill, evacuates slabs until the budget has `bytes` free, or no slab has much dead space.
  * May return RESULT_AGAIN. */
 rlshm_result slabs_compact(heap *heap, uint64_t bytes);
-/* The free memory with which slabs_compact() can evacuate any slab. */
-uint64_t compaction_needs(const heap *heap);
+/* For resource_kind: the memory with which slabs_compact() can evacuate any slab. */
+uint64_t heap_kept_free(const server_resource *resource);
+
+/* ---- evacuation.c ---- */
+
+static inline bool evacuation_runs(const heap *heap) {
+    return heap->evacuation.chore.step != NULL;
+}
+
+/* True if it runs, and is not waiting for memory itself. */
+static inline bool evacuation_is_active(const heap *heap) {
+    return evacuation_runs(heap) && !heap->evacuation.chore.is_paused;
+}
+
+static inline bool evacuation_may_start(const heap *heap) {
+    return !evacuation_runs(heap) && clock_ns() >= heap->evacuation.retry_after_ns;
+}
+
+/* Begins to empty the slabs with `is_leaving`. A short evacuation ends in this call. */
+void evacuation_start(heap *heap, bool is_for_budget);
+void evacuation_step(heap *heap);
+/* Must be called before a page of the index goes. */
+void evacuation_stop(heap *heap);
+/* The size of the slabs that are still to be emptied. */
+uint64_t evacuation_gain(const heap *heap);
+/* How much room their objects need. */
+uint64_t evacuation_needs(const heap *heap);
 
 /* ---- spill.c ---- */
 
@@ -245,7 +280,6 @@ rlshm_result hold_slab(slab_hold *hold, slab *slab);
 void hold_release_files(slab_hold *hold);
 void hold_release(slab_hold *hold);
 
-bool spill_is_possible(void);
 /* Matches the spill directory with the slabs, and deletes the files that no slab needs. */
 rlshm_result spill_rebuild(heap *heap);
 /* Each starts a task, and wakes the clients when that ends. If the slab has a file already,

@@ -155,8 +155,17 @@ rlshm_result index_prepare_bytes(heap *heap, const client_info *client, uint64_t
     segment_spec spec = {.bytes = MAX(usual, PAGE_START + MAX(bytes, MIN(4 * bytes, MAX_PAGE_BYTES))),
                          .backing = BACKING_MEMORY,
                          .is_private = true};
-    TRY(resource_grow(heap->resource, client, SLOT_INDEX, &spec,
-                      "delete some objects, or start the supervisor with more --memory"));
+    const char *advice =
+        "keys stay in memory, so delete some objects, or start the supervisor with more --memory";
+    rlshm_result result = resource_grow(heap->resource, client, SLOT_INDEX, &spec, advice);
+    if (result == RLSHM_E_NO_SPACE) { /* Deletes leave vacant entries, so a small page will last. */
+        uint64_t least = round_up(MAX(PAGE_START + bytes, FIRST_PAGE_BYTES), 4 * KIB);
+        TRY(slabs_compact(heap, least));
+        spec.bytes = CLAMP(supervisor_free_memory() / 2, least, spec.bytes);
+        spec.is_exact = true;
+        result = resource_grow(heap->resource, client, SLOT_INDEX, &spec, advice);
+    }
+    TRY(result);
     heap->page = heap->resource->segments; /* a new segment is first in the list */
     return RLSHM_OK;
 }

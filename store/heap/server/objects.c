@@ -30,11 +30,14 @@ static location locate(const heap *heap, const slab *slab, slab_ref object, cons
 
 rlshm_result serve_reserve(server_resource *resource, const server_call *call) {
     heap *heap = resource->running;
-    uint64_t bytes = ((const heap_reserve_request *)call->fields)->bytes;
+    const heap_reserve_request *asked = call->fields;
+    uint64_t bytes = asked->bytes, unit = asked->first_bytes, most = slab_largest_shared() - 2 * SLAB_START;
     slab *slab;
     slab_ref object;
     if (bytes == 0 || bytes >> SLAB_REF_SIZE_BITS)
         return fail(RLSHM_E_NO_SPACE, "an object has less than 4 TiB");
+    if (unit && bytes > most && !spill_is_possible()) /* heap_kept_free() would be as large as the batch */
+        bytes = MIN(bytes, MAX(most / unit, 1) * unit);
     TRY(slab_reserve(heap, call->client, bytes, &slab, &object));
     slab->writers++;
     *(location *)call->reply->fields = locate(heap, slab, object, call);

@@ -57,8 +57,10 @@ rlshm_result slabs_rebuild(heap *heap) {
     return RLSHM_OK;
 }
 
+/* The memory of a slab that is on disk can be had without moving anything. */
 bool slab_is_sparse(const slab *slab) {
-    return slab->live_bytes * SPARSE_SHARE < (slab->segment ? slab->segment->segment.bytes : slab->used);
+    return slab->live_bytes * SPARSE_SHARE <
+           (slab->segment && !slab->on_disk ? slab->segment->segment.bytes : slab->used);
 }
 
 void slab_count(heap *heap, slab_ref object, bool is_added) {
@@ -69,6 +71,10 @@ void slab_count(heap *heap, slab_ref object, bool is_added) {
     slab->objects += is_added ? 1 : UINT64_MAX;
     slab->live_bytes += is_added ? bytes : -bytes;
     heap->live_bytes += is_added ? bytes : -bytes;
+    if (is_added)
+        heap->evacuation.is_behind = true;
+    else
+        heap->evacuation.retry_after_ns = 0;
     if (!slab->segment)
         slab->used = MAX(slab->used, slab_ref_offset(object) + slab_ref_bytes(object));
     bool is_small_and_open =
@@ -160,9 +166,13 @@ rlshm_result slab_get_spare(heap *heap, const client_info *client, uint64_t leas
     return result;
 }
 
+uint64_t slab_largest_shared(void) {
+    return CLAMP(supervisor_memory_budget() / 32, MIN_SLAB_BYTES, MAX_SLAB_BYTES);
+}
+
 uint64_t slab_usual_size(const heap *heap) {
     uint64_t size = MIN_SLAB_BYTES;
-    while (2 * size <= MIN(MIN(heap->live_bytes / 8, supervisor_memory_budget() / 32), MAX_SLAB_BYTES))
+    while (2 * size <= MIN(heap->live_bytes / 8, slab_largest_shared()))
         size *= 2;
     return size;
 }
@@ -206,6 +216,9 @@ static bool has_room(const slab *open, uint64_t size) {
 
 static rlshm_result begin_shared_slab(heap *heap, const client_info *client, uint64_t size, slab **out) {
     uint64_t usual = slab_usual_size(heap);
+    /* Clients would fill the rest of a slab that was made from the memory that is kept free. */
+    if (memory_may_take_kept && !spill_is_possible() && supervisor_free_memory() < 3 * slab_largest_shared())
+        usual = MIN(usual, round_up(MAX(evacuation_needs(heap), size) + 2 * SLAB_START, 4 * KIB));
     /* With nowhere to spill to, settle for a smaller slab that the free memory allows. */
     while (!spill_is_possible() && usual / 2 >= 2 * (SLAB_START + size) && usual > supervisor_free_memory() &&
            !heap->resource->growing && !find_spare(heap, usual, usual))
@@ -217,27 +230,22 @@ static rlshm_result begin_shared_slab(heap *heap, const client_info *client, uin
 }
 
 rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes, slab **in, slab_ref *out) {
-    uint64_t size = round_up(bytes, bytes < KIB ? SLAB_REF_UNIT : SLAB_START), usual = slab_usual_size(heap);
+    /* Objects that are moved lie as close as a batch's do, or a move could take more room than it frees. */
+    uint64_t alignment = bytes < KIB || memory_may_take_kept ? SLAB_REF_UNIT : SLAB_START;
+    uint64_t size = round_up(bytes, alignment), usual = slab_usual_size(heap);
     bool is_large = size > usual / 4; /* it gets a slab to itself */
-    uint64_t kept = 0;
-    /* Compaction needs free memory itself, so it starts early, and clients cannot take the last. */
-    if (client && client->id && (is_large || !has_room(heap->open_slab, size))) {
-        TRY(slabs_compact(heap, (is_large ? size : usual) + 2 * usual));
-        kept = MIN(compaction_needs(heap), supervisor_free_memory());
-    }
+    /* Compaction needs free memory itself, so it starts early. */
+    if (client && client->id && (is_large || !has_room(heap->open_slab, size)))
+        TRY(slabs_compact(heap, (is_large ? size : usual) + usual));
     *in = heap->open_slab;
-    if (is_large || !has_room(*in, size)) {
-        TRY(memory_reserve(kept, ""));
-        rlshm_result result = is_large ? begin_slab(heap, client, SLAB_START + size, SLAB_START + size, in)
-                                       : begin_shared_slab(heap, client, size, in);
-        memory_unreserve(kept);
-        TRY(result);
-    }
-    uint64_t offset = round_up((*in)->used, bytes < KIB ? SLAB_REF_UNIT : SLAB_START);
-    (*in)->padding += offset + size - (*in)->used - round_up(bytes, SLAB_REF_UNIT);
+    if (is_large)
+        TRY(begin_slab(heap, client, SLAB_START + size, SLAB_START + size, in));
+    else if (!has_room(*in, size))
+        TRY(begin_shared_slab(heap, client, size, in));
+    uint64_t offset = round_up((*in)->used, alignment);
     (*in)->used = offset + size;
     atomic_store(&(*in)->segment->record->attributes[ATTRIBUTE_USED], offset + size);
-    (*in)->touched_ns = clock_ns();
+    (*in)->touched_ns = (*in)->reserved_ns = clock_ns();
     uint64_t quarter = (*in)->segment->segment.bytes / 4;
     if (*in == heap->open_slab && offset < quarter && offset + size >= quarter)
         prepare_next_slab(heap, usual);
@@ -260,7 +268,7 @@ static bool is_in_hazard_table(const heap *heap, const server_segment *segment) 
 }
 
 static bool awaits_writer(const slab *slab) {
-    return slab->writers && clock_ns() - slab->touched_ns < PIN_WITHIN_NS;
+    return slab->writers && clock_ns() - slab->reserved_ns < PIN_WITHIN_NS;
 }
 
 bool slab_may_be_written(const heap *heap, const slab *slab) {

@@ -52,11 +52,6 @@ void hold_release(slab_hold *hold) {
     heap_unref(TAKE(hold->heap));
 }
 
-bool spill_is_possible(void) {
-    const directory *root;
-    return supervisor_spill_root(&root) == RLSHM_OK;
-}
-
 /* The file of a slab that is also in memory is deleted, since a supervisor may have died while writing it. */
 static rlshm_result reconcile_file(void *context, const char *name) {
     heap *heap = context;

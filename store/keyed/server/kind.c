@@ -174,4 +174,5 @@ const resource_kind store_kind = {.number = KIND_STORE,
                                   .load = heap_load,
                                   .describe = store_describe,
                                   .yieldable = store_yieldable,
+                                  .kept_free = heap_kept_free,
                                   .yield = store_yield};

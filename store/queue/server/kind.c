@@ -213,4 +213,5 @@ const resource_kind queue_kind = {.number = KIND_QUEUE,
                                   .load = queue_load,
                                   .describe = queue_describe,
                                   .yieldable = heap_yieldable,
+                                  .kept_free = heap_kept_free,
                                   .yield = heap_yield};
