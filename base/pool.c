@@ -1,6 +1,8 @@
 #include "base/pool.h"
 
+#include <linux/futex.h>
 #include <sched.h>
+#include <sys/syscall.h>
 
 #include "base/wait.h"
 
@@ -12,30 +14,31 @@
 
 _Thread_local bool pool_in_series;
 
-/* One call of pool_run(). It lives on the caller's stack. */
+/* One call of pool_run(). */
 typedef struct {
     void (*work)(void *context, size_t piece);
     void *context;
     size_t pieces;
-    bool in_series;
     _Atomic size_t next; /* the first piece that no thread has claimed */
-    _Atomic int helping; /* how many helpers are using this struct */
+    bool in_series;
 } parallel_run;
 
+/* All that an offer changes is in one cache line, since each line must be fetched from the other core. */
 static struct pool {
-    pthread_mutex_t mutex;
-    pthread_cond_t offered;
-    parallel_run *open;      /* the run that helpers may join, or NULL */
-    _Atomic uint64_t offers; /* counts runs, so that a helper joins each only once */
+    _Alignas(CACHE_LINE) parallel_run run; /* helpers may use it while `offers` is odd */
+    _Atomic uint32_t offers;               /* goes up as a run opens, and as it closes */
+    _Atomic int helping;                   /* how many helpers may be using `run` */
+    _Atomic int sleeping;
+    _Atomic bool is_taken; /* by a caller, until its run has ended */
     bool started;
 } pool;
+static_assert(sizeof pool == CACHE_LINE, "");
 
 static void pool_reset(void) {
-    pool = (struct pool){.mutex = PTHREAD_MUTEX_INITIALIZER, .offered = PTHREAD_COND_INITIALIZER};
+    pool = (struct pool){0};
 }
 
 __attribute__((constructor)) static void pool_init(void) {
-    pool_reset();
     pthread_atfork(NULL, NULL, pool_reset);
 }
 
@@ -47,30 +50,27 @@ static bool run_pieces(parallel_run *run) {
     return has_worked;
 }
 
-/* The mutex is held only for a few stores, so in a series it is quicker to spin for it than to sleep. */
-static void pool_lock(void) {
-    for (int tries = 0; tries < 100; tries++, cpu_relax())
-        if (pthread_mutex_trylock(&pool.mutex) == 0)
-            return;
-    pthread_mutex_lock(&pool.mutex);
+static uint32_t await_offer(uint32_t seen, bool lingers) {
+    for (int64_t since_ns = clock_ns();; cpu_relax()) {
+        uint32_t now = pool.offers;
+        if (now % 2 && now != seen)
+            return now;
+        if (lingers && clock_ns() - since_ns < LINGER_NS)
+            continue;
+        pool.sleeping++;
+        syscall(SYS_futex, &pool.offers, FUTEX_WAIT_PRIVATE, now, NULL);
+        pool.sleeping--;
+    }
 }
 
 static void *helper_main(void *unused) {
     pthread_setname_np(pthread_self(), "rlshm-copy");
-    for (uint64_t seen = 0;;) {
-        pool_lock();
-        while (!pool.open || pool.offers == seen)
-            pthread_cond_wait(&pool.offered, &pool.mutex);
-        parallel_run *joined = pool.open;
-        seen = pool.offers;
-        atomic_fetch_add(&joined->helping, 1);
-        pthread_mutex_unlock(&pool.mutex);
-        bool lingers = run_pieces(joined) && joined->in_series;
-        /* Pairs with the load in pool_run(), which may then return: `joined` must not be used again. */
-        atomic_fetch_sub(&joined->helping, 1);
-        for (int64_t since_ns = clock_ns();
-             lingers && pool.offers == seen && clock_ns() - since_ns < LINGER_NS;)
-            cpu_relax();
+    bool lingers = false;
+    for (uint32_t seen = 0;;) {
+        seen = await_offer(seen, lingers);
+        pool.helping++; /* This and the next load pair with the end of pool_run(). */
+        lingers = pool.offers == seen && run_pieces(&pool.run) && pool.run.in_series;
+        pool.helping--;
     }
     return unused;
 }
@@ -87,35 +87,25 @@ static void start_helpers(void) {
     pool.started = true;
 }
 
-/* Returns false if another run has the helpers. */
-static bool offer_to_helpers(parallel_run *run) {
-    pool_lock();
-    bool idle = !pool.open;
+void pool_run(void (*work)(void *context, size_t piece), void *context, size_t pieces, uint64_t bytes) {
+    if (bytes < (pool_in_series ? 2 * POOL_SERIES_PIECE_BYTES : POOL_WORTH_BYTES) || pieces <= 1 ||
+        atomic_exchange(&pool.is_taken, true)) {
+        for (size_t piece = 0; piece < pieces; piece++)
+            work(context, piece);
+        return;
+    }
     if (!pool.started)
         start_helpers();
-    if (idle) {
-        pool.open = run;
-        pool.offers++;
-    }
-    pthread_mutex_unlock(&pool.mutex);
-    if (idle)
-        pthread_cond_broadcast(&pool.offered);
-    return idle;
-}
-
-void pool_run(void (*work)(void *context, size_t piece), void *context, size_t pieces, uint64_t bytes) {
-    parallel_run run = {.work = work, .context = context, .pieces = pieces, .in_series = pool_in_series};
-    bool shared = bytes >= (run.in_series ? 2 * POOL_SERIES_PIECE_BYTES : POOL_WORTH_BYTES) && pieces > 1 &&
-                  offer_to_helpers(&run);
-    run_pieces(&run);
-    if (!shared)
-        return;
-    pool_lock();
-    ASSERT(pool.open == &run);
-    pool.open = NULL;
-    pthread_mutex_unlock(&pool.mutex);
+    pool.run = (parallel_run){work, context, pieces, .next = 1, .in_series = pool_in_series};
+    pool.offers++;
+    if (pool.sleeping)
+        syscall(SYS_futex, &pool.offers, FUTEX_WAKE_PRIVATE, INT32_MAX);
+    work(context, 0);
+    run_pieces(&pool.run);
+    pool.offers++;
     /* Each helper has at most one piece left, so spin. A helper that takes longer has been preempted. */
-    for (int64_t since_ns = clock_ns(); atomic_load(&run.helping) > 0; cpu_relax())
+    for (int64_t since_ns = clock_ns(); pool.helping > 0; cpu_relax())
         if (clock_ns() - since_ns > 200 * MICROSECOND_NS)
             usleep(20);
+    atomic_store_explicit(&pool.is_taken, false, memory_order_release);
 }
