@@ -477,6 +477,9 @@ def memory_and_disk() -> None:
 
     add = Suite("command", "command.Command", "Memory and disk").add
     add("status", "`rlshm status`", "status", "`rlshm --version`", "start_only", FLOOR)
+    for arrays, files in (300, 4), (16_000, 16), (16_000, 1):
+        what = f"`rlshm import`, {arrays:,} arrays in {files} {'files' if files > 1 else 'file'}: memory"
+        add(f"model-{arrays}-{files}", what, f"import_memory {arrays} {files}", "their data, 1 GB", unit="B")
     for rows, size in ("small", "660 KB"), ("pixel", "282 MB"):
         for call in "checkpoint", "export":
             add(

@@ -35,12 +35,24 @@ static _Noreturn void die_without_weights(const char *path) {
     die("%s has neither " WEIGHTS_FILE " nor " INDEX_FILE, path);
 }
 
-/* Returns the index's map from each array's name to its file's. Each file is directly in the folder, though
- * it may be a link, as in the hub's cache. */
-static json_t *read_weight_map(const char *index_path) {
-    const char *name;
-    json_t *file, *index = json_of_file(index_path), *map = json_incref(json_object_get(index, "weight_map"));
-    json_decref(index);
+/* The arrays of a sharded model. Only one file is parsed at a time, and that includes the index. */
+typedef struct {
+    const char *path;
+    named_arrays all; /* first those that the index lists, sorted; `index` is the place of each one's file */
+    size_t listed;
+    json_t *files;    /* the names of the files */
+    json_t *unlisted; /* from the name of each other array to that of its file */
+} shards;
+
+static int compare_keys(const void *a, const void *b) {
+    return strcmp(((const rlshm_node *)a)->key, ((const rlshm_node *)b)->key);
+}
+
+/* Each file is directly in the folder, though it may be a link, as in the hub's cache. */
+static void read_index(shards *model) {
+    const char *name, *index_path = text_of("%s/" INDEX_FILE, model->path);
+    json_t *file, *index = json_of_file(index_path), *map = json_object_get(index, "weight_map");
+    json_t *places = json_object();
     if (json_object_size(map) == 0)
         die("%s has no weight_map that lists the arrays", index_path);
     json_object_foreach(map, name, file) {
@@ -48,45 +60,54 @@ static json_t *read_weight_map(const char *index_path) {
         if (!file_name || !*file_name || strchr(file_name, '/') || strcmp(file_name, "..") == 0)
             die("%s puts %s into %s, which is not the name of a file beside it", index_path, name,
                 json_dumps(file, JSON_ENCODE_ANY));
+        if (!json_object_get(places, file_name)) {
+            json_object_set_new(places, file_name, json_integer((json_int_t)json_array_size(model->files)));
+            json_array_append(model->files, file);
+        }
+        named_arrays_add(&model->all,
+                         (rlshm_node){.key = text_of("%s", name),
+                                      .index = json_integer_value(json_object_get(places, file_name))});
     }
-    return map;
+    json_decref(places);
+    json_decref(index);
+    model->listed = model->all.count;
+    qsort(model->all.nodes, model->listed, sizeof(rlshm_node), compare_keys);
 }
 
-/* Adds a file's arrays, except those that `map` assigns to another file. `found` maps each name that has been
- * added to its file. */
-static void read_shard(const char *path, json_t *file, const json_t *map, json_t *found, named_arrays *all) {
-    named_arrays shard = safetensors_read(text_of("%s/%s", path, json_string_value(file)), NULL);
-    for (size_t i = 0; i < shard.count; i++) {
-        const char *name = shard.nodes[i].key;
-        const json_t *listed = json_object_get(map, name), *earlier = json_object_get(found, name);
-        if (listed && !json_equal(listed, file))
-            continue;
+/* Takes a file's arrays, except those that the index assigns to another file. */
+static void read_shard(shards *model, size_t place) {
+    json_t *file = json_array_get(model->files, place);
+    named_arrays shard = safetensors_read(text_of("%s/%s", model->path, json_string_value(file)), NULL);
+    for (const rlshm_node *each = shard.nodes; each < shard.nodes + shard.count; each++) {
+        rlshm_node *listed = bsearch(each, model->all.nodes, model->listed, sizeof *each, compare_keys);
+        const json_t *earlier = json_object_get(model->unlisted, each->key);
         if (earlier)
-            die("%s is in both %s and %s, and %s/" INDEX_FILE " does not say which counts", name,
-                json_string_value(earlier), json_string_value(file), path);
-        json_object_set(found, name, file);
-        named_arrays_add(all, shard.nodes[i]);
+            die("%s is in both %s and %s, and %s/" INDEX_FILE " does not say which counts", each->key,
+                json_string_value(earlier), json_string_value(file), model->path);
+        if (!listed) {
+            json_object_set(model->unlisted, each->key, file);
+            named_arrays_add(&model->all, *each);
+        } else if (listed->index == (int64_t)place) {
+            listed->array = each->array;
+        }
     }
     free(shard.nodes);
 }
 
 static named_arrays read_shards(const char *path) {
-    const char *name;
-    json_t *file, *map = read_weight_map(text_of("%s/" INDEX_FILE, path));
-    json_t *found = json_object(), *files_read = json_object();
-    named_arrays all = {0};
-    json_object_foreach(map, name, file) {
-        if (!json_object_get(files_read, json_string_value(file))) {
-            json_object_set(files_read, json_string_value(file), file);
-            read_shard(path, file, map, found, &all);
-        }
-        if (!json_object_get(found, name))
-            die("%s/%s lacks %s, which " INDEX_FILE " says is there", path, json_string_value(file), name);
+    shards model = {.path = path, .files = json_array(), .unlisted = json_object()};
+    read_index(&model);
+    for (size_t place = 0; place < json_array_size(model.files); place++)
+        read_shard(&model, place);
+    for (rlshm_node *each = model.all.nodes; each < model.all.nodes + model.listed; each++) {
+        if (!each->array.data)
+            die("%s/%s lacks %s, which " INDEX_FILE " says is there", path,
+                json_string_value(json_array_get(model.files, (size_t)each->index)), each->key);
+        each->index = 0;
     }
-    json_decref(files_read);
-    json_decref(found);
-    json_decref(map);
-    return all;
+    json_decref(model.files);
+    json_decref(model.unlisted);
+    return model.all;
 }
 
 /* A single file comes before an index, as it does for transformers. */
@@ -148,6 +169,7 @@ size_t huggingface_import(const arguments *given, const char *path) {
     rlshm_weights *weights;
     uint64_t number;
     rlshm_tree version = named_arrays_as_tree(arrays), stored_files = named_arrays_as_tree(files);
+    free(arrays.nodes);
     target into = target_open(given, false);
     must(rlshm_weights_open(into.job, into.name, NULL, &weights, RLSHM_FOREVER));
     must(rlshm_weights_publish(weights, &version, 0, &number, RLSHM_FOREVER));

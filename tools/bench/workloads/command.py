@@ -1,16 +1,20 @@
 """The `rlshm` command on a small and a large table, from its start to its exit."""
 
+import contextlib
+import json
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 import rlshm
 
 from ..data import pixel_rows, row_bytes, small_rows
 from ..measure import Call, Side
+from ..processes import status_number
 from ..workload import Workload, once, socket_of
 
 EXECUTABLE = Path(rlshm.__file__).parent / "bin" / "rlshm"
@@ -80,3 +84,34 @@ class Command(Workload):
                 file.readinto(data.data)
 
         return read
+
+    @once
+    def _model_folder(self, arrays: int, files: int) -> Path:
+        """A model of 1 GB, with the names of a mixture of experts."""
+        folder, array = self.directory / f"model-{arrays}-{files}", np.ones(1_000_000_000 // arrays, np.uint8)
+        names = [
+            f"model.layers.{each // 400}.mlp.experts.{each % 400}.up_proj.weight" for each in range(arrays)
+        ]
+        file_of = {name: f"{each * files // arrays}.safetensors" for each, name in enumerate(names)}
+        folder.mkdir()
+        for file in set(file_of.values()):
+            safetensors.numpy.save_file(
+                {name: array for name in names if file_of[name] == file}, folder / file
+            )
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": file_of}))
+        (folder / "config.json").write_text("{}")
+        self.during_race.callback(shutil.rmtree, folder)
+        return folder
+
+    def import_memory(self, arrays: int, files: int) -> Side:
+        """The most private memory that the command is seen to have."""
+        most, folder = 0, self._model_folder(arrays, files)
+        self.during_race.callback(self.job.remove, "model")
+        with subprocess.Popen(
+            [EXECUTABLE, "import", self.job.name, "model", folder], stdout=subprocess.DEVNULL
+        ) as child:
+            while child.poll() is None:
+                with contextlib.suppress(StopIteration):
+                    most = max(most, 1024 * status_number(child.pid, "RssAnon"))
+        assert child.returncode == 0
+        return most
