@@ -1221,11 +1221,11 @@ const char *rlshm_shared_handle(const rlshm_shared *shared);
 int64_t rlshm_shared_count(const rlshm_shared *shared);
 
 /* Gives the tree's arrays, to be written in place. A forked child shares them too. The view's version is the
- * tree's generation. */
+ * tree's edition. */
 rlshm_result rlshm_shared_map(rlshm_shared *shared, rlshm_view **view, double timeout_s);
-/* Gives the tree's generation, which changes when the name comes to mean other memory, as after a restore.
- * Map the tree again when the generation differs from the view's version. */
-rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *generation, double timeout_s);
+/* Gives the tree's edition, which changes when the name comes to mean other memory, as after a restore.
+ * Map the tree again when it differs from the view's version. */
+rlshm_result rlshm_shared_edition(rlshm_shared *shared, uint64_t *edition, double timeout_s);
 
 /* ---- Rollout queues ----
  *
