@@ -128,7 +128,7 @@ size_t gather(const window *window, int64_t *ids, size_t count, char *const *col
                         .count = count,
                         .piece_rows = 0,
                         .columns = columns,
-                        .bypasses_cache = bytes >= NONTEMPORAL_COPY_BYTES,
+                        .bypasses_cache = bytes >= NONTEMPORAL_BATCH_BYTES,
                         .lost = 0};
     if (bytes < LONG_COPY_BYTES)
         return gather_range(&task, 0, count);
