@@ -1,5 +1,7 @@
 #include "replay/sample/episode_index.h"
 
+#include <sys/mman.h>
+
 #include "replay/fetch.h"
 
 #define INDEXED_AT_ONCE 1024
@@ -29,20 +31,29 @@ static uint64_t lost_rows(const table_binding *binding) {
     return binding->index ? atomic_load(&binding->index->lost_rows) : 0;
 }
 
+/* Samples look rows up at random, and in small pages each lookup in a large table would miss the TLB too. */
+static void *calloc_by_id(uint64_t capacity, size_t size) {
+    char *made = calloc(capacity, size);
+    if (made && capacity * size >= 4 * HUGE_PAGE)
+        madvise(made + -(uintptr_t)made % HUGE_PAGE, capacity * size - HUGE_PAGE, MADV_HUGEPAGE);
+    return made;
+}
+
 static rlshm_result episode_index_new(const window *window, bool is_of_streams, episode_index **out) {
     uint64_t capacity = window->binding->layout.capacity;
     episode_index *made = *out = malloc(sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (episode_index){.binding = window->binding,
-                            .binding_number = window->binding->number,
-                            .generation = process_generation,
-                            .is_of_streams = is_of_streams,
-                            .lost_rows = lost_rows(window->binding),
-                            .first = window->first,
-                            .end = window->first,
-                            .positions = calloc(capacity, sizeof(episode_position)),
-                            .oldest_frames = window->frames ? calloc(capacity, sizeof(uint64_t)) : NULL};
+    *made =
+        (episode_index){.binding = window->binding,
+                        .binding_number = window->binding->number,
+                        .generation = process_generation,
+                        .is_of_streams = is_of_streams,
+                        .lost_rows = lost_rows(window->binding),
+                        .first = window->first,
+                        .end = window->first,
+                        .positions = calloc_by_id(capacity, sizeof(episode_position)),
+                        .oldest_frames = window->frames ? calloc_by_id(capacity, sizeof(uint64_t)) : NULL};
     return made->positions && (made->oldest_frames || !window->frames) ? RLSHM_OK : fail_memory();
 }
 
