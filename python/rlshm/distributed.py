@@ -105,7 +105,7 @@ class _Channel:
         dist.all_gather(texts[:-1], texts[-1], self.group)
         return [json.loads(each.cpu().numpy().tobytes()) for each in texts[:-1]]
 
-    def agree(self, value: Any, error: Exception | None) -> list[Any]:
+    def agree(self, value: Any, error: Exception | None = None) -> list[Any]:
         """Returns each rank's value or, if any rank has an error, raises the same StageError on all."""
         gathered = self.gather([value, error and f"{type(error).__name__}: {error}"])
         if failures := [f"rank {rank}: {text}" for rank, (_, text) in enumerate(gathered) if text]:
@@ -125,7 +125,6 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
         raise SchemaError(f"src={src} is not one of the group's {channel.size} ranks")
     tensors: list[Any] = []
     own: dict[str, Any] = {}
-    error = None
     try:
         own |= {"identity": _identity_of(weights), "version": weights.version}
         if channel.rank == src:
@@ -134,8 +133,8 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
             own |= {"version": version, "tree": _describe(tree, tensors, {}), "hidden": hidden}
             own["tensors"] = [[str(each.dtype).removeprefix("torch."), each.shape] for each in tensors]
     except Error as failure:
-        error = failure
-    ranks = channel.agree(own, error)
+        channel.agree(None, failure)
+    ranks = channel.agree(own)
     source, identities = ranks[src], [each["identity"] for each in ranks]
     is_behind = [
         each["version"] < source["version"] and each["identity"] != source["identity"] for each in ranks
@@ -159,6 +158,6 @@ def relay(weights: Weights, process_group: Any = None, *, src: int = 0, timeout:
                 weights._capsule, (tree, hidden, None), (0, (), version, 0, False), None, None
             )
     except Error as failure:
-        error = failure
-    channel.agree(None, error)
+        channel.agree(None, failure)
+    channel.agree(None)
     return int(source["version"])

@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import copy
+import gc
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -137,8 +139,14 @@ def between_supervisors(first, second):
     weights = rlshm.attach("test", socket=second if dist.get_rank() else first, framework="torch").weights(
         "policy"
     )
+    # A group that outlives its destruction keeps gloo's threads, which can abort the interpreter's exit.
+    gc.disable()
+    group = dist.new_group()
     with pytest.raises(rlshm.StageError, match="rank 0: Timeout"):
-        relay(weights, timeout=0)
+        relay(weights, group, timeout=0)
+    dist.destroy_process_group(group)
+    group = weakref.ref(group)
+    assert group() is None
     for version in 1, 3:
         tied = torch.full((300, 200), version, dtype=torch.bfloat16)
         if dist.get_rank() == 0:
