@@ -2,7 +2,19 @@
 #include "collective/group.h"
 #include "ipc/view.h"
 
-rlshm_result group_gather_bytes(rlshm_group *group, char *const *all, const uint64_t *sizes, waiter *wait) {
+/* What a rank puts into its call before it sends bytes with gather_bytes(). */
+typedef struct {
+    uint64_t bytes;
+} size_announcement;
+
+void rank_bytes_deinit(rank_bytes *all) {
+    for (int rank = 0; rank < MAX_RANKS; rank++)
+        free(all->data[rank]);
+}
+
+/* Copies `sizes[rank]` bytes from each rank to `all[rank]`, in as many steps as that takes. The caller has
+ * filled in its own element of `all`. */
+static rlshm_result gather_bytes(rlshm_group *group, char *const *all, const uint64_t *sizes, waiter *wait) {
     uint64_t buffer_bytes = group_buffer_bytes((uint64_t)group->size), most = 0;
     for (int rank = 0; rank < group->size; rank++)
         most = MAX(most, sizes[rank]);
@@ -32,7 +44,7 @@ rlshm_result group_exchange(rlshm_group *group, group_call *call, rlshm_result o
         if (!all[rank])
             return group_give_up(group, fail_memory());
     }
-    return group_gather_bytes(group, all, sizes, wait);
+    return gather_bytes(group, all, sizes, wait);
 }
 
 static rlshm_result view_with_memory(rlshm_view **view, uint64_t bytes) {
@@ -64,7 +76,7 @@ static rlshm_result gather(rlshm_group *group, group_call *call, const rlshm_tre
             return group_give_up(group, RLSHM_E_NO_SPACE);
         all[rank] = values[rank]->own.data;
     }
-    TRY(group_gather_bytes(group, all, sizes, wait));
+    TRY(gather_bytes(group, all, sizes, wait));
     for (int rank = 0; rank < group->size; rank++)
         TRY(view_read_whole(values[rank], all[rank], sizes[rank]));
     return RLSHM_OK;

@@ -86,14 +86,13 @@ static inline char *group_buffer(const rlshm_group *group, int rank, uint64_t ah
 
 /* ---- gather.c ---- */
 
-/* What a rank puts into its call before it sends bytes with group_gather_bytes(). */
+/* Some bytes of each rank. It starts zeroed. */
 typedef struct {
-    uint64_t bytes;
-} size_announcement;
+    char *data[MAX_RANKS];
+    uint64_t bytes[MAX_RANKS];
+} rank_bytes;
 
-/* Copies `sizes[rank]` bytes from each rank to `all[rank]`, in as many steps as that takes. The caller has
- * filled in its own element of `all`. */
-rlshm_result group_gather_bytes(rlshm_group *group, char *const *all, const uint64_t *sizes, waiter *wait);
+void rank_bytes_deinit(rank_bytes *all);
 
 /* Meets, and then gathers bytes whose sizes the ranks do not know yet. The caller has filled in its own
  * elements of `all` and `sizes`, and frees the other elements of `all`, which start as NULL. */

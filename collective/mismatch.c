@@ -15,27 +15,17 @@ static bool all_have_trees(const rlshm_group *group) {
 static rlshm_result exchange_trees(rlshm_group *group, const rlshm_tree *own, int other_rank,
                                    rlshm_tree **first, rlshm_tree **other, waiter *wait) {
     group_call call = group_call_of("the comparison of trees");
-    bool sends = group->rank == 0 || group->rank == other_rank;
-    uint64_t own_bytes = sends ? tree_encoded_size(own) : 0;
-    GROUP_CALL_SET(&call, size_announcement, .bytes = own_bytes);
-    TRY(group_meet(group, &call, RLSHM_OK, wait));
-    uint64_t sizes[MAX_RANKS] = {0};
-    char *encodings[MAX_RANKS] = {0};
-    uint64_t first_bytes = GROUP_CALL_GET(group, 0, size_announcement).bytes;
-    uint64_t other_bytes = GROUP_CALL_GET(group, other_rank, size_announcement).bytes;
-    sizes[0] = MIN(first_bytes, MAX_ARRAY_BYTES);
-    sizes[other_rank] = MIN(other_bytes, MAX_ARRAY_BYTES);
-    sizes[group->rank] = own_bytes;
-    AUTO_FREE char *encoded = malloc(sizes[0] + sizes[other_rank] + 1);
-    if (!encoded)
-        return failure(group_give_up(group, fail_memory()));
-    encodings[0] = encoded;
-    encodings[other_rank] = encoded + sizes[0];
-    if (sends)
-        tree_encode(own, NULL, encodings[group->rank]);
-    TRY(group_gather_bytes(group, encodings, sizes, wait));
-    TRY(tree_decode(encodings[0], sizes[0], NULL, 0, first));
-    return tree_decode(encodings[other_rank], sizes[other_rank], NULL, 0, other);
+    AUTO(rank_bytes_deinit) rank_bytes all = {0};
+    if (group->rank == 0 || group->rank == other_rank) {
+        all.bytes[group->rank] = tree_encoded_size(own);
+        all.data[group->rank] = malloc(all.bytes[group->rank]);
+        if (!all.data[group->rank])
+            return failure(group_give_up(group, fail_memory()));
+        tree_encode(own, NULL, all.data[group->rank]);
+    }
+    TRY(group_exchange(group, &call, RLSHM_OK, all.data, all.bytes, wait));
+    TRY(tree_decode(all.data[0], all.bytes[0], NULL, 0, first));
+    return tree_decode(all.data[other_rank], all.bytes[other_rank], NULL, 0, other);
 }
 
 static rlshm_result compare_trees(const rlshm_tree *first, const rlshm_tree *other, int other_rank) {

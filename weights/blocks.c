@@ -4,9 +4,10 @@ void block_list_deinit(block_list *list) {
     free(list->data);
 }
 
-rlshm_result block_list_add(block_list *list, block head, const int64_t *offset, const int64_t *shape) {
-    size_t bytes = sizeof head + (size_t)2 * head.ndim * sizeof *shape;
-    if (array_elements(&(rlshm_array){.ndim = head.ndim, .shape = shape}) == 0)
+rlshm_result block_list_add(block_list *list, const block *head, const int64_t *offset,
+                            const int64_t *shape) {
+    size_t bytes = sizeof *head + (size_t)2 * head->ndim * sizeof *shape;
+    if (array_elements(&(rlshm_array){.ndim = head->ndim, .shape = shape}) == 0)
         return RLSHM_OK;
     if (list->bytes + bytes > list->room) {
         char *grown = realloc(list->data, 2 * list->room + 4 * KIB);
@@ -16,22 +17,22 @@ rlshm_result block_list_add(block_list *list, block head, const int64_t *offset,
         list->room = 2 * list->room + 4 * KIB;
     }
     block *added = (block *)(list->data + list->bytes);
-    *added = head;
-    for (int axis = 0; axis < head.ndim; axis++) {
+    *added = *head;
+    for (int axis = 0; axis < head->ndim; axis++) {
         added->box[axis] = offset ? offset[axis] : 0;
-        added->box[head.ndim + axis] = shape[axis];
+        added->box[head->ndim + axis] = shape[axis];
     }
     list->bytes += bytes;
     return RLSHM_OK;
 }
 
 /* Each box is a run along one axis, with all of each later axis: the earliest axis for which that fits. */
-rlshm_result block_list_add_range(block_list *list, block head, const int64_t *shape, int64_t first,
+rlshm_result block_list_add_range(block_list *list, const block *head, const int64_t *shape, int64_t first,
                                   int64_t end) {
     while (first < end) {
         int64_t offset[RLSHM_MAX_DIMS], extent[RLSHM_MAX_DIMS], step = 1, rest = first, elements = 1;
         bool is_whole_so_far = true;
-        for (int axis = head.ndim - 1; axis >= 0; axis--) {
+        for (int axis = head->ndim - 1; axis >= 0; axis--) {
             offset[axis] = rest % shape[axis];
             rest /= shape[axis];
             extent[axis] = is_whole_so_far ? CLAMP((end - first) / step, 1, shape[axis] - offset[axis]) : 1;

@@ -29,9 +29,9 @@ static inline block *block_after(const block *each) {
 
 void block_list_deinit(block_list *list);
 /* Adds a block with the members of `head`. A NULL `offset` is all zeros. */
-rlshm_result block_list_add(block_list *list, block head, const int64_t *offset, const int64_t *shape);
+rlshm_result block_list_add(block_list *list, const block *head, const int64_t *offset, const int64_t *shape);
 /* Adds the boxes that make up elements [first, end) of an array of this shape, in row-major order. */
-rlshm_result block_list_add_range(block_list *list, block head, const int64_t *shape, int64_t first,
+rlshm_result block_list_add_range(block_list *list, const block *head, const int64_t *shape, int64_t first,
                                   int64_t end);
 
 /* Checks that the blocks of all ranks tile the arrays of `whole`, and marks the repeats in `own`. Arrays that

@@ -54,18 +54,7 @@ static rlshm_result plan_like_newest(stream_layout *layout, rlshm_weights *weigh
 
 /* ---- Joining the ranks' layouts ---- */
 
-/* Each rank's encoded layout. An array's offset is the node that it is tied to, so tied arrays decode to the
- * same address. */
-typedef struct {
-    char *data[MAX_RANKS];
-    uint64_t bytes[MAX_RANKS];
-} encoded_layouts;
-
-static void encoded_layouts_deinit(encoded_layouts *all) {
-    for (int rank = 0; rank < MAX_RANKS; rank++)
-        free(all->data[rank]);
-}
-
+/* An array's offset is the node that it is tied to, so tied arrays decode to the same address. */
 static rlshm_result encode_layout(const object_plan *plan, char **data, uint64_t *bytes) {
     AUTO_FREE uint64_t *ties = malloc(plan->stored.count * sizeof *ties);
     *data = malloc(plan->tree_bytes);
@@ -153,7 +142,7 @@ static rlshm_result join_layouts(stream_layout *layout, int ranks) {
     return plan_like(&layout->plan, &layout->joined, &(rlshm_publish_options){0});
 }
 
-static rlshm_result plan_for_ranks(stream_layout *layout, rlshm_weights *weights, const encoded_layouts *all,
+static rlshm_result plan_for_ranks(stream_layout *layout, rlshm_weights *weights, const rank_bytes *all,
                                    const rlshm_publish_options *options, waiter *wait) {
     bool has_like = false;
     for (int rank = 0; rank < options->group->size; rank++) {
@@ -178,7 +167,7 @@ rlshm_result stream_layout_init(stream_layout *layout, rlshm_weights *weights, c
                  : plan_like_newest(layout, weights, options, wait));
         return casts_check_patterns(&layout->plan.stored, options);
     }
-    AUTO(encoded_layouts_deinit) encoded_layouts all = {0};
+    AUTO(rank_bytes_deinit) rank_bytes all = {0};
     group_call call = group_call_of("a stream (version=%" PRIu64 ", digest=%d) to \"%s\"", options->version,
                                     (int)options->digest, weights->resource.name);
     if (like && *planned == RLSHM_OK)

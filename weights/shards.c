@@ -86,7 +86,7 @@ static rlshm_result list_shards(const rlshm_tree *tree, const rlshm_shard *shard
     for (uint32_t i = 0; i < tree->count; i++) {
         const rlshm_array *array = &tree->nodes[i].array;
         if (tree->nodes[i].kind == RLSHM_ARRAY)
-            TRY(block_list_add(out, (block){.node = i, .named = i, .ndim = (uint16_t)array->ndim},
+            TRY(block_list_add(out, &(block){.node = i, .named = i, .ndim = (uint16_t)array->ndim},
                                shards && shards[i].whole_shape ? shards[i].offset : NULL, array->shape));
     }
     return RLSHM_OK;

@@ -337,10 +337,10 @@ static rlshm_result list_and_claim(rlshm_draft *self, placed_array *placed, wait
     if (self->may_differ && !self->may_differ[placed->node])
         TRY(sample_values(from, &head));
     if (placed->is_range)
-        TRY(block_list_add_range(&self->blocks, head, to->shape, placed->offset[0],
+        TRY(block_list_add_range(&self->blocks, &head, to->shape, placed->offset[0],
                                  placed->offset[0] + from->shape[0]));
     else
-        TRY(block_list_add(&self->blocks, head, placed->offset, from->shape));
+        TRY(block_list_add(&self->blocks, &head, placed->offset, from->shape));
     if (self->claims.slots)
         TRY(claim_take(self->claims, head.source, self->options.group, wait, &placed->claim));
     *is_own = !self->claims.slots || placed->claim;
