@@ -82,38 +82,50 @@ bool slabs_free_empty(heap *heap) {
     return is_done;
 }
 
+/* What one look at all slabs has found to do. */
+typedef struct {
+    bool has_leaving; /* it has marked slabs as leaving */
+    bool has_sparse;  /* there are some that can be evacuated, now or later */
+    slab *sparse_on_disk, *wanted;
+} slab_survey;
+
+static slab_survey survey_slabs(heap *heap, int64_t now_ns) {
+    slab_survey found = {0};
+    for (slab *each = heap->slabs; each; each = each->next) {
+        if (each == heap->open_slab || !each->objects || each->is_busy)
+            continue;
+        if (slab_is_sparse(each)) {
+            bool is_due = evacuation_may_start(heap) && !is_given_time(heap, each, now_ns);
+            if (is_due && each->segment && !slab_may_be_written(heap, each))
+                found.has_leaving = each->is_leaving = true;
+            else if (is_due && !each->segment && !each->is_damaged)
+                found.sparse_on_disk = each;
+            found.has_sparse |= each->segment || !each->is_damaged;
+        } else if (each->is_wanted && !each->segment && (!found.wanted || each->used < found.wanted->used)) {
+            found.wanted = each;
+        }
+    }
+    return found;
+}
+
 void slabs_reclaim(heap *heap) {
     if (heap->evacuation.is_behind) /* so that a fast writer cannot outrun it */
         evacuation_step(heap);
     if (LIKELY(heap->reclaim_after_ns == INT64_MAX) || clock_ns() < heap->reclaim_after_ns)
         return;
     int64_t began_ns = clock_ns();
-    bool is_done = true, starts = false;
-    slab *sparse_on_disk = NULL, *wanted = NULL;
     if (heap->open_slab && slab_is_sparse(heap->open_slab) &&
         heap->open_slab->segment->segment.bytes > 4 * slab_usual_size(heap))
         heap->open_slab = NULL;
-    for (slab *each = heap->slabs; each; each = each->next) {
-        if (each == heap->open_slab || !each->objects || each->is_busy)
-            continue;
-        if (slab_is_sparse(each)) {
-            bool is_due = evacuation_may_start(heap) && !is_given_time(heap, each, began_ns);
-            if (is_due && each->segment && !slab_may_be_written(heap, each))
-                starts = each->is_leaving = true;
-            else if (is_due && !each->segment && !each->is_damaged)
-                sparse_on_disk = each;
-            is_done &= !each->segment && each->is_damaged;
-        } else if (each->is_wanted && !each->segment && (!wanted || each->used < wanted->used)) {
-            wanted = each;
-        }
-    }
+    slab_survey found = survey_slabs(heap, began_ns);
+    bool is_done = !found.has_sparse;
     /* Reading a slab back may push out one that came back for the same reason, so that one goes first. */
-    if (starts)
+    if (found.has_leaving)
         evacuation_start(heap, false);
-    if (sparse_on_disk && evacuation_may_start(heap) && began_ns >= read_back_after_ns)
-        spill_read_back(heap, sparse_on_disk);
-    if (wanted && supervisor_free_memory() > 2 * wanted->used + supervisor_memory_budget() / 16)
-        is_done &= spill_read_back(heap, wanted) == RLSHM_OK;
+    if (found.sparse_on_disk && evacuation_may_start(heap) && began_ns >= read_back_after_ns)
+        spill_read_back(heap, found.sparse_on_disk);
+    if (found.wanted && supervisor_free_memory() > 2 * found.wanted->used + supervisor_memory_budget() / 16)
+        is_done &= spill_read_back(heap, found.wanted) == RLSHM_OK;
     is_done &= slabs_free_empty(heap);
     spill_delete_unused(heap);
     int64_t now_ns = clock_ns();

@@ -23,9 +23,11 @@ static rlshm_result move_object(heap *heap, slab *from, entry *entry) {
     slab *to;
     if (slab_ref_offset(old) + slab_ref_bytes(old) > from->segment->segment.bytes)
         return RLSHM_E_CORRUPT;
+    bool could_take_kept = memory_may_take_kept; /* another heap's move may have led to this one */
     from->is_busy = memory_may_take_kept = true;
     rlshm_result result = slab_reserve(heap, &(client_info){0}, slab_ref_bytes(old), &to, &fresh);
-    from->is_busy = memory_may_take_kept = false;
+    from->is_busy = false;
+    memory_may_take_kept = could_take_kept;
     TRY(result);
     memcpy(to->segment->segment.base + slab_ref_offset(fresh),
            from->segment->segment.base + slab_ref_offset(old), slab_ref_bytes(old));

@@ -214,10 +214,14 @@ static bool has_room(const slab *open, uint64_t size) {
     return open && open->used + SLAB_START + size <= MIN(open->segment->segment.bytes, MAX_SLAB_BYTES);
 }
 
+static bool is_for_move(const client_info *client) {
+    return client && !client->id;
+}
+
 static rlshm_result begin_shared_slab(heap *heap, const client_info *client, uint64_t size, slab **out) {
     uint64_t usual = slab_usual_size(heap);
     /* Clients would fill the rest of a slab that was made from the memory that is kept free. */
-    if (memory_may_take_kept && !spill_is_possible() && supervisor_free_memory() < 3 * slab_largest_shared())
+    if (is_for_move(client) && !spill_is_possible() && supervisor_free_memory() < 3 * slab_largest_shared())
         usual = MIN(usual, round_up(MAX(evacuation_needs(heap), size) + 2 * SLAB_START, 4 * KIB));
     /* With nowhere to spill to, settle for a smaller slab that the free memory allows. */
     while (!spill_is_possible() && usual / 2 >= 2 * (SLAB_START + size) && usual > supervisor_free_memory() &&
@@ -231,7 +235,7 @@ static rlshm_result begin_shared_slab(heap *heap, const client_info *client, uin
 
 rlshm_result slab_reserve(heap *heap, const client_info *client, uint64_t bytes, slab **in, slab_ref *out) {
     /* Objects that are moved lie as close as a batch's do, or a move could take more room than it frees. */
-    uint64_t alignment = bytes < KIB || memory_may_take_kept ? SLAB_REF_UNIT : SLAB_START;
+    uint64_t alignment = bytes < KIB || is_for_move(client) ? SLAB_REF_UNIT : SLAB_START;
     uint64_t size = round_up(bytes, alignment), usual = slab_usual_size(heap);
     bool is_large = size > usual / 4; /* it gets a slab to itself */
     /* Compaction needs free memory itself, so it starts early. */
