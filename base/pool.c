@@ -1,8 +1,6 @@
 #include "base/pool.h"
 
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
 
 #include "base/wait.h"
 
@@ -28,7 +26,7 @@ static struct pool {
     _Alignas(CACHE_LINE) parallel_run run; /* helpers may use it while `offers` is odd */
     _Atomic uint32_t offers;               /* goes up as a run opens, and as it closes */
     _Atomic int helping;                   /* how many helpers may be using `run` */
-    _Atomic int sleeping;
+    event offered;
     _Atomic bool is_taken; /* by a caller, until its run has ended */
     bool started;
 } pool;
@@ -57,9 +55,9 @@ static uint32_t await_offer(uint32_t seen, bool lingers) {
             return now;
         if (lingers && clock_ns() - since_ns < LINGER_NS)
             continue;
-        pool.sleeping++;
-        syscall(SYS_futex, &pool.offers, FUTEX_WAIT_PRIVATE, now, NULL);
-        pool.sleeping--;
+        uint32_t armed = event_arm(&pool.offered);
+        if (pool.offers == now)
+            event_sleep(&pool.offered, armed, -1);
     }
 }
 
@@ -98,8 +96,7 @@ void pool_run(void (*work)(void *context, size_t piece), void *context, size_t p
         start_helpers();
     pool.run = (parallel_run){work, context, pieces, .next = 1, .in_series = pool_in_series};
     pool.offers++;
-    if (pool.sleeping)
-        syscall(SYS_futex, &pool.offers, FUTEX_WAKE_PRIVATE, INT32_MAX);
+    event_signal(&pool.offered);
     work(context, 0);
     run_pieces(&pool.run);
     pool.offers++;

@@ -1,5 +1,5 @@
-add_client_code(replay calls.c columns.c fetch.c fields/cells.c fields/ends.c fields/frame_layout.c
-  fields/frame_writer.c fields/packed_reader.c fields/packed_writer.c fields/roles.c fields/room.c
+add_client_code(replay calls.c columns.c end_episode.c fetch.c fields/cells.c fields/ends.c
+  fields/frame_layout.c fields/frame_writer.c fields/packed_reader.c fields/packed_writer.c fields/roles.c fields/room.c
   fields/spilled_blocks.c fields/update.c fields/variable.c gather.c gpu_write.c hand_over.c layout.c limits.c
   mirror/draw.c mirror/fetched_rows.c
   mirror/launches.c mirror/mirror.c mirror/refresh.c mirror/row_layout.c mix.c

@@ -122,6 +122,10 @@ rlshm_result write_from_caller(rlshm_writer *writer, pending_write *pending, dou
 /* Performs a whole write. The thread must be inside ENTER_TABLE(). */
 rlshm_result writer_write(rlshm_writer *writer, pending_write *pending, double timeout_s);
 
+/* Moves the writer to a new binding, as after a fork, clear() or a restore. Its streams start again, unless
+ * the ring was only resized. The caller holds the writer's lock. */
+rlshm_result writer_follow_binding(rlshm_writer *writer, const table_binding *binding);
+
 /* These two store the rows that are left. They return RESULT_STALE if the binding stops being live first. */
 rlshm_result writer_store_in_binding(rlshm_writer *writer, const table_binding *binding,
                                      pending_write *pending, waiter *wait);
