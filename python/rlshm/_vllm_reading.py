@@ -33,24 +33,27 @@ def open_weights(location: Any, timeout: float | None) -> Weights:
     return opened
 
 
-def on_every_worker(groups: Sequence[Any], step: Callable[[], Result]) -> list[Result]:
-    """Runs a step, and returns every worker's result. If the step fails on any worker, it fails on all.
-
-    `groups` are vLLM's process groups, one for each axis of the grid of workers.
-    """
-    failure, outcomes = None, list[tuple[Any, str | None]]()
-    try:
-        outcomes.append((step(), None))
-    except Exception as error:
-        failure = error
-        outcomes.append((None, f"{type(error).__name__}: {error}"))
+def _gather(groups: Sequence[Any], result: Any, cause: str | None) -> list[tuple[Any, str | None]]:
+    outcomes = [(result, cause)]
     for group in groups:
         if group.world_size > 1:
             gathered: list[Any] = [None] * group.world_size
             torch.distributed.all_gather_object(gathered, outcomes, group=group.cpu_group)
             outcomes = [outcome for part in gathered for outcome in part]
-    if failure:
-        raise failure
+    return outcomes
+
+
+def on_every_worker(groups: Sequence[Any], step: Callable[[], Result]) -> list[Result]:
+    """Runs a step, and returns every worker's result. If the step fails on any worker, it fails on all.
+
+    `groups` are vLLM's process groups, one for each axis of the grid of workers.
+    """
+    try:
+        own = step()
+    except Exception as error:
+        _gather(groups, None, f"{type(error).__name__}: {error}")
+        raise
+    outcomes = _gather(groups, own, None)
     if causes := [cause for _, cause in outcomes if cause]:
         raise Error(f"another worker failed: {causes[0]}")
     return [result for result, _ in outcomes]
