@@ -11,6 +11,8 @@
 #define NO_REFERENCE UINT64_MAX
 /* Decoding takes about this many times as long as a copy, which decides how the work is shared. */
 #define DECODING_COST 4
+/* The most blocks of one value to prefetch. The processor finds the rest by itself. */
+#define PREFETCHED_BLOCKS 64
 
 /* Each thread keeps its zstd context, since making one takes longer than decoding a frame. */
 static pthread_key_t context_key;
@@ -72,15 +74,14 @@ typedef struct {
     size_t frames;    /* in each of those */
     size_t field_count;
     value_buffer own, of_key;
-    const char *key; /* in `key_room`, or among the frames that were returned */
-    char *key_room;
+    char *key; /* and then room for a frame: zstd is faster if its dictionary ends where its output begins */
     uint64_t key_reference;
 } decoder;
 
 static void decoder_deinit(decoder *self) {
     free(self->own.value);
     free(self->of_key.value);
-    free(self->key_room);
+    free(self->key);
 }
 
 /* Copies a block, and gives the id of the one that follows it in its value. False if the block is gone. */
@@ -120,26 +121,26 @@ static rlshm_result read_value(const decoder *self, uint64_t reference, value_bu
 }
 
 static rlshm_result read_frame(decoder *self, uint64_t reference, char *frame) {
+    size_t bytes = self->frame_bytes;
     TRY(read_value(self, reference, &self->own));
     ASSERT(self->own.value);
-    uint64_t key = self->own.value->key - 1;
-    if (key == NO_REFERENCE) {
-        self->key_reference = NO_REFERENCE;
-        TRY(packed_decode(self->own.value, NULL, frame, self->frame_bytes));
-        self->key = frame; /* the next frames are likely to need it */
-        self->key_reference = reference;
-        return RLSHM_OK;
-    }
+    if (self->own.value->stored_bytes == bytes)
+        return packed_decode(self->own.value, NULL, frame, bytes);
+    if (!self->key && !(self->key = malloc(2 * bytes)))
+        return RLSHM_E_NO_SPACE;
+    bool is_key = self->own.value->key == 0;
+    uint64_t key = is_key ? reference : self->own.value->key - 1;
     if (key != self->key_reference) {
-        if (!self->key_room && !(self->key_room = malloc(self->frame_bytes)))
-            return RLSHM_E_NO_SPACE;
         self->key_reference = NO_REFERENCE;
-        TRY(read_value(self, key, &self->of_key));
-        TRY(packed_decode(self->of_key.value, NULL, self->key_room, self->frame_bytes));
-        self->key = self->key_room;
+        if (!is_key)
+            TRY(read_value(self, key, &self->of_key));
+        TRY(packed_decode(is_key ? self->own.value : self->of_key.value, NULL, self->key, bytes));
         self->key_reference = key;
     }
-    return packed_decode(self->own.value, self->key, frame, self->frame_bytes);
+    if (!is_key)
+        TRY(packed_decode(self->own.value, self->key, self->key + bytes, bytes));
+    memcpy(frame, is_key ? self->key : self->key + bytes, bytes);
+    return RLSHM_OK;
 }
 
 static rlshm_result read_variable(decoder *self, uint64_t reference, char *out) {
@@ -157,13 +158,15 @@ static rlshm_result read_variable(decoder *self, uint64_t reference, char *out) 
 
 /* A row's frames are numbered through both fields of its stack. */
 static uint64_t reference_at(const decoder *self, size_t row, size_t number) {
-    const uint64_t *column = (const uint64_t *)self->task->references[self->fields[number / self->frames]];
-    return column[row * self->frames + number % self->frames];
+    size_t second = number >= self->frames;
+    const uint64_t *column = (const uint64_t *)self->task->references[self->fields[second]];
+    return column[(row - second) * self->frames + number];
 }
 
 static char *frame_at(const decoder *self, size_t row, size_t number) {
-    char *column = self->task->columns[self->fields[number / self->frames]];
-    return column + (row * self->frames + number % self->frames) * self->frame_bytes;
+    size_t second = number >= self->frames;
+    return self->task->columns[self->fields[second]] +
+           ((row - second) * self->frames + number) * self->frame_bytes;
 }
 
 /* Returns the frame if it is among the first `count` of a row, which are decoded; or else NULL. */
@@ -191,22 +194,50 @@ static rlshm_result read_row(decoder *self, size_t row, bool follows_decoded_row
     return RLSHM_OK;
 }
 
-static void prefetch_row(const decoder *self, size_t row) {
-    const window *blocks = &self->task->blocks;
-    for (size_t number = 0; number < self->field_count * self->frames; number++) {
-        uint64_t reference = reference_at(self, row, number);
-        uint64_t wanted[] = {reference_id(reference), reference_id(reference) - 1,
-                             reference_oldest(reference)};
-        for (size_t i = 0; i < COUNT_OF(wanted); i++)
-            if (window_has(blocks, wanted[i]))
-                __builtin_prefetch(window_row(blocks, wanted[i]));
+/* A value's blocks have consecutive ids, from `id` down, unless other writers came between. Out of line, GCC
+ * would drop the calls of a function that only prefetches. */
+ALWAYS_INLINE void prefetch_blocks(const fetch_task *task, uint64_t id, uint64_t count) {
+    for (uint64_t i = 0; i < MIN(count, PREFETCHED_BLOCKS) && window_has(&task->blocks, id - i); i++) {
+        const char *block = (const char *)window_row(&task->blocks, id - i);
+        __builtin_prefetch(block);
+        __builtin_prefetch(block + CACHE_LINE);
     }
+}
+
+ALWAYS_INLINE void prefetch_heads(const decoder *self, size_t row) {
+    for (size_t number = 0; number < self->field_count * self->frames; number++)
+        prefetch_blocks(self->task, reference_id(reference_at(self, row, number)), 1);
+}
+
+/* The heads are read with no check, since a wrong one only wastes a prefetch. */
+ALWAYS_INLINE void prefetch_values(const decoder *self, size_t row) {
+    const fetch_task *task = self->task;
+    uint64_t last_key = 0;
+    for (size_t number = 0; number < self->field_count * self->frames; number++) {
+        uint64_t reference = reference_at(self, row, number), id = reference_id(reference);
+        if (!window_has(&task->blocks, id) || find_decoded(self, row, number, reference))
+            continue;
+        packed_head head = *(const packed_head *)(window_row(&task->blocks, id) + 1);
+        prefetch_blocks(task, id - 1, packed_blocks(head.stored_bytes) - 1);
+        if (head.key && head.key != last_key && !self->item_bytes) {
+            uint64_t key = (last_key = head.key) - 1;
+            prefetch_blocks(task, reference_id(key), reference_id(key) - reference_oldest(key) + 1);
+        }
+    }
+}
+
+/* A head says which blocks follow, so the heads are fetched one row further ahead than those. */
+ALWAYS_INLINE void prefetch_ahead(const decoder *self, size_t row, size_t first, size_t end) {
+    for (size_t ahead = row == first ? row : row + 2; ahead < MIN(row + 3, end); ahead++)
+        prefetch_heads(self, ahead);
+    for (size_t ahead = row == first ? row : row + 1; ahead < MIN(row + 2, end); ahead++)
+        prefetch_values(self, ahead);
 }
 
 static void fetch_stack(fetch_task *task, decoder *self, size_t first, size_t end) {
     for (size_t row = first; row < end; row++) {
-        if (row + 1 < end && !task->cache)
-            prefetch_row(self, row + 1);
+        if (!task->cache)
+            prefetch_ahead(self, row, first, end);
         if (task->ids[row] == NO_ROW)
             continue;
         rlshm_result result = read_row(self, row, row > first && task->ids[row - 1] != NO_ROW);
@@ -267,7 +298,7 @@ rlshm_result packed_fetch(rlshm_table *table, const window *rows, char *const *r
         TRY(block_cache_fill(table, rows, references, ids, count, &cache));
         task.cache = &cache;
     }
-    task.piece_rows = MAX(POOL_WORTH_BYTES / row_cost, 1);
+    task.piece_rows = MAX(POOL_WORTH_BYTES / 2 / row_cost, 1);
     pool_run(fetch_piece, &task, round_up(count, task.piece_rows) / task.piece_rows, count * row_cost);
     fetch_stacks(&task, true, 0, count); /* on this thread, which keeps their memory */
     *whole &= !task.has_lost_rows;
