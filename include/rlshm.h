@@ -1173,6 +1173,9 @@ rlshm_result rlshm_job_get_many(rlshm_job *job, const char *const *keys, size_t 
  * RLSHM_E_NOT_FOUND. */
 rlshm_result rlshm_job_get(rlshm_job *job, const char *key, const rlshm_tree *into, rlshm_view **value,
                            double timeout_s);
+/* For event loops. Returns a copy of the key's value if that is there, is under 256 KiB and needs nothing of
+ * the supervisor. Otherwise returns NULL, and rlshm_job_get() gives the value or the error. */
+rlshm_view *rlshm_job_try_get(rlshm_job *job, const char *key);
 /* Gives the key's value with no copy, unless the object is small or on disk. A write through the view stays
  * in this process. Waits for the key as rlshm_job_get() does. */
 rlshm_result rlshm_job_view(rlshm_job *job, const char *key, rlshm_view **value, double timeout_s);

@@ -32,6 +32,18 @@ static FUNCTION(job_get) {
     return fills ? view_values(value, &flat) : view_tree(value, framework_of(args[3]), WRITABLE_ARRAYS);
 }
 
+/* (job, key, framework, timeout) -> the tree, or NotImplemented if it takes job_get(). The timeout is only
+ * checked. */
+static FUNCTION(job_try_get) {
+    double timeout_s;
+    const char *key;
+    rlshm_job *job = begin_timed(args, count, 4, JOB_CAPSULE, &timeout_s);
+    if (!job || !read_text(args[1], &key))
+        return NULL;
+    rlshm_view *value = rlshm_job_try_get(job, key);
+    return value ? view_tree(value, framework_of(args[2]), WRITABLE_ARRAYS) : Py_NewRef(Py_NotImplemented);
+}
+
 /* (job, a list of keys, a list of trees, timeout) */
 static FUNCTION(job_put_many) {
     double timeout_s;
@@ -138,14 +150,7 @@ static FUNCTION(shared_map) {
                : NULL;
 }
 
-PyMethodDef store_functions[] = {METHOD(job_put),
-                                 METHOD(job_get),
-                                 METHOD(job_view),
-                                 METHOD(job_put_many),
-                                 METHOD(job_get_many),
-                                 METHOD(job_contains),
-                                 METHOD(job_keys),
-                                 METHOD(shared_open),
-                                 METHOD(shared_describe),
-                                 METHOD(shared_map),
-                                 {0}};
+PyMethodDef store_functions[] = {METHOD(job_put),         METHOD(job_get),      METHOD(job_try_get),
+                                 METHOD(job_view),        METHOD(job_put_many), METHOD(job_get_many),
+                                 METHOD(job_contains),    METHOD(job_keys),     METHOD(shared_open),
+                                 METHOD(shared_describe), METHOD(shared_map),   {0}};

@@ -280,6 +280,11 @@ class Job(Openable):
             load.finish(_core.job_get(self._capsule, encoded, load.state, False, timeout))
         return into
 
+    def _try_get(self, key: str, timeout: float | None) -> Any:
+        """Returns what `get` would if that is quick and sure not to wait, and otherwise NotImplemented."""
+        found = _core.job_try_get(self._capsule, encode(key, "a key"), self._framework_code, timeout)
+        return found if found is NotImplemented else as_result(found, self.framework)
+
     def put_many(self, values: Mapping[str, Any], *, timeout: float | None = None) -> None:
         """Stores each value of a mapping under its key: all of them in one step, or none."""
         if not isinstance(values, Mapping):

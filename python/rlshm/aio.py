@@ -141,6 +141,14 @@ class Job(Wrapper):
         }
     )
 
+    async def get(self, key: str, *, into: Any = None, timeout: float | None = 0) -> Any:
+        """Returns a key's value, as `rlshm.Job.get` does."""
+        if into is None:
+            await asyncio.sleep(0)  # A task that gets in a loop must let the others run.
+            if (value := self.sync._try_get(key, timeout)) is not NotImplemented:
+                return value
+        return await self._call("get", (key,), {"into": into, "timeout": timeout})
+
     async def contains(self, key: str) -> bool:
         """Returns whether a key has a value."""
         return bool(await run(lambda _: key in self.sync, None))

@@ -57,7 +57,7 @@ bool holds_slab(const rlshm_view *view, const location *where);
 void heap_unpin(rlshm_job *job, rlshm_view *view);
 /* Decodes an object into the view, and copies its arrays to `into` unless that is NULL. */
 rlshm_result object_load(rlshm_view *view, char *extent, uint64_t bytes, const rlshm_tree *into);
-/* Reads an object from a slab in memory. */
+/* Reads an object from a slab in memory. With no `wait`, a slab that is not mapped yet counts as stale. */
 rlshm_result heap_read_at(rlshm_job *job, heap_origin origin, location where, read_style style, waiter *wait,
                           rlshm_view **out);
 

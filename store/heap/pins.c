@@ -9,6 +9,8 @@ static rlshm_result map_slab(rlshm_job *job, heap_origin origin, location where,
     TRY(heap_cache_of(job, &cache));
     if (!as_view && (*out = cache_find_slab(cache, where.segment_id)))
         return RLSHM_OK;
+    if (!wait)
+        return RESULT_STALE;
     mapping_mode mode = MAPPING_VIEW;
     if (!as_view)
         mode = job->connection.read_only ? MAPPING_READ_ONLY : MAPPING_SHARED;

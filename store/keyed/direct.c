@@ -3,6 +3,7 @@
 #include "ipc/resource.h"
 #include "store/heap/lookup.h"
 #include "store/keyed/protocol.h"
+#include "tensor/copy.h"
 
 /* A table that changes under so many reads in a row has a supervisor that is awake. */
 #define TRIES 32
@@ -48,7 +49,7 @@ static rlshm_result map_table(rlshm_job *job, heap_cache *cache, waiter *wait) {
                         .op = OP_LOOKUP,
                         .reply_fields = STRUCT_AT(&offered),
                         .is_query = true};
-    if (clock_ns() < cache->lookup_after_ns)
+    if (!wait || clock_ns() < cache->lookup_after_ns)
         return RESULT_STALE;
     TRY(heap_call(&ask, &answer, wait));
     if (!offered.segment_id) {
@@ -118,6 +119,8 @@ static rlshm_result read_slot(rlshm_job *job, heap_origin origin, const lookup_s
     if (!slot->segment_id)
         return slot->hash_low ? RESULT_STALE : RESULT_ABSENT;
     slab_ref object = {.slab_id = slot->slab_id, .extent = slot->extent};
+    if (!wait && slab_ref_bytes(object) >= LONG_COPY_BYTES)
+        return RESULT_STALE;
     atomic_store_explicit(&((client_area *)origin.area->base)->hazards.read_ns[slot->segment_id % READ_TIMES],
                           clock_ns(), memory_order_relaxed);
     return heap_read_at(job, origin, location_of(object, slot->segment_id), style, wait, out);

@@ -70,6 +70,14 @@ rlshm_result rlshm_job_get(rlshm_job *job, const char *key, const rlshm_tree *in
     return fetch(job, key, false, into, value, timeout_s);
 }
 
+rlshm_view *rlshm_job_try_get(rlshm_job *job, const char *key) {
+    rlshm_view *value;
+    return key_check("a key", key) == RLSHM_OK &&
+                   direct_get(job, &key, 1, (read_style){0}, NULL, &value, &(size_t){0}) == RLSHM_OK
+               ? value
+               : NULL;
+}
+
 rlshm_result rlshm_job_view(rlshm_job *job, const char *key, rlshm_view **value, double timeout_s) {
     return fetch(job, key, true, NULL, value, timeout_s);
 }

@@ -227,3 +227,40 @@ def test_an_array_with_no_axes_is_one_index_for_all_samples(service):
         assert (await queue.stats())["ready"] == 1
 
     run(test)
+
+
+def test_a_small_warm_get_takes_no_thread_and_still_lets_other_tasks_run(service, monkeypatch):
+    attempts, call = [], rlshm._core.call_for_loop
+    monkeypatch.setattr(rlshm._core, "call_for_loop", lambda *given: attempts.append(1) or call(*given))
+
+    async def takes_a_thread(get):
+        attempts.clear()
+        return await get, bool(attempts)
+
+    async def test(job):
+        await job.put_many({"none": None, "large": blob(2, 300_000)})
+        while (await takes_a_thread(job.get("none")))[1]:
+            pass
+        assert await takes_a_thread(job.get("none")) == (None, False)
+        for _ in range(2):
+            large, took_thread = await takes_a_thread(job.get("large"))
+            assert is_blob(large, 2) and took_thread
+        with pytest.raises(rlshm.NotFound, match="other"):
+            await job.get("other")
+        with pytest.raises(rlshm.SchemaError, match="timeout"):
+            await job.get("none", timeout="soon")
+        asyncio.get_running_loop().call_soon(job.sync.put, "none", 1)
+        while await job.get("none") is None:
+            pass
+
+    run(test)
+
+
+def test_a_first_get_does_not_stop_the_loop_while_the_supervisor_is_stopped(service):
+    async def test(job):
+        await job.put("key", 1)
+        os.kill(pid := service.pid, signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(0.2, os.kill, pid, signal.SIGCONT)
+        assert await job.get("key") == 1
+
+    run(test)
