@@ -14,11 +14,11 @@ DIFFERS = 1.25  # A pace is published if it changes rlshm's time, or the ratio, 
 
 # Each bar's row, label and peer.
 BARS = [
-    ("program.trainer.rpc", "pixel collectors and a trainer", "TorchRL over RPC"),
+    ("program.trainer.rpc-local", "pixel collectors and a light trainer", "TorchRL and gloo"),
     ("program.collector.shared", "TorchRL's collector, pixel rows", "its shared buffer"),
-    ("small.sample.numpy", "sample 256 rows", "NumPy"),
-    ("small.sample.torchrl", "sample 256 rows", "TorchRL"),
-    ("small.sample.rpc", "sample 256 rows", "TorchRL over RPC"),
+    ("small.sample.numpy", "sample 256 rows of 66 bytes", "NumPy"),
+    ("small.sample.torchrl", "sample 256 rows of 66 bytes", "TorchRL"),
+    ("small.sample.rpc", "sample 256 rows of 66 bytes", "TorchRL over RPC"),
     ("small.slices.torchrl", "write 128 rows, sample slices", "TorchRL"),
     ("small.prioritized.cpprb", "prioritized sample and update", "cpprb"),
     ("pixel.sample.torchrl", "sample 256 Atari rows", "TorchRL"),

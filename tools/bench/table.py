@@ -59,7 +59,10 @@ class Suite:
 
 def whole_programs() -> None:
     add = Suite("program", "programs.Programs", "Whole programs").add
-    what, side = "pixel collectors and a trainer that broadcasts: steps", "rate pixel_trainer"
+    what, side = (
+        "two pixel collectors and a light trainer that broadcasts its weights: the trainer's steps",
+        "rate pixel_trainer",
+    )
     add(
         "trainer.rpc",
         what,
@@ -87,7 +90,7 @@ def whole_programs() -> None:
         faster(2),
         unit="/s",
     )
-    what = "TRL's GRPO with a generator process: time in rlshm"
+    what = "TRL's GRPO with a generator process: the share of time in rlshm"
     add("grpo.later", what, "grpo later", "a whole step", goal=at_most(0.01), unit="share")
     add("grpo.first", f"{what}, first two steps", "grpo first", "a whole step", unit="share")
 
