@@ -47,6 +47,13 @@ def disk_mib(state):
     return max(journal.values(), default=0) / MIB, sum(others.values()) / MIB
 
 
+def count_files(state):
+    """Leaves out a checkpoint that is being written or deleted, since only some samples have one."""
+    counts = {Path(folder): len(names) for folder, _, names in os.walk(state) if names}
+    passing = max((count for path, count in counts.items() if path.name.startswith("partial-")), default=0)
+    return sum(counts.values()) - passing
+
+
 def measure(service, crew, state):
     journal, disk = disk_mib(state)
     assert journal < MAX_JOURNAL_MIB, f"a journal has grown to {journal:.0f} MiB"
@@ -65,7 +72,7 @@ def measure(service, crew, state):
         ("largest visitor", "MiB"): max(map(private_mib, visitors)),
         ("largest visitor", "files"): max(map(open_files, visitors)),
         ("disk without the journal", "MiB"): disk,
-        ("state directory", "files"): sum(len(files) for _, _, files in os.walk(state)),
+        ("state directory", "files"): count_files(state),
     }
 
 
