@@ -281,6 +281,9 @@ typedef struct {
     uint64_t (*yieldable)(server_resource *resource);
     /* Frees some of that memory. Required if there is a yieldable(). */
     yield_result (*yield)(server_resource *resource);
+    /* Moves the resource's data together until `bytes` of the budget are free, if it can. The gain counts in
+     * yieldable(). May return RESULT_AGAIN. Never called while this resource is asking for memory. */
+    rlshm_result (*compact)(server_resource *resource, uint64_t bytes);
     /* How much of the budget must stay free, for the resource to be able to compact itself. */
     uint64_t (*kept_free)(const server_resource *resource);
     /* True if the supervisor may remove this resource now, and give its name to another. */

@@ -296,11 +296,13 @@ rlshm_result supervisor_check_size(const segment_spec *spec, const char *advice)
     return fits ? RLSHM_OK : fail_budget(spec->bytes, supervisor_free_memory(), advice);
 }
 
-/* Tries to free `bytes` of the budget: it tidies, then unloads idle jobs, then has resources spill. The last
- * two happen only if they could free enough. */
+/* Tries to free `bytes` of the budget: it tidies, compacts, unloads idle jobs, and then has resources spill.
+ * The last three happen only if they could free enough. */
 static rlshm_result make_room(uint64_t bytes, const server_resource *for_resource) {
     if (bytes > supervisor_free_memory())
         resources_tidy(for_resource);
+    if (bytes > supervisor_free_memory() && bytes <= supervisor_free_memory() + resources_yieldable())
+        TRY(resources_compact(for_resource, bytes));
     uint64_t idle_bytes = bytes > supervisor_free_memory() ? jobs_idle_bytes() : 0;
     if (idle_bytes && bytes <= supervisor_free_memory() + idle_bytes + resources_yieldable()) {
         if (!memory_is_being_freed())

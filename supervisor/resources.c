@@ -183,17 +183,31 @@ rlshm_result resource_open_for(job_record *job, const resource_kind *kind, const
     return result;
 }
 
-/* Not re-entrant: tidying may allocate, and a nested pass would tidy `spared`. */
+/* Tidying and compacting may allocate, and a nested pass would not spare the same resource. */
+static bool is_tidying;
+
 void resources_tidy(const server_resource *spared) {
-    static bool is_under_way;
-    if (is_under_way)
+    if (is_tidying)
         return;
-    is_under_way = true;
+    is_tidying = true;
     CATALOGUE_EACH(record, resources) {
         if (resource_at(record) != spared && !remove_if_spent(resource_at(record)) && kind_of(record)->tidy)
             kind_of(record)->tidy(resource_at(record));
     }
-    is_under_way = false;
+    is_tidying = false;
+}
+
+rlshm_result resources_compact(const server_resource *spared, uint64_t bytes) {
+    if (is_tidying || memory_may_take_kept)
+        return RLSHM_OK;
+    rlshm_result result = RLSHM_OK;
+    is_tidying = true;
+    CATALOGUE_EACH(record, resources) {
+        if (result == RLSHM_OK && resource_at(record) != spared && kind_of(record)->compact)
+            result = kind_of(record)->compact(resource_at(record), bytes);
+    }
+    is_tidying = false;
+    return result;
 }
 
 uint64_t resources_kept_free(void) {

@@ -161,6 +161,8 @@ void resource_remove(server_resource *resource);
 /* Removes spent resources and tidies the others, before memory is reported or refused. `spared` is left
  * alone, and may be NULL. */
 void resources_tidy(const server_resource *spared);
+/* Likewise, has them compact themselves until `bytes` of the budget are free. May return RESULT_AGAIN. */
+rlshm_result resources_compact(const server_resource *spared, uint64_t bytes);
 uint64_t resources_kept_free(void);
 uint64_t resources_yieldable(void);
 yield_result resources_yield(void);

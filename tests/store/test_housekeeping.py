@@ -65,6 +65,31 @@ def test_nothing_takes_the_memory_that_compaction_needs(start_service, filler):
     job.put_many({f"new/{number}": value for number in range(2000)})
 
 
+@pytest.mark.parametrize(("size", "restarts"), [(4000, False), (50_000, True)])
+@pytest.mark.parametrize("taker", ["store", "queue", "table", "weights"])
+def test_half_empty_blocks_make_room_for_another_job(start_service, taker, size, restarts):
+    service = start_service("--memory", "64M")
+    owner, other, count = rlshm.attach("owner"), rlshm.attach("other"), 0
+    with pytest.raises(rlshm.NoSpace):
+        while True:
+            owner.put(str(count), blob(count, size // 8))
+            count += 1
+    for number in range(0, count, 2):
+        owner.delete(str(number))
+    if restarts:
+        service.crash()
+    piece = np.ones(1 << 17, np.uint8)
+    if taker == "table":
+        other.table("replay", 128, like={"obs": piece})
+    elif taker == "weights":
+        other.weights("policy").publish({"w": np.tile(piece, 64)})
+    for number in range(128 if taker in ("store", "queue") else 0):
+        other.put(str(number), piece) if taker == "store" else other.queue("rollouts").put(piece)
+    with pytest.raises(rlshm.NoSpace):
+        other.table("too large", 400, like={"obs": piece})
+    assert all(is_blob(owner.get(str(number)), number) for number in range(1, count, 2))
+
+
 @pytest.mark.parametrize(("size", "batch"), [(100, 100), (1000, 100), (1000, 5000), (50_000, 20)])
 def test_a_store_that_batches_have_filled_takes_data_after_a_few_deletes(start_service, size, batch):
     start_service("--memory", "24M")

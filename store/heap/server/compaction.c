@@ -23,6 +23,14 @@ static double dead_share(const slab *slab) {
     return (double)dead / (double)slab->segment->segment.bytes;
 }
 
+uint64_t slabs_compaction_gain(const heap *heap) {
+    uint64_t bytes = evacuation_gain(heap);
+    for (const slab *each = heap->slabs; each; each = each->next)
+        if (each->segment && !each->is_leaving && dead_share(each) > 1.0 / DEAD_SHARE)
+            bytes += each->segment->segment.bytes - each->live_bytes;
+    return bytes;
+}
+
 static slab *find_deadest(const heap *heap) {
     slab *best = NULL;
     for (slab *each = heap->slabs; each; each = each->next)
@@ -54,6 +62,10 @@ rlshm_result slabs_compact(heap *heap, uint64_t bytes) {
     return evacuation_runs(heap) && supervisor_free_memory() < bytes
                ? fail(RESULT_AGAIN, "objects to be compacted")
                : RLSHM_OK;
+}
+
+rlshm_result heap_compact(server_resource *resource, uint64_t bytes) {
+    return resource->running ? slabs_compact(resource->running, bytes) : RLSHM_OK;
 }
 
 /* Only the newest few slabs get the delay, or a fast writer would pile up sparse ones. */

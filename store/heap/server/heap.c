@@ -102,7 +102,7 @@ uint64_t heap_reap(server_resource *resource, const client_info *client) {
 uint64_t heap_yieldable(server_resource *resource) {
     uint64_t bytes = resource->growing && resource->running ? slab_usual_size(resource->running) : 0;
     bool spills = spill_is_possible();
-    bytes += resource->running && !spills ? evacuation_gain(resource->running) : 0;
+    bytes += resource->running && !spills ? slabs_compaction_gain(resource->running) : 0;
     for (const server_segment *each = resource->segments; each; each = each->next)
         if (each->record->slot == SLOT_SLAB && (spills || !each->record->attributes[ATTRIBUTE_SLAB_ID]))
             bytes += each->record->bytes;

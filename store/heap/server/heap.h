@@ -234,7 +234,10 @@ bool slabs_free_empty(heap *heap);
 /* Where nothing can spill, evacuates slabs until the budget has `bytes` free, or no slab has much dead space.
  * May return RESULT_AGAIN. */
 rlshm_result slabs_compact(heap *heap, uint64_t bytes);
-/* For resource_kind: the memory with which slabs_compact() can evacuate any slab. */
+/* An upper bound on what slabs_compact() and the evacuation under way can free. */
+uint64_t slabs_compaction_gain(const heap *heap);
+/* For resource_kind: slabs_compact(), and the memory with which it can evacuate any slab. */
+rlshm_result heap_compact(server_resource *resource, uint64_t bytes);
 uint64_t heap_kept_free(const server_resource *resource);
 
 /* ---- evacuation.c ---- */

@@ -174,5 +174,6 @@ const resource_kind store_kind = {.number = KIND_STORE,
                                   .load = heap_load,
                                   .describe = store_describe,
                                   .yieldable = store_yieldable,
+                                  .compact = heap_compact,
                                   .kept_free = heap_kept_free,
                                   .yield = store_yield};

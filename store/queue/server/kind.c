@@ -213,5 +213,6 @@ const resource_kind queue_kind = {.number = KIND_QUEUE,
                                   .load = queue_load,
                                   .describe = queue_describe,
                                   .yieldable = heap_yieldable,
+                                  .compact = heap_compact,
                                   .kept_free = heap_kept_free,
                                   .yield = heap_yield};
