@@ -26,9 +26,11 @@ pkg_check_modules(CODEC REQUIRED IMPORTED_TARGET libzstd)
 
 include_directories(. include)
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition -fno-plt)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
   add_compile_options(-mcx16) # a node of the priority tree changes by one CAS
+  # This needs no newer processor. GCC's default clears small structs by `rep stos`, which is slow to start.
+  add_compile_options(-mtune=skylake)
 endif()
 # Some builds of xxHash choose their vector code at run time.
 include(CheckLibraryExists)

@@ -18,7 +18,7 @@ add_library(core MODULE binding/arrays.c binding/call.c binding/groups.c binding
   binding/selections.c binding/tables.c binding/trees.c binding/values.c binding/views.c binding/weights.c)
 target_link_libraries(core PRIVATE rlshm_library Python::Module Python::NumPy)
 target_compile_definitions(core PRIVATE Py_LIMITED_API=0x030b0000)
-target_compile_options(core PRIVATE -Wno-unused-parameter -fno-plt)
+target_compile_options(core PRIVATE -Wno-unused-parameter)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/rlshm)
 set_target_properties(core PROPERTIES
   OUTPUT_NAME _core PREFIX "" SUFFIX .abi3.so C_VISIBILITY_PRESET hidden

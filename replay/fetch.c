@@ -53,12 +53,24 @@ static rlshm_result fetch_spilled(rlshm_table *table, const window *window, int6
     return RLSHM_OK;
 }
 
+/* Without a branch, so that it is vectorised. The top bit of a difference shows an id that is outside. */
+static bool window_has_all(const window *window, const int64_t *ids, size_t count) {
+    uint64_t first = window->first, last = first + window->count - 1, outside = 0;
+    for (size_t i = 0; i < count; i++)
+        outside |= ((uint64_t)ids[i] - first) | (last - (uint64_t)ids[i]);
+    return outside >> 63 == 0;
+}
+
 /* Copies the fields as they are stored, so a field that shares frames gives frame ids. */
 static rlshm_result fetch_stored(rlshm_table *table, const window *window, int64_t *ids, size_t count,
                                  char *const *columns, bool *whole) {
     const table_layout *layout = &window->binding->layout;
     if (window->binding->index)
         return fetch_spilled(table, window, ids, count, columns, whole);
+    if (LIKELY(window_has_all(window, ids, count))) {
+        *whole &= gather(window, ids, count, columns) == 0;
+        return RLSHM_OK;
+    }
     for (size_t first = 0, end; first < count; first = end + 1) {
         for (end = first; end < count && window_has(window, (uint64_t)ids[end]);)
             end++;

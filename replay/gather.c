@@ -5,8 +5,8 @@
 #include "tensor/copy.h"
 
 /* Rows are copied in blocks of this many. A block's cache misses overlap, and its rows stay in the
- * first-level cache while each field is copied. */
-#define BLOCK 128
+ * first-level cache, and their pages in the first-level TLB, while each field is copied. */
+#define BLOCK 56
 #define PREFETCH_BYTES (4 * CACHE_LINE)
 
 typedef struct {
@@ -83,7 +83,8 @@ static size_t gather_block(const gather_task *task, size_t at, size_t count, cha
                 copy_nontemporal(task->columns[f] + (at + i) * width, rows[i] + field->offset, width);
         else if (width > 0)
             copy_gather(task->columns[f] + at * width, rows, field->offset, width, count);
-        prefetch_rows(task, next, share);
+        if (next->fetched < next->count)
+            prefetch_rows(task, next, share);
         fault_point("table.copying");
     }
     if (UNLIKELY(layout->cell_bytes))

@@ -163,13 +163,21 @@ typedef struct {
     uint64_t first_frame;
 } window;
 
+/* Fills the window in place: a copy of it would have to wait for these stores. */
+ALWAYS_INLINE void window_set_now(const table_binding *binding, window *out) {
+    uint64_t head = atomic_load(&binding->shared->head) & INT64_MAX;
+    out->binding = binding;
+    out->first = oldest_id(binding->first_id, head, binding->layout.capacity);
+    out->count = head - out->first;
+    out->first_slot = out->first % binding->layout.slots;
+    out->frames = NULL;
+    out->first_frame = 0;
+}
+
 static inline window window_now(const table_binding *binding) {
-    uint64_t head = atomic_load(&binding->shared->head) & INT64_MAX,
-             count = head - oldest_id(binding->first_id, head, binding->layout.capacity);
-    return (window){.binding = binding,
-                    .first = head - count,
-                    .count = count,
-                    .first_slot = (head - count) % binding->layout.slots};
+    window now;
+    window_set_now(binding, &now);
+    return now;
 }
 
 /* Sets the window's `frames` and `first_frame`. Returns RESULT_STALE if the binding is no longer live. */
@@ -177,7 +185,7 @@ rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window)
 
 static inline rlshm_result window_open(rlshm_table *table, const table_binding *binding, waiter *wait,
                                        window *out) {
-    *out = window_now(binding);
+    window_set_now(binding, out);
     return UNLIKELY(binding->layout.frames.stacks) ? window_add_frames(table, wait, out) : RLSHM_OK;
 }
 

@@ -224,7 +224,10 @@ static void find_ends(const run *run, uint8_t *ends) {
 static size_t commit_run(rlshm_writer *writer, const pending_write *pending, const run *run) {
     uint8_t ends[MAX_RUN];
     find_ends(run, ends);
-    for (size_t i = 0; i < run->count; i++) {
+    /* The compiler would load these again after each CAS. */
+    size_t count = run->count;
+    int64_t *ids = pending->ids;
+    for (size_t i = 0; i < count; i++) {
         row_header *row = (row_header *)run->rows[i];
         stream *own = &writer->streams[run->envs[i]];
         uint64_t id = run->ids[i], claimed = stamp_of(id, ROW_CLAIMED);
@@ -237,11 +240,11 @@ static size_t commit_run(rlshm_writer *writer, const pending_write *pending, con
         if (UNLIKELY(!atomic_compare_exchange_strong(&row->stamp, &claimed, stamp_of(id, ROW_COMMITTED))))
             return i;
         *own = (stream){id, ends[i] ? 0 : own->step + (own->step < UINT32_MAX), true};
-        if (pending->ids)
-            pending->ids[run->picks[i]] = (int64_t)id;
+        if (ids)
+            ids[run->picks[i]] = (int64_t)id;
         fault_point("table.committed");
     }
-    return run->count;
+    return count;
 }
 
 /* Raises `unordered_end` before the commit, so a sampler that has copied one of these rows sees the new

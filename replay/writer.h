@@ -95,6 +95,13 @@ typedef struct {
 static inline write_position pending_write_pick(const pending_write *pending, int64_t writer_envs,
                                                 write_position at, size_t count, int64_t *picks,
                                                 int64_t *envs) {
+    if (writer_envs == 1 && !pending->mask) { /* this loop is vectorised */
+        for (size_t i = 0; i < count; i++) {
+            picks[i] = at.step + (int64_t)i;
+            envs[i] = 0;
+        }
+        return (write_position){at.step + (int64_t)count, 0};
+    }
     for (size_t i = 0; i < count;) {
         int64_t index = at.env * pending->steps + at.step;
         picks[i] = index;
@@ -109,12 +116,10 @@ static inline write_position pending_write_pick(const pending_write *pending, in
 /* A write of one step, or of `steps` if `has_time`. */
 static inline pending_write pending_write_of(const rlshm_writer *writer, const rlshm_array *fields,
                                              bool has_time, int64_t steps) {
-    pending_write pending = {.arrays = fields, .steps = has_time ? steps : 1};
-    if (writer->has_env_axis)
-        pending.lead.shape[pending.lead.ndim++] = writer->envs;
-    if (has_time)
-        pending.lead.shape[pending.lead.ndim++] = steps;
-    return pending;
+    return (pending_write){
+        .arrays = fields,
+        .steps = has_time ? steps : 1,
+        .lead = {writer->has_env_axis + has_time, {writer->has_env_axis ? writer->envs : steps, steps}}};
 }
 
 /* Performs a whole write, and leaves the deferred ones alone. */

@@ -178,20 +178,24 @@ static bool is_reusable(PyArrayObject *spare, const rlshm_array *wanted) {
     return true;
 }
 
-static PyObject *small_numpy_array(rlshm_array *array, spares *spares) {
-    PyObject *made = NULL;
-    for (int i = 0; spares && !made && i < 2; i++)
-        if (spares->arrays[i] && Py_REFCNT(spares->arrays[i]) == 1 &&
-            is_reusable((PyArrayObject *)spares->arrays[i], array))
-            made = Py_NewRef(spares->arrays[i]);
-    if (!made) {
-        made = numpy_array(array, true);
-        if (made && spares) {
-            PyObject *oldest = spares->arrays[1];
-            spares->arrays[1] = spares->arrays[0];
-            spares->arrays[0] = Py_NewRef(made);
-            Py_XDECREF(oldest);
+static PyObject *take_spare(rlshm_array *array, const spares *spares) {
+    for (int i = 0; i < 2; i++) {
+        PyArrayObject *spare = (PyArrayObject *)spares->arrays[i];
+        if (spare && Py_REFCNT(spares->arrays[i]) == 1 && is_reusable(spare, array)) {
+            array->data = PyArray_DATA(spare);
+            return Py_NewRef(spares->arrays[i]);
         }
+    }
+    return NULL;
+}
+
+static PyObject *small_numpy_array(rlshm_array *array, spares *spares) {
+    PyObject *made = numpy_array(array, true);
+    if (made && spares) {
+        PyObject *oldest = spares->arrays[1];
+        spares->arrays[1] = spares->arrays[0];
+        spares->arrays[0] = Py_NewRef(made);
+        Py_XDECREF(oldest);
     }
     if (made)
         array->data = PyArray_DATA((PyArrayObject *)made);
@@ -255,6 +259,9 @@ static PyObject *tensor_on_gpu(rlshm_array *array) {
 }
 
 PyObject *array_new(framework framework, rlshm_array *array, spares *spares) {
+    PyObject *spare = spares && framework != AS_TORCH && !array->device ? take_spare(array, spares) : NULL;
+    if (spare)
+        return spare;
     int64_t bytes = (int64_t)rlshm_dtype_size(array->dtype);
     for (int axis = 0; axis < array->ndim; axis++)
         if (__builtin_mul_overflow(bytes, array->shape[axis], &bytes))

@@ -378,8 +378,9 @@ typedef struct {
 } sample_source;
 
 /* Draws a sample, given (count, slice_len or None, out or None, options). Returns the batch or, for a cursor,
- * (batch, slices taken), or, for an epoch, (batch, rows drawn, most rows left). */
-PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s);
+ * (batch, slices taken), or, for an epoch, (batch, rows drawn, most rows left). A selection replaces the
+ * source's schema cache. */
+PyObject *sample_from(sample_source *source, PyObject *const *args, double timeout_s);
 
 /* Returns a mirror's source, or NULL with no error for any other object. */
 const sample_source *mirror_source(PyObject *object);

@@ -4,6 +4,8 @@
  * first. */
 #include "python/binding/binding.h"
 
+#include <numpy/arrayscalars.h>
+
 const struct element elements[] = {
     [RLSHM_BOOL] = {NPY_BOOL, DL_BOOL},          [RLSHM_INT8] = {NPY_INT8, DL_INT},
     [RLSHM_INT16] = {NPY_INT16, DL_INT},         [RLSHM_INT32] = {NPY_INT32, DL_INT},
@@ -168,6 +170,25 @@ static bool read_int(PyObject *object, leaf *leaf, rlshm_array *out) {
     return !PyErr_Occurred() || raise_error(RLSHM_E_SCHEMA, "is an integer of more than 64 bits");
 }
 
+/* Reads a scalar of exactly one of NumPy's common classes. NumPy's own calls would search for its type. */
+static bool read_common_scalar(PyObject *object, leaf *leaf, rlshm_array *out) {
+#define READ_IF(Class, its_dtype)                                                                            \
+    if (Py_IS_TYPE(object, &Py##Class##ArrType_Type)) {                                                      \
+        const Py##Class##ScalarObject *scalar = (void *)object;                                              \
+        memcpy(&leaf->scalar, &scalar->obval, sizeof scalar->obval);                                         \
+        out->dtype = its_dtype;                                                                              \
+        return true;                                                                                         \
+    }
+    READ_IF(Bool, RLSHM_BOOL)
+    READ_IF(Float, RLSHM_FLOAT32)
+    READ_IF(Double, RLSHM_FLOAT64)
+    READ_IF(Long, RLSHM_INT64)
+    READ_IF(Int, RLSHM_INT32)
+    READ_IF(UByte, RLSHM_UINT8)
+#undef READ_IF
+    return false;
+}
+
 /* Returns 1 if `object` was read as an array or a number, 0 if it needs conversion, and -1 on failure. */
 static int read_known(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     dl_tensor tensor;
@@ -182,6 +203,8 @@ static int read_known(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
         return read_capsule_tensor(object, use, leaf, out) ? 1 : -1;
     if (use == USE_TARGET)
         return 0;
+    if (read_common_scalar(object, leaf, out))
+        return 1;
     if (PyLong_Check(object))
         return read_int(object, leaf, out) ? 1 : -1;
     if (PyFloat_CheckExact(object)) {

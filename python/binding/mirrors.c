@@ -72,7 +72,10 @@ static FUNCTION(mirror_refresh) {
 static FUNCTION(mirror_sample) {
     double timeout_s;
     mirror_state *state = begin_timed(args, count, 6, MIRROR_CAPSULE, &timeout_s);
-    return state ? sample_from(&state->source, args + 1, timeout_s) : NULL;
+    if (!state)
+        return NULL;
+    sample_source source = state->source;
+    return sample_from(&source, args + 1, timeout_s);
 }
 
 /* (device) -> a cudaStream_t */

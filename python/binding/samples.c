@@ -115,7 +115,8 @@ static bool read_extents(PyObject *slices, PyObject *slice_len, axes *lead, rlsh
         return false;
     options->count = lead->shape[0];
     options->slice_len = lead->ndim == 2 ? lead->shape[1] : 0;
-    return (lead->shape[0] >= 0 && lead->shape[1] >= 1 && lead->shape[0] <= INT32_MAX / lead->shape[1]) ||
+    return (lead->shape[0] >= 0 && lead->shape[1] >= 1 &&
+            (__int128)lead->shape[0] * lead->shape[1] <= INT32_MAX) ||
            raise_error(RLSHM_E_SCHEMA, "a sample has 0 to %d rows, and a slice at least one", INT32_MAX);
 }
 
@@ -158,16 +159,14 @@ static PyObject *batch_finish(bool is_filled, PyObject *batch, const sample_sour
     return finished;
 }
 
-PyObject *sample_from(const sample_source *source, PyObject *const *args, double timeout_s) {
-    sample_source selected = *source;
-    source = &selected; /* a selection replaces its schema cache */
+PyObject *sample_from(sample_source *source, PyObject *const *args, double timeout_s) {
     axes lead;
     rlshm_sample_options options = {.struct_bytes = sizeof options};
     bool wanted[LABELS] = {[LABEL_IDS] = true, [LABEL_SOURCES] = source->mix != NULL};
     rlshm_array found[LABELS] = {0};
     FIELDS(columns);
     if (!read_extents(args[0], args[1], &lead, &options) ||
-        !read_sample_options(args[3], &options, wanted, &selected.schema_cache))
+        !read_sample_options(args[3], &options, wanted, &source->schema_cache))
         return NULL;
     bool is_new = args[2] == Py_None;
     if (is_new && source->device && source->framework == AS_NUMPY) {

@@ -293,9 +293,15 @@ static PyObject *next_key(const builder *builder) {
                          : node_key(&builder->tree->nodes[builder->next]);
 }
 
+/* A call of the class would also run dict's __init__, which has nothing to do. */
+static PyObject *empty_dict_of(PyObject *class) {
+    newfunc make = PyType_GetSlot((PyTypeObject *)class, Py_tp_new);
+    OWNED *no_arguments = PyTuple_New(0);
+    return no_arguments ? make((PyTypeObject *)class, no_arguments, NULL) : NULL;
+}
+
 static PyObject *build_dict(builder *builder, const rlshm_node *node) {
-    OWNED *dict =
-        builder->root && node == builder->tree->nodes ? PyObject_CallNoArgs(builder->root) : PyDict_New();
+    OWNED *dict = builder->root && node == builder->tree->nodes ? empty_dict_of(builder->root) : PyDict_New();
     for (uint32_t i = 0; dict && i < node->children; i++) {
         OWNED *key = next_key(builder);
         OWNED *value = key ? tree_build(builder) : NULL;

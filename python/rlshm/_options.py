@@ -175,6 +175,13 @@ def slice_options(
 ) -> SampleOptions | None:
     if slice_len is None:
         raise SchemaError("slice_len= must be a number of rows")
-    if pad or weighting != "slice" or (beta, n_step, gamma, reward) != (None, None, None, None):
-        return sample_options(beta, n_step, gamma, reward, pad, weighting)
-    return None
+    if (
+        beta is None
+        and n_step is None
+        and gamma is None
+        and reward is None
+        and not pad
+        and weighting == "slice"
+    ):
+        return None
+    return sample_options(beta, n_step, gamma, reward, pad, weighting)

@@ -38,8 +38,12 @@ from ._prefetch import Batches, prefetched
 from ._selection import DrawOptions, Fields, Future, Selections, extended
 from ._writer import Writer
 
+_INT64 = np.dtype(np.int64)
+
 
 def as_ids(ids: Any) -> Any:
+    if type(ids) is np.ndarray and ids.dtype is _INT64 and ids.ndim <= 2:
+        return ids.copy()
     wanted = on_host(ids)
     if wanted.ndim > 2 or (wanted.size > 0 and wanted.dtype.kind not in "iu"):
         raise SchemaError(f"ids are integers with at most two axes, not {wanted.dtype}{list(wanted.shape)}")
@@ -221,7 +225,12 @@ class Table(Openable):
                     self._capsule, 0, slice_len, None, options, self._is_torch, HOST, timeout
                 )
                 self._converted(empty, None)
-        return self._draw(num_slices, slice_len, options, out, device, timeout)
+        if device is not None:
+            return self._draw(num_slices, slice_len, options, out, device, timeout)
+        batch = _core.table_sample(
+            self._capsule, num_slices, slice_len, out, options, self._is_torch, HOST, timeout
+        )
+        return batch_as_tensordict(batch) if self._is_tensordict and out is None else batch
 
     def _converted(self, batch: Any, device: Any) -> Any:
         """Returns a batch from the extension as this table's framework has it."""

@@ -4,6 +4,8 @@
 #include <immintrin.h>
 #endif
 
+#define SHARED_NODES 128
+
 ALWAYS_INLINE floats larger(floats a, floats b) {
 #ifdef __SSE__
     return _mm_max_ps(a, b);
@@ -162,22 +164,32 @@ WIDE static void wide_choose(child_level level, child_level next, const float *f
 }
 #endif
 
-void nodes_total_narrow(child_level level, const uint32_t *indexes, size_t count, node *totals) {
+VECTORISED void nodes_total_narrow(child_level level, const uint32_t *indexes, size_t count, node *totals) {
     for (size_t i = 0; i < count; i++) {
         const floats *children = children_at(level, indexes[i]);
         totals[i].lanes = level.are_leaves ? total_of_leaves(children) : total_of_nodes(children);
     }
 }
 
-void nodes_choose_narrow(child_level level, child_level next, const float *fractions, size_t count,
-                         uint32_t *indexes) {
+ALWAYS_INLINE prefix_sums prefix_sums_at(child_level level, uint32_t index) {
+    const floats *children = children_at(level, index);
+    return level.are_leaves ? prefix_sums_of(children, true) : prefix_sums_of(children, false);
+}
+
+VECTORISED void nodes_choose_narrow(child_level level, child_level next, const float *fractions, size_t count,
+                                    uint32_t *indexes) {
+    /* Near the root, many draws pass each node, so its sums are computed once. */
+    prefix_sums shared[SHARED_NODES];
+    uint64_t shared_count = level.parents <= MIN(SHARED_NODES, count / 2) ? level.parents : 0;
+    for (uint32_t index = 0; index < shared_count; index++)
+        shared[index] = prefix_sums_at(level, index);
     for (size_t i = 0; i < count; i++) {
-        if (UNLIKELY(indexes[i] == NO_CHILD))
-            continue;
-        const floats *children = children_at(level, indexes[i]);
-        prefix_sums steps =
-            level.are_leaves ? prefix_sums_of(children, true) : prefix_sums_of(children, false);
-        indexes[i] = step_down(next, indexes[i], count_passed(&steps, fractions[i]));
+        if (indexes[i] < shared_count) {
+            indexes[i] = step_down(next, indexes[i], count_passed(&shared[indexes[i]], fractions[i]));
+        } else if (LIKELY(indexes[i] != NO_CHILD)) {
+            prefix_sums steps = prefix_sums_at(level, indexes[i]);
+            indexes[i] = step_down(next, indexes[i], count_passed(&steps, fractions[i]));
+        }
     }
 }
 

@@ -33,6 +33,7 @@ typedef union {
 typedef struct {
     const char *base;
     bool are_leaves;
+    uint64_t parents; /* the number of the level's nodes */
 } child_level;
 
 static inline size_t children_bytes(child_level level) {

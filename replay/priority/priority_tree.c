@@ -29,9 +29,11 @@ static node *node_at(priority_tree tree, int level, uint64_t index) {
 
 /* Below the leaves, a level has no base. */
 static child_level children_of(priority_tree tree, int level) {
-    if (level <= 0)
-        return (child_level){.base = level == 0 ? tree.base : NULL, .are_leaves = true};
-    return (child_level){.base = (const char *)node_at(tree, level - 1, 0)};
+    if (level < 0)
+        return (child_level){.are_leaves = true};
+    return (child_level){.base = level == 0 ? tree.base : (const char *)node_at(tree, level - 1, 0),
+                         .are_leaves = level == 0,
+                         .parents = tree.layout->nodes[level]};
 }
 
 static uint32_t lap_in(leaf leaf) {

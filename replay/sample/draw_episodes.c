@@ -96,15 +96,17 @@ static void propose_rows(chooser *chooser) {
         if (!chooser->by_priority)
             ids[i] = (int64_t)(episode_index->first +
                                random_below(random, episode_index->end - episode_index->first));
-        __builtin_prefetch(
-            &episode_index->positions[(uint64_t)ids[i] % episode_index->binding->layout.capacity]);
+        episode_index_prefetch(episode_index, (uint64_t)ids[i]);
     }
-    for (int level = 0; level < 2; level++)
-        for (size_t i = 0; i < count; i++) {
-            const episode_position *found = episode_index_find(episode_index, (uint64_t)ids[i]);
-            if (found)
-                __builtin_prefetch(level == 0 ? (void *)found->episode
-                                              : &found->episode->ids[found->position & found->episode->mask]);
+    const episode_position *found[CANDIDATES];
+    uint32_t to_last = (uint32_t)(chooser->sample->length + chooser->sample->horizon - 2);
+    for (size_t i = 0; i < count; i++)
+        if ((found[i] = episode_index_find(episode_index, (uint64_t)ids[i])))
+            episode_prefetch(found[i]->episode);
+    for (size_t i = 0; i < count; i++)
+        if (found[i]) {
+            episode_prefetch_id(found[i]->episode, found[i]->position);
+            episode_prefetch_id(found[i]->episode, found[i]->position + to_last);
         }
     chooser->candidates_left = count;
 }

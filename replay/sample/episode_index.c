@@ -52,13 +52,15 @@ static rlshm_result episode_index_new(const window *window, bool is_of_streams, 
                         .lost_rows = lost_rows(window->binding),
                         .first = window->first,
                         .end = window->first,
+                        .capacity = capacity,
+                        .lap_start = window->first - window->first % capacity,
                         .positions = calloc_by_id(capacity, sizeof(episode_position)),
                         .oldest_frames = window->frames ? calloc_by_id(capacity, sizeof(uint64_t)) : NULL};
     return made->positions && (made->oldest_frames || !window->frames) ? RLSHM_OK : fail_memory();
 }
 
 static episode_position *position_of(const episode_index *episode_index, uint64_t id) {
-    return &episode_index->positions[id % episode_index->binding->layout.capacity];
+    return &episode_index->positions[episode_index_slot(episode_index, id)];
 }
 
 /* Grows a list of eight-byte items, if it is full. */
@@ -75,30 +77,38 @@ static rlshm_result make_room(void *list, size_t count, size_t *room) {
 
 static rlshm_result episode_new(episode_index *episode_index, episode **out) {
     TRY(make_room(&episode_index->episodes, episode_index->episode_count, &episode_index->episode_room));
-    AUTO_FREE episode *made = malloc(sizeof *made);
+    episode *made = malloc(sizeof *made);
     if (!made)
         return fail_memory();
-    *made = (episode){
-        .ids = malloc(2 * sizeof(uint64_t)), .mask = 1, .index = (uint32_t)episode_index->episode_count};
-    if (!made->ids)
+    *made = (episode){.index = (uint32_t)episode_index->episode_count};
+    *out = episode_index->episodes[episode_index->episode_count++] = made;
+    return RLSHM_OK;
+}
+
+/* Lists the episode's ids in a new ring, with room for more. */
+static rlshm_result episode_list_ids(episode *own) {
+    uint32_t mask = UINT32_MAX >> __builtin_clz(own->end - own->begin);
+    uint64_t *ids = malloc(((size_t)mask + 1) * sizeof *ids);
+    if (!ids)
         return fail_memory();
-    *out = episode_index->episodes[episode_index->episode_count++] = TAKE(made);
+    for (uint32_t at = own->begin; at != own->end; at++)
+        ids[at & mask] = episode_id(own, at);
+    free(own->ids);
+    own->ids = ids;
+    own->mask = mask;
     return RLSHM_OK;
 }
 
 static rlshm_result episode_push(episode *own, uint64_t id) {
-    if (own->end - own->begin > own->mask) {
-        uint32_t mask = 2 * own->mask + 1;
-        uint64_t *ids = malloc(((size_t)mask + 1) * sizeof *ids);
-        if (!ids)
-            return fail_memory();
-        for (uint32_t at = own->begin; at != own->end; at++)
-            ids[at & mask] = episode_id(own, at);
-        free(own->ids);
-        own->ids = ids;
-        own->mask = mask;
-    }
-    own->ids[own->end++ & own->mask] = id;
+    uint32_t rows = own->end - own->begin;
+    if (!own->ids && rows <= 1) /* both ids are in the window, so their distance fits */
+        own->spacing = (uint32_t)(id - own->last_id);
+    else if (own->ids ? rows > own->mask : id - own->last_id != own->spacing)
+        TRY(episode_list_ids(own));
+    if (own->ids)
+        own->ids[own->end & own->mask] = id;
+    own->last_id = id;
+    own->end++;
     return RLSHM_OK;
 }
 
@@ -114,6 +124,8 @@ static void forget_below(episode_index *episode_index, uint64_t first) {
             own->begin++;
         }
         *old = (episode_position){0};
+        if (episode_index->first + 1 == episode_index->lap_start + episode_index->capacity)
+            episode_index->lap_start += episode_index->capacity;
     }
 }
 
@@ -226,13 +238,14 @@ rlshm_result stream_index_enter(rlshm_table *table, const window *window, waiter
 
 void episode_update(const episode_index *episode_index, const window *window, episode *episode) {
     const table_layout *layout = &episode_index->binding->layout;
-    while (episode_index->oldest_frames && episode->begin != episode->end &&
-           episode_index->oldest_frames[episode_id(episode, episode->begin) % layout->capacity] <
-               window->first_frame)
+    while (
+        episode_index->oldest_frames && episode->begin != episode->end &&
+        episode_index->oldest_frames[episode_index_slot(episode_index, episode_id(episode, episode->begin))] <
+            window->first_frame)
         episode->begin++;
     if (episode->ended || episode->begin == episode->end)
         return;
-    uint64_t last = episode_id(episode, episode->end - 1);
+    uint64_t last = episode->last_id;
     const row_header *row = layout_row(layout, episode_index->binding->shared, last % layout->slots);
     episode->ended = atomic_load(&row->end_mark) == end_mark_of(last);
 }

@@ -13,9 +13,15 @@
 
 #include "replay/table.h"
 
+/* While an episode's ids are evenly spaced, as those of a table's only writer are, they are not listed. That
+ * saves their memory, and a cache miss in each lookup. */
 typedef struct {
-    uint64_t *ids;       /* a ring, by position */
-    uint32_t mask;       /* the size of `ids`, less one */
+    uint64_t *ids; /* a ring, by position, or NULL */
+    uint64_t last_id;
+    union {
+        uint32_t mask;    /* with `ids`: its size, less one */
+        uint32_t spacing; /* without */
+    };
     uint32_t begin, end; /* positions; they wrap */
     uint32_t index;      /* in episode_index.episodes */
     uint32_t last_step;  /* of the newest row */
@@ -37,9 +43,10 @@ typedef struct episode_index {
     uint32_t generation; /* of the process that made the index */
     bool is_of_streams;
     uint64_t lost_rows;
-    uint64_t first, end;         /* the ids that are indexed */
-    episode_position *positions; /* by id modulo the capacity */
-    uint64_t *oldest_frames;     /* likewise, if the table shares frames */
+    uint64_t first, end;          /* the ids that are indexed */
+    uint64_t capacity, lap_start; /* the table's, and its greatest multiple up to `first` */
+    episode_position *positions;  /* by id modulo the capacity */
+    uint64_t *oldest_frames;      /* likewise, if the table shares frames */
     episode **episodes;
     size_t episode_count, episode_room;
     uint64_t *pending;
@@ -56,13 +63,37 @@ rlshm_result stream_index_enter(rlshm_table *table, const window *window, waiter
 void episode_index_leave(lock **held);
 
 static inline uint64_t episode_id(const episode *episode, uint32_t position) {
-    return episode->ids[position & episode->mask];
+    return episode->ids ? episode->ids[position & episode->mask]
+                        : episode->last_id - (uint64_t)(episode->end - 1 - position) * episode->spacing;
+}
+
+ALWAYS_INLINE void episode_prefetch(const episode *episode) {
+    __builtin_prefetch(episode);
+    __builtin_prefetch(&episode->ended); /* which may be in the next cache line */
+}
+
+ALWAYS_INLINE void episode_prefetch_id(const episode *episode, uint32_t position) {
+    if (episode->ids)
+        __builtin_prefetch(&episode->ids[position & episode->mask]);
+}
+
+/* An id modulo the capacity, without a division. The id is less than a capacity after `first`. */
+static inline uint64_t episode_index_slot(const episode_index *episode_index, uint64_t id) {
+    uint64_t slot = id - episode_index->lap_start;
+    return slot >= episode_index->capacity ? slot - episode_index->capacity : slot;
+}
+
+ALWAYS_INLINE void episode_index_prefetch(const episode_index *episode_index, uint64_t id) {
+    if (id >= episode_index->first && id < episode_index->end)
+        __builtin_prefetch(&episode_index->positions[episode_index_slot(episode_index, id)]);
 }
 
 /* Returns NULL for an id that has no row. The position may be before the episode's `begin`. */
 static inline const episode_position *episode_index_find(const episode_index *episode_index, uint64_t id) {
-    const episode_position *found = &episode_index->positions[id % episode_index->binding->layout.capacity];
-    return id >= episode_index->first && id < episode_index->end && found->episode ? found : NULL;
+    if (id < episode_index->first || id >= episode_index->end)
+        return NULL;
+    const episode_position *found = &episode_index->positions[episode_index_slot(episode_index, id)];
+    return found->episode ? found : NULL;
 }
 
 /* The number of rows from a position to the newest of its episode, or 0 if it is before `begin`. */

@@ -8,16 +8,17 @@
 /* Rows are looked up this many at a time, so that their cache misses overlap. */
 #define BLOCK 64
 
-/* Returns the address of the id of a later step that is below `end_id`, or NULL if there is none. */
-static const uint64_t *choose_step(const episode_position *from, uint64_t end_id, rng *random) {
+/* Chooses a later step whose id is below `end_id`. It has no episode if there is none. */
+static episode_position choose_step(const episode_position *from, uint64_t end_id, rng *random) {
     uint32_t steps = from ? episode_rows_from(from) : 0;
     while (end_id != UINT64_MAX && steps > 0 &&
            episode_id(from->episode, from->position + steps - 1) >= end_id)
         steps--;
     if (steps == 0)
-        return NULL;
+        return (episode_position){0};
     uint32_t position = from->position + (uint32_t)random_below(random, steps);
-    return &from->episode->ids[position & from->episode->mask];
+    episode_prefetch_id(from->episode, position);
+    return (episode_position){.episode = from->episode, .position = position};
 }
 
 /* Sets `future_ids` for the rows from `first` to `end`, to steps below `end_id`. */
@@ -29,20 +30,20 @@ static rlshm_result choose_steps(sample *sample, const window *window, size_t fi
     for (; first < end; first += BLOCK) {
         const int64_t *ids = sample->ids + first;
         const episode_position *found[BLOCK];
-        const uint64_t *chosen[BLOCK];
+        episode_position chosen[BLOCK];
         size_t count = MIN(end - first, BLOCK);
         for (size_t i = 0; i < count; i++)
-            __builtin_prefetch(&index->positions[(uint64_t)ids[i] % index->binding->layout.capacity]);
+            episode_index_prefetch(index, (uint64_t)ids[i]);
         for (size_t i = 0; i < count; i++) {
             found[i] = episode_index_find(index, (uint64_t)ids[i]);
-            __builtin_prefetch(found[i] ? found[i]->episode : NULL);
-        }
-        for (size_t i = 0; i < count; i++) {
-            chosen[i] = choose_step(found[i], end_id, &sample->random);
-            __builtin_prefetch(chosen[i]);
+            if (found[i])
+                episode_prefetch(found[i]->episode);
         }
         for (size_t i = 0; i < count; i++)
-            sample->future_ids[first + i] = chosen[i] ? (int64_t)*chosen[i] : NO_ROW;
+            chosen[i] = choose_step(found[i], end_id, &sample->random);
+        for (size_t i = 0; i < count; i++)
+            sample->future_ids[first + i] =
+                chosen[i].episode ? (int64_t)episode_id(chosen[i].episode, chosen[i].position) : NO_ROW;
     }
     return RLSHM_OK;
 }

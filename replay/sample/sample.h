@@ -40,6 +40,7 @@ typedef struct sample {
     const field_roles *roles; /* with n_step */
     rng random;
     bool complete;
+    bool is_blank; /* no slice has been drawn yet, which saves looking for the missing ones */
     /* For a mirror, which has no `outputs` on the host: called in place of copying these rows. It sets the id
      * of each row that the mirror lacks to NO_ROW, and then clears `*whole`. */
     rlshm_result (*accept)(const struct sample *sample, const window *window, int64_t *ids, size_t count,
@@ -95,6 +96,11 @@ static inline bool slice_is_missing(const sample *sample, size_t slice) {
 
 /* Finds the next run of missing slices, from `*end` on. */
 static inline bool next_missing(const sample *sample, size_t *first, size_t *end) {
+    if (LIKELY(sample->is_blank)) {
+        *first = *end;
+        *end = sample->slices;
+        return *first < *end;
+    }
     for (*first = *end; *first < sample->slices && !slice_is_missing(sample, *first);)
         ++*first;
     for (*end = *first; *end < sample->slices && slice_is_missing(sample, *end);)

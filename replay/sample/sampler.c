@@ -87,6 +87,7 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
         if (UNLIKELY(window.frames) && layout_is_prioritized(&binding->layout))
             TRY(leaves_sweep(table, &window));
         rlshm_result result = draw_once(sample, &window, failed_rounds, wait);
+        sample->is_blank = false;
         if (UNLIKELY(result != RLSHM_OK && result != RESULT_AGAIN))
             return result;
         if (UNLIKELY(sample->future_ids))
@@ -222,6 +223,7 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
     work.leaves = batch->weights ? batch->weights : own_leaves;
     work.discounts = batch->discounts;
     memset(ids, NO_ROW, rows * sizeof *ids);
+    work.is_blank = true;
     rlshm_result result = draw(&work, binding, wait);
     /* The cursor comes second, so that a sample which times out has taken nothing. */
     if (UNLIKELY(work.options->fresh) && result == RLSHM_OK) {

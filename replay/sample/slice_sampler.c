@@ -28,18 +28,24 @@ void slice_sampler_deinit(slice_sampler *sampler) {
 static bool trace(const slice_sampler *sampler, uint64_t id, int64_t *ids) {
     const window *window = sampler->window;
     bool crosses_episodes = sampler->crosses_episodes;
-    for (size_t before = sampler->length - 1;; before--) {
-        if (!window_stores(window, id))
+    uint64_t spacing = 1;
+    for (size_t before = sampler->length - 1;; before--, id -= spacing) {
+        const row_header *row = window_has(window, id) ? window_row(window, id) : NULL;
+        if (!row || !row_is_committed(row, id))
             return false;
         ids[before] = (int64_t)id;
         if (before == 0)
             return true;
-        const row_header *row = window_row(window, id);
         uint64_t previous_id = atomic_load_explicit(&row->previous_id, memory_order_relaxed);
         uint32_t step = atomic_load_explicit(&row->step, memory_order_relaxed);
         if (!link_leads_back(id, previous_id, step, before, crosses_episodes))
             return false;
-        id = previous_id;
+        /* With a branch here, the processor goes on to the next row before this one's link has arrived. The
+         * empty statement keeps the compiler from removing that branch. */
+        if (UNLIKELY(id - previous_id != spacing)) {
+            spacing = id - previous_id;
+            __asm__ volatile("" : "+r"(spacing));
+        }
     }
 }
 

@@ -15,8 +15,10 @@ Test(priority_kernels, every_version_gives_the_same_bits) {
     static uint32_t chosen[COUNT], narrow[COUNT];
     static float fractions[COUNT];
     rng random = {1};
-    for (int are_leaves = 0; are_leaves < 2; are_leaves++) {
-        child_level level = {.base = (const char *)children, .are_leaves = are_leaves};
+    for (int round = 0; round < 4; round++) {
+        bool are_leaves = round % 2;
+        uint32_t parents = round < 2 ? COUNT : FAN_OUT;
+        child_level level = {.base = (const char *)children, .are_leaves = are_leaves, .parents = parents};
         for (size_t i = 0; i < COUNT * FAN_OUT; i++) {
             bool is_empty = i < 2 * FAN_OUT;
             for (int lane = 0; lane < 4; lane++)
@@ -25,13 +27,14 @@ Test(priority_kernels, every_version_gives_the_same_bits) {
                 children[i].bits[lane] = 2 + (int32_t)random_below(&random, 4);
         }
         for (uint32_t i = 0; i < COUNT; i++) {
-            chosen[i] = narrow[i] = i;
+            chosen[i] = narrow[i] = i % parents;
             fractions[i] = (float)random_below(&random, 1 << 24) * 0x1p-24F;
         }
         nodes_total(level, chosen, COUNT, chosen_totals);
         nodes_total_narrow(level, narrow, COUNT, narrow_totals);
-        nodes_choose(level, (child_level){0}, fractions, COUNT, chosen);
         nodes_choose_narrow(level, (child_level){0}, fractions, COUNT, narrow);
+        level.parents = COUNT; /* too many for their sums to be shared */
+        nodes_choose(level, (child_level){0}, fractions, COUNT, chosen);
         cr_assert(chosen[0] == NO_CHILD);
         for (size_t i = 0; i < COUNT; i++) {
             cr_assert(chosen[i] == narrow[i]);

@@ -104,6 +104,26 @@ def test_each_later_step_is_as_likely_also_in_an_open_episode(job):
     assert_follows(100 * batch["serial"] + batch["goal"], chances)
 
 
+@pytest.mark.parametrize("gaps", [[0] * 9, [2] * 9, [0] * 5 + [1] * 4, [3, 0, 0, 0, 1, 1, 1, 1, 5]], ids=str)
+def test_an_episode_is_followed_however_its_ids_are_spaced(job, gaps):
+    table, written = job.table("replay", capacity=23), []
+    own, other = table.writer(), table.writer()
+    for step, gap in enumerate(gaps * 6):
+        written.append(own.append({"step": step, "done": False}))
+        for _ in range(gap):
+            other.append({"step": -1, "done": True})
+        kept = {number for number, id in enumerate(written) if id >= table.rows_written - 23}
+        batch = table.sample(5000, future={"later": "step"})
+        is_own = batch["step"] >= 0
+        assert set(zip(batch["step"][is_own], batch["later"][is_own], strict=True)) <= {
+            (early, late) for early in kept for late in kept if early <= late
+        }
+        assert set(batch["later"][batch["step"] == min(kept)]) >= {min(kept), max(kept)}
+        if len(kept) >= 3:
+            steps = table.sample_slices(50, 3, weighting="episode")["step"]
+            assert (np.diff(steps) == 1).all() and set(steps.flat) <= kept
+
+
 def test_seeds_out_batches_and_epochs(job):
     table = job.table("replay", 100)
     table.extend(rows(1, 0, 100))

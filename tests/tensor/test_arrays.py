@@ -108,6 +108,14 @@ def test_tensors_are_detached_expanded_and_resolved(job):
     }
 
 
+@pytest.mark.parametrize("code", "?bhilqBHILQefd")
+def test_a_numpy_scalar_is_stored_as_it_is(job, code):
+    values = np.array([1, 0, -3, 100]).astype(code)
+    table = job.table("replay", capacity=4)
+    found = table.read([table.append({"x": value}) for value in values])["x"]
+    assert found.dtype == values.dtype and found.tolist() == values.tolist()
+
+
 def test_scalars_and_wider_arrays_are_converted(job):
     like = {
         "reward": np.zeros(1, np.float32),
