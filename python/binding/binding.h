@@ -136,6 +136,8 @@ typedef enum {
 bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out);
 /* Tells autograd that the tensors among the leaves were written in place, as torch's own operations do. */
 bool leaves_changed(const leaf *leaves, size_t count);
+/* Starts to fetch what leaf_read() will need of a tensor. */
+void leaf_prefetch(PyObject *object);
 /* True if `object` is exactly a Parameter. */
 bool is_plain_parameter(PyObject *object);
 /* Returns the dict, list or tuple that `object` is or stands for, or else None, as a new reference. */

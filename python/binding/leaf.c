@@ -297,6 +297,13 @@ bool leaf_read(PyObject *object, use use, leaf *leaf, rlshm_array *out) {
     return known == 1;
 }
 
+/* A tensor's first word points to torch's own record of it. That is only prefetched, so it may be another. */
+void leaf_prefetch(PyObject *object) {
+    if ((PyObject *)Py_TYPE(object) == tensor_type || is_plain_parameter(object))
+        for (size_t offset = 0; offset < 256; offset += 64)
+            __builtin_prefetch(*(char **)(object + 1) + offset);
+}
+
 bool leaves_changed(const leaf *leaves, size_t count) {
     OWNED *tensors = NULL;
     for (size_t i = 0; i < count; i++) {

@@ -4,6 +4,8 @@
 /* Pages grow up to this size, so that a batch of many small trees takes little memory. */
 #define LEAVES_PER_PAGE 64
 #define FIRST_PAGE_LEAVES 4
+/* A large state dict has left the cache, so its tensors are fetched this many entries early. */
+#define CHILDREN_AHEAD 4
 
 /* Leaves never move, because the nodes point into them. */
 struct leaf_page {
@@ -168,6 +170,10 @@ static bool add_children(flat_tree *flat, PyObject *container, size_t parent, in
         flat->nodes[parent].kind = PyList_Check(container) ? RLSHM_LIST : RLSHM_TUPLE;
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
         rlshm_node keyed = {0};
+        if (is_dict && i + 2 * CHILDREN_AHEAD < count) {
+            __builtin_prefetch(PyList_GetItem(items, 2 * (i + 2 * CHILDREN_AHEAD) + 1));
+            leaf_prefetch(PyList_GetItem(items, 2 * (i + CHILDREN_AHEAD) + 1));
+        }
         if (is_dict && !key_read(PyList_GetItem(items, 2 * i), flat->held, &keyed))
             break;
         if (names && !key_read(PyTuple_GetItem(names, i), flat->held, &keyed))
