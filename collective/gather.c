@@ -32,19 +32,19 @@ static rlshm_result gather_bytes(rlshm_group *group, char *const *all, const uin
     return RLSHM_OK;
 }
 
-rlshm_result group_exchange(rlshm_group *group, group_call *call, rlshm_result own, char **all,
-                            uint64_t *sizes, waiter *wait) {
-    GROUP_CALL_SET(call, size_announcement, .bytes = sizes[group->rank]);
+rlshm_result group_exchange(rlshm_group *group, group_call *call, rlshm_result own, rank_bytes *all,
+                            waiter *wait) {
+    GROUP_CALL_SET(call, size_announcement, .bytes = all->bytes[group->rank]);
     TRY(group_meet(group, call, own, wait));
     for (int rank = 0; rank < group->size; rank++) {
         if (rank == group->rank)
             continue;
-        sizes[rank] = MIN(GROUP_CALL_GET(group, rank, size_announcement).bytes, MAX_ARRAY_BYTES);
-        all[rank] = malloc(sizes[rank] + 1);
-        if (!all[rank])
+        all->bytes[rank] = MIN(GROUP_CALL_GET(group, rank, size_announcement).bytes, MAX_ARRAY_BYTES);
+        all->data[rank] = malloc(all->bytes[rank] + 1);
+        if (!all->data[rank])
             return group_give_up(group, fail_memory());
     }
-    return gather_bytes(group, all, sizes, wait);
+    return gather_bytes(group, all->data, all->bytes, wait);
 }
 
 static rlshm_result view_with_memory(rlshm_view **view, uint64_t bytes) {

@@ -94,10 +94,9 @@ typedef struct {
 
 void rank_bytes_deinit(rank_bytes *all);
 
-/* Meets, and then gathers bytes whose sizes the ranks do not know yet. The caller has filled in its own
- * elements of `all` and `sizes`, and frees the other elements of `all`, which start as NULL. */
-rlshm_result group_exchange(rlshm_group *group, group_call *call, rlshm_result own, char **all,
-                            uint64_t *sizes, waiter *wait);
+/* Meets, and then gathers bytes whose sizes the ranks do not know yet. `all` has only this rank's so far. */
+rlshm_result group_exchange(rlshm_group *group, group_call *call, rlshm_result own, rank_bytes *all,
+                            waiter *wait);
 
 /* ---- mismatch.c ---- */
 

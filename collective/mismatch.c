@@ -23,7 +23,7 @@ static rlshm_result exchange_trees(rlshm_group *group, const rlshm_tree *own, in
             return failure(group_give_up(group, fail_memory()));
         tree_encode(own, NULL, all.data[group->rank]);
     }
-    TRY(group_exchange(group, &call, RLSHM_OK, all.data, all.bytes, wait));
+    TRY(group_exchange(group, &call, RLSHM_OK, &all, wait));
     TRY(tree_decode(all.data[0], all.bytes[0], NULL, 0, first));
     return tree_decode(all.data[other_rank], all.bytes[other_rank], NULL, 0, other);
 }

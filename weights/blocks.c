@@ -135,29 +135,17 @@ static bool is_well_formed(const block *each, const char *end, const rlshm_tree 
     return fits;
 }
 
-/* Every rank's list. This rank's is borrowed. */
-typedef struct {
-    int ranks, own;
-    char *data[MAX_RANKS];
-    uint64_t bytes[MAX_RANKS];
-} rank_lists;
-
-static void rank_lists_deinit(rank_lists *all) {
-    for (int rank = 0; rank < all->ranks; rank++)
-        if (rank != all->own)
-            free(all->data[rank]);
-}
-
 #define EACH_BLOCK(each, all, rank)                                                                          \
     for (block * (each) = (block *)(all)->data[rank];                                                        \
          (each) && (char *)(each) < (all)->data[rank] + (all)->bytes[rank]; (each) = block_after(each))
 
 /* Sorts the blocks by node, by counting, and checks each node's. */
-static rlshm_result check_cover(const rank_lists *all, const rlshm_tree *whole, const uint32_t *first_tied) {
+static rlshm_result check_cover(const rank_bytes *all, int ranks, const rlshm_tree *whole,
+                                const uint32_t *first_tied) {
     AUTO_FREE size_t *ends = calloc(whole->count + 1, sizeof *ends);
     if (!ends)
         return fail_memory();
-    for (int rank = 0; rank < all->ranks; rank++)
+    for (int rank = 0; rank < ranks; rank++)
         EACH_BLOCK(each, all, rank) {
             if (!is_well_formed(each, all->data[rank] + all->bytes[rank], whole))
                 return fail(RLSHM_E_CORRUPT, "the list of rank %d's shards is damaged", rank);
@@ -169,7 +157,7 @@ static rlshm_result check_cover(const rank_lists *all, const rlshm_tree *whole, 
     AUTO_FREE block **sorted = (block **)calloc(ends[whole->count] + 1, sizeof(block *));
     if (!sorted)
         return fail_memory();
-    for (int rank = 0; rank < all->ranks; rank++)
+    for (int rank = 0; rank < ranks; rank++)
         EACH_BLOCK(each, all, rank) {
             sorted[ends[each->node]++] = each;
         }
@@ -184,14 +172,18 @@ static rlshm_result check_cover(const rank_lists *all, const rlshm_tree *whole, 
 
 rlshm_result blocks_check(block_list *own, rlshm_result own_result, const rlshm_tree *whole,
                           const uint32_t *first_tied, rlshm_group *group, waiter *wait) {
-    AUTO(rank_lists_deinit)
-    rank_lists all = {.ranks = group ? group->size : 1, .own = group ? group->rank : 0};
-    all.data[all.own] = own->data;
-    all.bytes[all.own] = own->bytes;
+    int rank = group ? group->rank : 0;
+    AUTO(rank_bytes_deinit) rank_bytes all = {0};
+    all.data[rank] = own->data;
+    all.bytes[rank] = own->bytes;
+    rlshm_result result = RLSHM_OK;
     if (group) {
         group_call call = group_call_of("the end of a version's entries");
-        TRY(group_exchange(group, &call, own_result, all.data, all.bytes, wait));
+        result = group_exchange(group, &call, own_result, &all, wait);
     }
-    TRY(own_result);
-    return check_cover(&all, whole, first_tied);
+    if (result == RLSHM_OK)
+        result = own_result == RLSHM_OK ? check_cover(&all, group ? group->size : 1, whole, first_tied)
+                                        : own_result;
+    all.data[rank] = NULL; /* it was borrowed */
+    return result;
 }

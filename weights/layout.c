@@ -174,7 +174,7 @@ rlshm_result stream_layout_init(stream_layout *layout, rlshm_weights *weights, c
         *planned = plan_like(&layout->own, like, options);
     if (like && *planned == RLSHM_OK)
         *planned = encode_layout(&layout->own, &all.data[group->rank], &all.bytes[group->rank]);
-    TRY(group_exchange(group, &call, *planned, all.data, all.bytes, wait));
+    TRY(group_exchange(group, &call, *planned, &all, wait));
     if (group->rank == 0)
         *planned = plan_for_ranks(layout, weights, &all, options, wait);
     return RLSHM_OK;
