@@ -17,10 +17,11 @@ def as_torch(gpu):
 def random_tables(_, gpu, seeds):
     from mirrored import RandomTable, as_bytes, assert_same_rows
 
-    job = as_torch(gpu)
+    job, goals_checked = as_torch(gpu), 0
     for seed in seeds:
         made = RandomTable(job, seed)
         made.write(60)
+        made.table.seed(seed)
         table, fields = made.table, made.chance.sample(["f0", "f2", "reward", "obs", "next"], 2)
         episodes = table.sample_slices(400, table.capacity, pad=True).ids.tolist()
         with table.mirror(0) as mirror:
@@ -38,7 +39,9 @@ def random_tables(_, gpu, seeds):
                     for episode in [each for each in episodes if id in each][:1]:
                         later = table.read([each for each in episode if each >= id])["next"]["obs"]
                         assert any((as_bytes(obs) == as_bytes(goal)).all() for obs in later)
+                        goals_checked += 1
         gpu.free_arrays()
+    assert goals_checked > 20 * len(seeds)  # half of those drawn
 
 
 def test_a_mirror_gives_the_hosts_rows_with_any_selection(inside):

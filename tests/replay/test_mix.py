@@ -20,6 +20,8 @@ def tables(job):
 
 def test_shares_are_exact_and_rows_uniform(tables):
     online, offline = tables
+    online.seed(1)
+    offline.seed(2)
     mixed = rlshm.mix({online: 3, offline: 7})
     batch = mixed.sample(10_000)
     assert_whole(batch)

@@ -18,6 +18,7 @@ def table(job):
 
 def assert_drawn_by_priority(table):
     ids = table.ids()
+    table.seed(1)
     assert_follows(
         table.sample(100_000).ids, dict(zip(ids.tolist(), table.priorities(ids) + 1e-8, strict=True))
     )
@@ -78,6 +79,7 @@ def test_huge_and_tiny_priorities_leave_no_trace_and_no_empty_slot_is_drawn(job)
 def test_a_million_rows_are_drawn_to_the_last_digit(job):
     table = job.table("replay", 1 << 20, alpha=0.5)
     table.extend({"x": np.zeros(1 << 20, bool)})
+    table.seed(1)
     drawn = table.sample(2_000_000).ids
     for digits in (drawn % 4096, drawn // 256):
         assert_follows(digits, dict.fromkeys(range(4096), 1))

@@ -76,6 +76,7 @@ def test_every_pairing_follows_the_model(boot, kind):
     table = rlshm.attach("test").table("replay", 150, alpha=alpha, **options)
     model, game = Model(table.capacity, alpha), Game(chance, 600 if spills else 4)
     writers = [table, table.writer(2), table.writer(3)]
+    table.seed(1)
     for steps in (3, 60):
         play(table, writers, model, game, steps)
         for pairing in itertools.product([1, 9], [False, True], [False, True], [None, 3]):
@@ -228,9 +229,11 @@ def test_a_sampler_that_is_lapped_between_a_row_and_its_future_draws_again(job, 
 
 def test_beside_writers_that_lap_the_table(job, remote):
     table = job.table("replay", 400, like=row(1, 0))
-    for number in (1, 2):
-        remote(table=table).start(f"for first in range(0, 10**9, 5): table.extend(rows({number}, first, 5))")
-    while table.rows_written < 50 * table.capacity:
+    for writer in [remote(table=table, number=number) for number in (1, 2)]:
+        writer.start("for first in range(0, 10**9, 5): table.extend(rows(number, first, 5))")
+    rounds = 0
+    while rounds < 200 or table.rows_written < 50 * table.capacity:
+        rounds += 1
         assert_future(table.sample(64, future={"later": "payload"}))
         slices = table.sample_slices(4, 20, cross_episodes=True, pad=bool(table.rows_written % 2))
         if getattr(slices, "mask", np.True_).all():
