@@ -4,10 +4,9 @@ import errno
 import os
 import random
 import re
-import subprocess
 
 import pytest
-from harm import flip
+from harm import flip, newest_checkpoint
 from processes import command, eventually
 from rows import contents, model, rows
 
@@ -48,7 +47,7 @@ def damaged(request, boot, state):
     change(job, 2)
     job.checkpoint("newest")
     target, harm, cause = DAMAGE[request.param]
-    path = min(max(state.glob("jobs/*/checkpoint-*")).glob(f"*{target}"))
+    path = min(newest_checkpoint(state).glob(f"*{target}"))
     harm(path)
     return service, job, earlier, f"{re.escape(str(path))}.*{cause}"
 
@@ -144,7 +143,7 @@ def test_each_call_of_a_checkpoint_can_fail(boot, state, tmp_path, monkeypatch, 
             ]
     # The last rename is of the file that names the newest checkpoint, which is then made anew.
     assert skip > 0 and service.faults.fired() == (call == "rename"), "a failure went unnoticed"
-    assert max(state.glob("jobs/*/newest-*")).name[-8:] == max(state.glob("jobs/*/checkpoint-*")).name[-8:]
+    assert max(state.glob("jobs/*/newest-*")).name[-8:] == newest_checkpoint(state).name[-8:]
     (service.faults.directory / f"io.{call}").unlink(missing_ok=True)
     live = contents(job)
     for name, expected in [("earlier", earlier), ("later", live)]:
@@ -153,35 +152,27 @@ def test_each_call_of_a_checkpoint_can_fail(boot, state, tmp_path, monkeypatch, 
     assert not list(state.glob("jobs/*/partial-*"))
 
 
-@pytest.fixture
-def small_disk(state):
-    state.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8M", "rlshm-test", state]).returncode != 0:
-        pytest.skip("cannot mount a small file system")
-    yield state
-    subprocess.run(["umount", "--lazy", state], check=True)
-
-
 @pytest.mark.root("to mount a small disk")
-def test_a_full_disk_shows_and_passes(small_disk, boot, capfd):
+def test_a_full_disk_shows_and_passes(small_disk, boot, state, capfd):
+    small_disk("8M")
     service, job = boot("--checkpoint-every", "0.1s", "--unload-after", "0.1s"), rlshm.attach("test")
     earlier = change(job, 1)
     job.checkpoint("earlier")
     spilling = job.table("spilling", capacity=20_000, memory="512K")
     spilling.extend(rows(1, 0, 10))
     with pytest.raises(OSError, match="No space"):
-        (small_disk / "filler").write_bytes(bytes(9 << 20))
+        (state / "filler").write_bytes(bytes(9 << 20))
 
-    with pytest.raises(rlshm.NoSpace, match=f"{small_disk}.*No space left"):
+    with pytest.raises(rlshm.NoSpace, match=f"{state}.*No space left"):
         job.checkpoint("later")
-    with pytest.raises(rlshm.NoSpace, match=f"its memory is full, and it cannot write {small_disk}/spill"):
+    with pytest.raises(rlshm.NoSpace, match=f"its memory is full, and it cannot write {state}/spill"):
         spilling.extend(rows(1, 10, 10_000))
     assert "No space left" in eventually(lambda: job.status()["checkpoint_error"])
     assert "automatic checkpoint failed" in command("status").stdout
     assert "automatic checkpoint failed" in capfd.readouterr().err
     assert "replay" in contents(job) and service.status()["restarts"] == 0
 
-    (small_disk / "filler").unlink()
+    (state / "filler").unlink()
     eventually(lambda: not job.status()["checkpoint_error"] and not job.status()["things"][-1]["spill_error"])
     spilling.extend(rows(2, 0, 10_000))
     job.restore("earlier")

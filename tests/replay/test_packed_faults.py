@@ -39,10 +39,14 @@ def writers(job: rlshm.Job, remote: Any) -> list[Any]:
     return started
 
 
+def noise(number: int) -> Any:
+    return np.random.default_rng(number).integers(0, 256, (1, 2000), "u1")
+
+
 def assert_all_can_be_read(table: rlshm.Table) -> None:
     batch = table.read(table.ids())
     for number, value in zip(batch["n"], batch["x"], strict=True):
-        assert np.array_equal(value, np.random.default_rng(number).integers(0, 256, (1, 2000), "u1"))
+        assert np.array_equal(value, noise(number))
 
 
 @pytest.mark.parametrize("kind", TABLES)
@@ -121,10 +125,6 @@ def salvage(
     boot()
     job = rlshm.attach("test", defer_load=True)
     return job, job.restore(salvage=True)
-
-
-def noise(number: int) -> Any:
-    return np.random.default_rng(number).integers(0, 256, (1, 2000), "u1")
 
 
 @pytest.mark.parametrize("is_file_lost", [False, True])

@@ -7,6 +7,7 @@ import signal
 
 import numpy as np
 import pytest
+from forks import assert_true_in_a_child
 from processes import eventually, process_status
 from rows import blob, is_blob
 
@@ -139,9 +140,7 @@ def test_nothing_old_is_read_after_a_restore_a_fork_or_the_end_of_the_job(boot):
     assert job.get("key") == 2
     job.restore(saved)
     assert job.get("key") == 1 and "other" not in job
-    if not (pid := os.fork()):
-        os._exit(job.get("key") != 1 or "other" in job)
-    assert os.waitpid(pid, 0)[1] == 0
+    assert_true_in_a_child(lambda: job.get("key") == 1 and "other" not in job)
     rlshm.attach("test").destroy(force=True)
     with pytest.raises(rlshm.NotFound, match="destroyed"):
         job.get("key")

@@ -1,12 +1,12 @@
 """Compaction of slabs and journals, promised space, and many open leases."""
 
 import itertools
-import os
 import random
 import signal
 
 import numpy as np
 import pytest
+from forks import assert_true_in_a_child
 from processes import command, eventually
 from rows import blob, is_blob
 
@@ -79,14 +79,14 @@ def test_half_empty_blocks_make_room_for_another_job(start_service, taker, size,
     if restarts:
         service.crash()
     piece = np.ones(1 << 17, np.uint8)
+    with pytest.raises(rlshm.NoSpace, match=r"at most [23]\d\.\d MiB more can be freed"):
+        other.table("too large", 400, like={"obs": piece})
     if taker == "table":
         other.table("replay", 128, like={"obs": piece})
     elif taker == "weights":
         other.weights("policy").publish({"w": np.tile(piece, 64)})
     for number in range(128 if taker in ("store", "queue") else 0):
         other.put(str(number), piece) if taker == "store" else other.queue("rollouts").put(piece)
-    with pytest.raises(rlshm.NoSpace):
-        other.table("too large", 400, like={"obs": piece})
     assert all(is_blob(owner.get(str(number)), number) for number in range(1, count, 2))
 
 
@@ -150,10 +150,7 @@ def test_promised_space_is_used_once_and_may_lapse(boot, event, size):
     for _ in range(4):
         job.put("first", blob(3, size))
     if event == "fork":
-        if not (pid := os.fork()):
-            job.put("child", blob(7, size))
-            os._exit(0)
-        assert os.waitpid(pid, 0)[1] == 0
+        assert_true_in_a_child(lambda: job.put("child", blob(7, size)))
     else:
         {"restart": service.crash, "restore": lambda: job.restore(saved)}.get(
             event, getattr(job, event, None)

@@ -1,32 +1,19 @@
 """`rlshm export` and `import`, against tensordict, TorchRL and safetensors themselves."""
 
 import collections
-import json
 import os
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from processes import command
+from commands import refusal, run
 from rows import assert_whole, assert_whole_slices, rows, tree_map
 from tensordict import TensorDict
 from torchrl import data as trl
 
 import rlshm
 import rlshm.torchrl
-
-
-def run(*arguments):
-    ended = command(*arguments, "--json")
-    assert ended.returncode == 0, ended.stderr
-    return json.loads(ended.stdout)
-
-
-def refusal(*arguments):
-    ended = command(*arguments)
-    assert ended.returncode == 1 and "\x1b" not in ended.stderr
-    return ended.stderr
 
 
 def as_tensordict(first, count, writer=1):

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
+from commands import refusal, run
 from processes import command
 from transformers import AutoModelForCausalLM
 
@@ -33,18 +34,6 @@ MODELS = {
         SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     ),
 }
-
-
-def run(*arguments, **options):
-    ended = command(*arguments, "--json", **options)
-    assert ended.returncode == 0, ended.stderr
-    return json.loads(ended.stdout)
-
-
-def refusal(*arguments):
-    ended = command(*arguments)
-    assert ended.returncode == 1
-    return ended.stderr
 
 
 def export(path, *options):
