@@ -771,7 +771,7 @@ rlshm_result rlshm_cursor_open(rlshm_table *table, const char *name, uint64_t sl
 /* What rlshm_cursor_take() takes. */
 typedef struct {
     int64_t count, at_least;          /* the most slices, and how many to wait for */
-    int64_t slice_len;                /* the cursor's; one that does not exist is made */
+    int64_t slice_len;                /* the cursor's; one that does not exist is made at id 0 */
     const rlshm_selection *selection; /* NULL for all the fields. It must have no `future` */
     size_t struct_bytes;              /* see RLSHM_OPTIONS() */
 } rlshm_cursor_options;

@@ -28,7 +28,7 @@
 #include "shm/mailbox.h"
 
 /* The version of the messages and of every shared layout. Client and supervisor must have the same. */
-#define LAYOUT_VERSION 13
+#define LAYOUT_VERSION 14
 #define SEGMENT_MAGIC 0x6d68736cU
 
 #define MAX_CLIENTS 1024

@@ -68,7 +68,7 @@ enum {
     OP_SET_LIMITS,                /* limits_request */
     OP_CLEAR,                     /* replaces the table with an empty one of the same spec */
     OP_RESIZE,                    /* token, resize_request */
-    OP_CURSOR_GET,    /* name, cursor_request -> cursor_reply, and the cursor's state as the payload */
+    OP_CURSOR_GET,    /* name, cursor_request, a first state -> cursor_reply, the cursor's state */
     OP_CURSOR_SET,    /* name, cursor_request, and a new state as the payload -> cursor_reply */
     OP_CURSOR_REMOVE, /* name */
 };
@@ -80,8 +80,9 @@ typedef struct {
 } resize_request;
 
 typedef struct {
-    uint64_t slice_len; /* for OP_CURSOR_GET: creates the cursor if it does not exist; 0 does not */
-    uint64_t version;   /* for OP_CURSOR_SET: of the state that the new one follows */
+    uint64_t
+        slice_len; /* for OP_CURSOR_GET: makes a missing cursor, with the payload as its state; 0 does not */
+    uint64_t version; /* for OP_CURSOR_SET: of the state that the new one follows */
 } cursor_request;
 
 typedef struct {

@@ -276,6 +276,9 @@ static rlshm_result fail_budget(uint64_t needed, uint64_t free_bytes, const char
     if (removed)
         snprintf(remark, sizeof remark, " (%s more was removed, but clients still map it)",
                  SIZE_TEXT(removed));
+    uint64_t yieldable = resources_yieldable();
+    if (!removed && yieldable > budget / 16 && needed > free_bytes + yieldable)
+        snprintf(remark, sizeof remark, " (at most %s more can be freed)", SIZE_TEXT(yieldable));
     return fail(RLSHM_E_NO_SPACE, "needs %s and %s of the supervisor's %s is free%s: %s", SIZE_TEXT(needed),
                 SIZE_TEXT(free_bytes), SIZE_TEXT(budget), remark, advice);
 }

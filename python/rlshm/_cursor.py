@@ -6,6 +6,7 @@ from . import _core
 from ._batches import first_rows
 from ._common import encode, whole_number
 from ._devices import HOST, device_code
+from ._errors import NotFound
 from ._options import sample_options
 from ._selection import Fields, extended
 
@@ -37,7 +38,10 @@ class Cursor:
         """The number of rows that left the table before this cursor had taken them."""
         if not _core.table_defined(self.table._capsule, None):
             return 0
-        return _core.cursor_open(self.table._capsule, self._name, self.slice_len, None)[1]
+        try:
+            return _core.cursor_open(self.table._capsule, self._name, 0, None)[1]
+        except NotFound:  # A take would make the cursor at id 0.
+            return max(self.table.rows_written - self.table.capacity, 0)
 
     def take(
         self,

@@ -21,7 +21,7 @@
 /* The timeout is checked once so many attempts have been lost to other takes. */
 #define FREE_RACES 64
 
-/* The cursor's state, as the supervisor and checkpoints keep it. No bytes at all are a new cursor's. */
+/* The cursor's state, as the supervisor and checkpoints keep it. No bytes at all mean zeros. */
 typedef struct {
     uint64_t position, missed;
     uint64_t evictions; /* marks that have given way since a row last found its stream's mark */
@@ -109,20 +109,25 @@ static rlshm_result cursor_call(rlshm_table *table, const table_binding *binding
     return job_call(table->resource.job, &ask, out, wait);
 }
 
-/* Rows that have left the table since the last take are counted as missed. */
-static rlshm_result state_get(take *self, uint64_t slice_len, waiter *wait) {
+/* Rows that have left the table since the last take are counted as missed. A cursor that does not exist is
+ * made at the id `start`. */
+static rlshm_result state_get(take *self, uint64_t slice_len, uint64_t start, waiter *wait) {
+    cursor_state *state = &self->state;
+    size_t head = offsetof(cursor_state, marks);
+    memset(state, 0, head);
+    state->position = start;
     AUTO(reply_deinit) reply got = {0};
     cursor_request wanted = {.slice_len = slice_len};
     request ask = {.op = OP_CURSOR_GET,
                    .name = self->name,
                    .fields = STRUCT_AT(&wanted),
+                   .payload = (char *)state,
+                   .payload_bytes = head,
                    .reply_fields = STRUCT_AT(&self->stored)};
     TRY(cursor_call(self->table, self->window.binding, ask, &got, wait));
     TRY(window_open(self->table, self->window.binding, wait, &self->window));
-    cursor_state *state = &self->state;
-    size_t bytes = MIN(got.payload_bytes, sizeof *state), head = offsetof(cursor_state, marks);
-    state->position = self->window.first;
-    state->missed = state->evictions = 0;
+    size_t bytes = MIN(got.payload_bytes, sizeof *state);
+    state->position = 0;
     if (bytes >= head)
         memcpy(state, got.payload, bytes);
     self->position = MAX(state->position, self->window.first);
@@ -271,7 +276,7 @@ rlshm_result rlshm_cursor_open(rlshm_table *table, const char *name, uint64_t sl
     rlshm_result result = RESULT_STALE;
     for (waiter wait = waiter_start(timeout_s); result == RESULT_STALE;) {
         TRY(take_bind(self, slice_len, &wait));
-        result = state_get(self, slice_len, &wait);
+        result = state_get(self, slice_len, window_now(self->window.binding).first, &wait);
     }
     TRY(result);
     *status = (rlshm_cursor_status){.slice_len = self->stored.slice_len, .missed = self->missed};
@@ -309,7 +314,8 @@ static rlshm_result copy_slices(take *self, const rlshm_selection *selection, co
 static rlshm_result try_take(take *self, const rlshm_cursor_options *options, const rlshm_array *fields,
                              waiter *wait) {
     rlshm_table *table = self->table;
-    TRY(state_get(self, (uint64_t)options->slice_len, wait));
+    /* If the cursor is missing, the table had no fields when it was opened, or has been cleared since. */
+    TRY(state_get(self, (uint64_t)options->slice_len, 0, wait));
     const table_binding *binding = self->window.binding;
     for (self->taken = 0;;) {
         size_t before = self->taken;

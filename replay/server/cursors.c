@@ -49,6 +49,7 @@ static rlshm_result create(server_resource *table, const server_call *call, uint
             continue;
         cursor_record *first = record_at(&cursor->segment, 1);
         *first = (cursor_record){.slice_len = slice_len};
+        memcpy(first->state, call->payload, first->state_bytes = call->payload_bytes);
         snprintf(first->name, sizeof first->name, "%s", call->name);
         /* No version is used twice, so a client cannot move a cursor that was removed and made again. */
         *version_of(cursor) = cursor->record->id << 32 | 1;

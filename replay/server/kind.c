@@ -292,7 +292,7 @@ static const request_handler handlers[] = {
     {{OP_SET_LIMITS, sizeof(limits_request), .writes = true}, options_serve_set_limits},
     {{OP_CLEAR, .writes = true}, serve_clear},
     {{OP_RESIZE, sizeof(resize_request), .writes = true}, resize_serve},
-    {{OP_CURSOR_GET, sizeof(cursor_request), sizeof(cursor_reply)}, cursors_serve_get},
+    {{OP_CURSOR_GET, sizeof(cursor_request), sizeof(cursor_reply), .has_payload = true}, cursors_serve_get},
     {{OP_CURSOR_SET, sizeof(cursor_request), sizeof(cursor_reply), .has_payload = true, .writes = true},
      cursors_serve_set},
     {{OP_CURSOR_REMOVE, .writes = true}, cursors_serve_remove},

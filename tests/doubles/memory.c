@@ -1,4 +1,4 @@
-/* The fake CUDA driver's memory. A device address is in an mapping of a memfd that is inaccessible unless a
+/* The fake CUDA driver's memory. A device address is in a mapping of a memfd that is inaccessible unless a
  * kernel is running. Copies use a second mapping. */
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from processes import eventually, has_ended, process_status
+from processes import eventually, has_ended, is_stopped
 from rows import blob, is_blob, model, rows
 
 import rlshm
@@ -65,7 +65,7 @@ CHANGES = {
 
 def stop(pid):
     os.kill(pid, signal.SIGSTOP)
-    eventually(lambda: process_status(pid, "State") == "T")
+    eventually(lambda: is_stopped(pid))
 
 
 def test_a_call_that_gives_up_on_a_stopped_supervisor_changes_nothing(boot, remote):
@@ -126,7 +126,7 @@ def test_a_call_waits_past_its_timeout_and_ctrl_c_once_its_change_has_begun(boot
     caller, pid = remote(job=job), service.pid
     service.faults.arm("index.added", signal.SIGSTOP)
     caller.start("job.put('new', 1, replace=False, timeout=0)")
-    eventually(lambda: process_status(pid, "State") == "T")
+    eventually(lambda: is_stopped(pid))
     assert caller.is_busy(1)
     os.kill(pid, ending)
     assert caller.result() is True
@@ -134,7 +134,7 @@ def test_a_call_waits_past_its_timeout_and_ctrl_c_once_its_change_has_begun(boot
     service.faults.arm("index.removed", signal.SIGSTOP)
     pid = service.pid
     caller.start("job.delete('new')")
-    eventually(lambda: process_status(pid, "State") == "T")
+    eventually(lambda: is_stopped(pid))
     caller.process.send_signal(signal.SIGINT)
     assert caller.is_busy(0.3)
     os.kill(pid, ending)
@@ -150,7 +150,7 @@ def test_an_interrupted_change_is_not_made_again_over_a_later_one(boot, remote):
     for call, point in ("job.put('old', 'slow')", "index.pointed"), ("table.clear()", "supervisor.removing"):
         service.faults.arm(point, signal.SIGSTOP)
         slow.start(call)
-        eventually(lambda pid=pid: process_status(pid, "State") == "T")
+        eventually(lambda pid=pid: is_stopped(pid))
         slow.stop()
         service.crash(pid)
         job.put("old", "later")
@@ -211,7 +211,7 @@ def test_a_clear_that_is_killed_never_loses_the_table(boot, remote):
         caller = remote(table=table)
         service.faults.arm(point, signal.SIGSTOP)
         caller.start("table.clear()")
-        eventually(lambda pid=pid: process_status(pid, "State") == "T")
+        eventually(lambda pid=pid: is_stopped(pid))
         caller.kill()
         service.crash(pid)
         assert has_ended(pid) and len(table) == 0 and job.table("replay", timeout=1).capacity == 100

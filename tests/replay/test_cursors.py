@@ -57,6 +57,21 @@ def test_every_row_is_taken_or_counted_as_missed(job):
     assert taken == sorted(set(taken)) and 0 <= head - len(taken) - cursor.missed < 8 < cursor.missed
 
 
+@pytest.mark.parametrize("before", ["no fields", "no rows", "rows", "cleared"])
+def test_rows_that_leave_before_the_first_take_are_missed(job, before):
+    table, early = job.table("t", 40), {"rows": 70, "cleared": 70}.get(before, 0)
+    if before != "no fields":
+        table.extend(steps(0, 0, early))
+    cursor = table.cursor("c", slice_len=4)
+    assert cursor.missed == 0
+    if before == "cleared":
+        table.clear()
+    table.extend(steps(0, early, 100))
+    missed = 100 if before == "rows" else 60
+    assert cursor.missed == missed
+    assert cursor.take(1)["step"][0, 0] == early + 60 and cursor.missed == missed
+
+
 def test_rows_that_leave_the_disk_during_a_take_are_missed(job, remote):
     table, taken = job.table("t", 5000, memory="256K", like=steps(0, 0, 1) | {"wide": np.zeros(40)}), 0
     cursor, writer = table.cursor("c", slice_len=1), remote(table=table)

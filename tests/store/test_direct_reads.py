@@ -8,16 +8,12 @@ import signal
 import numpy as np
 import pytest
 from forks import assert_true_in_a_child
-from processes import eventually, process_status
+from processes import eventually, is_stopped
 from rows import blob, is_blob
 
 import rlshm
 
 ATTACH = "job = rlshm.attach('test')"
-
-
-def is_stopped(pid):
-    return process_status(pid, "State") == "T"
 
 
 @contextlib.contextmanager

@@ -256,6 +256,31 @@ def test_a_stopped_reader_gets_a_whole_object(job, remote, point):
     assert is_blob(reader.result(), 19 if point == "slab.chosen" else 1)
 
 
+def test_a_reader_that_is_stopped_before_a_spill_file_finds_the_newer_object(boot, remote, state):
+    boot("--memory", "32M")
+    job, reader = rlshm.attach("test"), remote(faults=True)
+    for number in range(64):
+        job.put(str(number), blob(number, 125_000))
+    reader.stop_at("slab.reading", "rlshm.attach('test').get('0')")
+    for number in range(64):
+        job.delete(str(number))
+    job.put("0", blob(100, 125_000))
+    eventually(lambda: rlshm.status() and not any(path.is_file() for path in state.glob("spill/**/*")))
+    reader.resume()
+    assert is_blob(reader.result(), 100)
+
+
+def test_a_supervisor_that_dies_again_as_it_recovers_loses_nothing(start_service):
+    service = start_service(faults=True)
+    job = rlshm.attach("test")
+    job.put("x", blob(1, 3000))
+    service.faults.arm("supervisor.recovered", signal.SIGKILL)
+    service.crash()
+    eventually(service.faults.fired)
+    job.put("y", blob(2, 3000))
+    assert is_blob(job.get("x"), 1) and is_blob(job.get("y"), 2) and service.status()["restarts"] == 2
+
+
 @pytest.mark.parametrize(
     "point",
     [

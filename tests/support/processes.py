@@ -32,6 +32,10 @@ def process_status(pid, key):
     return next(line for line in lines if line.startswith(f"{key}:")).split()[1]
 
 
+def is_stopped(pid):
+    return process_status(pid, "State") == "T"
+
+
 def has_ended(pid):
     try:
         return process_status(pid, "State") == "Z" and process_status(pid, "Threads") == "1"
@@ -125,7 +129,7 @@ class Remote:
         self.await_stop()
 
     def await_stop(self):
-        eventually(lambda: process_status(self.pid, "State") == "T")
+        eventually(lambda: is_stopped(self.pid))
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
@@ -206,7 +210,7 @@ class Service:
         """Kills the supervisor, and keeps its parent from starting another until come_back()."""
         pid = self.pid
         self.fd_holder.send_signal(signal.SIGSTOP)
-        eventually(lambda: process_status(self.fd_holder.pid, "State") == "T")
+        eventually(lambda: is_stopped(self.fd_holder.pid))
         self.crash(pid)
 
     def kill_fd_holder(self):

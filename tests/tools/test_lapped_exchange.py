@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from processes import BUILD, Faults, eventually, process_status
+from processes import BUILD, Faults, eventually, is_stopped
 
 import rlshm
 
@@ -22,7 +22,7 @@ def overwrite(table: rlshm.Table, count: int) -> None:
 def lap_at_listings(pid: int, faults: Faults, table: rlshm.Table, counts: list[int]) -> None:
     """Overwrites so many rows after each listing. The point is armed for the first."""
     for number, count in enumerate(counts, 1):
-        eventually(lambda: faults.fired() and process_status(pid, "State") == "T")
+        eventually(lambda: faults.fired() and is_stopped(pid))
         overwrite(table, count)
         if number < len(counts):
             faults.arm("table.listed", signal.SIGSTOP)
