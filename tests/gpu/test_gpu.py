@@ -153,6 +153,15 @@ def test_replicas_are_copied_when_nccl_cannot(service, client, switches, trouble
     assert all(has_ended(pid) for pid, _ in broadcasts(switches)) and len(helpers(service)) == 2
 
 
+def test_a_supervisor_that_dies_with_replicas_filled_leaves_whole_versions(service, client):
+    publisher, reader = publisher_on_gpu(client), client("2")
+    service.faults.arm("replicas.filled", signal.SIGKILL, 1)
+    for value in (1, 2, 3):
+        publisher.run(f"weights.publish(model({value}))")
+        assert reader.run("value_of(to_host(weights.view(device=0)))") == value
+    assert service.faults.fired() and service.status()["restarts"] == 1
+
+
 @pytest.mark.parametrize("peers", ["peers", "no-peers"])
 def test_with_no_room_for_a_replica_a_reader_copies_from_the_source(job, client, switches, peers):
     (switches / peers).touch()
