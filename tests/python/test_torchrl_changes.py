@@ -4,7 +4,9 @@ import random
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl import data as trl
+from torchrl.data.replay_buffers.sample_units import Sequence
 from torchrl_pairs import NAMES, PLACES, RUN_AS_THEY_ARE, Steps, assert_equal, theirs_for
 
 import rlshm
@@ -161,3 +163,15 @@ def test_a_sampler_sees_changes_and_keeps_its_epoch(job):
         assert (buffer.sampler._outline.storage[:]["td_error"] == serial).all()
         assert buffer.sampler.ran_out == (len(seen) == len(runs))
     assert sorted(seen) == runs
+
+
+def test_torchrls_cache_of_episodes_sees_another_clients_change_of_a_flag(job):
+    buffer = ReplayBuffer(job.table("flags", 8, mutable=["next.done"], episode_end=()), ndim=1)
+    buffer.extend(TensorDict({"obs": torch.arange(8), ("next", "done"): torch.arange(8) % 4 == 3}, [8]))
+
+    def from_first_row():
+        return Sequence(length=4).expand(torch.tensor([0]), {}, buffer.storage)[0].tolist()
+
+    assert from_first_row() == [0, 1, 2, 3]
+    job.table("flags").update([1], {"next": {"done": torch.tensor([True])}})
+    assert from_first_row() == [0, 1, 1, 1]

@@ -166,11 +166,22 @@ class TableStorage(storages.TensorStorage):  # type: ignore[misc]
 
     @property
     def _mutation_revision(self) -> int:
-        """The key of TorchRL's caches. Any process's writes since the last look count as one change."""
-        if (written := self.table.rows_written) != self._revised_at:
+        """The key of TorchRL's caches. Any process's writes since the last look count as one change.
+
+        The caches are of episodes' bounds, and a change to a mutable flag or id leaves no sign.
+        """
+        if (written := self.table.rows_written) != self._revised_at or self._has_mutable_bounds():
             self._revised_at = written
             self._bump_mutation_revision()
         return self._revision
+
+    def _has_mutable_bounds(self) -> bool:
+        layout = self.layout() if self.mutable else None
+        return layout is not None and any(
+            is_within(key, self.mutable) and not leaf.is_floating_point() and leaf.shape[1:].numel() == 1
+            for key, leaf in layout.items(True, True)
+            if torch.is_tensor(leaf)
+        )
 
     def _bump_mutation_revision(self) -> None:
         self._revision += 1
