@@ -19,13 +19,14 @@ BUILT = sed -n 's|^ *"file": "$(CURDIR)/\(.*\.c\)",*$$|\1|p' build/compile_comma
 tests_named = $(wildcard $(1:%=tests/*/test_%.py))
 # For the tests that do without the fixtures of tests/conftest.py.
 by_themselves = --confcutdir=$(1) $(1)
-PARALLEL := -n 2 --dist worksteal
+# One more than two cores, since many tests wait.
+PARALLEL := -n 3 --dist worksteal
 OR_NONE_CHOSEN = $(if $(ARGS),|| test $$? = 5)
 # Makes the virtual environment $(1) from tools/$(2), unless it was made from the same.
 environment = cmp -s tools/$(2) $(1)/$(2) || { $(PYTHON) -m venv $(1) && $(1)/bin/pip install -r tools/$(2) && cp tools/$(2) $(1); }
 GPU_PYTHON ?= $(or $(wildcard $(VENV)/bin/python),python3)
 
-.PHONY: build environment wheel deb demo test test-sanitized test-threads test-models test-mutations test-packages \
+.PHONY: build environment wheel deb demo test test-long test-sanitized test-threads test-models test-mutations test-packages \
 	test-minimum test-vllm test-gpu test-vm chaos soak build-fuzzers fuzz bench bench-mirror docs lint format clean
 
 build: environment
@@ -41,8 +42,11 @@ demo: build
 
 test: build
 	build/tests/c_tests
-	$(RUN) -m pytest $(PARALLEL) -m "not alone" $(ARGS) $(OR_NONE_CHOSEN)
+	$(RUN) -m pytest $(PARALLEL) -m "not alone and not long" $(ARGS) $(OR_NONE_CHOSEN)
 	$(RUN) -m pytest -m alone $(ARGS) $(OR_NONE_CHOSEN)
+
+test-long: build
+	$(RUN) -m pytest $(PARALLEL) -m long $(ARGS)
 
 # Python is not built with ASan, so the runtime is preloaded, and leaks are looked for in the C tests only.
 test-sanitized: environment
@@ -50,7 +54,7 @@ test-sanitized: environment
 	cmake --build build/sanitized
 	ASAN_OPTIONS=leak_check_at_exit=0 build/sanitized/tests/c_tests
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
-		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest $(PARALLEL) -m "not unsanitized and not alone" $(ARGS)
+		PYTHONPATH=$(CURDIR)/build/sanitized/python $(VENV)/bin/python -m pytest $(PARALLEL) -m "not unsanitized and not alone and not long" $(ARGS)
 
 # Any report fails it, also one from a supervisor. ThreadSanitizer needs its own layout of addresses.
 THREAD_TESTS := checkpoints checkpoint_faults groups jobs queues restart spill store tables weights

@@ -18,6 +18,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "alone: measures or changes the whole machine, so it runs beside no other"
     )
+    config.addinivalue_line("markers", "long: takes too long for CI, so `make test-long` runs it")
     config.addinivalue_line("markers", "root: needs root, and says why")
 
 

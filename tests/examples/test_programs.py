@@ -70,6 +70,7 @@ def test_rank_update():
     ]
 
 
+@pytest.mark.long
 def test_grpo_learns_and_applies_each_group_once_though_each_process_is_killed():
     *progress, rewards, groups = example("grpo.py", "--chaos")
     first, last = map(float, re.findall(r"\d\.\d+", rewards))
@@ -79,6 +80,7 @@ def test_grpo_learns_and_applies_each_group_once_though_each_process_is_killed()
     )
 
 
+@pytest.mark.long
 def test_trl_grpo_learns_and_generates_each_completion_once_though_each_process_is_killed():
     text = "\n".join(example("trl_grpo.py", "--chaos", "--steps=7"))
     assert re.findall(r"killed the (\w+)", text) == ["generator", "supervisor", "trainer"]
@@ -96,6 +98,7 @@ def test_ape_x_keeps_its_ratio_and_stores_each_frame_once():
     assert abs((steps - 500) * 8 - 40 * 32) <= 2048 + 64 and megabytes < 85  # whole, they would be 565
 
 
+@pytest.mark.long
 def test_fast_td3_learns_without_a_gpu():
     (line,) = example("fast_td3.py", "--device=cpu")
     first, last = map(float, re.findall(r"-?\d\.\d+", line))
@@ -111,6 +114,7 @@ def test_a_torchrl_script_learns():
     assert int(re.search(r"workers' mean return is (\d+)", text)[1]) >= 150
 
 
+@pytest.mark.long
 def test_a_stable_baselines3_script_learns():
     assert (
         int(re.search(r"mean return (-\d+)", output(sys.executable, ROOT / "examples/sb3_sac.py"))[1]) > -500

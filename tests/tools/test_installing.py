@@ -23,6 +23,7 @@ def test_the_library_needs_little_and_exports_only_its_header():
     assert exported == set(re.findall(r"\b(rlshm_\w+)\(", header))
 
 
+@pytest.mark.long
 def test_pip_install_gives_a_command_and_a_module(tmp_path):
     source, environment = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("build", ".*"))

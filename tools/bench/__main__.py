@@ -25,10 +25,8 @@ def describe_machine() -> str:
     peers = ", ".join(
         f"{name} {version(name)}" for name in ("numpy", "torch", "torchrl", "tensordict", "cpprb")
     )
-    cores = len(os.sched_getaffinity(0))
-    return (
-        f"{processor}, {cores} cores, Linux {platform.release()}, Python {platform.python_version()}; {peers}"
-    )
+    cores, linux = len(os.sched_getaffinity(0)), platform.release().partition("-")[0]
+    return f"{processor}, {cores} cores, Linux {linux}, Python {platform.python_version()}; {peers}"
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -30,6 +30,12 @@ def compared_with(result: Result) -> str:
     return row.label if result.other is None else f"{row.label}, {amount(result.other, row.unit)}"
 
 
+def times(factor: float, decimals: int) -> str:
+    """Writes a factor with up to three significant digits."""
+    digits = len(str(round(factor)))
+    return f"{round(factor, 3 - digits):,.{max(min(decimals, 3 - digits), 0)}f}x"
+
+
 def ratio(result: Result) -> str:
     cost, row = result.cost, result.row
     if not cost:
@@ -37,8 +43,8 @@ def ratio(result: Result) -> str:
     if row.goal.kind == "share" or (row.unit.endswith("/s") and cost > 1):
         return f"{1 / cost:.0%} of it"
     if row.goal.kind == "faster" and cost <= 1:
-        return f"{1 / cost:,.1f}x faster"
-    return f"{cost:.2f}x the time" if row.unit == "s" else f"{cost:.2f}x"
+        return f"{times(1 / cost, 1)} faster"
+    return f"{times(cost, 2)} the time" if row.unit == "s" else times(cost, 2)
 
 
 def target(row: Row) -> str:
