@@ -6,7 +6,7 @@
 
 #define DEPTH 16
 #define MAX_BUFFER_BYTES (32 * MIB)
-/* Syncing drains the queue of writes, so it is put off until this many files are open. */
+/* Closing files drains the queue of writes, so it is put off until this many are open. */
 #define MAX_OPEN_FILES 64
 
 struct chunk_writer {
@@ -17,6 +17,8 @@ struct chunk_writer {
         int fd;
         uint64_t id;
     } open[MAX_OPEN_FILES];
+    uint64_t *closed_ids; /* of the files that are written and closed, but not synced */
+    size_t closed_count;
 };
 
 rlshm_result chunk_writer_new(const directory *directory, size_t piece_bytes, size_t max_record_bytes,
@@ -38,6 +40,7 @@ void chunk_writer_free(chunk_writer *writer) {
     engine_free(writer->engine);
     while (writer->open_count > 0)
         close(writer->open[--writer->open_count].fd);
+    free(writer->closed_ids);
     free(writer);
 }
 
@@ -63,14 +66,43 @@ static rlshm_result check_finished_write(const chunk_writer *writer, const io_re
     return fail_file(writer, "write", writer->open[file].id);
 }
 
+static rlshm_result collect_writes(chunk_writer *writer) {
+    for (io_request *ended; (ended = engine_collect(writer->engine));)
+        TRY(check_finished_write(writer, ended));
+    return RLSHM_OK;
+}
+
+/* An fsync here would flush the drive's cache, and a table's writers could wait a second for the next copy.
+ * sync_file_range() flushes nothing, and reports any failed write that a later descriptor might not see. */
+static rlshm_result close_unsynced(chunk_writer *writer) {
+    uint64_t *ids = realloc(writer->closed_ids, (writer->closed_count + MAX_OPEN_FILES) * sizeof *ids);
+    if (!ids)
+        return fail_memory();
+    writer->closed_ids = ids;
+    TRY(collect_writes(writer));
+    for (; writer->open_count > 0; close(writer->open[--writer->open_count].fd)) {
+        uint64_t id = ids[writer->closed_count++] = writer->open[writer->open_count - 1].id;
+        if (sync_file_range(writer->open[writer->open_count - 1].fd, 0, 0,
+                            SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
+                                SYNC_FILE_RANGE_WAIT_AFTER) < 0)
+            return fail_file(writer, "write", id);
+    }
+    return RLSHM_OK;
+}
+
 /* An fsync is not ordered after queued writes, so those are collected first. A failed fsync is never retried,
  * because the kernel reports the loss only once. */
 rlshm_result chunk_writer_sync(chunk_writer *writer) {
-    for (io_request *ended; (ended = engine_collect(writer->engine));)
-        TRY(check_finished_write(writer, ended));
+    TRY(collect_writes(writer));
     for (; writer->open_count > 0; close(writer->open[--writer->open_count].fd))
         if (fsync(writer->open[writer->open_count - 1].fd) < 0)
             return fail_file(writer, "sync", writer->open[writer->open_count - 1].id);
+    while (writer->closed_count > 0) {
+        uint64_t id = writer->closed_ids[--writer->closed_count];
+        AUTO_CLOSE int fd = chunk_open(writer->directory, id, O_WRONLY);
+        if (fd < 0 || fsync(fd) < 0)
+            return fail_file(writer, "sync", id);
+    }
     return RLSHM_OK;
 }
 
@@ -78,7 +110,7 @@ rlshm_result chunk_writer_sync(chunk_writer *writer) {
  * disk is noticed straight away. */
 static rlshm_result create_file(chunk_writer *writer, const chunk *chunk, int *fd) {
     if (writer->open_count == MAX_OPEN_FILES)
-        TRY(chunk_writer_sync(writer));
+        TRY(close_unsynced(writer));
     *fd = chunk_open(writer->directory, chunk->id, O_WRONLY | O_CREAT | O_EXCL);
     if (*fd < 0)
         return fail_file(writer, "create", chunk->id);

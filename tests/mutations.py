@@ -68,6 +68,12 @@ MUTATIONS = {
         'return strcmp(name, "manifest") && fsync(fd) < 0 ? fail_errno("cannot sync %s/%s"',
         "disk/test_power_cut.py::test_the_old_or_the_new_checkpoint_loads_whole[drop]",
     ),
+    "the sync of a closed chunk": (
+        "disk/chunk_writer.c",
+        "fd < 0 || fsync(fd) < 0",
+        "fd < 0",
+        "disk/test_power_cut.py -k more_files",
+    ),
     "the journal's sync": (
         "disk/journal.c",
         "fsync(writer->fd) < 0",

@@ -60,3 +60,23 @@ def test_the_old_or_the_new_checkpoint_loads_whole(boot, state, tmp_path, monkey
         assert outcomes[-1] in allowed, words
         shutil.rmtree(after_cut)
     assert len(outcomes) > 60 and all(expected in outcomes for _, _, expected in history)
+
+
+def test_a_checkpoint_of_more_files_than_stay_open_is_synced_whole(boot, state, tmp_path, monkeypatch):
+    trace, after_cut = tmp_path / "trace", tmp_path / "after"
+    state.mkdir()
+    with monkeypatch.context() as traced:
+        traced.setenv("RLSHM_FILE_TRACE", str(trace))
+        service = boot(faults=True)
+    job = rlshm.attach("test")
+    for number in range(140):
+        job.table(f"table-{number}", capacity=10).extend(rows(number, 0, 10))
+    job.checkpoint()
+    expected = contents(job)
+    service.kill()
+    disk = Disk(state.stat().st_ino)
+    for words, data, _ in read_trace(trace):
+        disk.apply(words, data)
+    disk.write_out(after_cut, "drop", random.Random(1))
+    with rlshm.serve(state_dir=after_cut):
+        assert contents(rlshm.attach("test", read_only=True)) == expected
