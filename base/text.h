@@ -14,3 +14,11 @@ rlshm_result path_expand(const char *path, char out[PATH_MAX]);
 
 /* Formats a size, such as "1.5 GiB". The text is valid until the end of the enclosing block. */
 #define SIZE_TEXT(bytes) rlshm_format_size(bytes, (char[RLSHM_SIZE_TEXT]){0})
+
+/* Writes the lowest `digits` hexadecimal digits of a number, with no NUL, and returns their end. It is for
+ * keys that are made for each sample, where snprintf() would take a tenth of the whole put. */
+static inline char *hex_write(char *to, uint64_t number, int digits) {
+    while (digits-- > 0)
+        *to++ = "0123456789abcdef"[number >> 4 * digits & 15];
+    return to;
+}

@@ -93,10 +93,7 @@ static rlshm_result close_unsynced(chunk_writer *writer) {
 /* An fsync is not ordered after queued writes, so those are collected first. A failed fsync is never retried,
  * because the kernel reports the loss only once. */
 rlshm_result chunk_writer_sync(chunk_writer *writer) {
-    TRY(collect_writes(writer));
-    for (; writer->open_count > 0; close(writer->open[--writer->open_count].fd))
-        if (fsync(writer->open[writer->open_count - 1].fd) < 0)
-            return fail_file(writer, "sync", writer->open[writer->open_count - 1].id);
+    TRY(close_unsynced(writer));
     while (writer->closed_count > 0) {
         uint64_t id = writer->closed_ids[--writer->closed_count];
         AUTO_CLOSE int fd = chunk_open(writer->directory, id, O_WRONLY);

@@ -71,14 +71,15 @@ rlshm_result object_plan_init(object_plan *plan, const rlshm_tree *source, objec
 }
 
 rlshm_result object_plan_of_checked(object_plan *plan, const rlshm_tree *source, object_style style) {
-    rlshm_node *nodes = malloc(source->count * sizeof *nodes);
+    rlshm_node *nodes =
+        malloc(source->count * (sizeof *nodes + sizeof *plan->offsets + sizeof *plan->first_tied));
     *plan = (object_plan){.source = source,
                           .stored = {.nodes = nodes, .count = source->count},
-                          .first_tied = malloc(source->count * sizeof *plan->first_tied),
-                          .offsets = calloc(source->count, sizeof *plan->offsets),
                           .tree_bytes = tree_encoded_size(source)};
-    if (!nodes || !plan->first_tied || !plan->offsets)
+    if (!nodes)
         return fail_memory();
+    plan->offsets = memset(nodes + source->count, 0, source->count * sizeof *plan->offsets);
+    plan->first_tied = (uint32_t *)(plan->offsets + source->count);
     TRY(copy_with_whole_shapes(source, style.shards, nodes));
     TRY(find_ties(source, style.shards, plan->first_tied));
     plan->bytes = object_head_bytes(plan);
@@ -127,8 +128,6 @@ uint64_t object_largest(const object_plan *plan, size_t *node) {
 
 void object_plan_deinit(object_plan *plan) {
     free((void *)plan->stored.nodes);
-    free(plan->first_tied);
-    free(plan->offsets);
 }
 
 void object_write_head(const object_plan *plan, char *extent) {

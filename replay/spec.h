@@ -80,8 +80,8 @@ typedef struct {
 } resize_request;
 
 typedef struct {
-    uint64_t
-        slice_len; /* for OP_CURSOR_GET: makes a missing cursor, with the payload as its state; 0 does not */
+    /* For OP_CURSOR_GET. Unless it is 0, a missing cursor is made, with the payload as its state. */
+    uint64_t slice_len;
     uint64_t version; /* for OP_CURSOR_SET: of the state that the new one follows */
 } cursor_request;
 

@@ -5,5 +5,5 @@ add_server_code(store_server heap/server/checkpoint.c heap/server/compaction.c h
   heap/server/heap.c heap/server/index.c
   heap/server/journal.c heap/server/journal_batch.c heap/server/lookup.c
   heap/server/objects.c heap/server/salvage.c heap/server/slabs.c heap/server/spill.c
-  keyed/server/kind.c queue/server/kind.c queue/server/leases.c queue/server/puts.c queue/server/repeats.c
-  queue/server/replay_journal.c queue/server/requests.c queue/server/rollout_groups.c)
+  keyed/server/kind.c queue/server/group_names.c queue/server/kind.c queue/server/leases.c queue/server/puts.c
+  queue/server/repeats.c queue/server/replay_journal.c queue/server/requests.c queue/server/rollout_groups.c)

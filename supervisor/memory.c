@@ -299,22 +299,28 @@ rlshm_result supervisor_check_size(const segment_spec *spec, const char *advice)
     return fits ? RLSHM_OK : fail_budget(spec->bytes, supervisor_free_memory(), advice);
 }
 
+/* True if `bytes` are not free, but would be with `more` and with all that resources can yield. */
+static bool could_make_room(uint64_t bytes, uint64_t more) {
+    uint64_t free_bytes = supervisor_free_memory();
+    return bytes > free_bytes && bytes <= free_bytes + more + resources_yieldable();
+}
+
 /* Tries to free `bytes` of the budget: it tidies, compacts, unloads idle jobs, and then has resources spill.
  * The last three happen only if they could free enough. */
 static rlshm_result make_room(uint64_t bytes, const server_resource *for_resource) {
-    if (bytes > supervisor_free_memory())
-        resources_tidy(for_resource);
-    if (bytes > supervisor_free_memory() && bytes <= supervisor_free_memory() + resources_yieldable())
+    if (bytes <= supervisor_free_memory())
+        return RLSHM_OK;
+    resources_tidy(for_resource);
+    if (could_make_room(bytes, 0))
         TRY(resources_compact(for_resource, bytes));
-    uint64_t idle_bytes = bytes > supervisor_free_memory() ? jobs_idle_bytes() : 0;
-    if (idle_bytes && bytes <= supervisor_free_memory() + idle_bytes + resources_yieldable()) {
+    uint64_t idle_bytes = jobs_idle_bytes();
+    if (idle_bytes && could_make_room(bytes, idle_bytes)) {
         if (!memory_is_being_freed())
             jobs_unload_one();
         return fail(RESULT_AGAIN, "a job with no client to be saved and unloaded");
     }
     yield_result how = YIELDED;
-    while (how == YIELDED && bytes > supervisor_free_memory() &&
-           bytes <= supervisor_free_memory() + resources_yieldable())
+    while (how == YIELDED && could_make_room(bytes, 0))
         how = resources_yield();
     return how == YIELDS_SOON ? fail(RESULT_AGAIN, "data to spill to disk") : RLSHM_OK;
 }

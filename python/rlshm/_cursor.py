@@ -41,7 +41,8 @@ class Cursor:
         try:
             return _core.cursor_open(self.table._capsule, self._name, 0, None)[1]
         except NotFound:  # A take would make the cursor at id 0.
-            return max(self.table.rows_written - self.table.capacity, 0)
+            oldest = _core.table_end_ids(self.table._capsule, False, 1, None)
+            return int(oldest[0] if len(oldest) else self.table.rows_written)
 
     def take(
         self,

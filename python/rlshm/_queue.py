@@ -25,7 +25,9 @@ def _optional(value: Any, what: str) -> int:
 
 
 def _is_one_value(value: Any) -> bool:
-    return isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
+    if value is None or isinstance(value, str | int):
+        return True
+    return not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
 
 
 def _for_each(value: Any, count: int, what: str, convert: Callable[[Any], Any]) -> list[Any]:
@@ -97,7 +99,7 @@ class Queue(Openable):
         count = len(samples := list(samples))
         groups = _for_each(group, count, "group=", lambda each: None if each is None else _group_name(each))
         indexes = _for_each(0 if index is None else index, count, "index=", lambda each: each)
-        if _is_one_value(index):
+        if group is not None and _is_one_value(index):
             before: dict[bytes, int] = {}
             for position, name in enumerate(groups):
                 if name is not None:

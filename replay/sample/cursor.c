@@ -21,7 +21,7 @@
 /* The timeout is checked once so many attempts have been lost to other takes. */
 #define FREE_RACES 64
 
-/* The cursor's state, as the supervisor and checkpoints keep it. No bytes at all mean zeros. */
+/* The cursor's state, as the supervisor and checkpoints keep it. */
 typedef struct {
     uint64_t position, missed;
     uint64_t evictions; /* marks that have given way since a row last found its stream's mark */
@@ -127,7 +127,6 @@ static rlshm_result state_get(take *self, uint64_t slice_len, uint64_t start, wa
     TRY(cursor_call(self->table, self->window.binding, ask, &got, wait));
     TRY(window_open(self->table, self->window.binding, wait, &self->window));
     size_t bytes = MIN(got.payload_bytes, sizeof *state);
-    state->position = 0;
     if (bytes >= head)
         memcpy(state, got.payload, bytes);
     self->position = MAX(state->position, self->window.first);

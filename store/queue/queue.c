@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/options.h"
 #include "base/random.h"
+#include "base/text.h"
 
 static rlshm_result make_spec(const rlshm_queue_options *options, queue_spec *spec) {
     if (options->group_size < 0 || options->group_size > MAX_GROUP_SIZE)
@@ -122,7 +123,7 @@ rlshm_result queue_change(const rlshm_queue *queue, heap_request ask, queue_samp
 static rlshm_result item_of(const rlshm_sample *sample, char fresh[FRESH_NAME_BYTES],
                             const uint64_t unique[2], heap_item *out) {
     if (!sample->group)
-        snprintf(fresh, FRESH_NAME_BYTES, "%016" PRIx64 "%016" PRIx64, unique[0], unique[1]);
+        *hex_write(hex_write(fresh, unique[0], 16), unique[1], 16) = '\0';
     *out = (heap_item){.key = sample->group ? sample->group : fresh,
                        .value = &sample->tree,
                        .sends_digest = sample->group != NULL,

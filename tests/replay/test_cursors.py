@@ -72,6 +72,15 @@ def test_rows_that_leave_before_the_first_take_are_missed(job, before):
     assert cursor.take(1)["step"][0, 0] == early + 60 and cursor.missed == missed
 
 
+def test_rows_stay_missed_when_the_table_grows_before_the_first_take(job):
+    table = job.table("t", 40)
+    cursor = table.cursor("c", slice_len=4)
+    table.extend(steps(0, 0, 100))
+    table.resize(200)
+    assert cursor.missed == 60
+    assert cursor.take(1)["step"][0, 0] == 60 and cursor.missed == 60
+
+
 def test_rows_that_leave_the_disk_during_a_take_are_missed(job, remote):
     table, taken = job.table("t", 5000, memory="256K", like=steps(0, 0, 1) | {"wide": np.zeros(40)}), 0
     cursor, writer = table.cursor("c", slice_len=1), remote(table=table)

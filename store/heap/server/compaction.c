@@ -23,10 +23,14 @@ static double dead_share(const slab *slab) {
     return (double)dead / (double)slab->segment->segment.bytes;
 }
 
+static bool is_worth_compacting(const slab *slab) {
+    return slab->segment && dead_share(slab) > 1.0 / DEAD_SHARE;
+}
+
 uint64_t slabs_compaction_gain(const heap *heap) {
     uint64_t bytes = evacuation_gain(heap);
     for (const slab *each = heap->slabs; each; each = each->next)
-        if (each->segment && !each->is_leaving && dead_share(each) > 1.0 / DEAD_SHARE)
+        if (is_worth_compacting(each) && !each->is_leaving)
             bytes += each->segment->segment.bytes - each->live_bytes;
     return bytes;
 }
@@ -34,7 +38,7 @@ uint64_t slabs_compaction_gain(const heap *heap) {
 static slab *find_deadest(const heap *heap) {
     slab *best = NULL;
     for (slab *each = heap->slabs; each; each = each->next)
-        if (each->segment && dead_share(each) > (best ? dead_share(best) : 1.0 / DEAD_SHARE) &&
+        if (is_worth_compacting(each) && (!best || dead_share(each) > dead_share(best)) &&
             !slab_is_pinned(heap, each))
             best = each;
     return best;

@@ -9,15 +9,16 @@
  */
 #include "store/queue/server/server.h"
 
-static entry_key fingerprints_key(const char *group, uint64_t index) {
-    entry_key made;
-    snprintf(made.text, sizeof made.text, "f%02" PRIx64 "%s", index / MAX_WORDS, group);
-    return made;
+static_assert(MAX_GROUP_SIZE <= 0x100 * MAX_WORDS, "the number in a fingerprints' key has two digits");
+
+static const char *fingerprints_key(entry_key *out, const char *group, uint64_t index) {
+    return entry_key_of(out, 'f', index / MAX_WORDS, 2, group);
 }
 
 /* Returns 0 if the sample has no fingerprint, as in an unnamed group. */
 static uint64_t fingerprint_of(const queue *queue, const char *group, uint64_t index) {
-    const entry *found = index_find(queue->heap, fingerprints_key(group, index).text);
+    entry_key key;
+    const entry *found = index_find(queue->heap, fingerprints_key(&key, group, index));
     return found && index % MAX_WORDS < found->word_count ? entry_words(found)[index % MAX_WORDS] : 0;
 }
 
@@ -25,8 +26,8 @@ rlshm_result repeats_record(queue *queue, const char *group, uint64_t index, uin
                             const client_info *writer) {
     if (!digest)
         return RLSHM_OK;
-    entry_key own = fingerprints_key(group, index);
-    entry *found = index_find(queue->heap, own.text);
+    entry_key own;
+    entry *found = index_find(queue->heap, fingerprints_key(&own, group, index));
     size_t words = MIN(MAX_WORDS, queue->spec.group_size - index / MAX_WORDS * MAX_WORDS);
     if (!found)
         TRY(index_add(queue->heap, own.text, (uint64_t[MAX_WORDS]){0}, words, (slab_ref){0}, &found));
@@ -37,7 +38,8 @@ rlshm_result repeats_record(queue *queue, const char *group, uint64_t index, uin
 
 void repeats_forget(queue *queue, const char *group) {
     for (uint64_t index = 0; index < queue->spec.group_size; index += MAX_WORDS) {
-        entry *found = index_find(queue->heap, fingerprints_key(group, index).text);
+        entry_key key;
+        entry *found = index_find(queue->heap, fingerprints_key(&key, group, index));
         if (found)
             index_remove(queue->heap, found);
     }
@@ -99,7 +101,8 @@ rlshm_result repeats_classify_put(const queue *queue, const char *name, uint64_t
             open = each;
         }
     }
-    snprintf(out->text, sizeof out->text, "%s", open ? open->name : name);
+    const char *stored = open ? open->name : name;
+    *(char *)mempcpy(out->text, stored, strnlen(stored, MAX_ENTRY_KEY)) = '\0';
     *outcome = PUT_ADDED;
     if (!taken)
         return RLSHM_OK;

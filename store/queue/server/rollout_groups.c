@@ -1,6 +1,4 @@
 /* A queue's rollout groups and marks: their state changes, and rebuilding them from the heap's entries. */
-#include <search.h>
-
 #include "store/queue/server/server.h"
 #include "weights/server/server.h"
 
@@ -10,16 +8,12 @@
 #define FAILURES_AT_FRONT 2
 static_assert(MAX_GROUP_SIZE <= 1 << 4 * INDEX_DIGITS, "");
 
-static entry_key sample_key(const char *name, uint64_t index) {
-    entry_key made;
-    snprintf(made.text, sizeof made.text, "s%0*" PRIx64 "%s", INDEX_DIGITS, index, name);
-    return made;
+static const char *sample_key(entry_key *out, const char *name, uint64_t index) {
+    return entry_key_of(out, 's', index, INDEX_DIGITS, name);
 }
 
-static entry_key mark_key(uint64_t mark) {
-    entry_key made;
-    snprintf(made.text, sizeof made.text, "m%016" PRIx64, mark);
-    return made;
+static const char *mark_key(entry_key *out, uint64_t mark) {
+    return entry_key_of(out, 'm', mark, 16, "");
 }
 
 uint64_t queue_add_to_word(queue *queue, size_t word, uint64_t more) {
@@ -31,21 +25,13 @@ static void set_word(queue *queue, const rollout_group *group, size_t word, uint
     index_set_word(queue->heap, group->entry, word, value);
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp(((const rollout_group *)a)->name, ((const rollout_group *)b)->name);
-}
-
-rollout_group *rollout_group_find(const queue *queue, const char *name) {
-    rollout_group **found = tfind(&(rollout_group){.name = name}, &queue->by_name, compare_names);
-    return found ? *found : NULL;
-}
-
 static bool has_sample_words(const entry *sample) {
     return sample->word_count == 1 || sample->word_count == 2;
 }
 
 entry *rollout_group_sample(const queue *queue, const rollout_group *group, uint64_t index) {
-    entry *found = index_find(queue->heap, sample_key(group->name, index).text);
+    entry_key key;
+    entry *found = index_find(queue->heap, sample_key(&key, group->name, index));
     return found && has_sample_words(found) ? found : NULL;
 }
 
@@ -122,7 +108,7 @@ static void forget_oldest_names(queue *queue) {
     while (queue->lists[FINISHED].count > KEPT_NAMES) {
         rollout_group *oldest = queue->lists[FINISHED].first;
         list_remove(queue, oldest);
-        tdelete(oldest, &queue->by_name, compare_names);
+        group_names_remove(&queue->names, oldest);
         repeats_forget(queue, oldest->name);
         index_remove(queue->heap, oldest->entry);
         free(oldest);
@@ -143,10 +129,10 @@ void rollout_group_finish(queue *queue, rollout_group *group) {
 /* Makes the rollout_group for an entry. The caller puts it in a list. */
 static rlshm_result rollout_group_new(queue *queue, entry *entry, rollout_group **out) {
     AUTO_FREE rollout_group *made = malloc(sizeof *made);
-    if (made)
-        *made = (rollout_group){.name = entry->key + 1, .entry = entry, .oldest_version = UINT64_MAX};
-    if (!made || !tsearch(made, &queue->by_name, compare_names))
+    if (!made)
         return fail_memory();
+    *made = (rollout_group){.name = entry->key + 1, .entry = entry, .oldest_version = UINT64_MAX};
+    TRY(group_names_add(&queue->names, made));
     *out = TAKE(made);
     return RLSHM_OK;
 }
@@ -195,22 +181,22 @@ void rollout_group_finish_early(queue *queue, rollout_group *group) {
 rlshm_result rollout_group_add_sample(queue *queue, const char *name, sample_labels labels, slab_ref object) {
     rollout_group *group = rollout_group_find(queue, name);
     entry *added;
+    entry_key key;
     if (!group) {
-        entry_key own;
-        snprintf(own.text, sizeof own.text, "g%s", name);
         uint64_t words[GROUP_WORDS] = {
             [STATE] = FILLING, [ARRIVED] = queue_add_to_word(queue, CLOCK, 1), [BEGUN_NS] = wall_clock_ns()};
         if (labels.group_size < queue->spec.group_size)
             words[FLAGS] = labels.group_size * EARLY_SIZE;
-        TRY(index_add(queue->heap, own.text, words, GROUP_WORDS, (slab_ref){0}, &added));
+        TRY(index_add(queue->heap, entry_key_of(&key, 'g', 0, 0, name), words, GROUP_WORDS, (slab_ref){0},
+                      &added));
         if (rollout_group_new(queue, added, &group) != RLSHM_OK) {
             index_remove(queue->heap, added);
             return RLSHM_E_NO_SPACE;
         }
         list_insert(queue, group);
     }
-    TRY(index_add(queue->heap, sample_key(name, labels.index).text, (uint64_t[]){labels.version, labels.cost},
-                  labels.cost < NO_COST ? 2 : 1, object, &added));
+    TRY(index_add(queue->heap, sample_key(&key, name, labels.index),
+                  (uint64_t[]){labels.version, labels.cost}, labels.cost < NO_COST ? 2 : 1, object, &added));
     count_sample(group, added);
     queue_add_to_word(queue, PUTS, 1);
     check_filling_group(queue, group);
@@ -359,7 +345,8 @@ entry *mark_after(const queue *queue, const entry *mark) {
 }
 
 entry *mark_find(const queue *queue, uint64_t mark) {
-    return index_find(queue->heap, mark_key(mark).text);
+    entry_key key;
+    return index_find(queue->heap, mark_key(&key, mark));
 }
 
 uint64_t mark_number(const entry *mark) {
@@ -367,8 +354,9 @@ uint64_t mark_number(const entry *mark) {
 }
 
 rlshm_result mark_add(queue *queue, uint64_t token, entry **out) {
-    return index_add(queue->heap, mark_key(queue_add_to_word(queue, CLOCK, 1)).text, &token, 1, (slab_ref){0},
-                     out);
+    entry_key key;
+    return index_add(queue->heap, mark_key(&key, queue_add_to_word(queue, CLOCK, 1)), &token, 1,
+                     (slab_ref){0}, out);
 }
 
 /* Finishes the retained groups that no mark can rewind to. */
@@ -466,8 +454,4 @@ rlshm_result queue_rebuild(queue *queue) {
         queue_rewind(queue, queue_word(queue, PENDING_MARK));
     drop_unmarked(queue);
     return RLSHM_OK;
-}
-
-void queue_free_groups(queue *queue) {
-    tdestroy(TAKE(queue->by_name), free);
 }

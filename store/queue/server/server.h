@@ -13,6 +13,7 @@
  */
 #pragma once
 
+#include "base/text.h"
 #include "disk/journal.h"
 #include "store/heap/server/heap.h"
 #include "store/queue/protocol.h"
@@ -76,7 +77,16 @@ typedef struct rollout_group {
     /* While it is leased, it is also in the list of the groups whose tickets have the same remainder. */
     struct lease_bucket *bucket;
     struct rollout_group *previous_in_bucket, *next_in_bucket;
+    struct rollout_group *next_by_name; /* in its bucket of `group_names` */
+    uint32_t name_hash;
 } rollout_group;
+
+/* A hash table of all the groups. It starts zeroed. */
+typedef struct {
+    rollout_group **buckets;
+    size_t count, room; /* of buckets; the room is a power of two */
+    size_t groups;
+} group_names;
 
 #define LEASE_BUCKETS 4093
 
@@ -88,7 +98,7 @@ typedef struct queue {
     heap *heap;
     queue_spec spec;
     entry *own_entry;
-    void *by_name; /* a search tree of the groups */
+    group_names names;
     struct {
         rollout_group *first, *last;
         uint64_t count;
@@ -100,6 +110,19 @@ typedef struct queue {
     int64_t forwarded_ns;     /* no lease was forwarded after this time */
     bool told_of_restart;     /* a PUT_AFTER_RESTART has been logged */
 } queue;
+
+typedef struct {
+    char text[MAX_ENTRY_KEY + 1];
+} entry_key;
+
+/* Writes a key of a letter, a number with that many digits, and a name. Returns its text. */
+static inline const char *entry_key_of(entry_key *out, char letter, uint64_t number, int digits,
+                                       const char *name) {
+    out->text[0] = letter;
+    size_t length = strnlen(name, MAX_ENTRY_KEY - 1 - (size_t)digits);
+    *(char *)mempcpy(hex_write(out->text + 1, number, digits), name, length) = '\0';
+    return out->text;
+}
 
 static inline uint64_t word_of(const rollout_group *group, size_t word) {
     return entry_words(group->entry)[word];
@@ -124,9 +147,7 @@ uint64_t queue_add_to_word(queue *queue, size_t word, uint64_t more);
 /* Builds the groups and their lists from the heap's entries, and finishes any change that a crash cut
  * short. */
 rlshm_result queue_rebuild(queue *queue);
-void queue_free_groups(queue *queue);
 
-rollout_group *rollout_group_find(const queue *queue, const char *name);
 /* The entry of a group's sample, or NULL. */
 entry *rollout_group_sample(const queue *queue, const rollout_group *group, uint64_t index);
 /* Adds a sample, and its group if that is new. Call index_prepare() first. */
@@ -152,11 +173,14 @@ uint64_t queue_return_leases(queue *queue, uint64_t ticket, bool is_failure);
 bool queue_is_leased_to(const queue *queue, const client_info *client);
 void queue_acknowledge(queue *queue, uint64_t ticket);
 
-/* ---- repeats.c: a put whose group and index have been used before ---- */
+/* ---- group_names.c ---- */
 
-typedef struct {
-    char text[MAX_ENTRY_KEY + 1];
-} entry_key;
+rollout_group *rollout_group_find(const queue *queue, const char *name);
+rlshm_result group_names_add(group_names *names, rollout_group *group);
+void group_names_remove(group_names *names, const rollout_group *group);
+void queue_free_groups(queue *queue);
+
+/* ---- repeats.c: a put whose group and index have been used before ---- */
 
 /* Decides whether a put is a repeat. If the sample is to be added, `*out` gets its group's stored name. */
 rlshm_result repeats_classify_put(const queue *queue, const char *name, uint64_t index, uint64_t digest,
