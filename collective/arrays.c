@@ -8,10 +8,10 @@
 #include "tensor/reduce.h"
 #include "tensor/tree.h"
 
-/* With more than two ranks, a larger round is cut into slices, and each rank reduces one. */
-#define SLICED_BYTES (16 * KIB)
-/* How many bytes are reduced between two runs of prefetches. */
-#define PREFETCH_BYTES 512
+/* Above this size, two ranks swap their buffers, and more ranks each reduce one slice of a round. */
+#define SMALL_ROUND_BYTES (16 * KIB)
+/* How many bytes are reduced between two runs of prefetches, or of copies into the same buffer. */
+#define RUN_BYTES 512
 
 typedef struct {
     rlshm_group *group;
@@ -22,12 +22,31 @@ typedef struct {
     rlshm_array *dense; /* for each of `given`: the array itself, or a dense copy on the host */
     array_pair *copies; /* for each such copy: the copy as `to`, and the caller's array as `from` */
     size_t copy_count;
+    bool has_overlaps; /* of a reduction: two of `given` share some memory, so all go through copies */
 } collective_arrays;
 
 static void collective_arrays_deinit(collective_arrays *arrays) {
     for (size_t i = 0; i < arrays->copy_count; i++)
         scratch_free(&arrays->copies[i].to);
     free(arrays->given);
+}
+
+static int compare_addresses(const void *a, const void *b) {
+    return COMPARE((uintptr_t)((const rlshm_array *)a)->data, (uintptr_t)((const rlshm_array *)b)->data);
+}
+
+/* In place, what two dense arrays share would be reduced twice. `dense` is not in use yet. */
+static bool has_overlaps(const collective_arrays *arrays) {
+    rlshm_array *sorted = arrays->dense;
+    size_t count = 0;
+    for (size_t i = 0; i < arrays->count; i++)
+        if (array_is_dense(&arrays->given[i]))
+            sorted[count++] = arrays->given[i];
+    qsort(sorted, count, sizeof *sorted, compare_addresses);
+    for (size_t i = 1; i < count; i++)
+        if ((uintptr_t)sorted[i].data - (uintptr_t)sorted[i - 1].data < array_bytes(&sorted[i - 1]))
+            return true;
+    return false;
 }
 
 /* Checks the tree, lists its arrays, and adds their types, shapes and ties to the call's signature. */
@@ -62,6 +81,7 @@ static rlshm_result list_arrays(collective_arrays *arrays, const rlshm_tree *tre
         call->signature = checksum(&first_tied[i], sizeof first_tied[i], call->signature);
     }
     group_call_add_tree(call, tree);
+    arrays->has_overlaps = arrays->root < 0 && has_overlaps(arrays);
     return RLSHM_OK;
 }
 
@@ -73,7 +93,7 @@ static rlshm_result make_dense(collective_arrays *arrays) {
     for (size_t i = 0; i < arrays->count; i++) {
         const rlshm_array *given = &arrays->given[i];
         arrays->dense[i] = *given;
-        if (!needs_dense_copy(given))
+        if (!needs_dense_copy(given) && !arrays->has_overlaps)
             continue;
         TRY(scratch_new(given, given->dtype, RLSHM_HOST, &arrays->dense[i]));
         arrays->copies[arrays->copy_count++] = (array_pair){.to = arrays->dense[i], .from = *given};
@@ -148,7 +168,7 @@ static void reduce(const collective_arrays *arrays, rlshm_dtype dtype, char *to,
 static void reduce_piece(const collective_arrays *arrays, const piece *each) {
     const rlshm_array *array = &arrays->dense[each->array];
     char *data = data_of(arrays, each);
-    uint64_t left = array_bytes(array) - each->from, step = left > each->bytes ? PREFETCH_BYTES : each->bytes;
+    uint64_t left = array_bytes(array) - each->from, step = left > each->bytes ? RUN_BYTES : each->bytes;
     for (uint64_t done = 0; done < each->bytes; done += step) {
         for (uint64_t at = each->bytes + done; at < MIN(each->bytes + done + step, left); at += CACHE_LINE)
             __builtin_prefetch(data + at, 0, 2);
@@ -181,7 +201,7 @@ static rlshm_result reduce_in_slices(const collective_arrays *arrays, piece *eac
 /* Writes a round's result into the arrays. Every rank's buffer has been filled. */
 static rlshm_result finish_round(const collective_arrays *arrays, piece *each, uint64_t used, waiter *wait) {
     const rlshm_group *group = arrays->group;
-    if (arrays->root < 0 && group->size > 2 && used > SLICED_BYTES)
+    if (arrays->root < 0 && group->size > 2 && used > SMALL_ROUND_BYTES)
         return reduce_in_slices(arrays, each, used, wait);
     while (next_piece(arrays, each))
         if (arrays->root < 0)
@@ -189,6 +209,75 @@ static rlshm_result finish_round(const collective_arrays *arrays, piece *each, u
         else if (arrays->root != group->rank)
             memcpy(data_of(arrays, each), group_buffer(group, arrays->root, 0) + each->at, each->bytes);
     return RLSHM_OK;
+}
+
+/* A round that is being copied into a buffer, bit by bit. */
+typedef struct {
+    char *buffer;
+    uint64_t filled;
+    piece each; /* the first that is not all there; it has no bytes at the round's end */
+} refill;
+
+static void refill_up_to(const collective_arrays *arrays, refill *self, uint64_t end) {
+    for (piece *each = &self->each; each->bytes && each->at < end; next_piece(arrays, each)) {
+        uint64_t first = MAX(self->filled, each->at);
+        self->filled = MIN(end, each->at + each->bytes);
+        memcpy(self->buffer + first, data_of(arrays, each) + (first - each->at), self->filled - first);
+        if (self->filled < each->at + each->bytes)
+            return;
+    }
+}
+
+/* Reduces the other rank's round into the arrays, and leaves this rank's next round in its place. */
+static void swap_round(const collective_arrays *arrays, piece *each, char *buffer) {
+    refill next = {.buffer = buffer, .each = *each};
+    while (next_piece(arrays, &next.each))
+        continue;
+    next_piece(arrays, &next.each);
+    bool is_first = arrays->group->rank == 0;
+    while (next_piece(arrays, each)) {
+        rlshm_dtype dtype = arrays->dense[each->array].dtype;
+        size_t size = rlshm_dtype_size(dtype);
+        for (uint64_t done = 0; done < each->bytes; done += RUN_BYTES) {
+            char *own = data_of(arrays, each) + done, *other = buffer + each->at + done;
+            uint64_t bytes = MIN(RUN_BYTES, each->bytes - done);
+            reduce_pair(dtype, arrays->how, own, is_first ? own : other, is_first ? other : own,
+                        bytes / size);
+            if (arrays->how == RLSHM_MEAN)
+                reduce_divide(dtype, own, 2, bytes / size);
+            refill_up_to(arrays, &next, each->at + done + bytes);
+        }
+    }
+    refill_up_to(arrays, &next, UINT64_MAX);
+}
+
+/* Two ranks pass the last step's two buffers back and forth. Each writes the cache lines that it has just
+ * read, so a line moves between their cores once a round. With buffers of their own, it would move twice. */
+static rlshm_result reduce_by_swapping(const collective_arrays *arrays, waiter *wait) {
+    rlshm_group *group = arrays->group;
+    char *buffers[] = {group_buffer(group, 1 - group->rank, 0), group_buffer(group, group->rank, 0)};
+    piece each = {0};
+    will_block();
+    for (unsigned round = 0;; round++) {
+        swap_round(arrays, &each, buffers[round % 2]);
+        /* After an odd round, the next call would fill a buffer that the other rank may still be reading. */
+        if (each.array == arrays->count)
+            return round % 2 ? group_step(group, wait) : RLSHM_OK;
+        TRY(group_step(group, wait));
+    }
+}
+
+static rlshm_result run_rounds(const collective_arrays *arrays, uint64_t used, waiter *wait) {
+    if (arrays->root < 0 && arrays->group->size == 2 && used > SMALL_ROUND_BYTES)
+        return reduce_by_swapping(arrays, wait);
+    for (piece each = {0};;) {
+        TRY(finish_round(arrays, &each, used, wait));
+        if (each.array == arrays->count)
+            return RLSHM_OK;
+        will_block();
+        used = fill_buffer(arrays, each);
+        TRY(group_step(arrays->group, wait));
+    }
 }
 
 typedef struct {
@@ -221,34 +310,28 @@ static rlshm_result run_collective(collective_arrays *arrays, const rlshm_tree *
                                    double timeout_s) {
     rlshm_group *group = arrays->group;
     waiter wait = waiter_start(timeout_s);
-    piece each = {0};
     rlshm_result result = list_arrays(arrays, tree, call);
     if (result == RLSHM_OK)
         result = gpu_await_tree(tree, &wait);
-    uint64_t fingerprint =
-        result == RLSHM_OK && group->size > 1 ? nccl_fingerprint(arrays->given, arrays->count) : 0;
+    uint64_t fingerprint = result == RLSHM_OK && group->size > 1 && !arrays->has_overlaps
+                               ? nccl_fingerprint(arrays->given, arrays->count)
+                               : 0;
     bool is_for_nccl = fingerprint != 0;
     GROUP_CALL_SET(call, nccl_offer, .fingerprint = fingerprint);
     if (result == RLSHM_OK && !is_for_nccl)
         result = make_dense(arrays);
-    uint64_t used = result == RLSHM_OK && !is_for_nccl ? fill_buffer(arrays, each) : 0;
+    uint64_t used = result == RLSHM_OK && !is_for_nccl ? fill_buffer(arrays, (piece){0}) : 0;
     TRY(group_meet_with_tree(group, call, tree, result, &wait));
     TRY(result);
     if (each_has_its_gpu(group))
         return nccl_run(group, arrays->given, arrays->count, arrays->root, arrays->how, &wait);
     if (any_is_for_nccl(group)) {
         result = is_for_nccl ? make_dense(arrays) : RLSHM_OK;
-        used = result == RLSHM_OK ? fill_buffer(arrays, each) : 0;
+        used = result == RLSHM_OK ? fill_buffer(arrays, (piece){0}) : 0;
         TRY(group_meet(group, call, result, &wait));
     }
-    for (;;) {
-        TRY(finish_round(arrays, &each, used, &wait));
-        if (each.array == arrays->count)
-            return copy_back(arrays);
-        will_block();
-        used = fill_buffer(arrays, each);
-        TRY(group_step(group, &wait));
-    }
+    TRY(run_rounds(arrays, used, &wait));
+    return copy_back(arrays);
 }
 
 rlshm_result rlshm_group_broadcast(rlshm_group *group, const rlshm_tree *tree, int root, double timeout_s) {

@@ -3,7 +3,8 @@
  * Every collective call is a sequence of steps. Odd and even steps use different buffers and calls. In a
  * step, a rank fills its buffer and its call, stores the step's number in `arrived`, and waits until every
  * rank has done so. The rank may then read all ranks' buffers and calls until it arrives at the next step,
- * because nobody overwrites them before every rank has arrived there.
+ * because nobody overwrites them before every rank has arrived there. Only a large reduction of two ranks
+ * uses the buffers in another way: see reduce_by_swapping().
  *
  * The first rank to die, leave or give up is recorded in `first_departure`. From then on, every step that
  * this rank had not passed fails.

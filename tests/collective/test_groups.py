@@ -56,6 +56,40 @@ def test_sums_are_in_rank_order_bit_for_bit(service, size):
             assert torch.equal(sent[key], each[-1][key])
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_reductions_of_any_layout_follow_one_another(service, size):
+    def calls(rank):
+        shapes, values = np.random.default_rng(0), np.random.default_rng(rank)
+        for _ in range(150):
+            counts = (2 ** shapes.uniform(0, 17.5, shapes.integers(1, 7))).astype(int)
+            op = str(shapes.choice(["sum", "mean", "min", "max"]))
+            dtypes = shapes.choice(["f2", "f4", "f8"] + ["i1", "i8"] * (op != "mean"), len(counts))
+            yield (
+                op,
+                [(values.integers(13, size=n) * 3).astype(t) for n, t in zip(counts, dtypes, strict=True)],
+            )
+
+    results = on_ranks(size, lambda group: [group.all_reduce(tree, op) for op, tree in calls(group.rank)])
+    for number, given in enumerate(zip(*map(calls, range(size)), strict=True)):
+        expected = [
+            getattr(np, given[0][0])(each, 0) for each in zip(*(tree for _, tree in given), strict=True)
+        ]
+        for result in results:
+            assert all(map(np.array_equal, result[number], expected)), number
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("count", [100, 20_000, 500_000])
+def test_views_of_one_tensor_are_summed_once(service, size, count):
+    def call(group):
+        flat = torch.arange(float(count)) + group.rank
+        group.all_reduce([flat[50:], flat[:60].view(6, 10), flat[::2], flat])
+        return flat
+
+    for flat in on_ranks(size, call):
+        assert torch.equal(flat, torch.arange(float(count)) * size + sum(range(size)))
+
+
 def test_other_reductions_gathering_and_shards(service):
     def call(group):
         own = [1.0 + group.rank, float("nan") if group.rank == 1 else 0.0]
