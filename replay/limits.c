@@ -17,7 +17,7 @@ static rlshm_result shortfall(rlshm_table *table, table_binding *binding, uint64
     TRY(window_open(table, binding, wait, &window));
     int64_t size = (int64_t)window.count;
     if (window.count >= min_size && window.first == 0)
-        TRY(window_count(table, &window, NULL, &size));
+        TRY(window_size(table, &window, &size));
     *out = min_size - MIN((uint64_t)size, min_size);
     if (*out == 0)
         binding->size_reached = min_size;

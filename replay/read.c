@@ -98,17 +98,6 @@ rlshm_result rlshm_table_read(rlshm_table *table, const int64_t *ids, int64_t co
     return rlshm_table_read_with(table, ids, count, NULL, &(rlshm_batch){.fields = fields}, timeout_s);
 }
 
-/* The window's first `count` ids, or its last. */
-static window window_end(const window *whole, bool is_newest, uint64_t count) {
-    window part = *whole;
-    part.count = MIN(count, whole->count);
-    if (is_newest && whole->binding) {
-        part.first += whole->count - part.count;
-        part.first_slot = part.first % whole->binding->layout.slots;
-    }
-    return part;
-}
-
 /* Gaps are rare, so the range of ids that is searched starts at `most` and seldom has to double. */
 rlshm_result rlshm_table_end_ids(rlshm_table *table, bool newest, int64_t most, int64_t **ids, int64_t *count,
                                  double timeout_s) {

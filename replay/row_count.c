@@ -85,6 +85,21 @@ rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids
     return RLSHM_OK;
 }
 
+/* A plain table's rows leave only as the window moves on. So ids that were all stored are not read again, and
+ * the cost does not grow with the table. */
+rlshm_result window_size(rlshm_table *table, const window *whole, int64_t *size) {
+    table_binding *binding = (table_binding *)whole->binding;
+    if (!binding || binding->index || whole->frames)
+        return window_count(table, whole, NULL, size);
+    uint64_t end = whole->first + whole->count, known = binding->gapless_end;
+    window rest = window_end(whole, true, end - MIN(known, end));
+    TRY(window_count(table, &rest, NULL, size));
+    if ((uint64_t)*size == rest.count)
+        atomic_store_explicit(&binding->gapless_end, end, memory_order_relaxed);
+    *size += (int64_t)(rest.first - whole->first);
+    return RLSHM_OK;
+}
+
 /* A resize deletes the old ring's files and may unmap the ring, whose rows then read as gaps. */
 static rlshm_result stale_if_replaced(const window *window) {
     return !window->binding || binding_is_live(&window->binding->binding) ? RLSHM_OK : RESULT_STALE;
@@ -95,7 +110,7 @@ rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_
     window window;
     do {
         TRY(table_current_window(table, timeout_s, &window));
-        TRY(window_count(table, &window, NULL, size));
+        TRY(window_size(table, &window, size));
     } while (stale_if_replaced(&window) == RESULT_STALE);
     return RLSHM_OK;
 }

@@ -62,6 +62,7 @@ typedef struct {
     size_t row_count_blocks;
     _Atomic uint64_t size_reached; /* the largest min_size that the table was seen to reach */
     _Atomic uint64_t swept;        /* the id up to which leaves_sweep() has come */
+    _Atomic uint64_t gapless_end;  /* window_size() has found a row at each id of the window below this */
     full_block full_blocks[];      /* a ring, indexed by block number */
 } table_binding;
 
@@ -208,9 +209,22 @@ static inline bool window_stores(const window *window, uint64_t id) {
     return window_has(window, id) && row_is_committed(window_row(window, id), id);
 }
 
+/* The window's first `count` ids, or its last. */
+static inline window window_end(const window *whole, bool is_newest, uint64_t count) {
+    window part = *whole;
+    part.count = MIN(count, whole->count);
+    if (is_newest && whole->binding) {
+        part.first += whole->count - part.count;
+        part.first_slot = part.first % whole->binding->layout.slots;
+    }
+    return part;
+}
+
 /* In row_count.c: counts the stored rows. If `ids` is not NULL, it gets their ids, and must have room for
  * `window->count`. */
 rlshm_result window_count(rlshm_table *table, const window *window, int64_t *ids, int64_t *count);
+/* Only counts them. */
+rlshm_result window_size(rlshm_table *table, const window *whole, int64_t *size);
 
 /* In writer.c. These take no reference to the table, so the table's own writer does not keep it open. */
 rlshm_result writer_new(rlshm_table *table, int64_t envs, rlshm_writer **out);
