@@ -22,7 +22,7 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DISK REQUIRED IMPORTED_TARGET liburing libxxhash)
 pkg_check_modules(HOST REQUIRED IMPORTED_TARGET hwloc numa jansson)
-pkg_check_modules(CODEC REQUIRED IMPORTED_TARGET libzstd)
+pkg_check_modules(CODEC REQUIRED IMPORTED_TARGET libzstd liblz4)
 
 include_directories(. include)
 add_compile_definitions(_GNU_SOURCE)

@@ -9,7 +9,7 @@ PYTHON ?= /usr/bin/python3
 CUDA ?= ON
 
 PACKAGES := gcc libc6-dev cmake ninja-build pkg-config python3-dev python3-venv ca-certificates strace dpkg-dev file iproute2 groff-base \
-	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev libzstd-dev
+	liburing-dev libhwloc-dev libnuma-dev libcriterion-dev libxxhash-dev libjansson-dev libzstd-dev liblz4-dev
 CONFIGURE := cmake -G Ninja --log-level=WARNING -DRLSHM_PYTHON=ON -DRLSHM_TESTS=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
 RUN := PYTHONPATH=$(CURDIR)/build/python:$(CURDIR)/tools $(VENV)/bin/python

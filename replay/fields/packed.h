@@ -6,8 +6,8 @@
  * packed_head and then its bytes. Its blocks are written last first, so each links to the one that follows
  * it.
  *
- * Each frame is compressed by zstd, with a recent frame of its stream as the dictionary. That key frame has
- * no dictionary itself. So a sample decodes only the frames that it returns, and their keys.
+ * Each frame is compressed by LZ4 or zstd, with a recent frame of its stream as the dictionary. That key
+ * frame has no dictionary itself. So a sample decodes only the frames that it returns, and their keys.
  *
  * The ring grows whenever a write would overwrite a block that a stored row needs (room.c). A ring that
  * spills keeps its files for as long as that instead.
@@ -17,8 +17,9 @@
 #include "replay/writer.h"
 
 typedef struct {
-    uint32_t checksum;     /* of all that follows it in the value */
-    uint32_t stored_bytes; /* after this head. If that is the frame's size, the frame is not compressed */
+    uint32_t checksum;          /* of all that follows it in the value */
+    uint32_t stored_bytes : 31; /* after this head. If that is the frame's size, it is not compressed */
+    uint32_t is_lz4 : 1;        /* and not zstd */
     union {
         uint64_t key;   /* of a frame: one more than the reference of its key frame, or 0 if it has none */
         uint64_t bytes; /* of a variable field's value: its size when it is decoded */

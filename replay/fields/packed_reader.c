@@ -1,4 +1,5 @@
 /* Reads values from the ring of blocks, and decodes them. packed.h has the overview. */
+#include <lz4.h>
 #include <zstd.h>
 
 #include "base/checksum.h"
@@ -34,7 +35,7 @@ static ZSTD_DCtx *thread_context(void) {
 }
 
 uint32_t packed_checksum(const packed_head *value) {
-    return (uint32_t)checksum(&value->stored_bytes,
+    return (uint32_t)checksum(&value->checksum + 1,
                               sizeof *value - sizeof value->checksum + value->stored_bytes, 0);
 }
 
@@ -44,6 +45,11 @@ static rlshm_result packed_decode(const packed_head *value, const char *key, cha
     if (value->stored_bytes == frame_bytes) {
         memcpy(frame, value + 1, frame_bytes);
         return RLSHM_OK;
+    }
+    if (value->is_lz4) {
+        int decoded = LZ4_decompress_safe_usingDict((const char *)(value + 1), frame, value->stored_bytes,
+                                                    (int)frame_bytes, key, key ? (int)frame_bytes : 0);
+        return decoded == (int)frame_bytes ? RLSHM_OK : RLSHM_E_CORRUPT;
     }
     ZSTD_DCtx *context = thread_context();
     if (!context)
@@ -74,7 +80,8 @@ typedef struct {
     size_t frames;    /* in each of those */
     size_t field_count;
     value_buffer own, of_key;
-    char *key; /* and then room for a frame: zstd is faster if its dictionary ends where its output begins */
+    char *key; /* and then room for a frame: decoding is faster if the dictionary ends where the output begins
+                */
     uint64_t key_reference;
 } decoder;
 

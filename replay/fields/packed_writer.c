@@ -1,5 +1,6 @@
 /* Compresses frames, and writes them to the ring of blocks. packed.h has the overview. */
 #define ZSTD_STATIC_LINKING_ONLY /* only for the number of one parameter */
+#include <lz4hc.h>
 #include <zstd.h>
 
 #include "replay/fields/packed.h"
@@ -10,6 +11,10 @@
 #define MOST_FRAMES_PER_KEY 32
 /* Frames that shrink to less than this share are tuned for decoding, which their size can afford. */
 #define SMALL_SHARE 6
+/* LZ4 looks back 64 KiB at most, so a larger frame could not use its key. */
+#define LZ4_MOST_BYTES (60 * KIB)
+/* Higher levels save 1% each, and take much longer. */
+#define LZ4_LEVEL 7
 /* Releases of zstd have different names for this value. */
 #define RAW_LITERALS 2
 /* A larger buffer is freed after each use. */
@@ -25,6 +30,7 @@ struct packer {
     rlshm_table *table;
     rlshm_writer *writer; /* of the frames table. It is this packer's alone, so its links join each value */
     ZSTD_CCtx *context;
+    LZ4_streamHC_t *lz4; /* NULL unless some stack has compressed frames */
     value_buffer buffer;
     key_state *keys[MAX_STACKS]; /* for each environment, if the stack has compressed frames */
     char *key_frames[MAX_STACKS];
@@ -39,6 +45,7 @@ void packer_free(packer *self) {
     }
     writer_free(self->writer);
     ZSTD_freeCCtx(self->context);
+    LZ4_freeStreamHC(self->lz4);
     free(self->buffer.value);
     free(self);
 }
@@ -57,17 +64,29 @@ rlshm_result packer_new(rlshm_table *table, const table_layout *layout, size_t e
             continue;
         self->keys[i] = calloc(envs, sizeof(key_state));
         self->key_frames[i] = calloc(envs, frames->frame_bytes[i]);
-        if (!self->keys[i] || !self->key_frames[i])
+        self->lz4 = self->lz4 ? self->lz4 : LZ4_createStreamHC();
+        if (!self->keys[i] || !self->key_frames[i] || !self->lz4)
             return fail_memory();
     }
     return writer_new(table->frames, RLSHM_PLAIN_ROWS, &self->writer);
 }
 
-/* Returns the compressed size, or an error code of zstd. Fewer and longer matches, and literals with no
+/* Both compressors return the compressed size, or `size` if the bytes do not get fewer. LZ4 decodes a game's
+ * screen in less than half of zstd's time, and takes a quarter more room. */
+static size_t compress_lz4(LZ4_streamHC_t *stream, void *to, const char *bytes, size_t size,
+                           const char *key_frame) {
+    LZ4_resetStreamHC_fast(stream, LZ4_LEVEL);
+    if (key_frame)
+        LZ4_loadDictHC(stream, key_frame, (int)size);
+    int stored = LZ4_compress_HC_continue(stream, bytes, to, (int)size, (int)size - 1);
+    return stored > 0 ? (size_t)stored : size;
+}
+
+/* Fewer and longer matches, and literals with no
  * Huffman table to build, halve the time to decode a game's screen. Level 7 finds matches that decode a
  * fifth faster than those of level 5. A least match of 7 would triple some games' size. */
-static size_t compress(ZSTD_CCtx *context, void *to, const char *bytes, size_t size, const char *key_frame,
-                       bool favours_decoding) {
+static size_t compress_zstd(ZSTD_CCtx *context, void *to, const char *bytes, size_t size,
+                            const char *key_frame, bool favours_decoding) {
     ZSTD_CCtx_reset(context, ZSTD_reset_session_and_parameters);
     ZSTD_CCtx_setParameter(context, ZSTD_c_compressionLevel, favours_decoding ? 7 : 1);
     if (favours_decoding) {
@@ -76,7 +95,8 @@ static size_t compress(ZSTD_CCtx *context, void *to, const char *bytes, size_t s
     }
     if (key_frame)
         ZSTD_CCtx_refPrefix(context, key_frame, size);
-    return ZSTD_compress2(context, to, size - 1, bytes, size);
+    size_t stored = ZSTD_compress2(context, to, size - 1, bytes, size);
+    return ZSTD_isError(stored) ? size : stored;
 }
 
 /* Fills the buffer, but for the end of its head. Bytes that do not get fewer are stored as they are. */
@@ -85,13 +105,15 @@ static rlshm_result encode(packer *self, const char *bytes, size_t size, bool co
     if (!value_buffer_fit(&self->buffer, packed_blocks(size)))
         return fail_memory();
     packed_head *value = self->buffer.value;
-    size_t stored = compresses && size > 0
-                        ? compress(self->context, value + 1, bytes, size, key_frame, favours_decoding)
-                        : size;
-    stored = ZSTD_isError(stored) ? size : stored;
+    bool is_lz4 = favours_decoding && size <= LZ4_MOST_BYTES;
+    size_t stored = size;
+    if (is_lz4)
+        stored = compress_lz4(self->lz4, value + 1, bytes, size, key_frame);
+    else if (compresses && size > 0)
+        stored = compress_zstd(self->context, value + 1, bytes, size, key_frame, favours_decoding);
     if (stored == size && size > 0)
         memcpy(value + 1, bytes, size);
-    *value = (packed_head){.stored_bytes = (uint32_t)stored};
+    *value = (packed_head){.stored_bytes = (uint32_t)stored, .is_lz4 = is_lz4 && stored < size};
     memset((char *)(value + 1) + stored, 0,
            packed_blocks(stored) * PACKED_BLOCK_BYTES - sizeof *value - stored);
     return RLSHM_OK;

@@ -24,7 +24,7 @@
 /* With less than this share of the ring free, it grows. That also bounds how often the rows are read. */
 #define FREE_SHARE 32
 /* A ring grows to this much more than its table is expected to need, but within these factors of its size. */
-#define HEADROOM 1.08
+#define HEADROOM 1.05
 #define LEAST_GROWTH 1.08
 #define MOST_GROWTH 4.0
 

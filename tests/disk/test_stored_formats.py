@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from processes import ROOT, command
 from rows import assert_future, assert_whole_slices, rows, stored
-from write_format_2 import VALUE
+from write_format_2 import SCREENS, VALUE
 
 import rlshm
 
@@ -86,6 +86,7 @@ def test_format_2(boot, state):
     assert (batch["obs"] == np.arange(500) + (batch.ids == 3)[:, None]).all() and batch["text"][0] == "éé"
     assert batch["tokens"][1].tolist() == [0, 1, 2, 0, 0] and batch.lengths["tokens"].tolist() == [2, 3, 4, 5]
     assert len(packed.cursor("learner").take(1, at_least=0).ids) == 0
+    assert np.array_equal(job.table("screens")[:]["obs"], SCREENS)
     value = job.get("value")
     assert value == VALUE and type(value["pair"].right) is np.float32
     queue = job.queue("rollouts", durable=True, repeats="new")

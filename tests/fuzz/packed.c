@@ -3,7 +3,8 @@
 #include "replay/table.h"
 #include "tests/fuzz/harness.h"
 
-#define ROWS 8
+/* The first frames are stored by zstd, and the later ones by LZ4. */
+#define ROWS 40
 #define WIDTH 700
 #define BLOCK_INPUT_BYTES (sizeof(uint8_t) + PACKED_BLOCK_BYTES)
 
@@ -11,6 +12,7 @@ static rlshm_table *table;
 static window blocks;
 static uint8_t frames[ROWS][WIDTH];
 static rlshm_value values[ROWS];
+static int64_t ids[ROWS];
 static const rlshm_array columns[] = {{frames, RLSHM_UINT8, 2, (int64_t[]){ROWS, WIDTH}},
                                       {values, RLSHM_INT64, 2, (int64_t[]){ROWS, 2}}};
 
@@ -25,10 +27,10 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     OK(rlshm_table_open(job_attach_now(false), "replay", &options, &table, PATIENCE_S));
     for (size_t row = 0; row < ROWS; row++) {
         for (size_t i = 0; i < WIDTH; i++)
-            frames[row][i] = (uint8_t)(i * i / 90 + (i % 50 == row));
-        values[row] = (rlshm_value){frames[row], (int64_t)(row * 80)};
+            frames[row][i] = (uint8_t)(i * i / 90000 + (i % 200 == row));
+        values[row] = (rlshm_value){frames[row], (int64_t)(row * 17)};
     }
-    OK(rlshm_table_extend(table, columns, ROWS, NULL, NULL, PATIENCE_S));
+    OK(rlshm_table_extend(table, columns, ROWS, NULL, ids, PATIENCE_S));
     OK(table_current_window(table->frames, PATIENCE_S, &blocks));
     FILE *seed = seed_open(*argc, *argv, "blocks");
     for (uint64_t id = 0; id < blocks.count; id++) {
@@ -46,8 +48,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         window_row(&blocks, id)->previous_id = block[0];
         memcpy(window_row(&blocks, id) + 1, block + 1, PACKED_BLOCK_BYTES);
     }
-    rlshm_result result =
-        rlshm_table_read(table, (int64_t[]){0, 1, 2, 3, 4, 5, 6, 7}, ROWS, columns, PATIENCE_S);
+    rlshm_result result = rlshm_table_read(table, ids, ROWS, columns, PATIENCE_S);
     REQUIRE(result == RLSHM_OK || result == RLSHM_E_CORRUPT || result == RLSHM_E_NOT_FOUND);
     for (size_t row = 0; result == RLSHM_OK && row < ROWS; row++)
         REQUIRE(values[row].length <= RLSHM_MAX_VALUE_BYTES && values[row].data);

@@ -106,6 +106,18 @@ def test_environments_n_step_returns_and_resizes(job):
     assert_right(table.sample_slices(2, 150, cross_episodes=True))
 
 
+@pytest.mark.parametrize("size", [1, 70, 300, 7056, 61_440, 61_441, 200_000])
+def test_frames_of_any_size_come_back_as_the_codec_changes(job, size):
+    table, rng = job.table("t", 300, compress="x"), np.random.default_rng(size)
+    rows = np.tile((np.arange(size) // 500).astype("u1"), (300, 1))
+    rows[np.arange(300), rng.integers(size, size=300)] += 1
+    for noisy in slice(70, 73), slice(130, 180):
+        rows[noisy] = rng.integers(256, size=rows[noisy].shape)
+    table.extend({"x": rows})
+    batch = table.sample(500)
+    assert np.array_equal(table[:]["x"], rows) and np.array_equal(batch["x"], rows[batch.ids])
+
+
 def test_a_frame_that_looks_like_a_zstd_dictionary_is_no_different(job):
     table, rows = job.table("t", 9, compress="x"), np.full((9, 100), 0xEC30A437, "u4")
     table.extend({"x": rows})

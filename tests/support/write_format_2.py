@@ -13,6 +13,7 @@ import rlshm
 
 Pair = collections.namedtuple("Pair", "left right")
 VALUE = {"pair": Pair(1, np.float32(0.5)), "big": -(2**70), "nul\0": "\ud800"}
+SCREENS = np.eye(80, 2000, dtype=np.uint8)  # The first are stored by zstd, and the later ones by LZ4.
 
 
 def fill(job):
@@ -28,6 +29,7 @@ def fill(job):
     packed.update([5], {"latent": [0.5]})
     packed.cursor("learner", slice_len=3).take(1)
     packed.resize(8)
+    job.table("screens", 80, compress="obs").extend({"obs": SCREENS})
     job.put("value", VALUE)
     queue = job.queue("rollouts", durable=True, repeats="new")
     queue.put("first", "prompt")

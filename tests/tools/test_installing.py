@@ -15,7 +15,7 @@ def test_the_library_needs_little_and_exports_only_its_header():
     library = BUILD / "lib" / "librlshm.so"
     needed = re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", library))
     assert all(
-        name.startswith(("libc.", "libm.", "ld-linux", "liburing.", "libxxhash.", "libzstd."))
+        name.startswith(("libc.", "libm.", "ld-linux", "liburing.", "libxxhash.", "liblz4.", "libzstd."))
         for name in needed
     )
     exported = set(re.findall(r" T (\w+)", output("nm", "-D", "--defined-only", library)))
