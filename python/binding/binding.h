@@ -364,6 +364,8 @@ table_state *table_begin(PyObject *const *args, Py_ssize_t count, Py_ssize_t wan
 /* Waits until the table has fields, and sets state->schema_cache. The time waited is taken off the timeout.
  */
 bool await_schema(table_state *state, double *timeout_s);
+/* Finds out whether await_schema() would return at once. */
+bool knows_fields(table_state *state, double timeout_s, bool *out);
 
 /* What a sample is drawn from, and where a new batch is made. */
 typedef struct {

@@ -23,8 +23,7 @@ static FUNCTION(table_fields) {
     double timeout_s;
     bool defined = true;
     table_state *state = table_begin(args, count, 2, &timeout_s);
-    if (!state || (!state->schema_cache && !CALL(rlshm_table_defined(state->table, &defined, timeout_s))) ||
-        (defined && !await_schema(state, &timeout_s)))
+    if (!state || !knows_fields(state, timeout_s, &defined) || (defined && !await_schema(state, &timeout_s)))
         return NULL;
     OWNED *listed = PyList_New(0);
     for (size_t node = 0; listed && defined && node < state->schema_cache->node_count; node++) {

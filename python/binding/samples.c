@@ -238,7 +238,7 @@ static FUNCTION(table_read) {
     bool defined = true;
     FIELDS(columns);
     table_state *state = table_begin(args, count, 6, &timeout_s);
-    if (!state || (!state->schema_cache && !CALL(rlshm_table_defined(state->table, &defined, timeout_s))))
+    if (!state || !knows_fields(state, timeout_s, &defined))
         return NULL;
     if (!defined)
         raise_error(RLSHM_E_NOT_FOUND, "table \"%s\" has no rows yet", rlshm_table_name(state->table));

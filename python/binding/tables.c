@@ -49,6 +49,17 @@ bool await_schema(table_state *state, double *timeout_s) {
     return state->schema_cache != NULL;
 }
 
+bool knows_fields(table_state *state, double timeout_s, bool *out) {
+    const rlshm_tree *schema;
+    *out = state->schema_cache != NULL;
+    if (!*out && !CALL(rlshm_table_defined(state->table, out, timeout_s)))
+        return false;
+    /* An object keeps the fields that it has seen, also once the table is cleared. */
+    rlshm_result result = *out ? RLSHM_OK : ATTEMPT(rlshm_table_schema(state->table, &schema, 0));
+    *out = result == RLSHM_OK;
+    return result == RLSHM_E_TIMEOUT || raise_result(result);
+}
+
 /* Removes the leading axes from every array, which turns a batch into one row. An extent of ANY is taken
  * from the first array. */
 static bool strip_axes(flat_tree *flat, axes lead) {
@@ -78,8 +89,8 @@ static bool strip_axes(flat_tree *flat, axes lead) {
 /* Sets state->schema_cache, and first defines the table's fields from `rows` if it has none. Losing that race
  * to another writer is no error: these rows may still convert to that writer's fields. */
 static bool define_or_await_schema(table_state *state, PyObject *rows, const axes *lead, double *timeout_s) {
-    bool defined = state->schema_cache != NULL;
-    if (!defined && !CALL(rlshm_table_defined(state->table, &defined, *timeout_s)))
+    bool defined = true;
+    if (!state->schema_cache && !knows_fields(state, *timeout_s, &defined))
         return false;
     if (!defined) {
         FLAT_TREE flat = {0};

@@ -80,8 +80,7 @@ typedef struct {
     size_t frames;    /* in each of those */
     size_t field_count;
     value_buffer own, of_key;
-    char *key; /* and then room for a frame: decoding is faster if the dictionary ends where the output begins
-                */
+    char *key; /* and then room for a frame: decoding is faster just after its dictionary */
     uint64_t key_reference;
 } decoder;
 

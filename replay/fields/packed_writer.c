@@ -82,9 +82,9 @@ static size_t compress_lz4(LZ4_streamHC_t *stream, void *to, const char *bytes, 
     return stored > 0 ? (size_t)stored : size;
 }
 
-/* Fewer and longer matches, and literals with no
- * Huffman table to build, halve the time to decode a game's screen. Level 7 finds matches that decode a
- * fifth faster than those of level 5. A least match of 7 would triple some games' size. */
+/* Fewer and longer matches, and literals with no Huffman table to build, halve the time to decode a game's
+ * screen. Level 7 finds matches that decode a fifth faster than those of level 5. A least match of 7 would
+ * triple some games' size. */
 static size_t compress_zstd(ZSTD_CCtx *context, void *to, const char *bytes, size_t size,
                             const char *key_frame, bool favours_decoding) {
     ZSTD_CCtx_reset(context, ZSTD_reset_session_and_parameters);

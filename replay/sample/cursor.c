@@ -24,7 +24,7 @@
 /* The cursor's state, as the supervisor and checkpoints keep it. */
 typedef struct {
     uint64_t position, missed;
-    uint64_t evictions; /* marks that have given way since a row last found its stream's mark */
+    uint64_t forgotten_end; /* one more than the newest id whose mark has had to give way, or 0 */
     struct {
         uint32_t behind; /* the id is `position` - 1 - this */
         uint32_t rows;   /* of its stream that are in no slice yet, or HOLE */
@@ -45,7 +45,7 @@ typedef struct {
     const char *name;
     window window;
     cursor_reply stored;
-    uint64_t position, missed, evictions;
+    uint64_t position, missed, forgotten_end;
     int64_t *ids; /* of the slices so far */
     size_t taken, wanted;
     size_t touched; /* the most slices of the output that have been written */
@@ -77,28 +77,23 @@ static uint32_t mark_remove(take *self, mark *gone) {
     return gone->rows;
 }
 
-/* Streams that have ended leave their marks behind, so the oldest gives way. If all do in turn, the streams
- * are too many. */
-static rlshm_result mark_make_room(take *self) {
+/* Streams that have ended leave their marks behind, so the oldest gives way. If that stream goes on after
+ * all, visit() refuses it. */
+static void mark_make_room(take *self) {
     mark *oldest = self->marks;
     for (mark *each = self->marks; each < self->marks + MAX_MARKS; each++)
         oldest = each->id < oldest->id ? each : oldest;
-    if (++self->evictions > MAX_MARKS)
-        return fail(RLSHM_E_NO_SPACE,
-                    "a cursor follows at most %d streams, each writer's environments being one each",
-                    MAX_MARKS);
+    self->forgotten_end = MAX(self->forgotten_end, oldest->id + 1);
     self->missed += mark_remove(self, oldest);
-    return RLSHM_OK;
 }
 
-static rlshm_result mark_add(take *self, uint64_t id, uint32_t rows) {
+static void mark_add(take *self, uint64_t id, uint32_t rows) {
     if (!self->first_free && self->high_water == MAX_MARKS)
-        TRY(mark_make_room(self));
+        mark_make_room(self);
     uint16_t number = self->first_free ? self->first_free : ++self->high_water;
     self->first_free = self->first_free ? self->marks[number - 1].next : 0;
     self->marks[number - 1] = (mark){id, rows, self->buckets[id % BUCKETS], true};
     self->buckets[id % BUCKETS] = number;
-    return RLSHM_OK;
 }
 
 /* ---- The state ---- */
@@ -131,13 +126,13 @@ static rlshm_result state_get(take *self, uint64_t slice_len, uint64_t start, wa
         memcpy(state, got.payload, bytes);
     self->position = MAX(state->position, self->window.first);
     self->missed = state->missed + self->position - state->position;
-    self->evictions = state->evictions;
+    self->forgotten_end = state->forgotten_end;
     memset(self->buckets, 0, sizeof self->buckets);
     self->first_free = self->high_water = 0;
     for (size_t i = 0; head + (i + 1) * sizeof *state->marks <= bytes; i++) {
         uint64_t id = state->position - 1 - state->marks[i].behind;
         if (window_has(&self->window, id) && !mark_find(self, id))
-            TRY(mark_add(self, id, state->marks[i].rows));
+            mark_add(self, id, state->marks[i].rows);
         else
             self->missed += state->marks[i].rows;
     }
@@ -150,7 +145,7 @@ static rlshm_result state_set(take *self, waiter *wait) {
     size_t count = 0;
     state->position = self->position;
     state->missed = self->missed;
-    state->evictions = self->evictions;
+    state->forgotten_end = self->forgotten_end;
     for (const mark *each = self->marks; each < self->marks + self->high_water; each++)
         if (each->is_used)
             state->marks[count++] =
@@ -183,7 +178,9 @@ static rlshm_result add_slice(take *self, wanted_row last) {
     }
     self->taken += found == length;
     self->missed += length - found;
-    return found == length ? RLSHM_OK : mark_add(self, last.id, (uint32_t)found);
+    if (found < length)
+        mark_add(self, last.id, (uint32_t)found);
+    return RLSHM_OK;
 }
 
 static rlshm_result visit(take *self, const wanted_row *row) {
@@ -191,20 +188,29 @@ static rlshm_result visit(take *self, const wanted_row *row) {
         self->missed++;
         return RLSHM_OK;
     }
-    if (!row->stored)
-        return binding_may_yet_store(self->window.binding, row->id) ? mark_add(self, row->id, HOLE)
-                                                                    : RLSHM_OK;
-    mark *before = row->previous_id < row->id ? mark_find(self, row->previous_id) : NULL;
-    if (before)
-        self->evictions = 0;
-    if (before && before->rows == HOLE)
-        return mark_add(self, row->id, HOLE);
-    uint32_t rows = (before ? mark_remove(self, before) : 0) + 1;
-    if (!row_is_readable(&self->window, row)) {
-        self->missed += rows;
+    if (!row->stored) {
+        if (binding_may_yet_store(self->window.binding, row->id))
+            mark_add(self, row->id, HOLE);
         return RLSHM_OK;
     }
-    return rows < self->stored.slice_len ? mark_add(self, row->id, rows) : add_slice(self, *row);
+    mark *before = row->previous_id < row->id ? mark_find(self, row->previous_id) : NULL;
+    if (!before && row->previous_id < MIN(row->id, self->forgotten_end) &&
+        window_has(&self->window, row->previous_id))
+        return fail(RLSHM_E_NO_SPACE,
+                    "a cursor follows at most %d streams, each writer's environments being one each",
+                    MAX_MARKS);
+    if (before && before->rows == HOLE) {
+        mark_add(self, row->id, HOLE);
+        return RLSHM_OK;
+    }
+    uint32_t rows = (before ? mark_remove(self, before) : 0) + 1;
+    if (!row_is_readable(&self->window, row))
+        self->missed += rows;
+    else if (rows < self->stored.slice_len)
+        mark_add(self, row->id, rows);
+    else
+        return add_slice(self, *row);
+    return RLSHM_OK;
 }
 
 static rlshm_result visit_holes(take *self) {

@@ -149,6 +149,16 @@ def test_streams_that_have_ended_give_way(job):
         assert len(slices_in(cursor.take(4096))) == 4096
 
 
+@pytest.mark.parametrize(("writers", "envs"), [(1, 7001), (2, 4000)])
+def test_too_many_streams_that_go_on_are_refused(job, writers, envs):
+    table = job.table("t", 100_000, like={"x": 0}, episode_end=())
+    cursor = table.cursor("c", slice_len=2)
+    with pytest.raises(rlshm.NoSpace, match="at most 7000 streams"):
+        for writer in [table.writer(envs) for _ in range(writers)] * 2:
+            writer.extend({"x": np.zeros((envs, 3), int)})
+            cursor.take(20_000, at_least=0)
+
+
 @pytest.mark.parametrize("point", ["table.reserved", "table.filled"])
 def test_a_stopped_writer_delays_only_its_own_stream(job, remote, point):
     table = job.table("t", 100_000)

@@ -158,6 +158,15 @@ def test_a_wrong_option_is_named(job, call, words):
     assert len(table) == 1
 
 
+def test_an_object_that_has_not_been_used_keeps_its_fields_through_a_clear(job):
+    table = job.table("t", 10, like={"x": np.float32(0)})
+    reader = job.table("t")
+    table.clear()
+    assert reader[:]["x"].shape == (0,)
+    table.append({"x": 1.0})
+    assert table[:]["x"].dtype == reader[:]["x"].dtype == np.float32
+
+
 def test_clear_empties_a_table_for_everyone_and_keeps_its_options(job, remote):
     table = job.table("replay", 10, alpha=0.5, next_of={"a": "b"})
     other = remote(table=table)

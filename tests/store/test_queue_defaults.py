@@ -35,6 +35,18 @@ def test_a_writer_that_starts_again_repeats_nothing_and_is_told(job, remote, cap
     assert [each["number"] for each in queue.take().groups[0].samples] == [0, 6]
 
 
+def test_a_sample_under_a_name_that_the_queue_made_is_not_dropped(job):
+    strict, lenient = job.queue("strict"), job.queue("lenient", repeats="new")
+    names = []
+    for queue in strict, lenient:
+        queue.put(1)
+        with queue.take(1) as lease:
+            names.append(lease.groups[0].name)
+    with pytest.raises(rlshm.SchemaError, match="leave group= out"):
+        strict.put(2, names[0])
+    assert lenient.put(2, names[1]) and lenient.take(1).groups[0].samples == [2]
+
+
 def test_repeats_can_be_skipped_or_be_new_groups(job):
     skipping, renewing = (job.queue(how, group_size=2, repeats=how) for how in ("skip", "new"))
     assert [*epoch(skipping, 0), *epoch(skipping, 10)] == [True, True, False, False]

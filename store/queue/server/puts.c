@@ -59,7 +59,8 @@ static rlshm_result add_sample(queue *queue, const server_call *call, const new_
                                slab_ref object) {
     TRY(repeats_record(queue, sample->group.text, sample->labels.index, sample->digest, call->client));
     call->intent[INTENT_BEGUN] = true;
-    return rollout_group_add_sample(queue, sample->group.text, sample->labels, object);
+    return rollout_group_add_sample(queue, sample->group.text, sample->digest ? 0 : IS_UNNAMED,
+                                    sample->labels, object);
 }
 
 rlshm_result queue_serve_put(server_resource *resource, const server_call *call) {

@@ -108,14 +108,19 @@ rlshm_result repeats_classify_put(const queue *queue, const char *name, uint64_t
         return RLSHM_OK;
     /* A group that was dropped before it was whole has no fingerprint for its late samples. */
     uint64_t first = fingerprint_of(queue, taken->name, index);
+    bool reuses_made_name = digest && word_of(taken, FLAGS) & IS_UNNAMED;
     *outcome = PUT_REPEAT;
-    if (!first || first >> 32 == digest >> 32)
+    if (first ? first >> 32 == digest >> 32 : !reuses_made_name)
         return RLSHM_OK;
-    const client_info *writer = find_writer(queue, first);
-    if (!writer && !open)
+    const client_info *writer = first ? find_writer(queue, first) : NULL;
+    if (first && !writer && !open)
         *outcome = PUT_AFTER_RESTART;
     if (*outcome == PUT_AFTER_RESTART || queue->spec.repeats == RLSHM_REPEATS_SKIP)
         return RLSHM_OK;
+    if (!makes_new && !first)
+        return fail(RLSHM_E_SCHEMA,
+                    "\"%.200s\" is the name of an earlier sample that was put without one: leave group= out",
+                    name);
     if (!makes_new)
         return fail(RLSHM_E_SCHEMA,
                     "pid %d has put another sample as index %" PRIu64

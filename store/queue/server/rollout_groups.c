@@ -172,21 +172,24 @@ void rollout_group_mark_replay(queue *queue, const rollout_group *group) {
 }
 
 void rollout_group_finish_early(queue *queue, rollout_group *group) {
-    set_word(queue, group, FLAGS, (word_of(group, FLAGS) & IS_REPLAY) + group->members * EARLY_SIZE);
+    set_word(queue, group, FLAGS, word_of(group, FLAGS) % EARLY_SIZE + group->members * EARLY_SIZE);
     if (word_of(group, STATE) == ASIDE)
         rollout_group_move(queue, group, FILLING);
     check_filling_group(queue, group);
 }
 
-rlshm_result rollout_group_add_sample(queue *queue, const char *name, sample_labels labels, slab_ref object) {
+rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t flags, sample_labels labels,
+                                      slab_ref object) {
     rollout_group *group = rollout_group_find(queue, name);
     entry *added;
     entry_key key;
     if (!group) {
-        uint64_t words[GROUP_WORDS] = {
-            [STATE] = FILLING, [ARRIVED] = queue_add_to_word(queue, CLOCK, 1), [BEGUN_NS] = wall_clock_ns()};
+        uint64_t words[GROUP_WORDS] = {[STATE] = FILLING,
+                                       [ARRIVED] = queue_add_to_word(queue, CLOCK, 1),
+                                       [BEGUN_NS] = wall_clock_ns(),
+                                       [FLAGS] = flags};
         if (labels.group_size < queue->spec.group_size)
-            words[FLAGS] = labels.group_size * EARLY_SIZE;
+            words[FLAGS] += labels.group_size * EARLY_SIZE;
         TRY(index_add(queue->heap, entry_key_of(&key, 'g', 0, 0, name), words, GROUP_WORDS, (slab_ref){0},
                       &added));
         if (rollout_group_new(queue, added, &group) != RLSHM_OK) {

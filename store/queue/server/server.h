@@ -46,11 +46,12 @@ enum {
     BEGUN_NS, /* the wall-clock time of its first sample, or of its last rewind */
     TICKET,   /* of its last lease */
     ATTEMPTS, /* how often it has been leased without being acknowledged or given back */
-    FLAGS,    /* IS_REPLAY, plus EARLY_SIZE times the number of its samples if it was finished early */
+    FLAGS,    /* the bits below, plus EARLY_SIZE times the number of its samples if it was finished early */
     GROUP_WORDS
 };
 
-#define IS_REPLAY 1 /* the group was rewound or requeued, so max_lag does not apply */
+#define IS_REPLAY 1  /* the group was rewound or requeued, so max_lag does not apply */
+#define IS_UNNAMED 2 /* its name is not a writer's choice, and it has no fingerprints */
 #define EARLY_SIZE 256
 
 #define OWN_KEY "h"
@@ -150,8 +151,9 @@ rlshm_result queue_rebuild(queue *queue);
 
 /* The entry of a group's sample, or NULL. */
 entry *rollout_group_sample(const queue *queue, const rollout_group *group, uint64_t index);
-/* Adds a sample, and its group if that is new. Call index_prepare() first. */
-rlshm_result rollout_group_add_sample(queue *queue, const char *name, sample_labels labels, slab_ref object);
+/* Adds a sample, and its group with `flags` if that is new. Call index_prepare() first. */
+rlshm_result rollout_group_add_sample(queue *queue, const char *name, uint64_t flags, sample_labels labels,
+                                      slab_ref object);
 /* Makes an incomplete group ready with the samples that it has. */
 void rollout_group_finish_early(queue *queue, rollout_group *group);
 void rollout_group_mark_replay(queue *queue, const rollout_group *group);
