@@ -310,7 +310,9 @@ static rlshm_result run_collective(collective_arrays *arrays, const rlshm_tree *
                                    double timeout_s) {
     rlshm_group *group = arrays->group;
     waiter wait = waiter_start(timeout_s);
-    rlshm_result result = list_arrays(arrays, tree, call);
+    rlshm_result result = group_check(group);
+    if (result == RLSHM_OK)
+        result = list_arrays(arrays, tree, call);
     if (result == RLSHM_OK)
         result = gpu_await_tree(tree, &wait);
     uint64_t fingerprint = result == RLSHM_OK && group->size > 1 && !arrays->has_overlaps

@@ -256,6 +256,7 @@ rlshm_result group_meet(rlshm_group *group, group_call *call, rlshm_result own, 
     group->has_met = false;
     if (own == RLSHM_E_INTERRUPTED)
         return group_give_up(group, own);
+    TRY(group_check(group));
     call->result = (uint16_t)own;
     if (own != RLSHM_OK)
         snprintf(call->text, sizeof call->text, "%.*s", (int)sizeof call->text - 1, rlshm_last_error());

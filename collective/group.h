@@ -45,7 +45,8 @@ rlshm_result group_step(rlshm_group *group, waiter *wait);
 /* Breaks the rank group because this rank cannot stay in step. The other ranks get RLSHM_E_PEER_DIED. Returns
  * `result`. */
 rlshm_result group_give_up(rlshm_group *group, rlshm_result result);
-/* Returns RLSHM_E_PEER_DIED if the next step is bound to fail. Does not wait. */
+/* Returns RLSHM_E_PEER_DIED if the next step is bound to fail. Does not wait. A call checks this before its
+ * first shared write: after a failed step, a slow rank may still be reading the next buffer and call. */
 rlshm_result group_check(const rlshm_group *group);
 
 /* The lowest rank whose call in the last step differed from rank 0's, or 0 if all were the same. */

@@ -284,3 +284,17 @@ def test_only_the_root_of_a_broadcast_may_have_an_expanded_tensor(service):
     assert on_ranks(2, call) == [[1, 1, 1]] * 2
     (error,) = on_ranks(1, lambda group: group.all_reduce(torch.ones(1).expand(3)), "alone")
     assert "is expanded" in str(error)
+
+
+@pytest.mark.parametrize("count", [100, 20_000, 90_000])
+def test_calls_on_a_broken_group_change_nothing_for_a_rank_that_was_stopped(ranks, count):
+    slow, quick = ranks(2, faults=True)
+    quick.start("group.all_reduce(np.full(count, 3))", count=count)
+    rounds = -(-count * 8 // (256 << 10))
+    slow.stop_at("group.arrived", "group.all_reduce(np.full(count, 2))", skip=rounds - 1, count=count)
+    assert (quick.result() == 5).all()
+    for error in rlshm.Timeout, rlshm.PeerDied, rlshm.PeerDied:
+        with pytest.raises(error):
+            quick.run("group.all_reduce(np.full(count, 100), timeout=0.05)")
+    slow.resume()
+    assert (slow.result() == 5).all()
