@@ -215,8 +215,9 @@ static rlshm_result install(rlshm_table *table, reply *opened, const table_open_
     return install_binding(table, opened, binding);
 }
 
+/* Sets `*has_fields`, unless that is NULL, to what the supervisor said. */
 static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rlshm_tree *like,
-                                 bool await_fields, waiter *wait) {
+                                 bool await_fields, waiter *wait, bool *has_fields) {
     AUTO_FREE rlshm_tree *schema = NULL;
     if (like) { /* the table's own ragged= may not be known yet, and is applied to the reply */
         TRY(resource_add_context(&table->resource, schema_of_row(&(table_spec){0}, like, &schema)));
@@ -242,6 +243,8 @@ static rlshm_result open_by_name(rlshm_table *table, open_flags flags, const rls
         request open = {
             .open_flags = flags, .payload = spec, .payload_bytes = size, .reply_fields = STRUCT_AT(&found)};
         TRY(resource_open(&table->resource, open, &opened, wait));
+        if (has_fields)
+            *has_fields = opened.segment != NULL;
         rlshm_result result = install(table, &opened, &found, like, wait);
         if (result != RESULT_STALE)
             return result;
@@ -254,10 +257,13 @@ rlshm_result table_reopen(rlshm_table *table, if_undefined policy, waiter *wait,
         /* A call that waits through many clears must not keep all their bindings. For a frames table these
          * two calls do nothing, since the caller is still using the main table's binding. */
         call_advance(&table->bindings, table->bindings);
-        TRY(open_by_name(table, 0, like, policy == UNDEFINED_AWAIT, wait));
+        bool has_fields = false;
+        TRY(open_by_name(table, 0, like, policy == UNDEFINED_AWAIT, wait, &has_fields));
+        fault_point("table.reopened");
         call_advance(&table->bindings, table->bindings);
         *out = (table_binding *)resource_live_binding(&table->resource);
-        if (*out || policy == UNDEFINED_PEEK)
+        /* A resize or a restore may have replaced the new binding already. */
+        if (*out || (policy == UNDEFINED_PEEK && !has_fields))
             return RLSHM_OK;
         if (!atomic_load(&table->schema))
             return resource_add_context(
@@ -276,7 +282,7 @@ void table_release_old_bindings(rlshm_table *table, const table_binding *binding
 
 rlshm_result table_roles(rlshm_table *table, table_binding *binding, waiter *wait, field_roles *out) {
     if (UNLIKELY(atomic_load(&binding->shared->names_version) != atomic_load(&binding->names_version))) {
-        TRY(open_by_name(table, 0, NULL, false, wait));
+        TRY(open_by_name(table, 0, NULL, false, wait, NULL));
         if (resource_live_binding(&table->resource) != &binding->binding)
             return RESULT_STALE;
     }
@@ -322,7 +328,7 @@ static rlshm_result table_open(rlshm_job *job, rlshm_table *main_table, const ch
     open_flags flags = 0;
     if (!main_table)
         flags = options->capacity ? OPEN_CREATE | OPEN_AWAIT : OPEN_AWAIT;
-    TRY(open_by_name(made, flags, options->like, false, wait));
+    TRY(open_by_name(made, flags, options->like, false, wait, NULL));
     /* Any client may change the limits or the capacity, and that must not keep this object from opening the
      * table again. */
     table_options *kept = (table_options *)made->options;
@@ -377,7 +383,7 @@ rlshm_result rlshm_table_define(rlshm_table *table, const rlshm_tree *like, doub
     TRY(job_require_writable(table->resource.job));
     TRY(resource_add_context(&table->resource, tree_check(like)));
     waiter wait = waiter_start(timeout_s);
-    return open_by_name(table, 0, like, false, &wait);
+    return open_by_name(table, 0, like, false, &wait, NULL);
 }
 
 rlshm_result rlshm_table_schema(rlshm_table *table, const rlshm_tree **schema, double timeout_s) {
