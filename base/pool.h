@@ -11,7 +11,8 @@
 #define POOL_SERIES_PIECE_BYTES (64 * KIB)
 
 /* True while this thread makes one of a series of copies that are large together, as a streamed publish does.
- * The helpers then stay awake for a moment after each, so that small copies can be shared too. */
+ * They bypass the cache, and the helpers stay awake for a moment after each, so that small copies can be
+ * shared too. */
 extern _Thread_local bool pool_in_series;
 
 /* Calls work(context, i) for each i below `pieces`, and returns when all are done. The calling thread works

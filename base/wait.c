@@ -27,7 +27,7 @@ void will_block(void) {
 
 rlshm_result result_memory_new(size_t bytes, result_memory *out) {
     *out = (result_memory){0};
-    out->data = installed_hooks.allocate && bytes >= MIB
+    out->data = installed_hooks.allocate && bytes >= 16 * KIB
                     ? installed_hooks.allocate(bytes, &out->owner)
                     : aligned_alloc(CACHE_LINE, round_up(bytes + 1, CACHE_LINE));
     return out->data ? RLSHM_OK : fail_memory();

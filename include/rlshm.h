@@ -85,7 +85,7 @@ typedef struct {
     /* Gets a line about a call that has waited for ten seconds, or about an event such as the resuming of a
      * job. May call into rlshm. */
     void (*log)(const char *message);
-    /* Returns page-aligned memory for a copy of a megabyte or more, or NULL. release() later gets `*owner`,
+    /* Returns page-aligned memory for a copy of 16 KiB or more, or NULL. release() later gets `*owner`,
      * on any thread. Memory that is used again saves the page faults, which cost more than the copy. */
     void *(*allocate)(size_t bytes, void **owner);
     void (*release)(void *owner);

@@ -1,11 +1,14 @@
 /* Putting and getting many objects with few requests. */
 #include "base/error.h"
+#include "base/pool.h"
 #include "gpu/streams.h"
 #include "store/heap/client.h"
 
 /* Objects share a reservation up to this size. */
 #define RESERVATION_BYTES (96 * MIB)
 #define OBJECT_ALIGNMENT 64
+/* A batch of this size would not stay in the cache, so its objects are copied as a series (base/pool.h). */
+#define SERIES_BYTES (32 * MIB)
 
 rlshm_result batch_check_count(size_t count) {
     if (count > RLSHM_MAX_BATCH)
@@ -27,6 +30,7 @@ typedef struct {
     heap_item *items;
     size_t count;
     batch_part *parts;
+    uint64_t bytes; /* of all the objects */
 } batch;
 
 static void batch_unpin(const batch *self) {
@@ -94,7 +98,10 @@ static rlshm_result write_parts(const batch *self) {
 static rlshm_result try_send(const batch *self, reply *out, waiter *wait) {
     const batch_part *list = &self->parts[self->count];
     TRY(reserve_parts(self, wait));
-    TRY(write_parts(self));
+    pool_in_series = self->bytes >= SERIES_BYTES;
+    rlshm_result written = write_parts(self);
+    pool_in_series = false;
+    TRY(written);
     fault_point("object.written");
     for (const batch_part *each = self->parts; each <= list; each++)
         if (each->pin && !holds_slab(each->pin, &each->where))
@@ -124,6 +131,7 @@ rlshm_result heap_send_many(const heap_request *ask, heap_item *items, size_t co
             return fail_within(result, "value %zu", i);
         TRY(gpu_await_tree(items[i].value, wait));
         self.parts[i].bytes = self.parts[i].plan.bytes;
+        self.bytes += self.parts[i].bytes;
         self.parts[count].bytes += sizeof(batch_item) + key_field(items[i].key);
     }
     for (;; reply_deinit(out)) {
@@ -160,11 +168,14 @@ static rlshm_result fetch_listed(const heap_request *ask, const wanted_objects *
         at += sizeof bytes;
         if (listed_bytes(bytes) > answer.payload_bytes - at)
             return fail(RLSHM_E_CORRUPT, "the supervisor sent a damaged object");
+        /* Each object stands for the others, whose sizes may not have come yet. */
+        pool_in_series = bytes >= SERIES_BYTES / wanted->count;
         rlshm_result result =
             bytes <= INLINE_BYTES
                 ? view_of_copy(answer.payload + at, bytes, &views[*next])
                 : heap_read_at(ask->job, origin_of(&answer), *(const location *)(answer.payload + at),
                                (read_style){.as_view = wanted->as_views}, wait, &views[*next]);
+        pool_in_series = false;
         TRY(result == RESULT_STALE ? wanted->fetch_one(wanted, *next, wait, &views[*next]) : result);
         at += listed_bytes(bytes);
     }
