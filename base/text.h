@@ -16,7 +16,7 @@ rlshm_result path_expand(const char *path, char out[PATH_MAX]);
 #define SIZE_TEXT(bytes) rlshm_format_size(bytes, (char[RLSHM_SIZE_TEXT]){0})
 
 /* Writes the lowest `digits` hexadecimal digits of a number, with no NUL, and returns their end. It is for
- * keys that are made for each sample, where snprintf() would take a tenth of the whole put. */
+ * keys that are made for each sample, where snprintf() shows in a profile of small puts. */
 static inline char *hex_write(char *to, uint64_t number, int digits) {
     while (digits-- > 0)
         *to++ = "0123456789abcdef"[number >> 4 * digits & 15];
