@@ -41,10 +41,8 @@ static rlshm_result read_rows(rlshm_table *table, const window *window, const in
     memcpy(found, ids, count * sizeof *ids);
     TRY(resource_add_context(&table->resource,
                              table_fetch_selected(table, window, found, count, columns, &whole)));
-    /* After a resize, another thread may have unmapped the old ring during the copy. */
-    if (!whole && !(binding_is_live(&window->binding->binding) &&
-                    (!window->frames || binding_is_live(&window->frames->binding))))
-        return RESULT_STALE;
+    if (!whole)
+        TRY(window_check_live(window));
     for (size_t i = 0; !whole && !options->skips_missing && i < count; i++)
         if (found[i] == NO_ROW)
             return fail_missing(table, ids[i]);
@@ -115,7 +113,7 @@ rlshm_result rlshm_table_end_ids(rlshm_table *table, bool newest, int64_t most, 
             return fail_memory();
         if (part.count > 0)
             TRY(window_count(table, &part, list, &found));
-        if (whole.binding && !binding_is_live(&whole.binding->binding)) /* its rows may have read as gaps */
+        if (window_check_live(&whole) == RESULT_STALE)
             continue;
         if (found < most && part.count < whole.count) {
             span *= 2;

@@ -100,18 +100,13 @@ rlshm_result window_size(rlshm_table *table, const window *whole, int64_t *size)
     return RLSHM_OK;
 }
 
-/* A resize deletes the old ring's files and may unmap the ring, whose rows then read as gaps. */
-static rlshm_result stale_if_replaced(const window *window) {
-    return !window->binding || binding_is_live(&window->binding->binding) ? RLSHM_OK : RESULT_STALE;
-}
-
 rlshm_result rlshm_table_size(rlshm_table *table, int64_t *size, double timeout_s) {
     ENTER_TABLE(table);
     window window;
     do {
         TRY(table_current_window(table, timeout_s, &window));
         TRY(window_size(table, &window, size));
-    } while (stale_if_replaced(&window) == RESULT_STALE);
+    } while (window_check_live(&window) == RESULT_STALE);
     return RLSHM_OK;
 }
 
@@ -134,7 +129,7 @@ static rlshm_result list_ids(rlshm_table *table, int64_t *ids, int64_t room, int
     }
     window.count = MIN(window.count, (uint64_t)MAX(room, 0));
     TRY(window_count(table, &window, ids, count));
-    TRY(stale_if_replaced(&window));
+    TRY(window_check_live(&window));
     given_ids_add(&table->given, window.first + window.count, 1);
     return RLSHM_OK;
 }
@@ -183,7 +178,7 @@ static rlshm_result list_episodes(rlshm_table *table, int64_t **ids, int64_t **e
             rows[(*count)++] = (int64_t)id;
         }
     }
-    TRY(stale_if_replaced(&window));
+    TRY(window_check_live(&window));
     fault_point("table.listed");
     *ids = TAKE(rows);
     *episodes = TAKE(firsts);

@@ -131,6 +131,9 @@ rlshm_result table_current_window(rlshm_table *table, double timeout_s, window *
         TRY(table_acquire(table, UNDEFINED_PEEK, &wait, &binding));
         *out = (window){0};
         rlshm_result result = binding ? window_open(table, binding, &wait, out) : RLSHM_OK;
+        if (result == RLSHM_OK)
+            result = window_check_live(out);
+        fault_point("window.opened");
         if (result != RESULT_STALE)
             return result;
     }
@@ -208,6 +211,7 @@ static rlshm_result install(rlshm_table *table, reply *opened, const table_open_
     binding->lineage = found->lineage;
     binding->origin = binding->shared->origin;
     binding->first_id = binding->shared->first_id;
+    binding->loaded_head = binding->shared->loaded_head;
     if (table->resource.job->connection.read_only)
         mapping_protect(opened->segment, ROWS_OFFSET);
     if (spec.options.backing != BACKING_FILE && opened->segment->bytes <= PREFAULT_BYTES)

@@ -51,9 +51,9 @@ typedef struct {
     binding binding;
     /* From 1. Old bindings are freed, so state that outlives a call keeps this number, not a pointer. */
     uint64_t number;
-    uint64_t lineage;  /* the same after a restore, and new after clear() */
-    uint64_t origin;   /* new after a restore, and the same after a resize */
-    uint64_t first_id; /* as in `shared` */
+    uint64_t lineage;               /* the same after a restore, and new after clear() */
+    uint64_t origin;                /* new after a restore, and the same after a resize */
+    uint64_t first_id, loaded_head; /* as in `shared` */
     table_shared *shared;
     table_layout layout;
     field_roles roles;              /* guarded by the table's `bindings_lock` */
@@ -140,7 +140,7 @@ rlshm_result table_roles(rlshm_table *table, table_binding *binding, waiter *wai
 static inline uint64_t binding_kept_end(const table_binding *binding, uint64_t lineage, uint64_t origin) {
     if (binding->lineage != lineage)
         return 0;
-    return binding->origin == origin ? UINT64_MAX : atomic_load(&binding->shared->loaded_head);
+    return binding->origin == origin ? UINT64_MAX : binding->loaded_head;
 }
 
 static inline priority_tree binding_tree(const table_binding *binding) {
@@ -186,8 +186,17 @@ rlshm_result window_add_frames(rlshm_table *table, waiter *wait, window *window)
 
 static inline rlshm_result window_open(rlshm_table *table, const table_binding *binding, waiter *wait,
                                        window *out) {
+    fault_point("window.opening");
     window_set_now(binding, out);
     return UNLIKELY(binding->layout.frames.stacks) ? window_add_frames(table, wait, out) : RLSHM_OK;
+}
+
+/* Once a ring is replaced, its files are deleted and any thread may map zeros over it. Its rows then read as
+ * gaps. So a call that acts on the lack of a row checks this after its reads, and otherwise starts again. */
+static inline rlshm_result window_check_live(const window *window) {
+    bool is_live = (!window->binding || binding_is_live(&window->binding->binding)) &&
+                   (!window->frames || binding_is_live(&window->frames->binding));
+    return LIKELY(is_live) ? RLSHM_OK : RESULT_STALE;
 }
 
 /* Acquires a binding and opens its window. If the table has no fields yet, the window is empty and has no

@@ -122,8 +122,9 @@ static void claim_run(rlshm_writer *writer, uint64_t first, uint64_t wanted, run
         }
     }
     run->count = count;
-    /* Pairs with close_past(): the supervisor sees these claims, or this writer sees the mark. */
-    if (UNLIKELY(first < atomic_load(&shared->closed))) {
+    /* Pairs with close_past(): the supervisor sees these claims, or this writer sees the mark. If another
+     * thread has mapped zeros over a replaced ring, the mark is gone, and the claims have all succeeded. */
+    if (UNLIKELY(first < atomic_load(&shared->closed) || !segment_is_live(shared))) {
         void_run(run, 0);
         run->count = 0;
     }

@@ -198,7 +198,7 @@ rlshm_result rlshm_table_update_priorities(rlshm_table *table, const rlshm_array
     }
 }
 
-rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
+static rlshm_result read_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
                                     double timeout_s) {
     ENTER_TABLE(table);
     window window;
@@ -215,5 +215,13 @@ rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int6
         else
             priorities[i] = alpha == 0 ? 1 : fmax(pow(leaf, 1 / alpha) - PRIORITY_EPSILON, 0);
     }
-    return RLSHM_OK;
+    return window_check_live(&window);
+}
+
+rlshm_result rlshm_table_priorities(rlshm_table *table, const int64_t *ids, int64_t count, double *priorities,
+                                    double timeout_s) {
+    rlshm_result result = RESULT_STALE;
+    while (result == RESULT_STALE)
+        result = read_priorities(table, ids, count, priorities, timeout_s);
+    return result;
 }

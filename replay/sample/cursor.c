@@ -121,6 +121,8 @@ static rlshm_result state_get(take *self, uint64_t slice_len, uint64_t start, wa
                    .reply_fields = STRUCT_AT(&self->stored)};
     TRY(cursor_call(self->table, self->window.binding, ask, &got, wait));
     TRY(window_open(self->table, self->window.binding, wait, &self->window));
+    TRY(window_check_live(&self->window));
+    fault_point("window.opened");
     size_t bytes = MIN(got.payload_bytes, sizeof *state);
     if (bytes >= head)
         memcpy(state, got.payload, bytes);
@@ -196,9 +198,11 @@ static rlshm_result visit(take *self, const wanted_row *row) {
     mark *before = row->previous_id < row->id ? mark_find(self, row->previous_id) : NULL;
     if (!before && row->previous_id < MIN(row->id, self->forgotten_end) &&
         window_has(&self->window, row->previous_id))
-        return fail(RLSHM_E_NO_SPACE,
-                    "a cursor follows at most %d streams, each writer's environments being one each",
-                    MAX_MARKS);
+        return fail(
+            RLSHM_E_NO_SPACE,
+            "a cursor follows at most %d streams, each writer's environments being one each: use fewer, and "
+            "clear() the table or let these rows be overwritten",
+            MAX_MARKS);
     if (before && before->rows == HOLE) {
         mark_add(self, row->id, HOLE);
         return RLSHM_OK;
@@ -338,6 +342,7 @@ static rlshm_result try_take(take *self, const rlshm_cursor_options *options, co
         if (self->taken == found)
             break;
     }
+    TRY(window_check_live(&self->window));
     given_ids_add(&table->given, self->window.first + self->window.count, MAX_BATCHES_AHEAD);
     return state_set(self, wait);
 }

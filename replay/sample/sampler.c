@@ -88,6 +88,8 @@ static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
             TRY(leaves_sweep(table, &window));
         rlshm_result result = draw_once(sample, &window, failed_rounds, wait);
         sample->is_blank = false;
+        if (UNLIKELY(sample->options->epoch)) /* it passes over rows that are gone */
+            TRY(window_check_live(&window));
         if (UNLIKELY(result != RLSHM_OK && result != RESULT_AGAIN))
             return result;
         if (UNLIKELY(sample->future_ids))
@@ -225,6 +227,12 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
     memset(ids, NO_ROW, rows * sizeof *ids);
     work.is_blank = true;
     rlshm_result result = draw(&work, binding, wait);
+    float least_leaf = 0;
+    if (batch->weights && result == RLSHM_OK) {
+        fault_point("sample.weighing");
+        least_leaf = priority_tree_root(binding_tree(binding)).least;
+        result = window_check_live(&(window){.binding = binding});
+    }
     /* The cursor comes second, so that a sample which times out has taken nothing. */
     if (UNLIKELY(work.options->fresh) && result == RLSHM_OK) {
         result = cursor_take_fresh(&work, binding, wait);
@@ -234,8 +242,7 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
     sample->random = work.random;
     TRY(result);
     if (batch->weights)
-        weights_of(work.leaves, work.slices, priority_tree_root(binding_tree(binding)).least,
-                   (float)work.options->beta);
+        weights_of(work.leaves, work.slices, least_leaf, (float)work.options->beta);
     if (work.options->pad || batch->mask)
         finish_padding(&work, selection_outputs(work.selection, layout), batch->mask);
     sample->slices = work.slices;

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <signal.h>
 
-#include "base/base.h"
+#include "base/wait.h"
 
 int fault_fires(const char *name) {
     static _Atomic long passes;
@@ -35,6 +35,7 @@ void fault_point(const char *name) {
         kill(getpid(), signal);
     if (signal != SIGCONT)
         return;
+    will_block(); /* so that other Python threads run */
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/held", getenv("RLSHM_FAULTS"));
     close(open(path, O_CREAT | O_WRONLY | O_CLOEXEC, 0600));

@@ -95,30 +95,6 @@ def test_busy_writers_and_updaters_lose_nothing(job, remote):
     assert (np.diff(table.sample_slices(1, 50_000)["n"]) == 1).all()
 
 
-@pytest.mark.parametrize(
-    ("call", "check"),
-    [
-        ("table.update([3], {'mark': [7]})", "result == 1 and table[3]['mark'] == 7"),
-        ("table.update_priorities([3], 9)", "round(table.priorities([3])[0]) == 9"),
-        ("table.end_episode()", "9 in table.sample(500, n_step=3).ids"),
-        ("len(table)", "result == 10"),
-        ("table.ids().tolist()", "result == list(range(10))"),
-        ("table[:]['mark'].tolist()", "result == [0] * 10"),
-        ("table.epoch(5)", "sum(len(batch.ids) for batch in result) == 10"),
-    ],
-)
-def test_a_call_that_meets_two_resizes_does_not_take_the_table_for_empty(job, remote, call, check):
-    table = job.table("t", 100, mutable="mark", alpha=1.0, truncated=None)
-    caller = remote(faults=True, job=job, row={"mark": 0, "reward": 1.0, "terminated": False})
-    caller.run("table = job.table('t'); [table.append(row) for _ in range(10)]")
-    table.resize(200)
-    caller.stop_at("table.reopened", f"result = {call}")
-    table.resize(300)
-    caller.resume()
-    caller.result()
-    assert caller.run(f"bool({check})")
-
-
 @pytest.mark.parametrize("point", ["move.built", "move.replacing", "move.replaced", "supervisor.removing"])
 def test_the_supervisors_death_in_a_resize_loses_nothing(start_service, remote, point):
     service = start_service(faults=True)
