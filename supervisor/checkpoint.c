@@ -283,6 +283,9 @@ static rlshm_result scrub(disk_task *disk_task) {
     uint64_t bytes = 0;
     if (disk_task->archive.journals)
         TRY(journal_sync_lengths(&disk_task->archive.directory));
+    for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++)
+        if ((*each)->is_suspect)
+            TRY(scrub_snapshot(disk_task, *each, SCRUB_ALL, &self->partial));
     if (!self->scrubs)
         return RLSHM_OK;
     for (snapshot **each = self->snapshots; each < self->snapshots + self->count; each++)

@@ -167,6 +167,8 @@ typedef struct snapshot {
     /* Says that a kept chunk was damaged, and that `from` has the repaired file. If this is NULL, a record
      * that cannot be refilled fails the checkpoint. */
     void (*after_repair)(struct snapshot *snapshot, const chunk *chunk, const directory *from);
+    /* A kept chunk may be damaged, so the checkpoint reads them all. */
+    bool is_suspect;
     /* Clients change the data in place, so it is copied before CHECKPOINT_BEGIN is answered. */
     bool is_volatile;
     /* The data is outside the supervisor, as on a GPU. If `copy` fails, an automatic checkpoint still saves

@@ -206,6 +206,7 @@ static size_t cut_spilled(table_at_cut *table, spiller *spiller, chunk *chunks, 
     ASSERT(spiller && !table->pinned);
     table->pinned = spiller;
     table->snapshot.kept_directory = spiller_directory(spiller);
+    table->snapshot.is_suspect = spiller_has_suspect(spiller);
     size_t known = spiller_pin(spiller, chunks, spilled);
     /* Read the head after the pin, so that the cut is not before the end of the chunks. Ids beyond the
      * spill's hold have no rows. */

@@ -19,7 +19,8 @@ struct spiller {
     const directory *root;
     directory directory;
     _Atomic bool stopping;
-    uint64_t kept_bytes; /* the size of dropped files that checkpoints still link to */
+    _Atomic bool is_checking; /* from before it clears `suspect_id` until that chunk is repaired */
+    uint64_t kept_bytes;      /* the size of dropped files that checkpoints still link to */
 
     pthread_mutex_t mutex; /* guards the members below, and raising `index->oldest` */
     unsigned pins;
@@ -59,6 +60,10 @@ size_t spiller_pin(spiller *spiller, chunk *chunks, uint64_t *end) {
     pthread_mutex_unlock(&spiller->mutex);
     *end = written * spiller->source.layout.spill.chunk_rows;
     return count;
+}
+
+bool spiller_has_suspect(const spiller *spiller) {
+    return atomic_load(&spiller->source.shared->suspect_id) || spiller->is_checking;
 }
 
 void spiller_unpin(spiller *spiller) {
@@ -149,6 +154,7 @@ static void repair(spiller *self, const chunk *damaged) {
     char damage[ERROR_BYTES];
     uint64_t lost_before = self->index->lost_rows;
     snprintf(damage, sizeof damage, "%s", rlshm_last_error());
+    fault_point("spill.repairing");
     if (supervisor_recover_chunk(damaged, &self->directory)) {
         log_line("table \"%s\" has a file back from a checkpoint: %s", self->name, damage);
         return;
@@ -274,9 +280,11 @@ static void *spiller_thread(void *argument) {
         uint32_t armed = event_arm(&shared->spill_wanted);
         if (self->stopping && !is_pinned(self))
             break;
-        uint64_t suspect_id = atomic_exchange(&shared->suspect_id, 0);
-        if (suspect_id)
-            check_chunks(self, suspect_id - 1);
+        if (atomic_load(&shared->suspect_id)) {
+            self->is_checking = true;
+            check_chunks(self, atomic_exchange(&shared->suspect_id, 0) - 1);
+            self->is_checking = false;
+        }
         /* Writers stop at the hold, so a head far beyond the hold is corruption by a client, and is
          * ignored. */
         uint64_t spilled = self->index->spilled, head = atomic_load(&shared->head);

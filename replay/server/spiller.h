@@ -29,3 +29,5 @@ void spiller_describe(spiller *spiller, json_t *into);
  * every entry of the index. Returns their number, and in `*end` the id after their last row. */
 size_t spiller_pin(spiller *spiller, chunk *chunks, uint64_t *end);
 void spiller_unpin(spiller *spiller);
+/* True from a report of damage until its repair. */
+bool spiller_has_suspect(const spiller *spiller);

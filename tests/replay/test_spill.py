@@ -220,6 +220,22 @@ def test_a_damaged_chunk_costs_only_its_own_rows(job, table, state, found_by):
     assert len(stored(table).ids) == left and job.weights("policy").version == 1
 
 
+def test_a_checkpoint_during_a_repair_does_not_keep_the_damaged_file(boot, state):
+    service = boot(faults=True)
+    job = rlshm.attach("test")
+    table = job.table("replay", capacity=3000, memory="144K")
+    table.extend(rows(1, 0, 3000))
+    path = min((state / "spill").rglob("*.chunk"), key=lambda path: path.stat().st_mtime_ns)
+    path.write_bytes(bytes(path.stat().st_size))
+    with service.faults.holding("spill.repairing") as await_hold:
+        with pytest.raises(rlshm.Corrupt, match=path.name):
+            stored(table)
+        await_hold()
+        name = job.checkpoint()
+    job.restore(name)
+    assert 2800 < len(stored(table).ids) < 3000
+
+
 def test_restores_leave_no_descriptor_behind(job, table):
     name, counts = job.checkpoint(), set()
     for _ in range(5):
