@@ -1,10 +1,14 @@
 #include "store/heap/client.h"
 
 #include "base/error.h"
+#include "base/pool.h"
 #include "base/text.h"
 #include "store/heap/spilled.h"
 
 static_assert(MAX_KEY == RLSHM_MAX_KEY, "");
+
+/* A smaller object that is put by itself is no faster in a series of copies (base/pool.h). */
+#define LEAST_SERIES_OBJECT_BYTES MIB
 
 rlshm_result key_check(const char *what, const char *key) {
     if (!key || !*key || strnlen(key, MAX_KEY + 1) > MAX_KEY)
@@ -103,7 +107,11 @@ static rlshm_result write_and_put(const heap_request *ask, const object_plan *pl
         memset(extent, 0, plan->bytes);
         sent.size += plan->bytes;
     }
-    TRY(object_write(plan, extent, (object_data){extent, plan->bytes}, sends_digest ? &put->digest : NULL));
+    pool_in_series = ask->is_read_late && plan->bytes >= LEAST_SERIES_OBJECT_BYTES;
+    rlshm_result written =
+        object_write(plan, extent, (object_data){extent, plan->bytes}, sends_digest ? &put->digest : NULL);
+    pool_in_series = false;
+    TRY(written);
     put->digest |= sends_digest; /* 0 would mean none */
     fault_point("object.written");
     if (pinned->buffer && !holds_slab(pinned, &put->object))

@@ -14,6 +14,7 @@ typedef struct {
     const char *key; /* may be NULL */
     message_struct fields, reply_fields;
     bool is_query;
+    bool is_read_late; /* the object that is put need not stay in the cache */
 } heap_request;
 
 /* Checks the length of a key from the user. `what` names the key in the error. */

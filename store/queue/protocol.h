@@ -108,7 +108,10 @@ typedef struct {
 typedef struct {
     uint64_t flush_until_ns; /* for OP_FLUSH; 0 unless the queue is durable */
     uint64_t outcome;        /* of OP_PUT: a put_outcome */
-    uint64_t mark;           /* of OP_MARK */
+    union {
+        uint64_t mark;       /* of OP_MARK */
+        uint64_t held_bytes; /* of OP_PUT: the size of the samples that the queue had before it */
+    };
 } queue_change_reply;
 
 typedef struct {

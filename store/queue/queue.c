@@ -118,6 +118,8 @@ rlshm_result queue_change(const rlshm_queue *queue, heap_request ask, queue_samp
 }
 
 #define FRESH_NAME_BYTES 33
+/* A sample behind this many bytes has left the cache by the time that it is taken. */
+#define BACKLOG_BYTES (8 * MIB)
 
 /* `fresh` gets the name of a new group, if the sample names none. */
 static rlshm_result item_of(const rlshm_sample *sample, char fresh[FRESH_NAME_BYTES],
@@ -148,10 +150,13 @@ static rlshm_result put_one(rlshm_queue *queue, rlshm_sample *sample, waiter *wa
     uint64_t unique[2] = {sample->group ? 0 : random_entropy(), sample->group ? 0 : random_entropy()};
     heap_item item;
     queue_put_request put;
+    queue_change_reply change;
     TRY(item_of(sample, fresh, unique, &item));
     memcpy(&put.labels, item.words, sizeof put.labels);
-    TRY(queue_change(queue, queue_request(queue, OP_PUT, item.key, STRUCT_AT(&put)),
-                     (queue_samples){&item, 1}, NULL, wait));
+    heap_request ask = queue_request(queue, OP_PUT, item.key, STRUCT_AT(&put));
+    ask.is_read_late = queue->has_backlog;
+    TRY(queue_change(queue, ask, (queue_samples){&item, 1}, &change, wait));
+    atomic_store_explicit(&queue->has_backlog, change.held_bytes >= BACKLOG_BYTES, memory_order_relaxed);
     report_outcome(queue, &item, sample);
     return RLSHM_OK;
 }

@@ -14,6 +14,7 @@ struct rlshm_queue {
     char name[RLSHM_MAX_NAME + 1];
     char handle[HANDLE_BYTES];
     _Atomic bool told_of_restart; /* a PUT_AFTER_RESTART has been logged */
+    _Atomic bool has_backlog;     /* as of the last put */
 };
 
 /* The ranks wait this much beyond their timeout at a meeting, so that rank 0 can report the timeout. */

@@ -1,5 +1,6 @@
 """Repeats, failing groups, closed queues and versions that were lost."""
 
+import numpy as np
 import pytest
 from processes import eventually
 from rows import blob, is_blob, model
@@ -33,6 +34,20 @@ def test_a_writer_that_starts_again_repeats_nothing_and_is_told(job, remote, cap
     job.status()
     assert epoch(queue, 5) == [False, True] and "writer that has gone" in caplog.text
     assert [each["number"] for each in queue.take().groups[0].samples] == [0, 6]
+
+
+@pytest.mark.parametrize("size", [1_100_003, 2_260_001])
+def test_a_large_sample_is_the_same_with_and_without_a_backlog(job, size):
+    queue, random = job.queue("rollouts"), np.random.default_rng(0)
+    samples = [
+        {"dense": random.integers(256, size=size, dtype=np.uint8), "strided": random.random(40_001)[::3]}
+        for _ in range(12)
+    ]
+    assert all(queue.put(sample, f"prompt {n}", 0) for n, sample in enumerate(samples))
+    assert not any(queue.put(sample, f"prompt {n}", 0) for n, sample in enumerate(samples))
+    assert not job.queue("rollouts").put(samples[-1], "prompt 11", 0)
+    with queue.take(12) as lease:
+        np.testing.assert_equal([group.samples[0] for group in lease.groups], samples)
 
 
 def test_a_sample_under_a_name_that_the_queue_made_is_not_dropped(job):

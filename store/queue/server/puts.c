@@ -75,6 +75,7 @@ rlshm_result queue_serve_put(server_resource *resource, const server_call *call)
     sample.digest = request->put.digest;
     TRY(check_put(queue, call, &sample));
     change->outcome = call->intent[INTENT_BEGUN] ? PUT_ADDED : sample.outcome;
+    change->held_bytes = queue->heap->live_bytes;
     if (call->intent[INTENT_BEGUN] && sample.outcome != PUT_ADDED) /* the previous supervisor has added it */
         return RLSHM_OK;
     if (sample.outcome != PUT_ADDED) {
