@@ -36,6 +36,7 @@ def uniform(job, gpu):
     table = job.table("replay", 300)
     table.extend(rows(1, 0, 450))
     mirror = table.mirror(0)
+    table.seed(1)
     assert_uniform(drawn(gpu, mirror, 30_000)[1], range(150, 450))
     runs = []
     for seed in (1, 1, 2):
@@ -52,8 +53,9 @@ def rare(job, gpu):
     table, done = job.table("replay", 2000), np.arange(2000) % 700 == 5
     step = {"reward": np.ones(2000, "f"), "terminated": done}
     table.writer(2000).append(step)
-    out = gpu.batch_like({"reward": np.float32(0), "terminated": False}, 600, discounts="f")
-    table.mirror(0).sample(600, n_step=2, out=out)
+    out = gpu.batch_like({"reward": np.float32(0), "terminated": False}, 6000, discounts="f")
+    table.seed(1)
+    table.mirror(0).sample(6000, n_step=2, out=out)
     assert_uniform(gpu.to_host(out.ids), [5, 705, 1405])
 
 

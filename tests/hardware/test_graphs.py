@@ -45,6 +45,7 @@ def test_each_replay_draws_fresh_rows(job):
     table = job.table("replay", 300)
     table.extend(rows(1, 0, 100))
     mirror = table.mirror("cuda:0")
+    table.seed(1)
     out = mirror.sample(30_000)
     graph, new = captured(lambda: (mirror.sample(30_000, out=out), mirror.sample(30_000))[1])
     seen = []

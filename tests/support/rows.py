@@ -90,8 +90,10 @@ def contents(job):
 
 
 def assert_uniform(drawn, population):
-    """A chi-squared test, two-sided at about five standard deviations."""
+    """A two-sided chi-squared test. By Laurent and Massart's bounds, which hold for few values too, chance
+    alone fails each side less than once in e ** 12.5 times."""
     values, counts = np.unique(drawn, return_counts=True)
     assert values.tolist() == sorted(population)
     expected, freedom = drawn.size / len(values), len(values) - 1
-    assert abs(((counts - expected) ** 2 / expected).sum() - freedom) < 5 * np.sqrt(2 * freedom)
+    excess, margin = ((counts - expected) ** 2 / expected).sum() - freedom, 5 * np.sqrt(2 * freedom)
+    assert -margin < excess < margin + 25
