@@ -58,9 +58,10 @@ test-sanitized: environment
 
 # Any report fails it, also one from a supervisor. ThreadSanitizer needs its own layout of addresses.
 # By default it sleeps a second at each exit, which a test of many supervisors cannot afford.
+# A suppression matches only if the history is long enough to hold the earlier stack.
 THREAD_TESTS := checkpoints checkpoint_faults groups jobs queues restart spill store tables weights
 test-threads: export TSAN_OPTIONS := suppressions=$(CURDIR)/tests/races.supp log_path=$(CURDIR)/build/threads/report \
-	die_after_fork=0 report_thread_leaks=0 exitcode=0 atexit_sleep_ms=0
+	die_after_fork=0 report_thread_leaks=0 exitcode=0 atexit_sleep_ms=0 history_size=5
 test-threads: environment
 	$(CONFIGURE) -B build/threads -DRLSHM_CUDA=OFF -DRLSHM_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS=-Wno-tsan
 	setarch -R cmake --build build/threads

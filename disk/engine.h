@@ -24,6 +24,11 @@ typedef struct {
 
 typedef struct engine engine;
 
+#define ENGINE_MAX_DEPTH 64
+
+/* Set by the supervisor, which expects interruptions, so that it keeps no descriptor of an idle ring. */
+extern bool engine_closes_rings;
+
 /* Makes an engine with `depth` requests, each with a buffer of `buffer_bytes`. */
 rlshm_result engine_new(size_t depth, size_t buffer_bytes, engine **out);
 /* Waits for the requests in flight, and frees the engine. */

@@ -4,7 +4,6 @@
 
 #include "tensor/copy.h"
 
-#define MAX_READS_IN_FLIGHT 64
 /* Neighbouring rows are read together, up to this much. */
 #define PIECE_BYTES (60 * KIB)
 #define BUFFER_BYTES (4 * MIB)
@@ -89,8 +88,8 @@ static rlshm_result flush(rlshm_table *table, fetch_task *task) {
     }
     uint64_t stride = task->binding->layout.stride;
     if (!task->reader)
-        TRY(chunk_reader_new(CLAMP(BUFFER_BYTES / MAX(stride, PIECE_BYTES), 4, MAX_READS_IN_FLIGHT),
-                             PIECE_BYTES, stride, &task->reader));
+        TRY(chunk_reader_new(CLAMP(BUFFER_BYTES / MAX(stride, PIECE_BYTES), 4, ENGINE_MAX_DEPTH), PIECE_BYTES,
+                             stride, &task->reader));
     fault_point("spill.reading");
     chunk_reader_add(task->reader, &task->chunk_read, task->pending);
     task->pending.count = 0;

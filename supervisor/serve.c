@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
+#include "disk/engine.h"
 #include "supervisor/fd_holder.h"
 #include "supervisor/service_manager.h"
 #include "supervisor/state.h"
@@ -64,6 +65,7 @@ rlshm_result serve(const serve_settings *given) {
         sigaddset(&signals, SIGCHLD);
     signal(SIGCHLD, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
+    engine_closes_rings = true;
     signal(SIGXFSZ, SIG_IGN);
     sigprocmask(SIG_SETMASK, &signals, NULL);
     raise_file_limit();
