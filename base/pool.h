@@ -15,6 +15,7 @@
  * shared too. */
 extern _Thread_local bool pool_in_series;
 
-/* Calls work(context, i) for each i below `pieces`, and returns when all are done. The calling thread works
- * too. It works alone if `bytes`, the size of all pieces, is small or if the helpers are busy. */
+/* Calls work(context, i) for each i below `pieces`, in no fixed order, and returns when all are done. The
+ * calling thread works too. It works alone if `bytes`, the size of all pieces, is small or if the helpers are
+ * busy. */
 void pool_run(void (*work)(void *context, size_t piece), void *context, size_t pieces, uint64_t bytes);

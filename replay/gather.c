@@ -8,6 +8,8 @@
  * first-level cache, and their pages in the first-level TLB, while each field is copied. */
 #define BLOCK 56
 #define PREFETCH_BYTES (4 * CACHE_LINE)
+#define CELLS_AHEAD 12
+#define CELLS_AHEAD_BYTES (4 * KIB)
 
 typedef struct {
     const window *window;
@@ -60,8 +62,13 @@ static __attribute__((noinline)) void gather_cells(const gather_task *task, size
     cell_pool pool = cells_of(&task->window->binding->layout, task->window->binding->shared);
     for (size_t i = at; i < at + count; i++)
         __builtin_prefetch(&pool.words[(uint64_t)task->ids[i] % pool.layout->slots]);
-    for (size_t i = at; i < at + count; i++)
+    /* Updates scatter the cells, even those of rows that follow each other. */
+    size_t ahead = MIN(CELLS_AHEAD_BYTES / pool.layout->cell_bytes + 1, CELLS_AHEAD);
+    for (size_t i = at, fetched = at; i < at + count; i++) {
+        for (; fetched <= i + ahead && fetched < at + count; fetched++)
+            cell_prefetch(&pool, (uint64_t)task->ids[fetched]);
         cell_read(&pool, (uint64_t)task->ids[i], copy_cell, &(cell_output){task, i});
+    }
 }
 
 static size_t gather_block(const gather_task *task, size_t at, size_t count, char *const *rows,

@@ -6,7 +6,7 @@
 /* A copy of this much should bypass the cache, where it would only push other data out. */
 #define NONTEMPORAL_COPY_BYTES (4 * MIB)
 /* The same for a batch of rows, which the caller reads next, and whose memory the next batch uses again. */
-#define NONTEMPORAL_BATCH_BYTES (16 * MIB)
+#define NONTEMPORAL_BATCH_BYTES (32 * MIB)
 
 /* A copy of this much takes so long that the will_block hook should run first. */
 #define LONG_COPY_BYTES (256 * KIB)

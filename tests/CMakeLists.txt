@@ -10,7 +10,7 @@ foreach(call io_uring_queue_init openat mkdirat linkat renameat unlinkat falloca
 endforeach()
 
 pkg_check_modules(CRITERION REQUIRED IMPORTED_TARGET criterion)
-add_executable(c_tests support/support.c base/options.c base/text.c tensor/copy.c tensor/tree.c shm/segment.c
+add_executable(c_tests support/support.c base/options.c base/pool.c base/text.c tensor/copy.c tensor/tree.c shm/segment.c
   ipc/protocol.c store/rollouts.c replay/fields.c replay/priorities.c replay/priority_kernels.c library/api.c
   $<TARGET_OBJECTS:rlshm_shm_server>)
 target_link_libraries(c_tests PRIVATE rlshm_client PkgConfig::CRITERION PkgConfig::HOST m)

@@ -71,6 +71,14 @@ char *cell_claim(const cell_pool *pool, uint64_t slot) {
     return cell_at(pool, cell_in(pool, atomic_fetch_add(&pool->words[slot], ONE_CHANGE), slot));
 }
 
+void cell_prefetch(const cell_pool *pool, uint64_t id) {
+    uint64_t slot = id % pool->layout->slots;
+    uint64_t word = atomic_load_explicit(&pool->words[slot], memory_order_relaxed);
+    const char *cell = cell_at(pool, cell_in(pool, word, slot));
+    for (uint64_t at = 0; at < pool->layout->cell_bytes; at += 4 * KIB)
+        __builtin_prefetch(cell + at, 0, 2);
+}
+
 bool cell_read(const cell_pool *pool, uint64_t id, cell_reader *copy, void *context) {
     uint64_t slot = id % pool->layout->slots;
     const row_header *row = layout_row(pool->layout, pool->shared, slot);

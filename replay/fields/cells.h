@@ -46,6 +46,9 @@ cell_pool cells_of(const table_layout *layout, table_shared *shared);
 /* For the writer that has claimed `slot`: returns the cell to fill. */
 char *cell_claim(const cell_pool *pool, uint64_t slot);
 
+/* Prefetches the start of each page of a row's cell, where a copy would stall. */
+void cell_prefetch(const cell_pool *pool, uint64_t id);
+
 /* Calls copy() with a row's cell until it has had a whole one. False if the row is not stored. */
 typedef void cell_reader(void *context, const char *cell);
 bool cell_read(const cell_pool *pool, uint64_t id, cell_reader *copy, void *context);
