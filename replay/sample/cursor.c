@@ -319,9 +319,9 @@ static rlshm_result copy_slices(take *self, const rlshm_selection *selection, co
     return RLSHM_OK;
 }
 
-/* One attempt. It gives RESULT_AGAIN after a wait for rows, and RESULT_STALE if another take was first. */
-static rlshm_result try_take(take *self, const rlshm_cursor_options *options, const rlshm_array *fields,
-                             waiter *wait) {
+/* One attempt, which state_set() makes final. It gives RESULT_AGAIN after a wait for rows. */
+static rlshm_result collect_slices(take *self, const rlshm_cursor_options *options, const rlshm_array *fields,
+                                   waiter *wait) {
     rlshm_table *table = self->table;
     /* If the cursor is missing, the table had no fields when it was opened, or has been cleared since. */
     TRY(state_get(self, (uint64_t)options->slice_len, 0, wait));
@@ -335,6 +335,7 @@ static rlshm_result try_take(take *self, const rlshm_cursor_options *options, co
                              options->at_least, table->resource.name));
             return RESULT_AGAIN;
         }
+        fault_point("cursor.found");
         size_t found = self->taken;
         self->touched = MAX(self->touched, found);
         if (found > before)
@@ -344,10 +345,10 @@ static rlshm_result try_take(take *self, const rlshm_cursor_options *options, co
     }
     TRY(window_check_live(&self->window));
     given_ids_add(&table->given, self->window.first + self->window.count, MAX_BATCHES_AHEAD);
-    return state_set(self, wait);
+    return RLSHM_OK;
 }
 
-rlshm_result cursor_take_fresh(sample *sample, const table_binding *binding, waiter *wait) {
+rlshm_result cursor_take_fresh(sample *sample, table_binding *binding, waiter *wait) {
     AUTO_FREE take *self = NULL;
     TRY(take_new(sample->table, sample->options->fresh, &self));
     /* A slice that turns out not to be whole leaves ids behind, so the take has its own. */
@@ -358,14 +359,18 @@ rlshm_result cursor_take_fresh(sample *sample, const table_binding *binding, wai
     self->ids = ids;
     self->wanted = sample->slices;
     rlshm_cursor_options options = {.slice_len = sample->options->slice_len, .selection = sample->selection};
-    TRY(try_take(self, &options, sample->batch_fields, wait));
+    TRY(collect_slices(self, &options, sample->batch_fields, wait));
     memcpy(sample->ids, ids, self->taken * sample->length * sizeof *ids);
     memset(sample->ids + self->taken * sample->length, NO_ROW,
            (self->touched - self->taken) * sample->length * sizeof *sample->ids);
-    sample->complete = self->touched == self->taken;
     if (sample->leaves)
         memset(sample->leaves, 0, self->taken * sizeof *sample->leaves); /* which gives weights of 1 */
-    return RLSHM_OK;
+    if (self->touched > self->taken) {
+        fault_point("sample.refilling");
+        TRY(sample_fill(sample, binding, wait));
+    }
+    /* Last, since a failure after it would lose the slices. */
+    return state_set(self, wait);
 }
 
 static rlshm_result check_take(rlshm_table *table, const rlshm_cursor_options *options,
@@ -408,7 +413,9 @@ rlshm_result rlshm_cursor_take(rlshm_table *table, const char *name, const rlshm
         if (result == RESULT_STALE && ++lost_races > FREE_RACES)
             TRY(waiter_pause(&wait, 0, "other takes from cursor \"%s\"", name));
         TRY(take_bind(self, (uint64_t)chosen.slice_len, &wait));
-        result = try_take(self, &chosen, upload.on_host, &wait);
+        result = collect_slices(self, &chosen, upload.on_host, &wait);
+        if (result == RLSHM_OK)
+            result = state_set(self, &wait);
     }
     TRY(result);
     batch->count = (int64_t)self->taken;

@@ -116,9 +116,11 @@ rlshm_result draw_linked(sample *sample, const window *window);
 rlshm_result draw_from_episodes(sample *sample, const window *window, waiter *wait);
 rlshm_result draw_epoch(sample *sample, const window *window, waiter *wait);
 
-/* cursor.c: replaces a complete sample's first slices with those that are ready at its cursor. Clears
- * `complete` if that has left any others missing. */
-rlshm_result cursor_take_fresh(sample *sample, const table_binding *binding, waiter *wait);
+/* sampler.c: draws the slices that are missing, until none is. */
+rlshm_result sample_fill(sample *sample, table_binding *binding, waiter *wait);
+
+/* cursor.c: replaces a complete sample's first slices with those that are ready at its cursor. */
+rlshm_result cursor_take_fresh(sample *sample, table_binding *binding, waiter *wait);
 
 /* future.c: copies the selection's future fields for each slice that is drawn and still lacks them. A slice
  * that writers have overwritten meanwhile becomes missing again, and `complete` is cleared. */

@@ -76,7 +76,7 @@ rlshm_result table_require_order(const rlshm_table *table, const table_binding *
             "clear() the table or let those rows be overwritten"));
 }
 
-static rlshm_result draw(sample *sample, table_binding *binding, waiter *wait) {
+rlshm_result sample_fill(sample *sample, table_binding *binding, waiter *wait) {
     rlshm_table *table = sample->table;
     if (UNLIKELY(sample->future_ids))
         memset(sample->future_ids, NO_ROW, sample->slices * sample->length * sizeof *sample->future_ids);
@@ -226,7 +226,7 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
     work.discounts = batch->discounts;
     memset(ids, NO_ROW, rows * sizeof *ids);
     work.is_blank = true;
-    rlshm_result result = draw(&work, binding, wait);
+    rlshm_result result = sample_fill(&work, binding, wait);
     float least_leaf = 0;
     if (batch->weights && result == RLSHM_OK) {
         fault_point("sample.weighing");
@@ -234,11 +234,8 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
         result = window_check_live(&(window){.binding = binding});
     }
     /* The cursor comes second, so that a sample which times out has taken nothing. */
-    if (UNLIKELY(work.options->fresh) && result == RLSHM_OK) {
+    if (UNLIKELY(work.options->fresh) && result == RLSHM_OK)
         result = cursor_take_fresh(&work, binding, wait);
-        if (result == RLSHM_OK && !work.complete)
-            result = draw(&work, binding, wait);
-    }
     sample->random = work.random;
     TRY(result);
     if (batch->weights)

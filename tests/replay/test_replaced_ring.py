@@ -1,5 +1,6 @@
 """A call goes on rightly when its table's ring is replaced under it, by another process or thread."""
 
+import numpy as np
 import pytest
 
 
@@ -64,3 +65,18 @@ def test_a_call_is_right_when_another_thread_resizes_meanwhile(job, remote, opti
         user.run("job.table('t').resize(200)")
     user.run("result = called.result()")
     assert user.run(f"bool({check})"), user.run("repr(result)")
+
+
+def test_no_fresh_slice_is_lost_when_another_thread_resizes_while_gaps_are_filled(job, remote):
+    table = job.table("t", 1000, episode_end=())
+    table.extend({"step": np.arange(1000)})
+    user = remote(faults=True, table=table, cursor=table.cursor("c", slice_len=100))
+    user.run("from concurrent.futures import ThreadPoolExecutor; thread = ThreadPoolExecutor(1)")
+    with user.faults.holding("sample.refilling") as await_refill:
+        with user.faults.holding("cursor.found") as await_found:
+            user.run("called = thread.submit(table.sample_slices, 12, 100, fresh=cursor)")
+            await_found()
+            table.extend({"step": np.arange(1000, 1400)})  # over some of the slices that were found
+        await_refill()
+        user.run("table.resize(2000)")
+    assert set(user.run("called.result()['step'][:, 0].tolist()")) >= set(range(400, 1000, 100))
