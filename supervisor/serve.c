@@ -65,10 +65,10 @@ rlshm_result serve(const serve_settings *given) {
         sigaddset(&signals, SIGCHLD);
     signal(SIGCHLD, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
-    engine_closes_rings = true;
     signal(SIGXFSZ, SIG_IGN);
     sigprocmask(SIG_SETMASK, &signals, NULL);
     raise_file_limit();
+    engine_closes_rings = true;
     /* Without these limits, each of many arenas would come to keep the largest buffers that any checkpoint
      * used. */
     mallopt(M_ARENA_MAX, 2);

@@ -48,7 +48,6 @@ def test_it_holds_exactly_its_newest_rows(table):
 
 
 def test_rows_and_slices_are_uniform_over_memory_and_disk(table):
-    table.seed(1)
     batch = table.sample(60_000)
     assert_whole(batch)
     assert_uniform(batch.ids, range(4000, 7000))
