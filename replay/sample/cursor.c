@@ -68,6 +68,11 @@ static mark *mark_find(take *self, uint64_t id) {
     return number ? &self->marks[number - 1] : NULL;
 }
 
+/* How many rows are missed if a mark is given up. */
+static uint32_t rows_at_stake(uint32_t rows) {
+    return rows == HOLE ? 1 : rows;
+}
+
 /* Returns the mark's rows. */
 static uint32_t mark_remove(take *self, mark *gone) {
     *link_to(self, gone->id) = gone->next;
@@ -84,7 +89,7 @@ static void mark_make_room(take *self) {
     for (mark *each = self->marks; each < self->marks + MAX_MARKS; each++)
         oldest = each->id < oldest->id ? each : oldest;
     self->forgotten_end = MAX(self->forgotten_end, oldest->id + 1);
-    self->missed += mark_remove(self, oldest);
+    self->missed += rows_at_stake(mark_remove(self, oldest));
 }
 
 static void mark_add(take *self, uint64_t id, uint32_t rows) {
@@ -136,7 +141,7 @@ static rlshm_result state_get(take *self, uint64_t slice_len, uint64_t start, wa
         if (window_has(&self->window, id) && !mark_find(self, id))
             mark_add(self, id, state->marks[i].rows);
         else
-            self->missed += state->marks[i].rows;
+            self->missed += rows_at_stake(state->marks[i].rows);
     }
     return RLSHM_OK;
 }
@@ -186,12 +191,12 @@ static rlshm_result add_slice(take *self, wanted_row last) {
 }
 
 static rlshm_result visit(take *self, const wanted_row *row) {
-    if (!row->stored && row->id < window_now(self->window.binding).first) {
-        self->missed++;
-        return RLSHM_OK;
-    }
     if (!row->stored) {
-        if (binding_may_yet_store(self->window.binding, row->id))
+        /* In this order, or a row that is overwritten between the two would pass for a gap. */
+        bool may_come = binding_may_yet_store(self->window.binding, row->id);
+        if (row->id < window_now(self->window.binding).first)
+            self->missed++;
+        else if (may_come)
             mark_add(self, row->id, HOLE);
         return RLSHM_OK;
     }

@@ -12,6 +12,7 @@
 typedef struct {
     uint64_t id;
     double up_to; /* the sum of the chances so far */
+    float leaf;
 } start;
 
 typedef struct {
@@ -109,6 +110,7 @@ static void propose_rows(chooser *chooser) {
             episode_prefetch_id(found[i]->episode, found[i]->position + to_last);
         }
     chooser->candidates_left = count;
+    fault_point("sample.proposed");
 }
 
 static int64_t propose(chooser *chooser) {
@@ -132,18 +134,20 @@ static rlshm_result list_starts(chooser *chooser) {
         double whole = chooser->sample->options->by_episode ? chance_in(chooser, *each, starts) : 1;
         for (uint32_t i = 0; whole > 0 && i < starts; i++) {
             uint64_t id = episode_id(*each, (*each)->begin + i);
-            double chance = chance_of(chooser, id) / whole;
-            if (chance > 0)
-                chooser->starts[chooser->start_count++] = (start){id, sum += chance};
+            double leaf = chance_of(chooser, id);
+            if (leaf > 0)
+                chooser->starts[chooser->start_count++] = (start){id, sum += leaf / whole, (float)leaf};
         }
     }
     return RLSHM_OK;
 }
 
-static rlshm_result choose(chooser *chooser, int64_t *id) {
+/* Gives the start's leaf too. A row can be read for a while after a newer one has taken its leaf. */
+static rlshm_result choose(chooser *chooser, int64_t *id, float *leaf) {
     for (; chooser->misses_left > 0; chooser->misses_left -= chooser->misses_left > 0) {
         *id = propose(chooser);
-        if (is_start(chooser, *id))
+        *leaf = is_start(chooser, *id) ? (float)chance_of(chooser, (uint64_t)*id) : 0;
+        if (*leaf > 0)
             return RLSHM_OK;
     }
     if (!chooser->starts)
@@ -160,6 +164,7 @@ static rlshm_result choose(chooser *chooser, int64_t *id) {
             low = middle + 1;
     }
     *id = (int64_t)chooser->starts[low].id;
+    *leaf = chooser->starts[low].leaf;
     return RLSHM_OK;
 }
 
@@ -185,8 +190,6 @@ static void set_slice_ids(const chooser *chooser, size_t slice, int64_t id) {
         int64_t *chain = sample->chains + (slice * length + i) * horizon;
         repeat_last(chain, episode_walk(episode_index, &step, horizon, true, chain), horizon);
     }
-    if (chooser->by_priority)
-        sample->leaves[slice] = (float)chance_of(chooser, (uint64_t)id);
 }
 
 static rlshm_result chooser_start(sample *sample, const window *window, waiter *wait, lock **held,
@@ -210,8 +213,11 @@ static rlshm_result choose_missing(sample *sample, const window *window, waiter 
     TRY(chooser_start(sample, window, wait, &held, &chooser));
     for (size_t slice = 0; slice < sample->slices; slice++) {
         int64_t id;
+        float leaf;
         if (slice_is_missing(sample, slice)) {
-            TRY(choose(&chooser, &id));
+            TRY(choose(&chooser, &id, &leaf));
+            if (chooser.by_priority)
+                sample->leaves[slice] = leaf;
             set_slice_ids(&chooser, slice, id);
             chosen[slice] = true;
         }

@@ -200,3 +200,15 @@ def test_a_fresh_slice_whose_first_row_is_gone_leaves_the_batch_as_it_was(job):
         writer.extend({"id": np.arange(head, head := head + count)})
     batch = table.sample_slices(2, 4, fresh=cursor)
     assert np.array_equal(batch.ids, batch["id"])
+
+
+def test_rows_that_were_unfinished_at_a_take_and_then_left_are_missed(job, remote):
+    table = job.table("t", 100)
+    table.extend(steps(0, 0, 4))
+    cursor, other = table.cursor("c", slice_len=4), remote(faults=True, job=job)
+    other.stop_at("table.filled", "job.table('t').extend(rows)", rows=steps(1, 0, 8))
+    assert slices_in(cursor.take(50, at_least=1)) == [(0, 0)]
+    other.resume()
+    other.result()
+    table.extend(steps(0, 4, 100))
+    assert len(cursor.take(50, at_least=1).ids) == 25 and cursor.missed == 8

@@ -160,3 +160,18 @@ def test_after_a_clear_every_row_is_gone(job):
     table.clear()
     table.update_priorities(ids, 1.0)
     assert np.isnan(table.priorities(ids)).all()
+
+
+@pytest.mark.parametrize(
+    "call", ["table.sample_slices(200, 2, beta=1)", "table.sample(200, n_step=2, beta=1)"]
+)
+def test_a_row_that_leaves_while_it_is_chosen_gets_no_wrong_weight(job, remote, call):
+    table = job.table("t", 1000, alpha=1.0)
+    steps = {"reward": np.ones(1000), "terminated": np.zeros(1000, bool)}
+    table.extend(steps, priority=np.where(np.arange(1000) == 500, 1, 100))
+    sampler = remote(faults=True, table=table)
+    sampler.stop_at("sample.proposed", f"(lambda batch: (batch.ids, batch.weights))({call})")
+    table.extend({name: column[:200] for name, column in steps.items()}, priority=100)
+    sampler.resume()
+    ids, weights = sampler.result()
+    assert weights == pytest.approx(np.where(ids.reshape(200, -1)[:, 0] == 500, 1, 0.01), rel=1e-3)
