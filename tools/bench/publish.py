@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .measure import PACES
-from .report import PACE_WORDS, amount, compared_with, ratio
+from .report import PACE_WORDS, amount, compared_with, ratio, times
 from .row import Result
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -48,13 +48,13 @@ def chart(results: Sequence[Result]) -> str:
         x = LEFT + power * DECADE
         parts.append(f'<path d="M{x} {TOP - 4}V{bottom}" stroke="#ccc"/>')
         parts.append(_text(x, bottom + 18, f"{10**power:,}x", 'text-anchor="middle" fill="#666"'))
-    for index, (label, peer, times) in enumerate(bars):
-        y, length = TOP + index * ROW, max(math.log10(times), 0) * DECADE
+    for index, (label, peer, factor) in enumerate(bars):
+        y, length = TOP + index * ROW, max(math.log10(factor), 0) * DECADE
         parts += [
             _text(12, y + 14, label),
             _text(LEFT - 8, y + 14, f"than {peer}", 'text-anchor="end" fill="#666"'),
             f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="19" fill="#2b6cb0"/>',
-            _text(LEFT + length + 6, y + 14, f"{times:,.{int(times < 20)}f}x", 'font-weight="bold"'),
+            _text(LEFT + length + 6, y + 14, times(factor, int(factor < 20)), 'font-weight="bold"'),
         ]
     return "\n".join([*parts, "</svg>\n"])
 
