@@ -677,8 +677,9 @@ typedef struct {
     int64_t count;     /* how many rows, or slices, to draw */
     int64_t slice_len; /* 0 for rows. A slice has the priority of its first row */
     bool pad;          /* a shorter episode is one slice too, filled up with zeros and ids of -1 */
-    bool by_episode;   /* choose an episode uniformly, and then a slice in it */
-    double beta;       /* the exponent of the importance weights */
+    bool by_episode; /* choose an episode uniformly, and then a slice in it. Weights then undo the priorities
+                      * within each episode, and the batch's largest is 1 */
+    double beta;     /* the exponent of the importance weights */
     /* If not 0, the reward is summed over this many steps or to the episode's end, and the fields with next
      * values come from the last step. A row is drawn only once all its steps are written. */
     int64_t n_step;

@@ -16,7 +16,7 @@ rlshm_result leaves_of(const table_layout *layout, const rlshm_array *priorities
                        const uint8_t *mask, float **out);
 
 /* Turns the leaves of a sample into importance weights, in place. `least` is the tree's smallest leaf, and
- * may be slightly out of date. */
+ * may be slightly out of date. If it is 0, the sample's smallest is used. */
 void weights_of(float *leaves, size_t count, float least, float beta);
 
 /* Clears the leaf of an id that a sampler drew and that will never have a row again. Only a writer's death,

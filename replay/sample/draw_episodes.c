@@ -20,6 +20,9 @@ typedef struct {
     const window *window;
     const episode_index *episode_index;
     bool by_priority;
+    /* Where episodes are drawn evenly, a leaf counts as a multiple of the mean of its episode's starts. This
+     * is the mean of the last proposal, and otherwise 1. */
+    double mean_leaf;
     uint64_t misses_left;
     int64_t candidates[CANDIDATES];
     size_t candidates_left;
@@ -78,7 +81,8 @@ static int64_t propose_in_episode(chooser *chooser) {
         return starts ? (int64_t)episode_id(chosen, chosen->begin + (uint32_t)random_below(random, starts))
                       : NO_ROW;
     chooser->misses_left -= MIN(chooser->misses_left, starts / 8);
-    double point = fraction(random) * chance_in(chooser, chosen, starts);
+    double sum = chance_in(chooser, chosen, starts), point = fraction(random) * sum;
+    chooser->mean_leaf = sum > 0 ? sum / starts : 1;
     for (uint32_t i = 0; i < starts; i++)
         if ((point -= chance_of(chooser, episode_id(chosen, chosen->begin + i))) < 0)
             return (int64_t)episode_id(chosen, chosen->begin + i);
@@ -131,12 +135,14 @@ static rlshm_result list_starts(chooser *chooser) {
     for (episode **each = episode_index->episodes;
          each < episode_index->episodes + episode_index->episode_count; each++) {
         uint32_t starts = starts_in(chooser, *each);
-        double whole = chooser->sample->options->by_episode ? chance_in(chooser, *each, starts) : 1;
+        bool by_episode = chooser->sample->options->by_episode;
+        double whole = by_episode ? chance_in(chooser, *each, starts) : 1, multiple = by_episode ? starts : 1;
         for (uint32_t i = 0; whole > 0 && i < starts; i++) {
             uint64_t id = episode_id(*each, (*each)->begin + i);
-            double leaf = chance_of(chooser, id);
-            if (leaf > 0)
-                chooser->starts[chooser->start_count++] = (start){id, sum += leaf / whole, (float)leaf};
+            double chance = chance_of(chooser, id) / whole;
+            if (chance > 0)
+                chooser->starts[chooser->start_count++] =
+                    (start){id, sum += chance, (float)(chance * multiple)};
         }
     }
     return RLSHM_OK;
@@ -146,7 +152,7 @@ static rlshm_result list_starts(chooser *chooser) {
 static rlshm_result choose(chooser *chooser, int64_t *id, float *leaf) {
     for (; chooser->misses_left > 0; chooser->misses_left -= chooser->misses_left > 0) {
         *id = propose(chooser);
-        *leaf = is_start(chooser, *id) ? (float)chance_of(chooser, (uint64_t)*id) : 0;
+        *leaf = is_start(chooser, *id) ? (float)(chance_of(chooser, (uint64_t)*id) / chooser->mean_leaf) : 0;
         if (*leaf > 0)
             return RLSHM_OK;
     }
@@ -203,6 +209,7 @@ static rlshm_result chooser_start(sample *sample, const window *window, waiter *
         .window = window,
         .episode_index = episode_index,
         .by_priority = layout_is_prioritized(&window->binding->layout) && !sample->options->epoch,
+        .mean_leaf = 1,
         .misses_left = episode_index->episode_count ? 64 + 4 * sample->slices + window->count / 8 : 0};
     return RLSHM_OK;
 }

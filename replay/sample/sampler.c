@@ -227,8 +227,9 @@ static rlshm_result draw_on_host(sample *sample, table_binding *binding, const r
     memset(ids, NO_ROW, rows * sizeof *ids);
     work.is_blank = true;
     rlshm_result result = sample_fill(&work, binding, wait);
+    /* The least multiple of an episode's mean would take a scan of every row, so the batch's stands in. */
     float least_leaf = 0;
-    if (batch->weights && result == RLSHM_OK) {
+    if (batch->weights && !work.options->by_episode && result == RLSHM_OK) {
         fault_point("sample.weighing");
         least_leaf = priority_tree_root(binding_tree(binding)).least;
         result = window_check_live(&(window){.binding = binding});

@@ -175,3 +175,15 @@ def test_a_row_that_leaves_while_it_is_chosen_gets_no_wrong_weight(job, remote, 
     sampler.resume()
     ids, weights = sampler.result()
     assert weights == pytest.approx(np.where(ids.reshape(200, -1)[:, 0] == 500, 1, 0.01), rel=1e-3)
+
+
+@pytest.mark.parametrize("short_episodes", [0, 3000])  # These start no slice, so the starts get listed.
+def test_weights_undo_the_priorities_within_each_episode_when_episodes_are_drawn_evenly(job, short_episodes):
+    table = job.table("t", 4000, alpha=1.0)
+    priorities = np.array([1, 1, 1, 7, 100, 300, 7])  # The last row of an episode starts no slice.
+    table.extend({"done": np.isin(np.arange(7), [3, 6])}, priority=priorities)
+    table.extend({"done": np.ones(short_episodes, bool)}, priority=np.ones(short_episodes))
+    table.seed(1)
+    batch = table.sample_slices(2000, 2, weighting="episode", beta=1)
+    expected = np.array([1, 1, 1, np.nan, 2, 2 / 3]) / 2
+    assert batch.weights == pytest.approx(expected[batch.ids[:, 0]], rel=1e-4)

@@ -1,5 +1,6 @@
 """Every sampler against the plain model, in every kind of table."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -29,7 +30,13 @@ def check(table, model, length, pad, weighting, n_step):
     batch = draw(40 * len(expected) if table.name == "resident" else 8 * len(expected))
     ids = batch.ids.reshape(len(batch.ids), -1)
     assert_follows(ids[:, 0], {id: chance for id, (chance, _) in expected.items()})
-    if model.alpha is not None:
+    if model.alpha is not None and weighting == "episode":
+        even = copy.copy(model)
+        even.leaf = lambda id: 1
+        unbiased = even.slices(length, pad, weighting, n_step or 1)
+        weights = np.array([expected[id][0] / unbiased[id][0] for id in ids[:, 0]]) ** -BETA
+        np.testing.assert_allclose(batch.weights, weights / weights.max(), 1e-5)
+    elif model.alpha is not None:
         least = min(map(model.leaf, model.ids()))
         np.testing.assert_allclose(
             batch.weights, [(model.leaf(id) / least) ** -BETA for id in ids[:, 0]], 1e-5
